@@ -1,0 +1,10 @@
+"""The shared core of DockRL.
+
+Users start from `records`, `dock`, `algorithms`, `data` and `rewards`. A backend's author also needs
+`interfaces`, `config`, `device`, `batching`, `attention`, `weights` and `testing`.
+Importing this module loads none of them, so that a config can be checked without torch.
+"""
+
+from rl_core.errors import InputError, RunError
+
+__all__ = ["InputError", "RunError"]

@@ -1,0 +1,1 @@
+"""Packing samples with shared prompts, and splitting them by tokens."""

@@ -1,0 +1,130 @@
+"""The base of all configs, and the settings that every backend shares. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+if TYPE_CHECKING:
+    from rl_core.device import Device
+    from rl_core.interfaces import Rollout, Trainer
+    from rl_core.model import ModelSpec
+
+__all__ = ["PATH", "Head", "ModelConfig", "RolloutConfig", "Section", "TrainerConfig"]
+
+Head = Literal["lm", "value", "score"]
+
+
+def _path_to_text(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_path_to_text(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+PATH = BeforeValidator(_path_to_text)
+"""Marks a field, as in `Annotated[str, PATH]`, whose strings may be paths: a config file's loader makes
+them relative to that file."""
+
+
+class Section(BaseModel):
+    """A frozen config that refuses unknown keys. A field's docstring is its description."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class ModelConfig(Section):
+    """Which model to load, and how."""
+
+    path: Annotated[str, PATH] = Field(min_length=1)
+    """A Hugging Face folder or Hub id."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The compute dtype; `auto` is bfloat16 where the hardware has it. Master weights are float32."""
+    overrides: dict[str, Any] = {}
+    """Fields of the model's `config.json` to change."""
+    imports: Annotated[list[str], PATH] = []
+    """Modules or `.py` files that every worker imports first, say to register a custom model."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+
+
+class TrainerConfig(Section):
+    """What all trainers share. A backend subclasses it and registers it under `dockrl.trainers`."""
+
+    backend: str
+    lr: float = Field(1e-6, ge=0)
+    """AdamW's peak learning rate."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    eps: float = Field(1e-8, gt=0)
+    weight_decay: float = Field(0.0, ge=0)
+    """Applied to matrices, not to norms and biases."""
+    max_grad_norm: float | None = Field(1.0, gt=0)
+    """The global norm that gradients are clipped to; null for no clipping."""
+    warmup_steps: int = Field(0, ge=0)
+    """Run steps over which the learning rate rises linearly."""
+    decay: Literal["none", "linear", "cosine"] = "none"
+    """How the learning rate falls after the warm-up."""
+    decay_steps: int | None = Field(None, ge=1)
+    """The run step after which the decay is complete; by default the last."""
+    min_lr: float = Field(0.0, ge=0)
+    """Where the decay ends."""
+    micro_batch_tokens: int = Field(2048, ge=1)
+    """Packed tokens per micro-batch of an update, per replica. A longer sample runs alone."""
+    forward_batch_tokens: int | None = Field(None, ge=1)
+    """The same for passes without a gradient; by default twice `micro_batch_tokens`."""
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.decay == "none" and (self.decay_steps is not None or self.min_lr):
+            raise ValueError("decay_steps and min_lr take effect only with decay: linear or cosine")
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
+        if self.decay_steps is not None and self.decay_steps <= self.warmup_steps:
+            raise ValueError(f"decay_steps ({self.decay_steps}) must exceed warmup_steps")
+        return self
+
+    @property
+    def forward_budget(self) -> int:
+        return self.forward_batch_tokens or 2 * self.micro_batch_tokens
+
+    def lr_at(self, step: int, steps: int) -> float:
+        """The learning rate of run step `step` of `steps`, counted from 1. No step is spent at rate 0."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        if self.decay == "none":
+            return self.lr
+        done = min(1.0, (step - 1 - self.warmup_steps) / ((self.decay_steps or steps) - self.warmup_steps))
+        left = 1 - done if self.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.min_lr + (self.lr - self.min_lr) * left
+
+    def check(self, model: ModelSpec, workers: int, device: str) -> None:
+        """Raise `InputError` if this cannot run on `workers` devices of that kind. It loads no weights."""
+
+    @abstractmethod
+    def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:
+        """A value head that the checkpoint lacks starts at zero; a score head must be in the checkpoint."""
+
+
+class RolloutConfig(Section):
+    """What all engines share. A backend subclasses it and registers it under `dockrl.rollouts`."""
+
+    backend: str
+    max_new_tokens: int = Field(512, ge=1)
+    """The longest response."""
+    temperature: float = Field(1.0, gt=0)
+    top_k: int | None = Field(None, ge=1)
+    top_p: float = Field(1.0, gt=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    stop_ids: list[Annotated[int, Field(ge=0)]] = []
+    """Token ids that end a response, besides the model's own end-of-sequence ids."""
+    max_splits: Literal[1] = 1
+    """Steps over which one response may be generated."""
+
+    def check(self, model: ModelSpec, workers: int, device: str) -> None:
+        """Raise `InputError` if this cannot run on `workers` devices of that kind. It loads no weights."""
+
+    @abstractmethod
+    def build(self, model: ModelSpec, device: Device) -> Rollout: ...

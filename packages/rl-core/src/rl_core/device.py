@@ -1,0 +1,93 @@
+"""The one place that knows cpu, cuda and npu apart."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+import platform
+import resource
+import sys
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from rl_core.errors import InputError
+
+__all__ = ["Device", "DeviceKind"]
+
+DeviceKind = Literal["cpu", "cuda", "npu"]
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: DeviceKind = "cpu"
+    index: int = 0
+
+    @classmethod
+    def find(cls, wanted: DeviceKind | Literal["auto"] = "auto", index: int = 0) -> Device:
+        """The device of that kind on this machine; `auto` prefers an accelerator."""
+        kinds: tuple[DeviceKind, ...] = ("npu", "cuda", "cpu") if wanted == "auto" else (wanted,)
+        for kind in kinds:
+            if _is_available(kind):
+                return cls(kind, index)
+        raise InputError(f"cluster.device is {wanted}, but torch finds no such device on this machine")
+
+    @property
+    def torch(self) -> torch.device:
+        return torch.device("cpu") if self.kind == "cpu" else torch.device(self.kind, self.index)
+
+    @property
+    def collective_backend(self) -> str:
+        """For `init_process_group`. Host tensors always go over gloo."""
+        return {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}[self.kind]
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """Whether bfloat16 runs in hardware; emulated, it is slower than float32."""
+        if self.kind == "cpu":
+            capabilities = torch.cpu.get_capabilities()
+            return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+        if self.kind == "cuda":
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.get_device_module(self.kind).is_bf16_supported())
+
+    def activate(self) -> None:
+        """Make this the process's device. Call it once, before building a model."""
+        if self.kind == "cpu":
+            _keep_freed_memory()
+        else:
+            torch.get_device_module(self.kind).set_device(self.index)
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.kind).synchronize()
+
+    def release_cache(self) -> None:
+        """Hand freed memory back, so that another role or process can have it."""
+        if self.kind != "cpu":
+            torch.get_device_module(self.kind).empty_cache()
+
+    def peak_bytes(self) -> int:
+        """The most memory that this process has held on the device."""
+        if self.kind != "cpu":
+            return int(torch.get_device_module(self.kind).max_memory_allocated(self.index))
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _is_available(kind: DeviceKind) -> bool:
+    if kind == "npu":
+        if importlib.util.find_spec("torch_npu") is None:
+            return False
+        importlib.import_module("torch_npu")  # registers the device type
+    return bool(torch.get_device_module(kind).is_available())
+
+
+def _keep_freed_memory() -> None:
+    """glibc unmaps each large tensor when it is freed, and page faults then cost up to half of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never trim

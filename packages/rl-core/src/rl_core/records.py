@@ -1,0 +1,259 @@
+"""The records that every package speaks.
+
+A prompt is drawn once and becomes a *group* of *samples*. Each stage of a step adds *columns* to the
+samples, and a `Batch` is some samples with some of their columns. A rollout engine turns a `Request`
+into a `Completion`. Weights travel as `Shard`s in the coordinates of a Hugging Face checkpoint.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, StrEnum
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__ = ["Batch", "Column", "Completion", "Finish", "Ragged", "Region", "Request", "Sampling", "Shard"]
+
+
+class Column(StrEnum):
+    """The columns that DockRL's own stages use. Any other string names a column of your own."""
+
+    # One cell per group.
+    PROMPT = "prompt_ids"  # int64 [prompt]
+    SOURCE = "source"  # JSON: the dataset row, for rewards and logs
+    POSITIONS = "position_ids"  # int64 [prompt, axes]; a response counts on from their maximum
+    EMBEDS = "embeds"  # [n, hidden], replacing the input embeddings at EMBED_SLOTS
+    EMBED_SLOTS = "embed_slots"  # int64 [n], indices into the prompt
+    # One value per sample.
+    SEED = "seed"  # int64
+    FINISH = "finish"  # int8, a Finish
+    REWARD = "reward"  # float64; NaN when scoring failed
+    VERDICT = "verdict"  # JSON: the response's text, each reward, any failure
+    SCORE = "score"  # float32, from a score head
+    # One value per response token.
+    RESPONSE = "response_ids"  # int64
+    LOSS_MASK = "loss_mask"  # bool
+    VERSIONS = "versions"  # int32, the weight version that sampled the token
+    SAMPLING_LOGPROBS = "sampling_logprobs"
+    OLD_LOGPROBS = "old_logprobs"
+    REF_LOGPROBS = "ref_logprobs"
+    ADVANTAGES = "advantages"
+    LOGPROBS = "logprobs"
+    ENTROPY = "entropy"
+    VALUES = "values"
+
+
+class Ragged:
+    """Rows of one dtype that differ in their first axis: flat `values` plus `offsets`.
+
+    Selecting rows copies nothing: the flat tensor is only put together when it is asked for.
+    """
+
+    __slots__ = ("_rows", "_values", "lengths")
+
+    def __init__(self, values: Tensor, lengths: Iterable[int]) -> None:
+        """`values` is [sum(lengths), ...]."""
+        self.lengths = tuple(lengths)
+        if values.ndim == 0 or len(values) != sum(self.lengths):
+            raise ValueError(f"lengths add up to {sum(self.lengths)}, but values are {tuple(values.shape)}")
+        self._values: Tensor | None = values
+        self._rows: tuple[Tensor, ...] | None = None
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Tensor]) -> Ragged:
+        """Rows of shape [length, ...], kept as they are."""
+        ragged = cls.__new__(cls)
+        ragged._rows, ragged._values = tuple(rows), None
+        kinds = {(row.dtype, tuple(row.shape[1:])) for row in ragged._rows}
+        if len(kinds) > 1:
+            raise ValueError(f"rows must agree in dtype and in all axes but the first; got {kinds}")
+        ragged.lengths = tuple(row.shape[0] for row in ragged._rows)
+        return ragged
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Ragged:
+        return cls(torch.tensor([value for row in rows for value in row], dtype=dtype), map(len, rows))
+
+    @classmethod
+    def from_scalars(cls, values: Tensor) -> Ragged:
+        """One value per row; `values` is [rows, ...]."""
+        return cls(values, [1] * len(values))
+
+    @classmethod
+    def from_json(cls, objects: Iterable[Any]) -> Ragged:
+        """One JSON document per row, as bytes, so that nothing stored or sent is ever a pickle."""
+        encoded = (bytearray(json.dumps(item), "ascii") for item in objects)
+        return cls.from_rows(torch.frombuffer(row, dtype=torch.uint8) for row in encoded)
+
+    def to_json(self) -> list[Any]:
+        return [json.loads(row.numpy().tobytes()) for row in self]
+
+    def to_lists(self) -> list[list[Any]]:
+        return [row.tolist() for row in self]
+
+    @property
+    def values(self) -> Tensor:
+        if self._values is None:
+            self._values = torch.cat(self.rows) if self.rows else torch.empty(0)
+        return self._values
+
+    @property
+    def offsets(self) -> Tensor:
+        """int64 [rows + 1]; row i is `values[offsets[i]:offsets[i + 1]]`."""
+        return torch.tensor([0, *accumulate(self.lengths)])
+
+    @property
+    def rows(self) -> tuple[Tensor, ...]:
+        if self._rows is None:
+            self._rows = self.values.split_with_sizes(self.lengths) if self.lengths else ()
+        return self._rows
+
+    def take(self, indices: Sequence[int]) -> Ragged:
+        if len(indices) == 0 and self.lengths:
+            return Ragged(self[0][:0], ())  # keeps the dtype
+        return Ragged.from_rows(self.rows[index] for index in indices)
+
+    def like(self, values: Tensor) -> Ragged:
+        """Other values, cut into the same rows."""
+        return Ragged(values, self.lengths)
+
+    def spread(self, per_row: Tensor) -> Tensor:
+        """[rows] -> [sum(lengths)]: each row's value, once for each of its elements."""
+        return per_row.repeat_interleave(torch.tensor(self.lengths, dtype=torch.int64, device=per_row.device))
+
+    def to(self, device: torch.device | str) -> Ragged:
+        return self.like(self.values.to(device))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.rows[index]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.rows)
+
+    def __repr__(self) -> str:
+        return f"Ragged({len(self)} rows, {sum(self.lengths)} elements)"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples and their columns. Every column has one row per sample.
+
+    The columns named in `shared` belong to the group: its samples see the same cell, which is stored
+    and sent once. Membership of a group is `groups` alone, never order or prompt text.
+    """
+
+    ids: Sequence[int]
+    groups: Sequence[int]
+    columns: Mapping[str, Ragged] = field(default_factory=dict)
+    shared: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        for name, column in (("groups", self.groups), *self.columns.items()):
+            if len(column) != len(self.ids):
+                raise ValueError(f"{name} has {len(column)} rows, but the batch has {len(self.ids)} samples")
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        """The samples at these places, in this order."""
+        columns = {name: column.take(indices) for name, column in self.columns.items()}
+        return Batch([self.ids[i] for i in indices], [self.groups[i] for i in indices], columns, self.shared)
+
+    def with_columns(self, columns: Mapping[str, Ragged]) -> Batch:
+        return replace(self, columns={**self.columns, **columns})
+
+    def members(self) -> dict[int, list[int]]:
+        """Each group's places in this batch, in order of first appearance."""
+        members: dict[int, list[int]] = {}
+        for place, group in enumerate(self.groups):
+            members.setdefault(group, []).append(place)
+        return members
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    def __getitem__(self, name: str) -> Ragged:
+        if name not in self.columns:
+            raise KeyError(f"the batch has no column {name}; it has {', '.join(self.columns) or 'none'}")
+        return self.columns[name]
+
+
+class Finish(IntEnum):
+    """Why a completion ended."""
+
+    STOP = 0  # it ends in a stop id, which is part of the response
+    LENGTH = 1
+    ABORTED = 2
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are picked. Temperature 0 is greedy, with log-probs taken at temperature 1.
+
+    Log-probs are tempered, over the real vocabulary, and taken before top-k, top-p and min-p.
+    """
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    stop_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sample to generate. To continue a sample, put its tokens so far at the end of `prompt`."""
+
+    id: int
+    prompt: tuple[int, ...]
+    max_new_tokens: int
+    seed: int
+    sampling: Sampling = Sampling()
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The new tokens of one request, all sampled under one weight version."""
+
+    id: int
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    finish: Finish
+    version: int
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """A box of `size` at `offset` within the tensor that a Hugging Face checkpoint stores as `name`."""
+
+    name: str
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    size: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def whole(cls, name: str, shape: Sequence[int], dtype: torch.dtype) -> Region:
+        return cls(name, tuple(shape), (0,) * len(shape), tuple(shape), dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.size) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """A region's values. `tensor` has the region's size, and may be a strided view of live weights."""
+
+    region: Region
+    tensor: Tensor

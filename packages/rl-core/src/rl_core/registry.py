@@ -1,0 +1,36 @@
+"""Backends by name. Each is an entry point that names its config class, the built-in ones too."""
+
+from importlib.metadata import entry_points
+from typing import TypeVar
+
+from rl_core.config import RolloutConfig, Section, TrainerConfig
+from rl_core.errors import InputError
+
+__all__ = ["rollout_config", "trainer_config"]
+
+_Config = TypeVar("_Config", bound=Section)
+
+_PACKAGES = {("dockrl.trainers", "megatron"): "rl-megatron"}
+
+
+def trainer_config(backend: str) -> type[TrainerConfig]:
+    return _look_up("dockrl.trainers", backend, TrainerConfig)  # type: ignore[type-abstract]
+
+
+def rollout_config(backend: str) -> type[RolloutConfig]:
+    return _look_up("dockrl.rollouts", backend, RolloutConfig)  # type: ignore[type-abstract]
+
+
+def _look_up(group: str, backend: str, base: type[_Config]) -> type[_Config]:
+    installed = entry_points(group=group)
+    if backend not in installed.names:
+        if package := _PACKAGES.get((group, backend)):
+            raise InputError(
+                f"the {backend} backend is not installed. From a DockRL checkout, run: "
+                f"pip install ./packages/rl-core ./packages/{package}"
+            )
+        raise InputError(f"there is no backend {backend!r}. Installed: {', '.join(sorted(installed.names))}")
+    config = installed[backend].load()
+    if not (isinstance(config, type) and issubclass(config, base)):
+        raise InputError(f"entry point {backend!r} of {group} must name a subclass of {base.__name__}")
+    return config

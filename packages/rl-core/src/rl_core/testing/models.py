@@ -1,0 +1,94 @@
+"""Tiny random models and a tokenizer for them, made without a download."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
+
+from rl_core.config import Head, ModelConfig
+from rl_core.device import Device
+from rl_core.model import ModelSpec, load_model_spec
+
+_CHARACTERS = [*map(chr, range(32, 127)), "\n"]
+_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+_SIZES = {
+    "vocab_size": 101,  # odd, and past the tokenizer's 100 ids, so that padding and masking both matter
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+_EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "qwen3_moe": {**_EXPERTS, "num_experts": 4, "norm_topk_prob": True},
+    "deepseek_v3": {
+        **_EXPERTS,
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+}
+
+
+def tiny_tokenizer() -> PreTrainedTokenizerFast:
+    """One token per printable ASCII character, after pad 0, BOS 1, EOS 2 and unknown 3."""
+    tokens = ["<pad>", "<s>", "</s>", "<unk>", *_CHARACTERS]
+    backend = Tokenizer(models.WordLevel({token: i for i, token in enumerate(tokens)}, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.FixedLength(length=1)
+    backend.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        chat_template=_TEMPLATE,
+    )
+
+
+def tiny_model(
+    folder: Path, family: str = "llama", *, head: Head = "lm", seed: int = 0, **fields: Any
+) -> ModelSpec:
+    """Save a float32 model of this `model_type` with its tokenizer. `fields` change its config."""
+    settings = {
+        **_SIZES,
+        **_FAMILIES.get(family, {}),
+        **fields,
+        **({} if head == "lm" else {"num_labels": 1}),
+    }
+    auto: Any = AutoModelForCausalLM if head == "lm" else AutoModelForSequenceClassification
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        model = auto.from_config(AutoConfig.for_model(family, **settings), dtype=torch.float32)
+        # Fresh norms are all ones, biases all zeros and attention nearly uniform, which would hide mistakes.
+        for tensor in {
+            t.data_ptr(): t for t in model.state_dict().values() if t.is_floating_point()
+        }.values():
+            tensor.add_(0.1 * torch.randn_like(tensor))
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return load_model_spec(ModelConfig(path=str(folder), dtype="float32"), Device())[0]

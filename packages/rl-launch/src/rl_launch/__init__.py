@@ -1,0 +1,1 @@
+"""The command line, the training loop, workers and their placement."""
