@@ -1,0 +1,96 @@
+"""Parquet files and Hub datasets. Imported only when one is used, since pyarrow is an extra."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rl_core.data.table import DataFile, Row
+from rl_core.errors import InputError
+
+_BATCH_ROWS = 1024
+_BATCH_BYTES = 2**24
+
+
+class ParquetTable:
+    """Decodes only the row groups that are asked for, a batch at a time: one may hold a million rows."""
+
+    def __init__(self, file: DataFile) -> None:
+        self.name, self.digest = str(file.path), file.digest
+        self._file = file
+        with self._open() as parquet:
+            groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
+        self._bounds: list[int] = [0, *accumulate(group.num_rows for group in groups)]
+        self.size_bytes: int = sum(group.total_byte_size for group in groups)
+
+    def __len__(self) -> int:
+        return self._bounds[-1]
+
+    def rows(self, indices: Sequence[int]) -> Iterator[Row]:
+        batch_rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * len(self) // max(1, self.size_bytes))
+        with self._open() as parquet:
+            for group, (start, end) in enumerate(pairwise(self._bounds)):
+                if wanted := indices[bisect_left(indices, start) : bisect_left(indices, end)]:
+                    batches = parquet.iter_batches(batch_rows, row_groups=[group], use_threads=False)
+                    yield from _pick(batches, start, wanted, self.name)
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        with self._file.open() as file:
+            try:
+                # Without a buffer size, a column's whole row group is read into memory at once.
+                yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+                raise InputError(f"{self.name} is not a readable Parquet file: {error}") from error
+
+
+class HubTable:
+    """One split, which `datasets` downloads to its cache and maps into memory."""
+
+    def __init__(self, name: str, config: str | None, split: str) -> None:
+        import datasets
+
+        try:
+            dataset = datasets.load_dataset(name, config, split=split)
+        except Exception as error:  # the Hub client raises its transport's errors as well as its own
+            raise InputError(f"cannot load split {split!r} of the dataset {name}: {error}") from error
+        self.name = name
+        self._label = ":".join([f"hf://{name}", config or "", split])
+        self._table = dataset.data.table  # below the layer that would decode media
+        self.size_bytes: int = self._table.nbytes
+        # The library's own fingerprint follows paths and times, so digest the cached files instead.
+        digests = [DataFile(Path(cached["filename"])).digest for cached in dataset.cache_files]
+        self.digest = "".join([*digests, split])
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def rows(self, indices: Sequence[int]) -> Iterator[Row]:
+        return _pick(self._table.to_batches(_BATCH_ROWS), 0, indices, self._label)
+
+
+def _pick(batches: Iterable[Any], start: int, indices: Sequence[int], name: str) -> Iterator[Row]:
+    """The rows at ascending `indices`, from consecutive batches of which the first begins at `start`."""
+    done = 0
+    for batch in batches:
+        end = start + len(batch)
+        if wanted := indices[done : bisect_left(indices, end)]:
+            taken = batch.take([index - start for index in wanted])
+            columns = [_values(column) for column in taken.columns]
+            for index, *values in zip(wanted, *columns, strict=True):
+                yield Row(f"{name}, row {index + 1}", dict(zip(batch.schema.names, values, strict=True)))
+        start, done = end, done + len(wanted)
+        if done == len(indices):
+            return
+
+
+def _values(column: Any) -> list[Any]:
+    if pa.types.is_float32(column.type):  # through text, or 0.1 would widen to 0.10000000149
+        column = column.cast(pa.string()).cast(pa.float64())
+    values: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
+    return values

@@ -1,0 +1,137 @@
+"""One row, checked and reduced to its prompt, its gold answer and plain JSON values."""
+
+import base64
+import json
+import math
+import re
+from dataclasses import dataclass
+from datetime import date, time
+from decimal import Decimal
+from typing import Any
+
+from rl_core.data.layout import VERL_GOLD, Layout, canonical, is_blank, look_up, unpacked
+from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, Row
+from rl_core.errors import InputError
+
+Message = dict[str, Any]
+
+_MEDIA = {"images", "videos", "audios", "image", "video", "audio"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_GSM8K_GOLD = re.compile(r"(?:^|\s)####(?!#)\s*(.*)\Z")
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: str | list[Message]
+    messages: list[Message]
+    """The prompt as a conversation whose contents are strings."""
+    answer: str | None
+    fields: dict[str, Any]
+
+
+def read_example(row: Row, layout: Layout) -> Example:
+    try:
+        _refuse_media(row.columns)
+        fields = _plain(row.columns)
+        prompt = _prompt(look_up(fields, layout.prompt_key), layout.prompt_key)
+        messages = _conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        key = layout.answer_key
+        return Example(prompt, messages, None if key is None else _answer(row.columns, key), fields)
+    except InputError as error:
+        raise InputError(f"{row.origin}: {error}") from None
+
+
+def _refuse_media(columns: dict[str, Any]) -> None:
+    for column, value in columns.items():
+        if canonical(column) in _MEDIA and not is_blank(unpacked(value)):
+            raise InputError(f"{column!r} holds media, and only text prompts are supported")
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy of `value` that strict JSON can hold."""
+    if depth > MAX_NESTING:
+        raise InputError(f"nested more than {MAX_NESTING} levels deep")
+    match value:
+        case str() if len(value) > MAX_ROW_CHARACTERS:
+            raise InputError(f"longer than {MAX_ROW_CHARACTERS:,} characters")
+        case str() if not value.isascii() and re.search("[\ud800-\udfff]", value):
+            raise InputError("the text holds half of a Unicode surrogate pair; was an emoji cut in two?")
+        case str() | int() | None:
+            return value
+        case dict():
+            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+        case list() | tuple():
+            return [_plain(item, depth + 1) for item in value]
+        case float() | Decimal():
+            return float(value) if math.isfinite(value) else None
+        case bytes():
+            try:
+                return value.decode()
+            except UnicodeDecodeError:
+                return base64.b64encode(value).decode()
+        case date() | time():
+            return value.isoformat()
+    return str(value)
+
+
+def _prompt(value: Any, key: str) -> str | list[Message]:
+    if is_blank(value):
+        raise InputError(f"no prompt in {key!r}")
+    if isinstance(value, str):
+        if not _MESSAGES_AS_TEXT.match(value):
+            return value
+        value = _plain(unpacked(value))
+    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
+        raise InputError(f"{key!r} must be text or a list of messages, not {value!r:.60}")
+    # Parquet gives every message the keys of all the others, as nulls.
+    return [{name: item for name, item in message.items() if item is not None} for message in value]
+
+
+def _conversation(messages: list[Message]) -> list[Message]:
+    for message in messages:
+        if message.get("role") not in _ROLES:
+            raise InputError(f"a message needs a role out of {', '.join(_ROLES)}: {message!r:.60}")
+    if messages[-1]["role"] == "assistant":
+        raise InputError("the prompt ends with an assistant message; remove it, as the model writes that one")
+    conversation = [{**message, "content": _content(message)} for message in messages]
+    if not any(message["role"] == "user" and message["content"].strip() for message in conversation):
+        raise InputError("the prompt has no user message with text")
+    return conversation
+
+
+def _content(message: Message) -> str:
+    content = message.get("content", "" if "tool_calls" in message else None)
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise InputError(f"a message needs text as its content: {message!r:.60}")
+    for part in content:
+        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+            raise InputError(f"a message has the part {part!r:.60}, and only text prompts are supported")
+    return "".join(part["text"] for part in content)
+
+
+def _answer(columns: dict[str, Any], key: str) -> str:
+    value = look_up(columns, key)
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    text = "" if is_blank(value) else _as_text(value).strip()
+    if key != VERL_GOLD and (gold := _GSM8K_GOLD.search(text)):
+        text = gold[1]
+    if not text:
+        raise InputError(f"no answer in {key!r} (if the rewards need none, set data.answer_key to none)")
+    return text
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, float):
+        if abs(value) > 2**53:
+            raise InputError(f"the answer {value} is too large for a float to be exact; store it as text")
+        value = Decimal(repr(value))
+    if isinstance(value, Decimal):
+        if abs(value.adjusted()) > 1000:
+            return str(value)
+        return re.sub(r"\.0+$", "", f"{value:f}")
+    plain = _plain(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)

@@ -1,0 +1,120 @@
+"""JSON Lines and JSON arrays. Memory holds only where each row is; a row is parsed when it is read."""
+
+import json
+import re
+import tempfile
+import weakref
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from decimal import Decimal
+from typing import Any, TextIO
+
+from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, DataFile, Row
+from rl_core.data.text import BOM, is_plain_utf8, lines, read_text
+from rl_core.errors import InputError
+
+_MAX_DOCUMENT_CHARACTERS = 2**30
+_SPOOL_MEMORY_BYTES = 2**20
+_PADDING = BOM + " \t\r\n\x1a"  # DOS tools end a file with 0x1a
+_BETWEEN_ROWS = re.compile(r"[\s,]*")
+
+
+class JsonTable:
+    """Rows as UTF-8 JSON texts, read from `file` itself or from a temporary copy."""
+
+    def __init__(self, file: DataFile, texts: Iterable[tuple[int, str]], *, copy: bool) -> None:
+        """`texts` pairs row numbers with rows. Without a copy, they must add up to the file's bytes."""
+        self.name, self.digest, self.size_bytes = str(file.path), file.digest, 0
+        self._file = file
+        self._copy = tempfile.SpooledTemporaryFile(_SPOOL_MEMORY_BYTES) if copy else None  # noqa: SIM115
+        if self._copy is not None:
+            weakref.finalize(self, self._copy.close)
+        self._numbers, self._starts, self._sizes = array("q"), array("q"), array("i")
+        for number, text in texts:
+            if len(text) > MAX_ROW_CHARACTERS:
+                raise InputError(f"{self.name}, row {number}: longer than {MAX_ROW_CHARACTERS:,} characters")
+            encoded = text.encode()
+            if text.strip(_PADDING):
+                self._numbers.append(number)
+                self._starts.append(self.size_bytes)
+                self._sizes.append(len(encoded))
+            if self._copy is not None:
+                self._copy.write(encoded)
+            self.size_bytes += len(encoded)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def rows(self, indices: Sequence[int]) -> Iterator[Row]:
+        with self._file.open() if self._copy is None else nullcontext(self._copy) as file:
+            for index in indices:
+                file.seek(self._starts[index])
+                origin = f"{self.name}, row {self._numbers[index]}"
+                yield Row(origin, _parse_row(file.read(self._sizes[index]).decode(), origin))
+
+
+def read_json(file: DataFile) -> JsonTable:
+    """The content decides between one row a line and one document, whatever the file is called."""
+
+    def parse(text: TextIO) -> JsonTable:
+        first_line = re.split("[\r\n]", text.read(2**16).lstrip(_PADDING), maxsplit=1)[0].rstrip()
+        text.seek(0)
+        if first_line.startswith("[") or (len(first_line) < 2**15 and first_line.endswith(("{", "[", ","))):
+            return JsonTable(file, enumerate(_split_document(text, str(file.path)), 1), copy=True)
+        return JsonTable(file, enumerate(lines(text, str(file.path)), 1), copy=not is_plain_utf8(text))
+
+    return read_text(file, parse)
+
+
+def _split_document(text: TextIO, name: str) -> Iterator[str]:
+    """The elements of an array, or objects that follow each other over several lines."""
+    document = text.read(_MAX_DOCUMENT_CHARACTERS + 1)
+    if len(document) > _MAX_DOCUMENT_CHARACTERS:
+        raise InputError(f"{name}: a JSON array is limited to 1 GiB; use JSON Lines or Parquet")
+    position, end = len(document) - len(document.lstrip(_PADDING)), len(document.rstrip(_PADDING))
+    is_array = document[position] == "["
+    position += is_array
+    number = 1
+    while (gap := _BETWEEN_ROWS.match(document, position)) and (start := gap.end()) < end:
+        if is_array and start == end - 1 and document[start] == "]":
+            return
+        try:
+            position = _DECODER.raw_decode(document, start)[1]
+        except (ValueError, ArithmeticError, RecursionError) as error:
+            line = f" (line {error.lineno})" if isinstance(error, json.JSONDecodeError) else ""
+            raise InputError(f"{name}, row {number}{line}: {_cause(error)}") from error
+        yield document[start:position]
+        number += 1
+    if is_array:
+        raise InputError(f"{name}, row {number}: the array has no closing ]; is the file cut short?")
+
+
+def _parse_row(text: str, origin: str) -> dict[str, Any]:
+    try:
+        row = _DECODER.decode(text.strip(_PADDING))
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        raise InputError(f"{origin}: {_cause(error)}") from error
+    if not isinstance(row, dict):
+        raise InputError(f'{origin}: expected an object such as {{"prompt": ...}}, not {text.strip():.40}')
+    return row
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return f"nested more than {MAX_NESTING} levels deep"
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
+    return "a number is out of range" if isinstance(error, ArithmeticError) else str(error)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return result
+
+
+# Decimals keep every digit of a numeric answer. Not being strict lets a typed tab stand in a string.
+_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_unique_keys, strict=False)

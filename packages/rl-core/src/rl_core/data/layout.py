@@ -1,0 +1,121 @@
+"""Which columns of a file hold the prompt and the gold answer."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from rl_core.data.config import DataConfig
+from rl_core.errors import InputError
+
+VERL_GOLD = "reward_model.ground_truth"
+_PROMPTS = ("prompt", "question", "problem", "messages", "query", "instruction", "input")
+_ANSWERS = ("answer", "ground_truth", "final_answer", "expected_answer", "gold", "target", "label")
+# These often hold a worked solution, so they are the gold only where nothing else is.
+_LAST_RESORTS = ("solution", "extra_info.answer")
+
+_Rows = Sequence[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    prompt_key: str
+    answer_key: str | None
+
+
+def detect_layout(rows: _Rows, config: DataConfig, name: str) -> Layout:
+    """The configured keys, checked against the first `rows` of the file `name`, or those that it implies."""
+    for setting, key in (("prompt_key", config.prompt_key), ("answer_key", config.answer_key)):
+        if key not in (None, "none") and not _filled(rows, [key]):
+            raise InputError(f"data.{setting}: {name} has no values in {key!r}; {_columns(rows)}")
+    prompt_key = config.prompt_key or _detect_prompt(rows, name)
+    if config.answer_key == "none":
+        return Layout(prompt_key, None)
+    return Layout(prompt_key, config.answer_key or _detect_answer(rows, prompt_key, name))
+
+
+def known_columns(config: DataConfig) -> set[str]:
+    """Names that mark a line as a header."""
+    keys = [key for key in (config.prompt_key, config.answer_key) if key]
+    return {canonical(key) for key in (*keys, *_PROMPTS, *_ANSWERS, *_LAST_RESORTS, VERL_GOLD)}
+
+
+@lru_cache(maxsize=1024)
+def canonical(column: str) -> str:
+    """The form in which `Final Answer`, `finalAnswer` and `final_answer` are one name."""
+    return re.sub(r"[\s_-]+", "", column).casefold()
+
+
+def look_up(value: Any, key: str) -> Any:
+    """What is at a dotted path, or None. A column whose own name has the dots comes first."""
+    value = unpacked(value)
+    if isinstance(value, dict):
+        if key in value:
+            return value[key]
+        wanted = canonical(key)
+        for column in value:
+            if isinstance(column, str) and canonical(column) == wanted:
+                return value[column]
+    elif isinstance(value, list) and key.isdecimal():
+        return value[int(key)] if int(key) < len(value) else None
+    first, _, rest = key.partition(".")
+    return look_up(look_up(value, first), rest) if rest else None
+
+
+def unpacked(value: Any) -> Any:
+    """The list or mapping that an export wrote into a text cell, as JSON or as Python; else `value`."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value)
+    return value
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def _detect_prompt(rows: _Rows, name: str) -> str:
+    found = _filled(rows, _PROMPTS)
+    if not found:
+        raise InputError(f"{name}: found no prompt column; {_columns(rows)}. Set data.prompt_key")
+    # verl and TRL both fix the name `prompt`, and keep the columns that it was built from beside it.
+    if "prompt" in found or _agree(rows, found):
+        return found[0]
+    raise InputError(f"{name}: the prompt could be in {' or '.join(found)}. Set data.prompt_key")
+
+
+def _detect_answer(rows: _Rows, prompt_key: str, name: str) -> str | None:
+    tiers = ([VERL_GOLD], _ANSWERS, _LAST_RESORTS)
+    for tier in tiers:
+        if found := [key for key in _filled(rows, tier) if canonical(key) != canonical(prompt_key)]:
+            # EasyR1's layout, of which one revision also has a `ground_truth` that is not the gold.
+            if (prompt_key, found[0]) == ("problem", "answer") or _agree(rows, found):
+                return found[0]
+            raise InputError(
+                f"{name}: the answer could be in {' or '.join(found)}. "
+                "Set data.answer_key to one of them, or to none if the rewards need no answer"
+            )
+    return None
+
+
+def _filled(rows: _Rows, keys: Sequence[str]) -> list[str]:
+    columns = {canonical(column) for column in {column for row in rows for column in row}}
+    present = [key for key in keys if {canonical(key), canonical(key.partition(".")[0])} & columns]
+    return [key for key in present if any(not is_blank(look_up(row, key)) for row in rows)]
+
+
+def _agree(rows: _Rows, keys: Sequence[str]) -> bool:
+    return all(look_up(row, key) == look_up(row, keys[0]) for key in keys[1:] for row in rows)
+
+
+def _columns(rows: _Rows) -> str:
+    names = list(dict.fromkeys(column for row in rows for column in row))
+    return "its columns are " + ", ".join(repr(name[:40]) for name in names[:20])

@@ -1,0 +1,152 @@
+"""The prompts of one split, read and tokenised on demand."""
+
+from __future__ import annotations
+
+import hashlib
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from rl_core.data.config import DataConfig
+from rl_core.data.example import read_example
+from rl_core.data.layout import Layout, detect_layout, known_columns
+from rl_core.data.sources import open_tables
+from rl_core.data.table import Row, Table
+from rl_core.data.template import Renderer
+from rl_core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# A set within both limits has every row checked when it is opened; a larger one, the start of each file.
+_SMALL_ROWS = 100_000
+_SMALL_BYTES = 2**26
+_SAMPLE_ROWS = 1000
+_READ_AHEAD_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: tuple[int, ...]
+    text: str
+    """After the chat template, system prompt and suffix."""
+    prompt: str | list[dict[str, Any]]
+    """The row's own string or messages."""
+    answer: str | None
+    fields: dict[str, Any]
+    """All of the row's columns, as JSON values."""
+    data_source: str
+    """The column of that name, or else the name of the file or Hub dataset."""
+    origin: str
+    """The file and row, for messages."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    table: Table
+    layout: Layout
+    data_source: str
+
+
+class PromptSet:
+    """The rows of `data.train` or `data.eval`, over-long ones included. Each file has its own layout."""
+
+    def __init__(
+        self, config: DataConfig, split: Literal["train", "eval"], tokenizer: PreTrainedTokenizerBase
+    ) -> None:
+        self.config, self.split = config, split
+        self._renderer = Renderer(config, tokenizer)
+        tables = _open_split(config, split)
+        self._starts = [0, *accumulate(map(len, tables))]
+        size_bytes = sum(table.size_bytes for table in tables)
+        self.read_ahead = min(_READ_AHEAD_ROWS, 1 + _SMALL_BYTES * len(self) // max(1, size_bytes))
+        """How many scattered rows to ask `read` for at once: a call may cost a pass over a Parquet file."""
+        small = len(self) <= _SMALL_ROWS and size_bytes <= _SMALL_BYTES
+        checked_rows = len(self) if small else min(_SAMPLE_ROWS, self.read_ahead)
+        self._parts = [self._inspect(table, checked_rows) for table in tables]
+        self.has_answers = _has_answers(self._parts)
+        self.fingerprint = hashlib.sha256(" ".join(t.digest for t in tables).encode()).hexdigest()[:32]
+        """Of the files' content and order; not of their paths or times, nor of the config."""
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Prompt:
+        """One prompt. For many, iterating or `read` is much faster on Parquet."""
+        return next(self.read([range(len(self))[index]]))
+
+    def __iter__(self) -> Iterator[Prompt]:
+        for part in self._parts:
+            for row in part.table.rows(range(len(part.table))):
+                yield self._prompt(part, row)
+
+    def read(self, indices: Sequence[int]) -> Iterator[Prompt]:
+        """The prompts at `indices`. Their rows are fetched in one pass, and tokenised one by one."""
+        ascending = sorted(set(indices))
+        rows = {}
+        for part, start, end in zip(self._parts, self._starts, self._starts[1:], strict=False):
+            if wanted := ascending[bisect_left(ascending, start) : bisect_left(ascending, end)]:
+                for index, row in zip(wanted, part.table.rows([i - start for i in wanted]), strict=True):
+                    rows[index] = part, row
+        return (self._prompt(*rows[index]) for index in indices)
+
+    def fitting(self, limit: int | None = None) -> tuple[list[Prompt], int]:
+        """The first `limit` prompts within `max_prompt_tokens`, and how many longer ones were passed over."""
+        kept: list[Prompt] = []
+        dropped = 0
+        prompts = iter(self)
+        while len(kept) != limit and (prompt := next(prompts, None)):
+            if len(prompt.ids) <= self.config.max_prompt_tokens:
+                kept.append(prompt)
+            else:
+                dropped += 1
+        return kept, dropped
+
+    def _inspect(self, table: Table, count: int) -> _Part:
+        rows = list(table.rows(range(min(count, len(table)))))
+        layout = detect_layout([row.columns for row in rows], self.config, table.name)
+        for row in rows:
+            self._renderer.check(read_example(row, layout).messages, row.origin)
+        path = Path(table.name)
+        return _Part(
+            table, layout, Path(path.name.removesuffix(".gz")).stem if path.is_file() else table.name
+        )
+
+    def _prompt(self, part: _Part, row: Row) -> Prompt:
+        example = read_example(row, part.layout)
+        text = self._renderer.render(example.messages, row.origin)
+        return Prompt(
+            ids=self._renderer.encode(text),
+            text=text,
+            prompt=example.prompt,
+            answer=example.answer,
+            fields=example.fields,
+            data_source=str(example.fields.get("data_source") or part.data_source),
+            origin=row.origin,
+        )
+
+
+def _open_split(config: DataConfig, split: Literal["train", "eval"]) -> list[Table]:
+    sources = config.train if split == "train" else config.eval
+    if sources is None:
+        raise InputError("data.eval is not set")
+    tables: list[Table] = []
+    for source in [sources] if isinstance(sources, str) else sources:
+        filled = [table for table in open_tables(source, split, known_columns(config)) if len(table)]
+        if not filled:
+            raise InputError(f"data.{split}: {source} has no rows")
+        tables += filled
+    return tables
+
+
+def _has_answers(parts: list[_Part]) -> bool:
+    names = {part.layout.answer_key is not None: part.table.name for part in parts}
+    if len(names) == 2:
+        raise InputError(
+            f"{names[True]} has answers, but {names[False]} has no answer column. "
+            "Add one, or set data.answer_key to none if the rewards need no answer"
+        )
+    return True in names

@@ -1,0 +1,83 @@
+"""From the names in a config to tables: files, folders and Hub datasets."""
+
+import re
+from collections.abc import Collection, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+from rl_core.data.delimited import read_delimited
+from rl_core.data.json_rows import read_json
+from rl_core.data.table import DataFile, Table
+from rl_core.errors import InputError
+
+_JSON = (".jsonl", ".ndjson", ".json")
+_DELIMITED = (".csv", ".tsv")
+_PARQUET = (".parquet", ".pq")
+_SUFFIXES = _JSON + _DELIMITED + _PARQUET
+_HUB = re.compile(r"hf://(?P<name>[^:]+)(?::(?P<config>[^:]*)(?::(?P<split>.+))?)?")
+_HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
+
+
+def open_tables(source: str, split: str, known_columns: Collection[str]) -> Iterator[Table]:
+    """The tables of one entry of `data.train` or `data.eval`. `known_columns` mark a CSV file's header."""
+    if "://" in source:
+        yield _open_hub(source, split)
+        return
+    path = Path(source).expanduser()
+    if not path.exists():
+        hint = "" if path.suffix else "; a Hub dataset is written hf://OWNER/NAME:CONFIG:SPLIT"
+        raise InputError(f"data.{split}: there is no file or folder {path}{hint}")
+    for file in _files_in(path, split) if path.is_dir() else [path]:
+        yield _open_file(file, split, known_columns)
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _files_in(folder: Path, split: str) -> list[Path]:
+    found = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    visible = [path for path in found if not any(part.startswith((".", "_", "~$")) for part in path.parts)]
+    files = [path for path in visible if _suffix(path) in _SUFFIXES]
+    if not files:
+        raise InputError(f"data.{split}: {folder} holds no file that ends in {', '.join(_SUFFIXES)}")
+    words = {path: set(re.findall("[a-z]+", str(path).lower())) for path in files}
+    train = [path for path in files if "train" in words[path]]
+    held_out = [path for path in files if words[path] & _HELD_OUT and path not in train]
+    if train and held_out:
+        raise InputError(
+            f"data.{split}: {folder} holds both {train[0]} and {held_out[0]}; list the files that you mean"
+        )
+    return [folder / path for path in files]
+
+
+def _open_file(path: Path, split: str, known_columns: Collection[str]) -> Table:
+    suffix = _suffix(path)
+    if suffix in _JSON:
+        return read_json(DataFile(path))
+    if suffix in (*_DELIMITED, ".txt"):  # Excel saves tab-separated text as .txt
+        return read_delimited(DataFile(path), known_columns)
+    if suffix not in _PARQUET:
+        raise InputError(f"data.{split}: {path} does not end in one of {', '.join(_SUFFIXES)}")
+    _require("pyarrow", "data", path)
+    from rl_core.data.arrow import ParquetTable
+
+    return ParquetTable(DataFile(path))
+
+
+def _open_hub(source: str, split: str) -> Table:
+    if not (parts := _HUB.fullmatch(source)):
+        raise InputError(f"data.{split}: {source} is no path, nor of the form hf://OWNER/NAME:CONFIG:SPLIT")
+    _require("datasets", "hub", source)
+    from rl_core.data.arrow import HubTable
+
+    default_split = "train" if split == "train" else "test"
+    try:
+        return HubTable(parts["name"], parts["config"] or None, parts["split"] or default_split)
+    except InputError as error:
+        raise InputError(f"data.{split}: {error}") from error
+
+
+def _require(module: str, extra: str, source: object) -> None:
+    if find_spec(module) is None:
+        raise InputError(f"reading {source} needs {module}: pip install 'rl-core[{extra}]'")

@@ -1,0 +1,83 @@
+"""Training prompts without end, in an order that follows from the seed and the number drawn."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rl_core.data.prompts import Prompt, PromptSet
+from rl_core.errors import InputError
+from rl_core.seeds import derive_seed
+
+# If none of this many random rows fits, tokenising millions more would only delay the message.
+_HOPELESS_DRAWS = 10_000
+
+
+class PromptStream:
+    def __init__(self, prompt_set: PromptSet, seed: int) -> None:
+        self._prompts, self._seed = prompt_set, seed
+        self._ahead: Iterator[Prompt] = iter(())
+        self.drawn = 0
+        """Rows taken so far, dropped ones included."""
+        self.dropped: dict[str, int] = {}
+        """Rows passed over, by reason."""
+
+    @property
+    def epoch(self) -> int:
+        """Completed passes over the set."""
+        return self.drawn // len(self._prompts)
+
+    def draw(self, count: int) -> list[Prompt]:
+        """The next `count` prompts that fit. A draw runs on into the next epoch."""
+        return [self._next_fitting() for _ in range(count)]
+
+    def state(self) -> dict[str, Any]:
+        return {"drawn": self.drawn, "dropped": dict(self.dropped), **self._order_settings()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go to where `state` was taken, reading no row before it."""
+        for name, value in self._order_settings().items():
+            if state[name] != value:
+                raise InputError(
+                    f"data.{self._prompts.split}: cannot resume, as its {name} was {state[name]} "
+                    f"and is now {value}"
+                )
+        self.drawn, self.dropped = state["drawn"], dict(state["dropped"])
+        self._ahead = iter(())
+
+    def _order_settings(self) -> dict[str, Any]:
+        prompts = self._prompts
+        return {"fingerprint": prompts.fingerprint, "seed": self._seed, "shuffle": prompts.config.shuffle}
+
+    def _next_fitting(self) -> Prompt:
+        config, rows = self._prompts.config, len(self._prompts)
+        lengths: list[int] = []
+        while len((prompt := self._next()).ids) > config.max_prompt_tokens:
+            self.dropped["too_long"] = self.dropped.get("too_long", 0) + 1
+            lengths.append(len(prompt.ids))
+            whole_epoch = len(lengths) >= rows and self.drawn % rows == 0
+            if whole_epoch or (config.shuffle and len(lengths) == self.drawn == _HOPELESS_DRAWS):
+                raise InputError(
+                    f"data.max_prompt_tokens is {config.max_prompt_tokens}, and none of "
+                    f"{min(rows, len(lengths))} prompts of data.{self._prompts.split} fits: "
+                    f"they have {min(lengths)} to {max(lengths)} tokens"
+                )
+        return prompt
+
+    def _next(self) -> Prompt:
+        prompt = next(self._ahead, None)
+        if prompt is None:
+            self._ahead = self._prompts.read(self._upcoming())
+            prompt = next(self._ahead)
+        self.drawn += 1
+        return prompt
+
+    def _upcoming(self) -> list[int]:
+        rows = len(self._prompts)
+        start = self.drawn % rows
+        end = min(rows, start + self._prompts.read_ahead)
+        if not self._prompts.config.shuffle:
+            return list(range(start, end))
+        # Unlike Generator, RandomState promises the same numbers in every version of NumPy.
+        random = np.random.RandomState(derive_seed(self._seed, "shuffle", self.epoch) % 2**32)
+        return [int(index) for index in random.permutation(rows)[start:end]]
