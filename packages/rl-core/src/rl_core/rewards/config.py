@@ -1,0 +1,101 @@
+"""Which rewards a run uses, and how they are run."""
+
+import difflib
+import re
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import Field, field_validator, model_validator
+
+from rl_core.config import PATH, Section
+
+VerifierName = Literal["math", "exact", "regex", "format"]
+FormatStyle = Literal["think_answer", "think", "boxed"]
+
+
+class RewardConfig(Section):
+    """One term of the reward: a built-in verifier by `name`, or your own `function` in `path`."""
+
+    name: VerifierName | None = None
+    """A built-in verifier."""
+    path: Annotated[str | None, PATH] = Field(None, min_length=1)
+    """A `.py` file, or the dotted name of a module."""
+    function: str | None = Field(None, min_length=1)
+    """The function in `path`, with verl's or TRL's signature, or `(response, answer)`."""
+    weight: float = 1.0
+    """Its factor in the sum. At 0 it is only logged."""
+    label: str = ""
+    """Its name in metrics and samples; by default `name` or `function`."""
+    pattern: str | None = Field(None, min_length=1)
+    """For `regex`: what a response must contain. A group named `answer` must also equal the gold answer."""
+    style: FormatStyle | None = None
+    """For `format`: the layout that a response must have; by default `think_answer`."""
+    kwargs: dict[str, Any] = {}
+    """Further keyword arguments for `function`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_label(cls, data: Any) -> Any:
+        if isinstance(data, dict) and not data.get("label"):
+            return {**data, "label": str(data.get("name") or data.get("function"))}
+        return data
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _suggest_name(cls, name: Any) -> Any:
+        known = get_args(VerifierName)
+        if isinstance(name, str) and name not in known:
+            close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+            hint = f"did you mean {close[0]!r}?" if close else "for your own reward, set path and function."
+            raise ValueError(f"there is no verifier {name!r}; {hint} The verifiers are {', '.join(known)}")
+        return name
+
+    @field_validator("pattern")
+    @classmethod
+    def _compile_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from error
+        return pattern
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        if (self.name is None) == (self.path is None):
+            raise ValueError("set either name (a built-in verifier) or path and function (your own)")
+        if (self.path is None) != (self.function is None):
+            raise ValueError("path and function go together")
+        if (self.name == "regex") != (self.pattern is not None):
+            raise ValueError("name: regex and pattern go together")
+        if self.style is not None and self.name != "format":
+            raise ValueError("style takes effect only with name: format")
+        if self.kwargs and self.path is None:
+            raise ValueError("kwargs take effect only with path and function")
+        if "/" in self.label:
+            raise ValueError(f"label {self.label!r} holds a '/', which is kept for a reward's extra values")
+        return self
+
+    @property
+    def needs_answer(self) -> bool:
+        """Whether every row must have a gold answer. A user's function gets None where there is none."""
+        if self.pattern is not None:
+            return "answer" in re.compile(self.pattern).groupindex
+        return self.name in ("math", "exact")
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        origin = self.name or f"{self.function} in {self.path}"
+        return origin if self.label in (self.name, self.function) else f"{self.label} ({origin})"
+
+
+class ScoringConfig(Section):
+    """How rewards are run."""
+
+    processes: int = Field(1, ge=1)
+    """Scorer processes. Each runs one call at a time."""
+    timeout_seconds: float = Field(10.0, gt=0, le=3600)
+    """The limit for one reward on one sample. A TRL function gets this for each sample of its group."""
+    startup_timeout_seconds: float = Field(300.0, gt=0, le=86400)
+    """The limit for a scorer to start and import the rewards."""
+    max_failure_share: float = Field(0.25, ge=0, le=1)
+    """The share of a step's samples whose scoring may fail or time out; any more stop the run."""

@@ -1,0 +1,169 @@
+"""Users' reward functions: telling their signatures apart, calling them, and reading what they return."""
+
+import asyncio
+import difflib
+import inspect
+import math
+import reprlib
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from rl_core.errors import InputError
+from rl_core.rewards.records import Attempt, Failure, Outcome, Score
+from rl_core.user_code import import_user_module
+
+# One loop for all calls: a client that a function keeps between them is bound to its loop.
+_LOOP = asyncio.Runner()
+
+
+def _trl_arguments(group: Sequence[Attempt]) -> dict[str, Any]:
+    columns = dict.fromkeys(name for attempt in group for name in attempt.fields)
+    return {
+        **{name: [attempt.fields.get(name) for attempt in group] for name in columns},
+        "prompts": [attempt.prompt for attempt in group],
+        "completions": [
+            a.response if isinstance(a.prompt, str) else [{"role": "assistant", "content": a.response}]
+            for a in group
+        ],
+        "completion_ids": [attempt.response_ids for attempt in group],
+    }
+
+
+def _verl_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
+    (attempt,) = attempts
+    spec = attempt.fields.get("reward_model")
+    stored = spec.get("ground_truth") if isinstance(spec, Mapping) else None
+    # verl hands over the column as it is stored, which may be a number, a list or a dict.
+    as_stored = attempt.answer is None or not isinstance(stored, str | None)
+    return {
+        "data_source": attempt.data_source,
+        "solution_str": attempt.response,
+        "ground_truth": stored if as_stored else attempt.answer,
+        "extra_info": attempt.fields.get("extra_info") or {},
+    }
+
+
+def _plain_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
+    (attempt,) = attempts
+    return {"response": attempt.response, "answer": attempt.answer}
+
+
+@dataclass(frozen=True)
+class _Convention:
+    signs: frozenset[str]
+    """A function with any of these parameters follows it."""
+    arguments: Callable[[Sequence[Attempt]], dict[str, Any]]
+    per_group: bool = False
+
+
+_CONVENTIONS = (
+    _Convention(frozenset({"completions", "completion_ids", "prompts"}), _trl_arguments, per_group=True),
+    _Convention(frozenset({"solution_str", "ground_truth", "data_source", "extra_info"}), _verl_arguments),
+    _Convention(frozenset({"response"}), _plain_arguments),
+)
+_SIGNATURES = (
+    "A reward takes (data_source, solution_str, ground_truth, extra_info) as in verl, "
+    "(prompts, completions, **columns) as in TRL, or (response, answer)"
+)
+
+
+class UserFunction:
+    """The `Reward` for a config with a `path`."""
+
+    def __init__(self, path: str, name: str, kwargs: Mapping[str, Any]) -> None:
+        self._function, self._kwargs = _find_function(path, name), kwargs
+        try:
+            signature = inspect.signature(self._function)
+            self._convention = _convention_of(signature)
+            self._accepted = _accepted_names(signature)
+            self._check_arguments(signature)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"cannot call {name} in {path}: {error}. {_SIGNATURES}") from error
+
+    @property
+    def per_group(self) -> bool:
+        return self._convention.per_group
+
+    def prepare(self, attempts: Sequence[Attempt]) -> None:
+        """Importing the file has loaded everything."""
+
+    def score(self, attempts: Sequence[Attempt]) -> list[Outcome]:
+        result = self._function(**{**self._arguments(attempts), **self._kwargs})
+        if inspect.isawaitable(result):
+            result = _LOOP.run(_awaited(result))
+        return _read_list(result, len(attempts)) if self.per_group else [_read_value(result)]
+
+    def _arguments(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
+        offered = self._convention.arguments(attempts)
+        return {name: offered[name] for name in offered if self._accepted is None or name in self._accepted}
+
+    def _check_arguments(self, signature: inspect.Signature) -> None:
+        arguments = self._arguments([Attempt("", "")])
+        if taken := sorted(arguments.keys() & self._kwargs.keys()):
+            raise ValueError(f"kwargs may not set {', '.join(taken)}")
+        # The other parameters of a TRL function are dataset columns, which only a call can tell.
+        bind = signature.bind_partial if self.per_group else signature.bind
+        bind(**arguments, **self._kwargs)
+
+
+def _find_function(path: str, name: str) -> Callable[..., Any]:
+    module = import_user_module(path)
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if function is None:
+        defined = [key for key, value in vars(module).items() if callable(value)]
+        close = difflib.get_close_matches(name, defined, n=1)
+        raise InputError(
+            f"{path} has no function {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+        )
+    if inspect.isclass(function) or not callable(function):
+        raise InputError(f"{name} in {path} is a {type(function).__name__}, not a function")
+    return function
+
+
+def _convention_of(signature: inspect.Signature) -> _Convention:
+    for convention in _CONVENTIONS:
+        if convention.signs & signature.parameters.keys():
+            return convention
+    raise ValueError(f"it takes ({', '.join(signature.parameters)})")
+
+
+def _accepted_names(signature: inspect.Signature) -> frozenset[str] | None:
+    """None if it takes any keyword."""
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        return None
+    return frozenset(signature.parameters)
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    return await result
+
+
+def _read_list(result: Any, count: int) -> list[Outcome]:
+    values = _plain(result)
+    if not isinstance(values, list | tuple):
+        return [Failure("error", f"returned {reprlib.repr(result)}, not a list of {count} values")] * count
+    if len(values) != count:
+        return [Failure("error", f"returned {len(values)} values for {count} completions")] * count
+    return [None if value is None else _read_value(value) for value in values]
+
+
+def _read_value(result: Any) -> Outcome:
+    entries = result if isinstance(result, Mapping) else {"score": result}
+    numbers = {str(key): number for key, value in entries.items() if (number := _finite(value)) is not None}
+    if "score" not in numbers:
+        wanted = "a finite number, or a dict with one under 'score'"
+        return Failure("error", f"returned {reprlib.repr(result)}, not {wanted}")
+    return Score(numbers.pop("score"), numbers)
+
+
+def _finite(value: Any) -> float | None:
+    value = _plain(value)
+    return float(value) if isinstance(value, Real | Decimal) and math.isfinite(value) else None
+
+
+def _plain(value: Any) -> Any:
+    """Python's own types in place of numpy's and torch's."""
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,137 @@
+"""Scoring in processes that can be killed."""
+
+import math
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import Self
+
+from rl_core.errors import InputError, RunError
+from rl_core.rewards.config import RewardConfig, ScoringConfig
+from rl_core.rewards.records import Attempt, Failure, Outcome, Score, Verdict
+from rl_core.rewards.scorer import Scorer, ScorerLost
+
+_Calls = list[Future[list[Outcome]]]
+
+
+class ScoringPool:
+    """Runs rewards under a time limit. A scorer that overruns it or crashes fails that call alone."""
+
+    def __init__(self, rewards: Sequence[RewardConfig], config: ScoringConfig) -> None:
+        """Start the scorers and wait for them. Raises `InputError` if a reward cannot be loaded."""
+        if not rewards:
+            raise InputError("rewards: name at least one")
+        label, uses = Counter(reward.label for reward in rewards).most_common(1)[0]
+        if uses > 1:
+            raise InputError(f"rewards: {uses} are labelled {label!r}; give each its own label")
+        self._rewards, self._config = tuple(rewards), config
+        self._threads = ThreadPoolExecutor(config.processes, thread_name_prefix="scoring")
+        self._lock = threading.Lock()  # no scorer starts and no call is queued once the pool is closed
+        self._closed = False
+        self._scorers: list[Scorer] = []
+        self._idle: SimpleQueue[int] = SimpleQueue()
+        try:
+            self._per_group = self._start()
+        except BaseException:
+            self.close()
+            raise
+
+    def score(self, groups: Sequence[Sequence[Attempt]]) -> list[list[Verdict]]:
+        """A verdict for each attempt, in the order given. Several threads may call this at once."""
+        with self._lock:
+            self._check_open()
+            calls = [[self._submit(index, group) for index in range(len(self._rewards))] for group in groups]
+        try:
+            return [self._collect(by_reward) for by_reward in calls]
+        except CancelledError:
+            raise RunError("the scoring pool is closed") from None
+        except BaseException:
+            for call in (call for by_reward in calls for of_reward in by_reward for call in of_reward):
+                call.cancel()
+            raise
+
+    def close(self) -> None:
+        """Kill the scorers. A `score` in progress raises `RunError`."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        for scorer in self._scorers:
+            scorer.kill()
+        self._threads.shutdown(cancel_futures=True)
+        for scorer in self._scorers:
+            scorer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self) -> list[bool]:
+        for slot in range(self._config.processes):
+            self._scorers.append(Scorer(self._rewards, self._config.startup_timeout_seconds))
+            self._idle.put(slot)
+        try:
+            replies = [scorer.wait_until_ready() for scorer in self._scorers]
+        except ScorerLost as lost:
+            titles = ", ".join(reward.title for reward in self._rewards)
+            raise InputError(f"rewards: the process loading {titles} {lost}") from None
+        return replies[0]
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RunError("the scoring pool is closed")
+
+    def _submit(self, index: int, group: Sequence[Attempt]) -> _Calls:
+        if self._rewards[index].name is None:
+            sent = [replace(a, response_ids=list(a.response_ids), fields=dict(a.fields)) for a in group]
+        else:  # verifiers read nothing else, and a row may hold images
+            sent = [Attempt("", attempt.response, answer=attempt.answer) for attempt in group]
+        batches = [sent] if sent and self._per_group[index] else [[attempt] for attempt in sent]
+        return [self._threads.submit(self._call, index, batch) for batch in batches]
+
+    def _call(self, index: int, attempts: Sequence[Attempt]) -> list[Outcome]:
+        seconds = self._config.timeout_seconds * len(attempts)
+        slot = self._idle.get()
+        try:
+            try:
+                reply = self._scorer(slot).call(index, attempts, seconds)
+            except ScorerLost:  # it died while idle, and the call never began
+                reply = self._scorer(slot).call(index, attempts, seconds)
+        except (ScorerLost, InputError) as error:
+            self._scorers[slot].close()
+            raise RunError(f"a scorer could not be replaced: {error}") from None
+        finally:
+            self._idle.put(slot)
+            self._check_open()
+        return [reply] * len(attempts) if isinstance(reply, Failure) else reply
+
+    def _scorer(self, slot: int) -> Scorer:
+        if self._scorers[slot].closed:
+            with self._lock:
+                self._check_open()
+                self._scorers[slot] = Scorer(self._rewards, self._config.startup_timeout_seconds)
+        return self._scorers[slot]
+
+    def _collect(self, by_reward: Sequence[_Calls]) -> list[Verdict]:
+        outcomes = [[outcome for call in calls for outcome in call.result()] for calls in by_reward]
+        return [_verdict(self._rewards, of_attempt) for of_attempt in zip(*outcomes, strict=True)]
+
+
+def _verdict(rewards: Sequence[RewardConfig], outcomes: Sequence[Outcome]) -> Verdict:
+    total, parts = 0.0, {}
+    for reward, outcome in zip(rewards, outcomes, strict=True):
+        if isinstance(outcome, Score):
+            total += reward.weight * outcome.value
+            parts[reward.label] = outcome.value
+            parts.update({f"{reward.label}/{key}": value for key, value in outcome.extras.items()})
+    for reward, outcome in zip(rewards, outcomes, strict=True):
+        if isinstance(outcome, Failure):
+            return Verdict(None, parts, outcome.kind, f"the reward {reward.title} {outcome.cause}")
+    if not math.isfinite(total):
+        return Verdict(None, parts, "error", f"the weighted sum of {parts} overflows")
+    return Verdict(total, parts)

@@ -1,0 +1,64 @@
+"""What goes into scoring and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+FailureKind = Literal["error", "timeout"]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One response to one prompt."""
+
+    prompt: str | list[dict[str, Any]]
+    """Raw text, or chat messages."""
+    response: str
+    response_ids: Sequence[int] = ()
+    answer: str | None = None
+    """The gold answer."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """The dataset row's columns."""
+    data_source: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What all rewards together made of one attempt."""
+
+    reward: float | None
+    """The weighted sum of the rewards that apply; None when any of them failed."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """Each reward by label, unweighted, and its extra values as `label/key`."""
+    failure: FailureKind | None = None
+    message: str = ""
+    """Which reward failed, and why."""
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    extras: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    cause: str
+
+
+Outcome = Score | Failure | None
+"""What one reward made of one attempt; None when it does not apply."""
+
+
+class Reward(Protocol):
+    """A verifier or a user's function, loaded in a scorer process."""
+
+    @property
+    def per_group(self) -> bool:
+        """Whether a call takes a whole group, rather than one attempt."""
+
+    def prepare(self, attempts: Sequence[Attempt]) -> None:
+        """Load what these attempts need. The time limit starts afterwards."""
+
+    def score(self, attempts: Sequence[Attempt]) -> list[Outcome]: ...

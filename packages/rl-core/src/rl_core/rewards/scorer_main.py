@@ -1,0 +1,65 @@
+"""The program of a scorer process: `python -m rl_core.rewards.scorer_main FD`.
+
+It receives the reward configs, and replies with each reward's `per_group` or with an `InputError`. Then,
+for each (reward index, attempts) it receives, it sends None as the call begins and the outcomes as it ends.
+"""
+
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from rl_core.errors import InputError
+from rl_core.rewards.config import RewardConfig
+from rl_core.rewards.records import Failure, Outcome, Reward
+from rl_core.rewards.verifiers import Verifier
+
+
+def serve(parent: Connection) -> None:
+    try:
+        rewards = [_load(index, config) for index, config in enumerate(parent.recv())]
+    except InputError as error:
+        parent.send(error)
+        return
+    parent.send([reward.per_group for reward in rewards])
+    while True:
+        parent.send(_call(rewards, parent.recv_bytes(), parent))
+
+
+def _load(index: int, config: RewardConfig) -> Reward:
+    try:
+        if config.path is None or config.function is None:
+            return Verifier(config)
+        from rl_core.rewards.functions import UserFunction  # verifiers start sooner without asyncio
+
+        return UserFunction(config.path, config.function, config.kwargs)
+    except InputError as error:
+        raise InputError(f"rewards.{index}: {error}") from error
+
+
+def _call(rewards: Sequence[Reward], request: bytes, parent: Connection) -> list[Outcome] | Failure:
+    try:
+        index, attempts = pickle.loads(request)
+        rewards[index].prepare(attempts)
+        parent.send(None)
+        return rewards[index].score(attempts)
+    except BaseException as error:  # a reward may also call sys.exit, or be cancelled
+        return Failure("error", f"raised {type(error).__name__}: {error}{_place(error)}")
+
+
+def _place(error: BaseException) -> str:
+    """The line of the reward that led to the error."""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__package__") not in (__package__, "asyncio"):
+            return f" ({frame.f_code.co_filename}, line {line})"
+    return ""
+
+
+if __name__ == "__main__":
+    descriptor = int(sys.argv.pop())
+    os.set_inheritable(descriptor, False)
+    with suppress(EOFError, ConnectionError):  # the parent is gone
+        serve(Connection(descriptor))
