@@ -1,0 +1,161 @@
+"""What one consumer has left to do, kept so that a claim never looks at rows that it does not take."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Final, Literal
+
+State = Literal["waiting", "ready", "leased"]
+WAITING: Final = "waiting"
+READY: Final = "ready"
+LEASED: Final = "leased"
+
+
+class Line:
+    """Rows, or groups, in the order of their arrival.
+
+    These are OrderedDicts because a dict that is emptied from the front gets slow to find its first key.
+    """
+
+    def __init__(self) -> None:
+        self.states: OrderedDict[int, State] = OrderedDict()
+        self.ready: OrderedDict[int, None] = OrderedDict()
+        self.waiting = 0
+        self._places: dict[int, int] = {}
+        self._arrivals = count()
+
+    def move(self, key: int, state: State | None) -> State | None:
+        """Set a state, or remove the key with None. Returns the state that it had."""
+        old = self.states.get(key)
+        if old == state:
+            return old
+        if old is None:
+            self._places[key] = next(self._arrivals)
+        elif old == READY:
+            del self.ready[key]
+        elif old == WAITING:
+            self.waiting -= 1
+        if state is None:
+            del self.states[key], self._places[key]
+            return old
+        self.states[key] = state
+        if state == READY:
+            self.ready[key] = None
+        elif state == WAITING:
+            self.waiting += 1
+        return old
+
+    def pick(self, size: int | None, at_least: int | None, ordered: bool) -> list[int] | None:
+        """Up to `size` ready keys, in order; None while more are to come and `at_least` cannot be had."""
+        if self.waiting and (at_least is None or len(self.ready) < at_least):
+            return None
+        if not ordered or not self.ready:
+            return sorted(islice(self.ready, size), key=self._places.__getitem__)
+        picked: list[int] = []
+        for key, state in self.states.items():
+            if len(picked) == size:
+                break
+            if state == WAITING:
+                return picked if at_least is not None and len(picked) >= at_least else None
+            if state == READY:
+                picked.append(key)
+        return picked
+
+
+@dataclass(slots=True)
+class _Members:
+    rows: dict[int, None] = field(default_factory=dict)
+    ready: int = 0
+    leased: int = 0
+
+    @property
+    def state(self) -> State | None:
+        if not self.rows:
+            return None
+        if self.ready == len(self.rows):
+            return READY
+        return LEASED if self.leased == len(self.rows) else WAITING
+
+
+class Scope:
+    """Some unfinished rows, lined up both singly and as groups."""
+
+    def __init__(self, among: tuple[int, ...] | None = None) -> None:
+        self.among = among
+        self.rows = Line()
+        self.groups = Line()
+        self._members: dict[int, _Members] = {}
+
+    def move(self, row: int, group: int, state: State | None) -> None:
+        old = self.rows.move(row, state)
+        if group not in self._members:
+            self._members[group] = _Members()
+        members = self._members[group]
+        members.ready += (state == READY) - (old == READY)
+        members.leased += (state == LEASED) - (old == LEASED)
+        if old is None:
+            members.rows[row] = None
+        elif state is None:
+            del members.rows[row]
+        self.groups.move(group, members.state)
+        if not members.rows:
+            del self._members[group]
+
+    def members(self, group: int) -> list[int]:
+        return list(self._members[group].rows)
+
+
+class Queue:
+    """A consumer's unfinished rows, and the parts of them that claims have named with `among`.
+
+    Such a part is kept up to date, so that many small claims on it do not each go through all of it.
+    A row updates only the latest part that named it; an earlier one is rebuilt if it is asked for again.
+    """
+
+    def __init__(self) -> None:
+        self.whole = Scope()
+        self._group_of: dict[int, int] = {}
+        self._parts: dict[tuple[int, ...] | None, Scope] = {}
+        self._part_of: dict[int, Scope] = {}
+
+    def state(self, row: int) -> State | None:
+        return self.whole.rows.states.get(row)
+
+    def enter(self, row: int, group: int, state: State) -> None:
+        self._group_of[row] = group
+        self.whole.move(row, group, state)
+        if self._parts:  # any of them may name the new row
+            self._parts.clear()
+            self._part_of.clear()
+
+    def move(self, row: int, state: State | None) -> None:
+        group = self._group_of[row]
+        self.whole.move(row, group, state)
+        if (part := self._part_of.get(row)) is not None:
+            part.move(row, group, state)
+            if not part.rows.states:
+                self._discard(part)
+        if state is None:
+            del self._group_of[row]
+            self._part_of.pop(row, None)
+
+    def scope(self, among: tuple[int, ...] | None) -> Scope:
+        if among is None:
+            return self.whole
+        if (part := self._parts.get(among)) is not None:
+            return part
+        part = Scope(among)
+        for row in dict.fromkeys(among):
+            if (state := self.state(row)) is not None:
+                if row in self._part_of:
+                    self._discard(self._part_of[row])
+                part.move(row, self._group_of[row], state)
+                self._part_of[row] = part
+        if part.rows.states:
+            self._parts[among] = part
+        return part
+
+    def _discard(self, part: Scope) -> None:
+        del self._parts[part.among]
+        for row in part.rows.states:
+            del self._part_of[row]

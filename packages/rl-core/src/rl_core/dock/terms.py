@@ -1,0 +1,89 @@
+"""What a dock's users say to it, and what it answers."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import islice
+
+from rl_core.errors import RunError
+
+
+class DockError(RunError):
+    """The dock refused a call, or has failed."""
+
+
+class DockTimeout(DockError):
+    """A wait passed its deadline. Nothing was claimed or added."""
+
+
+class LeaseLost(DockError):
+    """The claim no longer holds its rows. Nothing was changed."""
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """A stage, as the dock sees it. A row is ready for it once all its `reads` cells are complete.
+
+    `resumes` are columns that it appends to. They are delivered as far as they go, empty if never written.
+    """
+
+    name: str
+    reads: tuple[str, ...]
+    resumes: tuple[str, ...] = ()
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.reads, *self.resumes)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One of the data-parallel `ranks` that claim together.
+
+    The lengths of the `balance` columns are the cost that is evened out; without any, rows are counted.
+    """
+
+    rank: int
+    ranks: int
+    balance: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.ranks:
+            raise DockError(f"there is no rank {self.rank} among {self.ranks} ranks")
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A lease on some rows. `groups` has one entry for each of the `ids`."""
+
+    consumer: str
+    lease: int
+    ids: tuple[int, ...]
+    groups: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The arguments of `Dock.claim`."""
+
+    consumer: str
+    holder: str
+    size: int | None = None
+    at_least: int | None = None
+    groups: bool = False
+    among: tuple[int, ...] | None = None
+    share: Share | None = None
+    ordered: bool = False
+
+    def __post_init__(self) -> None:
+        for name, count in (("size", self.size), ("at_least", self.at_least)):
+            if count is not None and count < 1:
+                raise DockError(f"a claim's {name} must be positive or None; got {count}")
+        if self.size and self.at_least and self.at_least > self.size:
+            raise DockError(f"a claim of size {self.size} cannot take at least {self.at_least}")
+
+
+def list_rows(ids: Collection[int], most: int = 8) -> str:
+    """Row ids for a message."""
+    listed = ", ".join(map(str, islice(ids, most)))
+    more = f" and {len(ids) - most} more" if len(ids) > most else ""
+    return f"{'row' if len(ids) == 1 else 'rows'} {listed}{more}"
