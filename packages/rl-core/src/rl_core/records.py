@@ -257,3 +257,6 @@ class Shard:
 
     region: Region
     tensor: Tensor
+
+    def renamed(self, name: str) -> Shard:
+        return Shard(replace(self.region, name=name), self.tensor)

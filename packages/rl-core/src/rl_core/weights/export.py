@@ -1,0 +1,116 @@
+"""Shards in any layout to a Hugging Face folder, one file at a time."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from rl_core.errors import InputError
+from rl_core.model import ModelSpec
+from rl_core.records import Region, Shard
+from rl_core.weights.geometry import batches
+from rl_core.weights.peers import Peers
+from rl_core.weights.reading import HF_INDEX, HF_WEIGHTS
+from rl_core.weights.transfer import BUCKET_BYTES, Transfer
+from rl_core.weights.writing import save_tensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+_COPIED = ("generation_config.json", "*processor_config.json")
+
+
+def export_model(
+    folder: Path,
+    shards: Sequence[Shard],
+    model: ModelSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    device: torch.device,
+    *,
+    file_bytes: int = 2 * 2**30,
+) -> None:
+    """Write a folder that plain transformers loads, replacing any model there. Collective.
+
+    Rank 0 writes, and holds about one file's weights at a time, on the host. Each weight has the dtype of
+    its regions. `config.json` comes last, so a folder that has one is complete.
+    """
+    if folder.resolve() == model.folder.resolve():
+        raise InputError(f"cannot export to {folder}: it is the folder that the model was loaded from")
+    peers = Peers(device)
+    held = [shard.region for shard in shards]
+    weights = _whole_weights(peers.gather_regions(held))
+    wanted = weights if peers.rank == 0 else []
+    transfer = Transfer(held, wanted, device, bucket_bytes=min(file_bytes, BUCKET_BYTES))
+    arriving = (shard for bucket in transfer.run(shards) for shard in bucket)
+    if peers.rank == 0:
+        _clear(folder)
+        _write_weights(folder, weights, arriving, file_bytes)
+        _write_rest(folder, model, tokenizer, _main_dtype(weights))
+    for _ in arriving:  # the other ranks do their sending here
+        pass
+    peers.gather(0)  # so that every rank can read the folder on return
+
+
+def _whole_weights(held: Iterable[Sequence[Region]]) -> list[Region]:
+    distinct = {id(regions): regions for regions in held}.values()
+    by_name = {region.name: region for regions in distinct for region in regions}
+    if not by_name:
+        raise ValueError("there are no weights to export")
+    return [Region.whole(name, by_name[name].shape, by_name[name].dtype) for name in sorted(by_name)]
+
+
+def _main_dtype(weights: Iterable[Region]) -> torch.dtype:
+    """The dtype of most weights; a few, such as a router's bias, may be kept in float32."""
+    sizes: Counter[torch.dtype] = Counter()
+    for region in weights:
+        sizes[region.dtype] += region.nbytes // region.dtype.itemsize
+    return sizes.most_common(1)[0][0]
+
+
+def _clear(folder: Path) -> None:
+    """An earlier export's single file would be loaded in preference to this one's index."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for pattern in ("config.json", HF_WEIGHTS, HF_INDEX, "model-*-of-*.safetensors"):
+        for stale in list(folder.glob(pattern)):
+            stale.unlink()
+
+
+def _write_weights(folder: Path, weights: list[Region], arriving: Iterator[Shard], file_bytes: int) -> None:
+    files = batches((region.nbytes for region in weights), file_bytes)
+    weight_map: dict[str, str] = {}
+    for number, places in enumerate(files, start=1):
+        name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else HF_WEIGHTS
+        save_tensors(
+            folder / name, {s.region.name: s.tensor.cpu() for s in islice(arriving, len(places))}, {}
+        )
+        weight_map.update((weights[place].name, name) for place in places)
+    if len(files) > 1:
+        index = {"metadata": {"total_size": sum(r.nbytes for r in weights)}, "weight_map": weight_map}
+        (folder / HF_INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _write_rest(
+    folder: Path, model: ModelSpec, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype
+) -> None:
+    for pattern in (*_COPIED, "*.py") if model.trust_remote_code else _COPIED:
+        for source in model.folder.glob(pattern):
+            shutil.copyfile(source, folder / source.name)
+    tokenizer.save_pretrained(folder)
+    config = model.hf_config()
+    _describe_plain_weights(config, dtype)
+    config.save_pretrained(folder)
+
+
+def _describe_plain_weights(config: PreTrainedConfig, dtype: torch.dtype) -> None:
+    config.dtype = dtype
+    vars(config).pop("quantization_config", None)
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            _describe_plain_weights(part, dtype)

@@ -1,0 +1,80 @@
+"""The few collectives that the weight path needs, over any process group or none. Nothing is pickled."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import struct
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rl_core.records import Region
+
+
+class Peers:
+    """The ranks of `group`, by default all of them. Messages are staged on `device`.
+
+    Only the group's own methods are called, so it need not belong to this process's world.
+    """
+
+    def __init__(self, device: torch.device, group: dist.ProcessGroup | None = None) -> None:
+        if group is None and dist.is_initialized():
+            group = dist.group.WORLD
+        self.device = device
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self._group = group if self.size > 1 else None
+
+    def all_to_all(self, outgoing: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """[sum(sent), ...] -> [sum(received), ...], where both lists count rows per rank."""
+        assert self._group is not None, "one rank alone has nothing to exchange"
+        incoming = outgoing.new_empty((sum(received), *outgoing.shape[1:]))
+        self._group.alltoall_base(incoming, outgoing, received, sent).wait()
+        return incoming
+
+    def swap(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
+        """Give row i to rank i, and return the row from each rank. All rows are equally long."""
+        if self._group is None:
+            return [list(row) for row in rows]
+        outgoing, ones = torch.tensor(rows, dtype=torch.int64, device=self.device), [1] * self.size
+        incoming: list[list[int]] = self.all_to_all(outgoing, ones, ones).tolist()
+        return incoming
+
+    def gather(self, *numbers: int) -> list[list[int]]:
+        """Every rank's numbers. It returns only when all ranks have called it."""
+        return self.swap([numbers] * self.size)
+
+    def gather_regions(self, regions: Sequence[Region]) -> list[Sequence[Region]]:
+        """Every rank's regions. Equal lists travel once, and come back as the same object."""
+        if self._group is None:
+            return [regions]
+        document = encode_regions(regions).encode()
+        digest = struct.unpack("4q", hashlib.sha256(document).digest())
+        headers = [tuple(header) for header in self.gather(len(document), *digest)]
+        lists: dict[tuple[int, ...], Sequence[Region]] = {}
+        for rank, header in enumerate(headers):
+            if header not in lists:
+                message = bytearray(document if rank == self.rank else header[0])
+                tensor = torch.frombuffer(message, dtype=torch.uint8).to(self.device)
+                self._group.broadcast(tensor, rank).wait()
+                lists[header] = decode_regions(tensor.cpu().numpy().tobytes())
+        return [lists[header] for header in headers]
+
+
+def encode_regions(regions: Sequence[Region]) -> str:
+    """JSON. Most regions differ from some other only in name, so each distinct form is written once."""
+    forms: dict[tuple[object, ...], int] = {}
+    places = [forms.setdefault((r.shape, r.offset, r.size, r.dtype), len(forms)) for r in regions]
+    written = [(*box, str(dtype).removeprefix("torch.")) for *box, dtype in forms]
+    return json.dumps({"names": [region.name for region in regions], "places": places, "forms": written})
+
+
+def decode_regions(document: str | bytes) -> list[Region]:
+    fields = json.loads(document)
+    forms = [
+        (tuple(shape), tuple(offset), tuple(size), getattr(torch, dtype))
+        for shape, offset, size, dtype in fields["forms"]
+    ]
+    return [Region(name, *forms[at]) for name, at in zip(fields["names"], fields["places"], strict=True)]

@@ -1,0 +1,130 @@
+"""Reading any slice of any weight from safetensors files, whatever layout wrote them."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from rl_core.errors import InputError
+from rl_core.records import Region, Shard
+from rl_core.weights import fp8
+from rl_core.weights.geometry import overlap, tile, view
+from rl_core.weights.peers import decode_regions
+from rl_core.weights.writing import REGIONS_KEY, SHARD_INDEX
+
+HF_WEIGHTS = "model.safetensors"
+HF_INDEX = "model.safetensors.index.json"
+
+
+class ShardFiles:
+    """A folder that `write_shards` wrote, or a Hugging Face safetensors checkpoint.
+
+    The files are mapped into memory, so only what is asked for is read. FP8 weights are dequantised.
+    """
+
+    shapes: Mapping[str, tuple[int, ...]]
+    """Every tensor's full shape, by name. An FP8 checkpoint's scales are left out."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._stored: dict[str, list[Shard]] = defaultdict(list)
+        self._scales: dict[str, Tensor] = {}
+        self._block: tuple[int, ...] | None = None
+        if (folder / SHARD_INDEX).is_file():
+            self._add(_written_shards(folder))
+        else:
+            self._open_checkpoint()
+        self.shapes = {name: shards[0].region.shape for name, shards in self._stored.items()}
+
+    def read_into(self, shard: Shard) -> None:
+        """Fill `shard.tensor` in place, whatever its dtype, device and strides."""
+        region = shard.region
+        if region.name not in self.shapes:
+            raise InputError(f"{self._folder} has no tensor {region.name}")
+        if (shape := self.shapes[region.name]) != region.shape:
+            raise InputError(f"{self._folder}: {region.name} has shape {shape}, not {region.shape}")
+        found = [(box, s) for s in self._stored[region.name] if (box := overlap(s.region, region))]
+        tiles = tile([box for box, _ in found])
+        if missing := math.prod(region.size) - sum(box.elements for box, _ in tiles):
+            raise InputError(
+                f"{self._folder} lacks {missing} elements of {region.name} "
+                f"(in size {region.size} at {region.offset}, of shape {shape})"
+            )
+        for box, places in tiles:
+            stored = found[places[0]][1]
+            values = view(stored, box)
+            if region.name in self._scales:
+                values = fp8.dequantise(values, box, stored.region, self._scales[region.name], self._block)
+            view(shard, box).copy_(values)
+
+    def shards(self) -> list[Shard]:
+        """Everything as it is stored, mapped but not yet read: `export_model` takes it piece by piece."""
+        if self._scales:
+            raise InputError(f"{self._folder} holds FP8 weights, which only `read_into` dequantises")
+        return [shard for shards in self._stored.values() for shard in shards]
+
+    def _add(self, shards: Iterator[Shard]) -> None:
+        for shard in shards:
+            self._stored[shard.region.name].append(shard)
+
+    def _open_checkpoint(self) -> None:
+        config = self._folder / "config.json"
+        with _reading(config):
+            fields = json.loads(config.read_text()) if config.is_file() else {}
+            quantization = fields.get("quantization_config") or (fields.get("text_config") or {}).get(
+                "quantization_config"
+            )
+        if quantization:
+            self._block = fp8.block_size(quantization, str(config))
+        self._add(_checkpoint_shards(self._folder))
+        weights = [name for name, (shard,) in self._stored.items() if shard.region.dtype in fp8.FP8_DTYPES]
+        for name in weights:
+            if (scale := fp8.scale_name(name, self._stored)) is None:
+                raise InputError(f"{self._folder}: {name} is stored in FP8, but its scale is missing")
+            self._scales[name] = self._stored.pop(scale)[0].tensor
+        if weights:
+            for name in list(filter(fp8.is_activation_scale, self._stored)):
+                del self._stored[name]
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Report a file that is absent, cut short or not of the expected form, by its name."""
+    try:
+        yield
+    except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from error
+
+
+def _written_shards(folder: Path) -> Iterator[Shard]:
+    with _reading(folder / SHARD_INDEX):
+        paths = [folder / name for name in json.loads((folder / SHARD_INDEX).read_text())["files"]]
+    for path in paths:
+        with _reading(path), safe_open(path, "pt") as file:
+            for key, region in enumerate(decode_regions(file.metadata()[REGIONS_KEY])):
+                yield Shard(region, file.get_tensor(str(key)))
+
+
+def _checkpoint_shards(folder: Path) -> Iterator[Shard]:
+    # As in transformers, a single file comes before an index.
+    files: dict[Path, list[str]] = defaultdict(list)
+    if (folder / HF_WEIGHTS).is_file():
+        files[folder / HF_WEIGHTS] = []
+    elif (folder / HF_INDEX).is_file():
+        with _reading(folder / HF_INDEX):
+            for name, file_name in json.loads((folder / HF_INDEX).read_text())["weight_map"].items():
+                files[folder / file_name].append(name)
+    else:
+        raise InputError(f"{folder} has no weights: expected {HF_WEIGHTS}, {HF_INDEX} or {SHARD_INDEX}")
+    for path, names in files.items():
+        with _reading(path), safe_open(path, "pt") as file:
+            for name in names or file.keys():
+                tensor = file.get_tensor(name)
+                yield Shard(Region.whole(name, tensor.shape, tensor.dtype), tensor)
