@@ -1,0 +1,102 @@
+"""The kernel for any device: segments of similar size are padded into a few batched attention calls."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from rl_core.attention.segments import Segment, Segments
+
+_MAX_PADDING = 1.4  # a bucket's padded scores over its real ones
+_SMALL_SCORES = 4096  # below this, padding costs less than another call
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    queries: Tensor  # int64 [segments, queries]
+    keys: Tensor  # int64 [segments, keys]
+    mask: Tensor | None  # [segments, 1, queries, keys]; None where plain causal attention will do
+
+
+@dataclass(frozen=True)
+class _Plan:
+    buckets: list[_Bucket]
+    queries: Tensor  # all buckets' indices, flat, so that each input is gathered once
+    keys: Tensor
+    outputs: Tensor  # int64 [tokens], each token's place among the padded queries
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
+    plan = segments.plan(_make_plan, query.device, query.dtype)
+    query_shapes = [bucket.queries.shape for bucket in plan.buckets]
+    key_shapes = [bucket.keys.shape for bucket in plan.buckets]
+    outputs = [
+        scaled_dot_product_attention(
+            q, k, v, attn_mask=bucket.mask, is_causal=bucket.mask is None, scale=scale, enable_gqa=True
+        )
+        .transpose(1, 2)
+        .flatten(0, 1)
+        for bucket, q, k, v in zip(
+            plan.buckets,
+            _gather(query, plan.queries, query_shapes),
+            _gather(key, plan.keys, key_shapes),
+            _gather(value, plan.keys, key_shapes),
+            strict=True,
+        )
+    ]
+    return torch.cat(outputs).flatten(1).index_select(0, plan.outputs).unflatten(1, (query.shape[1], -1))
+
+
+def _gather(states: Tensor, index: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
+    """[tokens, heads, dim] -> for each bucket, [segments, heads, length, dim]."""
+    parts = states.flatten(1).index_select(0, index).split_with_sizes([shape.numel() for shape in shapes])
+    return [
+        part.view(*shape, *states.shape[1:]).transpose(1, 2)
+        for part, shape in zip(parts, shapes, strict=True)
+    ]
+
+
+def _make_plan(segments: Segments, device: torch.device, dtype: torch.dtype) -> _Plan:
+    buckets = []
+    outputs = torch.empty(segments.tokens, dtype=torch.int64)
+    filled = 0
+    for members in _similar(segments.all):
+        buckets.append(_pad(members, device, dtype))
+        for segment in members:
+            outputs[segment.start : segment.start + segment.length] = filled + torch.arange(segment.length)
+            filled += buckets[-1].queries.shape[1]
+    queries = torch.cat([bucket.queries.flatten() for bucket in buckets])
+    keys = torch.cat([bucket.keys.flatten() for bucket in buckets])
+    return _Plan(buckets, queries.to(device), keys.to(device), outputs.to(device))
+
+
+def _similar(segments: tuple[Segment, ...]) -> list[list[Segment]]:
+    """Bucket segments, longest first, for as long as padding them to one size wastes little."""
+    buckets: list[list[Segment]] = []
+    real = keys = 0
+    for segment in sorted(segments, key=lambda s: (s.prefix_length > 0, -s.length, -s.keys)):
+        real, keys = real + segment.length * segment.keys, max(keys, segment.keys)
+        if buckets and bool(buckets[-1][0].prefix_length) == bool(segment.prefix_length):
+            padded = (len(buckets[-1]) + 1) * buckets[-1][0].length * keys
+            if padded <= max(_MAX_PADDING * real, _SMALL_SCORES):
+                buckets[-1].append(segment)
+                continue
+        buckets.append([segment])
+        real, keys = segment.length * segment.keys, segment.keys
+    return buckets
+
+
+def _pad(members: list[Segment], device: torch.device, dtype: torch.dtype) -> _Bucket:
+    """Padding repeats a segment's last token on the right, where no real query sees it."""
+    start, length, prefix_start, prefix_length = torch.tensor(members).T[:, :, None]
+    query = torch.arange(max(segment.length for segment in members))
+    key = torch.arange(max(segment.keys for segment in members))
+    queries = start + query.minimum(length - 1)
+    keys = torch.where(
+        key < prefix_length, prefix_start + key, start + (key - prefix_length).minimum(length - 1)
+    )
+    if not members[0].prefix_length:
+        return _Bucket(queries, keys, None)
+    hidden = key.to(device) > (prefix_length + query).to(device)[:, None, :, None]
+    return _Bucket(queries, keys, torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf))

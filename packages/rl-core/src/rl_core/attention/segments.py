@@ -1,0 +1,47 @@
+"""Which tokens of a pack may see which."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+_Plan = TypeVar("_Plan")
+
+
+class Segment(NamedTuple):
+    """A run of tokens, and the earlier run that it continues: for a response, its prompt."""
+
+    start: int
+    length: int
+    prefix_start: int = 0
+    prefix_length: int = 0
+
+    @property
+    def keys(self) -> int:
+        return self.prefix_length + self.length
+
+    def key_index(self) -> Tensor:
+        """int64 [keys]: the prefix, then the segment itself."""
+        prefix = torch.arange(self.prefix_start, self.prefix_start + self.prefix_length)
+        return torch.cat([prefix, torch.arange(self.start, self.start + self.length)])
+
+
+class Segments:
+    """Non-empty segments that tile a pack in order."""
+
+    def __init__(self, segments: Iterable[Segment]) -> None:
+        self.all = tuple(segments)
+        self.tokens = 0
+        for segment in self.all:
+            if segment.start != self.tokens or segment.length < 1:
+                raise ValueError(f"{segment} is empty, or does not start at token {self.tokens}")
+            self.tokens += segment.length
+        self._plans: dict[Hashable, Any] = {}
+
+    def plan(self, build: Callable[..., _Plan], *arguments: Hashable) -> _Plan:
+        """`build(self, *arguments)`, worked out once for all the layers of a model."""
+        if (build, arguments) not in self._plans:
+            self._plans[build, arguments] = build(self, *arguments)
+        plan: _Plan = self._plans[build, arguments]
+        return plan

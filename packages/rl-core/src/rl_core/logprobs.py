@@ -1,0 +1,130 @@
+"""Log-probs and entropy from hidden states, without ever holding tokens x vocabulary.
+
+The vocabulary is walked in blocks, and backward computes each block's logits again. A block's weight
+gradient is then written once, and blocks on other tensor-parallel ranks combine just as local ones do.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import linear
+
+__all__ = ["Vocabulary", "token_logprobs"]
+
+_BLOCK_LOGITS = {"cpu": 1 << 21}  # stays in cache
+_ACCELERATOR_BLOCK_LOGITS = 1 << 26
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """`size` real tokens, of which this rank's weight holds those from `start`; `group` holds the rest."""
+
+    size: int
+    start: int = 0
+    group: dist.ProcessGroup | None = None
+
+
+def token_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    vocabulary: Vocabulary,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    entropy: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """hidden [tokens, dim], weight [rows, dim], targets [tokens] -> float32 log-probs and entropy [tokens].
+
+    With a `group`, the gradient of `hidden` is this rank's part: the caller sums it over the group.
+    """
+    logprobs, entropies = _LogProbs.apply(hidden, weight, bias, targets, vocabulary, temperature, entropy)
+    return logprobs, entropies
+
+
+def _blocks(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    vocabulary: Vocabulary,
+    temperature: float,
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """Each block's weight rows, float32 logits, the targets' columns [tokens, 1], and which lie in it."""
+    real = min(len(weight), vocabulary.size - vocabulary.start)
+    width = max(
+        256, _BLOCK_LOGITS.get(hidden.device.type, _ACCELERATOR_BLOCK_LOGITS) // max(1, len(hidden)) & -256
+    )
+    for first in range(0, real, width):
+        rows = slice(first, min(first + width, real))
+        logits = linear(hidden, weight[rows], None if bias is None else bias[rows]).float()
+        if temperature != 1:
+            logits /= temperature
+        wanted = targets[:, None] - (vocabulary.start + first)
+        columns = wanted.clamp(0, logits.shape[1] - 1)
+        yield rows, logits, columns, columns == wanted
+
+
+def _combine(parts: Tensor) -> Tensor:
+    """[parts, 3, tokens] -> [3, tokens] of: log of the normaliser, expected logit, the target's logit."""
+    normalisers, expected, picked = parts.unbind(1)
+    shares = normalisers.softmax(0)
+    return torch.stack([normalisers.logsumexp(0), (shares * expected).sum(0), picked.sum(0)])
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        vocabulary: Vocabulary,
+        temperature: float,
+        with_entropy: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        zeros = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        # A rank may hold nothing but padding; this part weighs nothing.
+        parts = [torch.stack([zeros + torch.finfo(torch.float32).min, zeros, zeros])]
+        for _, logits, columns, inside in _blocks(hidden, weight, bias, targets, vocabulary, temperature):
+            picked = logits.gather(1, columns).where(inside, 0).squeeze(1)
+            top = logits.amax(1)
+            logits -= top[:, None]
+            odds = logits.exp() if with_entropy else logits.exp_()
+            total = odds.sum(1)
+            expected = top + odds.mul_(logits).sum(1) / total if with_entropy else zeros
+            parts.append(torch.stack([top + total.log(), expected, picked]))
+        whole = _combine(torch.stack(parts))
+        if vocabulary.group is not None and len(hidden):
+            parts = [torch.empty_like(whole) for _ in range(vocabulary.group.size())]
+            dist.all_gather(parts, whole, group=vocabulary.group)
+            whole = _combine(torch.stack(parts))
+        normaliser, expected, picked = whole
+        entropy = normaliser - expected if with_entropy else None
+        ctx.save_for_backward(hidden, weight, bias, targets, normaliser, entropy)
+        ctx.settings = vocabulary, temperature
+        return picked - normaliser, entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
+        vocabulary, temperature = ctx.settings
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        d_weight, d_bias = torch.zeros_like(weight), None if bias is None else torch.zeros_like(bias)
+        d_picked = d_logprobs[:, None] / temperature
+        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, vocabulary, temperature):
+            logits -= normaliser[:, None]
+            factor = -d_picked
+            if d_entropy is not None:
+                factor = factor - d_entropy[:, None] / temperature * (logits + entropy[:, None])
+            d_logits = logits.exp_().mul_(factor).scatter_add_(1, columns, d_picked * inside).to(hidden.dtype)
+            d_hidden += d_logits @ weight[rows]
+            torch.mm(d_logits.T, hidden, out=d_weight[rows])
+            if d_bias is not None:
+                d_bias[rows] = d_logits.sum(0)
+        return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None, None
