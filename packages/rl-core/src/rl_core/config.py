@@ -127,4 +127,5 @@ class RolloutConfig(Section):
         """Raise `InputError` if this cannot run on `workers` devices of that kind. It loads no weights."""
 
     @abstractmethod
-    def build(self, model: ModelSpec, device: Device) -> Rollout: ...
+    def build(self, model: ModelSpec, device: Device, *, max_prompt_tokens: int | None = None) -> Rollout:
+        """`max_prompt_tokens` bounds the prompts to come, for engines that reserve memory up front."""

@@ -10,7 +10,7 @@ __all__ = ["rollout_config", "trainer_config"]
 
 _Config = TypeVar("_Config", bound=Section)
 
-_PACKAGES = {("dockrl.trainers", "megatron"): "rl-megatron"}
+_PACKAGES = {("dockrl.trainers", "megatron"): "rl-megatron", ("dockrl.rollouts", "vllm"): "rl-vllm"}
 
 
 def trainer_config(backend: str) -> type[TrainerConfig]:

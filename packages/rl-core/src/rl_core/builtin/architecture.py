@@ -1,0 +1,147 @@
+"""Running a transformers model with our own attention, and finding out whether that is sound for it."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from rl_core.attention import Segments, attend
+from rl_core.batching import pack
+from rl_core.builtin.loading import layers_of
+from rl_core.records import Batch, Column, Ragged
+
+Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
+"""(query, key, value [batch, heads, length, dim], scale) -> [batch, length, heads, dim], layer by layer."""
+
+_IMPLEMENTATION = "dockrl"
+_WINDOW_FIELDS = ("sliding_window", "attention_chunk_size")
+_UNSUPPORTED_ARGUMENTS = ("sliding_window", "softcap", "s_aux", "position_bias", "indices")
+
+
+class _Unsupported(Exception):
+    """The model asks of its attention something that ours does not do."""
+
+
+def _dispatch(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if "attention" not in kwargs or attention_mask is not None:
+        raise _Unsupported("its layers arrange their own attention")
+    for name in _UNSUPPORTED_ARGUMENTS:
+        if kwargs.get(name) is not None:
+            raise _Unsupported(f"its attention uses {name}")
+    return kwargs["attention"](query, key, value, kwargs.get("scaling")), None
+
+
+def over_segments(segments: Segments) -> Attention:
+    """Attention for a model whose input is one pack, [1, tokens]."""
+
+    def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        return attend(query, key, value, segments, scale)[None]
+
+    return attention
+
+
+def adopt_attention(model: PreTrainedModel) -> bool:
+    """Where it gives the same result, make `model` take an `attention=` argument. Otherwise say why not."""
+    obstacle = _declared_obstacle(model) or _observed_obstacle(model)
+    if obstacle:
+        say_once(
+            f"{model.config.model_type} cannot share a prompt among samples: {obstacle}. It runs unpacked."
+        )
+    return obstacle is None
+
+
+def _declared_obstacle(model: PreTrainedModel) -> str | None:
+    """What a short trial would not show."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - {"full_attention"}:
+        return f"it has {', '.join(sorted(others))} layers"
+    if not kinds and any(getattr(config, name, None) for name in _WINDOW_FIELDS):
+        return "it has a sliding window"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its rotary embedding changes with the length"
+    if not model._can_set_attn_implementation():
+        return "its token mixing cannot be replaced"
+    return None
+
+
+@torch.no_grad()
+def _observed_obstacle(model: PreTrainedModel) -> str | None:
+    """Run a response alone and behind another one. Whatever else mixes tokens or counts positions shows."""
+    rows = model.config.get_text_config().vocab_size
+    prompt, other, response = (torch.arange(a, b) % rows for a, b in ((11, 15), (20, 28), (31, 35)))
+    columns = {
+        Column.PROMPT: Ragged.from_rows([prompt] * 2),
+        Column.RESPONSE: Ragged.from_rows([other, response]),
+    }
+    packed = pack(Batch([0, 1], [0, 0], {**columns}), "score").to(model.device)
+    alone = model.base_model(input_ids=torch.cat([prompt, response])[None].to(model.device), use_cache=False)
+
+    calls: list[tuple[Any, ...]] = []
+
+    def attention(*arguments: Any) -> Tensor:
+        calls.append(arguments)
+        return over_segments(packed.segments)(*arguments)
+
+    original = model.config._attn_implementation
+    AttentionInterface.register(_IMPLEMENTATION, _dispatch)
+    model.set_attn_implementation(_IMPLEMENTATION)
+    try:
+        shared = model.base_model(
+            input_ids=packed.tokens[None],
+            position_ids=packed.positions.T,
+            attention=attention,
+            use_cache=False,
+        )
+        if len(calls) < len(layers_of(model)):
+            raise _Unsupported("some of its layers mix tokens without attention")
+        if not _agree(shared[0][0, -len(response) :], alone[0][0, -len(response) :]):
+            raise _Unsupported("a packed trial gave another result")
+    except (_Unsupported, TypeError) as error:
+        model.set_attn_implementation(original)
+        return str(error)
+    return None
+
+
+@torch.no_grad()
+def has_plain_head(model: PreTrainedModel) -> bool:
+    """Whether the logits are just the output layer's, so that they can be computed block by block.
+
+    Ask before `adopt_attention`.
+    """
+    head = model.get_output_embeddings()
+    if type(head) is nn.Linear:
+        # Large values, since a soft cap leaves small ones alone.
+        trial = torch.linspace(-100, 100, head.in_features, device=model.device, dtype=head.weight.dtype)
+        tokens = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+        with head_input(model, lambda _: trial[None, None]):
+            logits = model(input_ids=tokens, use_cache=False).logits
+        if torch.equal(logits.flatten().float(), head(trial[None, None]).flatten().float()):
+            return True
+    say_once(f"{model.config.model_type} transforms its logits, so a micro-batch's are held all at once.")
+    return False
+
+
+@contextmanager
+def head_input(model: PreTrainedModel, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Within this, the output layer is given `change(hidden)`: a way to pick positions in any model."""
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (change(inputs[0]),)):
+        yield
+
+
+@cache
+def say_once(message: str) -> None:
+    logging.getLogger("rl_core").warning(message)
+
+
+def _agree(actual: Tensor, expected: Tensor) -> bool:
+    tolerance = 1e-3 if expected.dtype == torch.float32 else 5e-2
+    return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())

@@ -1,0 +1,40 @@
+"""The built-in backends' settings."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from rl_core.config import Head, RolloutConfig, TrainerConfig
+
+if TYPE_CHECKING:
+    from rl_core.device import Device
+    from rl_core.interfaces import Rollout, Trainer
+    from rl_core.model import ModelSpec
+
+
+class TransformersTrainerConfig(TrainerConfig):
+    """Any causal model of transformers; on several workers, sharded with FSDP2."""
+
+    backend: Literal["transformers"] = "transformers"
+    recompute: Literal["none", "full"] = "none"
+    """`full` keeps only each layer's input, and runs the layer again in the backward pass."""
+
+    def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:
+        from rl_core.builtin.trainer import TransformersTrainer
+
+        return TransformersTrainer(self, model, device, head, frozen)
+
+
+class TransformersRolloutConfig(RolloutConfig):
+    """Continuous batching on a transformers model; each worker holds a whole copy."""
+
+    backend: Literal["transformers"] = "transformers"
+    cache_tokens: int = Field(65536, ge=1)
+    """The key-value cache of one worker: samples decoded together, times the longest one's limit."""
+
+    def build(self, model: ModelSpec, device: Device, *, max_prompt_tokens: int | None = None) -> Rollout:
+        from rl_core.builtin.sampler import TransformersRollout
+
+        return TransformersRollout(self, model, device)

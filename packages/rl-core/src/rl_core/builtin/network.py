@@ -1,0 +1,101 @@
+"""A transformers model as a function from a pack to one head's outputs."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from rl_core.batching import Pack
+from rl_core.builtin.architecture import adopt_attention, has_plain_head, head_input, over_segments
+from rl_core.builtin.loading import layers_of
+from rl_core.config import Head
+from rl_core.errors import InputError
+from rl_core.logprobs import Vocabulary, token_logprobs
+from rl_core.records import Column
+
+
+class Network(nn.Module):
+    """If it `shares_prefix`, a pack runs as it is. Otherwise each segment becomes a row, padded on the
+    right, which no causal model can see."""
+
+    def __init__(self, model: PreTrainedModel, head: Head, vocab_size: int) -> None:
+        super().__init__()
+        self.model = model
+        self.head = head
+        self._vocabulary = Vocabulary(vocab_size)
+        self._plain_head = head != "lm" or has_plain_head(model)
+        self.shares_prefix = adopt_attention(model)
+
+    def recompute_layers(self) -> None:
+        # Not transformers' own switch: that needs training mode, which also turns dropout on.
+        if not (layers := layers_of(self.model)):
+            raise InputError(f"trainer.recompute: {type(self.model).__name__} does not name its layers")
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def forward(self, pack: Pack, temperature: float, entropy: bool) -> dict[str, Tensor]:
+        """The head's columns, each float32 [outputs]."""
+        inputs, reads = self._inputs(pack)
+        if self.head != "lm":
+            hidden = self.model.base_model(**inputs)[0].flatten(0, 1).index_select(0, reads)
+            name = Column.VALUES if self.head == "value" else Column.SCORE
+            return {name: self.model.get_submodule("score")(hidden).squeeze(1).float()}
+        read = self._read_in_blocks if self._plain_head else self._read_whole
+        logprobs, entropies = read(inputs, reads, pack.targets, temperature, entropy)
+        return {Column.LOGPROBS: logprobs} | ({} if entropies is None else {Column.ENTROPY: entropies})
+
+    def _inputs(self, pack: Pack) -> tuple[dict[str, Any], Tensor]:
+        """The model's arguments, and where `pack.reads` lie in its flattened output."""
+        if pack.positions.shape[1] != 1:
+            raise InputError(f"{self.model.config.model_type} takes position ids of one axis")
+        name, values = "input_ids", pack.tokens
+        if pack.embeds is not None and pack.embed_slots is not None:
+            name, values = "inputs_embeds", self.model.get_input_embeddings()(pack.tokens)
+            values = values.index_copy(0, pack.embed_slots, pack.embeds.to(values.dtype))
+        if self.shares_prefix:
+            attention = over_segments(pack.segments)
+            inputs = {name: values[None], "position_ids": pack.positions.T, "attention": attention}
+            return {**inputs, "use_cache": False}, pack.reads
+        lengths = [segment.length for segment in pack.segments.all]
+        counted = torch.cat([torch.arange(length) for length in lengths]).to(values.device)
+        if not torch.equal(counted, pack.positions[:, 0]):
+            raise InputError(f"{self.model.config.model_type} runs unpacked, and so takes no position ids")
+        rows = torch.repeat_interleave(torch.tensor(lengths))
+        places = rows.to(values.device) * max(lengths) + counted
+        padded = pad_sequence(list(values.split_with_sizes(lengths)), batch_first=True)
+        return {name: padded, "use_cache": False}, places[pack.reads]
+
+    def _read_in_blocks(
+        self, inputs: dict[str, Any], reads: Tensor, targets: Tensor, temperature: float, entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        captured: list[Tensor] = []
+
+        def capture(hidden: Tensor) -> Tensor:
+            captured.append(hidden.flatten(0, 1).index_select(0, reads))
+            return hidden[:, :0]
+
+        with head_input(self.model, capture):
+            self.model(**inputs)
+        head = self.model.get_output_embeddings()
+        return token_logprobs(
+            captured[0],
+            head.weight,
+            targets,
+            self._vocabulary,
+            bias=head.bias,
+            temperature=temperature,
+            entropy=entropy,
+        )
+
+    def _read_whole(
+        self, inputs: dict[str, Any], reads: Tensor, targets: Tensor, temperature: float, entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        with head_input(self.model, lambda hidden: hidden.flatten(0, 1)[reads][None]):
+            logits = self.model(**inputs).logits[0, :, : self._vocabulary.size]
+        logprobs = (logits.float() / temperature).log_softmax(1)
+        entropies = -(logprobs.exp() * logprobs).sum(1) if entropy else None
+        return logprobs.gather(1, targets[:, None]).squeeze(1), entropies

@@ -1,0 +1,75 @@
+"""Where the built-in trainer's weights live: whole in one process, or sharded over all ranks by FSDP2."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from rl_core.builtin.loading import layers_of
+from rl_core.builtin.network import Network
+from rl_core.device import Device
+
+
+@dataclass(frozen=True)
+class Slot:
+    """This rank's rows of one parameter. `master` is float32 and has a `grad`, unless the model is frozen."""
+
+    master: Tensor
+    compute: Tensor  # what the forward pass reads; often the master itself
+    first_row: int = 0
+
+
+def keep_whole(network: Network, frozen: bool) -> dict[str, Slot]:
+    """The network is on its device already. Half-precision gradients are summed in float32 as they come."""
+    slots = {}
+    for name, parameter in network.model.named_parameters():
+        master = parameter.detach() if frozen else parameter.detach().float()
+        slots[name] = Slot(master, master if master.dtype == parameter.dtype else parameter.detach())
+        parameter.requires_grad_(not frozen)
+        if not frozen:
+            master.grad = torch.zeros_like(master)
+            _accumulate_into(master.grad, parameter)
+    return slots
+
+
+def _accumulate_into(total: Tensor, parameter: Tensor) -> None:
+    def accumulate(parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        total.add_(parameter.grad)
+        parameter.grad = None
+
+    parameter.register_post_accumulate_grad_hook(accumulate)
+
+
+def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) -> dict[str, Slot]:
+    """The network is on the host, and moves one layer at a time, so that no device holds all of it."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor import DTensor
+
+    ranks = dist.get_world_size()
+    mesh = init_device_mesh(device.kind, (ranks,))
+    # The inputs hold rotary tables and the like, whose dtype is the model's own choice.
+    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    network.requires_grad_(not frozen)
+    units: list[nn.Module] = [*reversed(layers_of(network.model)), network]  # nested layers before outer ones
+    for unit in units:
+        for parameter in unit.parameters():
+            if not isinstance(parameter, DTensor):
+                parameter.data = parameter.data.to(dtype if frozen else torch.float32)
+        sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+        # The loss is divided by a global weight already, so ranks add their gradients.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+
+    slots = {}
+    for name, parameter in network.model.named_parameters():
+        assert isinstance(parameter, DTensor)
+        local = parameter.detach().to_local()
+        if not frozen:
+            parameter.grad = torch.zeros_like(parameter)
+            local.grad = parameter.grad.to_local()
+        rows_per_rank = -(-len(parameter) // ranks)
+        slots[name] = Slot(local, local, min(len(parameter), rows_per_rank * dist.get_rank()))
+    return slots

@@ -1,0 +1,99 @@
+"""The `Rollout` on plain transformers."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from rl_core.builtin.architecture import adopt_attention
+from rl_core.builtin.config import TransformersRolloutConfig
+from rl_core.builtin.coordinates import Coordinates
+from rl_core.builtin.decoding import BatchedDecoder, PlainDecoder
+from rl_core.builtin.loading import load_pretrained, move_to
+from rl_core.builtin.picking import Draft
+from rl_core.device import Device
+from rl_core.errors import RunError
+from rl_core.interfaces import Topology
+from rl_core.model import ModelSpec
+from rl_core.offload import Offloadable
+from rl_core.records import Completion, Region, Request, Shard
+
+
+class TransformersRollout:
+    def __init__(self, config: TransformersRolloutConfig, spec: ModelSpec, device: Device) -> None:
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.topology = Topology(rank, ranks, (rank,))
+        self._device = device
+        model = load_pretrained(spec, "lm").requires_grad_(False)
+        move_to(model, device.torch)
+        decoder = BatchedDecoder if adopt_attention(model) else PlainDecoder
+        self._decoder = decoder(model, spec.vocab_size, config.cache_tokens)
+        coordinates, state = Coordinates(model), model.state_dict()
+        self._weights = {
+            s.region: s.tensor for name in coordinates.names for s in coordinates.shards(name, state[name])
+        }
+        self._memory = Offloadable(self._weights.values())
+        self._version: int | None = None
+        self._waiting: deque[Draft] = deque()
+        self._spent: list[Draft] = []  # requests that came with no budget left
+
+    @property
+    def pending(self) -> int:
+        return len(self._spent) + len(self._waiting) + len(self._decoder.active)
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self._loaded_version()
+        if empty := [request.id for request in requests if not request.prompt]:
+            raise ValueError(f"requests {empty} have an empty prompt")
+        for draft in map(Draft, requests):
+            (self._waiting if draft.finish is None else self._spent).append(draft)
+
+    @torch.no_grad()
+    def step(self) -> list[Completion]:
+        finished, self._spent = self._spent, []
+        if self.pending:
+            finished += self._decoder.step(self._waiting)
+        if not all(math.isfinite(sum(draft.logprobs)) for draft in finished):
+            raise RunError(f"the model's logits are not finite under weight version {self._version}")
+        return [draft.completion(self._loaded_version()) for draft in finished]
+
+    def abort(self) -> list[Completion]:
+        drafts = [*self._spent, *self._decoder.active, *self._waiting]
+        self._spent, self._waiting = [], deque()
+        self._decoder.clear()
+        return [draft.completion(self._loaded_version()) for draft in drafts]
+
+    def wanted(self) -> list[Region]:
+        return list(self._weights)
+
+    def load(self, buckets: Iterable[Sequence[Shard]], version: int) -> None:
+        self._require_idle("take new weights")
+        self._version = None
+        self._memory.onload()
+        missing = set(self._weights)
+        for bucket in buckets:
+            for shard in bucket:
+                if shard.region not in missing:
+                    raise RunError(f"the sampler did not ask for {shard.region}, or has it already")
+                missing.remove(shard.region)
+                self._weights[shard.region].copy_(shard.tensor)
+        if missing:
+            raise RunError(f"the sampler got no weights for {', '.join(sorted(r.name for r in missing)[:8])}")
+        self._version = version
+
+    def sleep(self) -> None:
+        self._require_idle("sleep")
+        self._version = None
+        self._memory.offload(keep=False)
+        self._device.release_cache()
+
+    def _loaded_version(self) -> int:
+        if self._version is None:
+            raise RunError("the sampler has no weights: call load() first")
+        return self._version
+
+    def _require_idle(self, action: str) -> None:
+        if self.pending:
+            raise RunError(f"the sampler cannot {action} while {self.pending} requests are pending")

@@ -1,0 +1,169 @@
+"""The `Trainer` on plain transformers."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rl_core.batching import in_batch_order, pack, packed_micro_batches, padded_micro_batches
+from rl_core.builtin.config import TransformersTrainerConfig
+from rl_core.builtin.coordinates import Coordinates
+from rl_core.builtin.loading import load_pretrained, move_to
+from rl_core.builtin.network import Network
+from rl_core.builtin.optimizer import Optimizer
+from rl_core.builtin.parameters import keep_whole, shard
+from rl_core.config import Head
+from rl_core.device import Device
+from rl_core.errors import RunError
+from rl_core.interfaces import Loss, Memory, Topology, Update
+from rl_core.model import ModelSpec
+from rl_core.offload import Offloadable
+from rl_core.records import Batch, Ragged, Region, Shard
+from rl_core.stats import merge
+from rl_core.weights import ShardFiles, write_shards
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class TransformersTrainer:
+    def __init__(
+        self, config: TransformersTrainerConfig, spec: ModelSpec, device: Device, head: Head, frozen: bool
+    ) -> None:
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.topology = Topology(rank, ranks, (rank,))
+        self._config, self._device, self._dtype, self._sharded = config, device, spec.dtype, ranks > 1
+
+        model = load_pretrained(spec, head)
+        self._coordinates = Coordinates(model)
+        if not self._sharded:
+            move_to(model, device.torch)
+        self._network = Network(model, head, spec.vocab_size)
+        if config.recompute == "full" and not frozen:
+            self._network.recompute_layers()
+        if self._sharded:
+            self._slots = shard(self._network, device, spec.dtype, frozen)
+        else:
+            self._slots = keep_whole(self._network, frozen)
+        self._buffers = {name: b for name, b in model.named_buffers() if name in self._coordinates.names}
+        self._adam = None if frozen else Optimizer(self._slots, config, self._sharded)
+
+        self._memory = {Memory.PARAMETERS: Offloadable(slot.compute for slot in self._slots.values())}
+        if self._adam:
+            masters = [slot.master for slot in self._slots.values() if slot.master is not slot.compute]
+            moments = [tensor for kind in _MOMENTS for tensor in self._adam.state(kind).values()]
+            self._memory[Memory.GRADIENTS] = Offloadable(self._adam.gradients.values())
+            self._memory[Memory.OPTIMIZER] = Offloadable([*masters, *moments])
+
+    @torch.no_grad()
+    def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> dict[str, Ragged]:
+        self._require(Memory.PARAMETERS)
+        micro_batches = self._split(batch, [[i] for i in range(len(batch))], self._config.forward_budget) or [
+            []
+        ]
+        outputs = [
+            {
+                name: column.to("cpu")
+                for name, column in self._run(batch.take(places), temperature, entropy).items()
+            }
+            for places in micro_batches
+        ]
+        return in_batch_order(micro_batches, outputs)
+
+    def step(self, batch: Batch, loss: Loss, *, lr: float, temperature: float = 1.0) -> Update:
+        self._require(*Memory)
+        self._optimizer.zero_grad()
+        weight = self._over_ranks(loss.weight(batch), dist.ReduceOp.SUM) or 1.0
+        total, stats = 0.0, []
+        for places in self._split(batch, loss.bundles(batch), self._config.micro_batch_tokens):
+            samples = batch.take(places)
+            outputs = self._run(samples, temperature, loss.needs_entropy)
+            if places:
+                value, part = loss(samples.with_columns(outputs))
+                stats.append(part)
+            else:  # zero, but its backward pass joins the other ranks' collectives
+                value = torch.cat([column.values for column in outputs.values()]).sum()
+            (value / weight).backward()
+            total += value.item() / weight
+        grad_norm, applied = self._optimizer.step(lr)
+        return Update(self._over_ranks(total, dist.ReduceOp.SUM), grad_norm, applied, merge(stats))
+
+    def weights(self) -> list[Shard]:
+        self._require(Memory.PARAMETERS)
+        # Under FSDP only the masters exist between passes.
+        current = {
+            name: s.compute.to(self._dtype) if self._sharded else s.compute for name, s in self._slots.items()
+        }
+        return self._shards({**current, **self._buffers})
+
+    def gradients(self) -> list[Shard]:
+        self._require(Memory.GRADIENTS)
+        return self._shards(self._optimizer.gradients)
+
+    def offload(self, parts: Collection[Memory]) -> None:
+        for part in self._memory.keys() & parts:
+            self._memory[part].offload()
+        self._device.release_cache()
+
+    def onload(self, parts: Collection[Memory]) -> None:
+        for part in self._memory.keys() & parts:
+            self._memory[part].onload()
+
+    def save(self, folder: Path) -> None:
+        write_shards(folder, self._state())
+
+    def load(self, folder: Path) -> None:
+        files, state = ShardFiles(folder), self._state()
+        for piece in state:
+            files.read_into(piece)
+        for steps in self._optimizer.state("step").values():
+            steps.copy_(state[0].tensor)
+        self._optimizer.publish()
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        if self._adam is None:
+            raise RunError("this model is frozen: it has no gradients and no optimiser")
+        return self._adam
+
+    def _state(self) -> list[Shard]:
+        """Adam's step count, then the masters and moments."""
+        self._require(Memory.PARAMETERS, Memory.OPTIMIZER)
+        steps = next(iter(self._optimizer.state("step").values()))
+        state = [Shard(Region.whole("step", (), steps.dtype), steps)]
+        state += self._shards({name: slot.master for name, slot in self._slots.items()}, "master/")
+        for kind in _MOMENTS:
+            state += self._shards(self._optimizer.state(kind), f"{kind}/")
+        return state
+
+    def _shards(self, tensors: Mapping[str, Tensor], prefix: str = "") -> list[Shard]:
+        return [
+            piece.renamed(prefix + piece.region.name)
+            for name, tensor in tensors.items()
+            for piece in self._coordinates.shards(
+                name, tensor, self._slots[name].first_row if name in self._slots else 0
+            )
+        ]
+
+    def _split(self, batch: Batch, bundles: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
+        """Micro-batches, and empty ones up to the count of the busiest rank."""
+        split = packed_micro_batches if self._network.shares_prefix else padded_micro_batches
+        micro_batches = split(batch, bundles, budget) if bundles else []
+        count = int(self._over_ranks(len(micro_batches), dist.ReduceOp.MAX))
+        return micro_batches + [[] for _ in range(count - len(micro_batches))]
+
+    def _run(self, samples: Batch, temperature: float, entropy: bool) -> dict[str, Ragged]:
+        packed = pack(samples, self._network.head, share_prefix=self._network.shares_prefix)
+        outputs = self._network(packed.to(self._device.torch), temperature, entropy)
+        return {name: Ragged(values, packed.lengths) for name, values in outputs.items()}
+
+    def _over_ranks(self, value: float, operation: dist.ReduceOp.RedOpType) -> float:
+        reduced = torch.tensor(value, dtype=torch.float64)
+        if self._sharded:
+            dist.all_reduce(reduced, operation)
+        return reduced.item()
+
+    def _require(self, *parts: Memory) -> None:
+        if away := [part for part in parts if part in self._memory and not self._memory[part].on_device]:
+            raise RunError(f"the trainer's {' and '.join(away)} must be onloaded first")

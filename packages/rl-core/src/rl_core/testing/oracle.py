@@ -1,0 +1,118 @@
+"""Expected values from plain transformers, one sequence at a time, with none of DockRL's own paths."""
+
+import copy
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from rl_core.config import Head
+from rl_core.model import ModelSpec
+from rl_core.records import Batch, Column, Ragged, Region, Shard
+
+
+class Oracle:
+    def __init__(self, spec: ModelSpec, head: Head = "lm") -> None:
+        auto: Any = AutoModelForCausalLM if head == "lm" else AutoModelForSequenceClassification
+        self.model = auto.from_pretrained(spec.folder, config=spec.hf_config(), dtype=torch.float32).eval()
+        self._head, self._vocab_size = head, spec.vocab_size
+
+    def next_logprobs(
+        self, prompt: Sequence[int], response: Sequence[int], temperature: float = 1.0
+    ) -> Tensor:
+        """[response, real vocabulary]: the distribution from which each response token was drawn."""
+        logits = self.model(input_ids=torch.tensor([[*prompt, *response]]), use_cache=False).logits
+        return torch.log_softmax(logits[0, len(prompt) - 1 : -1, : self._vocab_size] / temperature, 1)
+
+    def outputs(self, batch: Batch, temperature: float = 1.0) -> dict[str, Ragged]:
+        """What a trainer's head gives, differentiably."""
+        samples = [self._sample(batch.take([place]), temperature) for place in range(len(batch))]
+        return {name: Ragged.from_rows(sample[name] for sample in samples) for name in samples[0]}
+
+    def weights(self) -> dict[str, Tensor]:
+        return _as_stored(self.model)
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Under their checkpoint names. Buffers have none, and are left out."""
+        holder = copy.deepcopy(self.model)
+        for target, source in zip(holder.parameters(), self.model.parameters(), strict=True):
+            target.data = torch.zeros_like(source) if source.grad is None else source.grad
+        for buffer in holder.buffers():
+            buffer.data = torch.full_like(buffer, torch.nan, dtype=torch.float32)
+        return {name: tensor for name, tensor in _as_stored(holder).items() if not tensor.isnan().all()}
+
+    def _sample(self, sample: Batch, temperature: float) -> dict[str, Tensor]:
+        prompt, response = sample[Column.PROMPT][0], sample[Column.RESPONSE][0]
+        embeds = self.model.get_input_embeddings()(torch.cat([prompt, response])).clone()
+        if Column.EMBEDS in sample:
+            embeds[sample[Column.EMBED_SLOTS][0]] = sample[Column.EMBEDS][0]
+        inputs = {"inputs_embeds": embeds[None], "use_cache": False}
+        if Column.POSITIONS in sample:
+            given = sample[Column.POSITIONS][0][:, 0]
+            inputs["position_ids"] = torch.cat([given, given.max() + 1 + torch.arange(len(response))])[None]
+            inputs["attention_mask"] = torch.ones(1, len(embeds))  # or a jump is taken for a new sequence
+        predictors = slice(len(prompt) - 1, -1)
+        if self._head != "lm":
+            scores = self.model.score(self.model.base_model(**inputs)[0])[0, :, 0]
+            return (
+                {Column.VALUES: scores[predictors]} if self._head == "value" else {Column.SCORE: scores[-1:]}
+            )
+        logits = self.model(**inputs).logits[0, predictors, : self._vocab_size]
+        distribution = torch.distributions.Categorical(logits=logits / temperature)
+        return {Column.LOGPROBS: distribution.log_prob(response), Column.ENTROPY: distribution.entropy()}
+
+
+def _as_stored(model: Any) -> dict[str, Tensor]:
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return {name: tensor.clone() for name, tensor in load_file(Path(folder, "model.safetensors")).items()}
+
+
+def cut(tensors: Mapping[str, Tensor], regions: Iterable[Region]) -> list[Shard]:
+    """These regions of whole tensors."""
+    return [Shard(region, tensors[region.name][_box(region)].to(region.dtype)) for region in regions]
+
+
+def copied(shards: Iterable[Shard]) -> list[Shard]:
+    """Shards that no longer follow the live weights, fit to be returned from a rank."""
+    return [Shard(shard.region, shard.tensor.detach().to("cpu", copy=True)) for shard in shards]
+
+
+def assemble(ranks: Iterable[Iterable[Shard]]) -> dict[str, Tensor]:
+    """Whole float32 tensors from all ranks' shards, which must cover them and agree where they overlap."""
+    whole: dict[str, Tensor] = {}
+    for shard in (shard for shards in ranks for shard in shards):
+        region, values = shard.region, shard.tensor.float()
+        target = whole.setdefault(region.name, torch.full(region.shape, torch.nan))[_box(region)]
+        assert values.shape == region.size, f"{region} came with a tensor of {values.shape}"
+        assert torch.allclose(target.where(~target.isnan(), values), values, atol=1e-7), (
+            f"{region} differs by rank"
+        )
+        target.copy_(values)
+    assert not (holed := [name for name, tensor in whole.items() if tensor.isnan().any()]), (
+        f"not covered: {holed}"
+    )
+    return whole
+
+
+def assert_agree(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> None:
+    """Each tensor's error must be small against its own norm.
+
+    Some gradients are zero but for rounding (a key bias's), so a thousandth of the largest norm is the floor.
+    """
+    assert actual.keys() == expected.keys(), f"names differ: {sorted(actual.keys() ^ expected.keys())}"
+    floor = 1e-3 * max(float(tensor.norm()) for tensor in expected.values())
+    assert floor > 0, "the expected values are all zero, so agreement would prove nothing"
+    for name, tensor in expected.items():
+        assert actual[name].shape == tensor.shape, f"{name} is {actual[name].shape}, not {tensor.shape}"
+        error = float((actual[name] - tensor).norm()) / max(float(tensor.norm()), floor)
+        assert error <= tolerance, f"{name} is off by {error:.1e} of its norm"
+
+
+def _box(region: Region) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(region.offset, region.size, strict=True))

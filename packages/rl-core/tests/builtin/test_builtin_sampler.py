@@ -1,0 +1,93 @@
+import math
+
+import pytest
+import torch
+
+from rl_core import RunError
+from rl_core.builtin import TransformersRolloutConfig
+from rl_core.builtin.picking import pick
+from rl_core.device import Device
+from rl_core.records import Finish, Request, Sampling
+from rl_core.testing import Oracle, RolloutContract, tiny_model
+from rl_core.testing.rollout_contract import check_logprobs, generate, load_weights, some_requests
+
+
+class TestBatched(RolloutContract):
+    def config(self, **settings):
+        return TransformersRolloutConfig(**settings)
+
+
+class TestSmallCache(RolloutContract):
+    def config(self, **settings):
+        return TransformersRolloutConfig(cache_tokens=400, **settings)
+
+
+class TestPlain(TestBatched):
+    def model(self, folder):
+        return tiny_model(folder, "mistral", vocab_size=112, sliding_window=4)
+
+
+def started(spec, **settings):
+    engine = TransformersRolloutConfig(**settings).build(spec, Device())
+    load_weights(engine, Oracle(spec).weights())
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("qwen3_moe", {}),
+        ("deepseek_v3", {}),
+        ("gpt2", {}),
+        ("granite", {"logits_scaling": 4.0}),
+        ("gemma2", {"sliding_window": 4, "final_logit_softcapping": 3.0}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("mamba", {"state_size": 4}),
+    ],
+)
+def test_any_causal_model_samples_its_own_distribution(tmp_path, family, fields):
+    spec, requests = tiny_model(tmp_path, family, **fields), some_requests(Sampling(0.7))
+    check_logprobs(Oracle(spec), requests, generate(started(spec), requests))
+
+
+def test_a_prompt_runs_once_and_finished_samples_leave(tmp_path):
+    engine, shapes = started(tiny_model(tmp_path)), []
+
+    def record(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            shapes.append(tuple(inputs[0].shape))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        generate(engine, [Request(i, (5, 6, 7, 8, 9), budget, seed=i) for i, budget in enumerate((2, 4, 3))])
+    assert shapes == [(1, 5), (3, 1), (2, 1), (1, 1)]
+
+
+def test_abort_keeps_the_tokens_so_far(tmp_path):
+    engine = started(tiny_model(tmp_path))
+    request = Request(0, (5, 6), 9, seed=1)
+    (whole,) = generate(engine, [request])
+    engine.add([request])
+    assert [engine.step() for _ in range(4)] == [[]] * 4
+    (part,) = engine.abort()
+    assert (part.tokens, part.finish) == (whole.tokens[:4], Finish.ABORTED)
+
+
+def test_logits_that_are_not_finite_are_an_error(tmp_path):
+    spec = tiny_model(tmp_path)
+    engine, weights = started(spec), Oracle(spec).weights()
+    weights["model.norm.weight"][0] = torch.nan
+    load_weights(engine, weights, 7)
+    with pytest.raises(RunError, match="not finite under weight version 7"):
+        generate(engine, some_requests(Sampling()))
+
+
+def test_the_logprob_is_tempered():
+    tokens, logprobs = pick(torch.tensor([[2.0, 0.0]]), Sampling(0.5), torch.tensor([0.1]))
+    assert (tokens.item(), logprobs.item()) == (0, pytest.approx(-0.01815, abs=1e-5))
+
+
+def test_top_k_limits_the_choice_but_not_the_logprob():
+    logits = torch.tensor([[0.5, 0.3, 0.2]]).log().expand(4, -1)
+    tokens, logprobs = pick(logits, Sampling(top_k=2), torch.tensor([0.0, 0.62, 0.63, 1.0]))
+    assert tokens.tolist() == [0, 0, 1, 1]
+    assert logprobs.tolist() == pytest.approx([math.log(p) for p in (0.5, 0.5, 0.3, 0.3)])
