@@ -28,7 +28,7 @@ class DataConfig(Section):
     """`auto` for the model's own if it has one, `none` for raw text, or a Jinja template."""
     chat_template_file: Annotated[str | None, PATH] = None
     """A file that holds the Jinja template."""
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`."""
     shuffle: bool = True
     """Draw training prompts in a new seeded order each epoch, rather than in file order."""

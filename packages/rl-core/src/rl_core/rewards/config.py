@@ -29,7 +29,7 @@ class RewardConfig(Section):
     """For `regex`: what a response must contain. A group named `answer` must also equal the gold answer."""
     style: FormatStyle | None = None
     """For `format`: the layout that a response must have; by default `think_answer`."""
-    kwargs: dict[str, Any] = {}
+    kwargs: dict[str, Any] = Field(default_factory=dict)
     """Further keyword arguments for `function`."""
 
     @model_validator(mode="before")

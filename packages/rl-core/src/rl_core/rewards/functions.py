@@ -61,9 +61,11 @@ class _Convention:
 
 _CONVENTIONS = (
     _Convention(frozenset({"completions", "completion_ids", "prompts"}), _trl_arguments, per_group=True),
-    _Convention(frozenset({"solution_str", "ground_truth", "data_source", "extra_info"}), _verl_arguments),
     _Convention(frozenset({"response"}), _plain_arguments),
+    _Convention(frozenset({"solution_str", "ground_truth", "data_source", "extra_info"}), _verl_arguments),
 )
+# What TRL's trainer passes of itself. A function that cannot do without them is refused.
+_TRL_TRAINER_ONLY = ("trainer_state", "log_extra", "log_metric", "environments")
 _SIGNATURES = (
     "A reward takes (data_source, solution_str, ground_truth, extra_info) as in verl, "
     "(prompts, completions, **columns) as in TRL, or (response, answer)"
@@ -104,9 +106,10 @@ class UserFunction:
         arguments = self._arguments([Attempt("", "")])
         if taken := sorted(arguments.keys() & self._kwargs.keys()):
             raise ValueError(f"kwargs may not set {', '.join(taken)}")
-        # The other parameters of a TRL function are dataset columns, which only a call can tell.
-        bind = signature.bind_partial if self.per_group else signature.bind
-        bind(**arguments, **self._kwargs)
+        if self.per_group:  # its other parameters are dataset columns, which only a call can tell
+            columns = (name for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD)
+            arguments = {name: [] for name in columns if name not in _TRL_TRAINER_ONLY}
+        signature.bind(**{**arguments, **self._kwargs})
 
 
 def _find_function(path: str, name: str) -> Callable[..., Any]:

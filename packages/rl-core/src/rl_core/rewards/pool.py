@@ -132,6 +132,9 @@ def _verdict(rewards: Sequence[RewardConfig], outcomes: Sequence[Outcome]) -> Ve
     for reward, outcome in zip(rewards, outcomes, strict=True):
         if isinstance(outcome, Failure):
             return Verdict(None, parts, outcome.kind, f"the reward {reward.title} {outcome.cause}")
+    if not parts:  # a 0 would count against a sample that nothing has judged
+        titles = ", ".join(reward.title for reward in rewards)
+        return Verdict(None, parts, "error", f"no reward applies: None was returned by {titles}")
     if not math.isfinite(total):
         return Verdict(None, parts, "error", f"the weighted sum of {parts} overflows")
     return Verdict(total, parts)

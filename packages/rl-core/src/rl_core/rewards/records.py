@@ -27,7 +27,7 @@ class Verdict:
     """What all rewards together made of one attempt."""
 
     reward: float | None
-    """The weighted sum of the rewards that apply; None when any of them failed."""
+    """The weighted sum of the rewards that apply; None when one failed, or none applies."""
     parts: dict[str, float] = field(default_factory=dict)
     """Each reward by label, unweighted, and its extra values as `label/key`."""
     failure: FailureKind | None = None

@@ -33,7 +33,8 @@ class Scorer:
 
     def __init__(self, rewards: Sequence[RewardConfig], startup_seconds: float) -> None:
         """Start the process without waiting for it."""
-        self._rewards, self._startup_seconds = list(rewards), startup_seconds
+        configs = pickle.dumps(list(rewards))
+        self._startup_seconds = startup_seconds
         self._per_group: list[bool] | None = None
         self._connection, child = Pipe()
         self._guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
@@ -46,7 +47,7 @@ class Scorer:
                 process_group=self._guard.pid,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             )
-        self._connection.send(self._rewards)
+        self._send(configs)
 
     def wait_until_ready(self) -> list[bool]:
         """Whether each reward takes whole groups. Raises `InputError` if one cannot be loaded."""
@@ -64,9 +65,8 @@ class Scorer:
         except Exception as error:  # each type refuses in its own way
             return Failure("error", f"cannot be sent the row: {error}")
         self.wait_until_ready()
-        with suppress(ConnectionError):  # the receive reports it
-            self._connection.send_bytes(request)
-        reply: list[Outcome] | Failure | None = self._receive_while_loading()
+        self._send(request)
+        reply: list[Outcome] | Failure | None = self._receive_while_loading()  # None: the call has begun
         try:
             return reply or self._receive(seconds)
         except TimeoutError:
@@ -93,6 +93,10 @@ class Scorer:
             self._guard.communicate()
             self._connection.close()
 
+    def _send(self, message: bytes) -> None:
+        with suppress(ConnectionError):  # the next receive reports it
+            self._connection.send_bytes(message)
+
     def _receive(self, seconds: float) -> Any:
         if not self._connection.poll(seconds):  # blocks in the kernel
             raise TimeoutError
@@ -112,4 +116,6 @@ class Scorer:
     def _ending(self) -> str:
         self.close()
         status = self._process.returncode
-        return f"exited with status {status}" if status >= 0 else f"got signal {-status}"
+        if status >= 0:
+            return f"exited with status {status}"
+        return f"got signal {-status} ({signal.strsignal(-status)})"

@@ -19,7 +19,9 @@ _PARSER_LOCK = threading.Lock()
 def equivalent(given: str, gold: str) -> bool:
     """Whether two formulas, in LaTeX or plain text, have one value. It may never return."""
     expected, actual = _parse(gold), _parse(given)
-    return bool(verify(expected, actual, timeout_seconds=None)) and not _differ(expected[0], actual[0])
+    # At the default precision, the difference of 1/2^99 and 1/2^98 is taken for a rounding error.
+    equal = verify(expected, actual, numeric_precision=100, timeout_seconds=None)
+    return bool(equal) and not _differ(expected[0], actual[0])
 
 
 def _parse(formula: str) -> list[Any]:
