@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from rl_core.dock import snapshot
 from rl_core.dock.ledger import Admission, Ledger
 from rl_core.dock.service import Desk, Service
 from rl_core.dock.storage import LocalStorage, Storage, fetch, stow
-from rl_core.dock.terms import Claim, Consumer, Demand, DockError, Share
+from rl_core.dock.terms import Claim, Consumer, Demand, Share, checked_timeout
 from rl_core.records import Batch
 
 
@@ -25,7 +24,7 @@ class Dock:
     def __init__(self, desk: Desk, storage: Storage, timeout: float) -> None:
         self.desk = desk
         self.storage = storage
-        self.timeout = _checked(timeout)
+        self.timeout = checked_timeout(timeout)
 
     @staticmethod
     def local(
@@ -113,10 +112,4 @@ class Dock:
         return self.desk.call(Ledger.count)
 
     def _deadline(self, timeout: float | None) -> float:
-        return self.timeout if timeout is None else _checked(timeout)
-
-
-def _checked(timeout: float) -> float:
-    if not 0 <= timeout < math.inf:
-        raise DockError(f"a timeout must be a finite number of seconds, 0 or more; got {timeout}")
-    return timeout
+        return self.timeout if timeout is None else checked_timeout(timeout)

@@ -4,7 +4,6 @@ import secrets
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
 
 from rl_core.dock.terms import Claim, Demand, DockError, Share
 
@@ -23,10 +22,11 @@ class Leases:
         self.open: dict[int, Lease] = {}
         self.of_row: dict[tuple[str, int], Lease] = {}  # by consumer and row
         # A random start, so that a claim from before a restore is not taken for a new one.
-        self._ids = count(secrets.randbits(62))
+        self._last_id = secrets.randbits(62)
 
     def grant(self, consumer: str, holder: str, rows: Sequence[int]) -> int:
-        lease = Lease(next(self._ids), consumer, holder, dict.fromkeys(rows))
+        self._last_id += 1
+        lease = Lease(self._last_id, consumer, holder, dict.fromkeys(rows))
         if rows:
             self.open[lease.id] = lease
         for row in rows:

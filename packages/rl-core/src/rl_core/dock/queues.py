@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import islice
 from typing import Final, Literal
 
 State = Literal["waiting", "ready", "leased"]
@@ -22,7 +22,7 @@ class Line:
         self.ready: OrderedDict[int, None] = OrderedDict()
         self.waiting = 0
         self._places: dict[int, int] = {}
-        self._arrivals = count()
+        self._arrivals = 0
 
     def move(self, key: int, state: State | None) -> State | None:
         """Set a state, or remove the key with None. Returns the state that it had."""
@@ -30,7 +30,7 @@ class Line:
         if old == state:
             return old
         if old is None:
-            self._places[key] = next(self._arrivals)
+            self._places[key] = self._arrivals = self._arrivals + 1
         elif old == READY:
             del self.ready[key]
         elif old == WAITING:

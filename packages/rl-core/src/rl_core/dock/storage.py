@@ -12,22 +12,18 @@ from rl_core.dock.table import Kind, Layout, Located, Parcel, Piece
 from rl_core.dock.terms import DockError, LeaseLost, list_rows
 from rl_core.records import Batch, Ragged
 
-Chunk = Mapping[str, Tensor]  # for each column, [total length, ...] on the host
+Chunk = Mapping[str, Tensor]  # for each column, [total length, ...], contiguous and on the host
 
 
 class Storage(Protocol):
-    """Keeps chunks under keys of its own choosing. It raises DockError when it has lost some."""
+    """A client's access to chunks. Freeing them is left to the `Service`, and never harms a view."""
 
     def put(self, chunk: Chunk) -> str:
-        """Keep a copy, which outlives the caller."""
+        """Keep a copy, which outlives the caller. Returns its key."""
         ...
 
     def get(self, keys: Collection[str]) -> dict[str, Chunk]:
         """Views, where that is possible. Keys that have been freed are left out."""
-        ...
-
-    def free(self, keys: Sequence[str]) -> None:
-        """Forget these chunks, without blocking. Views of them stay valid."""
         ...
 
 

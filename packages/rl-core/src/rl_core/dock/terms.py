@@ -1,5 +1,6 @@
 """What a dock's users say to it, and what it answers."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import islice
@@ -80,6 +81,12 @@ class Demand:
                 raise DockError(f"a claim's {name} must be positive or None; got {count}")
         if self.size and self.at_least and self.at_least > self.size:
             raise DockError(f"a claim of size {self.size} cannot take at least {self.at_least}")
+
+
+def checked_timeout(timeout: float) -> float:
+    if not 0 <= timeout < math.inf:
+        raise DockError(f"a timeout must be a finite number of seconds, 0 or more; got {timeout}")
+    return timeout
 
 
 def list_rows(ids: Collection[int], most: int = 8) -> str:
