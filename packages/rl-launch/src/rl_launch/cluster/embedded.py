@@ -1,0 +1,35 @@
+"""A Ray of this run's own, which listens on loopback and connects to nothing else.
+
+In Ray 2.61 a plain `ray.init()` finds its address by way of a public DNS server, and its API server asks a
+cloud metadata address where it runs, even with the dashboard and usage statistics off. No option turns the
+API server off, so `embedded_ray` keeps it from starting.
+"""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import ray
+from ray._private import node, ray_constants
+
+_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: this node's address is loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+@contextmanager
+def embedded_ray(cpus: int) -> Iterator[None]:
+    """Start a one-node Ray that offers `cpus`, and this machine's accelerators; stop it on the way out."""
+    with (
+        mock.patch.dict(os.environ, _ENVIRONMENT),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
+        mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
+    ):
+        try:
+            ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+            yield
+        finally:
+            ray.shutdown()
