@@ -120,8 +120,26 @@ class RolloutConfig(Section):
     min_p: float = Field(0.0, ge=0, le=1)
     stop_ids: list[Annotated[int, Field(ge=0)]] = []
     """Token ids that end a response, besides the model's own end-of-sequence ids."""
-    max_splits: Literal[1] = 1
-    """Steps over which one response may be generated."""
+    max_splits: int = Field(1, ge=1)
+    """Steps over which one response may be generated. That many steps' prompts are then in flight."""
+    split: Literal["cap", "interrupt"] = "cap"
+    """How a pass ends: each response at its share of the length budget, or all once enough are whole."""
+    wait_for_oldest: bool = True
+    """Make a step wait for groups that would otherwise grow too old and be dropped."""
+    max_staleness: int | None = Field(None, ge=0)
+    """Weight versions by which a trained token may be behind; by default `max_splits - 1`."""
+
+    @model_validator(mode="after")
+    def _check_splits(self) -> Self:
+        if self.max_splits == 1 and (self.split != "cap" or not self.wait_for_oldest):
+            raise ValueError("split and wait_for_oldest take effect only with max_splits above 1")
+        if self.staleness < self.max_splits - 1:
+            raise ValueError(f"max_splits {self.max_splits} needs a max_staleness of {self.max_splits - 1}")
+        return self
+
+    @property
+    def staleness(self) -> int:
+        return self.max_splits - 1 if self.max_staleness is None else self.max_staleness
 
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         """Raise `InputError` if this cannot run on `workers` devices of that kind. It loads no weights."""
