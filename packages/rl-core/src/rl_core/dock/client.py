@@ -53,6 +53,7 @@ class Dock:
         among: Sequence[int] | None = None,
         share: Share | None = None,
         ordered: bool = False,
+        standing: bool = False,
         timeout: float | None = None,
     ) -> Claim | None:
         """Lease up to `size` rows, once `at_least` (by default `size`) or all that remain are ready.
@@ -63,11 +64,12 @@ class Dock:
 
         With `groups`, sizes count groups, and a group comes with all its rows in the scope or not at all.
         With `ordered`, no row overtakes one that was added, or is named in `among`, before it.
+        With `standing`, the call also waits for rows that have yet to be added, and never returns None.
         With `share`, every rank makes the same calls and gets its part of the same rounds, possibly an
         empty one, and then None without waiting for the others. `size` is then that of a whole round.
         """
         scope = None if among is None else tuple(map(int, among))
-        demand = Demand(consumer, holder, size, at_least, groups, scope, share, ordered)
+        demand = Demand(consumer, holder, size, at_least, groups, scope, share, ordered, standing)
         return self.desk.wait(demand, self._deadline(timeout))
 
     def read(self, claim: Claim) -> Batch:

@@ -125,7 +125,7 @@ class Ledger:
         scope = self._queues[demand.consumer].scope(demand.among)
         line = scope.groups if demand.groups else scope.rows
         keys = line.pick(demand.size, demand.at_least or demand.size, demand.ordered)
-        if keys is None:
+        if keys is None or (demand.standing and not keys):
             return None
         return [scope.members(key) if demand.groups else [key] for key in keys]
 
@@ -225,7 +225,7 @@ class Ledger:
         """What a blocked request is waiting for."""
         if isinstance(request, Demand):
             obstacles = self._obstacles(request.consumer, request.among)
-            return f"{request.holder} has too few rows ready for {request.consumer}: {obstacles}"
+            return f"{request.holder} has too few rows ready for {request.consumer}: {obstacles or 'there are none'}"
         busy = [name for name, queue in self._queues.items() if queue.whole.rows.states]
         return (
             f"no room for {len(request.parcel.ids)} more rows in a dock that holds {self.count()} of"

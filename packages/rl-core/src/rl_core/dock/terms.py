@@ -74,6 +74,7 @@ class Demand:
     among: tuple[int, ...] | None = None
     share: Share | None = None
     ordered: bool = False
+    standing: bool = False
 
     def __post_init__(self) -> None:
         for name, count in (("size", self.size), ("at_least", self.at_least)):
