@@ -9,9 +9,12 @@ import platform
 import resource
 import sys
 from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
 from typing import Literal
 
 import torch
+import torch.distributed as dist
 
 from rl_core.errors import InputError
 
@@ -45,6 +48,21 @@ class Device:
         """For `init_process_group`. Host tensors always go over gloo."""
         return {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}[self.kind]
 
+    def process_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
+        """A group for this device's tensors that belongs to no world, so that any processes can form it."""
+        group: dist.ProcessGroup
+        if self.kind == "cpu":
+            group = dist.ProcessGroupGloo(store, rank, size, timeout)  # type: ignore[assignment]
+        else:
+            module = "torch.distributed" if self.kind == "cuda" else "torch_npu._C._distributed_c10d"
+            kind = getattr(
+                importlib.import_module(module), f"ProcessGroup{'N' if self.kind == 'cuda' else 'H'}CCL"
+            )
+            options = kind.Options()
+            options._timeout = timeout
+            group = kind(store, rank, size, options)
+        return group
+
     @property
     def has_bfloat16(self) -> bool:
         """Whether bfloat16 runs in hardware; emulated, it is slower than float32."""
@@ -69,6 +87,18 @@ class Device:
         """Hand freed memory back, so that another role or process can have it."""
         if self.kind != "cpu":
             torch.get_device_module(self.kind).empty_cache()
+
+    def used_bytes(self) -> int:
+        """The memory in use on an accelerator now. On a CPU, this process's; without /proc, its peak."""
+        if self.kind != "cpu":
+            free, total = torch.get_device_module(self.kind).mem_get_info(self.index)
+            return int(total - free)
+        statm = Path("/proc/self/statm")
+        return (
+            int(statm.read_text().split()[1]) * resource.getpagesize()
+            if statm.exists()
+            else self.peak_bytes()
+        )
 
     def peak_bytes(self) -> int:
         """The most memory that this process has held on the device."""
