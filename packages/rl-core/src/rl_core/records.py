@@ -47,6 +47,8 @@ class Column(StrEnum):
     LOGPROBS = "logprobs"
     ENTROPY = "entropy"
     VALUES = "values"
+    OLD_VALUES = "old_values"
+    RETURNS = "returns"
 
 
 class Ragged:

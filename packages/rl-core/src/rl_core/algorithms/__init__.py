@@ -1,7 +1,23 @@
-"""Advantages, KL estimators and losses: pure functions of tensors, which know no trainer."""
+"""Advantages, reward shaping, KL and losses: pure functions of tensors, which know no trainer."""
 
-from rl_core.algorithms.advantages import group_advantages
-from rl_core.algorithms.kl import kl_estimate
-from rl_core.algorithms.losses import PolicyLoss, clipped_surrogate
+from rl_core.algorithms.advantages import best_and_worst, gae, group_advantages, leave_one_out, whiten
+from rl_core.algorithms.kl import adapt_kl_coef, kl_estimate
+from rl_core.algorithms.losses import PolicyLoss, PreferenceLoss, ValueLoss
+from rl_core.algorithms.shaping import at_last_token, overlong_penalty
+from rl_core.algorithms.surrogates import clipped_surrogate
 
-__all__ = ["PolicyLoss", "clipped_surrogate", "group_advantages", "kl_estimate"]
+__all__ = [
+    "PolicyLoss",
+    "PreferenceLoss",
+    "ValueLoss",
+    "adapt_kl_coef",
+    "at_last_token",
+    "best_and_worst",
+    "clipped_surrogate",
+    "gae",
+    "group_advantages",
+    "kl_estimate",
+    "leave_one_out",
+    "overlong_penalty",
+    "whiten",
+]

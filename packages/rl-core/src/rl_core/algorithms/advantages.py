@@ -1,26 +1,100 @@
-"""From rewards to advantages."""
+"""From rewards to advantages.
+
+A NaN reward is a failed scorer, not a wrong answer: it gets 0 and is left out of its group's statistics.
+"""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rl_core.records import Ragged
 
 
-def group_advantages(rewards: Tensor, groups: Sequence[int], *, eps: float = 1e-6) -> Tensor:
-    """GRPO: (reward - group mean) / (group sample deviation + eps). [samples] -> float32 [samples].
+class _Groups:
+    """Each sample's view of its group's scored rewards."""
 
-    A NaN reward is a failed scorer, not a wrong answer: it gets 0 and is left out of its group's statistics.
-    """
-    rewards = rewards.double()
-    labels, group = torch.tensor(groups, dtype=torch.int64, device=rewards.device).unique(return_inverse=True)
-    scored = ~rewards.isnan()
+    def __init__(self, rewards: Tensor, groups: Sequence[int]) -> None:
+        self.rewards = rewards.double()
+        self._scored = ~self.rewards.isnan()
+        self._group = torch.tensor(groups, dtype=torch.int64, device=rewards.device).unique(
+            return_inverse=True
+        )[1]
+        self.sizes = self.reduce(torch.ones_like(self.rewards), "sum")
+        self.centred = self.rewards - self.reduce(self.rewards, "mean")
+        self._varies = self.reduce(self.rewards, "amax") > self.reduce(self.rewards, "amin")
 
-    def per_group(values: Tensor, reduction: str) -> Tensor:
-        reduced = values.new_zeros(len(labels))
+    def reduce(self, values: Tensor, reduction: str) -> Tensor:
+        """[samples] -> [samples]: the reduction over each one's group."""
+        group, scored = self._group, self._scored
+        reduced = torch.zeros_like(values)
         return reduced.scatter_reduce(0, group[scored], values[scored], reduction, include_self=False)[group]
 
-    centred = rewards - per_group(rewards, "mean")
-    variance = per_group(centred.square(), "sum") / (per_group(torch.ones_like(rewards), "sum") - 1)
-    # Equal rewards must give exactly 0; otherwise the mean's rounding residue is scaled up.
-    varies = per_group(rewards, "amax") > per_group(rewards, "amin")
-    return torch.where(scored & varies, centred / (variance.sqrt() + eps), 0).float()
+    def where_varied(self, advantages: Tensor) -> Tensor:
+        # Equal rewards must give exactly 0; otherwise the mean's rounding residue is scaled up.
+        return torch.where(self._scored & self._varies, advantages, 0).float()
+
+
+def group_advantages(
+    rewards: Tensor, groups: Sequence[int], *, scale: bool = True, eps: float = 1e-6
+) -> Tensor:
+    """GRPO: (reward - group mean) / (group sample deviation + eps). [samples] -> float32 [samples].
+
+    Without `scale`, Dr. GRPO: reward - group mean.
+    """
+    by = _Groups(rewards, groups)
+    deviation = (by.reduce(by.centred.square(), "sum") / (by.sizes - 1)).sqrt()
+    return by.where_varied(by.centred / (deviation + eps) if scale else by.centred)
+
+
+def leave_one_out(rewards: Tensor, groups: Sequence[int]) -> Tensor:
+    """RLOO: reward - the mean of the group's other rewards. [samples] -> float32 [samples]."""
+    by = _Groups(rewards, groups)
+    return by.where_varied(by.centred * by.sizes / (by.sizes - 1))
+
+
+def best_and_worst(rewards: Tensor, groups: Sequence[int]) -> Tensor:
+    """1 for each group's best sample, -1 for its worst, else 0. Of equals, the first is taken."""
+    by = _Groups(rewards, groups)
+    places = torch.arange(len(rewards), dtype=torch.float64, device=rewards.device)
+
+    def is_first(extreme: str) -> Tensor:
+        candidates = torch.where(by.rewards == by.reduce(by.rewards, extreme), places, torch.inf)
+        return (places == by.reduce(candidates, "amin")).double()
+
+    return by.where_varied(is_first("amax") - is_first("amin"))
+
+
+def gae(rewards: Ragged, values: Ragged, mask: Ragged, *, gamma: float = 1.0, lam: float = 0.95) -> Ragged:
+    """Generalised advantage estimates, per token. Adding `values` gives the critic's targets.
+
+    A masked token is no time step: it is passed over, and gets 0. With zero values and `lam` 1, these are
+    the discounted returns.
+    """
+    live = mask.values.bool()
+    advantages = torch.zeros(len(live), device=live.device)
+    if not live.any():
+        return mask.like(advantages)
+    counts = [int(row.sum()) for row in mask]
+
+    def by_time(column: Ragged) -> Tensor:
+        return pad_sequence(list(column.values[live].double().split_with_sizes(counts)))  # [time, samples]
+
+    estimates, value = by_time(rewards), by_time(values)
+    estimates -= value
+    estimates[:-1] += gamma * value[1:]
+    for time in reversed(range(len(estimates) - 1)):
+        estimates[time] += gamma * lam * estimates[time + 1]
+    advantages[live] = torch.cat(
+        [row[:count] for row, count in zip(estimates.T, counts, strict=True)]
+    ).float()
+    return mask.like(advantages)
+
+
+def whiten(advantages: Tensor, mask: Tensor, *, eps: float = 1e-8) -> Tensor:
+    """[tokens] -> float32 [tokens]: mean 0 and sample deviation 1 over the live tokens, and 0 elsewhere."""
+    live = advantages[mask].double()
+    if len(live) == 0 or live.max() == live.min():
+        return torch.zeros_like(advantages, dtype=torch.float32)
+    return torch.where(mask, (advantages - live.mean()) / (live.var() + eps).sqrt(), 0).float()

@@ -24,3 +24,9 @@ def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, estimator: KlEstimator =
             difference = difference.clamp(min=-MAX_LOG_RATIO)
             return (-difference).expm1() + difference
     raise ValueError(f"unknown KL estimator {estimator!r}; use k1, abs, mse or k3")
+
+
+def adapt_kl_coef(coef: float, kl: float, target: float, samples: int, horizon_samples: int) -> float:
+    """The proportional controller of Ziegler et al. (2019), after `samples` whose mean KL was `kl`."""
+    error = max(-0.2, min(0.2, kl / target - 1))
+    return coef * (1 + error * min(1.0, samples / horizon_samples))

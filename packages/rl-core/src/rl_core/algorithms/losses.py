@@ -1,31 +1,61 @@
-"""The policy's objective."""
+"""The objectives, each a `Loss`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
-from rl_core.algorithms.kl import MAX_LOG_RATIO, KlEstimator, kl_estimate
+from rl_core.algorithms.kl import KlEstimator, kl_estimate
+from rl_core.algorithms.surrogates import bounded_ratio, cispo_surrogate, clipped_surrogate, gspo_surrogate
+from rl_core.errors import InputError
 from rl_core.records import Batch, Column
 from rl_core.stats import Stat, Stats
 
+Surrogate = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""(log-probs, old log-probs, advantages) -> losses, each [tokens]: the live tokens of one sample."""
 
-def clipped_surrogate(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
-) -> tuple[Tensor, Tensor]:
-    """PPO's clipped loss for each token, and whether the clip cut that token's gradient."""
-    ratio = (logprobs - old_logprobs).clamp(max=MAX_LOG_RATIO).exp()
-    free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
-    return torch.where(clipped > free, clipped, free), clipped > free
+
+class _LiveTokens:
+    """A batch's per-token columns where LOSS_MASK is set, on the device of the head's `output`.
+
+    Selected rather than multiplied: whatever a masked token holds cannot reach the gradient.
+    """
+
+    def __init__(self, batch: Batch, output: Column) -> None:
+        self._batch, self._device = batch, batch[output].values.device
+        self._places = batch[Column.LOSS_MASK].values.nonzero().squeeze(1).to(self._device)
+        self.counts = _live_counts(batch)
+
+    def __getitem__(self, name: Column) -> Tensor:
+        return self._batch[name].values.to(self._device)[self._places]
+
+    def by_sample(self, *columns: Tensor) -> list[tuple[Tensor, ...]]:
+        return list(zip(*(column.split_with_sizes(self.counts) for column in columns), strict=True))
+
+
+def _live_counts(batch: Batch) -> list[int]:
+    return [int(mask.sum()) for mask in batch[Column.LOSS_MASK]]
+
+
+def _mean(values: Tensor) -> Stat:
+    return Stat("mean", float(values.detach().sum()), len(values))
 
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    """Clipped surrogate + kl_coef * KL - entropy_coef * entropy, as a `Loss`.
+    """Surrogate + kl_coef * KL - entropy_coef * entropy.
 
     It reads LOSS_MASK and ADVANTAGES, REF_LOGPROBS when `kl_coef` is set, and OLD_LOGPROBS when the batch
-    has them; without them the update is on-policy. `average` weighs every token alike, or every sequence.
+    has them; without them the weights are taken to be the old ones.
+
+    `average` is the mean over tokens, or the mean over samples of each one's mean (`sequence`), `sum`, or
+    sum divided by `budget_tokens` (`budget`).
+
+    A `correction` weighs each token's surrogate by exp(old - SAMPLING_LOGPROBS), for tokens that another
+    policy sampled. A weight above `max_weight` is truncated to it, or masked to 0.
     """
 
     clip_low: float = 0.2
@@ -33,51 +63,132 @@ class PolicyLoss:
     kl_coef: float = 0.0
     kl_estimator: KlEstimator = "k3"
     entropy_coef: float = 0.0
-    average: Literal["token", "sequence"] = "token"
+    average: Literal["token", "sequence", "sum", "budget"] = "token"
+    budget_tokens: int = 1
+    surrogate: Literal["clipped", "gspo", "cispo"] | Surrogate = "clipped"
+    correction: Literal["none", "truncate", "mask"] = "none"
+    max_weight: float = 2.0
 
     @property
     def needs_entropy(self) -> bool:
         return self.entropy_coef != 0
 
     def weight(self, batch: Batch) -> float:
-        counts = [int(mask.sum()) for mask in batch[Column.LOSS_MASK]]
-        return sum(counts) if self.average == "token" else sum(count > 0 for count in counts)
+        counts = _live_counts(batch)
+        if self.average == "token":
+            return sum(counts)
+        return sum(count > 0 for count in counts) * (self.budget_tokens if self.average == "budget" else 1)
 
     def bundles(self, batch: Batch) -> list[list[int]]:
-        reads_all = self.kl_coef != 0 or self.needs_entropy
-        rows = zip(batch[Column.LOSS_MASK], batch[Column.ADVANTAGES], strict=True)
-        return [
-            [i]
-            for i, (mask, advantages) in enumerate(rows)
-            if (mask if reads_all else advantages[mask]).any()
-        ]
+        reads_all = self.kl_coef != 0 or self.needs_entropy or callable(self.surrogate)
+        rows = enumerate(zip(batch[Column.LOSS_MASK], batch[Column.ADVANTAGES], strict=True))
+        return [[i] for i, (mask, advantages) in rows if (mask if reads_all else advantages[mask]).any()]
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
-        device = batch[Column.LOGPROBS].values.device
-        masks = batch[Column.LOSS_MASK]
-        live = masks.values.nonzero().squeeze(1).to(device)
-
-        def column(name: Column) -> Tensor:
-            # Selected rather than multiplied: whatever a masked token holds cannot reach the gradient.
-            return batch[name].values.to(device)[live]
-
-        def mean(values: Tensor) -> Stat:
-            return Stat("mean", float(values.detach().sum()), len(values))
-
-        logprobs = column(Column.LOGPROBS)
-        old = column(Column.OLD_LOGPROBS) if Column.OLD_LOGPROBS in batch else logprobs.detach()
-        losses, clipped = clipped_surrogate(
-            logprobs, old, column(Column.ADVANTAGES), self.clip_low, self.clip_high
-        )
-        stats = {"clipped_share": mean(clipped)}
+        live = _LiveTokens(batch, Column.LOGPROBS)
+        logprobs = live[Column.LOGPROBS]
+        old = live[Column.OLD_LOGPROBS] if Column.OLD_LOGPROBS in batch else logprobs.detach()
+        losses, stats = self._surrogate(live, logprobs, old, live[Column.ADVANTAGES])
+        if self.correction != "none":
+            weights = bounded_ratio(old - live[Column.SAMPLING_LOGPROBS])
+            over = weights > self.max_weight
+            losses = losses * weights.masked_fill(
+                over, self.max_weight if self.correction == "truncate" else 0
+            )
+            stats["truncated_weight_share"] = _mean(over)
         if self.kl_coef:
-            kl = kl_estimate(logprobs, column(Column.REF_LOGPROBS), self.kl_estimator)
+            kl = kl_estimate(logprobs, live[Column.REF_LOGPROBS], self.kl_estimator)
             losses = losses + self.kl_coef * kl
-            stats["kl"] = mean(kl)
+            stats["kl"] = _mean(kl)
         if self.needs_entropy:
-            entropy = column(Column.ENTROPY)
-            losses = losses - self.entropy_coef * entropy
-            stats["entropy"] = mean(entropy)
+            losses = losses - self.entropy_coef * live[Column.ENTROPY]
+            stats["entropy"] = _mean(live[Column.ENTROPY])
         if self.average == "sequence":
-            losses = losses / masks.spread(torch.stack([mask.sum() for mask in masks])).to(device)[live]
+            counts = torch.tensor(live.counts, dtype=torch.int64, device=losses.device)
+            losses = losses / counts.repeat_interleave(counts)
         return losses.sum(), stats
+
+    def _surrogate(
+        self, live: _LiveTokens, logprobs: Tensor, old: Tensor, advantages: Tensor
+    ) -> tuple[Tensor, dict[str, Stat]]:
+        clip = (self.clip_low, self.clip_high)
+        if not any(live.counts):
+            return logprobs, {}
+        if self.surrogate in ("clipped", "cispo"):
+            function = clipped_surrogate if self.surrogate == "clipped" else cispo_surrogate
+            losses, clipped = function(logprobs, old, advantages, *clip)
+            return losses, {"clipped_share": _mean(clipped)}
+        samples = [sample for sample in live.by_sample(logprobs, old, advantages) if len(sample[0])]
+        if callable(self.surrogate):
+            return torch.cat([_checked(self.surrogate(*sample), sample[0]) for sample in samples]), {}
+        if self.surrogate != "gspo":
+            raise ValueError(f"unknown surrogate {self.surrogate!r}; use clipped, gspo, cispo or a function")
+        parts = [gspo_surrogate(new, old, advantages, *clip) for new, old, advantages in samples]
+        losses, clipped = (torch.cat(column) for column in zip(*parts, strict=True))
+        return losses, {"clipped_share": _mean(clipped)}
+
+
+def _checked(losses: object, logprobs: Tensor) -> Tensor:
+    if not isinstance(losses, Tensor) or losses.shape != logprobs.shape:
+        found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
+        raise InputError(
+            f"a loss function must return one loss for each of {len(logprobs)} tokens; got {found}"
+        )
+    if logprobs.requires_grad and not losses.requires_grad:
+        raise InputError("a loss function must return a tensor that is computed from its log-probs")
+    return losses
+
+
+@dataclass(frozen=True)
+class PreferenceLoss:
+    """DPO, averaged over pairs. It reads LOSS_MASK, REF_LOGPROBS, and the ADVANTAGES of `best_and_worst`."""
+
+    beta: float = 0.1
+
+    @property
+    def needs_entropy(self) -> bool:
+        return False
+
+    def weight(self, batch: Batch) -> float:
+        return len(self.bundles(batch))
+
+    def bundles(self, batch: Batch) -> list[list[int]]:
+        """Each group's chosen and rejected sample."""
+        signs = [float(row.sum().sign()) for row in batch[Column.ADVANTAGES]]
+        pairs = [[i for i in places if signs[i]] for places in batch.members().values()]
+        if any(pair and sorted(signs[i] for i in pair) != [-1, 1] for pair in pairs):
+            raise ValueError("DPO needs each group's one chosen and one rejected sample in the same batch")
+        return [sorted(pair, key=lambda i: -signs[i]) for pair in pairs if pair]
+
+    def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
+        live = _LiveTokens(batch, Column.LOGPROBS)
+        log_ratios = live[Column.LOGPROBS] - live[Column.REF_LOGPROBS]
+        rewards = self.beta * torch.stack([tokens.sum() for (tokens,) in live.by_sample(log_ratios)])
+        pairs = self.bundles(batch)
+        margins = rewards[[chosen for chosen, _ in pairs]] - rewards[[rejected for _, rejected in pairs]]
+        return -logsigmoid(margins).sum(), {"margin": _mean(margins), "kl": _mean(log_ratios)}
+
+
+@dataclass(frozen=True)
+class ValueLoss:
+    """PPO's clipped squared error, halved, over tokens. It reads LOSS_MASK, OLD_VALUES and RETURNS."""
+
+    clip: float | None = 0.2
+
+    @property
+    def needs_entropy(self) -> bool:
+        return False
+
+    def weight(self, batch: Batch) -> float:
+        return sum(_live_counts(batch))
+
+    def bundles(self, batch: Batch) -> list[list[int]]:
+        return [[place] for place, count in enumerate(_live_counts(batch)) if count]
+
+    def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
+        live = _LiveTokens(batch, Column.VALUES)
+        values, old, returns = live[Column.VALUES], live[Column.OLD_VALUES], live[Column.RETURNS]
+        near = values if self.clip is None else values.clamp(old - self.clip, old + self.clip)
+        free, clipped = (values - returns).square(), (near - returns).square()
+        losses = torch.where(clipped > free, clipped, free) / 2
+        return losses.sum(), {"clipped_share": _mean(clipped > free), "value_mean": _mean(values)}

@@ -1,0 +1,35 @@
+"""Policy-gradient losses per token. Each also says which tokens its clip touched. All are [tokens]."""
+
+import torch
+from torch import Tensor
+
+from rl_core.algorithms.kl import MAX_LOG_RATIO
+
+
+def bounded_ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+
+
+def clipped_surrogate(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """PPO's clipped loss."""
+    ratio = bounded_ratio(logprobs - old_logprobs)
+    free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    return torch.where(clipped > free, clipped, free), clipped > free
+
+
+def gspo_surrogate(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """The tokens of one sample share one ratio: the geometric mean of their own."""
+    return clipped_surrogate(logprobs.mean(), old_logprobs.mean(), advantages, clip_low, clip_high)
+
+
+def cispo_surrogate(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """The clipped ratio only weighs the gradient, so that every token keeps one."""
+    ratio = bounded_ratio(logprobs.detach() - old_logprobs)
+    weight = ratio.clamp(1 - clip_low, 1 + clip_high)
+    return -weight * advantages * logprobs, weight != ratio
