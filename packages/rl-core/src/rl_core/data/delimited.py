@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -14,6 +15,9 @@ from rl_core.data.text import BOM, lines, read_text
 from rl_core.errors import InputError
 
 _HEADER_SEARCH_LINES = 50
+_DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # 1,000 is a thousand
+
+_Records = Iterator[tuple[int, dict[str, str]]]
 
 
 class _Header(NamedTuple):
@@ -32,7 +36,10 @@ def read_delimited(file: DataFile, known_columns: Collection[str]) -> JsonTable:
         rest = (line.lstrip(BOM).rstrip("\r\n\x1a") + "\n" for line in lines(text, name))
         head = list(islice(rest, _HEADER_SEARCH_LINES))
         header = _find_header(head, delimiters, known_columns)
-        return JsonTable(file, _records(chain(head[header.number :], rest), header, name), copy=True)
+        records = _records(chain(head[header.number :], rest), header, name)
+        if header.delimiter == ";":
+            records = _without_decimal_commas(records, known_columns, name)
+        return JsonTable(file, ((n, json.dumps(row, ensure_ascii=False)) for n, row in records), copy=True)
 
     return read_text(file, parse)
 
@@ -51,8 +58,8 @@ def _find_header(head: list[str], delimiters: str, known_columns: Collection[str
     return max(candidates, key=merit, default=_Header(delimiters[0], 0, []))
 
 
-def _records(body: Iterator[str], header: _Header, name: str) -> Iterator[tuple[int, str]]:
-    """Each record as JSON, numbered as a spreadsheet would show it."""
+def _records(body: Iterator[str], header: _Header, name: str) -> _Records:
+    """Each record, numbered as a spreadsheet would show it."""
     named = [cell for cell in header.cells if cell]
     if twice := [cell for cell in named if named.count(cell) > 1]:
         raise InputError(f"{name}, row {header.number}: the column {twice[0]!r} appears twice")
@@ -69,9 +76,20 @@ def _records(body: Iterator[str], header: _Header, name: str) -> Iterator[tuple[
                     f"put quotes around text that holds {header.delimiter!r}"
                 )
             cells += [""] * (len(header.cells) - len(cells))
-            row = {column: cell for column, cell in zip(header.cells, cells, strict=False) if column}
-            yield number, json.dumps(row, ensure_ascii=False)
+            yield number, {column: cell for column, cell in zip(header.cells, cells, strict=False) if column}
     except csv.Error as error:
         raise InputError(
             f'{name}, row {number + 1}: {error}; a quoted cell must end with ", and doubles each " inside it'
         ) from error
+
+
+def _without_decimal_commas(records: _Records, known_columns: Collection[str], name: str) -> _Records:
+    """Spreadsheets that save with semicolons also write 2.5 as 2,5, which no right response would match."""
+    for number, row in records:
+        for column, cell in row.items():
+            if canonical(column) in known_columns and _DECIMAL_COMMA.fullmatch(cell.strip()):
+                raise InputError(
+                    f"{name}, row {number}: {cell!r} in {column!r} may have a decimal comma; "
+                    "write a number with a point, or a list with a space after each comma"
+                )
+        yield number, row

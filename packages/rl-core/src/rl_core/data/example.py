@@ -85,13 +85,18 @@ def _prompt(value: Any, key: str) -> str | list[Message]:
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise InputError(f"{key!r} must be text or a list of messages, not {value!r:.60}")
     # Parquet gives every message the keys of all the others, as nulls.
-    return [{name: item for name, item in message.items() if item is not None} for message in value]
+    messages = [{name: item for name, item in message.items() if item is not None} for message in value]
+    return [{**message, "role": _role(message)} for message in messages]
+
+
+def _role(message: Message) -> str:
+    role = str(message.get("role")).strip().lower()
+    if role not in _ROLES:
+        raise InputError(f"a message needs a role out of {', '.join(_ROLES)}: {message!r:.60}")
+    return role
 
 
 def _conversation(messages: list[Message]) -> list[Message]:
-    for message in messages:
-        if message.get("role") not in _ROLES:
-            raise InputError(f"a message needs a role out of {', '.join(_ROLES)}: {message!r:.60}")
     if messages[-1]["role"] == "assistant":
         raise InputError("the prompt ends with an assistant message; remove it, as the model writes that one")
     conversation = [{**message, "content": _content(message)} for message in messages]

@@ -105,7 +105,8 @@ def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return f"nested more than {MAX_NESTING} levels deep"
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
+        near = error.doc[max(0, error.pos - 15) : error.pos + 15]
+        return f"not valid JSON at column {error.colno}, near {near!r}: {error.msg.removesuffix(' at')}"
     return "a number is out of range" if isinstance(error, ArithmeticError) else str(error)
 
 

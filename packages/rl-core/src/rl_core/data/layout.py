@@ -85,7 +85,9 @@ def is_blank(value: Any) -> bool:
 def _detect_prompt(rows: _Rows, name: str) -> str:
     found = _filled(rows, _PROMPTS)
     if not found:
-        raise InputError(f"{name}: found no prompt column; {_columns(rows)}. Set data.prompt_key")
+        empty = _present(rows, _PROMPTS)
+        cause = f"the column {empty[0]!r} is empty" if empty else "found no prompt column"
+        raise InputError(f"{name}: {cause}; {_columns(rows)}. Set data.prompt_key")
     # verl and TRL both fix the name `prompt`, and keep the columns that it was built from beside it.
     if "prompt" in found or _agree(rows, found):
         return found[0]
@@ -106,10 +108,13 @@ def _detect_answer(rows: _Rows, prompt_key: str, name: str) -> str | None:
     return None
 
 
-def _filled(rows: _Rows, keys: Sequence[str]) -> list[str]:
+def _present(rows: _Rows, keys: Sequence[str]) -> list[str]:
     columns = {canonical(column) for column in {column for row in rows for column in row}}
-    present = [key for key in keys if {canonical(key), canonical(key.partition(".")[0])} & columns]
-    return [key for key in present if any(not is_blank(look_up(row, key)) for row in rows)]
+    return [key for key in keys if {canonical(key), canonical(key.partition(".")[0])} & columns]
+
+
+def _filled(rows: _Rows, keys: Sequence[str]) -> list[str]:
+    return [key for key in _present(rows, keys) if any(not is_blank(look_up(row, key)) for row in rows)]
 
 
 def _agree(rows: _Rows, keys: Sequence[str]) -> bool:

@@ -1,0 +1,121 @@
+"""A file gives the clean file's rows however it was saved, or a message with the row and the cause."""
+
+import gzip
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rl_core import InputError
+from rl_core.data.table import MAX_ROW_CHARACTERS
+
+PAIRS = [('Café, "noir"; 2 €?', "007"), ("Two\nlines", "12345678901234567890123"), ("3-10?", "-7")]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("question", "answer")):
+    quoted = [('"{}"'.format(question.replace('"', '""')), answer) for question, answer in PAIRS]
+    return "".join(delimiter.join(cells) + "\n" for cells in [header, *quoted])
+
+
+def pairs(prompts):
+    return [(prompt.prompt, prompt.answer) for prompt in prompts]
+
+
+SAVED = {
+    "utf-8": lambda text: text,
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "no last line end": lambda text: text.rstrip(),
+    "blank lines": lambda text: f"\n \n{text}\n\n",
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+FORMS = {
+    "lines.jsonl": JSONL,
+    "lines.json": JSONL,
+    "array.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "array.jsonl": json.dumps(ROWS, ensure_ascii=False),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "commas.csv": table(),
+    "semicolons.csv": table(";"),
+    "tabs.csv": table("\t"),
+    "tabs.tsv": table("\t"),
+    "excel.txt": table("\t"),
+    "title.CSV": "Sums, week 3, with answers\n,\n" + table(),
+    "hint.csv": "sep=;\n" + table(";"),
+    "header.csv": table(", ", (" Question ", "FINAL ANSWER")),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_rows_however_it_was_saved(write, load, name):
+    found = {how: pairs(load(write(save(FORMS[name]), name))) for how, save in SAVED.items()}
+    assert found == dict.fromkeys(SAVED, PAIRS)
+
+
+@pytest.mark.parametrize(("name", "text"), [("rows.jsonl.gz", JSONL), ("rows.csv.gz", table())])
+def test_compressed_files_joined_end_to_end(write, load, name, text):
+    assert pairs(load(write(gzip.compress(text.encode("utf-8-sig")) * 2, name))) == PAIRS * 2
+
+
+def test_numeric_answers_keep_their_digits(write, load):
+    numbers = {"0": "0", "18.0": "18", "1e3": "1000", "0.10000000000000000001": "0.10000000000000000001"}
+    numbers["9" * 30] = "9" * 30
+    path = write("".join(f'{{"prompt": "?", "answer": {number}}}\n' for number in numbers))
+    assert [prompt.answer for prompt in load(path)] == list(numbers.values())
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "text"),
+    [(0.1, pa.float32(), "0.1"), (18.0, pa.float64(), "18"), (2**63 - 1, pa.int64(), str(2**63 - 1))],
+)
+def test_numeric_answers_in_parquet(tmp_path, load, value, kind, text):
+    pq.write_table(pa.table({"prompt": ["?"], "answer": pa.array([value], kind)}), tmp_path / "rows.parquet")
+    assert load(tmp_path / "rows.parquet")[0].answer == text
+
+
+def test_commas_that_are_no_decimal_commas_pass_among_semicolons(write, load):
+    path = write("prompt;answer;weight\na;1,000;0,5\nb;1, 2;0,5\n", "rows.csv")
+    assert pairs(load(path)) == [("a", "1,000"), ("b", "1, 2")]
+
+
+GOOD = '{"prompt": "?"}\n'
+BROKEN = [
+    ("rows.jsonl", GOOD + '\n{"prompt": "?",}', """row 3: not valid JSON at column 1[56], near .*"\\?",}"""),
+    ("rows.jsonl", GOOD + '"text"', "row 2: expected an object"),
+    ("rows.jsonl", '{"prompt": "a", "prompt": "b"}', "row 1: the key 'prompt' appears twice"),
+    ("rows.jsonl", '{"prompt": "?", "a": ' + "[" * 70 + "]" * 70 + "}", "row 1: nested more than 64"),
+    ("rows.jsonl", GOOD + '{"a": ' + "[" * 100_000, "row 2: nested more than 64"),
+    ("rows.jsonl", "\n", "has no rows"),
+    ("rows.jsonl", '{"prompt": "Сколько"}'.encode("cp1251"), "row 1: not UTF-8"),
+    ("rows.jsonl", '{"prompt": "é"}\n'.encode() + '{"prompt": "é"}'.encode("cp1252"), "row 2: not UTF-8"),
+    ("rows.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-6], "damaged gzip"),
+    ("rows.json", '[{"prompt": "?"},\n', "row 2: the array has no closing"),
+    ("rows.csv", "prompt,answer\n", "has no rows"),
+    ("rows.csv", "prompt,answer\na,1\nb, c,2\n", "row 3: more cells than the header"),
+    ("rows.csv", 'prompt,answer\n"a,1\nb,2\n', "row 2: .*a quoted cell must end"),
+    ("rows.csv", "prompt,prompt\na,b\n", "row 1: the column 'prompt' appears twice"),
+    ("rows.csv", "prompt;answer\na;1\nb;2,5\n", "row 3: '2,5' in 'answer' may have a decimal comma"),
+    ("rows.csv", b"PK\x03\x04", "is a workbook"),
+    ("rows.xlsx", b"PK\x03\x04", "does not end in one of"),
+    ("rows.parquet", GOOD, "not a readable Parquet file"),
+    ("rows.parquet", [{"prompt": "?", "answer": 1e20}], "row 1: .*too large for a float"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[case[2] for case in BROKEN])
+def test_a_broken_file_is_named_with_the_cause(write, load, name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        load(write(content, name))
+
+
+def test_a_row_over_the_limit_is_refused(write, load):
+    with pytest.raises(InputError, match="row 2: longer than 16,777,216 characters"):
+        load(write([{"prompt": "?"}, {"prompt": "a" * MAX_ROW_CHARACTERS}]))
