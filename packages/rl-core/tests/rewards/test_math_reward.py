@@ -80,6 +80,7 @@ RIGHT = [
     (r"We get \(47 - 38 = 9\).", "9"),
     (r"We get $\frac{1}{2}$.", "0.5"),
     ("The area is 18 cm^2.", "18"),
+    ("It holds 18 m^3.", "18"),
     ("1/3", "1/3"),
     # Formulas and words.
     (r"\boxed{\frac{\sqrt{2}}{2}}", r"\frac{1}{\sqrt{2}}"),
@@ -132,6 +133,7 @@ WRONG = [
     (r"\boxed{x <= 18}", "18"),
     (r"\boxed{18\pi}", "18"),
     ("Answer: 18x", "18"),
+    ("Answer: 18 x^2", "18"),
     (r"So we get $\sqrt{2}$.", "2"),
     (r"So we get \sqrt{2}.", "2"),
     ("That makes 2^10", "10"),

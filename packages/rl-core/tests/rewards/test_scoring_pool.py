@@ -39,7 +39,8 @@ import signal, sys
 from rl_core.rewards import Attempt, RewardConfig, ScoringConfig, ScoringPool
 
 signal.signal(signal.SIGINT, lambda *_: None)
-with ScoringPool([RewardConfig(path=sys.argv[1], function="score")], ScoringConfig(timeout_seconds=100)) as pool:
+reward = RewardConfig(path=sys.argv[1], function="score")
+with ScoringPool([reward], ScoringConfig(timeout_seconds=100)) as pool:
     for line in sys.stdin:
         print(pool.score([[Attempt("?", line.strip())]])[0][0].reward, flush=True)
 """
@@ -79,9 +80,8 @@ def parent(user_reward, tmp_path):
 def test_a_right_answer_scores_after_more_power_towers_than_scorers():
     with ScoringPool([RewardConfig(name="math")], ScoringConfig(processes=2, timeout_seconds=1)) as pool:
         verdicts = run(pool, *[r"\boxed{9^{9^{9^{9}}}}"] * 3, r"\boxed{\sqrt{4}}", "2", "3")
-    assert [(v.reward, v.failure) for v in verdicts] == [(None, "timeout")] * 3 + [(1, None)] * 2 + [
-        (0, None)
-    ]
+    assert [v.failure for v in verdicts] == ["timeout"] * 3 + [None] * 3
+    assert [v.reward for v in verdicts] == [None, None, None, 1, 1, 0]
     assert verdicts[0].message == "the reward math took more than 1 s (timeout_seconds)"
 
 

@@ -70,7 +70,7 @@ def test_a_trl_function_is_called_once_per_group_with_columns(user_reward, capfd
         "def score(completions, gold): return [c == g for c, g in zip(completions, gold)]",
         "async def score(completions, log_extra=None, **_): return [c == 'a' for c in completions]",
         "import numpy\ndef score(completions, **_): return numpy.array(completions) == 'a'",
-        "class Judge:\n async def __call__(self, response, answer): return response == answer\nscore = Judge()",
+        "class A:\n async def __call__(self, response, answer): return response == answer\nscore = A()",
     ],
 )
 def test_signatures_are_told_apart(user_reward, source):

@@ -13,10 +13,11 @@ _DECORATION = re.compile(
 )
 _STYLED = re.compile(r"\\(?:text|textbf|mathbf|mathrm|mbox)\s*\{([^{}]*)\}")
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
+_UNIT = r" ?(?:[cdkm]m|ft|in|yd|mi|units?|(?<= )m) ?\^\{?[23]\}?| (?!pi\b)[^\W\d_]{2,}|[\u4e00-\u9fff]"
 _NUMERAL = re.compile(
     rf"(?P<sign>[-+]?) ?(?:(?P<top>{_DECIMAL})(?: ?/ ?(?P<bottom>-?{_DECIMAL}))?"
     rf"|\\[dt]?frac ?\{{(?P<over>-?{_DECIMAL})\}} ?\{{(?P<under>-?{_DECIMAL})\}})"
-    r"(?P<percent> ?\\?%| percent)?(?: (?!pi\b)[^\W\d_]{2,}|[\u4e00-\u9fff])*[.!]?"  # then any units
+    rf"(?P<percent> ?\\?%| percent)?(?:{_UNIT})*[.!]?"
 )
 
 
