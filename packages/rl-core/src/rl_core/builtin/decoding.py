@@ -113,7 +113,7 @@ class BatchedDecoder:
 
 
 class PlainDecoder:
-    """One prompt's samples at a time through `generate`, which knows every kind of cache. We pick the tokens."""
+    """One prompt at a time through `generate`, which knows every kind of cache. We pick the tokens."""
 
     def __init__(self, model: PreTrainedModel, vocab_size: int, cache_tokens: int) -> None:
         self._model, self._vocab_size, self._cache_tokens = model, vocab_size, cache_tokens

@@ -59,9 +59,8 @@ class TransformersTrainer:
     @torch.no_grad()
     def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> dict[str, Ragged]:
         self._require(Memory.PARAMETERS)
-        micro_batches = self._split(batch, [[i] for i in range(len(batch))], self._config.forward_budget) or [
-            []
-        ]
+        singles = [[place] for place in range(len(batch))]
+        micro_batches = self._split(batch, singles, self._config.forward_budget) or [[]]
         outputs = [
             {
                 name: column.to("cpu")
