@@ -1,0 +1,174 @@
+"""What a Hugging Face config says about a model, in the terms that all supported families share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from rl_core.errors import InputError
+from rl_core.model import ModelSpec
+from rl_megatron.rotary import Rotary, yarn_softmax_factor
+
+
+@dataclass(frozen=True)
+class GroupedQuery:
+    """Attention in which several query heads share a key and value head."""
+
+    kv_heads: int
+    head_dim: int
+    bias: bool = False  # on queries, keys and values
+    norm: bool = False  # on each head's query and key
+
+
+@dataclass(frozen=True)
+class Latent:
+    """DeepSeek's attention, through low-rank projections. Only `rotary_dim` of a head carries position."""
+
+    query_rank: int | None
+    kv_rank: int
+    plain_dim: int
+    rotary_dim: int
+    value_dim: int
+    interleaved: bool  # rotated pairs are neighbours, rather than half a head apart
+    softmax_scale: float
+
+
+@dataclass(frozen=True)
+class Experts:
+    layers: frozenset[int]
+    count: int
+    per_token: int
+    width: int
+    normalise: bool  # a token's weights add up to one, before `scale`
+    scores: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid scores come with a bias and groups
+    scale: float = 1.0
+    groups: int = 1
+    groups_per_token: int = 1
+    shared_width: int = 0
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    hidden: int
+    heads: int
+    width: int  # of a dense MLP
+    vocabulary: int  # stored rows, which may be more than the tokenizer has
+    tied: bool
+    norm_eps: float
+    rotary: Rotary
+    attention: GroupedQuery | Latent
+    experts: Experts | None = None
+    prefix: str = "model."  # of the stored names of all but the head
+    ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # stored tensors that are left out on purpose
+
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer in self.experts.layers else None
+
+    def ignoring_layers(self, layers: range) -> Architecture:
+        return replace(self, ignored=(*self.ignored, *(f"{self.prefix}layers.{n}.*" for n in layers)))
+
+
+def _llama(config: Any, **attention: bool) -> Architecture:
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return Architecture(
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        heads=config.num_attention_heads,
+        width=config.intermediate_size,
+        vocabulary=config.vocab_size,
+        tied=config.tie_word_embeddings,
+        norm_eps=config.rms_norm_eps,
+        rotary=Rotary.of(config, head_dim),
+        attention=GroupedQuery(config.num_key_value_heads, head_dim, **attention),
+    )
+
+
+def _qwen2(config: Any) -> Architecture:
+    return _llama(config, bias=True)
+
+
+def _qwen3(config: Any) -> Architecture:
+    return _llama(config, norm=True)
+
+
+def _qwen3_moe(config: Any) -> Architecture:
+    step = config.decoder_sparse_step
+    layers = frozenset(range(step - 1, config.num_hidden_layers, step)) - set(config.mlp_only_layers)
+    experts = _experts(config, layers, config.num_experts)
+    return replace(_qwen3(config), experts=experts if layers and experts.count else None)
+
+
+def _deepseek_v3(config: Any) -> Architecture:
+    _require(config, "num_key_value_heads", config.num_attention_heads)
+    attention = Latent(
+        query_rank=config.q_lora_rank,
+        kv_rank=config.kv_lora_rank,
+        plain_dim=config.qk_nope_head_dim,
+        rotary_dim=config.qk_rope_head_dim,
+        value_dim=config.v_head_dim,
+        interleaved=config.rope_interleave,
+        softmax_scale=config.qk_head_dim**-0.5 * yarn_softmax_factor(config),
+    )
+    last = config.num_hidden_layers
+    experts = replace(
+        _experts(config, frozenset(range(config.first_k_dense_replace, last)), config.n_routed_experts),
+        scores="sigmoid",
+        scale=config.routed_scaling_factor,
+        groups=config.n_group,
+        groups_per_token=config.topk_group,
+        shared_width=config.n_shared_experts * config.moe_intermediate_size,
+    )
+    model = replace(_llama(config), attention=attention, experts=experts if experts.layers else None)
+    # The layers past the last predict further tokens, for speculative decoding.
+    return model.ignoring_layers(range(last, last + getattr(config, "num_nextn_predict_layers", 1)))
+
+
+def _experts(config: Any, layers: frozenset[int], count: int) -> Experts:
+    return Experts(
+        layers, count, config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob
+    )
+
+
+_FAMILIES: dict[str, Callable[[Any], Architecture]] = {
+    "llama": _llama,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
+    "deepseek_v3": _deepseek_v3,
+}
+_ONLY_VALUES = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "use_sliding_window": False,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "moe_layer_freq": 1,
+}
+
+
+def describe(spec: ModelSpec) -> Architecture:
+    """Refuses, by name, whatever would make the model compute something else than transformers does."""
+    config = spec.hf_config()
+    if config.model_type not in _FAMILIES:
+        raise InputError(
+            f"model.path: the megatron backend has no model_type {config.model_type}; it has "
+            f"{', '.join(_FAMILIES)}. trainer.backend=transformers takes any causal model."
+        )
+    if not type(config).__module__.startswith("transformers.models."):
+        raise InputError("model.trust_remote_code: the megatron backend cannot run a model's own code")
+    for name, value in _ONLY_VALUES.items():
+        _require(config, name, value)
+    _require(config, "layer_types", ["full_attention"] * config.num_hidden_layers)
+    architecture = _FAMILIES[config.model_type](config)
+    if "num_hidden_layers" in spec.overrides:  # a model cut short on purpose
+        stored = replace(spec, overrides={}).hf_config().num_hidden_layers
+        return architecture.ignoring_layers(range(architecture.layers, stored + 1))
+    return architecture
+
+
+def _require(config: Any, name: str, value: object) -> None:
+    if (found := getattr(config, name, None)) not in (None, value):
+        raise InputError(f"model.path: the megatron backend does not support {name}={found!r} in config.json")

@@ -1,0 +1,131 @@
+"""Master weights and Adam's state in Megatron's `torch_dist` format.
+
+Tensors are keyed by their Hugging Face names and hold no padding, so any layout loads them, with either kind
+of optimiser. Each rank writes and reads its own elements in place: nothing is gathered.
+"""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.strategies.base import SaveShardedStrategy
+from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
+from torch.distributed.checkpoint.api import CheckpointException
+
+from rl_core.errors import InputError, RunError
+from rl_core.records import Region, Shard
+from rl_megatron.optimizer import Optimizer, Slot
+
+_INDEX = ".metadata"
+_INDEX_CLASSES = {
+    "torch": {"Size", "float32", "int64"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "_MEM_FORMAT_ENCODING",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+    },
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
+
+
+def save(folder: Path, optimizer: Optimizer) -> None:
+    """Collective. It replaces a checkpoint that is there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    shards = list(_shards(slot for slot in optimizer.slots if slot.primary))
+    if dist.get_rank() == 0:
+        shards.append(_step_count(optimizer.steps))
+        for pattern in ("metadata.json", _INDEX, "common.pt", "*.distcp"):
+            for stale in list(folder.glob(pattern)):
+                stale.unlink()
+    dist.barrier()
+    try:
+        dist_checkpointing.save(_by_key(shards), str(folder), _InProcess(), validate_access_integrity=False)
+    except CheckpointException as error:
+        raise RunError(f"cannot save to {folder}: {_first_cause(error)}") from error
+
+
+def load(folder: Path, optimizer: Optimizer) -> None:
+    """Collective."""
+    steps = _step_count(0)
+    state = mcore_to_pyt_state_dict(_by_key([steps, *_shards(optimizer.slots)]), is_loading=True)
+    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)  # type: ignore[attr-defined]
+    try:
+        dcp.load(state, storage_reader=_Reader(folder), planner=planner)  # type: ignore[attr-defined]
+    except CheckpointException as error:
+        raise InputError(f"{folder} is damaged, or is another model's: {_first_cause(error)}") from error
+    optimizer.resume(int(steps.tensor))
+
+
+def _step_count(steps: int) -> Shard:
+    return Shard(Region.whole("step", (1,), torch.int64), torch.tensor([steps]))
+
+
+def _shards(slots: Iterable[Slot]) -> Iterator[Shard]:
+    for slot in slots:
+        for kind, values in slot.state.items():
+            for shard in slot.placed.shards(values, slot.start):
+                yield shard.renamed(f"{kind}/{shard.region.name}")
+
+
+def _by_key(shards: Iterable[Shard]) -> dict[str, list[ShardedTensor]]:
+    by_key = defaultdict(list)
+    for shard in shards:
+        at = shard.region
+        by_key[at.name].append(
+            ShardedTensor(at.name, shard.tensor, at.dtype, at.size, at.shape, at.offset, None)
+        )
+    return dict(by_key)
+
+
+def _first_cause(error: CheckpointException) -> BaseException:
+    return error.failures[min(error.failures)][0]
+
+
+class _InProcess(SaveShardedStrategy):  # type: ignore[misc]
+    """Megatron's own strategy starts a manager process, which imports `__main__` again and stays."""
+
+    def __init__(self) -> None:
+        super().__init__("torch_dist", 1)
+
+    def save(self, sharded_state_dict: dict[str, list[ShardedTensor]], checkpoint_dir: str) -> None:
+        dcp.save(  # type: ignore[attr-defined]
+            mcore_to_pyt_state_dict(sharded_state_dict),
+            storage_writer=dcp.FileSystemWriter(checkpoint_dir),  # type: ignore[attr-defined]
+            planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+        )
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _INDEX_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which has no place in a checkpoint")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):  # type: ignore[name-defined,misc]
+    """The format's index is a pickle. This reads it without running anything but the format's own classes."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        try:
+            with (folder / _INDEX).open("rb") as file:
+                self._index = _IndexUnpickler(file).load()
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise InputError(f"{folder / _INDEX} is missing or damaged: {error}") from error
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        return self._index

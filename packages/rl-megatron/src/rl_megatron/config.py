@@ -1,0 +1,87 @@
+"""The backend's settings."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from rl_core.config import Head, TrainerConfig
+
+if TYPE_CHECKING:
+    from rl_core.device import Device
+    from rl_core.interfaces import Trainer
+    from rl_core.model import ModelSpec
+
+
+class MegatronTrainerConfig(TrainerConfig):
+    """megatron-core. The workers left over by tensor, pipeline and context parallelism are data parallel."""
+
+    backend: Literal["megatron"] = "megatron"
+    tensor_parallel: int = Field(1, ge=1)
+    """Ranks that share each matrix. Between the matrices they share the tokens (sequence parallelism)."""
+    pipeline_parallel: int = Field(1, ge=1)
+    """Ranks that share the layers."""
+    virtual_stages: int = Field(1, ge=1)
+    """Pipeline stages on each of those ranks, interleaved to shorten the pipeline's idle time."""
+    stage_layers: tuple[NonNegativeInt, ...] | None = None
+    """Layers in each of the `pipeline_parallel * virtual_stages` stages; by default as even as can be."""
+    context_parallel: int = Field(1, ge=1)
+    """Ranks that share a micro-batch's tokens."""
+    context_split: Literal["zigzag", "ulysses"] = "zigzag"
+    """`zigzag` gathers keys and values on every rank; `ulysses` trades tokens for attention heads."""
+    expert_parallel: int = Field(1, ge=1)
+    """Ranks that share a layer's experts. They are among the ranks of one pipeline stage."""
+    expert_tensor_parallel: int = Field(1, ge=1)
+    """Ranks that share each expert's matrices."""
+    rank_order: Literal["tp-cp-ep-dp-pp", "tp-cp-ep-pp-dp"] = "tp-cp-ep-dp-pp"
+    """The axes from neighbouring ranks to distant ones."""
+    distributed_optimizer: bool = True
+    """Shard master weights and Adam's moments over the ranks that hold the same weights."""
+    overlap_grad_reduce: bool = True
+    """Sum gradients over those ranks during the last backward pass, rather than after it."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """What the backward pass runs again in place of keeping it: attention, or each whole layer."""
+    megatron: dict[str, Any] = Field(default_factory=dict)
+    """Fields of megatron-core's `TransformerConfig` and `DistributedDataParallelConfig` that tune speed."""
+
+    @model_validator(mode="after")
+    def _check_axes(self) -> Self:
+        if self.virtual_stages > 1 and self.pipeline_parallel == 1:
+            raise ValueError("virtual_stages takes effect only with pipeline_parallel above 1")
+        if self.context_split != "zigzag" and self.context_parallel == 1:
+            raise ValueError("context_split takes effect only with context_parallel above 1")
+        if self.stage_layers is not None:
+            if len(self.stage_layers) != self.stages:
+                raise ValueError(
+                    f"stage_layers needs one count for each of the {self.stages} stages "
+                    f"(pipeline_parallel * virtual_stages), not {len(self.stage_layers)}"
+                )
+            if 0 in self.stage_layers[1:-1]:
+                raise ValueError("stage_layers: only the first and the last stage can do without layers")
+        return self
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline_parallel * self.virtual_stages
+
+    def check(self, model: ModelSpec, workers: int, device: str) -> None:
+        from rl_megatron.architecture import describe
+        from rl_megatron.devices import prepare
+        from rl_megatron.layout import check_layout
+
+        architecture = describe(model)
+        check_layout(self, architecture, workers)
+        if self.megatron:  # only then is Megatron's slow import needed
+            prepare(device)
+            from rl_megatron.settings import transformer_config
+
+            transformer_config(self, architecture, model.dtype, device)
+
+    def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:
+        from rl_megatron.devices import prepare
+
+        prepare(device.kind)
+        from rl_megatron.trainer import MegatronTrainer
+
+        return MegatronTrainer(self, model, device, head, frozen)

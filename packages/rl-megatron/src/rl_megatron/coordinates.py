@@ -1,0 +1,57 @@
+"""A rank's tensors as shards in Hugging Face coordinates. Every shard is a view."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rl_core.records import Region, Shard
+from rl_megatron.weight_map import Weight
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A parameter or buffer: part `rank` of the `ranks` that its weight is split into."""
+
+    tensor: Tensor
+    weight: Weight
+    rank: int = 0
+    ranks: int = 1
+
+    def shards(self, values: Tensor | None = None, start: int = 0) -> Iterator[Shard]:
+        """The tensor's own values, or others that stand for its flattened elements from `start` on.
+
+        Rows that only pad the vocabulary are left out.
+        """
+        flat = (self.tensor if values is None else values).detach().view(-1)
+        width = self.tensor.shape[1] if self.tensor.ndim == 2 else 1
+        first_row = self.rank * len(self.tensor) if self.weight.split == "rows" else 0
+        first_column = self.rank * width if self.weight.split == "columns" else 0
+        for row, column, box in _boxes(flat, start, width):
+            for name, stored_row, rows in self._sources(first_row + row, len(box)):
+                shape = self.weight.stored[name]
+                part = box[rows] if len(shape) == 2 else box[rows, 0]
+                offset = (stored_row, first_column + column)[: len(shape)]
+                yield Shard(Region(name, shape, offset, tuple(part.shape), part.dtype), part)
+
+    def _sources(self, first: int, count: int) -> Iterator[tuple[str, int, slice]]:
+        """For `count` rows of the stack from `first`: a stored tensor, its row, and which of them it gives."""
+        turns = self.ranks if self.weight.turns == "per rank" else self.weight.turns
+        at = -first
+        for turn in range(turns):
+            for name, shape in self.weight.stored.items():
+                length = shape[0] // turns
+                low, high = max(at, 0), min(at + length, count)
+                if low < high:
+                    yield name, turn * length + low - at, slice(low, high)
+                at += length
+
+
+def _boxes(flat: Tensor, start: int, width: int) -> Iterator[tuple[int, int, Tensor]]:
+    """A run of a matrix's elements as (row, column, values): a row's end, whole rows, a row's beginning."""
+    head = min(-start % width, len(flat))
+    body = (len(flat) - head) // width * width
+    for part in flat.split_with_sizes([head, body, len(flat) - head - body]):
+        if len(part):
+            yield *divmod(start, width), part.view(-1, min(width, len(part)))
+        start += len(part)

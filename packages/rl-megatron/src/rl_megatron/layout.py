@@ -1,0 +1,120 @@
+"""Which parallel layouts a model and a number of workers allow. Nothing here needs Megatron."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+from rl_core.errors import InputError
+from rl_megatron.architecture import Architecture, GroupedQuery
+from rl_megatron.config import MegatronTrainerConfig
+
+_AXES = (
+    "tensor_parallel",
+    "pipeline_parallel",
+    "context_parallel",
+    "expert_parallel",
+    "expert_tensor_parallel",
+)
+_SUGGESTIONS = 3
+
+
+def stage_layers(config: MegatronTrainerConfig, layers: int) -> tuple[int, ...]:
+    """Layers per stage. Spare ones go to the middle, since the ends have the embedding and the head."""
+    if config.stage_layers is not None:
+        return config.stage_layers
+    each, spare = divmod(layers, config.stages)
+    longer = [*range(1, config.stages - 1), 0][:spare]
+    return tuple(each + (stage in longer) for stage in range(config.stages))
+
+
+def check_layout(config: MegatronTrainerConfig, model: Architecture, workers: int) -> None:
+    if problems := list(_problems(config, model, workers)):
+        nearest = "".join(f"\n  {changes}" for changes in _nearest(config, model, workers))
+        raise InputError("; ".join(problems) + f". The nearest layouts for {workers} worker(s):{nearest}")
+
+
+def _problems(config: MegatronTrainerConfig, model: Architecture, workers: int) -> Iterator[str]:
+    def dividing(count: int, what: str, *keys: str) -> Iterator[str]:
+        sizes = {key: size for key in keys if (size := getattr(config, key)) > 1}
+        if count % math.prod(sizes.values()):
+            named = " x ".join(f"trainer.{key} ({size})" for key, size in sizes.items())
+            yield f"{named} must divide {what} ({count})"
+
+    yield from dividing(workers, "cluster.workers", *_AXES[:3])
+    by_heads = ["tensor_parallel", *(["context_parallel"] if config.context_split == "ulysses" else [])]
+    yield from dividing(model.heads, "the model's attention heads", *by_heads)
+    yield from dividing(model.width, "the model's intermediate_size", "tensor_parallel")
+    if isinstance(attention := model.attention, GroupedQuery):
+        # With fewer key-value heads than ranks, several ranks share the rows of one.
+        if config.tensor_parallel % attention.kv_heads:
+            yield from dividing(attention.kv_heads, "the model's key-value heads", "tensor_parallel")
+        else:
+            rows = (model.heads + 2 * attention.kv_heads) * attention.head_dim
+            yield from dividing(rows, "the rows of the query, key and value matrices", "tensor_parallel")
+
+    if config.stage_layers is None and config.stages > model.layers:
+        yield (
+            f"trainer.pipeline_parallel x trainer.virtual_stages ({config.stages}) "
+            f"is more than the model's layers ({model.layers})"
+        )
+    if config.stage_layers is not None and sum(config.stage_layers) != model.layers:
+        yield f"trainer.stage_layers must add up to the model's layers ({model.layers})"
+
+    if (experts := model.experts) is None:
+        yield from (
+            f"trainer.{key} needs a model with experts" for key in _AXES[3:] if getattr(config, key) > 1
+        )
+        return
+    yield from dividing(workers, "cluster.workers", "pipeline_parallel", *_AXES[3:])
+    yield from dividing(experts.count, "the model's experts", "expert_parallel")
+    yield from dividing(experts.width, "the model's moe_intermediate_size", "expert_tensor_parallel")
+    yield from dividing(experts.shared_width, "the width of the shared experts", "tensor_parallel")
+    if pipelines_lie_within_replicas(config) and (
+        config.tensor_parallel * config.context_parallel
+        != config.expert_parallel * config.expert_tensor_parallel
+    ):
+        yield (
+            f"trainer.rank_order={config.rank_order} needs expert_parallel x expert_tensor_parallel "
+            "to equal tensor_parallel x context_parallel"
+        )
+
+
+def pipelines_lie_within_replicas(config: MegatronTrainerConfig) -> bool:
+    return config.pipeline_parallel > 1 and not config.rank_order.endswith("pp")
+
+
+def _nearest(config: MegatronTrainerConfig, model: Architecture, workers: int) -> list[str]:
+    """Valid layouts as overrides: those that change the fewest keys, and those by the least."""
+    divisors = [size for size in range(1, workers + 1) if workers % size == 0]
+    triples = [sizes for sizes in product(divisors, repeat=3) if workers % math.prod(sizes) == 0]
+    pairs = [sizes[:2] for sizes in triples if sizes[2] == 1] if model.experts else [(1, 1)]
+    candidates = [dict(zip(_AXES, (*dense, *sparse), strict=True)) for dense in triples for sparse in pairs]
+
+    def distance(sizes: dict[str, int]) -> tuple[int, float]:
+        ratios = [abs(math.log(size / getattr(config, key))) for key, size in sizes.items()]
+        return sum(ratio > 0 for ratio in ratios), sum(ratios)
+
+    found = []
+    for sizes in sorted(candidates, key=distance):
+        changes = _with_dependants(config, model, sizes)
+        if not any(_problems(config.model_copy(update=changes), model, workers)):
+            shown = {key: "null" if value is None else value for key, value in changes.items()}
+            found.append(" ".join(f"trainer.{key}={value}" for key, value in shown.items()))
+            if len(found) == _SUGGESTIONS:
+                break
+    return found
+
+
+def _with_dependants(
+    config: MegatronTrainerConfig, model: Architecture, sizes: dict[str, int]
+) -> dict[str, object]:
+    """The keys to change for these sizes, with the settings that would no longer fit them."""
+    wanted: dict[str, object] = dict(sizes)
+    pipeline = sizes["pipeline_parallel"]
+    if pipeline != config.pipeline_parallel or sum(config.stage_layers or ()) != model.layers:
+        wanted["stage_layers"] = None
+        most = 1 if pipeline == 1 else max(1, model.layers // pipeline)
+        wanted["virtual_stages"] = min(config.virtual_stages, most)
+    if sizes["context_parallel"] == 1:
+        wanted["context_split"] = "zigzag"
+    return {key: value for key, value in wanted.items() if value != getattr(config, key)}

@@ -1,0 +1,1 @@
+"""The model: Megatron's layers, around our own attention, routing and heads."""

@@ -1,0 +1,97 @@
+"""Context parallelism: which of a pack's tokens a rank holds, and attention across the ranks."""
+
+import math
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from rl_core.attention import Segment, Segments, attend
+
+
+class Context(Protocol):
+    held: Tensor
+    """int64 [local tokens], on the host: this rank's places in the pack."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Each [local tokens, heads, dim]."""
+        ...
+
+
+class Whole:
+    """One rank holds every token."""
+
+    def __init__(self, segments: Segments) -> None:
+        self.held = torch.arange(segments.tokens)
+        self._segments = segments
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        return attend(query, key, value, self._segments, scale)
+
+
+class Ulysses:
+    """A rank holds a run of tokens. For attention, it trades them for all tokens of some of the heads."""
+
+    def __init__(self, segments: Segments, group: ProcessGroup) -> None:
+        self.held = torch.arange(segments.tokens).chunk(group.size())[group.rank()]
+        self._segments, self._group = segments, group
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        output = attend(*(self._by_heads(states) for states in (query, key, value)), self._segments, scale)
+        by_rank: Tensor = all_to_all(self._group, output).unflatten(0, (self._group.size(), -1))
+        return by_rank.transpose(0, 1).flatten(1, 2)
+
+    def _by_heads(self, states: Tensor) -> Tensor:
+        """[tokens / ranks, heads, dim] -> [tokens, heads / ranks, dim]. Too few heads are repeated."""
+        ranks = self._group.size()
+        if (copies := ranks // math.gcd(ranks, states.shape[1])) > 1:
+            states = states.repeat_interleave(copies, 1)
+        traded: Tensor = all_to_all(
+            self._group, states.unflatten(1, (ranks, -1)).transpose(0, 1).flatten(0, 1)
+        )
+        return traded
+
+
+class Zigzag:
+    """Of 2n equal runs, rank i holds run i and run 2n - 1 - i, which evens out causal attention's work.
+
+    Keys and values are gathered. The rank's tokens become a pack of their own, and what they may see of
+    other tokens is appended to its keys as prefixes.
+    """
+
+    def __init__(self, segments: Segments, group: ProcessGroup, device: torch.device) -> None:
+        ranks, size = group.size(), segments.tokens // (2 * group.size())
+        firsts = [(rank * size, (2 * ranks - 1 - rank) * size) for rank in range(ranks)]
+        holdings = [torch.cat([torch.arange(first, first + size) for first in pair]) for pair in firsts]
+        self.held = holdings[group.rank()]
+
+        local: list[Segment] = []
+        keys, prefixes = [self.held], dict[tuple[range, range], int]()
+        start, end_of_keys = 0, len(self.held)
+        for first in firsts[group.rank()]:
+            for length, seen in _pieces(segments, first, first + size):
+                if seen not in prefixes:
+                    prefixes[seen] = end_of_keys
+                    keys += [torch.arange(run.start, run.stop) for run in seen]
+                    end_of_keys += sum(map(len, seen))
+                local.append(Segment(start, length, prefixes[seen], sum(map(len, seen))))
+                start += length
+        self._segments, self._group = Segments(local), group
+        self._keys = torch.cat(holdings).argsort()[torch.cat(keys)].to(device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        both = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self._group)
+        key, value = both.index_select(0, self._keys).split([key.shape[-1], value.shape[-1]], -1)
+        return attend(query, key, value, self._segments, scale)
+
+
+def _pieces(segments: Segments, first: int, end: int) -> Iterator[tuple[int, tuple[range, range]]]:
+    """Each segment's length within these tokens, and what comes before: its prefix and its earlier tokens."""
+    for segment in segments.all:
+        low, high = max(first, segment.start), min(end, segment.start + segment.length)
+        if low < high:
+            prefix = range(segment.prefix_start, segment.prefix_start + segment.prefix_length)
+            yield high - low, (prefix, range(segment.start, low))

@@ -1,0 +1,81 @@
+"""One rank's share of a micro-batch, on its device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+from rl_core.batching import Pack, pack
+from rl_core.config import Head
+from rl_core.records import Batch
+from rl_megatron.config import MegatronTrainerConfig
+from rl_megatron.model.context import Context, Ulysses, Whole, Zigzag
+from rl_megatron.rotary import Angles, Rotary
+
+
+@dataclass(kw_only=True)
+class Packing(PackedSeqParams):  # type: ignore[misc]
+    """What attention needs, in the one argument that Megatron hands down to it untouched."""
+
+    context: Context
+    angles: Angles
+    qkv_format: str = "thd"
+
+
+@dataclass(frozen=True)
+class Picks:
+    """The entries of a list of tokens that this rank holds. Both are int64 [held]."""
+
+    entries: Tensor  # places in the list
+    tokens: Tensor  # places among the rank's tokens
+
+
+@dataclass(frozen=True)
+class Inputs:
+    pack: Pack  # the whole micro-batch
+    tokens: Tensor  # int64 [local tokens]
+    packing: Packing
+    reads: Picks
+    embed_slots: Picks | None
+
+
+@dataclass(frozen=True)
+class Packer:
+    config: MegatronTrainerConfig
+    rotary: Rotary
+    head: Head
+    dtype: torch.dtype
+    device: torch.device
+
+    def __call__(self, samples: Batch) -> Inputs:
+        ranks = self.config.context_parallel
+        runs = 2 * ranks if ranks > 1 and self.config.context_split == "zigzag" else ranks
+        packed = pack(samples, self.head, multiple_of=runs * self.config.tensor_parallel)
+        context = self._context(packed)
+        places = torch.full_like(packed.tokens, -1)
+        places[context.held] = torch.arange(len(context.held))
+
+        def picks(tokens: Tensor) -> Picks:
+            entries = (places[tokens] >= 0).nonzero().squeeze(1)
+            return Picks(entries.to(self.device), places[tokens[entries]].to(self.device))
+
+        angles = self.rotary.at(packed.positions[context.held].to(self.device), self.dtype)
+        return Inputs(
+            pack=packed.to(self.device),
+            tokens=packed.tokens[context.held].to(self.device),
+            packing=Packing(context=context, angles=angles),
+            reads=picks(packed.reads),
+            embed_slots=None if packed.embed_slots is None else picks(packed.embed_slots),
+        )
+
+    def _context(self, packed: Pack) -> Context:
+        group = parallel_state.get_context_parallel_group()
+        if group.size() == 1:
+            return Whole(packed.segments)
+        if self.config.context_split == "ulysses":
+            return Ulysses(packed.segments, group)
+        return Zigzag(packed.segments, group, self.device)

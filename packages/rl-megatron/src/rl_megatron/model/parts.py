@@ -1,0 +1,53 @@
+"""The classes that layers are built from: Transformer Engine's where it is in use, otherwise Megatron's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Parts:
+    device: torch.device
+    column: Any
+    row: Any
+    norm: Callable[[TransformerConfig, int, float], nn.Module]
+    experts: ModuleSpec
+
+
+def choose_parts(config: TransformerConfig, device: torch.device) -> Parts:
+    if config.transformer_impl == "transformer_engine":
+        return _transformer_engine_parts(config, device)
+
+    # Megatron's own norm refuses sequence parallelism.
+    class Norm(nn.RMSNorm):
+        def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+            super().__init__(hidden_size, eps, device=device, dtype=config.params_dtype)
+
+    linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+    experts = ModuleSpec(SequentialMLP, submodules=linears)
+    return Parts(device, ColumnParallelLinear, RowParallelLinear, Norm, experts)
+
+
+def _transformer_engine_parts(config: TransformerConfig, device: torch.device) -> Parts:
+    """This has never run. Norms are not fused into the linear layers, so parameters keep their names."""
+    from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+
+    provider = TESpecProvider()
+    experts, linears = provider.grouped_mlp_modules(
+        config.moe_grouped_gemm, moe_use_legacy_grouped_gemm=False
+    )
+    return Parts(
+        device,
+        provider.column_parallel_linear(),
+        provider.row_parallel_linear(),
+        provider.layer_norm(rms_norm=True),
+        ModuleSpec(experts, submodules=linears),
+    )

@@ -1,0 +1,58 @@
+"""Routing tokens to experts as transformers does."""
+
+from typing import Any
+
+import torch
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from rl_megatron.architecture import Experts
+
+
+class Router(nn.Module):
+    """A token's route depends on that token alone: none is dropped, no loss balances the load, and the
+    bias stays as it was loaded. Megatron's own router also ranks groups by another rule than DeepSeek's."""
+
+    choice_bias: Tensor
+
+    def __init__(
+        self, experts: Experts, device: torch.device, config: TransformerConfig, **unused: Any
+    ) -> None:
+        super().__init__()
+        self._experts = experts
+        self.weight = nn.Parameter(
+            torch.empty(experts.count, config.hidden_size, dtype=config.params_dtype, device=device)
+        )
+        if experts.scores == "sigmoid":
+            self.register_buffer(
+                "choice_bias", torch.empty(experts.count, dtype=torch.float32, device=device)
+            )
+
+    def set_layer_number(self, layer_number: int) -> None:
+        """Megatron calls this for the sake of its balancing losses."""
+
+    def forward(self, hidden: Tensor, padding_mask: None = None) -> tuple[Tensor, Tensor]:
+        """[tokens, 1, hidden] -> float32 weights and bool choices, each [tokens, experts]."""
+        experts = self._experts
+        logits = linear(hidden.flatten(0, 1).float(), self.weight.float())
+        scores = logits.softmax(1) if experts.scores == "softmax" else logits.sigmoid()
+        ranking = (
+            scores if experts.scores == "softmax" else self._within_best_groups(scores + self.choice_bias)
+        )
+        chosen = _top(ranking, experts.per_token)
+        weights = scores * chosen
+        if experts.normalise:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return weights * experts.scale, chosen
+
+    def _within_best_groups(self, scores: Tensor) -> Tensor:
+        """A group is as good as its two best experts together."""
+        grouped = scores.unflatten(1, (self._experts.groups, -1))
+        best = _top(grouped.topk(2).values.sum(2), self._experts.groups_per_token)
+        within: Tensor = grouped.masked_fill(~best[:, :, None], -torch.inf).flatten(1)
+        return within
+
+
+def _top(scores: Tensor, count: int) -> Tensor:
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, scores.topk(count).indices, True)

@@ -1,0 +1,149 @@
+"""One pipeline stage: some layers, after the embedding on the first and before the head on the last."""
+
+import re
+import warnings
+from collections.abc import Iterator
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.enums import ModelType
+from megatron.core.transformer.transformer_block import TransformerBlock
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from rl_core.config import Head
+from rl_core.logprobs import Vocabulary, token_logprobs
+from rl_core.records import Column
+from rl_megatron.architecture import Architecture
+from rl_megatron.coordinates import Placed
+from rl_megatron.model.inputs import Inputs
+from rl_megatron.model.layers import block_spec
+from rl_megatron.model.parts import choose_parts
+from rl_megatron.weight_map import WeightMap
+
+
+class Stage(nn.Module):
+    """Its public attributes and their names are those that Megatron's schedules look for in a model."""
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        model: Architecture,
+        head: Head,
+        vocab_size: int,
+        layer_counts: tuple[int, ...],
+        number: int,
+        device: torch.device,
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.pre_process, self.post_process = number == 0, number == len(layer_counts) - 1
+        self.share_embeddings_and_output_weights = model.tied and head == "lm"
+        interleaved = config.virtual_pipeline_model_parallel_size is not None
+        self.vp_stage = number // config.pipeline_model_parallel_size if interleaved else None
+        self._head, self._first_layer = head, sum(layer_counts[:number])
+
+        group = parallel_state.get_tensor_model_parallel_group()
+        rows = -(-model.vocabulary // group.size())
+        self._vocabulary = Vocabulary(vocab_size, rows * group.rank(), group if group.size() > 1 else None)
+        if self.pre_process:
+            self.embedding = tensor_parallel.VocabParallelEmbedding(
+                rows * group.size(), model.hidden, init_method=config.init_method, config=config
+            )
+        layers = range(self._first_layer, self._first_layer + layer_counts[number])
+        with warnings.catch_warnings():
+            # Said of experts that are not split, and of the shared one's size. Both are as intended.
+            warnings.filterwarnings("ignore", "`sequence_parallel` is set|MLP requires ffn_hidden_size")
+            self.decoder = TransformerBlock(
+                config,
+                block_spec(model, layers, choose_parts(config, device)),
+                pre_process=self.pre_process,
+                post_process=self.post_process,
+                vp_stage=self.vp_stage,
+            )
+        if self.post_process and not (self.pre_process and self.share_embeddings_and_output_weights):
+            shape = (rows if head == "lm" else 1, model.hidden)
+            self.head_weight = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
+
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        self.decoder.set_input_tensor(received[0])
+
+    def shared_embedding_or_output_weight(self) -> Tensor:
+        weight: Tensor = self.embedding.weight if self.pre_process else self.head_weight
+        return weight
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """[local tokens / tensor-parallel ranks, 1, hidden]."""
+        embedded = self._embed(inputs) if self.pre_process else None
+        hidden: Tensor = self.decoder(embedded, attention_mask=None, packed_seq_params=inputs.packing)
+        return hidden
+
+    def outputs(self, hidden: Tensor, inputs: Inputs, temperature: float, entropy: bool) -> dict[str, Tensor]:
+        """The head's columns for the whole micro-batch, each float32 [outputs], alike on all of its ranks."""
+        if self._head == "lm":
+            held = self._logprobs(hidden, inputs, temperature, entropy)
+        else:
+            scores = tensor_parallel.gather_from_sequence_parallel_region(
+                linear(hidden, self.head_weight), tensor_parallel_output_grad=False
+            )
+            name = Column.VALUES if self._head == "value" else Column.SCORE
+            held = {name: scores.flatten().index_select(0, inputs.reads.tokens).float()}
+        return {name: _from_all_context_ranks(values, inputs) for name, values in held.items()}
+
+    def place(self, weights: WeightMap) -> Iterator[Placed]:
+        """Each parameter and buffer, with its entry in the map."""
+        for name, tensor in (*self.named_parameters(), *self.named_buffers()):
+            weight = weights[self._name_in_model(name)]
+            if weight.expert:
+                group = parallel_state.get_expert_tensor_parallel_group()
+            else:
+                group = parallel_state.get_tensor_model_parallel_group()
+            yield Placed(tensor, weight, group.rank(), group.size())
+
+    def _embed(self, inputs: Inputs) -> Tensor:
+        embedded = self.embedding(inputs.tokens)
+        if (slots := inputs.embed_slots) is not None and inputs.pack.embeds is not None:
+            embedded = embedded.index_copy(
+                0, slots.tokens, inputs.pack.embeds[slots.entries].to(embedded.dtype)
+            )
+        # The copy lets go of the other ranks' tokens, and Megatron's schedules want no views.
+        own: Tensor = tensor_parallel.scatter_to_sequence_parallel_region(embedded[:, None]).clone()
+        return own
+
+    def _logprobs(
+        self, hidden: Tensor, inputs: Inputs, temperature: float, entropy: bool
+    ) -> dict[str, Tensor]:
+        # Backward, this gather sums the gradients from each rank's part of the vocabulary.
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden).squeeze(1)
+        tied = self.share_embeddings_and_output_weights
+        logprobs, entropies = token_logprobs(
+            hidden.index_select(0, inputs.reads.tokens),
+            self.shared_embedding_or_output_weight() if tied else self.head_weight,
+            inputs.pack.targets[inputs.reads.entries],
+            self._vocabulary,
+            temperature=temperature,
+            entropy=entropy,
+        )
+        return {Column.LOGPROBS: logprobs} | ({} if entropies is None else {Column.ENTROPY: entropies})
+
+    def _name_in_model(self, name: str) -> str:
+        """Megatron numbers a rank's layers and experts from 0."""
+        first_expert = (self.config.num_moe_experts or 0) // self.config.expert_model_parallel_size
+        first_expert *= parallel_state.get_expert_model_parallel_rank()
+        # Transformer Engine keeps the experts' weights in one module.
+        name = re.sub(r"\.experts\.(linear_fc\d\.weight)(\d+)$", r".experts.local_experts.\2.\1", name)
+        name = re.sub(r"local_experts\.(\d+)", lambda found: str(first_expert + int(found[1])), name)
+        return re.sub(r"(?<=layers\.)\d+", lambda found: str(self._first_layer + int(found[0])), name)
+
+
+def _from_all_context_ranks(held: Tensor, inputs: Inputs) -> Tensor:
+    """Every rank then computes the same loss, and keeps the gradient of the outputs that it gave."""
+    group = parallel_state.get_context_parallel_group()
+    if group.size() == 1:
+        return held
+    spread = held.new_zeros(len(inputs.pack.reads)).index_copy(0, inputs.reads.entries, held)
+    whole: Tensor = tensor_parallel.reduce_from_tensor_model_parallel_region(spread, group=group)
+    return whole

@@ -1,0 +1,175 @@
+"""Megatron's gradient buffers and optimiser, sharded or not, seen as one list of slots."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
+
+from rl_megatron.config import MegatronTrainerConfig
+from rl_megatron.coordinates import Placed
+from rl_megatron.cpu import cuda_type_names
+from rl_megatron.model.stage import Stage
+from rl_megatron.settings import data_parallel_config
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The elements of a parameter, flattened and from `start` on, that this rank updates. All float32."""
+
+    placed: Placed
+    start: int
+    gradient: Tensor
+    state: dict[str, Tensor]  # "master", which may be the parameter itself, and the moments
+    primary: bool  # of all ranks that update these elements, this one speaks for them
+
+
+class Optimizer:
+    """All state exists from the start, so that it can be offloaded and loaded before the first step."""
+
+    def __init__(
+        self, stages: Sequence[Stage], tensors: Sequence[Placed], config: MegatronTrainerConfig
+    ) -> None:
+        parameters = {placed.tensor: placed for placed in tensors if placed.tensor.requires_grad}
+        _mark_for_reduction(stages, parameters)
+        transformer = stages[0].config
+        replicated = _holders(expert=False).size() > 1 or (
+            bool(transformer.num_moe_experts) and _holders(expert=True).size() > 1
+        )
+        data_parallel = data_parallel_config(config, replicated)
+        self._sharded, self._max_norm = data_parallel.use_distributed_optimizer, config.max_grad_norm
+        self._device = next(iter(parameters)).device
+        self._wrapped = [DistributedDataParallel(transformer, data_parallel, stage) for stage in stages]
+        pauses = [wrapped.no_sync for wrapped in self._wrapped]
+        transformer.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+
+        settings = OptimizerConfig(
+            lr=config.lr,
+            adam_beta1=config.betas[0],
+            adam_beta2=config.betas[1],
+            adam_eps=config.eps,
+            bf16=transformer.bf16,
+            params_dtype=transformer.params_dtype,
+            use_distributed_optimizer=self._sharded,
+        )
+        with cuda_type_names(parameters):
+            self._megatron = get_megatron_optimizer(settings, self._wrapped)
+        for group in self._megatron.param_groups:
+            group.update(weight_decay=config.weight_decay * group["wd_mult"], fused=True)
+        self.slots = [
+            self._slot(parameters[parameter], start, master, part.optimizer.state[master])
+            for part in self._megatron.chained_optimizers
+            for parameter, start, master in _masters(part, parameters)
+        ]
+        self.steps = 0
+
+    def gradient_buffers(self) -> list[Tensor]:
+        return [b.grad_data for w in self._wrapped for b in (*w.buffers, *w.expert_parallel_buffers)]
+
+    def zero_grad(self) -> None:
+        for wrapped in self._wrapped:
+            wrapped.zero_grad_buffer()
+
+    @torch.no_grad()
+    def step(self, lr: float) -> tuple[float, bool]:
+        """The gradient's norm before clipping, and whether it was finite and so was applied."""
+        finalize_model_grads(self._wrapped)
+        norm = self._gradient_norm()
+        if not math.isfinite(norm):
+            return norm, False
+        if self._max_norm is not None and norm > self._max_norm:
+            for slot in self.slots:
+                slot.gradient.mul_(self._max_norm / (norm + 1e-6))
+        for group in self._megatron.param_groups:
+            group["lr"] = lr
+        self._megatron.prepare_grads()
+        self._megatron.step_with_ready_grads()
+        for slot in self.slots:
+            slot.placed.tensor.grad = (
+                None  # in float32 it was lent the buffer, which would be added to itself
+            )
+        self.steps += 1
+        return norm, True
+
+    @torch.no_grad()
+    def resume(self, steps: int) -> None:
+        """Carry on from the state that was loaded into the slots."""
+        self.steps = steps
+        for part in self._megatron.chained_optimizers:
+            for state in part.optimizer.state.values():
+                state["step"].fill_(steps)
+            for group in part.param_groups:
+                group["step"] = steps  # where Transformer Engine's and Apex's Adam keep it
+        for slot in self.slots:
+            master = slot.state["master"]
+            slot.placed.tensor.view(-1)[slot.start : slot.start + len(master)].copy_(master)
+        if self._sharded:
+            for wrapped in self._wrapped:
+                wrapped.start_param_sync(force_sync=True)
+
+    def _slot(self, placed: Placed, start: int, master: Tensor, adam: dict[str, Tensor]) -> Slot:
+        master = master.detach()
+        adam.update({name: torch.zeros_like(master) for name in MOMENTS}, step=master.new_zeros(()))
+        marks = vars(placed.tensor)
+        primary = (
+            (self._sharded or _holders(placed.weight.expert).rank() == 0)
+            and (placed.weight.split is not None or placed.rank == 0)
+            and not marks.get("shared")
+        )
+        gradient = marks["main_grad"].view(-1)[start : start + master.numel()]
+        state = {"master": master.view(-1), **{name: adam[name].view(-1) for name in MOMENTS}}
+        return Slot(placed, start, gradient, state, primary)
+
+    def _gradient_norm(self) -> float:
+        """Megatron's own goes by marks that parameters get only when it initialises them at random."""
+        squares = [slot.gradient.dot(slot.gradient) for slot in self.slots if slot.primary]
+        total = torch.stack([torch.zeros((), device=self._device), *squares]).sum()
+        dist.all_reduce(total)
+        return math.sqrt(total)
+
+
+def _holders(expert: bool) -> dist.ProcessGroup:
+    """The ranks that hold the same slice of a weight, and see different tokens."""
+    group: dist.ProcessGroup = (
+        parallel_state.get_expert_data_parallel_group()
+        if expert
+        else parallel_state.get_data_parallel_group(with_context_parallel=True)
+    )
+    return group
+
+
+def _mark_for_reduction(stages: Sequence[Stage], parameters: dict[Tensor, Placed]) -> None:
+    """Tell Megatron over which ranks to sum each gradient."""
+    for parameter, placed in parameters.items():
+        # An unsplit weight sees only its tensor-parallel rank's tokens or heads.
+        vars(parameter).update(
+            allreduce=not placed.weight.expert, sequence_parallel=placed.weight.split is None
+        )
+    for stage in stages:
+        if stage.share_embeddings_and_output_weights and stage.pre_process != stage.post_process:
+            vars(stage.shared_embedding_or_output_weight()).update(
+                shared_embedding=True, shared=stage.post_process
+            )
+
+
+def _masters(part: Any, parameters: dict[Tensor, Placed]) -> Iterator[tuple[Tensor, int, Tensor]]:
+    """The parameters of one of Megatron's chained optimisers, each with its first element and its master."""
+    if isinstance(part, DistributedOptimizer):
+        for originals, masters in zip(
+            (*part.model_float16_groups, *part.model_fp32_groups),
+            (*part.shard_fp32_from_float16_groups, *part.shard_fp32_groups),
+            strict=True,
+        ):
+            for parameter, master in zip(originals, masters, strict=True):
+                yield parameter, part._get_model_param_range_map(parameter)["param"].start, master
+    else:
+        owners = {vars(parameter).get("main_param", parameter): parameter for parameter in parameters}
+        yield from ((owners[master], 0, master) for master in part.get_parameters())

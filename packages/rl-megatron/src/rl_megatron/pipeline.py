@@ -1,0 +1,78 @@
+"""Running micro-batches through a rank's stages, on Megatron's schedules."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor, nn
+
+from rl_core.batching import packed_micro_batches
+from rl_core.records import Batch, Ragged
+from rl_megatron.model.inputs import Packer
+from rl_megatron.model.stage import Stage
+
+_Value = TypeVar("_Value")
+
+Finish = Callable[[Batch, dict[str, Ragged]], tuple[Tensor, _Value]]
+"""A micro-batch and the head's outputs -> the scalar to differentiate, and what to keep."""
+
+
+class Pipeline:
+    def __init__(self, stages: Sequence[Stage], packer: Packer) -> None:
+        self._stages, self._packer = stages, packer
+
+    def split(self, batch: Batch, bundles: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
+        """Micro-batches, and empty ones up to a count that suits all replicas and the schedule.
+
+        Experts cross replicas, and virtual stages take their micro-batches in groups.
+        """
+        micro_batches = packed_micro_batches(batch, bundles, budget) if bundles else []
+        count = int(over_replicas(max(1, len(micro_batches)), dist.ReduceOp.MAX))
+        if self._stages[0].vp_stage is not None:
+            count += -count % self._stages[0].config.microbatch_group_size_per_vp_stage
+        return micro_batches + [[] for _ in range(count - len(micro_batches))]
+
+    def run(
+        self, micro_batches: Sequence[Batch], finish: Finish[_Value], temperature: float, entropy: bool
+    ) -> list[_Value]:
+        """What `finish` kept of each, on the last stage's ranks. With gradients enabled, also backward."""
+
+        def forward(remaining: Iterator[Batch], stage: Stage) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            samples = next(remaining)
+            inputs = self._packer(samples)
+
+            def loss(hidden: Tensor) -> tuple[Tensor, int, _Value]:
+                outputs = stage.outputs(hidden, inputs, temperature, entropy)
+                value, kept = finish(samples, {n: Ragged(v, inputs.pack.lengths) for n, v in outputs.items()})
+                return value.clone(), 0, kept  # no view, for Megatron's sake, and no count of tokens
+
+            return stage(inputs), loss
+
+        nn.ModuleList(self._stages).train(torch.is_grad_enabled())  # recomputation goes by this
+        kept: list[_Value] = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(micro_batches) for _ in self._stages],
+            model=list(self._stages),
+            num_microbatches=len(micro_batches),
+            seq_length=0,  # stages tell each other their shapes
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )
+        return kept
+
+
+def over_replicas(value: float, operation: dist.ReduceOp.RedOpType) -> float:
+    reduced = torch.tensor(value, dtype=torch.float64)
+    dist.all_reduce(reduced, operation, parallel_state.get_data_parallel_group_gloo())
+    return reduced.item()
+
+
+def from_last_stage(value: _Value) -> _Value:
+    """The last stage's `value`, which is on the host, on all ranks of the pipeline."""
+    group, parcel = parallel_state.get_pipeline_model_parallel_group(), [value]
+    if group.size() > 1:
+        dist.broadcast_object_list(parcel, group=group, group_src=group.size() - 1)
+    return parcel[0]

@@ -1,0 +1,117 @@
+"""The `Trainer` on megatron-core."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from rl_core.batching import in_batch_order
+from rl_core.config import Head
+from rl_core.device import Device
+from rl_core.errors import RunError
+from rl_core.interfaces import Loss, Memory, Update
+from rl_core.model import ModelSpec
+from rl_core.records import Batch, Ragged, Shard
+from rl_core.stats import Stats, merge
+from rl_megatron import checkpoint, parallel
+from rl_megatron.architecture import describe
+from rl_megatron.config import MegatronTrainerConfig
+from rl_megatron.layout import check_layout, stage_layers
+from rl_megatron.loading import fill, open_pretrained
+from rl_megatron.model.inputs import Packer
+from rl_megatron.model.stage import Stage
+from rl_megatron.offloader import Offloader
+from rl_megatron.optimizer import Optimizer
+from rl_megatron.pipeline import Pipeline, from_last_stage, over_replicas
+from rl_megatron.settings import transformer_config
+from rl_megatron.weight_map import weight_map
+
+
+class MegatronTrainer:
+    def __init__(
+        self, config: MegatronTrainerConfig, spec: ModelSpec, device: Device, head: Head, frozen: bool
+    ) -> None:
+        model = describe(spec)
+        check_layout(config, model, parallel.world_size())
+        transformer = transformer_config(config, model, spec.dtype, device.kind)
+        files = open_pretrained(spec.folder, model, head)
+        self.topology = parallel.join(config, device, has_experts=model.experts is not None)
+
+        layer_counts = stage_layers(config, model.layers)
+        own = range(
+            parallel_state.get_pipeline_model_parallel_rank(), config.stages, config.pipeline_parallel
+        )
+        stages = [
+            Stage(transformer, model, head, spec.vocab_size, layer_counts, n, device.torch) for n in own
+        ]
+        weights = weight_map(model, head)
+        self._tensors = [
+            placed for stage in stages for placed in stage.requires_grad_(not frozen).place(weights)
+        ]
+        fill(self._tensors, files)
+
+        self._config = config
+        self._pipeline = Pipeline(stages, Packer(config, model.rotary, head, spec.dtype, device.torch))
+        self._adam = None if frozen else Optimizer(stages, self._tensors, config)
+        self._memory = Offloader(self._tensors, self._adam, device)
+
+    @torch.no_grad()
+    def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> dict[str, Ragged]:
+        def keep(samples: Batch, outputs: dict[str, Ragged]) -> tuple[Tensor, dict[str, Ragged]]:
+            return torch.zeros(()), {name: column.to("cpu") for name, column in outputs.items()}
+
+        self._memory.require(Memory.PARAMETERS)
+        split = self._pipeline.split(batch, [[i] for i in range(len(batch))], self._config.forward_budget)
+        outputs = self._pipeline.run([batch.take(places) for places in split], keep, temperature, entropy)
+        return in_batch_order(split, from_last_stage(outputs))
+
+    @torch.enable_grad()
+    def step(self, batch: Batch, loss: Loss, *, lr: float, temperature: float = 1.0) -> Update:
+        def evaluate(samples: Batch, outputs: dict[str, Ragged]) -> tuple[Tensor, tuple[float, Stats]]:
+            if not len(samples):  # zero, but its backward pass joins the other ranks' collectives
+                return torch.cat([column.values for column in outputs.values()]).sum(), (0.0, {})
+            value, stats = loss(samples.with_columns(outputs))
+            return value / weight, (value.item() / weight, stats)
+
+        self._memory.require(*Memory)
+        self._optimizer.zero_grad()
+        weight = over_replicas(loss.weight(batch), dist.ReduceOp.SUM) or 1.0
+        split = self._pipeline.split(batch, loss.bundles(batch), self._config.micro_batch_tokens)
+        micro_batches = [batch.take(places) for places in split]
+        parts = self._pipeline.run(micro_batches, evaluate, temperature, loss.needs_entropy)
+        grad_norm, applied = self._optimizer.step(lr)
+        parts = from_last_stage(parts)
+        total = over_replicas(sum(value for value, _ in parts), dist.ReduceOp.SUM)
+        return Update(total, grad_norm, applied, merge(stats for _, stats in parts))
+
+    def weights(self) -> list[Shard]:
+        self._memory.require(Memory.PARAMETERS)
+        return [shard for placed in self._tensors for shard in placed.shards()]
+
+    def gradients(self) -> list[Shard]:
+        self._memory.require(Memory.GRADIENTS)
+        slots = self._optimizer.slots
+        return [shard for slot in slots for shard in slot.placed.shards(slot.gradient, slot.start)]
+
+    def offload(self, parts: Collection[Memory]) -> None:
+        self._memory.offload(parts)
+
+    def onload(self, parts: Collection[Memory]) -> None:
+        self._memory.onload(parts)
+
+    def save(self, folder: Path) -> None:
+        self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
+        checkpoint.save(folder, self._optimizer)
+
+    def load(self, folder: Path) -> None:
+        self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
+        checkpoint.load(folder, self._optimizer)
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        if self._adam is None:
+            raise RunError("this model is frozen: it has no gradients and no optimiser")
+        return self._adam
