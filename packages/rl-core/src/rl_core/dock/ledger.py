@@ -224,8 +224,8 @@ class Ledger:
     def explain(self, request: Admission | Demand) -> str:
         """What a blocked request is waiting for."""
         if isinstance(request, Demand):
-            obstacles = self._obstacles(request.consumer, request.among)
-            return f"{request.holder} has too few rows ready for {request.consumer}: {obstacles or 'there are none'}"
+            obstacles = self._obstacles(request.consumer, request.among) or "there are none"
+            return f"{request.holder} has too few rows ready for {request.consumer}: {obstacles}"
         busy = [name for name, queue in self._queues.items() if queue.whole.rows.states]
         return (
             f"no room for {len(request.parcel.ids)} more rows in a dock that holds {self.count()} of"
