@@ -13,6 +13,7 @@ import torch
 from rl_core.config import ModelConfig
 from rl_core.device import Device
 from rl_core.errors import InputError
+from rl_core.model_overrides import overridden
 from rl_core.user_code import import_user_module
 
 if TYPE_CHECKING:
@@ -44,12 +45,15 @@ def load_model_spec(config: ModelConfig, device: Device) -> tuple[ModelSpec, Pre
     from transformers import AutoTokenizer
 
     for module in config.imports:
-        import_user_module(module)
+        try:
+            import_user_module(module)
+        except InputError as error:
+            raise InputError(f"model.imports: {error}") from error
     folder = _local_folder(config.path)
     hf_config = _read_config(folder, config.overrides, config.trust_remote_code).get_text_config()
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a damaged file raises whatever its reader meets first
         raise InputError(f"model.path: cannot load the tokenizer in {folder}: {error}") from error
     vocabulary = tokenizer.get_vocab()
     if not vocabulary.keys() - set(tokenizer.all_special_tokens):
@@ -59,7 +63,7 @@ def load_model_spec(config: ModelConfig, device: Device) -> tuple[ModelSpec, Pre
         folder=folder,
         dtype=torch.bfloat16 if half else torch.float32,
         vocab_size=min(max(vocabulary.values()) + 1, hf_config.vocab_size),
-        stop_ids=_stop_ids(folder, hf_config, tokenizer),
+        stop_ids=_stop_ids(config, folder, hf_config, tokenizer),
         overrides=config.overrides,
         trust_remote_code=config.trust_remote_code,
     )
@@ -69,9 +73,9 @@ def load_model_spec(config: ModelConfig, device: Device) -> tuple[ModelSpec, Pre
 def _local_folder(path: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    if Path(path).is_dir():
-        return Path(path)
-    if Path(path).is_absolute() or path.startswith("."):
+    if (folder := Path(path).expanduser()).is_dir():
+        return folder
+    if folder.is_absolute() or path.startswith("."):
         raise InputError(f"model.path: there is no folder {path}")
     try:
         return Path(snapshot_download(path, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
@@ -87,27 +91,26 @@ def _read_config(folder: Path, overrides: Mapping[str, Any], trust_remote_code: 
         raise InputError(f"model.path: {folder} has no config.json")
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise InputError(f"model.path: cannot read {folder / 'config.json'}: {error}") from error
-    if not overrides:
-        return config
-    if unknown := [key for key in overrides if not hasattr(config, key)]:
-        raise InputError(f"model.overrides: {type(config).__name__} has no field {', '.join(unknown)}")
-    # Built anew from the file, so that fields derived from the changed ones follow them.
-    fields = json.loads((folder / "config.json").read_text())
-    for key, value in overrides.items():
-        nested = isinstance(value, dict) and isinstance(fields.get(key), dict)
-        fields[config.attribute_map.get(key, key)] = {**fields[key], **value} if nested else value
-    try:
-        return type(config).from_dict(fields)
     except Exception as error:  # each config class validates in its own way
-        raise InputError(f"model.overrides: {error}") from error
+        raise InputError(f"model.path: cannot read {folder / 'config.json'}: {error}") from error
+    return overridden(config, _read_json(folder / "config.json"), overrides) if overrides else config
 
 
-def _stop_ids(folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
-    """Every end-of-sequence id that the model names. Nothing else of its generation config is used."""
+def _stop_ids(
+    model: ModelConfig, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> frozenset[int]:
+    """The tokenizer's end-of-sequence id and the model's. Nothing else of its generation config is used."""
+    own = getattr(config, "eos_token_id", None)
     generation = folder / "generation_config.json"
-    named = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
-    if generation.is_file():
-        named[1] = json.loads(generation.read_text()).get("eos_token_id", named[1])
-    return frozenset(i for ids in named if ids is not None for i in (ids if isinstance(ids, list) else [ids]))
+    if generation.is_file() and "eos_token_id" not in model.overrides:
+        listed = _read_json(generation).get("eos_token_id")
+        own = own if listed is None else listed
+    named = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+    return frozenset(token for token in named if token is not None)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"model.path: cannot read {path}: {error}") from error

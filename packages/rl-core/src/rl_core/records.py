@@ -117,8 +117,8 @@ class Ragged:
         return self._rows
 
     def take(self, indices: Sequence[int]) -> Ragged:
-        if len(indices) == 0 and self.lengths:
-            return Ragged(self[0][:0], ())  # keeps the dtype
+        if len(indices) == 0:
+            return Ragged(self[0][:0], ()) if self.lengths else self  # keeps the dtype
         return Ragged.from_rows(self.rows[index] for index in indices)
 
     def like(self, values: Tensor) -> Ragged:

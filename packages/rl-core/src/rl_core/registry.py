@@ -30,7 +30,10 @@ def _look_up(group: str, backend: str, base: type[_Config]) -> type[_Config]:
                 f"pip install ./packages/rl-core ./packages/{package}"
             )
         raise InputError(f"there is no backend {backend!r}. Installed: {', '.join(sorted(installed.names))}")
-    config = installed[backend].load()
+    try:
+        config = installed[backend].load()
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"the {backend} backend does not load: {error}") from error
     if not (isinstance(config, type) and issubclass(config, base)):
         raise InputError(f"entry point {backend!r} of {group} must name a subclass of {base.__name__}")
     return config

@@ -21,7 +21,7 @@ def import_user_module(source: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    path = path.resolve()
+    path = path.expanduser().resolve()
     # Two files may share a stem with each other, or with an installed module.
     name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name in sys.modules:

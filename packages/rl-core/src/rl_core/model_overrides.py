@@ -1,0 +1,56 @@
+"""Applying `model.overrides` to a transformers config, so that each one takes effect or is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from rl_core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_ROPE_FIELDS = ("rope_scaling", "rope_parameters", "rope_theta")
+_UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor")
+
+
+def overridden(
+    config: PreTrainedConfig, stored: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> PreTrainedConfig:
+    """Built anew from the file's `stored` fields, so that those derived from the changed ones follow them."""
+    fields = _changed_fields(config, stored, overrides)
+    try:
+        return type(config).from_dict(fields)
+    except Exception as error:  # each config class validates in its own way
+        raise InputError(f"model.overrides: {error}") from error
+
+
+def _changed_fields(
+    config: PreTrainedConfig, stored: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    fields = dict(stored)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if "rope_theta" in rope and overrides.keys() & _ROPE_FIELDS:
+        fields = {key: value for key, value in fields.items() if key not in _ROPE_FIELDS}
+        fields["rope_parameters"] = _changed_rope(rope, overrides)
+        overrides = {key: value for key, value in overrides.items() if key not in _ROPE_FIELDS}
+    if unknown := [key for key in overrides if key not in stored and not hasattr(config, key)]:
+        raise InputError(f"model.overrides: {type(config).__name__} has no field {', '.join(unknown)}")
+    for key, value in overrides.items():
+        if isinstance(value, dict) and isinstance(old := stored.get(key), dict):
+            part = getattr(config, key) if key in config.sub_configs else None
+            value = {**old, **value} if part is None else _changed_fields(part, old, value)
+        fields[config.attribute_map.get(key, key)] = value
+    return fields
+
+
+def _changed_rope(rope: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """These settings have an old spelling and a new one. Given a mix, transformers drops some in silence."""
+    for key in ("rope_scaling", "rope_parameters"):
+        change = overrides.get(key, {})
+        if not isinstance(change, dict | None):
+            raise InputError(f"model.overrides: {key} must be a mapping or null, not {change!r}")
+        if change is None or change.keys() & {"type", "rope_type"}:  # another kind of scaling starts afresh
+            rope = {name: rope[name] for name in _UNSCALED_ROPE if name in rope}
+        rope = {**rope, **(change or {})}
+    return {**rope, "rope_theta": overrides.get("rope_theta", rope["rope_theta"])}
