@@ -1,0 +1,84 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rl_core import logprobs
+from rl_core.logprobs import Vocabulary, token_logprobs
+
+ROWS, REAL = 800, 700
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """Three blocks of 256 rows, the last cut short by the vocabulary's end."""
+    monkeypatch.setitem(logprobs._BLOCK_LOGITS, "cpu", 1)
+
+
+def inputs(scale=1.0, dtype=torch.float32):
+    random = torch.Generator().manual_seed(0)
+    targets = torch.tensor([0, 255, 256, 511, 512, REAL - 1, 3, 3] * 8)
+    hidden, weight, bias = (
+        torch.randn(shape, generator=random) for shape in ((len(targets), 8), (ROWS, 8), (ROWS,))
+    )
+    weight[REAL:] *= 100  # these rows would dominate
+    return [tensor.to(dtype).requires_grad_() for tensor in (hidden * scale, weight, bias)], targets
+
+
+def plainly(hidden, weight, bias, targets, temperature):
+    logits = (hidden.double() @ weight.double().T + (0 if bias is None else bias.double()))[:, :REAL]
+    distribution = torch.distributions.Categorical(logits=logits / temperature)
+    return distribution.log_prob(targets), distribution.entropy()
+
+
+def with_gradients(outputs, leaves):
+    ramp = torch.linspace(-1, 2, len(outputs[0]))
+    value = sum((output * ramp**power).sum() for power, output in enumerate(outputs, 1))
+    return [*outputs, *torch.autograd.grad(value, leaves)]
+
+
+@pytest.mark.parametrize(
+    ("scale", "dtype", "tolerance"),
+    [(1, torch.float32, 1e-5), (50, torch.float32, 1e-4), (0.2, torch.bfloat16, 2e-2)],
+)
+@pytest.mark.parametrize(("temperature", "entropy", "biased"), [(1, False, False), (0.5, True, True)])
+def test_values_and_gradients_are_plain_softmaxs(scale, dtype, tolerance, temperature, entropy, biased):
+    leaves, targets = inputs(scale, dtype)
+    hidden, weight, bias = leaves if biased else (*leaves[:2], None)
+    outputs = token_logprobs(
+        hidden, weight, targets, Vocabulary(REAL), bias=bias, temperature=temperature, entropy=entropy
+    )
+    assert outputs[0].dtype == torch.float32
+    assert (outputs[1] is not None) == entropy
+    found = with_gradients(outputs[: 1 + entropy], leaves[: 2 + biased])
+    plain = plainly(hidden, weight, bias, targets, temperature)
+    for ours, theirs in zip(found, with_gradients(plain[: 1 + entropy], leaves[: 2 + biased]), strict=True):
+        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+def test_padding_rows_enter_no_softmax():
+    found, _ = token_logprobs(torch.zeros(1, 4), torch.ones(16, 4), torch.tensor([3]), Vocabulary(10))
+    assert found.item() == pytest.approx(-2.303, abs=1e-3)
+
+
+def test_no_tokens_give_no_values_and_a_zero_gradient():
+    (hidden, weight, _), targets = inputs()
+    found, entropy = token_logprobs(hidden[:0], weight, targets[:0], Vocabulary(REAL), entropy=True)
+    (found.sum() + entropy.sum()).backward()
+    assert (found.shape, entropy.shape, weight.grad.any()) == ((0,), (0,), False)
+
+
+def test_tokens_by_vocabulary_never_exists_at_once():
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    (hidden, weight, _), targets = inputs()
+    with Watch():
+        with_gradients(
+            token_logprobs(hidden, weight, targets, Vocabulary(REAL), entropy=True), [hidden, weight]
+        )
+    assert max(sizes) == len(targets) * 256
