@@ -1,0 +1,5 @@
+"""DockRL's rollout engine on vLLM. Importing this module loads neither torch nor vLLM."""
+
+from rl_vllm.config import VllmRolloutConfig
+
+__all__ = ["VllmRolloutConfig"]

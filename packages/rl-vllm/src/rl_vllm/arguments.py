@@ -1,0 +1,164 @@
+"""From our settings to vLLM's `EngineArgs`."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatch
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from rl_core.errors import InputError
+from rl_core.model import ModelSpec
+from rl_vllm.config import VllmRolloutConfig
+from rl_vllm.process import prepare_process
+
+LOAD_FORMAT = "dockrl"
+
+_FIXED: dict[str, Any] = {
+    "distributed_executor_backend": "external_launcher",
+    "load_format": LOAD_FORMAT,
+    "skip_tokenizer_init": True,
+    "generation_config": "vllm",  # not the model's, which would add its own top-k or penalty
+    "logprobs_mode": "raw_logprobs",  # before top-k and top-p; see `sampling`
+    "enable_sleep_mode": True,
+    "async_scheduling": False,  # no step may be in flight when requests are aborted or weights change
+    "disable_log_stats": True,
+}
+
+# What transformers builds into a family, while vLLM reads it from fields that only the published configs have.
+_IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
+
+# Patterns of the fields that a user may not pass, each with the reason.
+_RESERVED = {
+    ("model", "tokenizer", "revision", "hf_config_path"): "use model.path",
+    ("dtype",): "use model.dtype",
+    ("hf_overrides",): "use model.overrides",
+    ("trust_remote_code",): "use model.trust_remote_code",
+    ("seed",): "use run.seed",
+    ("tensor_parallel_size",): "use rollout.tensor_parallel",
+    ("pipeline_parallel_size",): "use rollout.pipeline_parallel",
+    ("enable_expert_parallel", "data_parallel_*"): "use rollout.expert_parallel",
+    ("enable_prefix_caching",): "use rollout.prefix_caching",
+    ("enable_chunked_prefill",): "use rollout.chunked_prefill",
+    ("enforce_eager",): "use rollout.mode",
+    ("gpu_memory_utilization",): "use rollout.memory_fraction",
+    ("max_num_seqs",): "use rollout.max_sequences",
+    ("max_num_batched_tokens",): "use rollout.max_batch_tokens",
+    ("max_model_len",): "it is data.max_prompt_tokens plus rollout.max_new_tokens",
+    ("enable_return_routed_experts",): "use rollout.record_expert_loads",
+    ("enable_eplb", "eplb_config", "enable_elastic_ep"): "use rollout.expert_map",
+    ("quantization*", "enable_lora", "cpu_offload_*"): "the engine must hold the trainer's own weights",
+    ("spec_*", "speculative_config", "logits_processors", "override_generation_config"): (
+        "tokens must follow the policy's own distribution"
+    ),
+    ("prefill_context_parallel_size", "nnodes", "node_rank", "worker_cls", "stream_interval", *_FIXED): (
+        "DockRL depends on its value"
+    ),
+}
+
+
+def position_limit(model: Any) -> int | None:
+    """The longest sequence that a text config allows, if it says. YaRN stretches it."""
+    limit: int | None = getattr(model, "max_position_embeddings", None)
+    rope = getattr(model, "rope_parameters", None) or {}
+    if limit and rope.get("rope_type") == "yarn":
+        return int(rope.get("original_max_position_embeddings", limit) * rope.get("factor", 1))
+    return limit
+
+
+def engine_arguments(
+    config: VllmRolloutConfig, spec: ModelSpec, device: str, max_prompt_tokens: int | None
+) -> dict[str, Any]:
+    wished = max_prompt_tokens and max_prompt_tokens + config.max_new_tokens
+    length = min(filter(None, [wished, position_limit(spec.hf_config().get_text_config())]), default=None)
+    if not config.chunked_prefill and length and config.max_batch_tokens < length:
+        raise InputError(f"rollout.max_batch_tokens must be at least {length} without chunked_prefill")
+    arguments = {
+        **_FIXED,
+        "model": str(spec.folder),
+        "dtype": str(spec.dtype).removeprefix("torch."),
+        "hf_overrides": _config_changes(spec),
+        "trust_remote_code": spec.trust_remote_code,
+        "tensor_parallel_size": config.tensor_parallel,
+        "pipeline_parallel_size": config.pipeline_parallel,
+        "data_parallel_size": config.attention_groups,
+        "enable_expert_parallel": config.expert_parallel > 1,
+        "enable_prefix_caching": config.prefix_caching,
+        "enable_chunked_prefill": config.chunked_prefill,
+        "enforce_eager": config.mode == "eager",
+        "gpu_memory_utilization": config.memory_fraction or 0.5,
+        "max_num_seqs": config.max_sequences,
+        "max_num_batched_tokens": config.max_batch_tokens,
+        "max_model_len": length,
+        "enable_return_routed_experts": config.record_expert_loads is not None,
+    }
+    if config.pipeline_parallel > 1:
+        # Each stage runs its own scheduler, and all must count cache blocks alike.
+        arguments["disable_hybrid_kv_cache_manager"] = True
+    if device == "cpu":
+        from rl_vllm.cpu.worker import cpu_arguments
+
+        arguments |= cpu_arguments(config.memory_fraction)
+    if device == "npu" and config.expert_map:
+        arguments["additional_config"] = {"eplb_config": {"expert_map_path": config.expert_map}}
+    return _merged(arguments, config.engine_args)
+
+
+def check_engine_args(arguments: Mapping[str, Any], device: str) -> None:
+    """Each must be a field of the installed vLLM, of its type, and none that we set or depend on."""
+    if not arguments:
+        return
+    for name in arguments:
+        for patterns, reason in _RESERVED.items():
+            if any(fnmatch(name, pattern) for pattern in patterns):
+                raise InputError(f"rollout.engine_args.{name} cannot be set: {reason}")
+    prepare_process(device)
+    from vllm import EngineArgs, __version__
+
+    fields = {field.name: field.type for field in dataclasses.fields(EngineArgs)}
+    for name, value in arguments.items():
+        if name not in fields:
+            close = difflib.get_close_matches(name, fields, n=1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise InputError(f"rollout.engine_args.{name} is no argument of vLLM {__version__}{hint}")
+        _check_type(name, value, fields[name])
+
+
+def _check_type(name: str, value: Any, annotation: Any) -> None:
+    try:
+        TypeAdapter(annotation).validate_python(value, strict=not isinstance(value, dict | list))
+    except ValidationError as error:
+        first = error.errors()[0]
+        inner = "".join(f".{key}" for key in first["loc"]) if isinstance(value, dict) else ""
+        raise InputError(f"rollout.engine_args.{name}{inner}: {first['msg']}, got {value!r}") from error
+    except PydanticUserError:
+        return  # a type that only vLLM can judge, which it does when it starts
+
+
+def _merged(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(ours)
+    for key, value in theirs.items():
+        nested = isinstance(value, dict) and isinstance(ours.get(key), dict)
+        merged[key] = _merged(ours[key], value) if nested else value
+    return merged
+
+
+def _config_changes(spec: ModelSpec) -> Callable[[Any], Any]:
+    """Applies `model.overrides` with the fields derived from them, and forgets how the files are quantised:
+    the engine gets its weights from the trainer."""
+    wanted, stored = spec.hf_config(), dataclasses.replace(spec, overrides={}).hf_config().to_dict()
+    changed = {
+        key: getattr(wanted, key) for key, value in wanted.to_dict().items() if value != stored.get(key)
+    }
+    changed |= {
+        key: getattr(wanted, key, value) for key, value in _IMPLIED.get(wanted.model_type, {}).items()
+    }
+
+    def change(config: Any) -> Any:
+        config.update(changed)
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        return config
+
+    return change

@@ -1,0 +1,66 @@
+"""Refusing what cannot run, before any worker starts. vLLM is imported only to check `engine_args`."""
+
+from pathlib import Path
+from typing import Any
+
+from rl_core.errors import InputError
+from rl_core.model import ModelSpec
+from rl_vllm.arguments import check_engine_args, position_limit
+from rl_vllm.config import VllmRolloutConfig
+from rl_vllm.experts.maps import ExpertMap
+from rl_vllm.experts.shape import expert_shape
+
+
+def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, device: str) -> None:
+    if workers % config.replica_workers:
+        raise InputError(
+            f"rollout: tensor_parallel {config.tensor_parallel}, pipeline_parallel {config.pipeline_parallel} "
+            f"and expert_parallel {config.expert_parallel} need a multiple of {config.replica_workers} "
+            f"workers, but there are {workers}"
+        )
+    if config.mode == "graph" and device == "cpu":
+        raise InputError("rollout.mode: a CPU has no graph mode; use auto or eager")
+    model = spec.hf_config().get_text_config()
+    if (limit := position_limit(model)) and config.max_new_tokens >= limit:
+        raise InputError(
+            f"rollout.max_new_tokens leaves no room for a prompt in the model's {limit} positions"
+        )
+    _check_split(config, model)
+    _check_experts(config, model, device)
+    check_engine_args(config.engine_args, device)
+
+
+def _check_split(config: VllmRolloutConfig, model: Any) -> None:
+    size = config.tensor_parallel
+    heads = getattr(model, "num_attention_heads", size)
+    if heads % size:
+        raise InputError(f"rollout.tensor_parallel ({size}) must divide the model's {heads} attention heads")
+    kv_heads = getattr(model, "num_key_value_heads", None) or heads
+    if kv_heads % size and size % kv_heads:
+        raise InputError(
+            f"rollout.tensor_parallel ({size}) must divide, or be a multiple of, "
+            f"the model's {kv_heads} key-value heads"
+        )
+    for field in ("intermediate_size", *(["moe_intermediate_size"] if config.expert_parallel == 1 else [])):
+        if isinstance(width := getattr(model, field, None), int) and width % size:
+            raise InputError(f"rollout.tensor_parallel ({size}) must divide the model's {field} ({width})")
+    if config.pipeline_parallel > (layers := model.num_hidden_layers):
+        raise InputError(f"rollout.pipeline_parallel ({config.pipeline_parallel}) exceeds {layers} layers")
+
+
+def _check_experts(config: VllmRolloutConfig, model: Any, device: str) -> None:
+    shape = expert_shape(model)
+    if shape is None:
+        if config.expert_parallel > 1 or config.record_expert_loads:
+            key = "expert_parallel" if config.expert_parallel > 1 else "record_expert_loads"
+            raise InputError(f"rollout.{key}: the model has no experts")
+    elif config.expert_map:
+        if device == "cuda":
+            raise InputError(
+                "rollout.expert_map: vLLM's CUDA kernels take no fixed map; it works on npu and cpu"
+            )
+        ExpertMap.read(Path(config.expert_map)).check(shape, config.expert_parallel)
+    elif shape.experts % config.expert_parallel:
+        raise InputError(
+            f"rollout.expert_parallel ({config.expert_parallel}) must divide the model's {shape.experts} experts"
+        )

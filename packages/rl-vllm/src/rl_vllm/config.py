@@ -1,0 +1,88 @@
+"""The settings of `rollout.backend: vllm`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rl_core.config import PATH, RolloutConfig
+
+if TYPE_CHECKING:
+    from rl_core.device import Device
+    from rl_core.model import ModelSpec
+    from rl_vllm.rollout import VllmRollout
+
+MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this, and the trainer would not
+
+
+class VllmRolloutConfig(RolloutConfig):
+    """vLLM in the workers' own processes. The workers are divided into replicas of one layout."""
+
+    backend: Literal["vllm"] = "vllm"
+    temperature: float = Field(1.0, ge=MIN_TEMPERATURE)
+    tensor_parallel: int = Field(1, ge=1)
+    """Workers that split each layer."""
+    pipeline_parallel: int = Field(1, ge=1)
+    """Stages that split the layers."""
+    expert_parallel: int = Field(1, ge=1)
+    """Workers that share out a layer's experts whole: a multiple of `tensor_parallel`. At 1, each expert is
+    split like any other matrix."""
+    prefix_caching: bool = True
+    """Compute a prompt once for all its samples."""
+    chunked_prefill: bool = True
+    """Spread a long prompt over several engine steps."""
+    mode: Literal["auto", "eager", "graph"] = "auto"
+    """`graph` compiles the model and replays captured graphs; `auto` does so on an accelerator."""
+    memory_fraction: float | None = Field(None, gt=0, le=1)
+    """The most of a device's memory that the awake engine takes; by default half. On a CPU it bounds each
+    worker's key-value cache, which by default has at most 1 GiB."""
+    max_sequences: int = Field(256, ge=1)
+    """Samples that one tensor-parallel group decodes together."""
+    max_batch_tokens: int = Field(8192, ge=1)
+    """Tokens in one engine step of such a group."""
+    record_expert_loads: Annotated[str | None, PATH] = Field(None, min_length=1)
+    """A folder in which to count the tokens that each expert gets, for `rl-vllm-balance`."""
+    expert_map: Annotated[str | None, PATH] = Field(None, min_length=1)
+    """A JSON file that says which experts each worker holds, as `rl-vllm-balance` writes it."""
+    engine_args: dict[str, Any] = {}
+    """Further fields of vLLM's `EngineArgs`."""
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.expert_parallel > 1 and self.expert_parallel % self.tensor_parallel:
+            raise ValueError(
+                f"expert_parallel ({self.expert_parallel}) must be 1 or a multiple of tensor_parallel "
+                f"({self.tensor_parallel}): vLLM spreads experts over whole tensor-parallel groups"
+            )
+        if self.pipeline_parallel > 1 and self.attention_groups > 1:
+            raise ValueError("with pipeline_parallel, expert_parallel must be 1 or equal to tensor_parallel")
+        if self.pipeline_parallel > 1 and (self.record_expert_loads or self.expert_map):
+            raise ValueError("record_expert_loads and expert_map do not work with pipeline_parallel")
+        if self.expert_map and self.expert_parallel == 1:
+            raise ValueError("expert_map takes effect only with expert_parallel above 1")
+        if self.max_batch_tokens < self.max_sequences:
+            raise ValueError(f"max_batch_tokens must be at least max_sequences ({self.max_sequences})")
+        return self
+
+    @property
+    def attention_groups(self) -> int:
+        """The tensor-parallel groups that share one set of experts. vLLM calls them data-parallel ranks."""
+        return max(1, self.expert_parallel // self.tensor_parallel)
+
+    @property
+    def replica_workers(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel * self.attention_groups
+
+    def check(self, model: ModelSpec, workers: int, device: str) -> None:
+        from rl_vllm.checks import check_rollout
+
+        check_rollout(self, model, workers, device)
+
+    def build(self, model: ModelSpec, device: Device, *, max_prompt_tokens: int | None = None) -> VllmRollout:
+        from rl_vllm.process import prepare_process
+
+        prepare_process(device.kind)  # vLLM settles on a platform while it is imported
+        from rl_vllm.rollout import VllmRollout
+
+        return VllmRollout(self, model, device, max_prompt_tokens)

@@ -1,0 +1,1 @@
+"""Running the official vLLM wheel, which has no CPU kernels, on a CPU."""

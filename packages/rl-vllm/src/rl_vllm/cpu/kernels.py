@@ -1,0 +1,196 @@
+"""Plain-torch kernels for what vLLM cannot do on a CPU. Their signatures are those of vLLM's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from rl_core.builtin.picking import pick
+from rl_core.errors import InputError
+from rl_core.records import Sampling
+from rl_core.seeds import derive_seed
+from rl_vllm.versions import window_tokens
+
+# Bounds on the temporary memory of attention, unless one request alone is larger.
+_GATHER_TOKENS = 2**15
+_MASK_ELEMENTS = 2**22
+
+
+def map_slots(starts: Tensor, positions: Tensor, blocks: Tensor, slots: Tensor, block_size: int) -> None:
+    """Each new token's place in the cache. `starts` is [requests + 1], `blocks` is [requests, pages]."""
+    requests = torch.repeat_interleave(starts.diff().long())
+    positions = positions[: len(requests)]
+    slots[: len(requests)] = blocks[requests, positions // block_size] * block_size + positions % block_size
+
+
+def write_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *_: Any, **__: Any
+) -> None:
+    """`key` is [tokens, kv heads, dim] and its cache [blocks, kv heads, block size, dim]; values alike."""
+    if key_cache.dtype != key.dtype:
+        raise InputError("rollout.engine_args.kv_cache_dtype: on a CPU the cache has the model's dtype")
+    (real,) = torch.nonzero(slots >= 0, as_tuple=True)
+    blocks, offsets = slots[real] // key_cache.shape[2], slots[real] % key_cache.shape[2]
+    key_cache[blocks, :, offsets] = key[real]
+    value_cache[blocks, :, offsets] = value[real]
+
+
+class _Bundle(NamedTuple):
+    """Requests with equally many new tokens, padded to the longest context among them."""
+
+    tokens: Tensor  # [requests, new], places in the step's batch
+    rows: Tensor  # [requests, kv heads, context], places in the cache seen as rows of one head
+    distances: Tensor  # [requests, new, context], from a query back to a key
+    visible: Tensor  # the same shape
+
+
+def attend(
+    *,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    output: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    scale: float,
+    causal: bool,
+    sliding_window: int | tuple[int, int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    s_aux: Tensor | None,
+    scheduler_metadata: dict[int | None, list[_Bundle]],
+    **_: Any,
+) -> None:
+    """Causal attention of `query` [tokens, heads, dim] over the paged cache, into `output`."""
+    if not causal or s_aux is not None:
+        raise InputError("model.path: on a CPU, vLLM's attention must be causal and have no sinks")
+    window = window_tokens(sliding_window)
+    if window not in scheduler_metadata:  # the same for all layers of a step
+        scheduler_metadata[window] = _bundles(query_start_loc, seq_lens, block_table, key_cache, window)
+    for bundle in scheduler_metadata[window]:
+        keys, values = _gather(key_cache, bundle.rows), _gather(value_cache, bundle.rows)
+        attended = _attention(query[bundle.tokens], keys, values, bundle, scale, softcap, alibi_slopes)
+        output[bundle.tokens] = attended
+
+
+def _bundles(
+    starts: Tensor, lengths: Tensor, blocks: Tensor, cache: Tensor, window: int | None
+) -> list[_Bundle]:
+    counts, bundles = starts.diff(), []
+    for count in counts[counts > 0].unique().tolist():
+        (alike,) = torch.nonzero(counts == count, as_tuple=True)
+        alike, longest = alike[lengths[alike].argsort()], int(lengths[alike].max())
+        for part in alike.split(max(1, min(_GATHER_TOKENS, _MASK_ELEMENTS // count) // longest)):
+            tokens = starts[part, None].long() + torch.arange(count)
+            bundles.append(_bundle(tokens, lengths[part, None].long(), blocks[part].long(), cache, window))
+    return bundles
+
+
+def _bundle(tokens: Tensor, lengths: Tensor, blocks: Tensor, cache: Tensor, window: int | None) -> _Bundle:
+    _, heads, block_size, dim = cache.shape
+    queries = lengths + torch.arange(-tokens.shape[1], 0)
+    first = torch.zeros_like(lengths) if window is None else (queries[:, :1] - window + 1).clamp(min=0)
+    keys = first + torch.arange(int((lengths - first).max()))
+    distances = queries[:, :, None] - keys[:, None, :]
+    visible = distances >= 0 if window is None else (distances >= 0) & (distances < window)
+    # Padding repeats the last key: memory that was never written may hold NaN, which no mask removes.
+    keys = keys.minimum(lengths - 1)
+    rows = blocks.gather(1, keys // block_size) * (cache.stride(0) // dim) + keys % block_size
+    by_head = torch.arange(heads)[:, None] * (cache.stride(1) // dim)
+    return _Bundle(tokens, rows[:, None, :] + by_head, distances, visible)
+
+
+def _gather(cache: Tensor, rows: Tensor) -> Tensor:
+    """[requests, kv heads, context] -> [requests, kv heads, context, dim]."""
+    dim = cache.shape[3]
+    reach = sum((size - 1) * stride for size, stride in zip(cache.shape, cache.stride(), strict=True)) + 1
+    return (
+        cache.as_strided((reach // dim, dim), (dim, 1)).index_select(0, rows.flatten()).view(*rows.shape, dim)
+    )
+
+
+def _attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bundle: _Bundle,
+    scale: float,
+    cap: float,
+    slopes: Tensor | None,
+) -> Tensor:
+    """[requests, new, heads, dim] -> the same."""
+    requests, new, heads, dim = query.shape
+    sharing = heads // keys.shape[1]
+    # The heads that share a key become further queries, so keys are not repeated.
+    query = query.transpose(1, 2).reshape(requests, -1, sharing * new, dim)
+    visible = bundle.visible.repeat(1, sharing, 1)[:, None]
+    if cap or slopes is not None:
+        scores = query.float() @ keys.float().mT * scale
+        if cap:
+            scores = cap * torch.tanh(scores / cap)
+        if slopes is not None:
+            scores -= (slopes[:, None, None] * bundle.distances[:, None]).view(scores.shape)
+        attended = scores.where(visible, -torch.inf).softmax(3).to(values.dtype) @ values
+    else:
+        attended = F.scaled_dot_product_attention(query, keys, values, visible, scale=scale)
+    return attended.reshape(requests, heads, new, dim).transpose(1, 2)
+
+
+def mix_experts(
+    hidden: Tensor, slots: Tensor, shares: Tensor, expert: Callable[[int, Tensor], Tensor]
+) -> Tensor:
+    """`hidden` is [tokens, width]; `slots` and `shares` are [tokens, k], with slot -1 for another rank's."""
+    output = torch.zeros_like(hidden, dtype=torch.float32)
+    for slot in slots[slots >= 0].unique().tolist():
+        tokens, choices = torch.nonzero(slots == slot, as_tuple=True)
+        output.index_add_(0, tokens, expert(slot, hidden[tokens]).float() * shares[tokens, choices, None])
+    return output.to(hidden.dtype)
+
+
+class CountingGenerator:
+    """Uniform numbers that depend on a seed and an offset, which each draw advances by 4, as on a GPU."""
+
+    def __init__(self, device: Any = None) -> None:
+        self._seed = self._offset = 0
+
+    def manual_seed(self, seed: int) -> CountingGenerator:
+        self._seed, self._offset = seed, 0
+        return self
+
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> None:
+        self._offset = offset
+
+    def draw(self) -> float:
+        self._offset += 4
+        return derive_seed(self._seed, self._offset) / 2**63
+
+
+def sample(logits: Tensor, generators: Mapping[int, CountingGenerator]) -> Tensor:
+    """[rows, vocabulary] -> [rows]. A row without a generator is greedy, and its result is not used."""
+    uniforms = [generators[row].draw() if row in generators else 0.0 for row in range(len(logits))]
+    return pick(logits, Sampling(), torch.tensor(uniforms))[0]
+
+
+def all_gather_uneven(group: Any, tensors: Sequence[Tensor], dim: int, sizes: Sequence[int]) -> list[Tensor]:
+    """Each [own size, ...] -> [sum(sizes), ...]. gloo gathers only equal sizes, so this adds to zeros."""
+    gathered = [tensor.new_zeros((sum(sizes), *tensor.shape[1:])) for tensor in tensors]
+    for whole, own in zip(gathered, tensors, strict=True):
+        whole.split(list(sizes))[group.rank_in_group].copy_(own)
+        dist.all_reduce(whole, group=group.device_group)
+    return gathered
+
+
+def reduce_scatter_uneven(group: Any, tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """[sum(sizes), ...] -> [own size, ...], summed over the ranks."""
+    dist.all_reduce(tensor, group=group.device_group)
+    own: Tensor = tensor.split(list(sizes))[group.rank_in_group]
+    return own

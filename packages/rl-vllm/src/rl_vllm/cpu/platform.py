@@ -1,0 +1,115 @@
+"""Patches that let vLLM 0.23 to 0.30 run on a CPU, and keep it from changing torch for the trainer."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rl_core.errors import RunError
+from rl_vllm import versions
+from rl_vllm.cpu import kernels
+from rl_vllm.process import variables
+
+# What vLLM's CPU worker replaces with stand-ins for the whole process.
+_REPLACED: dict[Any, tuple[str, ...]] = {
+    torch: ("Event", "set_num_threads"),
+    torch.cuda: ("Event", "Stream", "set_stream", "current_stream", "stream"),
+    torch.accelerator: ("synchronize", "empty_cache", "get_memory_info"),
+    torch.Tensor: ("pin_memory", "record_stream"),
+}
+_stand_ins: dict[tuple[Any, str], Any] = {}
+
+
+@contextmanager
+def torch_as_vllm_needs_it() -> Iterator[None]:
+    """vLLM's stand-ins apply in here alone, and nothing is compiled, which would take a C++ compiler."""
+    ours = {(owner, name): getattr(owner, name) for owner, names in _REPLACED.items() for name in names}
+    for (owner, name), stand_in in _stand_ins.items():
+        setattr(owner, name, stand_in)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for (owner, name), original in ours.items():
+            if (current := getattr(owner, name)) is not original:
+                _stand_ins[owner, name] = current
+                setattr(owner, name, original)
+
+
+def adapt_to_cpu() -> None:
+    # Latent attention runs as ordinary attention, on the same weights.
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_MLA_DISABLE="1")
+    with variables(), torch_as_vllm_needs_it():
+        versions.choose_cpu_platform()
+        from vllm.platforms import current_platform
+
+        if not current_platform.is_cpu():
+            raise RunError(
+                f"vLLM was imported for {current_platform.device_type} before DockRL chose the CPU"
+            )
+        if not hasattr(torch.ops._C, "cpu_attention_with_kv_cache"):  # a build for CPUs has its own
+            _install_kernels()
+        import rl_vllm.cpu.worker  # noqa: F401  # importing vLLM's worker installs its stand-ins
+        from rl_vllm.cpu.experts import use_plain_experts
+
+        use_plain_experts()
+        _sample_by_counter()
+        _communicate_over_gloo()
+
+
+def _install_kernels() -> None:
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers import utils as linear
+
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
+    torch.ops._C.compute_slot_mapping_kernel_impl = kernels.map_slots  # type: ignore[attr-defined]
+    # Looked up when an activation is built, and never called, since custom operators are off.
+    for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick"):
+        if not hasattr(torch.ops._C, name):
+            setattr(torch.ops._C, name, None)
+    replacements = {
+        "cpu_attn_get_scheduler_metadata": lambda **_: {},  # where `attend` keeps a step's plan
+        "cpu_attn_reshape_and_cache": kernels.write_cache,
+        "cpu_attention_with_kv_cache": kernels.attend,
+    }
+    vars(ops).update(replacements)
+    linear.check_cpu_sgl_kernel = lambda n, k, dtype: False  # true on any CPU with AMX, kernels or not
+
+
+def _sample_by_counter() -> None:
+    """vLLM rewinds a request's generator after each chunk of its prompt, which torch's CPU one cannot do."""
+    from vllm.v1.sample.ops import topk_topp_sampler as sampler
+    from vllm.v1.worker import gpu_model_runner
+
+    class Torch(ModuleType):
+        Generator = kernels.CountingGenerator
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(torch, name)
+
+    def sample(_: Any, logits: torch.Tensor, generators: Any, k: Any, p: Any) -> tuple[torch.Tensor, None]:
+        return kernels.sample(sampler.apply_top_k_top_p(logits, k, p), generators), None
+
+    vars(gpu_model_runner)["torch"] = Torch("torch")
+    sampler.TopKTopPSampler.forward_cpu = sample  # type: ignore[method-assign,assignment]
+
+
+def _communicate_over_gloo() -> None:
+    from vllm.distributed import parallel_state
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    def on_same_host(group: dist.ProcessGroup, source_rank: int = 0) -> list[bool]:
+        hosts = [""] * group.size()
+        dist.all_gather_object(hosts, socket.gethostname(), group)
+        return [host == hosts[source_rank] for host in hosts]
+
+    # vLLM's own test is by shared memory, for which Python keeps a tracker process running.
+    parallel_state.in_the_same_node_as = on_same_host  # type: ignore[assignment]
+    # Experts that span tensor-parallel groups need these.
+    CpuCommunicator.all_gatherv = kernels.all_gather_uneven  # type: ignore[method-assign,assignment]
+    CpuCommunicator.reduce_scatterv = kernels.reduce_scatter_uneven  # type: ignore[method-assign,assignment]

@@ -1,0 +1,43 @@
+"""vLLM's CPU worker, made to sleep as an accelerator's does."""
+
+from typing import Any
+
+import psutil
+from torch.utils._pytree import tree_leaves
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from rl_core.offload import Offloadable
+
+_CACHE_BYTES = 2**30
+
+
+def cpu_arguments(memory_fraction: float | None) -> dict[str, Any]:
+    cache = int(memory_fraction * psutil.virtual_memory().total) if memory_fraction else _CACHE_BYTES
+    return {
+        "worker_cls": f"{__name__}.{SleepingWorker.__name__}",
+        "enable_sleep_mode": False,  # that is vLLM's allocator for accelerators
+        "enforce_eager": True,
+        "kv_cache_memory_bytes": cache,
+        "block_size": 32,  # the smallest that it allows: only whole blocks of a prompt are shared
+        "compilation_config": {"custom_ops": ["none"]},
+        "ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]},
+    }
+
+
+class SleepingWorker(CPUWorker):
+    """Weights and cache are freed, and come back undefined, so a rehearsal shows any that are not rewritten."""
+
+    def determine_available_memory(self) -> int:
+        return min(self.cache_config.kv_cache_memory_bytes or _CACHE_BYTES, psutil.virtual_memory().available)
+
+    def sleep(self, level: int = 1) -> None:
+        self._memory = {
+            "weights": Offloadable(self.get_model().parameters()),
+            "kv_cache": Offloadable(tree_leaves(self.model_runner.kv_caches)),
+        }
+        for memory in self._memory.values():
+            memory.offload(keep=False)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        for tag in tags or self._memory:
+            self._memory[tag].onload()

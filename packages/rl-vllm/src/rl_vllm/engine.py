@@ -1,0 +1,141 @@
+"""One rank's vLLM engine: starting it beside a trainer, its memory, and its end."""
+
+import gc
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from vllm import EngineArgs, LLMEngine
+from vllm.distributed import parallel_state
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
+
+from rl_core.device import Device
+from rl_core.errors import InputError, RunError
+from rl_core.model import ModelSpec
+from rl_core.records import Shard
+from rl_vllm.arguments import LOAD_FORMAT, engine_arguments
+from rl_vllm.config import VllmRolloutConfig
+from rl_vllm.experts.maps import ExpertMap
+from rl_vllm.process import engine_call, same_random_state, variables
+from rl_vllm.sampling import temper_logits
+from rl_vllm.weights.checkpoint import checkpoint_shapes
+from rl_vllm.weights.receiver import Receiver
+
+_WEIGHTS, _CACHE = "weights", "kv_cache"  # vLLM's tags for the memory that sleeps
+
+
+class Engine:
+    """It starts asleep. Starting it is collective over all ranks."""
+
+    llm: LLMEngine
+    weights: Receiver
+
+    def __init__(
+        self, config: VllmRolloutConfig, spec: ModelSpec, device: Device, max_prompt_tokens: int | None
+    ) -> None:
+        self._device = device
+        self._asleep: list[str] = []
+        self._owns_world = not dist.is_initialized()
+        arguments = engine_arguments(config, spec, device.kind, max_prompt_tokens)
+        self._trace_while_loading(config, spec)
+        if self._owns_world:
+            dist.init_process_group(device.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
+        # vLLM takes its place within a replica from these, and its groups from the real world.
+        place = variables(RANK=str(dist.get_rank() % config.replica_workers), LOCAL_RANK=str(device.index))
+        try:
+            with place, same_random_state(device.torch), engine_call(device.kind):
+                self.llm = LLMEngine(_engine_config(arguments), _Executor, log_stats=False)
+        except BaseException:
+            self._leave_groups()
+            raise
+        gc.unfreeze()  # vLLM exempts all that exists from collection, the trainer too
+        self._worker: Any = self.llm.model_executor.driver_worker  # type: ignore[attr-defined]
+        temper_logits(self._worker.model_runner.sampler, spec.vocab_size)
+        self.sleep()
+
+    @property
+    def model(self) -> nn.Module:
+        model: nn.Module = self._worker.get_model()
+        return model
+
+    def load(self, buckets: Iterable[Sequence[Shard]]) -> None:
+        """The cache sleeps on, so that the trainer's weights can leave the device before it wakes."""
+        self._wake(_WEIGHTS)
+        self.weights.load(buckets)
+        with engine_call(self._device.kind):
+            self.llm.reset_encoder_cache()
+            if not self.llm.reset_prefix_cache():
+                raise RunError("vLLM could not clear its prefix cache, which the earlier weights filled")
+
+    def wake_cache(self) -> None:
+        self._wake(_CACHE)
+
+    def sleep(self) -> None:
+        if _WEIGHTS in self._asleep:
+            return
+        self.wake_cache()  # vLLM ignores the call while any part is asleep
+        with engine_call(self._device.kind):
+            self.llm.sleep(level=2)  # drops the weights, where level 1 would bring stale ones back
+        self._asleep = [_WEIGHTS, _CACHE]
+        self._device.release_cache()
+
+    def close(self) -> None:
+        self.sleep()
+        self._leave_groups()
+
+    def _wake(self, part: str) -> None:
+        if part in self._asleep:
+            self._device.release_cache()  # vLLM maps its memory past torch's allocator
+            with engine_call(self._device.kind):
+                self.llm.wake_up([part])
+            self._asleep.remove(part)
+
+    def _leave_groups(self) -> None:
+        parallel_state.destroy_model_parallel()
+        if parallel_state._WORLD is not None:  # vLLM's own function would end the trainer's world as well
+            parallel_state._WORLD.destroy()
+            parallel_state._WORLD = None
+        if self._owns_world and dist.is_initialized():
+            dist.destroy_process_group()
+
+    def _trace_while_loading(self, config: VllmRolloutConfig, spec: ModelSpec) -> None:
+        """Only a model loader sees the parameters before vLLM rearranges them for its kernels."""
+        engine, shapes = self, checkpoint_shapes(spec)
+
+        @register_model_loader(LOAD_FORMAT)
+        class Loader(DummyModelLoader):
+            def load_weights(self, model: nn.Module, model_config: Any) -> None:
+                if config.expert_map and engine._device.kind == "cpu":
+                    from rl_vllm.cpu.experts import place_experts
+
+                    place_experts(model, ExpertMap.read(Path(config.expert_map)))
+                engine.weights = Receiver(model, shapes, spec.dtype)
+                super().load_weights(model, model_config)
+
+
+def _engine_config(arguments: dict[str, Any]) -> Any:
+    try:
+        return EngineArgs(**arguments).create_engine_config()
+    except (ValueError, NotImplementedError) as error:
+        raise InputError(f"rollout: vLLM refuses this model or these settings: {error}") from error
+
+
+class _Executor(ExecutorWithExternalLauncher):
+    def determine_available_memory(self) -> list[int]:
+        """The bytes of key-value cache: room for equally many sequences on all ranks, and no more than can run.
+
+        Each rank has its own scheduler. vLLM gives all the same bytes, so pipeline stages of different depth
+        would get different numbers of blocks, and hang once only some had to preempt a sample.
+        """
+        (free,) = super().determine_available_memory()
+        (layers,) = self.get_kv_cache_specs()
+        block = sum(layer.page_size_bytes for layer in layers.values())
+        sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers.values())
+        blocks = torch.tensor(min(free, (self.scheduler_config.max_num_seqs + 1) * sequence) // block)
+        dist.all_reduce(blocks, dist.ReduceOp.MIN, parallel_state.get_world_group().cpu_group)
+        return [int(blocks) * block]

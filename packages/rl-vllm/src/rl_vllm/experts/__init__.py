@@ -1,0 +1,1 @@
+"""Expert load balancing: counting tokens per expert, and a placement that evens them out."""

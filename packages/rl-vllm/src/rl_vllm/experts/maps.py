@@ -1,0 +1,66 @@
+"""Which experts each device holds, in the file format of vllm-ascend's `expert_map_path`."""
+
+from __future__ import annotations
+
+import json
+import operator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rl_core.errors import InputError
+from rl_vllm.experts.shape import ExpertShape
+
+Placement = tuple[tuple[int, ...], ...]
+"""One layer's expert in each slot, as [devices, slots]."""
+
+
+@dataclass(frozen=True)
+class ExpertMap:
+    layers: tuple[Placement, ...]
+    """For the layers that have experts, in order."""
+
+    @classmethod
+    def read(cls, path: Path) -> ExpertMap:
+        if path.suffix != ".json":
+            raise InputError(f"rollout.expert_map: {path} must end in .json")
+        try:
+            document = json.loads(path.read_text())
+            layers = tuple(
+                tuple(tuple(map(operator.index, device["device_expert"])) for device in layer["device_list"])
+                for layer in document["layer_list"]
+            )
+            if document["moe_layer_count"] != len(layers):
+                raise ValueError(f"moe_layer_count is not the {len(layers)} layers listed")
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"rollout.expert_map: {path} is no expert map: {error!r}") from error
+        return cls(layers)
+
+    def write(self, path: Path) -> None:
+        layers = [
+            {
+                "layer_id": layer,
+                "device_count": len(devices),
+                "device_list": [{"device_id": i, "device_expert": held} for i, held in enumerate(devices)],
+            }
+            for layer, devices in enumerate(self.layers)
+        ]
+        path.write_text(json.dumps({"moe_layer_count": len(layers), "layer_list": layers}) + "\n")
+
+    def check(self, shape: ExpertShape, devices: int) -> None:
+        if len(self.layers) != len(shape.layers):
+            raise InputError(
+                f"rollout.expert_map has {len(self.layers)} layers, but the model has {len(shape.layers)} "
+                "with experts"
+            )
+        for layer, placement in enumerate(self.layers):
+            where = f"rollout.expert_map, layer {layer}"
+            if len(placement) != devices:
+                raise InputError(
+                    f"{where}: it has {len(placement)} devices, but expert_parallel is {devices}"
+                )
+            if {len(held) for held in placement} != {len(self.layers[0][0])}:
+                raise InputError(f"{where}: every device of every layer must have the same number of slots")
+            if any(len(set(held)) < len(held) for held in placement):
+                raise InputError(f"{where}: a device holds the same expert twice")
+            if odd := {expert for held in placement for expert in held} ^ set(range(shape.experts)):
+                raise InputError(f"{where}: experts {sorted(odd)[:8]} are on no device, or not in the model")

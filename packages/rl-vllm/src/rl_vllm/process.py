@@ -1,0 +1,68 @@
+"""Making vLLM a good guest in a process that it shares with a trainer."""
+
+import os
+import random
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+
+import numpy as np
+import torch
+
+_ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine runs in this process
+    "VLLM_USE_V2_MODEL_RUNNER": "0",  # the second runner has no pipeline stages under an external launcher
+    "VLLM_NO_USAGE_STATS": "1",
+}
+_DEFAULTS = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+
+
+@cache
+def prepare_process(device: str) -> None:
+    """Import vLLM for this kind of device. Call it before anything else imports vLLM."""
+    os.environ.update({**_DEFAULTS, **os.environ, **_ENVIRONMENT})
+    if device == "cpu":
+        from rl_vllm.cpu.platform import adapt_to_cpu
+
+        adapt_to_cpu()
+    from rl_vllm.patches import finish_each_step, keep_in_process
+
+    keep_in_process()
+    finish_each_step()
+
+
+def engine_call(device: str) -> AbstractContextManager[None]:
+    """Surrounds every call into vLLM."""
+    if device == "cpu":
+        from rl_vllm.cpu.platform import torch_as_vllm_needs_it
+
+        return torch_as_vllm_needs_it()
+    return nullcontext()
+
+
+@contextmanager
+def variables(**values: str) -> Iterator[None]:
+    """Set environment variables for a while. Afterwards only vLLM's own keep the values that it gave them."""
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in {*before, *os.environ}:
+            if name in before and not name.startswith("VLLM_"):
+                os.environ[name] = before[name]
+            elif not name.startswith("VLLM_"):
+                del os.environ[name]
+
+
+@contextmanager
+def same_random_state(device: torch.device) -> Iterator[None]:
+    """vLLM seeds every global generator when it starts."""
+    python, numpy = random.getstate(), np.random.get_state()
+    accelerators = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(accelerators, device_type=device.type):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,185 @@
+"""The `Rollout` on vLLM."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+from vllm.distributed.parallel_state import get_dp_group
+
+from rl_core.device import Device
+from rl_core.errors import InputError, RunError
+from rl_core.interfaces import Topology
+from rl_core.model import ModelSpec
+from rl_core.records import Completion, Finish, Region, Request, Shard
+from rl_vllm.config import MIN_TEMPERATURE, VllmRolloutConfig
+from rl_vllm.engine import Engine
+from rl_vllm.experts.loads import LoadRecorder
+from rl_vllm.process import engine_call
+from rl_vllm.sampling import sampling_params
+
+
+@dataclass
+class _Draft:
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    def completion(self, version: int) -> Completion:
+        finish = Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else Finish.ABORTED
+        if self.tokens and self.tokens[-1] in self.request.sampling.stop_ids:
+            finish = Finish.STOP
+        return Completion(self.request.id, tuple(self.tokens), tuple(self.logprobs), finish, version)
+
+
+class VllmRollout:
+    """Building it is collective over all ranks. After that, replicas never wait for each other.
+
+    Where experts span several tensor-parallel groups, those are one replica: each generates a share of its
+    requests, they step together, and all return every completion.
+    """
+
+    _current: ClassVar[VllmRollout | None] = None  # vLLM's groups are global, so a process has one engine
+
+    def __init__(
+        self, config: VllmRolloutConfig, spec: ModelSpec, device: Device, max_prompt_tokens: int | None
+    ) -> None:
+        if VllmRollout._current is not None:
+            VllmRollout._current.close()
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        config.check(spec, ranks, device.kind)
+        size = config.replica_workers
+        first = rank - rank % size
+        self.topology = Topology(rank // size, ranks // size, tuple(range(first, first + size)))
+        self._recorder = None
+        if config.record_expert_loads and rank % config.tensor_parallel == 0:
+            self._recorder = LoadRecorder(Path(config.record_expert_loads), rank, spec)
+        self._device = device.kind
+        self._engine = Engine(config, spec, device, max_prompt_tokens)
+        self._groups = get_dp_group()
+        self._version: int | None = None
+        self._pending: set[int] = set()
+        self._running: dict[str, _Draft] = {}  # this group's share
+        self._spent: list[_Draft] = []  # requests that came with no budget left
+        self._turn = 0
+        VllmRollout._current = self
+
+    @property
+    def pending(self) -> int:
+        return len(self._pending)
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self._loaded_version()
+        self._check(requests)
+        self._engine.wake_cache()
+        self._pending.update(request.id for request in requests)
+        self._spent += [_Draft(request) for request in requests if request.max_new_tokens <= 0]
+        with engine_call(self._device):
+            for request in self._share([request for request in requests if request.max_new_tokens > 0]):
+                self._running[str(request.id)] = _Draft(request)
+                prompt: Any = {"type": "token", "prompt_token_ids": list(request.prompt)}
+                self._engine.llm.add_request(str(request.id), prompt, sampling_params(request))
+
+    def step(self) -> list[Completion]:
+        if not self._pending:
+            return []
+        with engine_call(self._device):
+            # Asking also makes a group without requests run an empty batch, to lend the others its experts.
+            outputs = self._engine.llm.step() if self._engine.llm.has_unfinished_requests() else []
+        return self._complete([draft for output in outputs if (draft := self._advance(output))])
+
+    def abort(self) -> list[Completion]:
+        if not self._pending:
+            return []
+        with engine_call(self._device):
+            self._engine.llm.abort_request(list(self._running))
+        drafts, self._running = list(self._running.values()), {}
+        return self._complete(drafts)
+
+    def wanted(self) -> list[Region]:
+        return self._engine.weights.regions
+
+    def load(self, buckets: Iterable[Sequence[Shard]], version: int) -> None:
+        self._require_idle("take new weights")
+        self._version = None
+        self._engine.load(buckets)
+        self._version = version
+
+    def sleep(self) -> None:
+        self._require_idle("sleep")
+        self._version = None
+        self._engine.sleep()
+
+    def close(self) -> None:
+        """End the engine, and its world if it made one. Building another engine in this process does so too."""
+        if VllmRollout._current is self:
+            VllmRollout._current, self._version, self._pending = None, None, set()
+            self._engine.close()
+
+    def _check(self, requests: Sequence[Request]) -> None:
+        limit, ids = self._engine.llm.model_config.max_model_len, set(self._pending)
+        for request in requests:
+            if request.id in ids:
+                raise ValueError(f"request {request.id} is pending already")
+            ids.add(request.id)
+            if not request.prompt:
+                raise ValueError(f"request {request.id} has an empty prompt")
+            if 0 < request.sampling.temperature < MIN_TEMPERATURE:
+                raise ValueError(f"request {request.id}: vLLM has no temperature in (0, {MIN_TEMPERATURE})")
+            if len(request.prompt) + request.max_new_tokens > limit:  # vLLM would cut the budget short
+                raise InputError(
+                    f"a prompt of {len(request.prompt)} tokens and {request.max_new_tokens} new ones exceed "
+                    f"the engine's {limit}: lower data.max_prompt_tokens or rollout.max_new_tokens"
+                )
+
+    def _share(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """One run of neighbours, since those have a prompt in common. Small calls go to the groups in turn."""
+        size = self._groups.world_size
+        self._turn += 1
+        place = (self._groups.rank_in_group + self._turn) % size
+        return requests[len(requests) * place // size : len(requests) * (place + 1) // size]
+
+    def _advance(self, output: Any) -> _Draft | None:
+        """Note a request's new tokens, and return its draft if they are the last."""
+        draft, (new,) = self._running[output.request_id], output.outputs
+        draft.tokens += new.token_ids
+        draft.logprobs += [
+            table[token].logprob for token, table in zip(new.token_ids, new.logprobs, strict=True)
+        ]
+        if not output.finished:
+            return None
+        if new.finish_reason not in ("stop", "length"):
+            raise RunError(f"vLLM ended request {draft.request.id} for the reason {new.finish_reason!r}")
+        if self._recorder:
+            self._recorder.add(new.routed_experts)
+        return self._running.pop(output.request_id)
+
+    def _complete(self, drafts: Sequence[_Draft]) -> list[Completion]:
+        """This group's finished drafts -> the completions of the whole replica."""
+        version = self._loaded_version()
+        shares: list[Any] = [[draft.completion(version) for draft in drafts]] * self._groups.world_size
+        if len(shares) > 1:
+            dist.all_gather_object(shares, shares[0], self._groups.cpu_group)
+        done = [draft.completion(version) for draft in self._spent] + [c for share in shares for c in share]
+        self._spent = []
+        self._pending -= {completion.id for completion in done}
+        if self._recorder and not self._pending:
+            self._recorder.write()
+        if not all(math.isfinite(sum(completion.logprobs)) for completion in done):
+            raise RunError(f"the model's logits are not finite under weight version {version}")
+        return done
+
+    def _loaded_version(self) -> int:
+        if self._version is None:
+            raise RunError("vLLM has no weights: call load() first")
+        return self._version
+
+    def _require_idle(self, action: str) -> None:
+        if VllmRollout._current is not self:
+            raise RunError(f"vLLM cannot {action}: it was closed, or a newer engine took this process")
+        if self.pending:
+            raise RunError(f"vLLM cannot {action} while {self.pending} requests are pending")

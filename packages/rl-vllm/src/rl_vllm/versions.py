@@ -1,0 +1,35 @@
+"""Where the supported versions of vLLM differ. 0.23 and 0.30 are tested; each test here is of the feature."""
+
+from typing import Any
+
+
+def choose_cpu_platform() -> None:
+    """0.23 ignores `VLLM_TARGET_DEVICE`, and takes the CPU only in a build for CPUs."""
+    from vllm import platforms
+
+    platforms.builtin_platform_plugins.clear()
+    platforms.builtin_platform_plugins["cpu"] = lambda: "vllm.platforms.cpu.CpuPlatform"
+
+
+def window_tokens(window: int | tuple[int, int]) -> int | None:
+    """How many tokens CPU attention sees, if not all. 0.23 gives how far it reaches left and right."""
+    if isinstance(window, tuple):
+        return None if window[0] < 0 else window[0] + 1
+    return None if window < 0 else window
+
+
+def route_on_cpu(layer: Any) -> None:
+    """0.23 chooses experts inside its CPU kernel, and its routers need CUDA. 0.30 has a router for CPUs."""
+    try:
+        from vllm.model_executor.layers.fused_moe.cpu_fused_moe import select_experts  # type: ignore[import-not-found,unused-ignore]
+    except ImportError:
+        return
+    names = (
+        *("top_k", "renormalize", "use_grouped_topk", "topk_group", "num_expert_group", "scoring_func"),
+        *("custom_routing_function", "routed_scaling_factor", "e_score_correction_bias"),
+    )
+
+    def route(hidden: Any, logits: Any, *_: Any, **__: Any) -> Any:
+        return select_experts(hidden, logits, **{name: getattr(layer, name) for name in names})
+
+    layer.router._compute_routing = route

@@ -1,0 +1,150 @@
+"""Writing shards straight into a vLLM model's parameters.
+
+vLLM's own reloading takes whole tensors, keeps references to them, and only warns of a layer left out.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+from rl_core.errors import InputError, RunError
+from rl_core.records import Region, Shard
+from rl_vllm.weights.tracing import Trace, Write, trace_loading
+
+
+class Receiver:
+    """Make it while the model's parameters are as vLLM created them, before it prepares them for kernels."""
+
+    def __init__(self, model: nn.Module, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype) -> None:
+        traces = trace_loading(model, shapes, dtype)
+        _check_coverage(model, traces)
+        self._model, self._dtype = model, dtype
+        by_module: dict[str, dict[str, Trace]] = defaultdict(dict)
+        for name, trace in traces.items():
+            path, _, leaf = name.rpartition(".")
+            by_module[path][leaf] = trace
+        self._layers = [_Layer(model.get_submodule(path), own) for path, own in by_module.items()]
+        # Layer by layer, so that few are open at once.
+        self._writes: dict[Region, list[tuple[_Layer, str, Write]]] = defaultdict(list)
+        for layer in self._layers:
+            for leaf, trace in layer.traces.items():
+                for write in trace.writes:
+                    self._writes[write.region].append((layer, leaf, write))
+
+    @property
+    def regions(self) -> list[Region]:
+        return list(self._writes)
+
+    @torch.no_grad()
+    def load(self, buckets: Iterable[Sequence[Shard]]) -> None:
+        missing = set(self._writes)
+        try:
+            for bucket in buckets:
+                self._take(bucket, missing)
+                del bucket  # or it would outlive the making of the next
+        finally:
+            for layer in self._layers:
+                layer.restore()
+        if missing:
+            raise RunError(f"vLLM got no weights for {', '.join(sorted({r.name for r in missing})[:8])}")
+        self._refresh_derived()
+
+    def _take(self, bucket: Sequence[Shard], missing: set[Region]) -> None:
+        for shard in bucket:
+            if shard.region not in missing:
+                raise RunError(f"vLLM did not ask for {shard.region}, or has it already")
+            if shard.tensor.shape != shard.region.size:
+                raise RunError(f"{shard.region} came with a tensor of shape {tuple(shard.tensor.shape)}")
+            missing.remove(shard.region)
+            for layer, leaf, write in self._writes[shard.region]:
+                layer.write(leaf, write, shard.tensor)
+
+    def _refresh_derived(self) -> None:
+        """A tied head may keep a packed copy of the embedding, and latent attention one of a projection."""
+        written = {layer.module for layer in self._layers}
+        for module in self._model.modules():
+            if isinstance(module, AttentionLayerBase):
+                if refresh := getattr(module, "process_weights_after_loading", None):
+                    refresh(self._dtype)
+            elif module not in written and hasattr(module, "weight"):
+                _prepare_for_kernels(module)
+
+
+class _Layer:
+    """A module's own weights, which vLLM may keep transposed or shuffled for its kernels.
+
+    While *open*, the module has tensors of the loaders' form: the kernels' own memory where that fits. When all
+    are written, vLLM prepares them again, and the result goes where captured graphs expect it.
+    """
+
+    def __init__(self, module: nn.Module, traces: Mapping[str, Trace]) -> None:
+        self.module, self.traces = module, traces
+        self._forms = {leaf: torch.empty_like(getattr(module, leaf), device="meta") for leaf in traces}
+        self._kernel: dict[str, Tensor] = {}
+        self._writes_left = 0
+
+    def write(self, leaf: str, write: Write, values: Tensor) -> None:
+        if not self._writes_left:
+            self._open()
+        write.target.within(getattr(self.module, leaf).data).copy_(write.arrange(values))
+        self._writes_left -= 1
+        if not self._writes_left:
+            self._close()
+
+    def restore(self) -> None:
+        for leaf, tensor in self._kernel.items():
+            setattr(self.module, leaf, tensor)
+        self._kernel, self._writes_left = {}, 0
+
+    def _open(self) -> None:
+        for leaf, trace in self.traces.items():
+            form, kernel = self._forms[leaf], getattr(self.module, leaf)
+            self._kernel[leaf], tensor = kernel, kernel.data
+            if (tensor.shape, tensor.stride(), tensor.dtype) != (form.shape, form.stride(), form.dtype):
+                tensor = torch.empty_like(form, device=kernel.device)
+            if sum(math.prod(write.target.size) for write in trace.writes) < form.numel():
+                tensor.zero_()  # padding, which sleep leaves undefined
+            for view, value in trace.fills:
+                view.within(tensor).fill_(value)
+            if isinstance(kernel, nn.Parameter):
+                tensor = nn.Parameter(tensor, requires_grad=False)
+                vars(tensor).update(vars(kernel))
+            setattr(self.module, leaf, tensor)
+        self._writes_left = sum(len(trace.writes) for trace in self.traces.values())
+
+    def _close(self) -> None:
+        _prepare_for_kernels(self.module)
+        for leaf, kernel in self._kernel.items():
+            if not (prepared := getattr(self.module, leaf)).is_set_to(kernel):
+                kernel.data.copy_(prepared)
+        self.restore()
+
+
+def _prepare_for_kernels(module: nn.Module) -> None:
+    if (method := getattr(module, "quant_method", None)) is not None:
+        method.process_weights_after_loading(module)
+
+
+def _check_coverage(model: nn.Module, traces: Mapping[str, Trace]) -> None:
+    """Each row of each parameter must come from the checkpoint, or be padding that the loader sets.
+
+    Rows are what vLLM fuses and stacks: projections, and experts.
+    """
+    for name, parameter in model.named_parameters():
+        if not parameter.numel():
+            continue
+        trace, rows = traces.get(name, Trace()), len(parameter) if parameter.ndim else 1
+        row, covered = parameter.numel() // rows, torch.zeros(rows, dtype=torch.bool, device="cpu")
+        for view in [write.target for write in trace.writes] + [view for view, _ in trace.fills]:
+            if math.prod(view.size):
+                reach = sum((size - 1) * stride for size, stride in zip(view.size, view.strides, strict=True))
+                covered[view.start // row : (view.start + reach) // row + 1] = True
+        if not covered.all():
+            raise InputError(
+                f"model.path: the checkpoint has nothing for {int((~covered).sum())} of the {rows} rows of "
+                f"vLLM's {name}"
+            )

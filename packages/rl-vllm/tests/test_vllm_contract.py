@@ -1,0 +1,26 @@
+import pytest
+
+from rl_core.testing import RolloutContract, tiny_model
+from rl_vllm import VllmRolloutConfig
+
+
+class TestDefaults(RolloutContract):
+    def config(self, **settings):
+        return VllmRolloutConfig(**settings)
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def _closed(cls, built):
+        yield
+        built[1].close()
+
+
+class TestExpertsInSmallSteps(TestDefaults):
+    """Prompts are prefilled in chunks, requests queue, and the cache is so small that some are preempted."""
+
+    def config(self, **settings):
+        cache = {"num_gpu_blocks_override": 9}
+        return VllmRolloutConfig(max_sequences=16, max_batch_tokens=24, engine_args=cache, **settings)
+
+    def model(self, folder):
+        return tiny_model(folder, "qwen3_moe", vocab_size=112, max_position_embeddings=256)
