@@ -3,6 +3,7 @@
 import importlib
 import sys
 import warnings
+from importlib.util import find_spec
 
 import torch
 
@@ -27,6 +28,10 @@ def prepare(kind: str) -> None:
 
             adapt_to_cpu()
     _prepared = kind
+
+
+def uses_transformer_engine(kind: str) -> bool:
+    return kind == "cuda" and find_spec("transformer_engine") is not None
 
 
 def _import_mindspeed() -> None:

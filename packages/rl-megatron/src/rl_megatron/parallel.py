@@ -33,10 +33,10 @@ def join(config: MegatronTrainerConfig, device: Device, has_experts: bool) -> To
     if not has_experts and pipelines_lie_within_replicas(config):
         # Megatron lays out groups for experts even without any, and they must give the same pipelines.
         wanted["expert_tensor_parallel"] = config.tensor_parallel * config.context_parallel
-    if not _layout:
+    if not dist.is_initialized() or _layout.get("world") is not dist.group.WORLD:
         with _over_loopback() if world_size() == 1 else nullcontext():
             _create_groups(wanted, device)
-        _layout.update(wanted)
+        _layout.update(wanted, world=dist.group.WORLD)
     for key in (*_DENSE_KEYS, *(_EXPERT_KEYS if has_experts else ())):
         if wanted[key] != _layout[key]:
             raise InputError(
@@ -51,6 +51,7 @@ def _create_groups(layout: dict[str, Any], device: Device) -> None:
         if device.kind == "cuda":  # NCCL reads this later, at its first collective
             os.environ.setdefault("NCCL_SOCKET_IFNAME", _LOOPBACK)
         dist.init_process_group(device.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
+    parallel_state.destroy_model_parallel()  # forgets the groups of a world that has ended
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout["tensor_parallel"],
         pipeline_model_parallel_size=layout["pipeline_parallel"],
