@@ -8,6 +8,7 @@ references from the shard and values from the store: mapped on the same node, pu
 from __future__ import annotations
 
 import asyncio
+import gc
 import math
 import threading
 import warnings
@@ -41,6 +42,9 @@ _Raw = dict[str, tuple[torch.dtype, tuple[int, ...], NDArray[np.uint8]]]
 _ANSWER_SECONDS = 120.0  # an actor that owes an answer for this long is taken to be stuck
 _MOST_WAITERS = 10_000
 _SHARD_THREADS = 8
+
+# torch has no read-only tensors. This is set once, since `catch_warnings` is not safe among threads.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
 def start_dock(
@@ -79,7 +83,9 @@ def stop_dock(dock: Dock) -> None:
 def _start(kind: type, node: str, concurrency: int, *arguments: object) -> ActorHandle[Any]:
     place = NodeAffinitySchedulingStrategy(node, soft=False)
     remote: Any = ray.remote(kind)
-    options = remote.options(num_cpus=0, max_concurrency=concurrency, scheduling_strategy=place)
+    options = remote.options(
+        num_cpus=0, max_concurrency=concurrency, scheduling_strategy=place, enable_task_events=False
+    )
     actor: ActorHandle[Any] = options.remote(*arguments)
     return actor
 
@@ -90,6 +96,7 @@ class _LedgerHost:
     def __init__(self, ledger: Ledger, shards: _Shards) -> None:
         self._service = Service(ledger, shards.free)
         self._shards = shards
+        gc.freeze()  # new rows set off full collections, which would each go through all of torch's objects
 
     async def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], chunk: str | None) -> Any:
         try:
@@ -232,8 +239,7 @@ def _bytes(values: torch.Tensor) -> NDArray[np.uint8]:
 def _tensor(dtype: torch.dtype, shape: tuple[int, ...], data: NDArray[np.uint8]) -> torch.Tensor:
     if math.prod(shape) == 0:
         return torch.empty(shape, dtype=dtype)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
-        return torch.from_numpy(data).view(dtype).view(shape)
+    return torch.from_numpy(data).view(dtype).view(shape)
 
 
 def _reason(error: RayError) -> str:

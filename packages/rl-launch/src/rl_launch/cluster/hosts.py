@@ -1,0 +1,98 @@
+"""The Ray actors that hold a worker or a scorer."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import ray
+
+from rl_core import InputError
+from rl_core.device import Device, DeviceKind
+from rl_core.dock import Dock
+from rl_core.interfaces import Topology
+from rl_core.model import load_model_spec
+from rl_launch.cluster.channel import ReplicaChannel
+from rl_launch.cluster.placement import Team, teams
+from rl_launch.cluster.rendezvous import Address, Rendezvous, open_store
+from rl_launch.cluster.shipping import Shipment
+from rl_launch.config import Config, Role
+from rl_launch.run.folder import MARKER
+from rl_launch.workers.consumer import Alone, Channel
+from rl_launch.workers.crew import Call
+from rl_launch.workers.report import Report
+from rl_launch.workers.scorer import Scorer
+from rl_launch.workers.worker import Seat, Worker
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What every process of a run is told."""
+
+    config: Config
+    shipment: Shipment
+    dock: Dock
+
+
+class WorkerHost:
+    """Its constructor does nothing, since Ray reports an error in one as the actor's death."""
+
+    def find_device(self, kind: DeviceKind) -> bool:
+        """Returns whether it has bfloat16."""
+        # A GPU is the only one that its worker sees; torch_npu needs to see all of a node's NPUs.
+        index = int(ray.get_runtime_context().get_accelerator_ids()["NPU"][0]) if kind == "npu" else 0
+        self._device = Device.find(kind, index)
+        self._device.activate()
+        return self._device.has_bfloat16
+
+    def open_store(self, timeout_seconds: float) -> Address:
+        self._store, address = open_store(ray.util.get_node_ip_address(), timedelta(seconds=timeout_seconds))
+        return address
+
+    def build(self, briefing: Briefing, team: Team, rank: int, address: Address) -> None:
+        config = briefing.shipment.unpack(briefing.config)
+        if {Role.ACTOR, Role.CRITIC} & set(team.roles) and not Path(config.run.dir, MARKER).exists():
+            raise InputError(
+                f"run.dir: the node {ray.util.get_node_ip_address()} does not see {config.run.dir}."
+                " Checkpoints need a file system that all nodes share"
+            )
+        size = len(team.devices)
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(self._device.index))
+        os.environ.update(MASTER_ADDR=address.host, MASTER_PORT=str(address.port))
+        rendezvous = Rendezvous(address, self._device, timedelta(seconds=config.cluster.timeout_seconds))
+        rendezvous.join_world(f"world/{team.name}", rank, size)
+
+        def channel(role: Role, topology: Topology) -> Channel:
+            if len(ranks := topology.model_ranks) == 1:
+                return Alone()
+            name, host = f"replica/{role}/{topology.data_rank}", ray.util.get_node_ip_address()
+            return ReplicaChannel(rendezvous, name, ranks, rank, host, config.cluster.broadcast_bytes)
+
+        members = _bridge_members(teams(config))
+        bridge = (
+            rendezvous.group("bridge", members, (team.name, rank)) if (team.name, rank) in members else None
+        )
+        self._worker = Worker(
+            config, team.roles, briefing.dock, self._device, Seat(team.name, rank, channel, bridge)
+        )
+
+    def call(self, call: Call) -> Report:
+        return call(self._worker)
+
+
+def _bridge_members(all_teams: Sequence[Team]) -> list[tuple[Role, int]]:
+    """The ranks between which weights are synced, if they are in two worlds."""
+    sides = [team for team in all_teams if team.name in (Role.ACTOR, Role.ROLLOUT)]
+    return (
+        [(team.name, rank) for team in sides for rank in range(len(team.devices))] if len(sides) > 1 else []
+    )
+
+
+class ScorerHost:
+    def build(self, briefing: Briefing) -> None:
+        config = briefing.shipment.unpack(briefing.config)
+        self._scorer = Scorer(config, load_model_spec(config.model, Device())[1], briefing.dock)
+
+    def serve(self, holder: str) -> None:
+        self._scorer.serve(holder)

@@ -1,0 +1,105 @@
+"""Which processes a run has, and the devices that Ray reserves for them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util import placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rl_core import InputError
+from rl_core.device import DeviceKind
+from rl_launch.config import Config, Role
+
+RESOURCES: dict[DeviceKind, str] = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
+
+_SCHEDULING_SECONDS = 60  # for resources that are free
+_RELEASE_SECONDS = 3  # for those that a job which has just ended may be giving back
+
+
+@dataclass(frozen=True)
+class Team:
+    """The processes of one worker group. They form one torch.distributed world."""
+
+    roles: tuple[Role, ...]
+    devices: range  # among all of the run's
+    share: float  # of each of them
+
+    @property
+    def name(self) -> Role:
+        return self.roles[0]
+
+
+def teams(config: Config) -> list[Team]:
+    """The actor's first."""
+    cluster = config.cluster
+    together = tuple(role for role in (*config.models, Role.ROLLOUT) if role not in cluster.placement)
+    found = [Team(together, range(cluster.workers), cluster.actor_share)]
+    for role, placement in cluster.placement.items():
+        first = max(team.devices.stop for team in found)
+        devices = range(first, first + placement.workers) if placement.workers else found[0].devices
+        found.append(Team((role,), devices, placement.share or 1.0))
+    return found
+
+
+def devices_needed(config: Config) -> int:
+    return max(team.devices.stop for team in teams(config))
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One reserved device, with a CPU."""
+
+    group: PlacementGroup
+    bundle: int
+    node: str
+    resource: str
+
+    def options(self, share: float) -> dict[str, Any]:
+        """For an actor that takes this share of it."""
+        return {
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.bundle),
+            "num_cpus": share,
+            "num_gpus": share if self.resource == "GPU" else 0,
+            "resources": {"NPU": share} if self.resource == "NPU" else {},
+        }
+
+
+@contextmanager
+def reserved(config: Config, kind: DeviceKind) -> Iterator[list[Slot]]:
+    """All devices or none. Neighbours are on one node, since model-parallel groups are runs of ranks."""
+    count, resource, patience = devices_needed(config), RESOURCES[kind], config.cluster.resource_wait_seconds
+    bundle = {"CPU": 1.0, resource: 1.0}
+    if (
+        not patience
+        and sum(_fitting(bundle, node["Resources"]) for node in ray.nodes() if node["Alive"]) < count
+    ):
+        raise _unmet(count, bundle)
+    free = _fitting(bundle, ray.available_resources()) >= count
+    group = placement_group([bundle] * count, strategy="PACK")
+    try:
+        if not group.wait(patience + (_SCHEDULING_SECONDS if free else _RELEASE_SECONDS)):
+            raise _unmet(count, bundle)
+        nodes: dict[int, str] = placement_group_table(group)["bundles_to_node_id"]
+        sizes = Counter(nodes.values())
+        order = sorted(nodes, key=lambda index: (-sizes[nodes[index]], nodes[index], index))
+        yield [Slot(group, index, nodes[index], resource) for index in order]
+    finally:
+        remove_placement_group(group)
+
+
+def _fitting(bundle: Mapping[str, float], resources: Mapping[str, float]) -> int:
+    return min(int(resources.get(name, 0) // amount) for name, amount in bundle.items())
+
+
+def _unmet(count: int, bundle: Mapping[str, float]) -> InputError:
+    free, total = ray.available_resources(), ray.cluster_resources()
+    needed = " and ".join(f"{count * amount:g} {name}" for name, amount in bundle.items())
+    available = " and ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in bundle)
+    return InputError(
+        f"cluster.workers and cluster.placement need {needed}, but the cluster has {available} available"
+    )

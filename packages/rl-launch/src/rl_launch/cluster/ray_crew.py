@@ -1,0 +1,125 @@
+"""The crew of a run on Ray: worker groups on reserved devices, and a dock shard and a scorer on each node."""
+
+import socket
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import ray
+import torch
+
+from rl_core import RunError
+from rl_core.device import DeviceKind
+from rl_launch.cluster.calls import gather
+from rl_launch.cluster.hosts import Briefing, WorkerHost
+from rl_launch.cluster.placement import Slot, Team, reserved, teams
+from rl_launch.cluster.ray_dock import start_dock, stop_dock
+from rl_launch.cluster.scorers import RemoteScorer
+from rl_launch.cluster.shipping import Shipment
+from rl_launch.config import Config
+from rl_launch.config.rewriting import with_dtypes
+from rl_launch.stages.recipe import Recipe
+from rl_launch.workers.crew import Call, Crew
+from rl_launch.workers.report import Report
+
+_DEVICE_ENVIRONMENT: dict[DeviceKind, dict[str, str]] = {
+    "cpu": {},
+    "cuda": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"},  # Megatron orders its kernels and collectives by this
+    "npu": {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"},
+}
+
+
+class RayGroup:
+    """A `WorkerGroup` of Ray actors. A thread in the driver hands them one call at a time."""
+
+    def __init__(
+        self, config: Config, team: Team, slots: Sequence[Slot], environments: Mapping[str, dict[str, str]]
+    ) -> None:
+        self.team, self._timeout = team, config.cluster.timeout_seconds
+        host: Any = ray.remote(WorkerHost)
+        self.actors = {
+            f"{team.name} rank {rank}": host.options(
+                **slots[device].options(team.share),
+                runtime_env={"env_vars": environments[slots[device].node]},
+            ).remote()
+            for rank, device in enumerate(team.devices)
+        }
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=team.name)
+        self._failed = False
+
+    def submit(self, call: Call, title: str) -> Future[Report]:
+        return self._thread.submit(self._call, call, title)
+
+    def stop(self) -> None:
+        for actor in self.actors.values():
+            ray.kill(actor)
+        self._thread.shutdown(cancel_futures=True)
+
+    def _call(self, call: Call, title: str) -> Report:
+        if self._failed:  # its ranks are out of step
+            raise RunError(f"the {self.team.name} workers have failed")
+        self._failed = True
+        reports = gather(
+            {name: actor.call.remote(call) for name, actor in self.actors.items()}, title, self._timeout
+        )
+        self._failed = False
+        return Report.of_ranks(reports)
+
+
+@contextmanager
+def ray_crew(config: Config, kind: DeviceKind) -> Iterator[Crew]:
+    recipe, timeout = Recipe(config), config.cluster.timeout_seconds
+    with ExitStack() as cleanup:
+        slots = cleanup.enter_context(reserved(config, kind))
+        environments = _environments(config, kind, slots)
+        dock = start_dock(
+            recipe.consumers(), capacity_rows=None, timeout=timeout, node_ids=list(environments)
+        )
+        cleanup.callback(stop_dock, dock)
+        groups = [RayGroup(config, team, slots, environments) for team in teams(config)]
+        scorers = {
+            f"scorer {n}": RemoteScorer(f"scorer {n}", *node) for n, node in enumerate(environments.items())
+        }
+        for started in (*groups, *scorers.values()):
+            cleanup.callback(started.stop)
+
+        actors = {name: actor for group in groups for name, actor in group.actors.items()}
+        found = gather({name: a.find_device.remote(kind) for name, a in actors.items()}, "start-up", timeout)
+        config = with_dtypes(config, has_bfloat16=all(found))
+        name, first = next(iter(actors.items()))
+        (address,) = gather({name: first.open_store.remote(timeout)}, "start-up", timeout)
+
+        crew = Crew(recipe, dock, half_precision=config.model.dtype == "bfloat16")
+        crew.groups = {role: group for group in groups for role in group.team.roles}
+        briefing = Briefing(config, Shipment.of(config), dock)
+        building = {name: scorer.start(briefing, crew) for name, scorer in scorers.items()}
+        for group in groups:
+            for rank, (name, actor) in enumerate(group.actors.items()):
+                building[name] = actor.build.remote(briefing, group.team, rank, address)
+        gather(building, "start-up", timeout)
+        yield crew
+
+
+def _environments(config: Config, kind: DeviceKind, slots: Sequence[Slot]) -> dict[str, dict[str, str]]:
+    """For each node that has workers, their environment variables."""
+    cluster, common = config.cluster, dict(_DEVICE_ENVIRONMENT[kind])
+    cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
+    if cluster.address is None:  # the embedded Ray may offer more CPUs than there are
+        cores = dict.fromkeys(cores, torch.get_num_threads())
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        common |= {
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            "VLLM_HOST_IP": "127.0.0.1",
+        }
+    workers = Counter(slots[device].node for team in teams(config) for device in team.devices)
+    return {
+        node: {
+            **common,
+            "OMP_NUM_THREADS": str(cluster.threads or max(1, cores[node] // count)),
+            **cluster.env,
+        }
+        for node, count in workers.items()
+    }

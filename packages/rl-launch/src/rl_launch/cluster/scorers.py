@@ -1,0 +1,62 @@
+"""One scorer on each node. A scorer has no state, so one that dies is replaced, and its rows go to any."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rl_launch.cluster.calls import ProcessLost, gather
+from rl_launch.cluster.hosts import Briefing, ScorerHost
+from rl_launch.workers.crew import Crew
+
+_MOST_REPLACEMENTS = 10
+_log = logging.getLogger(__name__)
+
+
+class RemoteScorer:
+    """Its process starts with it, and imports while the workers do."""
+
+    def __init__(self, name: str, node: str, environment: Mapping[str, str]) -> None:
+        self._name = name
+        host: Any = ray.remote(ScorerHost)
+        self._kind = host.options(
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True),
+            runtime_env={"env_vars": {**environment, "OMP_NUM_THREADS": "1"}},
+        )
+        self._lock = threading.Lock()  # no replacement starts once it is stopped
+        self._stopped = False
+        self._actor = self._kind.remote()
+
+    def start(self, briefing: Briefing, crew: Crew) -> Any:
+        """Returns the call that loads the rewards, for the caller to wait on."""
+        built = self._actor.build.remote(briefing)
+        threading.Thread(target=self._supervise, args=(briefing, crew, built), daemon=True).start()
+        return built
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            ray.kill(self._actor)
+
+    def _supervise(self, briefing: Briefing, crew: Crew, built: Any) -> None:
+        try:
+            for life in range(_MOST_REPLACEMENTS + 1):
+                holder = f"{self._name}, life {life + 1}" if life else self._name
+                try:
+                    gather({holder: built}, "start-up", briefing.config.cluster.timeout_seconds)
+                    gather({holder: self._actor.serve.remote(holder)}, "scoring", None)
+                except ProcessLost as lost:
+                    with self._lock:
+                        if self._stopped or life == _MOST_REPLACEMENTS:
+                            raise
+                        _log.warning("%s. It is being replaced", lost)
+                        crew.dock.revoke(holder)
+                        ray.kill(self._actor)
+                        self._actor = self._kind.remote()
+                        built = self._actor.build.remote(briefing)
+        except Exception as error:
+            crew.fail(error)

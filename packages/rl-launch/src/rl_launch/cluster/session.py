@@ -1,0 +1,60 @@
+"""The driver's connection to Ray: its own, or a running cluster."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ray
+from ray.exceptions import AuthenticationError
+
+from rl_core import InputError
+from rl_core.device import Device, DeviceKind
+from rl_launch.cluster.embedded import embedded_ray
+from rl_launch.cluster.placement import RESOURCES, devices_needed
+from rl_launch.config import Config
+
+_CONNECT_SECONDS = 10
+
+
+@contextmanager
+def ray_session(config: Config) -> Iterator[DeviceKind]:
+    """Gives the kind of device that the workers will use."""
+    cluster = config.cluster
+    if cluster.address is None:
+        if ray.is_initialized():
+            raise InputError(
+                "this process is connected to Ray already: set cluster.address to auto to use it"
+            )
+        # A worker claims one CPU. On a machine with fewer, they share, so that any layout can be rehearsed.
+        with embedded_ray(cpus=max(os.cpu_count() or 1, devices_needed(config))):
+            yield Device.find(cluster.device).kind
+        return
+    with _joined(cluster.address):
+        offered = ray.cluster_resources()
+        found = next((kind for kind, resource in RESOURCES.items() if offered.get(resource)), "cpu")
+        yield found if cluster.device == "auto" else cluster.device
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    """Ray itself reads a token, from RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."""
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        try:
+            if address != "auto":  # Ray would go on trying for minutes
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+            ray.init(address=address, logging_level=logging.ERROR)
+        except AuthenticationError as error:
+            raise InputError(f"cluster.address: Ray at {address} wants a valid token. {error}") from None
+        except (OSError, ValueError, OverflowError) as error:
+            raise InputError(
+                f"cluster.address: cannot join Ray at {address} (HOST:PORT or auto): {error}"
+            ) from None
+        yield
+    finally:
+        ray.shutdown()

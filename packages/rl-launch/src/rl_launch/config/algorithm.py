@@ -1,0 +1,130 @@
+"""The `algorithm` section. An algorithm's name is a set of defaults for the other keys."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rl_core.config import PATH, Section
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dapo": {"clip_high": 0.28, "filter": {}, "overlong": {}},
+    "ppo": {"advantage": "gae", "whiten": True, "kl_in": "reward", "kl_estimator": "k1"},
+    "rloo": {"advantage": "leave_one_out", "average": "sum", "kl_in": "reward", "kl_estimator": "k1"},
+    "reinforce_pp": {"advantage": "return", "whiten": True, "kl_in": "reward", "kl_estimator": "k1"},
+    "dr_grpo": {"advantage": "group_mean", "average": "budget"},
+    "gspo": {"loss": "gspo", "average": "sequence", "clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
+    "dpo": {"advantage": "best_worst", "loss": "dpo"},
+}
+
+_WITHIN_GROUP = ("group", "group_mean", "leave_one_out", "best_worst")
+
+
+class Function(Section):
+    """A function of your own."""
+
+    path: Annotated[str, PATH] = Field(min_length=1)
+    """A `.py` file, or the dotted name of a module."""
+    function: str = Field(min_length=1)
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Further keyword arguments."""
+
+
+class Filter(Section):
+    """Dynamic sampling: groups whose samples all agree are dropped, and others are generated instead."""
+
+    metric: str = "reward"
+    """What must vary in a group: `reward`, or the label of one of its parts."""
+    prompts_per_round: int | None = Field(None, ge=1)
+    """The fewest prompts that a round draws; by default `run.prompts_per_step`."""
+    max_rounds: int = Field(10, ge=1)
+    """Rounds of new prompts for one step, after which the run stops."""
+
+
+class Overlong(Section):
+    """A penalty that grows over the last tokens of the length budget."""
+
+    buffer_tokens: int | None = Field(None, ge=1)
+    """How many they are; by default a fifth of `rollout.max_new_tokens`."""
+    penalty: float = Field(1.0, gt=0)
+    """What a response of full length loses."""
+
+
+class AlgorithmConfig(Section):
+    """From rewards to a gradient."""
+
+    name: Literal["grpo", "dapo", "ppo", "rloo", "reinforce_pp", "dr_grpo", "gspo", "cispo", "dpo"] = "grpo"
+    samples_per_prompt: int = Field(8, ge=1)
+    advantage: Literal["group", "group_mean", "leave_one_out", "best_worst", "return", "gae"] | Function = (
+        "group"
+    )
+    gamma: float = Field(1.0, ge=0, le=1)
+    """The discount per token, for `return` and `gae`."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    whiten: bool = False
+    """Give the advantages of a step's tokens mean 0 and deviation 1."""
+    loss: Literal["clipped", "gspo", "cispo", "dpo"] | Function = "clipped"
+    average: Literal["token", "sequence", "sum", "budget"] = "token"
+    """The mean over tokens; or over samples, of each one's mean, sum, or sum over `max_new_tokens`."""
+    clip_low: float = Field(0.2, ge=0, le=1)
+    clip_high: float = Field(0.2, ge=0)
+    """The ratio is clipped to [1 - clip_low, 1 + clip_high]."""
+    dpo_beta: float = Field(0.1, gt=0)
+    entropy_coef: float = 0.0
+    kl_coef: float = Field(0.0, ge=0)
+    """The weight of the KL divergence from the reference. At 0, no reference is loaded."""
+    kl_estimator: Literal["k1", "abs", "mse", "k3"] = "k3"
+    kl_in: Literal["loss", "reward"] = "loss"
+    kl_target: float | None = Field(None, gt=0)
+    """Adapt `kl_coef` so that the KL per token nears this."""
+    kl_horizon_samples: int = Field(10_000, ge=1)
+    """How slowly it adapts."""
+    correction: Literal["auto", "none", "truncate", "mask"] = "auto"
+    """Importance weights against the sampling log-probs; `auto` truncates wherever tokens can be stale."""
+    max_weight: float = Field(2.0, gt=1)
+    """Larger importance weights are truncated to this, or masked."""
+    prompts_per_update: int | None = Field(None, ge=1)
+    """The mini-batch; by default all of a step's prompts. The last one may be smaller."""
+    epochs: int = Field(1, ge=1)
+    """Passes over a step's samples."""
+    shuffle: bool = False
+    """Make new mini-batches in every epoch, rather than in draw order."""
+    filter: Filter | None = None
+    overlong: Overlong | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, given: Any) -> Any:
+        return {**PRESETS.get(str(given.get("name")), {}), **given} if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.samples_per_prompt == 1 and (self.advantage in _WITHIN_GROUP or self.filter):
+            raise ValueError(
+                f"samples_per_prompt is 1, but {self.name} compares the samples of a prompt: use 2 or more"
+            )
+        if (self.loss == "dpo") != (self.advantage == "best_worst"):
+            raise ValueError("loss: dpo and advantage: best_worst go together")
+        surrogate = self.loss != "dpo"
+        for applies, keys, condition in (
+            (self.advantage in ("return", "gae"), ["gamma"], "advantage: return or gae"),
+            (self.advantage == "gae", ["gae_lambda"], "advantage: gae"),
+            (not surrogate, ["dpo_beta"], "loss: dpo"),
+            (surrogate, ["average", "whiten", "entropy_coef", "kl_coef", "correction"], "a loss but dpo"),
+            (self.loss in ("clipped", "gspo", "cispo"), ["clip_low", "clip_high"], "a clipped loss"),
+            (self.kl_target is not None, ["kl_horizon_samples"], "kl_target"),
+            (self.kl_coef > 0, ["kl_target"], "a kl_coef above 0 to start from"),
+            (self.correction != "none", ["max_weight"], "a correction"),
+        ):
+            if not applies and (key := next(filter(self.is_changed, keys), None)):
+                raise ValueError(f"{key} takes effect only with {condition}")
+        return self
+
+    def is_changed(self, key: str) -> bool:
+        """Whether a key differs from this algorithm's default."""
+        return bool(getattr(self, key) != PRESETS[self.name].get(key, type(self).model_fields[key].default))
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.kl_coef > 0 or self.loss == "dpo"

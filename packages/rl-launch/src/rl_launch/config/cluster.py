@@ -1,0 +1,101 @@
+"""The `cluster` section: where the work runs. Nothing in it changes the result."""
+
+from enum import StrEnum
+from typing import Annotated, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from rl_core.config import Section
+
+
+class Role(StrEnum):
+    """What a worker can hold."""
+
+    ACTOR = "actor"
+    ROLLOUT = "rollout"
+    REFERENCE = "reference"
+    CRITIC = "critic"
+    REWARD_MODEL = "reward_model"
+
+
+class Placement(Section):
+    """Processes of a role's own."""
+
+    workers: int | None = Field(None, ge=1)
+    """On this many further devices."""
+    share: float | None = Field(None, ge=0.01, lt=1)
+    """One beside each of the actor's workers, with this fraction of its device."""
+
+    @model_validator(mode="after")
+    def _one_of_them(self) -> Self:
+        if (self.workers is None) == (self.share is None):
+            raise ValueError("set either workers or share")
+        return self
+
+
+class Offload(Section):
+    """What leaves the device while another role uses it. By default all on accelerators, none on CPUs."""
+
+    parameters: bool | None = None
+    gradients: bool | None = None
+    optimizer: bool | None = None
+    rollout: bool | None = None
+    """The engine's weights and cache."""
+
+
+class ClusterConfig(Section):
+    """Workers, devices, and the way between them."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    workers: int = Field(1, ge=1)
+    """The actor's workers, one per device. They also hold every role that has no placement."""
+    address: str | None = Field(None, min_length=1)
+    """A running Ray cluster, as HOST:PORT or `auto`."""
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    placement: dict[Role, Placement] = Field(default_factory=dict)
+    """Roles that run in processes of their own."""
+    offload: Offload = Offload()
+    env: dict[str, str] = Field(default_factory=dict)
+    """Environment variables for every worker."""
+    threads: int | None = Field(None, ge=1)
+    """CPU threads per worker; by default a node's are divided among its workers."""
+    timeout_seconds: float = Field(3600.0, gt=0, le=7 * 86400)
+    """The longest wait: for a stage, for rows in the dock, or for the other ranks of a collective."""
+    resource_wait_seconds: float = Field(0.0, ge=0)
+    """How long to wait for a cluster that is still growing to have the devices."""
+    claim_prompts: dict[str, Annotated[int, Field(ge=1)]] = Field(default_factory=dict)
+    """By stage, how many prompts' samples are claimed from the dock at a time."""
+    broadcast_bytes: int = Field(10_000_000, ge=0)
+    """From this size, a batch reaches a model-parallel group in a collective rather than over ZeroMQ."""
+    bucket_bytes: int = Field(256 * 2**20, ge=1)
+    """How much of the weights a rank receives at a time."""
+
+    @model_validator(mode="after")
+    def _check_placement(self) -> Self:
+        if Role.ACTOR in self.placement:
+            raise ValueError("placement.actor: the actor is placed by cluster.workers")
+        if Role.ROLLOUT in self.placement and self.placement[Role.ROLLOUT].share:
+            raise ValueError(
+                "placement.rollout takes workers, not share: weights cannot be sent between two processes"
+                " on one device. Without a placement, rollout takes turns with the actor on its devices"
+            )
+        if self.actor_share < 0.01:
+            raise ValueError("the shares in placement leave the actor no part of its device")
+        if self.resource_wait_seconds and self.address is None:
+            raise ValueError("resource_wait_seconds takes effect only with address")
+        if self.address and "://" in self.address:
+            raise ValueError("address is HOST:PORT or auto; from outside the cluster, use `ray job submit`")
+        return self
+
+    @property
+    def actor_share(self) -> float:
+        return round(1 - sum(placement.share or 0 for placement in self.placement.values()), 4)
+
+    @property
+    def inline(self) -> bool:
+        """Whether the one worker lives in the driver's process, without Ray."""
+        return self.workers == 1 and self.address is None and not self.placement
+
+    def workers_of(self, role: Role) -> int:
+        return (self.placement[role].workers if role in self.placement else None) or self.workers

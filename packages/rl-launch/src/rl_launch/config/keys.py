@@ -1,0 +1,70 @@
+"""Walking a raw config beside its schema, to find unknown keys and the values that are paths."""
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel
+
+from rl_core import InputError
+from rl_core.config import PATH, TrainerConfig
+from rl_launch.config.roles import BACKENDS, DEFAULT_BACKEND
+from rl_launch.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One key of a raw config."""
+
+    name: str  # dotted, from the top
+    section: dict[str, Any]
+    key: str
+    is_path: bool
+
+
+def entries(raw: dict[str, Any]) -> list[Entry]:
+    """Every key that is set, at any depth. Raises `InputError` for one that the schema does not have."""
+    trainer = raw.get("trainer")
+    backend = trainer.get("backend", DEFAULT_BACKEND) if isinstance(trainer, dict) else DEFAULT_BACKEND
+    return list(_walk(Config, raw, "", str(backend)))
+
+
+def _walk(schema: type[BaseModel], raw: dict[str, Any], prefix: str, actor_backend: str) -> Iterator[Entry]:
+    if schema in BACKENDS:
+        backend = raw.get("backend", actor_backend if schema is TrainerConfig else DEFAULT_BACKEND)
+        try:
+            schema = BACKENDS[schema](str(backend))
+        except InputError as error:
+            raise InputError(f"{prefix}backend: {error}") from None
+    for key, value in raw.items():
+        if (field := schema.model_fields.get(key)) is None:
+            raise InputError(f"{prefix}{key}: unknown key. {_hint(schema, str(key), prefix)}")
+        yield Entry(prefix + key, raw, key, any(marker is PATH for marker in field.metadata))
+        if (inner := _section_in(field.annotation)) is None:
+            continue
+        parts = {prefix + key: value}
+        if get_origin(field.annotation) in (list, dict) and isinstance(value, list | dict):
+            items = enumerate(value) if isinstance(value, list) else value.items()
+            parts = {f"{prefix}{key}.{place}": item for place, item in items}
+        for name, part in parts.items():
+            if isinstance(part, dict):
+                yield from _walk(inner, part, f"{name}.", actor_backend)
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def _hint(schema: type[BaseModel], key: str, prefix: str) -> str:
+    if close := difflib.get_close_matches(key.lower(), schema.model_fields, n=1, cutoff=0.7):
+        return f"Did you mean {prefix}{close[0]}?"
+    for name, field in Config.model_fields.items():
+        section = _section_in(field.annotation)
+        if section and (close := difflib.get_close_matches(key, section.model_fields, n=1, cutoff=0.9)):
+            return f"Did you mean {name}.{close[0]}?"
+    backend = schema.model_fields.get("backend")
+    owner = f"The {backend.default} backend has" if backend else "The keys here are"
+    return f"{owner}: {', '.join(schema.model_fields)}"

@@ -1,0 +1,121 @@
+"""From a YAML file and `key=value` overrides to a `Config`."""
+
+import codecs
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from rl_core import InputError
+from rl_launch.config.keys import Entry, entries
+from rl_launch.config.schema import Config
+
+PROVENANCE = "provenance"  # what a run folder's config.yaml holds besides the config
+MAX_CONFIG_BYTES = 2**20
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Paths in the file are relative to it, and paths in overrides to the working directory."""
+    path = Path(path)
+    tree = read_yaml(path)
+    tree.pop(PROVENANCE, None)
+    overridden = [_override(tree, override) for override in overrides]
+    try:
+        raw = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {_first_line(error)}") from None
+    raw = {key: value for key, value in raw.items() if value is not None}  # a heading with nothing under it
+    for entry in entries(raw):
+        if entry.is_path:
+            _anchor(entry, path.parent, overridden)
+    if isinstance(run := raw.setdefault("run", {}), dict):
+        run.setdefault("dir", str(Path("runs", path.stem).absolute()))
+    try:
+        return Config.model_validate(raw)
+    except ValidationError as error:
+        raise InputError("\n".join(dict.fromkeys(map(_describe, error.errors())))) from None
+
+
+def read_yaml(path: Path) -> DictConfig:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
+    if len(data) > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is over {MAX_CONFIG_BYTES:,} bytes, too large for a config")
+    try:
+        tree = OmegaConf.create(_decode(data))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
+        raise InputError(f"{path}: {_first_line(error)}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
+    except (AssertionError, TypeError):  # how OmegaConf refuses a lone number
+        tree = None
+    if not isinstance(tree, DictConfig):
+        raise InputError(f"{path} must be a mapping, with the keys model, data and rewards")
+    return tree
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252")
+
+
+def _override(tree: DictConfig, override: str) -> str:
+    """Apply one override, and return its dotted key."""
+    key, equals, _ = override.partition("=")
+    if not key or not equals or key.startswith("-"):
+        raise InputError(f"{override!r} is not an override; write it as key=value, such as trainer.lr=1e-5")
+    try:
+        tree.merge_with_dotlist([override])
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
+        raise InputError(f"{key}: cannot apply {override!r}: {_first_line(error)}") from None
+    return key.replace("[", ".").replace("]", "")
+
+
+def _anchor(entry: Entry, config_folder: Path, overridden: Sequence[str]) -> None:
+    def absolute(name: str, value: Any) -> Any:
+        if not isinstance(value, str) or not value or "://" in value:
+            return value
+        base = Path.cwd() if any(f"{name}.".startswith(f"{key}.") for key in overridden) else config_folder
+        path = os.path.normpath((base / Path(value).expanduser()).absolute())
+        # `path` and `imports` also take Hub ids and module names.
+        may_be_name = entry.key in ("path", "imports") and value[0] not in "./~" and not value.endswith(".py")
+        return value if may_be_name and not any(map(os.path.exists, (path, value))) else path
+
+    value = entry.section[entry.key]
+    if isinstance(value, list):
+        entry.section[entry.key] = [absolute(f"{entry.name}.{i}", item) for i, item in enumerate(value)]
+    else:
+        entry.section[entry.key] = absolute(entry.name, value)
+
+
+def _describe(error: ErrorDetails) -> str:
+    # Within a union, pydantic puts the name of the member that it tried into the location.
+    parts = [str(part) for part in error["loc"]]
+    key = ".".join(p for p in parts if "[" not in p and p not in ("str", "int", "float", "Function"))
+    if error["type"] == "missing":
+        return f"{key} is required"
+    if error["type"] == "value_error":
+        message = error["msg"].removeprefix("Value error, ")
+        return f"{key}: {message}" if key else message
+    expected = "Input should be a mapping of keys" if error["type"] == "model_type" else error["msg"]
+    return f"{key}: {expected.removeprefix('Input ')}, but is {error['input']!r:.80}"
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,71 @@
+"""The sections of the models beside the actor, and how each section finds its backend's class."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, SerializeAsAny
+
+from rl_core import InputError
+from rl_core.config import ModelConfig, RolloutConfig, Section, TrainerConfig
+from rl_core.registry import rollout_config, trainer_config
+
+DEFAULT_BACKEND = "transformers"
+BACKENDS: dict[type[Section], Callable[[str], type[Section]]] = {
+    TrainerConfig: trainer_config,
+    RolloutConfig: rollout_config,
+}
+
+
+def _by_backend(base: type[Section]) -> BeforeValidator:
+    def validate(given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        try:
+            section = BACKENDS[base](str(given.get("backend", DEFAULT_BACKEND)))
+        except InputError as error:
+            raise ValueError(f"backend: {error}") from None
+        return section.model_validate(given)
+
+    return BeforeValidator(validate)
+
+
+AnyTrainer = Annotated[SerializeAsAny[TrainerConfig], _by_backend(TrainerConfig)]
+AnyRollout = Annotated[SerializeAsAny[RolloutConfig], _by_backend(RolloutConfig)]
+
+
+class RoleConfig(Section):
+    """A model and its backend. What is left out is as for the actor."""
+
+    model: ModelConfig
+    trainer: AnyTrainer
+
+
+class CriticConfig(RoleConfig):
+    """The value model of PPO. What is left out is as for the actor."""
+
+    warmup_steps: int = Field(0, ge=0)
+    """The first steps, in which only the critic learns."""
+    value_clip: float | None = Field(0.2, gt=0)
+    """How far an update may move a value from the old one; null for any distance."""
+
+
+class RewardModelConfig(RoleConfig):
+    """A sequence classifier whose output is added to the reward."""
+
+    weight: float = 1.0
+    """Its factor in the sum. At 0 it is only logged."""
+    label: str = Field("reward_model", min_length=1)
+    """Its name in metrics and samples."""
+
+
+def inherit(role: Mapping[str, Any], model: Mapping[str, Any], trainer: Mapping[str, Any]) -> dict[str, Any]:
+    """A role's section, filled in from the actor's `model` and `trainer` where those keys can apply."""
+    own_model, own_trainer = role.get("model", {}), role.get("trainer", {})
+    if not isinstance(own_model, dict) or not isinstance(own_trainer, dict):
+        return dict(role)
+    if "path" in own_model:
+        model = {key: value for key, value in model.items() if key == "dtype"}
+    backend = trainer.get("backend", DEFAULT_BACKEND)
+    if own_trainer.get("backend", backend) != backend:
+        trainer = {key: value for key, value in trainer.items() if key in TrainerConfig.model_fields}
+    return {**role, "model": {**model, **own_model}, "trainer": {**trainer, **own_trainer}}

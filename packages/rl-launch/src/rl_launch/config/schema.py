@@ -1,0 +1,142 @@
+"""The whole config, and the checks that span its sections."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from rl_core.config import PATH, ModelConfig, Section
+from rl_core.data import DataConfig
+from rl_core.rewards import RewardConfig, ScoringConfig
+from rl_launch.config.algorithm import AlgorithmConfig
+from rl_launch.config.cluster import ClusterConfig, Role
+from rl_launch.config.roles import (
+    AnyRollout,
+    AnyTrainer,
+    CriticConfig,
+    RewardModelConfig,
+    RoleConfig,
+    inherit,
+)
+
+OVERLONG_LABEL = "overlong"
+
+
+class RunConfig(Section):
+    """How long a run is, and what it keeps."""
+
+    dir: Annotated[str, PATH] = Field("runs/default", min_length=1)
+    """The run folder; by default `runs/NAME` in the working directory, for a config file `NAME.yaml`."""
+    steps: int = Field(100, ge=1)
+    prompts_per_step: int = Field(8, ge=1)
+    seed: int = 0
+    save_every: int = Field(10, ge=0)
+    """Steps between checkpoints. The last step is always saved; with 0, no other is."""
+    eval_every: int = Field(10, ge=0)
+    """Steps between evaluations. There is always one at the start and one at the end."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the latest are kept, besides the one that evaluated best."""
+
+
+class Config(Section):
+    """Everything that `rl-launch train` needs. Only `model.path`, `data.train` and `rewards` are required."""
+
+    model: ModelConfig
+    data: DataConfig
+    rewards: list[RewardConfig]
+    scoring: ScoringConfig = ScoringConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    rollout: AnyRollout = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
+    trainer: AnyTrainer = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
+    reference: RoleConfig | None = None
+    critic: CriticConfig | None = None
+    reward_model: RewardModelConfig | None = None
+    cluster: ClusterConfig = ClusterConfig()
+    run: RunConfig = RunConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = {"rewards": [], **given} if given.get("reward_model") else dict(given)
+        actor = [given.get(key, {}) for key in ("model", "trainer")]
+        actor = [part.model_dump() if isinstance(part, BaseModel) else part for part in actor]
+        if all(isinstance(part, dict) for part in actor):
+            for role in (Role.REFERENCE, Role.CRITIC, Role.REWARD_MODEL):
+                if isinstance(given.get(role), dict):
+                    given[role] = inherit(given[role], *actor)
+        return given
+
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        if self.reference and not self.algorithm.needs_reference:
+            raise ValueError("reference takes effect only with algorithm.kl_coef above 0")
+        if self.critic and self.algorithm.advantage != "gae":
+            raise ValueError("critic takes effect only with algorithm.name: ppo, or advantage: gae")
+        for role in self.cluster.placement.keys() - {Role.ROLLOUT, *self.models}:
+            raise ValueError(f"cluster.placement.{role}: this run has no {role}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_rewards(self) -> Self:
+        if not self.rewards and not self.reward_model:
+            raise ValueError("rewards: name at least one, or set reward_model")
+        labels = [reward.label for reward in self.rewards]
+        labels += [self.reward_model.label] if self.reward_model else []
+        labels += [OVERLONG_LABEL] if self.algorithm.overlong else []
+        for label in labels:
+            if labels.count(label) > 1 or label in ("mean", "reward"):
+                raise ValueError(f"rewards: the label {label!r} is taken; give each reward its own")
+        metric = self.algorithm.filter.metric if self.algorithm.filter else "reward"
+        if metric != "reward" and metric.partition("/")[0] not in labels:
+            raise ValueError(f"algorithm.filter.metric: {metric!r} is none of reward, {', '.join(labels)}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if (self.algorithm.prompts_per_update or 0) > self.run.prompts_per_step:
+            raise ValueError("algorithm.prompts_per_update is more than run.prompts_per_step")
+        if self.overlong_tokens > self.rollout.max_new_tokens:
+            raise ValueError("algorithm.overlong.buffer_tokens is more than rollout.max_new_tokens")
+        if self.rollout.staleness >= self.rollout.max_splits and not (
+            self.runs_ahead or self.algorithm.filter
+        ):
+            raise ValueError(
+                "rollout.max_staleness takes effect only with cluster.placement.rollout or algorithm.filter"
+            )
+        return self
+
+    @property
+    def models(self) -> dict[Role, RoleConfig]:
+        """The models that this run loads into trainers."""
+        models = {Role.ACTOR: RoleConfig(model=self.model, trainer=self.trainer)}
+        if self.algorithm.advantage == "gae":
+            models[Role.CRITIC] = self.critic_or_default
+        if self.algorithm.needs_reference:
+            models[Role.REFERENCE] = self.reference or models[Role.ACTOR]
+        if self.reward_model:
+            models[Role.REWARD_MODEL] = self.reward_model
+        return models
+
+    @property
+    def critic_or_default(self) -> CriticConfig:
+        return self.critic or CriticConfig(model=self.model, trainer=self.trainer)
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether the next step's samples are generated while this one trains."""
+        return Role.ROLLOUT in self.cluster.placement and self.rollout.staleness >= self.rollout.max_splits
+
+    @property
+    def trains_every_draw(self) -> bool:
+        """Whether a step's batch is known as soon as its prompts are drawn."""
+        return self.rollout.max_splits == 1 and self.algorithm.filter is None
+
+    @property
+    def prompts_per_update(self) -> int:
+        return self.algorithm.prompts_per_update or self.run.prompts_per_step
+
+    @property
+    def overlong_tokens(self) -> int:
+        overlong = self.algorithm.overlong
+        return (overlong.buffer_tokens or max(1, self.rollout.max_new_tokens // 5)) if overlong else 0

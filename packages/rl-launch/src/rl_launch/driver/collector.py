@@ -1,0 +1,94 @@
+"""From prompts to scored samples, by way of the dock."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from rl_core import RunError
+from rl_core.data import Prompt
+from rl_core.records import Batch, Column, Ragged
+from rl_core.seeds import derive_seed
+from rl_launch.config import Config
+from rl_launch.stages.generate import GENERATE
+from rl_launch.stages.recipe import REVIEW
+from rl_launch.stages.stage import Goal, Job
+from rl_launch.workers.crew import Crew
+
+Sample = dict[str, Any]
+"""A line of `samples/*.jsonl`."""
+
+
+class Collector:
+    def __init__(self, config: Config, crew: Crew) -> None:
+        self._config, self._crew, self._recipe = config, crew, crew.recipe
+        self.scoring_seconds = 0.0
+        """The wait for rewards after generation had ended, added up."""
+
+    def add(self, prompts: Mapping[int, Prompt], split: Literal["train", "eval"]) -> None:
+        """Put the samples-to-be of these groups in the dock."""
+        members = [self._recipe.rows([group]) for group in prompts]
+        places = [place for place, rows in enumerate(members) for _ in rows]
+        seeds = [
+            derive_seed(self._config.run.seed, g, n)
+            for g, rows in zip(prompts, members, strict=True)
+            for n in range(len(rows))
+        ]
+        shared: dict[str, Ragged] = {
+            Column.PROMPT: Ragged.from_lists([prompt.ids for prompt in prompts.values()], torch.int64),
+            Column.SOURCE: Ragged.from_json(_source(prompt, split) for prompt in prompts.values()),
+        }
+        columns = {name: column.take(places) for name, column in shared.items()}
+        columns[Column.SEED] = Ragged.from_scalars(torch.tensor(seeds))
+        groups = list(prompts)
+        batch = Batch(self._recipe.rows(groups), [groups[i] for i in places], columns, frozenset(shared))
+        self._crew.dock.add(batch, [c.name for c in self._recipe.consumers(training=split == "train")])
+
+    def collect(self, groups: Sequence[int], goal: Goal) -> dict[int, list[Sample]]:
+        """Run one pass of generation, and return the groups that it made whole, scored."""
+        crew, recipe = self._crew, self._recipe
+        generation = crew.start(Job(GENERATE.name, groups, goal=goal))
+        if goal.tokens or goal.share < 1:  # only afterwards is it known which groups are whole
+            paused = crew.wait(generation).paused_groups
+            groups = [group for group in groups if group not in paused]
+        if not groups:
+            return {}
+        for stage in recipe.judging if goal.greedy else (*recipe.judging, *recipe.early):
+            crew.start(Job(stage.name, groups))
+        crew.wait(generation)
+        start = time.perf_counter()
+        samples = self._review(groups)
+        self.scoring_seconds += time.perf_counter() - start
+        return samples
+
+    def discard(self, groups: Sequence[int]) -> None:
+        self._crew.dock.drop(self._recipe.rows(groups))
+
+    def check_failures(self, samples: Sequence[Sample], at_least: int = 0) -> None:
+        """Stop the run if too large a share of these samples, or of `at_least`, could not be scored."""
+        failed, allowed = (
+            [sample for sample in samples if "failure" in sample],
+            self._config.scoring.max_failure_share,
+        )
+        if len(failed) > allowed * max(len(samples), at_least):
+            timeouts = sum(sample["failure"] == "timeout" for sample in failed)
+            raise RunError(
+                f"scoring failed for {len(failed)} of {len(samples)} samples ({len(failed) - timeouts} errors,"
+                f" {timeouts} time-outs), and scoring.max_failure_share is {allowed}."
+                f" The first: {failed[0]['message']}"
+            )
+
+    def _review(self, groups: Sequence[int]) -> dict[int, list[Sample]]:
+        dock, timeout = self._crew.dock, self._config.cluster.timeout_seconds
+        claim = dock.claim(REVIEW.name, "the driver", among=self._recipe.rows(groups), timeout=timeout)
+        assert claim is not None, "no one else reviews"
+        samples: dict[int, list[Sample]] = {group: [] for group in groups}
+        for group, verdict in zip(claim.groups, dock.read(claim)[Column.VERDICT].to_json(), strict=True):
+            samples[group].append({"group": group, "sample": len(samples[group]), **verdict})
+        dock.write(claim, Batch(claim.ids, claim.groups))
+        return samples
+
+
+def _source(prompt: Prompt, split: str) -> dict[str, Any]:
+    return {key: value for key, value in vars(prompt).items() if key != "ids"} | {"split": split}

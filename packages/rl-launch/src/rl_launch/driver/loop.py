@@ -1,0 +1,130 @@
+"""The one driver loop. Algorithms differ in their recipe of stages, not here."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rl_core.algorithms import adapt_kl_coef
+from rl_core.data import Prompt, PromptStream
+from rl_core.seeds import derive_seed
+from rl_launch.config import Config, Role
+from rl_launch.driver.collector import Collector
+from rl_launch.driver.metrics import Metrics, evaluation_metrics, training_metrics
+from rl_launch.driver.signals import StopRequest
+from rl_launch.driver.supply import BatchUnfilled, Supply
+from rl_launch.run.checkpoints import Checkpoint
+from rl_launch.run.folder import RunFolder
+from rl_launch.run.progress import Progress
+from rl_launch.stages.stage import Goal, Job
+from rl_launch.workers.crew import Crew
+
+
+@dataclass(frozen=True)
+class Data:
+    train: PromptStream
+    held_out: Sequence[Prompt]
+
+
+class Loop:
+    def __init__(self, config: Config, data: Data, crew: Crew, folder: RunFolder) -> None:
+        self._config, self._held_out, self._crew, self._folder = config, data.held_out, crew, folder
+        self._collector = Collector(config, crew)
+        self._supply = Supply(config, data.train, self._collector)
+        self._kl_coef = config.algorithm.kl_coef
+
+    def run(self, checkpoint: Checkpoint | None, progress: Progress, stop: StopRequest) -> None:
+        run, done = self._config.run, self._restore(checkpoint) if checkpoint else 0
+        self._crew.sync(version=done)
+        self._crew.finish()
+        if checkpoint is None and self._held_out:
+            progress.show(self._folder.log({"step": 0, **self._evaluate(0)}))
+        for step in range(done + 1, run.steps + 1):
+            try:
+                metrics = self._train(step)
+            except BatchUnfilled:
+                self._crew.finish()
+                self._save(step - 1)
+                raise
+            if self._held_out and _is_due(step, run.eval_every, run.steps):
+                metrics |= self._evaluate(step)
+            progress.show(self._folder.log(metrics))
+            if stop.requested or _is_due(step, run.save_every, run.steps):
+                self._save(step, metrics.get("eval/reward"))
+                if step < run.steps:
+                    stop.honour(step)
+        with self._folder.writing_model() as folder:
+            self._crew.export(folder)
+
+    def _train(self, step: int) -> Metrics:
+        """Jobs are only started here. Each waits in the dock for its columns, so separate workers overlap."""
+        config, crew = self._config, self._crew
+        start, self._collector.scoring_seconds = time.perf_counter(), 0.0
+        groups, samples = self._supply.take(step)
+        for stage in crew.recipe.preparation:
+            crew.start(Job(stage.name, groups, step, kl_coef=self._kl_coef))
+        for stage in crew.recipe.updates:
+            if stage.role == Role.CRITIC or step > config.critic_or_default.warmup_steps:
+                for epoch, mini_batch in self._mini_batches(groups, step):
+                    crew.start(Job(stage.name, mini_batch, step, epoch, self._kl_coef))
+        if config.runs_ahead and step < config.run.steps:
+            self._supply.fill(step + 1, version=step - 1)
+        crew.sync(version=step)
+        report = crew.finish()
+        if step <= config.critic_or_default.warmup_steps:
+            self._collector.discard(groups)  # or they would wait for the actor's update for good
+
+        self._folder.log_samples("samples", step, samples)
+        report.seconds |= {"score": self._collector.scoring_seconds, "step": time.perf_counter() - start}
+        metrics = {"step": step, **training_metrics(step, samples, report), **self._supply.accounts()}
+        return metrics | self._adapt_kl(metrics)
+
+    def _mini_batches(self, groups: Sequence[int], step: int) -> Iterator[tuple[int, list[int]]]:
+        """Fixed by seed, step and epoch, before any sample is assigned to a rank."""
+        size = self._config.prompts_per_update
+        for epoch in range(self._config.algorithm.epochs):
+            order = list(groups)
+            if self._config.algorithm.shuffle:
+                order.sort(key=lambda group: derive_seed(self._config.run.seed, step, epoch, group))
+            for first in range(0, len(order), size):
+                yield epoch, order[first : first + size]
+
+    def _adapt_kl(self, metrics: Metrics) -> Metrics:
+        algorithm, used = self._config.algorithm, self._kl_coef
+        if algorithm.kl_target is None:
+            return {}
+        if "actor/kl" in metrics:
+            samples = self._config.run.prompts_per_step * algorithm.samples_per_prompt
+            target, horizon = algorithm.kl_target, algorithm.kl_horizon_samples
+            self._kl_coef = adapt_kl_coef(used, metrics["actor/kl"], target, samples, horizon)
+        return {"actor/kl_coef": used}
+
+    def _evaluate(self, step: int) -> Metrics:
+        start = time.perf_counter()
+        prompts = {-1 - place: prompt for place, prompt in enumerate(self._held_out)}
+        self._collector.add(prompts, "eval")
+        scored = self._collector.collect(list(prompts), Goal(greedy=True))
+        self._crew.finish()
+        samples = [{**sample, "group": -1 - group} for group, (sample,) in scored.items()]
+        self._collector.check_failures(samples)
+        self._folder.log_samples("evaluations", step, samples)
+        return evaluation_metrics(samples) | {"time/evaluate": time.perf_counter() - start}
+
+    def _save(self, step: int, eval_reward: float | None = None) -> None:
+        def write(folder: Path) -> None:
+            self._crew.save(folder)
+            self._crew.dock.snapshot(folder / "dock")
+
+        state = {"kl_coef": self._kl_coef, "supply": self._supply.state()}
+        self._folder.checkpoints.save(step, state, eval_reward, write)
+
+    def _restore(self, checkpoint: Checkpoint) -> int:
+        self._kl_coef = checkpoint.state["kl_coef"]
+        self._supply.restore(checkpoint.state["supply"])
+        self._crew.dock.restore(checkpoint.folder / "dock")
+        self._crew.load(checkpoint.folder)
+        return checkpoint.step
+
+
+def _is_due(step: int, every: int, last: int) -> bool:
+    return step == last or (every > 0 and step % every == 0)

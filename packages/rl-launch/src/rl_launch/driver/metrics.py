@@ -1,0 +1,68 @@
+"""A step's line in `metrics.jsonl`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from rl_launch.driver.collector import Sample
+from rl_launch.stages.objective import FRESH_GAP, STALE_GAP
+from rl_launch.workers.report import Report
+
+Metrics = dict[str, float]
+
+
+def training_metrics(step: int, samples: Sequence[Sample], report: Report) -> Metrics:
+    """Rewards and lengths cover dropped groups too: the filter would otherwise hide what the model learns."""
+    rewards = defaultdict(set)
+    for sample in samples:
+        rewards[sample["group"]].add(sample["reward"])
+    trained = [sample for sample in samples if "dropped" not in sample]
+    staleness = [step - 1 - sample["version"] for sample in trained]
+    metrics = {
+        **_rewards(samples, "reward/mean", "reward/"),
+        "reward/uniform_group_share": fmean(len(found - {None}) < 2 for found in rewards.values()),
+        **_lengths(samples, "response/"),
+        **_failures(samples, "scoring/"),
+        "rollout/staleness_mean": fmean(staleness),
+        "rollout/staleness_max": max(staleness),
+        "actor/tokens": sum(sample["tokens"] for sample in trained),
+        **{name: stat.value for name, stat in sorted(report.stats.items())},
+        **{f"time/{name}": seconds for name, seconds in report.seconds.items()},
+    }
+    if STALE_GAP in metrics:
+        metrics.setdefault(FRESH_GAP, metrics[STALE_GAP])
+    return metrics
+
+
+def evaluation_metrics(samples: Sequence[Sample]) -> Metrics:
+    metrics = _rewards(samples, "eval/reward", "eval/reward/") | _lengths(samples, "eval/")
+    metrics |= _failures(samples, "eval/scoring_") | {"eval/prompts": len(samples)}
+    if len(sources := {sample["data_source"] for sample in samples}) > 1:
+        for source in sorted(sources):
+            metrics |= _rewards([s for s in samples if s["data_source"] == source], f"eval/source/{source}")
+    return metrics
+
+
+def _rewards(samples: Sequence[Sample], total: str, parts: str | None = None) -> Metrics:
+    """A sample whose scoring failed is no wrong answer, and enters no mean."""
+    values = defaultdict(list)
+    for sample in samples:
+        if sample["reward"] is not None:
+            values[total].append(sample["reward"])
+            for label, value in sample["rewards"].items() if parts else ():
+                values[f"{parts}{label}"].append(value)
+    return {name: fmean(found) for name, found in values.items()}
+
+
+def _lengths(samples: Sequence[Sample], prefix: str) -> Metrics:
+    return {
+        f"{prefix}tokens_mean": fmean(sample["tokens"] for sample in samples),
+        f"{prefix}tokens_max": max(sample["tokens"] for sample in samples),
+        f"{prefix}truncated_share": fmean(sample["finish_reason"] == "length" for sample in samples),
+    }
+
+
+def _failures(samples: Sequence[Sample], prefix: str) -> Metrics:
+    return {
+        f"{prefix}{kind}s": sum(s.get("failure") == kind for s in samples) for kind in ("error", "timeout")
+    }

@@ -1,0 +1,51 @@
+"""Stopping at a safe point when asked to."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stopped(Exception):
+    """A signal ended the run early. It was saved, and the same command continues it."""
+
+    def __init__(self, number: int, step: int) -> None:
+        super().__init__(
+            f"stopped by {signal.Signals(number).name} after step {step}; the same command resumes"
+        )
+        self.status = 128 + number
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._number: int | None = None
+
+    @property
+    def requested(self) -> bool:
+        return self._number is not None
+
+    def honour(self, step: int) -> None:
+        if self._number is not None:
+            raise Stopped(self._number, step)
+
+    def handle(self, number: int, frame: object) -> None:
+        self._number = number
+        for each in _SIGNALS:
+            signal.signal(each, signal.SIG_DFL)
+        # Not through logging, whose lock the interrupted code may hold.
+        os.write(2, b"\nSaving and stopping after this step. Send the signal again to stop at once.\n")
+
+
+@contextmanager
+def catching_signals() -> Iterator[StopRequest]:
+    request = StopRequest()
+    ours = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, request.handle) for number in ours}
+    try:
+        yield request
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

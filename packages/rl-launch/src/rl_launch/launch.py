@@ -1,0 +1,73 @@
+"""A run from start to end: check it, own its folder, start its workers, and hand over to the loop."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from rl_core import InputError
+from rl_core.data import PromptStream
+from rl_core.device import Device
+from rl_core.dock import DockError
+from rl_launch.config import Config, Role
+from rl_launch.driver.loop import Data, Loop
+from rl_launch.driver.signals import catching_signals
+from rl_launch.preflight import Inputs, check_backends, read_inputs
+from rl_launch.run.folder import RunFolder
+from rl_launch.run.progress import showing_progress
+from rl_launch.workers.crew import Crew
+from rl_launch.workers.inline import inline_crew
+
+_log = logging.getLogger(__name__)
+
+
+def train(config: Config) -> Path:
+    """Train, or resume, to `run.steps`. Returns the run folder."""
+    inputs = read_inputs(config)
+    folder = RunFolder(config)
+    with _placed(config, inputs) as start_crew, folder.owned(inputs.fingerprints):
+        checkpoint = folder.rewind()
+        if checkpoint:
+            _log.info("Resuming %s after step %d", folder.path, checkpoint.step)
+        with start_crew() as crew:
+            data = Data(PromptStream(inputs.train, config.run.seed), inputs.held_out)
+            done = checkpoint.step if checkpoint else 0
+            try:
+                with (
+                    showing_progress(config, done, crew.half_precision) as progress,
+                    catching_signals() as stop,
+                ):
+                    Loop(config, data, crew, folder).run(checkpoint, progress, stop)
+            except DockError:
+                crew.raise_failure()  # the dock only passes on what went wrong elsewhere
+                raise
+    _log.info("The trained model is in %s", folder.path / "model")
+    return folder.path
+
+
+@contextmanager
+def _placed(config: Config, inputs: Inputs) -> Iterator[Callable[[], AbstractContextManager[Crew]]]:
+    """Find the devices and check the backends against them. Gives the way to start the workers."""
+    cluster = config.cluster
+    if cluster.address is None:
+        device = Device.find(cluster.device)
+        check_backends(config, inputs.models, device.kind)
+    if cluster.inline:
+        os.environ.update(cluster.env)
+        yield partial(inline_crew, config, inputs.models[Role.ACTOR].tokenizer, device)
+        return
+    if not (find_spec("ray") and find_spec("zmq")):
+        raise InputError(
+            "cluster: several workers need Ray. From a DockRL checkout, run: "
+            "pip install ./packages/rl-core './packages/rl-launch[ray]'"
+        )
+    from rl_launch.cluster.ray_crew import ray_crew
+    from rl_launch.cluster.session import ray_session
+
+    with ray_session(config) as kind:
+        if cluster.address is not None:
+            check_backends(config, inputs.models, kind)
+        yield partial(ray_crew, config, kind)

@@ -1,0 +1,122 @@
+"""A run's checkpoints: written aside, committed by a rename, and checked before they are trusted."""
+
+import json
+import logging
+import re
+import time
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rl_core import InputError
+from rl_launch.run import durable
+
+FORMAT = 1
+
+_MANIFEST, _STATE = "manifest.json", "state.json"
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    state: Mapping[str, Any]
+    """The driver's."""
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int) -> None:
+        self._folder, self._keep = folder, keep
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self._folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def save(
+        self, step: int, state: Mapping[str, Any], eval_reward: float | None, write: Callable[[Path], None]
+    ) -> None:
+        """`write` adds what the workers and the dock hold. Old checkpoints go only once this one stands."""
+        if step in self.steps():
+            return
+        with durable.writing_folder(self._path(step)) as folder:
+            write(folder)
+            (folder / _STATE).write_text(json.dumps(state))
+            files = _checksums(folder, (str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()))
+            manifest = {"format": FORMAT, "step": step, "eval_reward": eval_reward, "files": files}
+            (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+        self.prune()
+
+    def latest(self) -> Checkpoint | None:
+        """The newest that is whole. Damaged ones after it are reported and set aside."""
+        damaged: dict[Path, str] = {}
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = _read(self._path(step), step)
+            except _Damaged as damage:
+                damaged[self._path(step)] = f"{self._path(step)} is damaged: {damage}"
+                continue
+            for path, message in damaged.items():
+                aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+                _log.warning("%s. It is now %s, and step %d is used instead", message, aside.name, step)
+            return checkpoint
+        if damaged:
+            raise InputError("; ".join(damaged.values()) + ". To start afresh, choose another run.dir")
+        return None
+
+    def prune(self) -> None:
+        steps = self.steps()
+        rewards = {step: reward for step in steps if (reward := self._eval_reward(step)) is not None}
+        best = max(reversed(rewards), key=rewards.__getitem__, default=None)
+        for step in steps[: -self._keep]:
+            if step != best:
+                durable.remove_folder(self._path(step))
+
+    def _eval_reward(self, step: int) -> float | None:
+        try:
+            return float(json.loads((self._path(step) / _MANIFEST).read_text())["eval_reward"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step-{step}"
+
+
+def _read(folder: Path, step: int) -> Checkpoint:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_text())
+        version, expected = int(manifest["format"]), manifest["files"]
+        if version <= FORMAT:
+            if manifest["step"] != step:
+                raise _Damaged(f"it holds step {manifest['step']}")
+            for name, found in _checksums(folder, expected).items():
+                if found != expected[name]:
+                    raise _Damaged(f"{name} does not match its checksum")
+            return Checkpoint(folder, step, json.loads((folder / _STATE).read_text()))
+    except FileNotFoundError as error:
+        raise _Damaged(f"{Path(error.filename).name} is missing") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise _Damaged(f"{_MANIFEST} cannot be read ({error})") from None
+    raise InputError(
+        f"{folder} has format {version}, and this version of DockRL reads up to {FORMAT}: upgrade it"
+    )
+
+
+def _checksums(folder: Path, names: Iterable[str]) -> dict[str, dict[str, int]]:
+    def checksum(name: str) -> dict[str, int]:
+        crc = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(2**22):
+                crc = zlib.crc32(block, crc)
+            return {"bytes": file.tell(), "crc32": crc}
+
+    ordered = sorted(names)
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(ordered, threads.map(checksum, ordered), strict=True))

@@ -1,0 +1,148 @@
+"""The run folder. One live run owns it, and after a resume it holds each step exactly once."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rl_core import InputError
+from rl_launch.config import Config
+from rl_launch.config.loading import PROVENANCE
+from rl_launch.run import durable
+from rl_launch.run.checkpoints import FORMAT, Checkpoint, Checkpoints
+from rl_launch.run.identity import differences, identity
+
+MARKER = "run.json"
+
+_LOCK, _METRICS = ".lock", "metrics.jsonl"
+_SAMPLE_FOLDERS = ("samples", "evaluations")
+_PACKAGES = (
+    "rl-core",
+    "rl-launch",
+    "rl-megatron",
+    "rl-vllm",
+    "torch",
+    "transformers",
+    "megatron-core",
+    "vllm",
+    "ray",
+)
+
+
+class RunFolder:
+    def __init__(self, config: Config) -> None:
+        self.path = Path(config.run.dir).absolute()
+        self.checkpoints = Checkpoints(self.path / "checkpoints", config.run.keep_checkpoints)
+        self._config = config
+
+    @contextmanager
+    def owned(self, fingerprints: Mapping[str, str]) -> Iterator[None]:
+        """Lock the folder, which must be new, empty, or this same run's."""
+        with self._locked():
+            self._check_same_run(now := identity(self._config, fingerprints))
+            if (last := max(self.checkpoints.steps(), default=0)) > self._config.run.steps:
+                raise InputError(
+                    f"run.steps is {self._config.run.steps}, but {self.path} has reached step {last}"
+                )
+            durable.write_text(self.path / MARKER, json.dumps({"format": FORMAT, "identity": now}, indent=1))
+            provenance = {"versions": _versions(), "fingerprints": dict(fingerprints)}
+            described = {**self._config.model_dump(mode="json"), PROVENANCE: provenance}
+            durable.write_text(
+                self.path / "config.yaml", yaml.safe_dump(described, sort_keys=False, allow_unicode=True)
+            )
+            yield
+
+    def rewind(self) -> Checkpoint | None:
+        """The checkpoint to go on from. What was logged after it is deleted, since it will be done again."""
+        for name in ("", "checkpoints", *_SAMPLE_FOLDERS):
+            durable.sweep(self.path / name)
+        checkpoint = self.checkpoints.latest()
+        self.checkpoints.prune()
+        last = checkpoint.step if checkpoint else -1
+        durable.write_text(
+            self.path / _METRICS, "".join(line for step, line in self._logged() if step <= last)
+        )
+        for name in _SAMPLE_FOLDERS:
+            for path in (self.path / name).glob("step-*.jsonl"):
+                if (number := path.stem.removeprefix("step-")).isdigit() and int(number) > last:
+                    path.unlink()
+        return checkpoint
+
+    def log(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with (self.path / _METRICS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        return metrics
+
+    def log_samples(self, kind: str, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        (self.path / kind).mkdir(exist_ok=True)
+        lines = (json.dumps({"step": step, **sample}) + "\n" for sample in samples)
+        durable.write_text(self.path / kind / f"step-{step:06}.jsonl", "".join(lines))
+
+    def writing_model(self) -> AbstractContextManager[Path]:
+        return durable.writing_folder(self.path / "model")
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            names = {path.name for path in self.path.iterdir()}
+            if MARKER not in names and names - {_LOCK, f".{MARKER}.partial"}:
+                raise InputError(
+                    f"run.dir: {self.path} is not empty, and is not a run. Choose another folder"
+                )
+            lock = (self.path / _LOCK).open("w")
+        except OSError as error:
+            raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"run.dir: another process is training in {self.path}") from None
+            yield
+
+    def _check_same_run(self, now: Mapping[str, Any]) -> None:
+        if not (marker := self.path / MARKER).exists():
+            return
+        try:
+            stored = json.loads(marker.read_text())
+            version, before = int(stored["format"]), dict(stored["identity"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(
+                f"run.dir: {marker} is damaged, or is not DockRL's. Choose another folder"
+            ) from None
+        if version > FORMAT:
+            raise InputError(f"run.dir: {self.path} was written by a later version of DockRL: upgrade it")
+        has_trained = self.checkpoints.steps() or any(step > 0 for step, _ in self._logged())
+        if has_trained and (changes := differences(before, now)):
+            raise InputError(
+                f"{self.path} holds a different run:\n  "
+                + "\n  ".join(changes)
+                + "\nUndo that to resume it, or choose another run.dir"
+            )
+
+    def _logged(self) -> Iterator[tuple[int, str]]:
+        """The whole lines of the metrics file. A crash may have cut off the last."""
+        if (path := self.path / _METRICS).exists():
+            for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
+                with suppress(ValueError, KeyError, TypeError):
+                    yield int(json.loads(line)["step"]), line + "\n"
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

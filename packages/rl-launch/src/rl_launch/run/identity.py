@@ -1,0 +1,69 @@
+"""What makes a run the run that it is. A resume may change anything else."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rl_core.config import RolloutConfig
+from rl_launch.config import Config, Role
+
+_SAMPLED_BYTES = 2**20
+
+
+def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+    """Flat, and without defaults, so that a key which a later version adds changes no run's identity.
+
+    Models and data enter by their content, so that they can move.
+    """
+    binding: dict[str, Any] = {
+        "model": {"overrides"},
+        "data": set(type(config.data).model_fields)
+        - {"train", "eval", "max_eval_prompts", "chat_template_file"},
+        "rewards": True,
+        "algorithm": True,
+        "rollout": set(RolloutConfig.model_fields) - {"backend"},
+        "reward_model": {"weight"},
+        "run": {"seed", "prompts_per_step"},
+    }
+    found = dict(_flatten(config.model_dump(mode="json", include=binding, exclude_defaults=True)))
+    found.pop("algorithm.filter.max_rounds", None)
+    found |= {"algorithm.filter": True} if config.algorithm.filter else {}
+    found |= {"algorithm.overlong": True} if config.algorithm.overlong else {}
+    found |= {"rollout.runs_ahead": True} if config.runs_ahead else {}
+    found |= {"critic.warmup_steps": steps} if (steps := config.critic_or_default.warmup_steps) else {}
+    for role, prefix in ((Role.ACTOR, ""), (Role.CRITIC, "critic.")):
+        if role in config.models:  # each backend has its own checkpoint format
+            found[f"{prefix}trainer.backend"] = config.models[role].trainer.backend
+    return found | {
+        f"the content of {key}": value for key, value in fingerprints.items() if key != "data.eval"
+    }
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key} was {before.get(key, 'the default')}, and is now {now.get(key, 'the default')}"
+        for key in sorted({*before, *now})
+        if before.get(key) != now.get(key)
+    ]
+
+
+def model_fingerprint(folder: Path) -> str:
+    """Of each weight file's size, start, middle and end: reading a large model whole would take minutes."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.bin")):
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8))
+        with path.open("rb") as file:
+            for start in (0, size // 2, max(0, size - _SAMPLED_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLED_BYTES))
+    return digest.hexdigest()[:32]
+
+
+def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) or name == "rewards":
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flatten(item, f"{name}.{key}" if name else key)
+    else:
+        yield name, Path(value).name if name.endswith(".path") and isinstance(value, str) else value

@@ -1,0 +1,75 @@
+"""The terminal: a line for each step with the time left, and a warning when something looks wrong."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from statistics import fmean
+
+from rich import progress as bars
+from rich.console import Console
+
+from rl_launch.config import Config
+from rl_launch.stages.objective import FRESH_GAP, STALE_GAP
+
+_log = logging.getLogger(__name__)
+
+_SHOWN = {
+    "reward/mean": "reward {:.3f}",
+    "response/tokens_mean": "tokens {:.1f}",
+    "actor/grad_norm": "grad norm {:.3g}",
+    "actor/kl": "kl {:.3g}",
+    "time/step": "{:.1f} s",
+    "eval/reward": "eval reward {:.3f}",
+}
+# Rounding alone gives about 1e-6 in float32 and 0.06 in bfloat16; weights one large step old give 0.7.
+_GAP_LIMITS = {False: 0.01, True: 0.25}
+
+
+class Progress:
+    def __init__(self, config: Config, bar: bars.Progress, done: int, half_precision: bool) -> None:
+        self._steps, self._bar = config.run.steps, bar
+        self._task = bar.add_task("", total=self._steps, completed=done)
+        self._gap_limit = _GAP_LIMITS[half_precision]
+        self._laps: deque[float] = deque(maxlen=max(20, config.run.eval_every))
+        self._last_time = time.monotonic()
+
+    def show(self, metrics: Mapping[str, float]) -> None:
+        step, now = int(metrics["step"]), time.monotonic()
+        parts = [f"step {step:{len(str(self._steps))}}/{self._steps}"]
+        parts += [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
+        if 0 < step < self._steps:
+            self._laps.append(now - self._last_time)
+            parts.append(f"{timedelta(seconds=round(fmean(self._laps) * (self._steps - step)))} left")
+        self._last_time = now
+        self._bar.console.print("  ".join(parts), markup=False, soft_wrap=True)
+        self._bar.update(self._task, completed=step)
+        for warning in warnings_about(metrics, self._gap_limit):
+            _log.warning("step %d: %s", step, warning)
+
+
+def warnings_about(metrics: Mapping[str, float], gap_limit: float) -> Iterator[str]:
+    gap = metrics.get(FRESH_GAP, 0.0)
+    if not gap <= gap_limit and gap != metrics.get(STALE_GAP):
+        yield (
+            f"{FRESH_GAP} is {gap:.3g}, where rounding explains up to {gap_limit}."
+            " The rollout engine's weights may be stale or wrongly mapped"
+        )
+    for role in ("actor", "critic"):
+        if skipped := metrics.get(f"{role}/skipped_updates"):
+            yield f"{skipped:g} of the {role}'s updates were skipped, since their gradient was not finite"
+    errors, timeouts = (metrics.get(f"scoring/{kind}", 0) for kind in ("errors", "timeouts"))
+    if errors or timeouts:
+        yield f"scoring had {errors:g} errors and {timeouts:g} time-outs; those samples were left out"
+
+
+@contextmanager
+def showing_progress(config: Config, done: int, half_precision: bool) -> Iterator[Progress]:
+    console = Console(highlight=False)
+    columns = (bars.SpinnerColumn(), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
+    with bars.Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+    ) as bar:
+        yield Progress(config, bar, done, half_precision)

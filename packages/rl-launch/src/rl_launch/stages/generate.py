@@ -1,0 +1,103 @@
+"""Generation: each response is written as it ends, or appended to if it has to pause."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from rl_core.records import Batch, Column, Completion, Finish, Ragged, Request, Sampling
+from rl_core.seeds import derive_seed
+from rl_core.stats import Stat
+from rl_launch.config import Role
+from rl_launch.stages.stage import Goal, Job, Kit, Output, Phase, Stage
+
+
+def generate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
+    if not batch:
+        return
+    engine = kit.rollouts[Role.ROLLOUT]
+    group_of = dict(zip(batch.ids, batch.groups, strict=True))
+    limit = kit.config.rollout.max_new_tokens
+    room = {
+        row: limit - length for row, length in zip(batch.ids, batch[Column.RESPONSE].lengths, strict=True)
+    }
+    unfinished = Counter(batch.groups)
+
+    def outputs(completions: Sequence[Completion]) -> Iterator[Output]:
+        ended = [c for c in completions if c.finish == Finish.STOP or len(c.tokens) == room[c.id]]
+        unfinished.subtract(group_of[c.id] for c in ended)
+        if ended:
+            yield _output(ended, group_of, complete=True)
+        if paused := [c for c in completions if c.finish != Finish.STOP and len(c.tokens) < room[c.id]]:
+            yield _output(paused, group_of, complete=False)
+
+    engine.add(_requests(kit, batch, job.goal, room))
+    while engine.pending:
+        if completions := engine.step():
+            yield from outputs(completions)
+            # The ranks of a replica see the same completions, so all of them stop at this engine step.
+            if engine.pending and _is_met(job.goal, unfinished):
+                yield from outputs(engine.abort())
+
+
+def _requests(kit: Kit, batch: Batch, goal: Goal, room: Mapping[int, int]) -> list[Request]:
+    settings = kit.config.rollout
+    stop_ids = kit.models[Role.ACTOR].spec.stop_ids.union(settings.stop_ids)
+    if goal.greedy:
+        sampling = Sampling(temperature=0, stop_ids=stop_ids)
+    else:
+        sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, settings.min_p, stop_ids)
+    prompts, responses, seeds = (
+        batch[name].to_lists() for name in (Column.PROMPT, Column.RESPONSE, Column.SEED)
+    )
+    return [
+        Request(
+            id=row,
+            prompt=(*prompt, *response),
+            max_new_tokens=min(room[row], goal.tokens or room[row]),
+            seed=derive_seed(seed, len(response)),
+            sampling=sampling,
+        )
+        for row, prompt, response, (seed,) in zip(batch.ids, prompts, responses, seeds, strict=True)
+    ]
+
+
+def _is_met(goal: Goal, unfinished: Mapping[int, int]) -> bool:
+    whole = sum(count == 0 for count in unfinished.values())
+    enough = max(1, math.ceil(goal.share * len(unfinished) - 1e-9))
+    return whole >= enough and not any(unfinished.get(group) for group in goal.groups)
+
+
+def _output(completions: Sequence[Completion], group_of: Mapping[int, int], *, complete: bool) -> Output:
+    response = Ragged.from_lists([c.tokens for c in completions], torch.int64)
+    logprobs = Ragged.from_lists([c.logprobs for c in completions], torch.float32)
+    versions = torch.tensor([c.version for c in completions], dtype=torch.int32)
+    columns: dict[str, Ragged] = {
+        Column.RESPONSE: response,
+        Column.SAMPLING_LOGPROBS: logprobs,
+        Column.VERSIONS: response.like(response.spread(versions)),
+        Column.LOSS_MASK: response.like(torch.ones(len(response.values), dtype=torch.bool)),
+    }
+    if complete:
+        reasons = [Finish.STOP if c.finish == Finish.STOP else Finish.LENGTH for c in completions]
+        columns[Column.FINISH] = Ragged.from_scalars(torch.tensor(reasons, dtype=torch.int8))
+    ids, tokens = [c.id for c in completions], len(response.values)
+    stats = {
+        "rollout/tokens": Stat("sum", tokens),
+        "rollout/entropy": Stat("mean", -logprobs.values.double().sum().item(), tokens),
+    }
+    return Output(Batch(ids, [group_of[row] for row in ids], columns), stats, complete)
+
+
+_PER_TOKEN = (Column.RESPONSE, Column.SAMPLING_LOGPROBS, Column.VERSIONS, Column.LOSS_MASK)
+
+GENERATE = Stage(
+    "generate",
+    generate,
+    reads=(Column.PROMPT, Column.SEED),
+    writes=(*_PER_TOKEN, Column.FINISH),
+    resumes=(Column.RESPONSE,),
+    role=Role.ROLLOUT,
+    phase=Phase.GENERATE,
+)

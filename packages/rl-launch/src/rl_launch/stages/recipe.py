@@ -1,0 +1,111 @@
+"""An algorithm as a list of stages. Only the passes that can change the gradient are in it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rl_core import InputError
+from rl_core.dock import Consumer
+from rl_core.records import Column
+from rl_launch.config import Config, Role
+from rl_launch.stages import passes
+from rl_launch.stages.advantages import advantages_stage, has_kl_in_reward
+from rl_launch.stages.generate import GENERATE
+from rl_launch.stages.reward_model import REWARD_MODEL
+from rl_launch.stages.score import score_stage
+from rl_launch.stages.stage import Kit, Phase, Stage
+
+REVIEW = Consumer("review", (Column.VERDICT,))
+"""The driver's look at what was generated."""
+
+_TOKENS = (Column.PROMPT, Column.RESPONSE)
+_SAMPLING = (Column.SAMPLING_LOGPROBS, Column.VERSIONS)
+_REFERENCE = Stage(
+    "reference",
+    passes.reference_logprobs,
+    _TOKENS,
+    (Column.REF_LOGPROBS,),
+    role=Role.REFERENCE,
+    phase=Phase.FORWARD,
+)
+_VALUES = Stage(
+    "values", passes.old_values, _TOKENS, (Column.OLD_VALUES,), role=Role.CRITIC, phase=Phase.FORWARD
+)
+
+
+class Recipe:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.score = score_stage(config)
+        self.judging: list[Stage[Kit]] = [REWARD_MODEL] if config.reward_model else []
+        """What scoring waits for, once a response has ended."""
+        reference = [_REFERENCE] if Role.REFERENCE in config.models else []
+        self.early = reference if config.trains_every_draw else []
+        """What can start on a step's batch while it is still being generated."""
+        self.preparation = ([] if self.early else reference) + _preparation(config)
+        """What the updates read, in the order of computing it."""
+        self.updates = _updates(config, [*self.early, *self.preparation])
+        self.on_workers = {
+            s.name: s for s in (GENERATE, *self.judging, *self.early, *self.preparation, *self.updates)
+        }
+        sized = [self.score.name, *(s.name for s in self.on_workers.values() if s.phase == Phase.FORWARD)]
+        for name in config.cluster.claim_prompts.keys() - sized:
+            raise InputError(
+                f"cluster.claim_prompts.{name}: in this run, a size can be set for {', '.join(sized)}"
+            )
+
+    def consumers(self, *, training: bool = True) -> list[Consumer]:
+        """Who gets a sample: in training everyone, and in evaluation those up to its reward."""
+        stages: Sequence[Stage[Any]] = [*self.on_workers.values()] if training else [GENERATE, *self.judging]
+        return [*(consumer for stage in (*stages, self.score) for consumer in stage.consumers), REVIEW]
+
+    def rows(self, groups: Sequence[int]) -> list[int]:
+        """The ids of these groups' samples. A group below 0 is an evaluation prompt, with one sample."""
+        size = self._config.algorithm.samples_per_prompt
+        return [row for g in groups for row in (range(g * size, (g + 1) * size) if g >= 0 else [g])]
+
+
+def _preparation(config: Config) -> list[Stage[Kit]]:
+    algorithm, critic = config.algorithm, Role.CRITIC in config.models
+    values, advantages = [_VALUES] if critic else [], advantages_stage(config)
+    several_updates = algorithm.epochs > 1 or config.prompts_per_update < config.run.prompts_per_step
+    # While only the critic learns, this pass is what measures the log-prob gap.
+    warming_up = config.critic_or_default.warmup_steps > 0
+    if has_kl_in_reward(algorithm):
+        return [*values, _old_logprobs(config), advantages]
+    if several_updates or warming_up:
+        return [*values, advantages, _old_logprobs(config, Column.LOSS_MASK, Column.ADVANTAGES)]
+    return [*values, advantages]
+
+
+def _old_logprobs(config: Config, *reads: str) -> Stage[Kit]:
+    return Stage(
+        "old_logprobs",
+        passes.old_logprobs,
+        reads=(*_TOKENS, *_SAMPLING, *reads),
+        writes=(Column.OLD_LOGPROBS,),
+        phase=Phase.FORWARD,
+        split="groups" if config.algorithm.loss == "dpo" else "samples",
+    )
+
+
+def _updates(config: Config, before: Sequence[Stage[Kit]]) -> list[Stage[Kit]]:
+    written = {column for stage in before for column in stage.writes}
+    logprobs = [column for column in (Column.OLD_LOGPROBS, Column.REF_LOGPROBS) if column in written]
+    reads, epochs = (*_TOKENS, Column.LOSS_MASK, Column.REWARD), config.algorithm.epochs
+    actor = Stage(
+        "update",
+        passes.update_actor,
+        reads=(*reads, *_SAMPLING, Column.ADVANTAGES, *logprobs),
+        phase=Phase.TRAIN,
+        split="groups" if config.algorithm.loss == "dpo" else "samples",
+        epochs=epochs,
+    )
+    critic = Stage(
+        "critic_update",
+        passes.update_critic,
+        reads=(*reads, Column.OLD_VALUES, Column.RETURNS),
+        role=Role.CRITIC,
+        phase=Phase.TRAIN,
+        epochs=epochs,
+    )
+    return [critic, actor] if Role.CRITIC in config.models else [actor]

@@ -1,0 +1,97 @@
+"""Scoring: the rules, the reward model's score and the length penalty, summed into each sample's reward."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rl_core.algorithms import overlong_penalty
+from rl_core.records import Batch, Column, Finish, Ragged
+from rl_core.rewards import Attempt, ScoringPool, Verdict
+from rl_launch.config import Config
+from rl_launch.config.schema import OVERLONG_LABEL
+from rl_launch.stages.stage import Job, Output, Stage
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class Judge:
+    """The tools of a scorer."""
+
+    config: Config
+    tokenizer: PreTrainedTokenizerBase
+    pool: ScoringPool | None  # None when a reward model is the only reward
+
+
+def score_stage(config: Config) -> Stage[Judge]:
+    reads = (Column.SOURCE, Column.RESPONSE, Column.FINISH, Column.VERSIONS)
+    return Stage(
+        "score",
+        score,
+        reads=(*reads, Column.SCORE) if config.reward_model else reads,
+        writes=(Column.REWARD, Column.VERDICT),
+        split="groups",
+    )
+
+
+def score(judge: Judge, batch: Batch, job: Job) -> Iterator[Output]:
+    sources, responses = batch[Column.SOURCE].to_json(), batch[Column.RESPONSE].to_lists()
+    texts = judge.tokenizer.batch_decode(responses, skip_special_tokens=True)
+    attempts = [
+        Attempt(source["prompt"], text, ids, source["answer"], source["fields"], source["data_source"])
+        for source, text, ids in zip(sources, texts, responses, strict=True)
+    ]
+    records = []
+    for place, verdict in enumerate(_rule_verdicts(judge.pool, batch, attempts)):
+        config, source, tokens = judge.config, sources[place], len(responses[place])
+        if model := config.reward_model:
+            verdict = _plus(verdict, model.label, batch[Column.SCORE][place].item(), model.weight)
+        if (overlong := config.algorithm.overlong) and source["split"] == "train":
+            penalty = overlong_penalty(tokens, config.rollout.max_new_tokens, config.overlong_tokens)
+            verdict = _plus(verdict, OVERLONG_LABEL, penalty, overlong.penalty)
+        record: dict[str, Any] = {
+            "prompt": source["text"],
+            "response": texts[place],
+            "finish_reason": Finish(int(batch[Column.FINISH][place])).name.lower(),
+            "reward": verdict.reward,
+            "rewards": verdict.parts,
+            "answer": source["answer"],
+            "data_source": source["data_source"],
+            "tokens": tokens,
+            "version": int(batch[Column.VERSIONS][place][0]),
+        }
+        records.append(
+            record | ({"failure": verdict.failure, "message": verdict.message} if verdict.failure else {})
+        )
+    rewards = torch.tensor(
+        [math.nan if r["reward"] is None else r["reward"] for r in records], dtype=torch.float64
+    )
+    yield Output.of(
+        batch, {Column.REWARD: Ragged.from_scalars(rewards), Column.VERDICT: Ragged.from_json(records)}
+    )
+
+
+def _rule_verdicts(pool: ScoringPool | None, batch: Batch, attempts: list[Attempt]) -> list[Verdict]:
+    if pool is None:
+        return [Verdict(0.0)] * len(batch)
+    groups = list(batch.members().values())
+    verdicts = pool.score([[attempts[place] for place in places] for places in groups])
+    by_place = {
+        p: v
+        for places, found in zip(groups, verdicts, strict=True)
+        for p, v in zip(places, found, strict=True)
+    }
+    return [by_place[place] for place in range(len(batch))]
+
+
+def _plus(verdict: Verdict, label: str, value: float, weight: float) -> Verdict:
+    if not math.isfinite(value):
+        return Verdict(None, verdict.parts, "error", f"the reward {label} is {value}")
+    reward = None if verdict.reward is None else verdict.reward + weight * value
+    return replace(verdict, reward=reward, parts={**verdict.parts, label: value})

@@ -1,0 +1,64 @@
+"""The crew of a one-worker run: in the driver's process, without Ray, so that breakpoints work."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+
+from rl_core import RunError
+from rl_core.device import Device
+from rl_core.dock import Dock
+from rl_launch.config import Config, Role
+from rl_launch.config.rewriting import with_dtypes
+from rl_launch.stages.recipe import Recipe
+from rl_launch.workers.crew import Call, Crew
+from rl_launch.workers.report import Report
+from rl_launch.workers.scorer import Scorer
+from rl_launch.workers.worker import Seat, Worker
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class InlineGroup:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def submit(self, call: Call, title: str) -> Future[Report]:
+        done: Future[Report] = Future()
+        done.set_result(call(self._worker))
+        return done
+
+
+@contextmanager
+def inline_crew(config: Config, tokenizer: PreTrainedTokenizerBase, device: Device) -> Iterator[Crew]:
+    """Only scoring has a thread of its own. Any other claim that cannot be met now never will, and raises."""
+    config = with_dtypes(config, device.has_bfloat16)
+    recipe = Recipe(config)
+    crew = Crew(
+        recipe, Dock.local(recipe.consumers(), timeout=0), half_precision=config.model.dtype == "bfloat16"
+    )
+    if config.cluster.threads:
+        torch.set_num_threads(config.cluster.threads)
+    # A tokenizer is not safe to use from two threads.
+    with closing(Scorer(config, copy.deepcopy(tokenizer), crew.dock)) as scorer:
+        threading.Thread(target=_serve, args=(scorer, crew), name="scorer", daemon=True).start()
+        try:
+            roles = [Role.ROLLOUT, *config.models]
+            crew.groups = dict.fromkeys(roles, InlineGroup(Worker(config, roles, crew.dock, device, Seat())))
+            yield crew
+        finally:
+            crew.fail(RunError("the run has ended"))
+
+
+def _serve(scorer: Scorer, crew: Crew) -> None:
+    try:
+        scorer.serve("the scorer")
+    except Exception as error:
+        crew.fail(error)

@@ -1,0 +1,158 @@
+"""One rank of a worker group: some roles on one device."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.distributed import ProcessGroup
+
+from rl_core import RunError
+from rl_core.config import Head
+from rl_core.device import Device
+from rl_core.dock import Dock, Share
+from rl_core.interfaces import Rollout, Topology, Trainer
+from rl_core.model import load_model_spec
+from rl_core.records import Column
+from rl_core.stats import Stat
+from rl_core.weights import export_model
+from rl_launch.config import Config, Role
+from rl_launch.stages.recipe import Recipe
+from rl_launch.stages.stage import Job, Kit, Model, Phase, Stage
+from rl_launch.workers.consumer import Alone, Channel, consume
+from rl_launch.workers.report import Report
+from rl_launch.workers.residency import TRAINED, Residency
+
+HEADS: dict[Role, Head] = {
+    Role.ACTOR: "lm",
+    Role.REFERENCE: "lm",
+    Role.CRITIC: "value",
+    Role.REWARD_MODEL: "score",
+}
+
+_CLAIMS_WHEN_APART = 4  # so that a role on its own workers starts before generation has ended
+_TO_SAVE_MEMORY = {
+    Phase.GENERATE: "lower the rollout's cache or memory setting, or rollout.max_new_tokens",
+    Phase.FORWARD: "lower trainer.forward_batch_tokens",
+    Phase.TRAIN: "lower trainer.micro_batch_tokens, or set trainer.recompute",
+    Phase.STORE: "turn on cluster.offload",
+}
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a worker sits among the others. The defaults are those of the only one."""
+
+    group: Role = Role.ACTOR
+    rank: int = 0
+    channel: Callable[[Role, Topology], Channel] = lambda role, topology: Alone()
+    bridge: ProcessGroup | None = None
+
+
+class Worker:
+    def __init__(
+        self, config: Config, roles: Collection[Role], dock: Dock, device: Device, seat: Seat
+    ) -> None:
+        device.activate()
+        self._config, self._dock, self._device, self._seat = config, dock, device, seat
+        self._recipe = Recipe(config)
+        self._residency = Residency(config.cluster, device, len(roles), seat.bridge)
+        models = {Role.ACTOR: Model(*load_model_spec(config.model, device))}
+        trainers: dict[Role, Trainer] = {}
+        for role, settings in config.models.items():
+            if role in roles:
+                same = settings.model == config.model
+                models[role] = models[Role.ACTOR] if same else Model(*load_model_spec(settings.model, device))
+                frozen = role not in TRAINED
+                trainers[role] = settings.trainer.build(
+                    models[role].spec, device, head=HEADS[role], frozen=frozen
+                )
+                self._residency.admit_trainer(role, trainers[role])
+        rollouts: dict[Role, Rollout] = {}
+        if Role.ROLLOUT in roles:  # last, since an engine sizes its cache by the memory that is free
+            longest = config.data.max_prompt_tokens
+            rollouts[Role.ROLLOUT] = config.rollout.build(
+                models[Role.ACTOR].spec, device, max_prompt_tokens=longest
+            )
+            self._residency.admit_rollout(rollouts[Role.ROLLOUT])
+        self._kit = Kit(config, models, trainers, rollouts)
+        backends: dict[Role, Trainer | Rollout] = {**trainers, **rollouts}
+        self._topologies = {role: backend.topology for role, backend in backends.items()}
+        self._channels = {role: seat.channel(role, topology) for role, topology in self._topologies.items()}
+
+    def run(self, job: Job) -> Report:
+        stage = self._recipe.on_workers[job.stage]
+        if stage.phase is None:
+            return self._consume(stage, job, Alone(), None) if self._seat.rank == 0 else Report()
+        topology = self._topologies[stage.role]
+        balance = (Column.PROMPT, Column.RESPONSE) if stage.phase != Phase.GENERATE else ()
+        share = Share(topology.data_rank, topology.data_size, balance)
+        with _explaining_memory(stage.phase, stage.role):
+            entry = self._residency.enter(stage.phase, stage.role)
+            report = Report.of_jobs([entry, self._consume(stage, job, self._channels[stage.role], share)])
+        report.add({"memory/peak_bytes": Stat("max", self._device.peak_bytes())})
+        return report
+
+    def sync(self, version: int) -> Report:
+        with _explaining_memory(Phase.GENERATE, Role.ROLLOUT):
+            return self._residency.sync(version)
+
+    def save(self, role: Role, folder: Path) -> Report:
+        self._residency.enter(Phase.STORE, role)
+        self._kit.trainers[role].save(folder)
+        return Report()
+
+    def load(self, role: Role, folder: Path) -> Report:
+        self._residency.enter(Phase.TRAIN, role)
+        self._kit.trainers[role].load(folder)
+        return Report()
+
+    def export(self, folder: Path) -> Report:
+        self._residency.enter(Phase.FORWARD, Role.ACTOR)
+        model, weights = self._kit.models[Role.ACTOR], self._kit.trainers[Role.ACTOR].weights()
+        export_model(folder, weights, model.spec, model.tokenizer, self._device.torch)
+        return Report()
+
+    def _consume(self, stage: Stage[Kit], job: Job, channel: Channel, share: Share | None) -> Report:
+        replicas = share.ranks if share else 1
+        prompts = self._prompts_per_claim(stage, len(job.groups), replicas)
+        # Whole groups compute their prompt once, but too few of them would leave replicas idle.
+        by_group = stage.split != "samples" or prompts >= replicas
+        rows = self._recipe.rows(job.groups)
+        claim_next = partial(
+            self._dock.claim,
+            stage.consumer(job.epoch).name,
+            f"{self._seat.group} rank {self._seat.rank}",
+            size=prompts if by_group else prompts * len(rows) // len(job.groups),
+            groups=by_group,
+            among=rows,
+            share=share,
+            ordered=True,
+        )
+        return consume(
+            stage, self._kit, job, self._dock, channel, claim_next, math.ceil(len(job.groups) / prompts)
+        )
+
+    def _prompts_per_claim(self, stage: Stage[Kit], prompts: int, replicas: int) -> int:
+        cluster = self._config.cluster
+        if stage.name in cluster.claim_prompts:
+            return min(prompts, cluster.claim_prompts[stage.name])
+        if stage in (*self._recipe.early, *self._recipe.judging) and stage.role in cluster.placement:
+            return min(prompts, max(replicas, math.ceil(prompts / _CLAIMS_WHEN_APART)))
+        return prompts
+
+
+@contextmanager
+def _explaining_memory(phase: Phase, role: Role) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # The CPU allocator raises a plain RuntimeError.
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise RunError(
+                f"out of memory in the {role}'s {phase} phase: {_TO_SAVE_MEMORY[phase]}"
+            ) from error
+        raise
