@@ -28,6 +28,7 @@ def transformer_config(
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
         "perform_initialization": False,
+        "cuda_graph_scope": [],  # the default is deprecated, and warns
         "transformer_impl": "transformer_engine" if uses_transformer_engine(device) else "local",
     }
     settings |= options_of(TransformerConfig, config)
