@@ -15,6 +15,7 @@ from typing import Literal
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from rl_core.errors import InputError
 
@@ -48,7 +49,7 @@ class Device:
         """For `init_process_group`. Host tensors always go over gloo."""
         return {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}[self.kind]
 
-    def process_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
+    def process_group(self, store: Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
         """A group for this device's tensors that belongs to no world, so that any processes can form it."""
         group: dist.ProcessGroup
         if self.kind == "cpu":
@@ -67,10 +68,12 @@ class Device:
     def has_bfloat16(self) -> bool:
         """Whether bfloat16 runs in hardware; emulated, it is slower than float32."""
         if self.kind == "cpu":
+            if not hasattr(torch.cpu, "get_capabilities"):  # torch 2.10
+                return torch.cpu._is_avx512_bf16_supported()
             capabilities = torch.cpu.get_capabilities()
             return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
         if self.kind == "cuda":
-            return torch.cuda.is_bf16_supported(including_emulation=False)
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
         return bool(torch.get_device_module(self.kind).is_bf16_supported())
 
     def activate(self) -> None:

@@ -4,7 +4,7 @@ The vocabulary is walked in blocks, and backward computes each block's logits ag
 gradient is then written once, and blocks on other tensor-parallel ranks combine just as local ones do.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,8 +42,8 @@ def token_logprobs(
 
     With a `group`, the gradient of `hidden` is this rank's part: the caller sums it over the group.
     """
-    logprobs, entropies = _LogProbs.apply(hidden, weight, bias, targets, vocabulary, temperature, entropy)
-    return logprobs, entropies
+    apply: Callable[..., tuple[Tensor, Tensor | None]] = _LogProbs.apply
+    return apply(hidden, weight, bias, targets, vocabulary, temperature, entropy)
 
 
 def _blocks(

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 from itertools import accumulate
@@ -159,7 +159,8 @@ class Batch:
     shared: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
-        for name, column in (("groups", self.groups), *self.columns.items()):
+        parts: list[tuple[str, Sized]] = [("groups", self.groups), *self.columns.items()]
+        for name, column in parts:
             if len(column) != len(self.ids):
                 raise ValueError(f"{name} has {len(column)} rows, but the batch has {len(self.ids)} samples")
 

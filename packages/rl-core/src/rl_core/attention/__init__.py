@@ -16,5 +16,5 @@ def attend(
     query [tokens, heads, dim], key [tokens, kv_heads, dim], value [tokens, kv_heads, value_dim]
     -> [tokens, heads, value_dim]. `scale` defaults to dim ** -0.5.
     """
-    kernel = cuda if cuda.supports(query) else plain
-    return kernel.attend(query, key, value, segments, scale)
+    kernel = cuda.attend if cuda.supports(query) else plain.attend
+    return kernel(query, key, value, segments, scale)

@@ -45,7 +45,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale:
             strict=True,
         )
     ]
-    return torch.cat(outputs).flatten(1).index_select(0, plan.outputs).unflatten(1, (query.shape[1], -1))
+    return torch.cat(outputs).flatten(1).index_select(0, plan.outputs).view(*query.shape[:2], -1)
 
 
 def _gather(states: Tensor, index: Tensor, shapes: list[torch.Size]) -> list[Tensor]:

@@ -78,11 +78,11 @@ def _observed_obstacle(model: PreTrainedModel) -> str | None:
     """Run a response alone and behind another one. Whatever else mixes tokens or counts positions shows."""
     rows = model.config.get_text_config().vocab_size
     prompt, other, response = (torch.arange(a, b) % rows for a, b in ((11, 15), (20, 28), (31, 35)))
-    columns = {
+    columns: dict[str, Ragged] = {
         Column.PROMPT: Ragged.from_rows([prompt] * 2),
         Column.RESPONSE: Ragged.from_rows([other, response]),
     }
-    packed = pack(Batch([0, 1], [0, 0], {**columns}), "score").to(model.device)
+    packed = pack(Batch([0, 1], [0, 0], columns), "score").to(model.device)
     alone = model.base_model(input_ids=torch.cat([prompt, response])[None].to(model.device), use_cache=False)
 
     calls: list[tuple[Any, ...]] = []

@@ -48,6 +48,10 @@ def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) ->
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import DTensor
 
+    def local_rows(tensor: Tensor) -> Tensor:
+        assert isinstance(tensor, DTensor)
+        return tensor.to_local()
+
     ranks = dist.get_world_size()
     mesh = init_device_mesh(device.kind, (ranks,))
     # The inputs hold rotary tables and the like, whose dtype is the model's own choice.
@@ -65,11 +69,10 @@ def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) ->
 
     slots = {}
     for name, parameter in network.model.named_parameters():
-        assert isinstance(parameter, DTensor)
-        local = parameter.detach().to_local()
+        local = local_rows(parameter.detach())
         if not frozen:
             parameter.grad = torch.zeros_like(parameter)
-            local.grad = parameter.grad.to_local()
+            local.grad = local_rows(parameter.grad)
         rows_per_rank = -(-len(parameter) // ranks)
         slots[name] = Slot(local, local, min(len(parameter), rows_per_rank * dist.get_rank()))
     return slots

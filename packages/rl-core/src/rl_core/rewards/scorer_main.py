@@ -43,9 +43,10 @@ def _load(index: int, config: RewardConfig) -> Reward:
 def _call(rewards: Sequence[Reward], request: bytes, parent: Connection) -> list[Outcome] | Failure:
     try:
         index, attempts = pickle.loads(request)
-        rewards[index].prepare(attempts)
+        reward: Reward = rewards[index]
+        reward.prepare(attempts)
         parent.send(None)
-        return rewards[index].score(attempts)
+        return reward.score(attempts)
     except BaseException as error:  # a reward may also call sys.exit, or be cancelled
         return Failure("error", f"raised {type(error).__name__}: {error}{_place(error)}")
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
 
 _Result = TypeVar("_Result")
 
@@ -40,7 +41,7 @@ def _run_rank(
 ) -> None:
     torch.set_num_threads(1)  # the parent's OpenMP threads do not survive a fork
     try:
-        store = dist.FileStore(f"{folder}/store", size)
+        store = FileStore(f"{folder}/store", size)
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(0, timeout)
         )
