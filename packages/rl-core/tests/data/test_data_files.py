@@ -103,6 +103,8 @@ BROKEN = [
     ("rows.csv", 'prompt,answer\n"a,1\nb,2\n', "row 2: .*a quoted cell must end"),
     ("rows.csv", "prompt,prompt\na,b\n", "row 1: the column 'prompt' appears twice"),
     ("rows.csv", "prompt;answer\na;1\nb;2,5\n", "row 3: '2,5' in 'answer' may have a decimal comma"),
+    ("rows.csv", "prompt;answer\na;1.250,75\n", "row 2: '1.250,75' in 'answer' may have a decimal comma"),
+    ("rows.csv", "prompt,answer\na,#DIV/0!\n", "row 2: 'answer' holds the spreadsheet error #DIV/0!"),
     ("rows.csv", b"PK\x03\x04", "is a workbook"),
     ("rows.xlsx", b"PK\x03\x04", "does not end in one of"),
     ("rows.parquet", GOOD, "not a readable Parquet file"),

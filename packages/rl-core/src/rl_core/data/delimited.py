@@ -15,7 +15,7 @@ from rl_core.data.text import BOM, lines, read_text
 from rl_core.errors import InputError
 
 _HEADER_SEARCH_LINES = 50
-_DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # 1,000 is a thousand
+_DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+(?:[.\s]\d{3})*,\d+")  # 1,000 is a thousand
 
 _Records = Iterator[tuple[int, dict[str, str]]]
 

@@ -18,6 +18,7 @@ Message = dict[str, Any]
 _MEDIA = {"images", "videos", "audios", "image", "video", "audio"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!)")
 _GSM8K_GOLD = re.compile(r"(?:^|\s)####(?!#)\s*(.*)\Z")
 
 
@@ -124,6 +125,8 @@ def _answer(columns: dict[str, Any], key: str) -> str:
     text = "" if is_blank(value) else _as_text(value).strip()
     if key != VERL_GOLD and (gold := _GSM8K_GOLD.search(text)):
         text = gold[1]
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        raise InputError(f"{key!r} holds the spreadsheet error {text}")
     if not text:
         raise InputError(f"no answer in {key!r} (if the rewards need none, set data.answer_key to none)")
     return text
