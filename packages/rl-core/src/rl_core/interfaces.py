@@ -76,7 +76,7 @@ class Trainer(Protocol):
     A batch is this replica's samples, on the host, possibly none. It has PROMPT and RESPONSE, and may have
     POSITIONS, EMBEDS and EMBED_SLOTS. The `lm` head gives LOGPROBS and, if asked, ENTROPY; the `value` head
     gives VALUES, read at the position that predicts each response token; the `score` head gives SCORE,
-    read at the last token. All are float32.
+    read at the last token: its one output, or the log-odds of its last label. All are float32.
     """
 
     @property

@@ -50,7 +50,7 @@ class Coordinates:
         """Views of `tensor`, which is contiguous and shaped like entry `name` or some rows of it."""
         shape = self._shapes[name]
         end_row = first_row + (len(tensor) if tensor.ndim else 1)
-        if tensor.numel() == 0 and math.prod(shape):
+        if tensor.numel() == 0 and math.prod(shape) > 0:
             return []
         fits = tensor.ndim == len(shape) and tensor.shape[1:] == shape[1:]
         if not fits or first_row < 0 or end_row > (shape[0] if shape else 1):

@@ -21,7 +21,9 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
         )
     auto: Any = AutoModelForCausalLM
     if head != "lm":
-        auto, config.num_labels = AutoModelForSequenceClassification, 1
+        auto = AutoModelForSequenceClassification
+    if head == "value":
+        config.num_labels = 1
     logging.disable_progress_bar()
     try:
         model, report = auto.from_pretrained(
@@ -33,8 +35,8 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
         )
     except Exception as error:  # a damaged file, an unknown class and a wrong shape each raise their own type
         raise InputError(f"model.path: cannot load the weights in {spec.folder}: {error}") from error
-    if head != "lm" and not isinstance(getattr(model, "score", None), nn.Linear):
-        raise InputError(f"{type(model).__name__} has no linear `score` layer to serve as a {head} head")
+    if head == "value" and not scores_each_token(model):
+        raise InputError(f"{type(model).__name__} has no linear `score` layer to serve as a value head")
     missing = set(report["missing_keys"])
     if head == "value":
         for name in {name for name in missing if name.startswith("score.")}:
@@ -44,6 +46,11 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
         raise InputError(f"model.path: {spec.folder} lacks the weights {', '.join(sorted(missing)[:8])}")
     loaded: PreTrainedModel = model.eval()
     return loaded
+
+
+def scores_each_token(model: PreTrainedModel) -> bool:
+    """Whether a classifier is a decoder with one linear layer on top, rather than an encoder that pools."""
+    return isinstance(getattr(model, "score", None), nn.Linear)
 
 
 def move_to(model: nn.Module, device: torch.device) -> None:

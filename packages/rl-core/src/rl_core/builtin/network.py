@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from rl_core.batching import Pack
 from rl_core.builtin.architecture import adopt_attention, has_plain_head, head_input, over_segments
-from rl_core.builtin.loading import layers_of
+from rl_core.builtin.loading import layers_of, scores_each_token
 from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.logprobs import Vocabulary, token_logprobs
@@ -28,7 +28,8 @@ class Network(nn.Module):
         self.head = head
         self._vocabulary = Vocabulary(vocab_size)
         self._plain_head = head != "lm" or has_plain_head(model)
-        self.shares_prefix = adopt_attention(model)
+        self._pools = head == "score" and not scores_each_token(model)
+        self.shares_prefix = not self._pools and adopt_attention(model)
 
     def recompute_layers(self) -> None:
         # Not transformers' own switch: that needs training mode, which also turns dropout on.
@@ -40,10 +41,12 @@ class Network(nn.Module):
     def forward(self, pack: Pack, temperature: float, entropy: bool) -> dict[str, Tensor]:
         """The head's columns, each float32 [outputs]."""
         inputs, reads = self._inputs(pack)
+        if self._pools:
+            return {Column.SCORE: _as_score(self._classify(inputs, pack)[: len(reads)])}
         if self.head != "lm":
             hidden = self.model.base_model(**inputs)[0].flatten(0, 1).index_select(0, reads)
             name = Column.VALUES if self.head == "value" else Column.SCORE
-            return {name: self.model.get_submodule("score")(hidden).squeeze(1).float()}
+            return {name: _as_score(self.model.get_submodule("score")(hidden))}
         read = self._read_in_blocks if self._plain_head else self._read_whole
         logprobs, entropies = read(inputs, reads, pack.targets, temperature, entropy)
         return {Column.LOGPROBS: logprobs} | ({} if entropies is None else {Column.ENTROPY: entropies})
@@ -68,6 +71,15 @@ class Network(nn.Module):
         places = rows.to(values.device) * max(lengths) + counted
         padded = pad_sequence(list(values.split_with_sizes(lengths)), batch_first=True)
         return {name: padded, "use_cache": False}, places[pack.reads]
+
+    def _classify(self, inputs: dict[str, Any], pack: Pack) -> Tensor:
+        """[samples, labels]. An encoder does see padding, unless it is masked."""
+        lengths = torch.tensor([segment.length for segment in pack.segments.all], device=pack.tokens.device)
+        mask = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+        padding = getattr(self.model.config, "pad_token_id", None) or 0  # some models count positions by it
+        ids = inputs["input_ids"].masked_fill(~mask, padding)
+        logits: Tensor = self.model(input_ids=ids, attention_mask=mask.long()).logits
+        return logits
 
     def _read_in_blocks(
         self, inputs: dict[str, Any], reads: Tensor, targets: Tensor, temperature: float, entropy: bool
@@ -99,3 +111,9 @@ class Network(nn.Module):
         logprobs = (logits.float() / temperature).log_softmax(1)
         entropies = -(logprobs.exp() * logprobs).sum(1) if entropy else None
         return logprobs.gather(1, targets[:, None]).squeeze(1), entropies
+
+
+def _as_score(logits: Tensor) -> Tensor:
+    """[n, labels] -> float32 [n]: the one output, or else the log-odds of the last label."""
+    logits = logits.float()
+    return logits[:, 0] if logits.shape[1] == 1 else logits[:, -1] - logits[:, :-1].logsumexp(1)
