@@ -32,7 +32,8 @@ class ReplicaChannel:
         self.leads = rank == ranks[0]
         self._leader, self._broadcast_bytes = ranks[0], broadcast_bytes
         self._device, self._timeout = rendezvous.device.torch, rendezvous.timeout
-        store, context = rendezvous.store(f"{name}/sockets"), zmq.Context.instance()
+        store = rendezvous.store(f"{name}/sockets")
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         self._sockets = [
             context.socket(zmq.PUSH if self.leads else zmq.PULL)
             for _ in (ranks[1:] if self.leads else [rank])

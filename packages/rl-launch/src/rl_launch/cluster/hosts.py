@@ -15,7 +15,7 @@ from rl_core.interfaces import Topology
 from rl_core.model import load_model_spec
 from rl_launch.cluster.channel import ReplicaChannel
 from rl_launch.cluster.placement import Team, teams
-from rl_launch.cluster.rendezvous import Address, Rendezvous, open_store
+from rl_launch.cluster.rendezvous import Address, Rendezvous, serve_store
 from rl_launch.cluster.shipping import Shipment
 from rl_launch.config import Config, Role
 from rl_launch.run.folder import MARKER
@@ -46,8 +46,8 @@ class WorkerHost:
         self._device.activate()
         return self._device.has_bfloat16
 
-    def open_store(self, timeout_seconds: float) -> Address:
-        self._store, address = open_store(ray.util.get_node_ip_address(), timedelta(seconds=timeout_seconds))
+    def serve_store(self, timeout_seconds: float) -> Address:
+        self._store, address = serve_store(ray.util.get_node_ip_address(), timedelta(seconds=timeout_seconds))
         return address
 
     def build(self, briefing: Briefing, team: Team, rank: int, address: Address) -> None:
@@ -59,7 +59,6 @@ class WorkerHost:
             )
         size = len(team.devices)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(self._device.index))
-        os.environ.update(MASTER_ADDR=address.host, MASTER_PORT=str(address.port))
         rendezvous = Rendezvous(address, self._device, timedelta(seconds=config.cluster.timeout_seconds))
         rendezvous.join_world(f"world/{team.name}", rank, size)
 

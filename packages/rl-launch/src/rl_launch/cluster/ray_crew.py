@@ -1,10 +1,12 @@
 """The crew of a run on Ray: worker groups on reserved devices, and a dock shard and a scorer on each node."""
 
 import socket
+import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -72,6 +74,7 @@ class RayGroup:
 def ray_crew(config: Config, kind: DeviceKind) -> Iterator[Crew]:
     recipe, timeout = Recipe(config), config.cluster.timeout_seconds
     with ExitStack() as cleanup:
+        address = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dockrl-")), "store")
         slots = cleanup.enter_context(reserved(config, kind))
         environments = _environments(config, kind, slots)
         dock = start_dock(
@@ -82,14 +85,15 @@ def ray_crew(config: Config, kind: DeviceKind) -> Iterator[Crew]:
         scorers = {
             f"scorer {n}": RemoteScorer(f"scorer {n}", *node) for n, node in enumerate(environments.items())
         }
-        for started in (*groups, *scorers.values()):
-            cleanup.callback(started.stop)
+        for stop in (*(group.stop for group in groups), *(scorer.stop for scorer in scorers.values())):
+            cleanup.callback(stop)
 
         actors = {name: actor for group in groups for name, actor in group.actors.items()}
         found = gather({name: a.find_device.remote(kind) for name, a in actors.items()}, "start-up", timeout)
         config = with_dtypes(config, has_bfloat16=all(found))
-        name, first = next(iter(actors.items()))
-        (address,) = gather({name: first.open_store.remote(timeout)}, "start-up", timeout)
+        if config.cluster.address is not None:
+            name, first = next(iter(actors.items()))
+            (address,) = gather({name: first.serve_store.remote(timeout)}, "start-up", timeout)
 
         crew = Crew(recipe, dock, half_precision=config.model.dtype == "bfloat16")
         crew.groups = {role: group for group in groups for role in group.team.roles}

@@ -33,8 +33,8 @@ def ray_session(config: Config) -> Iterator[DeviceKind]:
         return
     with _joined(cluster.address):
         offered = ray.cluster_resources()
-        found = next((kind for kind, resource in RESOURCES.items() if offered.get(resource)), "cpu")
-        yield found if cluster.device == "auto" else cluster.device
+        found: list[DeviceKind] = [kind for kind, resource in RESOURCES.items() if offered.get(resource)]
+        yield (found or ["cpu"])[0] if cluster.device == "auto" else cluster.device
 
 
 @contextmanager

@@ -45,8 +45,8 @@ class Config(Section):
     rewards: list[RewardConfig]
     scoring: ScoringConfig = ScoringConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
-    rollout: AnyRollout = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
-    trainer: AnyTrainer = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
+    rollout: AnyRollout = Field(default_factory=dict, validate_default=True)
+    trainer: AnyTrainer = Field(default_factory=dict, validate_default=True)
     reference: RoleConfig | None = None
     critic: CriticConfig | None = None
     reward_model: RewardModelConfig | None = None

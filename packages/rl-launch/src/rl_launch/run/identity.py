@@ -64,6 +64,6 @@ def model_fingerprint(folder: Path) -> str:
 def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict) or name == "rewards":
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flatten(item, f"{name}.{key}" if name else key)
+            yield from _flatten(item, f"{name}.{key}" if name else str(key))
     else:
         yield name, Path(value).name if name.endswith(".path") and isinstance(value, str) else value

@@ -47,9 +47,10 @@ def _encode(judge: Model, prompt: str | Sequence[dict[str, Any]], response: str,
     else:
         text = "\n".join(_plain(turn["content"]) for turn in turns)
     tokenizer.truncation_side = "left"
-    return tokenizer.encode(
+    ids: list[int] = tokenizer.encode(
         text, add_special_tokens=not tokenizer.chat_template, truncation=True, max_length=limit
     )
+    return ids
 
 
 def _plain(content: str | list[dict[str, Any]]) -> str:
