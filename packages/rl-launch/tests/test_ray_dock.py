@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,29 +11,38 @@ import psutil
 import pytest
 import ray
 import torch
-from ray.cluster_utils import Cluster
+from ray._private.node import Node
+from ray._private.parameter import RayParams
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rl_core.dock import Consumer, Dock, DockError, DockTimeout, LeaseLost, Share
 from rl_core.records import Batch, Ragged
+from rl_launch.cluster.embedded import embedded_ray
 from rl_launch.cluster.ray_dock import start_dock, stop_dock
 
-CONSUMERS = [Consumer("make", ()), Consumer("use", ("x",))]
+CONSUMERS = [Consumer("make", (), resumes=("y",)), Consumer("use", ("x",))]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="memory is handed over on Linux only")
 
 
 @pytest.fixture(scope="module")
 def nodes():
     """The ids of the driver's node and of another."""
-    cluster = Cluster()
-    try:
-        for _ in range(2):
-            cluster.add_node(num_cpus=0, object_store_memory=200 * 2**20, include_dashboard=False)
-        ray.init(address=cluster.address, log_to_driver=False)
-        here = ray.get_runtime_context().get_node_id()
-        yield here, next(node["NodeID"] for node in ray.nodes() if node["NodeID"] != here)
-    finally:
-        ray.shutdown()
-        cluster.shutdown()
+    with embedded_ray(cpus=0):
+        context = ray.get_runtime_context()
+        here = context.get_node_id()
+        options = RayParams(
+            gcs_address=context.gcs_address,
+            num_cpus=0,
+            object_store_memory=200 * 2**20,
+            node_manager_port=0,
+            dashboard_agent_listen_port=None,
+        )
+        other = Node(options, head=False)
+        try:
+            eventually(lambda: len(ray.nodes()) == 2)
+            yield here, other.node_id
+        finally:
+            other.kill_all_processes(check_alive=False, wait=True)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +88,18 @@ def pid_of(actor):
 
 
 def chunks_on(dock, node):
-    return ray.get(dock.storage.shards.actors[node].__ray_call__.remote(lambda shard: len(shard._chunks)))
+    """How many chunks the node's shard owns, and how many of them are in Ray's object store."""
+    shard = dock.storage.shards.by_node[node].actor.__ray_call__
+    return ray.get(shard.remote(lambda host: (len(host.target._chunks), len(host.target._published))))
+
+
+def mapping_of(tensor):
+    """The inode and the name of the file in which the tensor lies."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, _, _, *file = line.split()
+        if tensor.data_ptr() in range(*(int(end, 16) for end in span.split("-"))):
+            return file[:2]
+    return None
 
 
 def eventually(condition):
@@ -91,8 +112,8 @@ def eventually(condition):
 def blocked_claim(pool, dock, consumer, **options):
     """A claim that has reached the ledger and waits there."""
     future = pool.submit(dock.claim, consumer, "waiter", **options)
-    waiting = dock.desk.actor.__ray_call__
-    eventually(lambda: ray.get(waiting.remote(lambda host: len(host._service._waiting[consumer]))))
+    waiting = dock.desk.service.actor.__ray_call__
+    eventually(lambda: ray.get(waiting.remote(lambda host: len(host.target._waiting[consumer]))))
     return future
 
 
@@ -105,7 +126,7 @@ def test_values_stay_on_their_producers_node_and_outlive_it(dock, nodes):
     dock.add(Batch([0, 1, 2], [0, 1, 2]), ["make", "use"])
     producer = start_worker(nodes[1])
     lost = ray.get(producer.run.remote(make_two_and_hold_one, dock))
-    assert [chunks_on(dock, node) for node in nodes] == [0, 1]
+    assert [chunks_on(dock, node) for node in nodes] == [(0, 0), (1, 0)]
     os.kill(pid_of(producer), signal.SIGKILL)
     with pytest.raises(ray.exceptions.RayActorError):
         pid_of(producer)
@@ -120,20 +141,24 @@ def test_values_stay_on_their_producers_node_and_outlive_it(dock, nodes):
 
     claim = dock.claim("use", "reader")
     column = dock.read(claim)["x"]
+    assert chunks_on(dock, nodes[1]) == (1, 1)
     dock.write(claim, Batch(claim.ids, claim.groups))
-    eventually(lambda: [chunks_on(dock, node) for node in nodes] == [0, 0])
+    eventually(lambda: [chunks_on(dock, node) for node in nodes] == [(0, 0), (0, 0)])
     assert torch.equal(column.values, torch.arange(300_001))
 
 
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads the process's memory map")
-def test_a_read_on_the_same_node_maps_the_object_store(dock):
-    dock.add(Batch([0, 1], [0, 1], {"x": Ragged(torch.arange(1000.0), [400, 600])}), ["use"])
+@linux_only
+def test_readers_on_the_producers_node_map_the_same_memory_and_cannot_harm_it(dock, nodes):
+    eventually(dock.storage.shards.by_node[nodes[0]].is_near)
+    dock.add(Batch([0, 1], [0, 1], {"x": Ragged(torch.ones(100_000), [40_000, 60_000])}), ["use"])
     claim = dock.claim("use", "reader")
     first, second = dock.read(claim)["x"].values, dock.read(claim)["x"].values
-    assert first.data_ptr() == second.data_ptr()
-    store = [line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if "plasma" in line]
-    spans = [range(*(int(end, 16) for end in span.split("-"))) for span in store]
-    assert any(first.data_ptr() in span for span in spans)
+    assert mapping_of(first) == mapping_of(second)
+    assert mapping_of(first)[1] == "/memfd:dock"
+    first.zero_()
+    dock.drop([0, 1])
+    eventually(lambda: chunks_on(dock, nodes[0]) == (0, 0))
+    assert second.eq(1).all()
 
 
 @pytest.mark.parametrize(
@@ -147,10 +172,40 @@ def test_a_read_on_the_same_node_maps_the_object_store(dock):
     ],
     ids=["bfloat16", "bool", "transposed", "strided", "empty"],
 )
-def test_any_tensor_crosses_nodes(dock, far, values):
-    dock.add(Batch([0], [0], {"x": Ragged(values, [len(values)])}), ["use"])
-    read = far.run.remote(lambda dock: dock.read(dock.claim("use", "far"))["x"].values.clone(), dock)
-    torch.testing.assert_close(ray.get(read), values, rtol=0, atol=0)
+@pytest.mark.parametrize("before", [0, 3, 2**18 + 1], ids=["alone", "copied", "mapped"])
+def test_any_tensor_is_read_on_either_node(dock, far, values, before):
+    columns = {"odd": Ragged(torch.ones(before).bool(), [before]), "x": Ragged(values, [len(values)])}
+    dock.add(Batch([0], [0], columns), ["use"])
+    claim = dock.claim("use", "reader")
+    there = far.run.remote(lambda dock: dock.read(claim)["x"].values.clone(), dock)
+    for read in (dock.read(claim)["x"].values, ray.get(there)):
+        torch.testing.assert_close(read, values, rtol=0, atol=0)
+
+
+@linux_only
+def test_many_chunks_are_read_at_once_and_leave_no_files_open(dock, nodes):
+    def open_files():
+        shard = pid_of(dock.storage.shards.by_node[nodes[0]].actor)
+        links = [*Path("/proc/self/fd").iterdir(), *Path(f"/proc/{shard}/fd").iterdir()]
+        return sum("memfd:dock" in os.path.realpath(link) for link in links)
+
+    dock.add(Batch([0], [0]), ["make"])
+    for piece in range(300):
+        values = Ragged(torch.full((2**15,), float(piece)), [2**15])
+        dock.append(dock.claim("make", "a"), Batch([0], [0], {"y": values}))
+    pieces = dock.read(dock.claim("make", "a"))["y"].values
+    assert torch.equal(pieces, torch.arange(300.0).repeat_interleave(2**15))
+    eventually(lambda: open_files() == 300)
+    dock.drop([0])
+    eventually(lambda: open_files() == 0)
+
+
+def test_a_node_without_a_shard_uses_another_nodes(doomed, far):
+    batch = Batch([2], [2], {"x": Ragged(torch.arange(100_000.0), [100_000])})
+    ray.get(far.run.remote(Dock.add, doomed, batch, ["use"]))
+    assert torch.equal(doomed.read(doomed.claim("use", "a", among=[2]))["x"].values, batch["x"].values)
+    with pytest.raises(DockTimeout, match="x missing from row 1"):
+        ray.get(far.run.remote(lambda dock: dock.claim("use", "far", timeout=0), doomed))
 
 
 def test_ranks_on_two_nodes_split_a_round_by_tokens(dock, far):
@@ -202,7 +257,7 @@ def test_a_dead_shard_fails_waiters_and_readers(doomed, nodes):
     claim = doomed.claim("use", "reader", size=1)
     with ThreadPoolExecutor() as pool:
         waiter = blocked_claim(pool, doomed, "use")
-        os.kill(pid_of(doomed.storage.shards.actors[nodes[0]]), signal.SIGKILL)
+        os.kill(pid_of(doomed.storage.shards.by_node[nodes[0]].actor), signal.SIGKILL)
         with pytest.raises(DockError, match=f"shard on node {nodes[0]} was lost"):
             waiter.result()
     with pytest.raises(DockError, match="was lost"):
@@ -214,7 +269,7 @@ def test_a_dead_shard_fails_waiters_and_readers(doomed, nodes):
 def test_a_dead_ledger_fails_waiters_and_later_calls(doomed):
     with ThreadPoolExecutor() as pool:
         waiter = blocked_claim(pool, doomed, "use")
-        os.kill(pid_of(doomed.desk.actor), signal.SIGKILL)
+        os.kill(pid_of(doomed.desk.service.actor), signal.SIGKILL)
         with pytest.raises(DockError, match=r"ledger does not answer: .*died"):
             waiter.result()
     with pytest.raises(DockError, match="ledger does not answer"):
@@ -227,7 +282,7 @@ def test_a_failure_on_another_node_reaches_a_waiter_and_stopping_ends_the_actors
         ray.get(far.run.remote(Dock.fail, doomed, "the sampler ran out of memory"))
         with pytest.raises(DockError, match=r"^the dock has failed: the sampler ran out of memory$"):
             waiter.result()
-    pids = [pid_of(doomed.desk.actor), pid_of(doomed.storage.shards.actors[nodes[0]])]
+    pids = [pid_of(doomed.desk.service.actor), pid_of(doomed.storage.shards.by_node[nodes[0]].actor)]
     stop_dock(doomed)
     eventually(lambda: not any(map(psutil.pid_exists, pids)))
 

@@ -8,6 +8,9 @@ import pytest
 import torch
 
 from rl_core.dock import Consumer, Dock, DockError, DockTimeout, LeaseLost, Share
+from rl_core.dock.ledger import Ledger
+from rl_core.dock.service import Service
+from rl_core.dock.storage import LocalStorage
 from rl_core.records import Batch, Ragged
 
 CONSUMERS = [Consumer("score", ()), Consumer("train", ("reward",))]
@@ -106,6 +109,16 @@ def test_no_row_overtakes_another_in_an_ordered_claim():
     assert dock.claim("train", "t", size=3, ordered=True).ids == (0, 1, 2)
 
 
+def test_groups_are_ordered_alike_before_and_after_a_restore(tmp_path):
+    dock, restored = make([7, 8, 7]), Dock.local(CONSUMERS)
+    dock.release(dock.claim("score", "a", groups=True))
+    score(dock, 0)
+    dock.snapshot(tmp_path)
+    restored.restore(tmp_path)
+    for each in (dock, restored):
+        assert each.claim("score", "a", size=1, groups=True, ordered=True).ids == (1,)
+
+
 def test_ranks_get_the_same_rounds_even_if_a_part_is_empty():
     dock = make([0, 1, 2, 3])
     score(dock, 0, 1, 2, 3)
@@ -178,6 +191,25 @@ def test_a_write_wakes_every_rank(block):
     ranks = [block(dock.claim, "train", f"r{rank}", share=Share(rank, 2)) for rank in range(2)]
     score(dock, 0, 1)
     assert [rank.result().ids for rank in ranks] == [(0,), (1,)]
+
+
+def test_a_waiter_is_looked_at_only_when_its_rows_change(block):
+    class Counting(Ledger):
+        looks = 0
+
+        def claim(self, demand):
+            self.looks += demand.holder == "waiter"
+            return super().claim(demand)
+
+    ledger, storage = Counting(CONSUMERS), LocalStorage()
+    dock = Dock(Service(ledger, storage.free), storage, 0)
+    dock.add(Batch([0], [0]), ["score", "train"])
+    waiter = block(dock.claim, "train", "waiter")
+    time.sleep(0.2)
+    dock.release(dock.claim("score", "a"))
+    assert ledger.looks == 1
+    score(dock, 0)
+    assert (waiter.result().ids, ledger.looks) == ((0,), 2)
 
 
 def test_a_full_dock_holds_a_producer_back_until_rows_are_freed(block):

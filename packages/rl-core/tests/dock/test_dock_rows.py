@@ -1,5 +1,7 @@
 """Adding, reading, writing and freeing rows."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -47,6 +49,25 @@ def test_a_shared_column_is_stored_once_and_reads_are_views_of_it(dock):
     assert chunk["prompt"].tolist() == [1, 2, 3]
     prompts = dock.read(dock.claim("generate", "a"))["prompt"]
     assert [row.data_ptr() - chunk["prompt"].data_ptr() for row in prompts] == [0, 0, 16]
+
+
+def test_no_values_pass_through_the_ledger():
+    dock, sizes = Dock.local([GENERATE, TRAIN]), []
+
+    def weighed(method):
+        def call(*arguments, **options):
+            result = method(*arguments, **options)
+            sizes.append(len(pickle.dumps((arguments, options, result))))
+            return result
+
+        return call
+
+    dock.desk.call, dock.desk.wait = weighed(dock.desk.call), weighed(dock.desk.wait)
+    megabyte = Ragged(torch.zeros(2**18), [2**18])
+    dock.add(Batch([0], [0], {"prompt": megabyte}), ["generate", "train"])
+    dock.write(dock.claim("generate", "a"), Batch([0], [0], {"response": megabyte}))
+    assert dock.read(dock.claim("train", "b"))["response"].values.nbytes == 2**20
+    assert len(sizes) == 5 and max(sizes) < 1000
 
 
 def test_the_dock_keeps_its_own_copy_without_a_graph():

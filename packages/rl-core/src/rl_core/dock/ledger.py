@@ -121,13 +121,9 @@ class Ledger:
         return claim
 
     def _pick(self, demand: Demand) -> list[list[int]] | None:
-        """The rows of each row or group to take; None while too few are ready."""
-        scope = self._queues[demand.consumer].scope(demand.among)
-        line = scope.groups if demand.groups else scope.rows
-        keys = line.pick(demand.size, demand.at_least or demand.size, demand.ordered)
-        if keys is None or (demand.standing and not keys):
-            return None
-        return [scope.members(key) if demand.groups else [key] for key in keys]
+        """The rows of each row or group to take; None while the demand must wait."""
+        units = self._queues[demand.consumer].scope(demand.among).pick(demand)
+        return None if demand.standing and not units else units
 
     def _grant(self, consumer: str, holder: str, units: Iterable[Sequence[int]]) -> Claim:
         ids = tuple(row for unit in units for row in unit)

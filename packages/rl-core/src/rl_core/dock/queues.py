@@ -1,9 +1,12 @@
 """What one consumer has left to do, kept so that a claim never looks at rows that it does not take."""
 
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Final, Literal
+
+from rl_core.dock.terms import Demand
 
 State = Literal["waiting", "ready", "leased"]
 WAITING: Final = "waiting"
@@ -45,20 +48,23 @@ class Line:
             self.waiting += 1
         return old
 
-    def pick(self, size: int | None, at_least: int | None, ordered: bool) -> list[int] | None:
-        """Up to `size` ready keys, in order; None while more are to come and `at_least` cannot be had."""
+    def pick(self, size: int | None, at_least: int | None, order: Iterable[int] | None) -> list[int] | None:
+        """Up to `size` ready keys; None while more are to come and `at_least` cannot be had.
+
+        Given an `order` of all the keys, none overtakes another.
+        """
         if self.waiting and (at_least is None or len(self.ready) < at_least):
             return None
-        if not ordered or not self.ready:
+        if order is None or not self.ready:
             return sorted(islice(self.ready, size), key=self._places.__getitem__)
         picked: list[int] = []
-        for key, state in self.states.items():
-            if len(picked) == size:
-                break
-            if state == WAITING:
+        for key in order:
+            if self.states[key] == WAITING:
                 return picked if at_least is not None and len(picked) >= at_least else None
-            if state == READY:
+            if self.states[key] == READY:
                 picked.append(key)
+                if len(picked) == size:
+                    break
         return picked
 
 
@@ -77,32 +83,62 @@ class _Members:
         return LEASED if self.leased == len(self.rows) else WAITING
 
 
-class Scope:
-    """Some unfinished rows, lined up both singly and as groups."""
+class _Groups:
+    """The groups of some unfinished rows."""
 
-    def __init__(self, among: tuple[int, ...] | None = None) -> None:
-        self.among = among
-        self.rows = Line()
-        self.groups = Line()
-        self._members: dict[int, _Members] = {}
+    def __init__(self) -> None:
+        self.line = Line()
+        self.members: dict[int, _Members] = {}
 
-    def move(self, row: int, group: int, state: State | None) -> None:
-        old = self.rows.move(row, state)
-        if group not in self._members:
-            self._members[group] = _Members()
-        members = self._members[group]
+    def move(self, row: int, group: int, old: State | None, state: State | None) -> None:
+        if group not in self.members:
+            self.members[group] = _Members()
+        members = self.members[group]
         members.ready += (state == READY) - (old == READY)
         members.leased += (state == LEASED) - (old == LEASED)
         if old is None:
             members.rows[row] = None
         elif state is None:
             del members.rows[row]
-        self.groups.move(group, members.state)
+        self.line.move(group, members.state)
         if not members.rows:
-            del self._members[group]
+            del self.members[group]
 
-    def members(self, group: int) -> list[int]:
-        return list(self._members[group].rows)
+
+class Scope:
+    """Some unfinished rows, lined up singly and, from the first claim for groups on, as groups too."""
+
+    def __init__(self, group_of: Mapping[int, int], among: tuple[int, ...] | None = None) -> None:
+        self.among = among
+        self.rows = Line()
+        self._group_of = group_of
+        self._groups: _Groups | None = None
+
+    def move(self, row: int, state: State | None) -> None:
+        old = self.rows.move(row, state)
+        if self._groups is not None:
+            self._groups.move(row, self._group_of[row], old, state)
+
+    def pick(self, demand: Demand) -> list[list[int]] | None:
+        """The rows of each row or group to take; None while too few are ready."""
+        size, at_least = demand.size, demand.at_least or demand.size
+        if not demand.groups:
+            rows = self.rows.pick(size, at_least, self.rows.states if demand.ordered else None)
+            return None if rows is None else [[row] for row in rows]
+        if self._groups is None:
+            self._groups = _Groups()
+            for row, state in self.rows.states.items():
+                self._groups.move(row, self._group_of[row], None, state)
+        groups = self._groups.line.pick(size, at_least, self._groups_in_order() if demand.ordered else None)
+        return None if groups is None else [list(self._groups.members[group].rows) for group in groups]
+
+    def _groups_in_order(self) -> Iterator[int]:
+        """By their first unfinished row, so that the order is the same after a restore."""
+        seen: set[int] = set()
+        for row in self.rows.states:
+            if (group := self._group_of[row]) not in seen:
+                seen.add(group)
+                yield group
 
 
 class Queue:
@@ -113,8 +149,8 @@ class Queue:
     """
 
     def __init__(self) -> None:
-        self.whole = Scope()
         self._group_of: dict[int, int] = {}
+        self.whole = Scope(self._group_of)
         self._parts: dict[tuple[int, ...] | None, Scope] = {}
         self._part_of: dict[int, Scope] = {}
 
@@ -123,16 +159,15 @@ class Queue:
 
     def enter(self, row: int, group: int, state: State) -> None:
         self._group_of[row] = group
-        self.whole.move(row, group, state)
+        self.whole.move(row, state)
         if self._parts:  # any of them may name the new row
             self._parts.clear()
             self._part_of.clear()
 
     def move(self, row: int, state: State | None) -> None:
-        group = self._group_of[row]
-        self.whole.move(row, group, state)
+        self.whole.move(row, state)
         if (part := self._part_of.get(row)) is not None:
-            part.move(row, group, state)
+            part.move(row, state)
             if not part.rows.states:
                 self._discard(part)
         if state is None:
@@ -144,12 +179,12 @@ class Queue:
             return self.whole
         if (part := self._parts.get(among)) is not None:
             return part
-        part = Scope(among)
+        part = Scope(self._group_of, among)
         for row in dict.fromkeys(among):
             if (state := self.state(row)) is not None:
                 if row in self._part_of:
                     self._discard(self._part_of[row])
-                part.move(row, self._group_of[row], state)
+                part.move(row, state)
                 self._part_of[row] = part
         if part.rows.states:
             self._parts[among] = part

@@ -61,6 +61,7 @@ def save(desk: Desk, storage: Storage, folder: Path) -> None:
         desk.call(_unpin, keys)
     folder.mkdir(parents=True, exist_ok=True)
     values = {name: gather(name, None, pieces, chunks).values for name, pieces in cells.items()}
+    (folder / MANIFEST).unlink(missing_ok=True)  # an earlier one must never describe these values
     save_file(values, folder / VALUES)
     (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
 

@@ -4,7 +4,7 @@ The values of one add, write or append are stored as one *chunk*, with a flat te
 A cell is a list of *pieces* of chunks. A chunk is garbage once no cell has a piece of it.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -93,8 +93,8 @@ class Table:
         self.groups: dict[int, Group] = {}
         self.kinds: dict[str, Kind] = {}
         self.garbage: list[str] = []
-        self._live_cells: Counter[str] = Counter()
-        self._references: Counter[str] = Counter()
+        self._live_cells: defaultdict[str, int] = defaultdict(int)
+        self._references: defaultdict[str, int] = defaultdict(int)
 
     def check_new(self, parcel: Parcel) -> None:
         for row, group in zip(parcel.ids, parcel.groups, strict=True):

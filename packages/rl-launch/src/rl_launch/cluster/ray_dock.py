@@ -1,47 +1,36 @@
-"""The dock on Ray: one ledger actor, and one storage shard on each node.
-
-A Ray object dies with the process that put it, and ownership cannot be handed over. So a producer sends
-its values to its own node's shard, which puts them in the object store again, as their owner. Readers get
-references from the shard and values from the store: mapped on the same node, pulled from another.
-"""
+"""The dock on Ray: one ledger actor, and one storage shard on each node."""
 
 from __future__ import annotations
 
-import asyncio
-import gc
 import math
-import threading
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
-from typing import Any, TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple
 
 import numpy as np
 import ray
 import torch
 from numpy.typing import NDArray
-from ray.actor import ActorHandle
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rl_core.dock import Claim, Consumer, Dock, DockError
 from rl_core.dock.ledger import Admission, Ledger
 from rl_core.dock.service import Service
 from rl_core.dock.storage import Chunk
 from rl_core.dock.terms import Demand, checked_timeout
+from rl_launch.cluster.dock_host import ANSWER_SECONDS, Hosted, reason
+from rl_launch.cluster.dock_shard import Packed, Shard, join
+from rl_launch.cluster.dock_socket import MOST_PAGES, Pages
 
 __all__ = ["start_dock", "stop_dock"]
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
-# Each column's dtype, shape and bytes. Ray maps arrays without copying, but numpy has no bfloat16.
-_Raw = dict[str, tuple[torch.dtype, tuple[int, ...], NDArray[np.uint8]]]
 
-_ANSWER_SECONDS = 120.0  # an actor that owes an answer for this long is taken to be stuck
-_MOST_WAITERS = 10_000
-_SHARD_THREADS = 8
+_ALIGNMENT = 64
 
 # torch has no read-only tensors. This is set once, since `catch_warnings` is not safe among threads.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
@@ -64,11 +53,10 @@ def start_dock(
     nodes = alive if node_ids is None else list(dict.fromkeys(node_ids))
     if not nodes or not set(nodes).issubset(alive):
         raise DockError(f"the dock needs one or more of the live nodes {alive}; got {nodes}")
-    shards = _Shards({node: _start(_Shard, node, _SHARD_THREADS, node) for node in nodes})
-    here = ray.get_runtime_context().get_node_id()
-    desk = _RayDesk(_start(_LedgerHost, here, _MOST_WAITERS, ledger, shards))
-    for node in nodes:
-        desk.actor.watch.remote(node)
+    shards = _Shards({node: Hosted(node, Shard, node) for node in nodes})
+    desk = _RayDesk(Hosted(ray.get_runtime_context().get_node_id(), Service, ledger, shards.free))
+    for node, shard in shards.by_node.items():  # so that nobody waits for what a dead shard held
+        desk.service.actor.watch.remote(shard, "fail", f"the storage shard on node {node} was lost")
     return Dock(desk, _RayStorage(shards, desk), timeout)
 
 
@@ -76,59 +64,13 @@ def stop_dock(dock: Dock) -> None:
     """End the actors of a dock from `start_dock`. Whoever still uses it gets a `DockError`."""
     if not isinstance(dock.storage, _RayStorage):
         raise TypeError("this dock is not from start_dock")
-    for actor in (dock.storage.desk.actor, *dock.storage.shards.actors.values()):
-        ray.kill(actor)
-
-
-def _start(kind: type, node: str, concurrency: int, *arguments: object) -> ActorHandle[Any]:
-    place = NodeAffinitySchedulingStrategy(node, soft=False)
-    remote: Any = ray.remote(kind)
-    options = remote.options(
-        num_cpus=0, max_concurrency=concurrency, scheduling_strategy=place, enable_task_events=False
-    )
-    actor: ActorHandle[Any] = options.remote(*arguments)
-    return actor
-
-
-class _LedgerHost:
-    """The ledger's actor. Refusals are returned, since Ray would wrap a raised one in a traceback."""
-
-    def __init__(self, ledger: Ledger, shards: _Shards) -> None:
-        self._service = Service(ledger, shards.free)
-        self._shards = shards
-        gc.freeze()  # new rows set off full collections, which would each go through all of torch's objects
-
-    async def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], chunk: str | None) -> Any:
-        try:
-            return self._service.call(function, *arguments, chunk=chunk)
-        except DockError as error:
-            return error
-
-    async def wait(self, request: Admission | Demand, timeout: float) -> Claim | BaseException | None:
-        ticket = self._service.submit(request)
-        if not ticket.done():
-            answered = asyncio.Event()
-            ticket.add_done_callback(lambda _: answered.set())
-            loop = asyncio.get_running_loop()
-            deadline = loop.call_later(timeout, self._service.expire, request, ticket, timeout)
-            await answered.wait()
-            deadline.cancel()
-        return ticket.exception() or ticket.result()
-
-    async def fail(self, cause: str) -> str:
-        return self._service.fail(cause)
-
-    async def watch(self, node: str) -> None:
-        """Fail the dock as soon as this node's shard dies, so that nobody waits for what it held."""
-        try:
-            await self._shards.actors[node].live.remote()
-        except RayError as error:
-            self._service.fail(f"the storage shard on node {node} was lost: {_reason(error)}")
+    for hosted in (dock.storage.desk.service, *dock.storage.shards.by_node.values()):
+        ray.kill(hosted.actor)
 
 
 class _RayDesk:
-    def __init__(self, actor: ActorHandle[Any]) -> None:
-        self.actor = actor
+    def __init__(self, service: Hosted) -> None:
+        self.service = service
 
     def call(
         self,
@@ -136,68 +78,45 @@ class _RayDesk:
         *arguments: *_Arguments,
         chunk: str | None = None,
     ) -> _Result:
-        result: _Result = self._answer(self.actor.call.remote(function, arguments, chunk))
+        with _asking_the_ledger():
+            result: _Result = self.service.call("call", function, *arguments, chunk=chunk)
         return result
 
     def wait(self, request: Admission | Demand, timeout: float) -> Claim | None:
-        claim: Claim | None = self._answer(self.actor.wait.remote(request, timeout), timeout)
+        with _asking_the_ledger():
+            claim: Claim | None = self.service.call("wait", request, timeout, waits=timeout)
         return claim
 
     def fail(self, cause: str) -> str:
-        return str(self._answer(self.actor.fail.remote(cause)))
-
-    def _answer(self, reference: Any, timeout: float = 0.0) -> Any:
-        try:
-            answer = ray.get(reference, timeout=timeout + _ANSWER_SECONDS)
-        except RayError as error:
-            raise DockError(f"the dock's ledger does not answer: {_reason(error)}") from error
-        if isinstance(answer, DockError):
-            raise answer
-        return answer
+        with _asking_the_ledger():
+            return str(self.service.call("fail", cause))
 
 
-class _Shard:
-    """The owner of the chunks that were produced on one node."""
-
-    def __init__(self, node: str) -> None:
-        self._node = node
-        self._numbers = count()
-        self._chunks: dict[str, ray.ObjectRef[_Raw]] = {}
-
-    def put(self, raw: _Raw) -> str:
-        key = f"{self._node}/{next(self._numbers)}"
-        self._chunks[key] = ray.put(raw)
-        return key
-
-    def find(self, keys: Sequence[str]) -> dict[str, ray.ObjectRef[_Raw]]:
-        return {key: reference for key in keys if (reference := self._chunks.get(key)) is not None}
-
-    def free(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            del self._chunks[key]
-
-    def live(self) -> None:
-        """Never returns, so its caller hears of this actor's death."""
-        threading.Event().wait()
+@contextmanager
+def _asking_the_ledger() -> Iterator[None]:
+    try:
+        yield
+    except (RayError, OSError) as error:
+        raise DockError(f"the dock's ledger does not answer: {reason(error)}") from error
 
 
 class _Shards:
-    def __init__(self, actors: dict[str, ActorHandle[Any]]) -> None:
-        self.actors = actors
+    def __init__(self, by_node: dict[str, Hosted]) -> None:
+        self.by_node = by_node
 
-    def nearest(self) -> ActorHandle[Any]:
+    def nearest(self) -> Hosted:
         """This node's shard; on a node without one, the first."""
-        return self.actors.get(ray.get_runtime_context().get_node_id(), next(iter(self.actors.values())))
+        return self.by_node.get(ray.get_runtime_context().get_node_id(), next(iter(self.by_node.values())))
 
-    def split(self, keys: Iterable[str]) -> list[tuple[ActorHandle[Any], list[str]]]:
+    def split(self, keys: Iterable[str]) -> list[tuple[Hosted, list[str]]]:
         by_node: defaultdict[str, list[str]] = defaultdict(list)
         for key in keys:
             by_node[key.partition("/")[0]].append(key)
-        return [(self.actors[node], own) for node, own in by_node.items()]
+        return [(self.by_node[node], own) for node, own in by_node.items()]
 
     def free(self, keys: Sequence[str]) -> None:
         for shard, own in self.split(keys):
-            shard.free.remote(own)
+            shard.start("free", own)
 
 
 class _RayStorage:
@@ -206,27 +125,41 @@ class _RayStorage:
         self.desk = desk
 
     def put(self, chunk: Chunk) -> str:
-        raw = {name: (values.dtype, tuple(values.shape), _bytes(values)) for name, values in chunk.items()}
         with self._failing_the_dock():
-            return str(ray.get(self.shards.nearest().put.remote(raw), timeout=_ANSWER_SECONDS))
+            return str(self.shards.nearest().call("put", _pack(chunk)))
 
     def get(self, keys: Collection[str]) -> dict[str, Chunk]:
         with self._failing_the_dock():
-            asked = [shard.find.remote(own) for shard, own in self.shards.split(keys)]
-            found = dict(item for part in ray.get(asked, timeout=_ANSWER_SECONDS) for item in part.items())
-            raws: list[_Raw] = ray.get(list(found.values()), timeout=_ANSWER_SECONDS)
-        return {
-            key: {name: _tensor(*column) for name, column in raw.items()}
-            for key, raw in zip(found, raws, strict=True)
-        }
+            return {key: _unpack(packed) for key, packed in self._fetch(keys)}
+
+    def _fetch(self, keys: Collection[str]) -> Iterator[tuple[str, Packed]]:
+        asked = []
+        for shard, own in self.shards.split(keys):
+            if shard.is_near():
+                for first in range(0, len(own), MOST_PAGES):
+                    yield from shard.call("get", own[first : first + MOST_PAGES]).items()
+            else:
+                asked.append(shard.start("publish", own))
+        if found := dict(item for answer in asked for item in Hosted.finish(answer).items()):
+            yield from zip(found, ray.get(list(found.values()), timeout=ANSWER_SECONDS), strict=True)
 
     @contextmanager
     def _failing_the_dock(self) -> Iterator[None]:
         try:
             yield
-        except RayError as error:
-            cause = self.desk.fail(f"a storage shard does not answer: {_reason(error)}")
+        except (RayError, OSError) as error:
+            cause = self.desk.fail(f"a storage shard does not answer: {reason(error)}")
             raise DockError(f"the dock has failed: {cause}") from error
+
+
+def _pack(chunk: Chunk) -> Packed:
+    columns, parts, start = {}, [], 0
+    for name, values in chunk.items():
+        columns[name] = (str(values.dtype).removeprefix("torch."), tuple(values.shape), start)
+        padding = -values.nbytes % _ALIGNMENT
+        parts += [_bytes(values), np.zeros(padding, np.uint8)]
+        start += values.nbytes + padding
+    return Packed(columns, join(parts))
 
 
 def _bytes(values: torch.Tensor) -> NDArray[np.uint8]:
@@ -236,12 +169,21 @@ def _bytes(values: torch.Tensor) -> NDArray[np.uint8]:
     return values.as_strided([values.numel()], [1]).view(torch.uint8).numpy()
 
 
-def _tensor(dtype: torch.dtype, shape: tuple[int, ...], data: NDArray[np.uint8]) -> torch.Tensor:
+def _unpack(packed: Packed) -> Chunk:
+    if isinstance(packed.body, Pages):
+        # A private mapping, which needs no open descriptor: a reader who writes changes only its own view.
+        descriptor = packed.body.descriptor
+        size = os.fstat(descriptor).st_size
+        body = torch.from_file(f"/proc/self/fd/{descriptor}", shared=False, size=size, dtype=torch.uint8)
+    else:
+        body = torch.from_numpy(packed.body)
+    return {
+        name: _column(body[start:], getattr(torch, dtype), shape)
+        for name, (dtype, shape, start) in packed.columns.items()
+    }
+
+
+def _column(data: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     if math.prod(shape) == 0:
         return torch.empty(shape, dtype=dtype)
-    return torch.from_numpy(data).view(dtype).view(shape)
-
-
-def _reason(error: RayError) -> str:
-    """Ray's messages run to many lines; the last says what happened."""
-    return str(error).strip().rpartition("\n")[2].strip() or type(error).__name__
+    return data[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)

@@ -1,0 +1,132 @@
+"""Calls between processes of one user on one Linux machine, with memory handed over rather than copied.
+
+A call through Ray costs over a millisecond of processor time, and one through a Unix socket a tenth of that.
+The socket cannot be reached from the network, and each end asks the kernel who the other is before it reads.
+"""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import pickle
+import socket
+import struct
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+AVAILABLE = sys.platform == "linux"
+MOST_PAGES = 200  # in one message; the kernel passes up to 253 descriptors
+_HEADER = struct.Struct("QQ")  # a message's bytes and descriptors
+_CREDENTIALS = struct.Struct("iII")  # process, user, group
+
+
+class Pages:
+    """Bytes in a file without a name. The kernel frees them when the last holder lets go, or dies."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+    @classmethod
+    def of(cls, parts: Sequence[NDArray[np.uint8]]) -> Pages:
+        pages = cls(os.memfd_create("dock"))
+        with open(pages.descriptor, "wb", closefd=False) as file:
+            file.writelines(part.data for part in parts)
+        return pages
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Sent in any other way than through these sockets, they arrive as an array."""
+        return np.asarray, (np.frombuffer(mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ), np.uint8),)
+
+
+def serve(name: str, answer: Callable[[Any], Any]) -> None:
+    """Answer each connection's messages in a thread of its own, for as long as this process lives."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"\0{name}")  # an abstract address, which leaves no file behind
+    listener.listen(socket.SOMAXCONN)
+
+    def attend(connection: socket.socket) -> None:
+        with connection, suppress(OSError):
+            while _is_same_user(connection):
+                send(connection, answer(receive(connection)))
+
+    def accept() -> None:
+        with listener:  # if this fails, callers are refused rather than left waiting
+            while True:
+                threading.Thread(target=attend, args=(listener.accept()[0],), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+
+
+def connect(name: str) -> socket.socket | None:
+    """None if no process of this user serves that name."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.setblocking(False)
+    if connection.connect_ex(f"\0{name}") == 0 and _is_same_user(connection):
+        return connection
+    connection.close()
+    return None
+
+
+def _is_same_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
+
+
+def send(connection: socket.socket, message: object) -> None:
+    body = io.BytesIO()
+    packer = _Packer(body)
+    packer.dump(message)
+    socket.send_fds(connection, [_HEADER.pack(body.tell(), len(packer.descriptors))], packer.descriptors)
+    connection.sendall(body.getbuffer())
+
+
+def receive(connection: socket.socket) -> Any:
+    header, descriptors, _, _ = socket.recv_fds(connection, _HEADER.size, MOST_PAGES)
+    pages = [Pages(descriptor) for descriptor in descriptors]
+    size, count = _HEADER.unpack(header + _read(connection, _HEADER.size - len(header)))
+    if len(pages) < count:
+        raise OSError("too many open files; raise `ulimit -n`")
+    return _Unpacker(io.BytesIO(_read(connection, size)), pages).load()
+
+
+def _read(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        if not (count := connection.recv_into(rest)):
+            raise ConnectionError("its process died, or ran out of file descriptors")
+        rest = rest[count:]
+    return data
+
+
+class _Packer(pickle.Pickler):
+    """Leaves a number in place of each `Pages`."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.descriptors: list[int] = []
+
+    def reducer_override(self, item: object) -> Any:
+        if not isinstance(item, Pages):
+            return NotImplemented
+        self.descriptors.append(item.descriptor)
+        return Pages, (len(self.descriptors) - 1,)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, pages: Sequence[Pages]) -> None:
+        super().__init__(file)
+        self._pages = pages
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._pages.__getitem__ if found is Pages else found
