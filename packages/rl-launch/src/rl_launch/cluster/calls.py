@@ -9,6 +9,9 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from rl_core import InputError, RunError
 
+START_UP_SECONDS = 600.0
+"""Imports and loading get this long, even where `cluster.timeout_seconds` is less."""
+
 _INQUEST_SECONDS = 1.0
 
 

@@ -2,7 +2,7 @@
 
 In Ray 2.61 a plain `ray.init()` finds its address by way of a public DNS server, and its API server asks a
 cloud metadata address where it runs, even with the dashboard and usage statistics off. No option turns the
-API server off, so `embedded_ray` keeps it from starting.
+API server off, so `on_loopback` keeps it from starting.
 """
 
 import logging
@@ -21,13 +21,20 @@ _ENVIRONMENT = {
 
 
 @contextmanager
-def embedded_ray(cpus: int) -> Iterator[None]:
-    """Start a one-node Ray that offers `cpus`, and this machine's accelerators; stop it on the way out."""
+def on_loopback() -> Iterator[None]:
+    """Ray nodes that this process starts meanwhile stay on this machine."""
     with (
         mock.patch.dict(os.environ, _ENVIRONMENT),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
         mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
     ):
+        yield
+
+
+@contextmanager
+def embedded_ray(cpus: int) -> Iterator[None]:
+    """Start a one-node Ray that offers `cpus`, and this machine's accelerators; stop it on the way out."""
+    with on_loopback():
         try:
             ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
             yield

@@ -14,10 +14,11 @@ import torch
 
 from rl_core import RunError
 from rl_core.device import DeviceKind
-from rl_launch.cluster.calls import gather
+from rl_launch.cluster.calls import START_UP_SECONDS, gather
 from rl_launch.cluster.hosts import Briefing, WorkerHost
 from rl_launch.cluster.placement import Slot, Team, reserved, teams
 from rl_launch.cluster.ray_dock import start_dock, stop_dock
+from rl_launch.cluster.rendezvous import Address
 from rl_launch.cluster.scorers import RemoteScorer
 from rl_launch.cluster.shipping import Shipment
 from rl_launch.config import Config
@@ -73,8 +74,9 @@ class RayGroup:
 @contextmanager
 def ray_crew(config: Config, kind: DeviceKind) -> Iterator[Crew]:
     recipe, timeout = Recipe(config), config.cluster.timeout_seconds
+    patience = max(timeout, START_UP_SECONDS)
     with ExitStack() as cleanup:
-        address = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dockrl-")), "store")
+        address: Address = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dockrl-")), "store")
         slots = cleanup.enter_context(reserved(config, kind))
         environments = _environments(config, kind, slots)
         dock = start_dock(
@@ -89,11 +91,11 @@ def ray_crew(config: Config, kind: DeviceKind) -> Iterator[Crew]:
             cleanup.callback(stop)
 
         actors = {name: actor for group in groups for name, actor in group.actors.items()}
-        found = gather({name: a.find_device.remote(kind) for name, a in actors.items()}, "start-up", timeout)
+        found = gather({name: a.find_device.remote(kind) for name, a in actors.items()}, "start-up", patience)
         config = with_dtypes(config, has_bfloat16=all(found))
         if config.cluster.address is not None:
             name, first = next(iter(actors.items()))
-            (address,) = gather({name: first.serve_store.remote(timeout)}, "start-up", timeout)
+            (address,) = gather({name: first.serve_store.remote(timeout)}, "start-up", patience)
 
         crew = Crew(recipe, dock, half_precision=config.model.dtype == "bfloat16")
         crew.groups = {role: group for group in groups for role in group.team.roles}
@@ -102,7 +104,7 @@ def ray_crew(config: Config, kind: DeviceKind) -> Iterator[Crew]:
         for group in groups:
             for rank, (name, actor) in enumerate(group.actors.items()):
                 building[name] = actor.build.remote(briefing, group.team, rank, address)
-        gather(building, "start-up", timeout)
+        gather(building, "start-up", patience)
         yield crew
 
 

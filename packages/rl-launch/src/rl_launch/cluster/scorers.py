@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rl_launch.cluster.calls import ProcessLost, gather
+from rl_launch.cluster.calls import START_UP_SECONDS, ProcessLost, gather
 from rl_launch.cluster.hosts import Briefing, ScorerHost
 from rl_launch.workers.crew import Crew
 
@@ -43,11 +43,12 @@ class RemoteScorer:
             ray.kill(self._actor)
 
     def _supervise(self, briefing: Briefing, crew: Crew, built: Any) -> None:
+        patience = max(briefing.config.cluster.timeout_seconds, START_UP_SECONDS)
         try:
             for life in range(_MOST_REPLACEMENTS + 1):
                 holder = f"{self._name}, life {life + 1}" if life else self._name
                 try:
-                    gather({holder: built}, "start-up", briefing.config.cluster.timeout_seconds)
+                    gather({holder: built}, "start-up", patience)
                     gather({holder: self._actor.serve.remote(holder)}, "scoring", None)
                 except ProcessLost as lost:
                     with self._lock:

@@ -67,16 +67,14 @@ class Collector:
 
     def check_failures(self, samples: Sequence[Sample], at_least: int = 0) -> None:
         """Stop the run if too large a share of these samples, or of `at_least`, could not be scored."""
-        failed, allowed = (
-            [sample for sample in samples if "failure" in sample],
-            self._config.scoring.max_failure_share,
-        )
+        failed = [sample for sample in samples if "failure" in sample]
+        allowed = self._config.scoring.max_failure_share
         if len(failed) > allowed * max(len(samples), at_least):
             timeouts = sum(sample["failure"] == "timeout" for sample in failed)
             raise RunError(
-                f"scoring failed for {len(failed)} of {len(samples)} samples ({len(failed) - timeouts} errors,"
-                f" {timeouts} time-outs), and scoring.max_failure_share is {allowed}."
-                f" The first: {failed[0]['message']}"
+                f"scoring failed for {len(failed)} of {len(samples)} samples"
+                f" ({len(failed) - timeouts} errors, {timeouts} time-outs),"
+                f" and scoring.max_failure_share is {allowed}. The first: {failed[0]['message']}"
             )
 
     def _review(self, groups: Sequence[int]) -> dict[int, list[Sample]]:

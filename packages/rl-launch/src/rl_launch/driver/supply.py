@@ -160,10 +160,8 @@ class Supply:
         self._pending = [group for group in self._pending if group.id not in gone]
 
     def _shortfall(self, step: int) -> str:
-        rules, scored = (
-            self._config.algorithm.filter,
-            len(self._scored) // self._config.algorithm.samples_per_prompt,
-        )
+        rules = self._config.algorithm.filter
+        scored = len(self._scored) // self._config.algorithm.samples_per_prompt
         return (
             f"step {step} needs {self._size} groups whose {rules and rules.metric} varies, but has"
             f" {len(self._ready())} after {self._rounds} rounds, in which {scored} groups were scored."

@@ -1,0 +1,101 @@
+"""Whole runs on a tiny random model, to test a backend through the launcher. Needs the `test` extra."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from safetensors.torch import load_file
+from torch import Tensor
+
+from rl_core.testing import tiny_model
+from rl_launch import launch
+from rl_launch.config import Config, load_config
+
+__all__ = ["FinishedRun", "TinyProject", "assert_same_run"]
+
+_REWARDS = '''
+def lowercase(response, answer):
+    """A quarter of the vocabulary earns this, so a few steps can raise it."""
+    return sum(map(str.islower, response)) / 8
+'''
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    folder: Path
+    base: Path
+    """The model that it started from."""
+
+    def series(self, key: str) -> list[Any]:
+        """A metric's values, at the steps that have it."""
+        return [line[key] for line in _lines(self.folder / "metrics.jsonl") if key in line]
+
+    def samples(self, kind: str = "samples") -> list[dict[str, Any]]:
+        return [line for path in sorted((self.folder / kind).glob("*.jsonl")) for line in _lines(path)]
+
+    def weight_changes(self) -> dict[str, Tensor]:
+        before, after = _weights(self.base), _weights(self.folder / "model")
+        return {name: after[name] - tensor for name, tensor in before.items()}
+
+
+class TinyProject:
+    """A folder with `model/`, `train.jsonl`, `test.jsonl`, `rewards.py` and `config.yaml`."""
+
+    def __init__(self, folder: Path, family: str = "llama") -> None:
+        self.folder, self.config_file = folder, folder / "config.yaml"
+        tiny_model(folder / "model", family)
+        for name, numbers in (("train", range(40)), ("test", range(40, 45))):
+            rows = ({"prompt": f"{n}{'?' * (n % 7)}", "answer": str(n)} for n in numbers)
+            (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (folder / "rewards.py").write_text(_REWARDS)
+        settings = {
+            "model": {"path": "./model", "dtype": "float32"},
+            "data": {"train": "train.jsonl", "max_prompt_tokens": 32},
+            "rewards": [{"path": "rewards.py", "function": "lowercase"}],
+            "algorithm": {"samples_per_prompt": 4},
+            # Several stop ids make lengths vary.
+            "rollout": {"max_new_tokens": 8, "temperature": 0.7, "stop_ids": list(range(4, 14))},
+            # With the usual eps, Adam turns rounding noise in a gradient near zero into a whole step.
+            "trainer": {"lr": 1e-2, "eps": 1e-3},
+            "cluster": {"device": "cpu", "timeout_seconds": 240},
+            "run": {"steps": 3, "prompts_per_step": 4},
+        }
+        self.config_file.write_text(yaml.safe_dump(settings))
+
+    def config(self, run_dir: Path, *overrides: str) -> Config:
+        return load_config(self.config_file, [f"run.dir={run_dir}", *overrides])
+
+    def train(self, run_dir: Path, *overrides: str) -> FinishedRun:
+        config = self.config(run_dir, *overrides)
+        return FinishedRun(launch.train(config), Path(config.model.path))
+
+
+def assert_same_run(found: FinishedRun, expected: FinishedRun, tolerance: float = 1e-4) -> None:
+    """The same samples and rewards; gradient norms and weight changes to a relative `tolerance`."""
+    ours, theirs = found.samples(), expected.samples()
+    if len(ours) != len(theirs) or not ours:
+        raise AssertionError(f"{len(ours)} samples, and not {len(theirs)}")
+    for one, other in zip(ours, theirs, strict=True):
+        numbers = [{"reward": sample.pop("reward") or 0, **sample.pop("rewards")} for sample in (one, other)]
+        if one != other:
+            raise AssertionError(f"the sample {one} is not {other}")
+        torch.testing.assert_close(numbers[0], numbers[1], rtol=tolerance, atol=tolerance / 10)
+    for key in ("actor/grad_norm", "critic/grad_norm", "actor/kl", "actor/lr", "prompts/drawn"):
+        series = [{key: run.series(key)} for run in (found, expected)]
+        torch.testing.assert_close(series[0], series[1], rtol=tolerance, atol=tolerance / 100)
+    changes = found.weight_changes()
+    for name, change in expected.weight_changes().items():
+        if not change.any() or not (changes[name] - change).norm() <= tolerance * change.norm():
+            off = float((changes[name] - change).norm())
+            raise AssertionError(f"{name} changed by {float(change.norm()):.3g}, and is {off:.3g} off")
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def _weights(folder: Path) -> dict[str, Tensor]:
+    return {name: t for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}

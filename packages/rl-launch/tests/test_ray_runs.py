@@ -1,0 +1,160 @@
+"""Runs on a Ray cluster of two nodes, against the same runs on the inline worker."""
+
+import json
+import time
+
+import pytest
+import ray
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from rl_core import InputError, RunError
+from rl_core.testing import tiny_model
+from rl_launch.cluster.embedded import embedded_ray
+from rl_launch.cluster.shipping import Shipment
+from rl_launch.testing import assert_same_run
+
+JOIN = "cluster.address=auto"
+# Three workers share 4 groups, and then the 2 samples of the last mini-batch.
+UNEVEN = ("algorithm={samples_per_prompt: 2, kl_coef: 0.1, prompts_per_update: 4}", "run.prompts_per_step=5")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_nodes():
+    """With two CPUs each."""
+    with embedded_ray(cpus=2):
+        options = RayParams(
+            gcs_address=ray.get_runtime_context().gcs_address,
+            num_cpus=2,
+            object_store_memory=200 * 2**20,
+            node_manager_port=0,
+            dashboard_agent_listen_port=None,
+        )
+        second = Node(options, head=False)
+        try:
+            while ray.cluster_resources()["CPU"] < 4:
+                time.sleep(0.1)
+            yield
+        finally:
+            second.kill_all_processes(check_alive=False, wait=True)
+
+
+@pytest.fixture
+def own_loss(tmp_path):
+    """REINFORCE, after these lines have run in the worker."""
+
+    def save(*lines):
+        body = "".join(f"    {line}\n" for line in (*lines, "return -advantages * logprobs"))
+        (tmp_path / "loss.py").write_text(f"import os, time\ndef loss(logprobs, old, advantages):\n{body}")
+        return f"algorithm.loss={{path: {tmp_path / 'loss.py'}, function: loss}}"
+
+    return save
+
+
+def test_three_workers_on_two_nodes_that_lack_the_reward_files(train, reward, tmp_path, monkeypatch):
+    (tmp_path / "letters.py").write_text("def count(text): return sum(map(str.islower, text))")
+    scoring = reward(f"""
+        import os, letters
+        def score(response, answer):
+            print(os.getenv("FLAVOUR"), os.getenv("OMP_NUM_THREADS"), file=open({str(tmp_path / "seen")!r}, "w"))
+            return letters.count(response)
+    """)
+    expected = train(scoring, *UNEVEN)
+
+    def taken_away(config, of=Shipment.of):
+        shipment = of(config)
+        for file in tmp_path.glob("*.py"):
+            file.unlink()
+        return shipment
+
+    monkeypatch.setattr(Shipment, "of", taken_away)
+    assert_same_run(train(scoring, *UNEVEN, JOIN, "cluster.workers=3", "cluster.env.FLAVOUR=7"), expected)
+    assert (tmp_path / "seen").read_text().split() == ["7", "1"]
+
+
+def test_separate_rollout_and_reference_resume_an_inline_run_and_outlive_a_scorer(train, reward, tmp_path):
+    fuse = tmp_path / "fuse"
+    fatal_once = reward(f"""
+        import os, signal
+        def score(response, answer):
+            try:
+                os.remove({str(fuse)!r})
+                os.kill(os.getppid(), signal.SIGKILL)  # the Ray actor that holds the claim
+            except FileNotFoundError:
+                pass
+            return sum(map(str.islower, response))
+    """)
+    settings = (fatal_once, *UNEVEN, "run.steps=4")
+    expected = train(*settings)
+    train(*settings, "run.steps=1", at="run")
+    fuse.touch()
+    apart = "cluster.placement={rollout: {workers: 2}, reference: {workers: 1}}"
+    assert_same_run(train(*settings, JOIN, apart, "cluster.claim_prompts.reference=2", at="run"), expected)
+    assert not fuse.exists()
+
+
+def test_ppo_with_partial_rollout_a_critic_that_shares_devices_and_a_separate_reward_model(train, tmp_path):
+    judge = tiny_model(tmp_path / "judge", head="score", seed=1).folder
+    settings = ("algorithm.name=ppo", "rollout.max_splits=2", f"reward_model.model.path={judge}")
+    placed = "cluster={workers: 2, placement: {critic: {share: 0.3}, reward_model: {workers: 1}}}"
+    assert_same_run(train(*settings, JOIN, placed), train(*settings))
+
+
+def test_the_next_batch_is_generated_while_this_one_trains(train, reward, own_loss, tmp_path):
+    """The first update cannot end until the second step's prompts have been scored."""
+    second_step = str(tmp_path / "scored-4")
+    run = train(
+        reward(f"""
+            def score(response, answer):
+                open({str(tmp_path)!r} + "/scored-" + answer, "w").close()
+                return len(response)
+        """),
+        own_loss(f"while not os.path.exists({second_step!r}): time.sleep(0.01)"),
+        JOIN,
+        "cluster={timeout_seconds: 60, placement: {rollout: {workers: 1}}}",
+        "rollout.max_staleness=1",
+        "data.shuffle=false",
+        "run.steps=4",
+    )
+    assert {(s["step"], s["version"]) for s in run.samples()} == {(1, 0), (2, 0), (3, 1), (4, 2)}
+    assert run.series("rollout/staleness_max") == [0, 1, 1, 1]
+    assert run.series("prompts/drawn") == [8, 12, 16, 16]
+    assert min(run.series("rollout/stale_logprob_gap")) > 1e-3
+    assert len(run.series("actor/truncated_weight_share")) == 4
+
+
+@pytest.mark.parametrize(
+    ("fault", "cluster", "message"),
+    [
+        (
+            "raise KeyError('the cause')",
+            "{workers: 2}",
+            "actor rank 1 failed in update: KeyError: 'the cause'",
+        ),
+        ("os._exit(9)", "{workers: 2}", "actor rank 1 died during update"),
+        ("time.sleep(999)", "{timeout_seconds: 15}", r"actor rank 0 did not finish update within .*\(15\)"),
+    ],
+    ids=["raises", "exits", "hangs"],
+)
+def test_a_worker_that_fails_with_rows_in_hand_ends_the_run_with_the_cause(
+    fault, cluster, message, train, own_loss, tmp_path
+):
+    on_the_last_rank = f"if int(os.environ['RANK']) + 1 == int(os.environ['WORLD_SIZE']): {fault}"
+    with pytest.raises(RunError, match=message):
+        train(own_loss(on_the_last_rank), JOIN, f"cluster={cluster}", at="run")
+    assert json.loads((tmp_path / "run/run.json").read_text())["format"] == 1
+    while ray.available_resources().get("CPU") != 4:  # its workers are gone, or the test times out
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "message"),
+    [
+        ("{workers: 4, placement: {rollout: {workers: 1}}}", r"need 5 CPU, but the cluster has \d of 4 CPU"),
+        ("{device: cuda}", r"need 1 CPU and 1 GPU, .* and 0 of 0 GPU"),
+        ("{device: npu, workers: 2}", r"need 2 CPU and 2 NPU, .* and 0 of 0 NPU"),
+    ],
+)
+def test_a_request_that_the_cluster_cannot_meet_states_needed_and_available(cluster, message, train):
+    with pytest.raises(InputError, match=message):
+        train(JOIN, f"cluster={cluster}")

@@ -1,0 +1,141 @@
+"""Whole runs against a replay of their samples with plain transformers, torch's AdamW and the papers' formulas."""
+
+import json
+from collections import defaultdict
+from statistics import fmean, stdev
+
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+TEMPERATURE, KL_COEF, STEPS, PROMPTS = 0.7, 0.3, 3, 4
+TWO_UPDATES = ("algorithm.prompts_per_update=2", f"algorithm.kl_coef={KL_COEF}")
+
+
+@pytest.fixture
+def recorded(train, reward, tmp_path):
+    """Run, and give its groups by step as (prompt ids, response ids, reward). Text alone loses token ids."""
+    log = tmp_path / "ids.jsonl"
+    override = reward(f"""
+        import json
+        def score(completion_ids, answer, **_):
+            with open({str(log)!r}, "a") as log:
+                print(json.dumps([answer[0], completion_ids]), file=log)
+            return [sum(ids) % 5 / 4 for ids in completion_ids]
+    """)
+
+    def run(*overrides):
+        finished = train(override, *overrides)
+        tokenizer = AutoTokenizer.from_pretrained(finished.base)
+        responses = dict(map(json.loads, log.read_text().splitlines()))
+        steps = defaultdict(lambda: defaultdict(list))
+        for sample in finished.samples():
+            ids = responses[sample["answer"]][sample["sample"]]
+            prompt = tokenizer.encode(sample["prompt"], add_special_tokens=False)
+            steps[sample["step"]][sample["group"]].append((prompt, ids, sum(ids) % 5 / 4))
+        return finished, [list(groups.values()) for groups in steps.values()]
+
+    return run
+
+
+def logprobs(model, sample):
+    prompt, response, _ = sample
+    logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1, :100]
+    return (logits / TEMPERATURE).log_softmax(-1)[range(len(response)), response]
+
+
+class Learner:
+    def __init__(self, *modules):
+        self.parameters = [parameter for module in modules for parameter in module.parameters()]
+        self.optimizer = torch.optim.AdamW(self.parameters, lr=1e-2, eps=1e-3, weight_decay=0)
+        self.norms = []
+
+    def step(self, token_losses):
+        self.optimizer.zero_grad()
+        torch.cat(token_losses).mean().backward()
+        self.norms.append(float(torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)))
+        self.optimizer.step()
+
+    @property
+    def norms_by_step(self):
+        return pytest.approx([fmean(self.norms[i : i + 2]) for i in range(0, 2 * STEPS, 2)], rel=1e-4)
+
+
+def clipped(new, old, advantages):
+    ratio = (new - old).exp()
+    return -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+
+
+def halves(items):
+    return items[: len(items) // 2], items[len(items) // 2 :]
+
+
+def assert_weights(run, policy, reference):
+    before, found = reference.state_dict(), run.weight_changes()
+    for name, after in policy.state_dict().items():
+        change = after - before[name]
+        assert (found[name] - change).norm() < 1e-3 * change.norm(), name
+
+
+def test_grpo_with_kl_and_two_updates_a_step(recorded):
+    run, steps = recorded(*TWO_UPDATES)
+    policy, reference = (AutoModelForCausalLM.from_pretrained(run.base) for _ in range(2))
+    actor = Learner(policy)
+    for groups in steps:
+        rows = []
+        for group in groups:
+            rewards = [reward for *_, reward in group]
+            for sample in group:
+                advantage = (sample[2] - fmean(rewards)) / (stdev(rewards) + 1e-6)
+                rows.append((sample, advantage, *(logprobs(m, sample).detach() for m in (policy, reference))))
+        for half in halves(rows):
+            losses = []
+            for sample, advantage, old, ref in half:
+                new = logprobs(policy, sample)
+                losses.append(clipped(new, old, advantage) + KL_COEF * ((ref - new).exp() - (ref - new) - 1))
+            actor.step(losses)
+
+    assert max(run.series("actor/clipped_share")) > 0
+    assert run.series("actor/grad_norm") == actor.norms_by_step
+    assert_weights(run, policy, reference)
+
+
+def test_ppo_with_kl_in_the_reward(recorded):
+    run, steps = recorded("algorithm.name=ppo", "algorithm.gamma=0.9", *TWO_UPDATES)
+    policy, reference = (AutoModelForCausalLM.from_pretrained(run.base) for _ in range(2))
+    body, head = AutoModel.from_pretrained(run.base), torch.nn.Linear(32, 1, bias=False)
+    torch.nn.init.zeros_(head.weight)
+    actor, critic = Learner(policy), Learner(body, head)
+
+    def values(sample):
+        prompt, response, _ = sample
+        return head(body(torch.tensor([prompt + response])).last_hidden_state)[0, len(prompt) - 1 : -1, 0]
+
+    for groups in steps:
+        rows = []
+        for sample in (sample for group in groups for sample in group):
+            with torch.no_grad():
+                old, value = logprobs(policy, sample), values(sample)
+                rewards = -KL_COEF * (old - logprobs(reference, sample))
+            rewards[-1] += sample[2]
+            deltas = rewards + 0.9 * torch.cat([value[1:], torch.zeros(1)]) - value
+            gae = [sum((0.9 * 0.95) ** k * d for k, d in enumerate(deltas[t:])) for t in range(len(deltas))]
+            rows.append((sample, old, value, torch.stack(gae)))
+        every = torch.cat([gae for *_, gae in rows])
+        for half in halves(rows):
+            value_losses = []
+            for sample, _, value, gae in half:
+                new = values(sample)
+                errors = [v - (gae + value) for v in (new, value + (new - value).clamp(-0.2, 0.2))]
+                value_losses.append(torch.max(errors[0] ** 2, errors[1] ** 2) / 2)
+            critic.step(value_losses)
+            actor.step(
+                [
+                    clipped(logprobs(policy, s), old, (gae - every.mean()) / every.std())
+                    for s, old, _, gae in half
+                ]
+            )
+
+    assert run.series("critic/grad_norm") == critic.norms_by_step
+    assert run.series("actor/grad_norm") == actor.norms_by_step
+    assert_weights(run, policy, reference)

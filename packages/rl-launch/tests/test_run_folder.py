@@ -1,0 +1,193 @@
+"""What a run leaves on disk, and how it goes on from there."""
+
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rl_core import InputError
+from rl_launch import launch, load_config
+from rl_launch.driver.loop import Loop
+from rl_launch.run import checkpoints, durable
+from rl_launch.run.folder import RunFolder
+from rl_launch.testing import assert_same_run
+from rl_launch.workers.crew import Crew
+
+
+class Crash(BaseException):
+    pass
+
+
+def crash_in(step, monkeypatch):
+    """After that step's samples and metrics are logged, and before it is saved."""
+
+    def log(self, metrics, log=RunFolder.log):
+        log(self, metrics)
+        if metrics["step"] == step:
+            raise Crash
+        return metrics
+
+    monkeypatch.setattr(RunFolder, "log", log)
+
+
+def saved_steps(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def test_the_folder_and_its_model(project, train):
+    run = train(f"data.eval={project.folder / 'test.jsonl'}", "run.eval_every=2", "run.save_every=2")
+    assert run.series("step") == [0, 1, 2, 3]
+    for key in ("reward/mean", "actor/grad_norm", "response/tokens_mean", "time/step", "time/generate"):
+        assert len(run.series(key)) == 3
+    assert saved_steps(run.folder) == ["step-2", "step-3"]
+    assert {"step", "group", "prompt", "response", "finish_reason", "rewards"} < run.samples()[0].keys()
+    assert load_config(run.folder / "config.yaml").run.eval_every == 2
+
+    for step, folder in ((0, run.base), (3, run.folder / "model")):
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+        samples = [sample for sample in run.samples("evaluations") if sample["step"] == step]
+        texts = []
+        for sample in samples:
+            ids = torch.tensor([tokenizer.encode(sample["prompt"], add_special_tokens=False)])
+            stops = [2, *range(4, 14)]
+            output = model.generate(ids, max_new_tokens=8, eos_token_id=stops, suppress_tokens=[100])
+            texts.append(tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
+        assert [sample["response"] for sample in samples] == texts
+        expected = sum(map(str.islower, "".join(texts))) / 8 / 5
+        assert run.series("eval/reward")[-1 if step else 0] == pytest.approx(expected)
+
+
+def test_a_seed_repeats_a_run_and_another_changes_it(train):
+    run = train()
+    assert_same_run(train(), run, tolerance=0)
+    with pytest.raises(AssertionError, match="the sample"):
+        assert_same_run(train("run.seed=1", "data.shuffle=false"), train("data.shuffle=false"))
+    with pytest.raises(AssertionError, match="off"):
+        assert_same_run(train("run.steps=1", "trainer.eps=0.00101"), train("run.steps=1"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [
+            "algorithm={kl_coef: 0.1, epochs: 2, prompts_per_update: 3, shuffle: true}",
+            "trainer.warmup_steps=4",
+        ],
+        ["algorithm.name=dapo", "rollout={max_new_tokens: 24, max_splits: 3}"],
+        [
+            "algorithm={name: ppo, kl_coef: 0.1, kl_target: 0.01}",
+            "critic.warmup_steps=1",
+            "trainer.decay=cosine",
+        ],
+    ],
+    ids=["grpo with kl", "dapo with partial rollout", "ppo"],
+)
+def test_a_resumed_run_equals_one_that_never_stopped(settings, train, monkeypatch):
+    settings = [*settings, "run.steps=6", "run.save_every=3"]
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        crash_in(5, patch)
+        train(*settings, at="resumed")
+    trained = []
+    monkeypatch.setattr(
+        Loop, "_train", lambda self, step, do=Loop._train: trained.append(step) or do(self, step)
+    )
+    resumed = train(*settings, at="resumed")
+    assert trained == [4, 5, 6]
+    assert resumed.series("step") == [1, 2, 3, 4, 5, 6]
+    assert_same_run(resumed, train(*settings), tolerance=0)
+
+
+def test_raising_the_steps_continues_a_finished_run_into_the_next_epoch(project, train, tmp_path):
+    rows = (project.folder / "train.jsonl").read_text().splitlines()[:4]
+    (tmp_path / "four.jsonl").write_text("\n".join(rows))
+    settings = (f"data.train={tmp_path / 'four.jsonl'}", "run.prompts_per_step=2")
+    train(*settings, "run.steps=2", at="run")
+    run = train(*settings, "run.steps=4", at="run")
+    assert sorted(s["answer"] for s in run.samples()[::4] if s["step"] > 2) == ["0", "1", "2", "3"]
+    assert_same_run(run, train(*settings, "run.steps=4"), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Crew, "save"), (checkpoints, "_checksums"), (durable, "flush"), (Path, "rename")]
+)
+def test_a_full_disk_at_any_stage_of_a_save_leaves_the_earlier_checkpoint(owner, name, train, monkeypatch):
+    settings = ("run.keep_checkpoints=1", "run.save_every=1")
+    folder = train(*settings, "run.steps=1", at="run").folder
+
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def failing_save(*arguments, save=checkpoints.Checkpoints.save):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, no_space)
+            save(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(checkpoints.Checkpoints, "save", failing_save)
+        train(*settings, at="run")
+    assert saved_steps(folder) == ["step-1"]
+    assert_same_run(train(*settings, at="run"), train(), tolerance=0)
+    assert saved_steps(folder) == ["step-3"]
+
+
+def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(train, caplog):
+    folder = train("run.save_every=1", at="run").folder
+    victim = max((folder / "checkpoints/step-3/actor").rglob("*"), key=lambda path: path.stat().st_size)
+    data = bytearray(victim.read_bytes())
+    data[len(data) // 2] ^= 1
+    victim.write_bytes(data)
+    resumed = train("run.steps=4", at="run")
+    assert "step-3 is damaged" in caplog.text
+    assert_same_run(resumed, train("run.steps=4"), tolerance=0)
+
+
+def test_the_best_checkpoint_is_kept_beside_the_latest(tmp_path):
+    store = checkpoints.Checkpoints(tmp_path, keep=2)
+    for step, reward in enumerate([0.1, 0.9, 0.3, None, 0.5], start=1):
+        store.save(step, {}, reward, lambda folder: None)
+    assert store.steps() == [2, 4, 5]
+
+
+def test_a_later_format_is_refused_and_left_alone(train):
+    manifest = train(at="run").folder / "checkpoints/step-3/manifest.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 99}))
+    with pytest.raises(InputError, match="format 99"):
+        train(at="run")
+    assert manifest.exists()
+
+
+def test_a_different_run_is_refused_with_the_difference_and_a_harmless_change_passes(
+    project, train, tmp_path
+):
+    folder = train("run.steps=2", at="run").folder
+    before = (folder / "metrics.jsonl").read_text()
+    for change, message in (
+        ("algorithm.clip_high=0.3", "algorithm.clip_high was the default, and is now 0.3"),
+        (f"data.train={project.folder / 'test.jsonl'}", "the content of data.train"),
+        ("run.steps=1", "has reached step 2"),
+    ):
+        with pytest.raises(InputError, match=message):
+            train(change, at="run")
+    assert (folder / "metrics.jsonl").read_text() == before
+
+    moved = shutil.copytree(project.folder, tmp_path / "moved")
+    launch.train(load_config(moved / "config.yaml", [f"run.dir={folder}", "trainer.micro_batch_tokens=64"]))
+    assert (folder / "metrics.jsonl").read_text().startswith(before)
+    assert "step-3" in saved_steps(folder)
+
+
+def test_a_folder_that_is_not_a_run_or_is_in_use_is_refused(project, train, tmp_path):
+    (tmp_path / "papers").mkdir()
+    (tmp_path / "papers/draft.txt").write_text("mine")
+    with pytest.raises(InputError, match="is not a run"):
+        train(at="papers")
+    assert [path.name for path in (tmp_path / "papers").iterdir()] == ["draft.txt"]
+    with (
+        RunFolder(project.config(tmp_path / "busy")).owned({}),
+        pytest.raises(InputError, match="another process"),
+    ):
+        train(at="busy")
