@@ -3,6 +3,7 @@
     python benchmarks/megatron_update.py
 
 The batch has the quick start's shape. The two trainers take turns, so that a noisy machine slows both.
+On a busy machine, pass `--threads 1 --clock cpu`: waiting threads spin, and that counts as CPU time.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from rl_core.records import Batch, Column, Ragged
 from rl_megatron import MegatronTrainerConfig
 
 GROUPS, SAMPLES = 8, 8
+CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 
 def quick_start_batch(vocab_size: int) -> Batch:
@@ -46,24 +48,28 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=7, help="timed updates on each, after one to warm up")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--clock", choices=CLOCKS, default="wall")
     arguments = parser.parse_args()
+    clock = CLOCKS[arguments.clock]
 
     torch.set_num_threads(arguments.threads)
     device = Device()
     device.activate()
     spec, _ = load_model_spec(ModelConfig(path=arguments.model, dtype="bfloat16"), device)
     batch = quick_start_batch(spec.vocab_size)
-    configs = (TransformersTrainerConfig(), MegatronTrainerConfig())
-    trainers = {config.backend: config.build(spec, device) for config in configs}
+    trainers = {
+        "transformers": TransformersTrainerConfig().build(spec, device),
+        "megatron": MegatronTrainerConfig().build(spec, device),
+    }
 
     for name, trainer in trainers.items():
         print(f"{name:12} first gradient norm {trainer.step(batch, PolicyLoss(), lr=1e-5).grad_norm:.3f}")
     seconds: dict[str, list[float]] = {name: [] for name in trainers}
     for _ in range(arguments.rounds):
         for name, trainer in trainers.items():
-            start = time.perf_counter()
+            start = clock()
             trainer.step(batch, PolicyLoss(), lr=1e-5)
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
 
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, times in seconds.items():

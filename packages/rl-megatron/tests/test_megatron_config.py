@@ -138,3 +138,11 @@ def test_options_reach_megatron(tmp_path: Path) -> None:
     built = transformer_config(config, describe(described(tmp_path)), torch.bfloat16, "cpu")
     assert (built.recompute_method, built.recompute_num_layers) == ("block", 5)
     assert data_parallel_config(config, replicated=True).bucket_size == 1_000_000
+
+
+@pytest.mark.parametrize("device", ["cuda", "npu"])
+def test_an_accelerators_config_is_checked_without_one(tmp_path: Path, device: str) -> None:
+    config, spec = MegatronTrainerConfig(megatron={"bias_activation_fusion": True}), described(tmp_path)
+    config.check(spec, 8, device)
+    with pytest.raises(InputError, match="only with an accelerator"):
+        config.check(spec, 8, "cpu")

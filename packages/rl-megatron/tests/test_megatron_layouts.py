@@ -62,6 +62,11 @@ LAYOUTS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "pp, a stage without layers": ("tied", 2, {**PP, "stage_layers": (2, 0)}),
     "pp x virtual": ("deep", 2, VIRTUAL),
     "pp x virtual x dp": ("deep", 4, {**VIRTUAL, "stage_layers": (0, 2, 1, 2), "recompute": "full"}),
+    "pp x virtual, in threes": (
+        "deep",
+        2,
+        {**VIRTUAL, "megatron": {"microbatch_group_size_per_vp_stage": 3}},
+    ),
     "pp inside dp": ("tied", 4, {**PP, "rank_order": "tp-cp-ep-pp-dp", **PLAIN_OPTIMIZER}),
     "cp, zigzag": ("qwen3", 2, CP),
     "cp of three": ("deepseek-lite", 3, {"context_parallel": 3}),
@@ -71,6 +76,7 @@ LAYOUTS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "tp x pp": ("tied", 4, {**TP, **PP, "megatron": {"deallocate_pipeline_outputs": True}}),
     "tp x cp, zigzag": ("qwen3", 4, {**TP, **CP, "recompute": "selective"}),
     "tp x cp, ulysses": ("deepseek", 4, {**TP, **ULYSSES, "recompute": "selective"}),
+    "cp x ep": ("sparse-moe", 2, {**CP, **EP}),
     "dp x ep": ("deepseek", 4, EP),
     "pp x ep": ("deepseek", 4, {**PP, **EP, "recompute": "full"}),
     "tp x ep x expert tp": ("deepseek-lite", 4, {**TP, **EP, "expert_tensor_parallel": 2}),
@@ -107,6 +113,11 @@ def test_scalar_heads_in_parallel(tmp_path: Path, head: Head, layout: dict[str, 
 def test_other_modules_can_be_recomputed(tmp_path: Path) -> None:
     modules = ["mlp", "moe", "shared_experts"]
     check(tmp_path, "deepseek", 1, {"recompute": "selective", "megatron": {"recompute_modules": modules}})
+
+
+def test_some_layers_alone_can_be_recomputed(tmp_path: Path) -> None:
+    options = {"recompute_method": "block", "recompute_num_layers": 2, "deterministic_mode": True}
+    check(tmp_path, "deep", 1, {"recompute": "full", "megatron": options})
 
 
 def test_a_planted_wrong_position_is_seen(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from transformers import Qwen2VLTextConfig, Qwen2VLTextModel
+from transformers import AutoModelForSequenceClassification, Qwen2VLTextConfig, Qwen2VLTextModel
 
 from rl_core.algorithms import PolicyLoss
 from rl_core.builtin.config import TransformersTrainerConfig
@@ -43,6 +43,29 @@ def test_a_policy_update_is_the_builtin_trainers(
         assert found.grad_norm == pytest.approx(expected.grad_norm, rel=tolerance)
         assert found.stats["entropy"].count == expected.stats["entropy"].count
         assert found.stats["entropy"].value == pytest.approx(expected.stats["entropy"].value, rel=tolerance)
+
+
+def test_a_classifiers_score_is_the_log_odds_of_its_last_label(tmp_path: Path) -> None:
+    spec, batch = tiny_model(tmp_path), random_batch()
+    torch.manual_seed(0)
+    plain = AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=3).eval()
+    torch.nn.init.normal_(plain.score.weight, std=0.2)
+    plain.save_pretrained(tmp_path)
+
+    def run(config: TrainerConfig) -> tuple[Any, ...]:
+        trainer = config.build(spec, Device(), head="score")
+        scores = trainer.forward(batch)[Column.SCORE].values
+        trainer.step(batch, ProbeLoss(), lr=0.05)
+        return scores, copied(trainer.gradients())
+
+    rows = map(torch.cat, zip(batch[Column.PROMPT], batch[Column.RESPONSE], strict=True))
+    expected = torch.cat([plain(row[None]).logits for row in rows]).softmax(1)[:, -1].logit().detach()
+    ((_, gradients),) = run_ranks(1, lambda: run(TransformersTrainerConfig(**TEST_SETTINGS)))
+    config = MegatronTrainerConfig(tensor_parallel=2, context_parallel=2, **TEST_SETTINGS)
+    scores, shards = zip(*run_ranks(4, lambda: run(config)), strict=True)
+    for found in scores:
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
+    assert_agree(assemble(shards), assemble([gradients]), 2e-5)
 
 
 def test_one_process_needs_no_world_and_holds_several_models(tmp_path: Path) -> None:

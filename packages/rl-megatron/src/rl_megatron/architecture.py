@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
 from rl_megatron.rotary import Rotary, yarn_softmax_factor
@@ -60,11 +61,15 @@ class Architecture:
     rotary: Rotary
     attention: GroupedQuery | Latent
     experts: Experts | None = None
+    labels: int = 1  # a classifier's outputs
     prefix: str = "model."  # of the stored names of all but the head
     ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # stored tensors that are left out on purpose
 
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None
+
+    def head_rows(self, head: Head) -> int:
+        return {"lm": self.vocabulary, "value": 1, "score": self.labels}[head]
 
     def ignoring_layers(self, layers: range) -> Architecture:
         return replace(self, ignored=(*self.ignored, *(f"{self.prefix}layers.{n}.*" for n in layers)))
@@ -82,6 +87,7 @@ def _llama(config: Any, **attention: bool) -> Architecture:
         norm_eps=config.rms_norm_eps,
         rotary=Rotary.of(config, head_dim),
         attention=GroupedQuery(config.num_key_value_heads, head_dim, **attention),
+        labels=config.num_labels,
     )
 
 

@@ -67,13 +67,13 @@ class MegatronTrainerConfig(TrainerConfig):
 
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         from rl_megatron.architecture import describe
-        from rl_megatron.devices import prepare
+        from rl_megatron.devices import import_megatron
         from rl_megatron.layout import check_layout
 
         architecture = describe(model)
         check_layout(self, architecture, workers)
         if self.megatron:  # only then is Megatron's slow import needed
-            prepare(device)
+            import_megatron(device)
             from rl_megatron.settings import transformer_config
 
             transformer_config(self, architecture, model.dtype, device)

@@ -35,7 +35,7 @@ class Placed:
                 yield Shard(Region(name, shape, offset, tuple(part.shape), part.dtype), part)
 
     def _sources(self, first: int, count: int) -> Iterator[tuple[str, int, slice]]:
-        """For `count` rows of the stack from `first`: a stored tensor, its row, and which of them it gives."""
+        """The stack's `count` rows from `first`, in runs of (stored name, stored row, place among them)."""
         turns = self.ranks if self.weight.turns == "per rank" else self.weight.turns
         at = -first
         for turn in range(turns):

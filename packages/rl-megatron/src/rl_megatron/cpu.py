@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.tensor_parallel import random
+from megatron.core.tensor_parallel import layers, random
 from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
 
@@ -38,6 +38,7 @@ def adapt_to_cpu() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
+    layers.linear_with_grad_accumulation_and_async_allreduce.warned = True  # of a CUDA setting
     random._set_cuda_rng_state = _nothing
     token_dispatcher.maybe_move_tensor_to_cpu = _to_host
 

@@ -92,10 +92,9 @@ class Optimizer:
             group["lr"] = lr
         self._megatron.prepare_grads()
         self._megatron.step_with_ready_grads()
+        # A float32 parameter was lent its buffer as a gradient, which would then be added to itself.
         for slot in self.slots:
-            slot.placed.tensor.grad = (
-                None  # in float32 it was lent the buffer, which would be added to itself
-            )
+            slot.placed.tensor.grad = None
         self.steps += 1
         return norm, True
 

@@ -50,7 +50,8 @@ def _create_groups(layout: dict[str, Any], device: Device) -> None:
     if not dist.is_initialized():
         if device.kind == "cuda":  # NCCL reads this later, at its first collective
             os.environ.setdefault("NCCL_SOCKET_IFNAME", _LOOPBACK)
-        dist.init_process_group(device.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(device.collective_backend, store=store, rank=0, world_size=1)
     parallel_state.destroy_model_parallel()  # forgets the groups of a world that has ended
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout["tensor_parallel"],

@@ -38,7 +38,7 @@ def weight_map(model: Architecture, head: Head) -> WeightMap:
         weights |= _within(f"decoder.layers.{layer}.", f"{model.prefix}layers.{layer}.", _layer(model, layer))
     weights["decoder.final_layernorm.weight"] = Weight({f"{model.prefix}norm.weight": (model.hidden,)})
     if head != "lm":
-        return weights | {"head_weight": Weight({SCORE: (1, model.hidden)})}
+        return weights | {"head_weight": Weight({SCORE: (model.head_rows(head), model.hidden)})}
     untied = Weight({LM_HEAD: (model.vocabulary, model.hidden)}, "rows")
     return weights | {"head_weight": embedding if model.tied else untied}
 

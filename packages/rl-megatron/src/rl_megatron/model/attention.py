@@ -84,7 +84,7 @@ class LatentAttention(nn.Module):
     def _attend(
         self, packing: Packing, queries: Tensor, keys_and_values: Tensor, rotary_key: Tensor
     ) -> Tensor:
-        def per_head(states: Tensor, *dims: int) -> list[Tensor]:
+        def per_head(states: Tensor, *dims: int) -> tuple[Tensor, ...]:
             return states.view(len(states), -1, sum(dims)).split_with_sizes(dims, -1)
 
         def rotate(states: Tensor) -> Tensor:

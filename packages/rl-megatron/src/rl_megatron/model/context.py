@@ -40,7 +40,8 @@ class Ulysses:
         self._segments, self._group = segments, group
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        output = attend(*(self._by_heads(states) for states in (query, key, value)), self._segments, scale)
+        query, key, value = map(self._by_heads, (query, key, value))
+        output = attend(query, key, value, self._segments, scale)
         by_rank: Tensor = all_to_all(self._group, output).unflatten(0, (self._group.size(), -1))
         return by_rank.transpose(0, 1).flatten(1, 2)
 

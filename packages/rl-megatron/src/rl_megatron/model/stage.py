@@ -65,7 +65,7 @@ class Stage(nn.Module):
                 vp_stage=self.vp_stage,
             )
         if self.post_process and not (self.pre_process and self.share_embeddings_and_output_weights):
-            shape = (rows if head == "lm" else 1, model.hidden)
+            shape = (rows if head == "lm" else model.head_rows(head), model.hidden)
             self.head_weight = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
@@ -86,11 +86,11 @@ class Stage(nn.Module):
         if self._head == "lm":
             held = self._logprobs(hidden, inputs, temperature, entropy)
         else:
-            scores = tensor_parallel.gather_from_sequence_parallel_region(
+            logits = tensor_parallel.gather_from_sequence_parallel_region(
                 linear(hidden, self.head_weight), tensor_parallel_output_grad=False
             )
             name = Column.VALUES if self._head == "value" else Column.SCORE
-            held = {name: scores.flatten().index_select(0, inputs.reads.tokens).float()}
+            held = {name: _one_number(logits.squeeze(1).index_select(0, inputs.reads.tokens).float())}
         return {name: _from_all_context_ranks(values, inputs) for name, values in held.items()}
 
     def place(self, weights: WeightMap) -> Iterator[Placed]:
@@ -137,6 +137,12 @@ class Stage(nn.Module):
         name = re.sub(r"\.experts\.(linear_fc\d\.weight)(\d+)$", r".experts.local_experts.\2.\1", name)
         name = re.sub(r"local_experts\.(\d+)", lambda found: str(first_expert + int(found[1])), name)
         return re.sub(r"(?<=layers\.)\d+", lambda found: str(self._first_layer + int(found[0])), name)
+
+
+def _one_number(logits: Tensor) -> Tensor:
+    """[outputs, labels] -> [outputs]: the only label's logit, or else the log-odds of the last."""
+    others, last = logits[:, :-1], logits[:, -1]
+    return last - others.logsumexp(1) if others.shape[1] else last
 
 
 def _from_all_context_ranks(held: Tensor, inputs: Inputs) -> Tensor:
