@@ -44,9 +44,9 @@ class FinishedRun:
 class TinyProject:
     """A folder with `model/`, `train.jsonl`, `test.jsonl`, `rewards.py` and `config.yaml`."""
 
-    def __init__(self, folder: Path, family: str = "llama") -> None:
+    def __init__(self, folder: Path, family: str = "llama", **fields: Any) -> None:
         self.folder, self.config_file = folder, folder / "config.yaml"
-        tiny_model(folder / "model", family)
+        tiny_model(folder / "model", family, **fields)
         for name, numbers in (("train", range(40)), ("test", range(40, 45))):
             rows = ({"prompt": f"{n}{'?' * (n % 7)}", "answer": str(n)} for n in numbers)
             (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

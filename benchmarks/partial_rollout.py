@@ -1,0 +1,81 @@
+"""Trained tokens per second with and without partial rollout, when response lengths have a long tail.
+
+    python benchmarks/partial_rollout.py
+
+SmolLM2-135M answers arithmetic questions in a sentence, and one prompt in eight asks it for a story. The
+learning rate is 0, so that every run samples one policy; the update still does all its work, and the reward
+varies in every group, so that no sample is skipped. All steps count, the pipeline's filling and draining too.
+"""
+
+import argparse
+import json
+import tempfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+from training_runs import EXAMPLES, Measured, train
+
+TOPICS = ("a lighthouse", "a lost dog", "a long journey", "an old map", "a storm", "two friends", "a robot")
+
+
+def noise(response: str, answer: str) -> float:
+    return zlib.crc32(response.encode()) / 2**32
+
+
+def write_prompts(path: Path) -> None:
+    rows = [json.loads(line) for line in (EXAMPLES / "arithmetic/train.jsonl").read_text().splitlines()]
+    for number, row in enumerate(rows):
+        story = f"Write a long story about {TOPICS[number % len(TOPICS)]}."
+        row["prompt"] = story if number % 8 == 0 else f"{row['prompt']} Reply with only the number."
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def trained_lengths(run: Measured) -> list[int]:
+    lines = (line for path in run.folder.glob("samples/*.jsonl") for line in path.read_text().splitlines())
+    return sorted(sample["tokens"] for sample in map(json.loads, lines) if "dropped" not in sample)
+
+
+def distance(one: list[int], other: list[int]) -> float:
+    """The Kolmogorov-Smirnov statistic of two sorted samples."""
+    shares = [np.searchsorted(values, one + other, side="right") / len(values) for values in (one, other)]
+    return float(np.abs(shares[0] - shares[1]).max())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--splits", type=int, default=4)
+    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument("--split", nargs="+", choices=["cap", "interrupt"], default=["cap", "interrupt"])
+    options = parser.parse_args()
+    variants = {"synchronous": []} | {
+        split: [f"rollout.max_splits={options.splits}", f"rollout.split={split}"] for split in options.split
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        write_prompts(Path(scratch, "prompts.jsonl"))
+        workload = [
+            f"data={{train: {scratch}/prompts.jsonl, eval: null, shuffle: false}}",
+            f"rewards=[{{path: {__file__}, function: noise}}]",
+            f"rollout={{max_new_tokens: {options.max_new_tokens}, temperature: 0.7}}",
+            f"run={{steps: {options.steps}, prompts_per_step: 8, save_every: 0}}",
+            "algorithm.samples_per_prompt=2",
+            "trainer.lr=0",
+        ]
+        first: tuple[float, list[int]] | None = None
+        for name, overrides in variants.items():
+            run = train(EXAMPLES / "quickstart.yaml", [*workload, *overrides], Path(scratch, name), {})
+            lengths, seconds = trained_lengths(run), sum(run.series("time/step"))
+            speed = sum(lengths) / seconds
+            first = first or (speed, lengths)
+            print(
+                f"{name:12}{speed:5.0f} tokens/s, {speed / first[0]:.2f}x; generating took"
+                f" {sum(run.series('time/generate')):.0f} of {seconds:.0f} s. {len(lengths)} samples, of mean"
+                f" length {np.mean(lengths):.1f}, percentiles 50, 75, 90:"
+                f" {np.percentile(lengths, [50, 75, 90]).round()}, KS distance {distance(lengths, first[1]):.3f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""Running a training command in a process of its own, and reading what it measured."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+
+
+@dataclass(frozen=True)
+class Measured:
+    folder: Path
+    peak_bytes: int
+    """The resident memory of its largest process."""
+
+    def series(self, key: str) -> list[float]:
+        lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
+        return [line[key] for line in lines if key in line]
+
+
+def measure(command: Sequence[str], folder: Path, environment: Mapping[str, str]) -> Measured:
+    """The command must leave `metrics.jsonl` in `folder`. What it prints is shown only if it fails."""
+    log = folder.with_suffix(".log")
+    with log.open("w") as output:
+        process = subprocess.Popen(command, env={**os.environ, **environment}, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{log.read_text()}\n{command[0]} failed")
+    return Measured(folder, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
+def train(config: Path, overrides: Sequence[str], folder: Path, environment: Mapping[str, str]) -> Measured:
+    command = [sys.executable, "-m", "rl_launch", "train", str(config), f"run.dir={folder}", *overrides]
+    return measure(command, folder, environment)

@@ -1,0 +1,61 @@
+"""The launcher with Megatron and vLLM. Each run has a process of its own, as both change theirs for good."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from rl_launch.testing import FinishedRun, TinyProject, assert_same_run
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return TinyProject(tmp_path_factory.mktemp("project"))
+
+
+def launch(project, folder, *overrides):
+    command = [sys.executable, "-m", "rl_launch", "train", project.config_file, f"run.dir={folder}"]
+    subprocess.run([*command, *overrides], check=True)
+    return FinishedRun(folder, project.folder / "model")
+
+
+def test_ppo_on_megatron_at_tensor_parallel_2_equals_the_built_in_trainer(project, tmp_path):
+    settings = ["algorithm={name: ppo, kl_coef: 0.1, prompts_per_update: 3}", "critic.trainer.lr=0.02"]
+    layout = ["trainer={backend: megatron, tensor_parallel: 2}", "cluster={workers: 2, broadcast_bytes: 2000}"]
+    found = launch(project, tmp_path / "megatron", *settings, *layout)
+    assert_same_run(found, project.train(tmp_path / "built-in", *settings))
+
+
+def test_the_full_stack_with_dapo_partial_rollout_virtual_stages_offload_and_a_resume(tmp_path):
+    project = TinyProject(tmp_path / "project", num_hidden_layers=4)
+    settings = [
+        "algorithm={name: dapo, overlong: null}",
+        "rollout={backend: vllm, tensor_parallel: 2, max_splits: 2, stop_ids: [], temperature: 1}",
+        "trainer={backend: megatron, pipeline_parallel: 2, virtual_stages: 2, micro_batch_tokens: 64}",
+        "cluster={workers: 2, offload: {parameters: true, gradients: true, optimizer: true, rollout: true}}",
+        "run={steps: 12, prompts_per_step: 6, save_every: 9, keep_checkpoints: 2}",
+    ]
+    run = launch(project, tmp_path / "run", *settings)
+    rewards = run.series("reward/mean")
+    assert sum(rewards[-2:]) / 2 > sum(rewards[:2]) / 2 + 0.15
+    assert max(run.series("rollout/logprob_gap")) < 1e-4 < max(run.series("rollout/stale_logprob_gap"))
+
+    again = shutil.copytree(run.folder, tmp_path / "again", ignore=shutil.ignore_patterns("step-12", "model"))
+    assert_same_run(launch(project, again, *settings), run)
+
+
+def test_separate_vllm_workers_run_ahead_of_an_fsdp_trainer(project, tmp_path):
+    run = launch(
+        project,
+        tmp_path / "run",
+        "rollout={backend: vllm, max_staleness: 1}",
+        "cluster={workers: 2, placement: {rollout: {workers: 1}}}",
+        "trainer={warmup_steps: 1, decay: linear, decay_steps: 2}",
+        "run.steps=5",
+    )
+    assert run.series("actor/lr") == [0.01, 0.01, 0, 0, 0]
+    assert run.series("rollout/staleness_max") == [0, 1, 1, 1, 1]
+    # Once the weights stand still, a version that is one behind must have the same log-probs.
+    gaps = run.series("rollout/logprob_gap")
+    assert max(gaps[0], *gaps[3:]) < 1e-4 < min(gaps[1:3])
