@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ from rl_core.stats import Stat, Stats
 
 Surrogate = Callable[[Tensor, Tensor, Tensor], Tensor]
 """(log-probs, old log-probs, advantages) -> losses, each [tokens]: the live tokens of one sample."""
+
+_Average = Literal["token", "sequence", "sum", "budget"]
+_SurrogateName = Literal["clipped", "gspo", "cispo"]
+_Correction = Literal["none", "truncate", "mask"]
 
 
 class _LiveTokens:
@@ -63,11 +67,17 @@ class PolicyLoss:
     kl_coef: float = 0.0
     kl_estimator: KlEstimator = "k3"
     entropy_coef: float = 0.0
-    average: Literal["token", "sequence", "sum", "budget"] = "token"
+    average: _Average = "token"
     budget_tokens: int = 1
-    surrogate: Literal["clipped", "gspo", "cispo"] | Surrogate = "clipped"
-    correction: Literal["none", "truncate", "mask"] = "none"
+    surrogate: _SurrogateName | Surrogate = "clipped"
+    correction: _Correction = "none"
     max_weight: float = 2.0
+
+    def __post_init__(self) -> None:
+        for key, names in (("average", _Average), ("surrogate", _SurrogateName), ("correction", _Correction)):
+            given = getattr(self, key)
+            if given not in get_args(names) and not (key == "surrogate" and callable(given)):
+                raise ValueError(f"unknown {key} {given!r}; use one of {', '.join(get_args(names))}")
 
     @property
     def needs_entropy(self) -> bool:
@@ -121,8 +131,6 @@ class PolicyLoss:
         samples = [sample for sample in live.by_sample(logprobs, old, advantages) if len(sample[0])]
         if callable(self.surrogate):
             return torch.cat([_checked(self.surrogate(*sample), sample[0]) for sample in samples]), {}
-        if self.surrogate != "gspo":
-            raise ValueError(f"unknown surrogate {self.surrogate!r}; use clipped, gspo, cispo or a function")
         parts = [gspo_surrogate(new, old, advantages, *clip) for new, old, advantages in samples]
         losses, clipped = (torch.cat(column) for column in zip(*parts, strict=True))
         return losses, {"clipped_share": _mean(clipped)}

@@ -22,8 +22,13 @@ def clipped_surrogate(
 def gspo_surrogate(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
 ) -> tuple[Tensor, Tensor]:
-    """The tokens of one sample share one ratio: the geometric mean of their own."""
-    return clipped_surrogate(logprobs.mean(), old_logprobs.mean(), advantages, clip_low, clip_high)
+    """The tokens of one sample share one ratio: the geometric mean of their own.
+
+    This is the paper's GSPO-token. It equals GSPO where a sample has one advantage; otherwise each token's
+    advantage, and its importance weight, still act on that token alone.
+    """
+    fixed = logprobs.detach()
+    return clipped_surrogate(logprobs - fixed, (old_logprobs - fixed).mean(), advantages, clip_low, clip_high)
 
 
 def cispo_surrogate(
