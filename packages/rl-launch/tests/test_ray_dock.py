@@ -1,7 +1,9 @@
 """The dock on a Ray cluster of two nodes. Its logic is tested in rl-core; this tests the hosting."""
 
 import os
+import secrets
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rl_core.dock import Consumer, Dock, DockError, DockTimeout, LeaseLost, Share
 from rl_core.records import Batch, Ragged
+from rl_launch.cluster import dock_socket
 from rl_launch.cluster.embedded import embedded_ray
 from rl_launch.cluster.ray_dock import start_dock, stop_dock
 
@@ -285,6 +288,80 @@ def test_a_failure_on_another_node_reaches_a_waiter_and_stopping_ends_the_actors
     pids = [pid_of(doomed.desk.service.actor), pid_of(doomed.storage.shards.by_node[nodes[0]].actor)]
     stop_dock(doomed)
     eventually(lambda: not any(map(psutil.pid_exists, pids)))
+
+
+@linux_only
+def test_a_killed_owner_leaves_no_process_socket_or_file(nodes):
+    def own(node):
+        # Ray ends actors that nobody refers to, which is not what this tests.
+        sys.dock = start_dock(CONSUMERS, capacity_rows=None, timeout=60, node_ids=[node])
+        return sys.dock
+
+    def sockets():
+        return [each._name for each in hosted if each._name in Path("/proc/net/unix").read_text()]
+
+    owner = start_worker(nodes[0])
+    dock = ray.get(owner.run.remote(own, nodes[0]))
+    hosted = [dock.desk.service, dock.storage.shards.by_node[nodes[0]]]
+    pids = [pid_of(each.actor) for each in hosted]
+    dock.add(Batch([0], [0], {"x": Ragged(torch.ones(100_000), [100_000])}), ["use"])
+    files = [link.stat() for link in Path(f"/proc/{pids[1]}/fd").iterdir() if "dock" in link.resolve().name]
+    assert (len(sockets()), [file.st_nlink for file in files]) == (2, [0])  # no name keeps the memory
+    with ThreadPoolExecutor() as pool:
+        waiter = blocked_claim(pool, dock, "make", standing=True)
+        os.kill(pid_of(owner), signal.SIGKILL)
+        with pytest.raises(DockError):
+            waiter.result()
+    eventually(lambda: not any(map(psutil.pid_exists, pids)) and not sockets())
+
+
+def start_as(user, name, program):
+    """A process of this user, with a Unix socket `s`. It has said that it is ready."""
+    start = f"import os, pickle, socket, struct; os.setuid({user}); s = socket.socket(socket.AF_UNIX)"
+    source = f"{start}; address = {chr(0) + name!r}\n{program}"
+    process = subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert process.stdout.readline() == b"ready\n"
+    return process
+
+
+def can_change_user():
+    users = Path("/proc/self/uid_map")
+    return users.exists() and os.geteuid() == 0 and int(users.read_text().split()[2]) > 65534
+
+
+as_root = pytest.mark.skipif(not can_change_user(), reason="only root can start another user's process")
+
+
+@as_root
+@pytest.mark.parametrize(("user", "heard"), [(0, ["hello"]), (12345, [])], ids=["same", "other"])
+def test_the_socket_hears_only_its_own_user(user, heard):
+    name, messages = secrets.token_hex(16), []
+    dock_socket.serve(name, messages.append)
+    program = """
+s.connect(address)
+body = pickle.dumps("hello")
+try:
+    s.sendall(struct.pack("QQ", len(body), 0) + body)
+    s.recv(1)
+except ConnectionError:
+    pass
+print("ready")
+"""
+    start_as(user, name, program).communicate()
+    assert messages == heard
+
+
+@as_root
+@pytest.mark.parametrize(
+    ("server", "client", "connects"), [(0, 0, True), (12345, 0, False), (65534, 65534, False)]
+)
+def test_a_caller_trusts_only_a_socket_of_its_own_user(monkeypatch, server, client, connects):
+    name = secrets.token_hex(16)
+    monkeypatch.setattr(os, "geteuid", lambda: client)
+    with start_as(server, name, "s.bind(address); s.listen(); print('ready', flush=True); os.read(0, 1)"):
+        if connection := dock_socket.connect(name):
+            connection.close()
+    assert (connection is not None) == connects
 
 
 def test_an_unknown_node_is_refused(nodes):

@@ -233,6 +233,27 @@ def test_an_idle_holder_stays_until_the_others_have_finished(block):
     assert idle.result() is None
 
 
+@pytest.mark.parametrize("scope", [{}, {"groups": True}, {"among": [5, 6]}, {"share": Share(0, 1)}])
+def test_a_standing_claim_waits_for_rows_that_have_yet_to_be_added(block, scope):
+    dock = Dock.local(CONSUMERS)
+    assert dock.claim("score", "a", **scope) is None
+    with pytest.raises(DockTimeout, match="there are none"):
+        dock.claim("score", "a", standing=True, **scope)
+    waiter = block(dock.claim, "score", "a", standing=True, **scope)
+    dock.add(Batch([5, 6], [0, 0]), ["score"])
+    assert waiter.result().ids == (5, 6)
+
+
+def test_a_standing_claim_outlasts_the_others_work_and_ends_with_the_dock(block):
+    dock = make([0])
+    claim = dock.claim("score", "a")
+    idle = block(dock.claim, "score", "b", standing=True)
+    finish(dock, claim)
+    dock.fail("the run is over")
+    with pytest.raises(DockError, match="the run is over"):
+        idle.result()
+
+
 def test_a_dead_holders_rows_go_to_another_and_its_late_write_is_refused(block):
     dock = make([0, 1])
     lost, other = dock.claim("score", "dead", size=1), dock.claim("score", "alive", size=1)

@@ -30,6 +30,7 @@ DEMANDS = st.fixed_dictionaries(
         "at_least": st.sampled_from([None, 1]),
         "groups": st.booleans(),
         "ordered": st.booleans(),
+        "standing": st.booleans(),
         # A few scopes that recur and overlap, since the dock remembers them.
         "among": st.sampled_from([None, None, range(6, -7, -1), range(-6, 7, 2), (0, -1, 1, 0, 2)]),
     }
@@ -77,7 +78,7 @@ class DockHistory(RuleBasedStateMachine):
             self.rows[row] = Row(next(self.numbers), group, {"prompt": [group], "response": [], "reward": []})
             self.owed |= {(self.rows[row].serial, name) for name in CONSUMERS}
 
-    def expect(self, name, size, at_least, groups, ordered, among):
+    def expect(self, name, size, at_least, groups, ordered, among, standing=False):
         """The units that may be taken and how many of them, or None if the claim must wait; the scope."""
         scope = [row for row in dict.fromkeys(among or self.rows) if row in self.rows]
         scope = [row for row in scope if name in self.rows[row].todo]
@@ -91,7 +92,7 @@ class DockHistory(RuleBasedStateMachine):
             return all(name not in row.leases and row.complete >= set(CONSUMERS[name].reads) for row in rows)
 
         ready = list((takewhile if ordered else filter)(is_ready, remain))
-        if len(ready) < min(at_least or size or len(remain), len(remain)):
+        if len(ready) < min(at_least or size or len(remain), len(remain)) or (standing and not ready):
             return None, 0, scope
         return ready[:size] if ordered else ready, len(ready[:size]), scope
 

@@ -26,6 +26,7 @@ AVAILABLE = sys.platform == "linux"
 MOST_PAGES = 200  # in one message; the kernel passes up to 253 descriptors
 _HEADER = struct.Struct("QQ")  # a message's bytes and descriptors
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
+_UNMAPPED = 65534  # inside a user namespace, the kernel gives this id to every user from outside it
 
 
 class Pages:
@@ -55,13 +56,17 @@ def serve(name: str, answer: Callable[[Any], Any]) -> None:
 
     def attend(connection: socket.socket) -> None:
         with connection, suppress(OSError):
-            while _is_same_user(connection):
+            while True:
                 send(connection, answer(receive(connection)))
 
     def accept() -> None:
         with listener:  # if this fails, callers are refused rather than left waiting
             while True:
-                threading.Thread(target=attend, args=(listener.accept()[0],), daemon=True).start()
+                connection, _ = listener.accept()
+                if _is_same_user(connection):
+                    threading.Thread(target=attend, args=(connection,), daemon=True).start()
+                else:
+                    connection.close()
 
     threading.Thread(target=accept, daemon=True).start()
 
@@ -78,7 +83,8 @@ def connect(name: str) -> socket.socket | None:
 
 def _is_same_user(connection: socket.socket) -> bool:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
+    user: int = _CREDENTIALS.unpack(credentials)[1]
+    return user == os.geteuid() and user != _UNMAPPED
 
 
 def send(connection: socket.socket, message: object) -> None:
