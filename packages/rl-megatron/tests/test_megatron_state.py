@@ -1,4 +1,4 @@
-"""Offloading and checkpoints."""
+"""Master weights, offloading and checkpoints."""
 
 import os
 import pickle
@@ -46,6 +46,30 @@ def held_by_megatron(trainer: Any) -> dict[Memory, list[Tensor]]:
         Memory.OPTIMIZER: [state[name] for state in states for name in ("exp_avg", "exp_avg_sq")]
         + (masters if parameters[0].dtype == torch.bfloat16 else []),
     }
+
+
+@pytest.mark.parametrize("distributed", [True, False])
+def test_bfloat16_weights_follow_float32_masters(tmp_path: Path, distributed: bool) -> None:
+    """Each step is below the rounding of most weights, so only masters can add the steps up."""
+    spec, lr = replace(tiny_model(tmp_path), dtype=torch.bfloat16), 2e-4
+
+    def run() -> list[list[Shard]]:
+        trainer = MegatronTrainerConfig(distributed_optimizer=distributed).build(spec, Device())
+        seen = [copied(trainer.weights())]
+        for _ in range(4):
+            trainer.step(replica_share(random_batch(), trainer.topology), ProbeLoss(), lr=lr)
+            seen.append(copied(trainer.gradients()))
+        return [*seen, copied(trainer.weights())]
+
+    before, *steps, after = map(assemble, zip(*run_ranks(2, run), strict=True))
+    masters = {name: weight.clone() for name, weight in before.items()}
+    adam = torch.optim.Adam(masters.values(), lr)
+    for gradients in steps:
+        for name, master in masters.items():
+            master.grad = gradients[name]
+        adam.step()
+    expected = {name: master.bfloat16() - before[name] for name, master in masters.items()}
+    assert_agree({name: after[name] - before[name] for name in after}, expected, 1e-2)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -17,10 +17,10 @@ from rl_core.config import TrainerConfig
 from rl_core.device import Device
 from rl_core.errors import InputError
 from rl_core.interfaces import Topology
-from rl_core.records import Column, Ragged
+from rl_core.records import Column, Ragged, Shard
 from rl_core.testing import Oracle, run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.samples import ProbeLoss, random_batch
+from rl_core.testing.samples import ProbeLoss, random_batch, replica_share
 from rl_core.testing.trainer_contract import TEST_SETTINGS
 from rl_megatron import MegatronTrainerConfig
 
@@ -90,6 +90,25 @@ def test_one_process_needs_no_world_and_holds_several_models(tmp_path: Path) -> 
 
     expected = Oracle(spec).outputs(batch)[Column.LOGPROBS].values
     torch.testing.assert_close(run_ranks(1, run)[0], expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_dense_critic_shares_its_workers_with_split_experts(tmp_path: Path) -> None:
+    sparse, dense = tiny_model(tmp_path / "actor", "qwen3_moe"), tiny_model(tmp_path / "critic", head="value")
+    batch, loss = random_batch(), ProbeLoss()
+
+    def run() -> list[list[Shard]]:
+        trainers = [
+            MegatronTrainerConfig(expert_parallel=2, max_grad_norm=None).build(sparse, Device()),
+            MegatronTrainerConfig(max_grad_norm=None).build(dense, Device(), head="value"),
+        ]
+        for trainer in trainers:
+            trainer.step(replica_share(batch, trainer.topology), loss, lr=0.05)
+        return [copied(trainer.gradients()) for trainer in trainers]
+
+    found = map(assemble, zip(*run_ranks(2, run), strict=True))
+    for gradients, oracle in zip(found, [Oracle(sparse), Oracle(dense, "value")], strict=True):
+        (loss(batch.with_columns(oracle.outputs(batch)))[0] / loss.weight(batch)).backward()
+        assert_agree(gradients, oracle.gradients(), 2e-5)
 
 
 @pytest.mark.parametrize(
