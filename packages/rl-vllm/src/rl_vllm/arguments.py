@@ -26,7 +26,7 @@ _FIXED: dict[str, Any] = {
     "disable_log_stats": True,
 }
 
-# What transformers builds into a family, while vLLM reads it from fields that only the published configs have.
+# Built into transformers' models, while vLLM reads them from fields that only the published configs have.
 _IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
 
 # Patterns of the fields that a user may not pass, each with the reason.

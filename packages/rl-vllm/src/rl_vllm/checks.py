@@ -14,9 +14,8 @@ from rl_vllm.experts.shape import expert_shape
 def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, device: str) -> None:
     if workers % config.replica_workers:
         raise InputError(
-            f"rollout: tensor_parallel {config.tensor_parallel}, pipeline_parallel {config.pipeline_parallel} "
-            f"and expert_parallel {config.expert_parallel} need a multiple of {config.replica_workers} "
-            f"workers, but there are {workers}"
+            f"rollout.tensor_parallel, pipeline_parallel and expert_parallel make replicas of "
+            f"{config.replica_workers} workers, which does not divide the {workers} that there are"
         )
     if config.mode == "graph" and device == "cpu":
         raise InputError("rollout.mode: a CPU has no graph mode; use auto or eager")
@@ -62,5 +61,5 @@ def _check_experts(config: VllmRolloutConfig, model: Any, device: str) -> None:
         ExpertMap.read(Path(config.expert_map)).check(shape, config.expert_parallel)
     elif shape.experts % config.expert_parallel:
         raise InputError(
-            f"rollout.expert_parallel ({config.expert_parallel}) must divide the model's {shape.experts} experts"
+            f"rollout.expert_parallel ({config.expert_parallel}) must divide the {shape.experts} experts"
         )

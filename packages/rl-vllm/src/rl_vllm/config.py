@@ -45,7 +45,7 @@ class VllmRolloutConfig(RolloutConfig):
     """A folder in which to count the tokens that each expert gets, for `rl-vllm-balance`."""
     expert_map: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A JSON file that says which experts each worker holds, as `rl-vllm-balance` writes it."""
-    engine_args: dict[str, Any] = {}
+    engine_args: dict[str, Any] = Field(default_factory=dict)
     """Further fields of vLLM's `EngineArgs`."""
 
     @model_validator(mode="after")

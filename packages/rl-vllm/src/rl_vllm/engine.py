@@ -1,7 +1,9 @@
 """One rank's vLLM engine: starting it beside a trainer, its memory, and its end."""
 
 import gc
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from rl_vllm.weights.checkpoint import checkpoint_shapes
 from rl_vllm.weights.receiver import Receiver
 
 _WEIGHTS, _CACHE = "weights", "kv_cache"  # vLLM's tags for the memory that sleeps
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class Engine:
@@ -43,12 +46,8 @@ class Engine:
         self._owns_world = not dist.is_initialized()
         arguments = engine_arguments(config, spec, device.kind, max_prompt_tokens)
         self._trace_while_loading(config, spec)
-        if self._owns_world:
-            dist.init_process_group(device.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
-        # vLLM takes its place within a replica from these, and its groups from the real world.
-        place = variables(RANK=str(dist.get_rank() % config.replica_workers), LOCAL_RANK=str(device.index))
         try:
-            with place, same_random_state(device.torch), engine_call(device.kind):
+            with _in_world(config, device), same_random_state(device.torch), engine_call(device.kind):
                 self.llm = LLMEngine(_engine_config(arguments), _Executor, log_stats=False)
         except BaseException:
             self._leave_groups()
@@ -69,8 +68,10 @@ class Engine:
         self.weights.load(buckets)
         with engine_call(self._device.kind):
             self.llm.reset_encoder_cache()
-            if not self.llm.reset_prefix_cache():
-                raise RunError("vLLM could not clear its prefix cache, which the earlier weights filled")
+            cleared = self.llm.reset_prefix_cache()
+        if not cleared or self._worker.model_runner.encoder_cache:
+            kind = "encoder" if cleared else "prefix"
+            raise RunError(f"vLLM could not clear its {kind} cache, which the earlier weights filled")
 
     def wake_cache(self) -> None:
         self._wake(_CACHE)
@@ -85,8 +86,10 @@ class Engine:
         self._device.release_cache()
 
     def close(self) -> None:
-        self.sleep()
-        self._leave_groups()
+        try:
+            self.sleep()
+        finally:
+            self._leave_groups()
 
     def _wake(self, part: str) -> None:
         if part in self._asleep:
@@ -118,6 +121,20 @@ class Engine:
                 super().load_weights(model, model_config)
 
 
+@contextmanager
+def _in_world(config: VllmRolloutConfig, device: Device) -> Iterator[None]:
+    """vLLM makes its groups from the world that exists, so it needs no address to meet at."""
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    values = {"RANK": str(rank % config.replica_workers), "LOCAL_RANK": str(device.index)}
+    if ranks == 1:  # even a group of one listens, by default at the address that the host's name resolves to
+        values["GLOO_SOCKET_IFNAME"] = _LOOPBACK
+    # It silences stdout meanwhile by file descriptor, which a notebook's or a captured one lacks.
+    with variables(**values), redirect_stdout(sys.__stdout__):
+        if not dist.is_initialized():
+            dist.init_process_group(device.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
+        yield
+
+
 def _engine_config(arguments: dict[str, Any]) -> Any:
     try:
         return EngineArgs(**arguments).create_engine_config()
@@ -127,7 +144,7 @@ def _engine_config(arguments: dict[str, Any]) -> Any:
 
 class _Executor(ExecutorWithExternalLauncher):
     def determine_available_memory(self) -> list[int]:
-        """The bytes of key-value cache: room for equally many sequences on all ranks, and no more than can run.
+        """The cache's bytes: equally many blocks on all ranks, and no more than running samples can use.
 
         Each rank has its own scheduler. vLLM gives all the same bytes, so pipeline stages of different depth
         would get different numbers of blocks, and hang once only some had to preempt a sample.
@@ -138,4 +155,9 @@ class _Executor(ExecutorWithExternalLauncher):
         sequence = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers.values())
         blocks = torch.tensor(min(free, (self.scheduler_config.max_num_seqs + 1) * sequence) // block)
         dist.all_reduce(blocks, dist.ReduceOp.MIN, parallel_state.get_world_group().cpu_group)
-        return [int(blocks) * block]
+        if (size := int(blocks) * block) < sequence + block:  # vLLM keeps one block empty
+            raise InputError(
+                f"rollout.memory_fraction leaves {size:,} bytes for the key-value cache, but the longest "
+                f"sample needs {sequence + block:,}: raise it, or lower rollout.max_new_tokens"
+            )
+        return [size]

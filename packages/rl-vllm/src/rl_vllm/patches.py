@@ -16,7 +16,7 @@ def keep_in_process() -> None:
 
 
 def finish_each_step() -> None:
-    """With pipeline stages vLLM queues one step for each, though under an external launcher they cannot overlap.
+    """vLLM queues a step for each pipeline stage, though under an external launcher they cannot overlap.
 
     Without the queue, nothing is in flight when requests are aborted or weights change.
     """

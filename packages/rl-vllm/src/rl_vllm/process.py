@@ -13,6 +13,7 @@ _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine runs in this process
     "VLLM_USE_V2_MODEL_RUNNER": "0",  # the second runner has no pipeline stages under an external launcher
     "VLLM_NO_USAGE_STATS": "1",
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # or importing these quantisation kernels starts a compiler
 }
 _DEFAULTS = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
 

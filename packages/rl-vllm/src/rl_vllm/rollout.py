@@ -115,7 +115,7 @@ class VllmRollout:
         self._engine.sleep()
 
     def close(self) -> None:
-        """End the engine, and its world if it made one. Building another engine in this process does so too."""
+        """End the engine, and its world if it made one. Building another in this process does so too."""
         if VllmRollout._current is self:
             VllmRollout._current, self._version, self._pending = None, None, set()
             self._engine.close()
@@ -137,7 +137,7 @@ class VllmRollout:
                 )
 
     def _share(self, requests: Sequence[Request]) -> Sequence[Request]:
-        """One run of neighbours, since those have a prompt in common. Small calls go to the groups in turn."""
+        """One run of neighbours, since those share a prompt. Small calls go to the groups in turn."""
         size = self._groups.world_size
         self._turn += 1
         place = (self._groups.rank_in_group + self._turn) % size

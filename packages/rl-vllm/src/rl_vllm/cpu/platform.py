@@ -1,5 +1,6 @@
 """Patches that let vLLM 0.23 to 0.30 run on a CPU, and keep it from changing torch for the trainer."""
 
+import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -44,6 +45,7 @@ def torch_as_vllm_needs_it() -> Iterator[None]:
 def adapt_to_cpu() -> None:
     # Latent attention runs as ordinary attention, on the same weights.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_MLA_DISABLE="1")
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it would miss CUDA
     with variables(), torch_as_vllm_needs_it():
         versions.choose_cpu_platform()
         from vllm.platforms import current_platform
@@ -102,6 +104,7 @@ def _sample_by_counter() -> None:
 def _communicate_over_gloo() -> None:
     from vllm.distributed import parallel_state
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.utils import flashinfer
 
     def on_same_host(group: dist.ProcessGroup, source_rank: int = 0) -> list[bool]:
         hosts = [""] * group.size()
@@ -110,6 +113,7 @@ def _communicate_over_gloo() -> None:
 
     # vLLM's own test is by shared memory, for which Python keeps a tracker process running.
     parallel_state.in_the_same_node_as = on_same_host  # type: ignore[assignment]
-    # Experts that span tensor-parallel groups need these.
+    # Experts that span tensor-parallel groups need these, and not ten seconds of looking for CUDA's.
+    vars(flashinfer)["has_flashinfer"] = lambda: False
     CpuCommunicator.all_gatherv = kernels.all_gather_uneven  # type: ignore[method-assign,assignment]
     CpuCommunicator.reduce_scatterv = kernels.reduce_scatter_uneven  # type: ignore[method-assign,assignment]

@@ -4,6 +4,7 @@ from typing import Any
 
 import psutil
 from torch.utils._pytree import tree_leaves
+from vllm.distributed.parallel_state import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rl_core.offload import Offloadable
@@ -25,10 +26,17 @@ def cpu_arguments(memory_fraction: float | None) -> dict[str, Any]:
 
 
 class SleepingWorker(CPUWorker):
-    """Weights and cache are freed, and come back undefined, so a rehearsal shows any that are not rewritten."""
+    """Weights and cache are freed and come back undefined, so a rehearsal shows any not rewritten."""
 
     def determine_available_memory(self) -> int:
         return min(self.cache_config.kv_cache_memory_bytes or _CACHE_BYTES, psutil.virtual_memory().available)
+
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        runner: Any = self.model_runner
+        if not get_pp_group().is_first_rank:  # else made by the warm-up, which an eager CPU worker skips
+            make = runner.model.make_empty_intermediate_tensors
+            runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
 
     def sleep(self, level: int = 1) -> None:
         self._memory = {

@@ -1,4 +1,4 @@
-"""Counting the tokens that each expert gets. Each recording rank has its own file, so none waits for another."""
+"""Counting the tokens that each expert gets. Each rank has its own file, so none waits for another."""
 
 import json
 from pathlib import Path

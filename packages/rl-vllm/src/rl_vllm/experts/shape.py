@@ -9,7 +9,7 @@ class ExpertShape(NamedTuple):
 
 
 def expert_shape(model: Any) -> ExpertShape | None:
-    """From a text config, by the fields of the DeepSeek, Qwen and Mixtral families. None for a dense model."""
+    """From a text config, by the fields that DeepSeek, Qwen and Mixtral use. None for a dense model."""
     counts = (getattr(model, name, None) for name in ("n_routed_experts", "num_experts", "num_local_experts"))
     if not (experts := next(filter(None, counts), None)):
         return None

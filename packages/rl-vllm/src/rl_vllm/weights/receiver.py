@@ -77,8 +77,8 @@ class Receiver:
 class _Layer:
     """A module's own weights, which vLLM may keep transposed or shuffled for its kernels.
 
-    While *open*, the module has tensors of the loaders' form: the kernels' own memory where that fits. When all
-    are written, vLLM prepares them again, and the result goes where captured graphs expect it.
+    While *open*, the module has tensors of the loaders' form: the kernels' own memory where that fits.
+    When all are written, vLLM prepares them again, and the result goes where captured graphs expect it.
     """
 
     def __init__(self, module: nn.Module, traces: Mapping[str, Trace]) -> None:

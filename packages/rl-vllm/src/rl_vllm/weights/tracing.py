@@ -134,7 +134,8 @@ class _Tracer(TorchDispatchMode):
         result: Tensor = func(
             *args, **{**kwargs, **({"device": args[0].device} if "device" in kwargs else {})}
         )
-        self._sources[result.untyped_storage()] = _Source(name, shape, compute)
+        # `reshape` ends in an operator that is not marked as a view, though it shares its input's storage.
+        self._sources.setdefault(result.untyped_storage(), _Source(name, shape, compute))
         return result
 
 
