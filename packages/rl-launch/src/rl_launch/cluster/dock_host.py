@@ -86,7 +86,12 @@ class _Connections:
 
     def __init__(self) -> None:
         self._idle: list[tuple[int, socket.socket]] = []
-        weakref.finalize(self, lambda idle: [connection.close() for _, connection in idle], self._idle)
+        weakref.finalize(self, self._close, self._idle)
+
+    @staticmethod
+    def _close(idle: list[tuple[int, socket.socket]]) -> None:
+        for _, connection in idle:
+            connection.close()
 
     def take(self) -> socket.socket | None:
         try:
