@@ -1,4 +1,6 @@
+import gc
 import importlib
+import os
 
 import pytest
 
@@ -11,7 +13,13 @@ from rl_vllm.process import prepare_process
 def _imported():
     """Once, before any rank is forked."""
     prepare_process("cpu")
-    for module in ("rl_vllm.rollout", "vllm.v1.engine.core", "vllm.model_executor.models.qwen3_moe"):
+    # A rank that collected an inherited process group would wait for threads that it does not have.
+    os.register_at_fork(after_in_child=gc.freeze)
+    for module in (
+        "rl_vllm.rollout",
+        "vllm.model_executor.models.deepseek_v2",
+        "vllm.model_executor.models.qwen3_moe",
+    ):
         importlib.import_module(module)
 
 

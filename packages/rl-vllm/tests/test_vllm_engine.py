@@ -250,7 +250,7 @@ def test_global_random_streams_go_on_undisturbed(spec, build):
 
 
 GUEST = """
-import os, sys
+import gc, os, sys
 from rl_vllm import VllmRolloutConfig
 assert "torch" not in sys.modules
 
@@ -279,7 +279,7 @@ held = ShardFiles(folder).shards()
 engine.load(Transfer([s.region for s in held], engine.wanted(), torch.device("cpu")).run(held), 0)
 engine.add([Request(0, (5, 6), 2, seed=0)])
 assert [len(engine.step()), len(engine.step())] == [0, 1]
-assert state() == before, (state(), before)
+assert state() == before and not gc.get_freeze_count(), (state(), before)
 assert not psutil.Process().children(), [child.cmdline() for child in psutil.Process().children()]
 assert {c.laddr.ip for c in psutil.Process().net_connections()} <= {"127.0.0.1", "::1"}
 import vllm.usage.usage_lib

@@ -1,6 +1,5 @@
 """One rank's vLLM engine: starting it beside a trainer, its memory, and its end."""
 
-import gc
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -52,7 +51,6 @@ class Engine:
         except BaseException:
             self._leave_groups()
             raise
-        gc.unfreeze()  # vLLM exempts all that exists from collection, the trainer too
         self._worker: Any = self.llm.model_executor.driver_worker  # type: ignore[attr-defined]
         temper_logits(self._worker.model_runner.sampler, spec.vocab_size)
         self.sleep()

@@ -3,6 +3,8 @@
 from vllm.config import VllmConfig
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.model_executor.models import registry
+from vllm.utils import gc_utils
+from vllm.v1.engine import core
 
 
 def keep_in_process() -> None:
@@ -13,6 +15,12 @@ def keep_in_process() -> None:
     # Each tensor-parallel group gets a message queue, which finds its address by way of a public one. With
     # one scheduler on each rank nothing is sent over it, and groups without one use torch's broadcast.
     MessageQueue.create_from_process_group = staticmethod(lambda *_, **__: None)  # type: ignore[method-assign,assignment]
+
+
+def leave_collector_alone() -> None:
+    """On starting, vLLM exempts all that exists from garbage collection: the trainer's objects too."""
+    for module in (core, gc_utils):  # an accelerator's worker imports it from the second, later
+        vars(module)["freeze_gc_heap"] = lambda: None
 
 
 def finish_each_step() -> None:

@@ -26,9 +26,10 @@ def prepare_process(device: str) -> None:
         from rl_vllm.cpu.platform import adapt_to_cpu
 
         adapt_to_cpu()
-    from rl_vllm.patches import finish_each_step, keep_in_process
+    from rl_vllm.patches import finish_each_step, keep_in_process, leave_collector_alone
 
     keep_in_process()
+    leave_collector_alone()
     finish_each_step()
 
 
