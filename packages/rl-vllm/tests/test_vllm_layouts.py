@@ -43,6 +43,7 @@ def boxes(regions, suffix):
         (2, {"tensor_parallel": 2, "expert_parallel": 2}, "deepseek_v3", {}),
         (4, {"expert_parallel": 2}, "qwen3_moe", {}),
         (4, {"tensor_parallel": 2, "expert_parallel": 4}, "qwen3_moe", {}),
+        (4, {"tensor_parallel": 2, "expert_parallel": 4}, "deepseek_v3", {"num_hidden_layers": 3}),
         (2, {"tensor_parallel": 2}, "phi3", {}),  # its checkpoint is fused already
         (2, {"tensor_parallel": 2}, "gpt2", {}),  # its matrices are stored transposed
     ],

@@ -24,6 +24,7 @@ from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.process import engine_call, same_random_state, variables
 from rl_vllm.sampling import temper_logits
+from rl_vllm.versions import gather_lone_tokens
 from rl_vllm.weights.checkpoint import checkpoint_shapes
 from rl_vllm.weights.receiver import Receiver
 
@@ -115,6 +116,7 @@ class Engine:
                     from rl_vllm.cpu.experts import place_experts
 
                     place_experts(model, ExpertMap.read(Path(config.expert_map)))
+                gather_lone_tokens(model)
                 engine.weights = Receiver(model, shapes, spec.dtype)
                 super().load_weights(model, model_config)
 

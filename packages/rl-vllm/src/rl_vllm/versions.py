@@ -33,3 +33,22 @@ def route_on_cpu(layer: Any) -> None:
         return select_experts(hidden, logits, **{name: getattr(layer, name) for name in names})
 
     layer.router._compute_routing = route
+
+
+def gather_lone_tokens(model: Any) -> None:
+    """Mends DeepSeek in 0.30 for a step of one token, where experts span several tensor-parallel groups.
+
+    Its layers hand on each rank's share of the tokens, and tell a share from the whole by its length. One
+    token's share is one row too, so the ranks that hold padding would silently take it for the token.
+    """
+    from vllm.distributed import tensor_model_parallel_all_gather
+
+    def gather(_: Any, inputs: Any, outputs: Any) -> Any:
+        if inputs[0].shape[0] != 1:  # the positions
+            return outputs
+        return tuple(tensor_model_parallel_all_gather(share, 0)[:1] for share in outputs)
+
+    for layer in model.modules():
+        deepseek = any(kind.__name__ == "DeepseekV2DecoderLayer" for kind in type(layer).__mro__)
+        if deepseek and getattr(layer, "use_sequence_parallel_moe", False):
+            layer.register_forward_hook(gather)

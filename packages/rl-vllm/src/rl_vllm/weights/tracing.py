@@ -83,7 +83,7 @@ class _Tracer(TorchDispatchMode):
     """Tensors are known by their storage, which all their views share."""
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.traces: dict[str, Trace] = {}
         self._sources: dict[torch.UntypedStorage, _Source] = {}
         # A parameter comes last, so that it wins over a buffer that is a view of it.
