@@ -22,7 +22,10 @@ def launch(project, folder, *overrides):
 
 def test_ppo_on_megatron_at_tensor_parallel_2_equals_the_built_in_trainer(project, tmp_path):
     settings = ["algorithm={name: ppo, kl_coef: 0.1, prompts_per_update: 3}", "critic.trainer.lr=0.02"]
-    layout = ["trainer={backend: megatron, tensor_parallel: 2}", "cluster={workers: 2, broadcast_bytes: 2000}"]
+    layout = [
+        "trainer={backend: megatron, tensor_parallel: 2}",
+        "cluster={workers: 2, broadcast_bytes: 2000}",
+    ]
     found = launch(project, tmp_path / "megatron", *settings, *layout)
     assert_same_run(found, project.train(tmp_path / "built-in", *settings))
 
@@ -51,11 +54,6 @@ def test_separate_vllm_workers_run_ahead_of_an_fsdp_trainer(project, tmp_path):
         tmp_path / "run",
         "rollout={backend: vllm, max_staleness: 1}",
         "cluster={workers: 2, placement: {rollout: {workers: 1}}}",
-        "trainer={warmup_steps: 1, decay: linear, decay_steps: 2}",
-        "run.steps=5",
     )
-    assert run.series("actor/lr") == [0.01, 0.01, 0, 0, 0]
-    assert run.series("rollout/staleness_max") == [0, 1, 1, 1, 1]
-    # Once the weights stand still, a version that is one behind must have the same log-probs.
-    gaps = run.series("rollout/logprob_gap")
-    assert max(gaps[0], *gaps[3:]) < 1e-4 < min(gaps[1:3])
+    assert run.series("rollout/staleness_max") == [0, 1, 1]
+    assert max(run.series("rollout/logprob_gap")) < 1e-4 < min(run.series("rollout/stale_logprob_gap"))

@@ -14,7 +14,7 @@ loaded("torch")
 
 import rl_core.algorithms, rl_core.attention, rl_core.batching, rl_core.device, rl_core.dock
 import rl_core.interfaces, rl_core.logprobs, rl_core.model, rl_core.offload, rl_core.weights
-loaded("ray", "transformers", "megatron", "vllm", "pyarrow", "datasets", "math_verify", "torch")
+loaded("ray", "transformers", "megatron", "vllm", "pyarrow", "datasets", "math_verify", "sympy", "torch")
 """
 
 

@@ -48,7 +48,7 @@ def test_a_bad_row_is_named(command, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "answer": "1"}\n{"prompt": "b", "answer": \n')
     result = command(f"data.train={tmp_path / 'rows.jsonl'}")
     assert result.exit_code == 2
-    assert "rows.jsonl, line 2" in result.stderr
+    assert "rows.jsonl, row 2" in result.stderr
 
 
 def test_a_failure_while_running_is_status_1(command, reward):

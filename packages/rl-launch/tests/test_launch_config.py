@@ -90,7 +90,7 @@ def test_a_bad_setting_is_named(override, message, load):
         (LEAST + "run: {steps: 1\n", r"demo.yaml, line \d"),
         (LEAST + "model: {path: again}", "line 4: .*duplicate key"),
         ("#" * 2**20 + "\n" + LEAST, "too large"),
-        ("a: " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("a: " + "[" * 5000 + "]" * 5000, "line 1: exceeded maximum nesting depth"),
     ],
     ids=["empty", "list", "number", "syntax", "duplicate", "large", "deep"],
 )

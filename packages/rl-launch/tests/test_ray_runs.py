@@ -119,7 +119,9 @@ def test_the_next_batch_is_generated_while_this_one_trains(train, reward, own_lo
     assert {(s["step"], s["version"]) for s in run.samples()} == {(1, 0), (2, 0), (3, 1), (4, 2)}
     assert run.series("rollout/staleness_max") == [0, 1, 1, 1]
     assert run.series("prompts/drawn") == [8, 12, 16, 16]
-    assert min(run.series("rollout/stale_logprob_gap")) > 1e-3
+    gaps = run.series("rollout/logprob_gap")
+    assert len(gaps) == 4
+    assert max(gaps) < 1e-5 < min(run.series("rollout/stale_logprob_gap"))
     assert len(run.series("actor/truncated_weight_share")) == 4
 
 

@@ -11,7 +11,6 @@ from rl_core.records import Request, Sampling
 from rl_core.testing import tiny_model
 from rl_launch.config import Role
 from rl_launch.config.cluster import ClusterConfig
-from rl_launch.run.progress import warnings_about
 from rl_launch.stages.stage import Phase
 from rl_launch.testing import assert_same_run
 from rl_launch.workers.residency import Residency
@@ -116,8 +115,9 @@ def test_offloading_changes_no_bit_and_generation_rounds_share_one_sync(train, r
         assert min(run.series(f"memory/{phase}_bytes")) > 10**7
 
 
-def test_stale_weights_in_the_engine_are_warned_of(train, monkeypatch, caplog):
-    train()
+@pytest.mark.parametrize("rollout", ["rollout.max_splits=1", "rollout={max_splits: 3, max_new_tokens: 24}"])
+def test_stale_weights_in_the_engine_are_warned_of(rollout, train, monkeypatch, caplog):
+    train(rollout)
     assert "logprob_gap" not in caplog.text
     first = []
 
@@ -126,7 +126,6 @@ def test_stale_weights_in_the_engine_are_warned_of(train, monkeypatch, caplog):
         return first[0]
 
     monkeypatch.setattr(TransformersTrainer, "weights", stale)
-    train()
+    train(rollout)
     assert "step 1" not in caplog.text
     assert "step 2: rollout/logprob_gap is" in caplog.text
-    assert not list(warnings_about({"rollout/logprob_gap": 0.5, "rollout/stale_logprob_gap": 0.5}, 0.01))

@@ -103,7 +103,7 @@ def test_partial_rollout_trains_every_prompt_within_the_age_bound(split, algorit
     assert {0, 1} <= set(ages) <= {0, 1, 2}
     assert max(sample["tokens"] for sample in run.samples()) == 24
     assert max(run.series("rollout/logprob_gap")) < 1e-5 < max(run.series("rollout/stale_logprob_gap"))
-    assert len(run.series("actor/truncated_weight_share")) == 6
+    assert len(run.series("actor/truncated_weight_share")) == len(run.series("rollout/logprob_gap")) == 6
     if algorithm == "grpo":
         assert run.series("prompts/drawn")[0] == 12
         assert run.series("prompts/drawn")[-1] == 24  # none for a step after the last, and none dropped

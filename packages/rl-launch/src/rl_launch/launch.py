@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rl_core import InputError
-from rl_core.data import PromptStream
 from rl_core.device import Device
 from rl_core.dock import DockError
 from rl_launch.config import Config, Role
@@ -33,7 +32,7 @@ def train(config: Config) -> Path:
         if checkpoint:
             _log.info("Resuming %s after step %d", folder.path, checkpoint.step)
         with start_crew() as crew:
-            data = Data(PromptStream(inputs.train, config.run.seed), inputs.held_out)
+            data = Data(inputs.train, inputs.held_out)
             done = checkpoint.step if checkpoint else 0
             try:
                 with (

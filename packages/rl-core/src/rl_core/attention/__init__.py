@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from rl_core.attention import cuda, plain
+from rl_core.attention import plain
 from rl_core.attention.segments import Segment, Segments
 
 __all__ = ["Segment", "Segments", "attend"]
@@ -16,5 +16,9 @@ def attend(
     query [tokens, heads, dim], key [tokens, kv_heads, dim], value [tokens, kv_heads, value_dim]
     -> [tokens, heads, value_dim]. `scale` defaults to dim ** -0.5.
     """
-    kernel = cuda.attend if cuda.supports(query) else plain.attend
-    return kernel(query, key, value, segments, scale)
+    if query.is_cuda:
+        from rl_core.attention import cuda  # it imports torch's compiler, which takes seconds
+
+        if cuda.supports(query):
+            return cuda.attend(query, key, value, segments, scale)
+    return plain.attend(query, key, value, segments, scale)

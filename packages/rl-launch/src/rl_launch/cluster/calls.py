@@ -47,7 +47,7 @@ def _failure(reference: Any, name: str, title: str) -> Exception | None:
         if isinstance(error.cause, RunError):
             return RunError(f"{name}, in {title}: {error.cause}")
         failure = RunError(f"{name} failed in {title}: {type(error.cause).__name__}: {error.cause}")
-        failure.add_note(error.traceback_str)
+        failure.add_note(str(error))  # its traceback
         return failure
     except RayError as error:
         what = "died" if isinstance(error, RayActorError) else "was lost"

@@ -30,7 +30,12 @@ def serve_store(host: str, timeout: timedelta) -> tuple[Store, Endpoint]:
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     store = TCPStore(
-        host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        host,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
     )
     return store, Endpoint(host, port)
 
@@ -51,7 +56,9 @@ class Rendezvous:
     def join_world(self, name: str, rank: int, size: int) -> None:
         """Make the processes that give this name torch.distributed's default group."""
         backend = self.device.collective_backend
-        dist.init_process_group(backend, store=self.store(name), rank=rank, world_size=size, timeout=self.timeout)
+        dist.init_process_group(
+            backend, store=self.store(name), rank=rank, world_size=size, timeout=self.timeout
+        )
 
     def group(self, name: str, members: Sequence[object], me: object) -> dist.ProcessGroup:
         """A group of any processes, in any worlds. Only its members call this."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -10,14 +10,16 @@ from rl_core import RunError
 from rl_core.data import Prompt
 from rl_core.records import Batch, Column, Ragged
 from rl_core.seeds import derive_seed
-from rl_launch.config import Config
+from rl_launch.config import Config, Role
 from rl_launch.stages.generate import GENERATE
-from rl_launch.stages.recipe import REVIEW
+from rl_launch.stages.recipe import PROBE, REVIEW, Purpose
 from rl_launch.stages.stage import Goal, Job
 from rl_launch.workers.crew import Crew
 
 Sample = dict[str, Any]
 """A line of `samples/*.jsonl`."""
+
+_PROBE_SAMPLES = _PROBE_TOKENS = 4
 
 
 class Collector:
@@ -26,7 +28,7 @@ class Collector:
         self.scoring_seconds = 0.0
         """The wait for rewards after generation had ended, added up."""
 
-    def add(self, prompts: Mapping[int, Prompt], split: Literal["train", "eval"]) -> None:
+    def add(self, prompts: Mapping[int, Prompt], purpose: Purpose) -> None:
         """Put the samples-to-be of these groups in the dock."""
         members = [self._recipe.rows([group]) for group in prompts]
         places = [place for place, rows in enumerate(members) for _ in rows]
@@ -37,13 +39,13 @@ class Collector:
         ]
         shared: dict[str, Ragged] = {
             Column.PROMPT: Ragged.from_lists([prompt.ids for prompt in prompts.values()], torch.int64),
-            Column.SOURCE: Ragged.from_json(_source(prompt, split) for prompt in prompts.values()),
+            Column.SOURCE: Ragged.from_json(_source(prompt, purpose) for prompt in prompts.values()),
         }
         columns = {name: column.take(places) for name, column in shared.items()}
         columns[Column.SEED] = Ragged.from_scalars(torch.tensor(seeds))
         groups = list(prompts)
         batch = Batch(self._recipe.rows(groups), [groups[i] for i in places], columns, frozenset(shared))
-        self._crew.dock.add(batch, [c.name for c in self._recipe.consumers(training=split == "train")])
+        self._crew.dock.add(batch, [c.name for c in self._recipe.consumers(purpose)])
 
     def collect(self, groups: Sequence[int], goal: Goal) -> dict[int, list[Sample]]:
         """Run one pass of generation, and return the groups that it made whole, scored."""
@@ -61,6 +63,14 @@ class Collector:
         samples = self._review(groups)
         self.scoring_seconds += time.perf_counter() - start
         return samples
+
+    def probe(self, prompt: Prompt, step: int) -> None:
+        """Start to measure the log-prob gap of every replica of the engine, on samples that nothing trains."""
+        groups = list(range(-max(_PROBE_SAMPLES, self._config.cluster.workers_of(Role.ROLLOUT)), 0))
+        self.add(dict.fromkeys(groups, prompt), "probe")
+        limit = min(_PROBE_TOKENS, self._config.rollout.max_new_tokens)
+        self._crew.start(Job(GENERATE.name, groups, goal=Goal(limit=limit)))
+        self._crew.start(Job(PROBE.name, groups, step))
 
     def discard(self, groups: Sequence[int]) -> None:
         self._crew.dock.drop(self._recipe.rows(groups))

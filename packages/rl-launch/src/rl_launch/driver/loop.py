@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from rl_core.algorithms import adapt_kl_coef
-from rl_core.data import Prompt, PromptStream
+from rl_core.data import Prompt, PromptSet, PromptStream
 from rl_core.seeds import derive_seed
 from rl_launch.config import Config, Role
 from rl_launch.driver.collector import Collector
@@ -22,22 +23,26 @@ from rl_launch.workers.crew import Crew
 
 @dataclass(frozen=True)
 class Data:
-    train: PromptStream
+    train: PromptSet
     held_out: Sequence[Prompt]
+
+    @cached_property
+    def first(self) -> Prompt:
+        return self.train.fitting(1)[0][0]
 
 
 class Loop:
     def __init__(self, config: Config, data: Data, crew: Crew, folder: RunFolder) -> None:
-        self._config, self._held_out, self._crew, self._folder = config, data.held_out, crew, folder
+        self._config, self._data, self._crew, self._folder = config, data, crew, folder
         self._collector = Collector(config, crew)
-        self._supply = Supply(config, data.train, self._collector)
+        self._supply = Supply(config, PromptStream(data.train, config.run.seed), self._collector)
         self._kl_coef = config.algorithm.kl_coef
 
     def run(self, checkpoint: Checkpoint | None, progress: Progress, stop: StopRequest) -> None:
         run, done = self._config.run, self._restore(checkpoint) if checkpoint else 0
         self._crew.sync(version=done)
         self._crew.finish()
-        if checkpoint is None and self._held_out:
+        if checkpoint is None and self._data.held_out:
             progress.show(self._folder.log({"step": 0, **self._evaluate(0)}))
         for step in range(done + 1, run.steps + 1):
             try:
@@ -46,7 +51,7 @@ class Loop:
                 self._crew.finish()
                 self._save(step - 1)
                 raise
-            if self._held_out and _is_due(step, run.eval_every, run.steps):
+            if self._data.held_out and _is_due(step, run.eval_every, run.steps):
                 metrics |= self._evaluate(step)
             progress.show(self._folder.log(metrics))
             if stop.requested or _is_due(step, run.save_every, run.steps):
@@ -61,6 +66,8 @@ class Loop:
         config, crew = self._config, self._crew
         start, self._collector.scoring_seconds = time.perf_counter(), 0.0
         groups, samples = self._supply.take(step)
+        if any(sample["version"] < step - 1 for sample in samples):
+            self._collector.probe(self._data.first, step)
         for stage in crew.recipe.preparation:
             crew.start(Job(stage.name, groups, step, kl_coef=self._kl_coef))
         for stage in crew.recipe.updates:
@@ -101,7 +108,7 @@ class Loop:
 
     def _evaluate(self, step: int) -> Metrics:
         start = time.perf_counter()
-        prompts = {-1 - place: prompt for place, prompt in enumerate(self._held_out)}
+        prompts = {-1 - place: prompt for place, prompt in enumerate(self._data.held_out)}
         self._collector.add(prompts, "eval")
         scored = self._collector.collect(list(prompts), Goal(greedy=True))
         self._crew.finish()

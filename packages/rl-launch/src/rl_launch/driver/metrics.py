@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rl_launch.driver.collector import Sample
-from rl_launch.stages.objective import FRESH_GAP, STALE_GAP
 from rl_launch.workers.report import Report
 
 Metrics = dict[str, float]
@@ -18,7 +17,7 @@ def training_metrics(step: int, samples: Sequence[Sample], report: Report) -> Me
         rewards[sample["group"]].add(sample["reward"])
     trained = [sample for sample in samples if "dropped" not in sample]
     staleness = [step - 1 - sample["version"] for sample in trained]
-    metrics = {
+    return {
         **_rewards(samples, "reward/mean", "reward/"),
         "reward/uniform_group_share": fmean(len(found - {None}) < 2 for found in rewards.values()),
         **_lengths(samples, "response/"),
@@ -29,9 +28,6 @@ def training_metrics(step: int, samples: Sequence[Sample], report: Report) -> Me
         **{name: stat.value for name, stat in sorted(report.stats.items())},
         **{f"time/{name}": seconds for name, seconds in report.seconds.items()},
     }
-    if STALE_GAP in metrics:
-        metrics.setdefault(FRESH_GAP, metrics[STALE_GAP])
-    return metrics
 
 
 def evaluation_metrics(samples: Sequence[Sample]) -> Metrics:

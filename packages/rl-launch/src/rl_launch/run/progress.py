@@ -12,7 +12,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from rl_launch.config import Config
-from rl_launch.stages.objective import FRESH_GAP, STALE_GAP
+from rl_launch.stages.objective import FRESH_GAP
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Progress:
 
 def warnings_about(metrics: Mapping[str, float], gap_limit: float) -> Iterator[str]:
     gap = metrics.get(FRESH_GAP, 0.0)
-    if not gap <= gap_limit and gap != metrics.get(STALE_GAP):
+    if not gap <= gap_limit:
         yield (
             f"{FRESH_GAP} is {gap:.3g}, where rounding explains up to {gap_limit}."
             " The rollout engine's weights may be stale or wrongly mapped"

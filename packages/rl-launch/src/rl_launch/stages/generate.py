@@ -18,7 +18,7 @@ def generate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
         return
     engine = kit.rollouts[Role.ROLLOUT]
     group_of = dict(zip(batch.ids, batch.groups, strict=True))
-    limit = kit.config.rollout.max_new_tokens
+    limit = job.goal.limit or kit.config.rollout.max_new_tokens
     room = {
         row: limit - length for row, length in zip(batch.ids, batch[Column.RESPONSE].lengths, strict=True)
     }

@@ -36,6 +36,11 @@ def old_logprobs(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
     yield Output.of(batch, {Column.OLD_LOGPROBS: Ragged.from_rows(rows)}, gaps)
 
 
+def probe(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
+    outputs = kit.trainers[Role.ACTOR].forward(batch, temperature=kit.config.rollout.temperature)
+    yield Output.of(batch, {}, logprob_gaps(batch.with_columns(outputs), job.step))
+
+
 def update_actor(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
     loss = actor_loss(kit.config, job.kl_coef)
     watched = loss if Column.OLD_LOGPROBS in batch else GapWatch(loss, job.step)

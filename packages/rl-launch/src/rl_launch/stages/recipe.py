@@ -1,7 +1,7 @@
 """An algorithm as a list of stages. Only the passes that can change the gradient are in it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from rl_core import InputError
 from rl_core.dock import Consumer
@@ -30,6 +30,10 @@ _REFERENCE = Stage(
 _VALUES = Stage(
     "values", passes.old_values, _TOKENS, (Column.OLD_VALUES,), role=Role.CRITIC, phase=Phase.FORWARD
 )
+PROBE = Stage("probe", passes.probe, (*_TOKENS, *_SAMPLING), phase=Phase.FORWARD)
+"""Compares engine and actor on a few new tokens, for steps whose own tokens may all be stale."""
+
+Purpose = Literal["train", "eval", "probe"]
 
 
 class Recipe:
@@ -44,22 +48,27 @@ class Recipe:
         self.preparation = ([] if self.early else reference) + _preparation(config)
         """What the updates read, in the order of computing it."""
         self.updates = _updates(config, [*self.early, *self.preparation])
-        self.on_workers = {
-            s.name: s for s in (GENERATE, *self.judging, *self.early, *self.preparation, *self.updates)
-        }
-        sized = [self.score.name, *(s.name for s in self.on_workers.values() if s.phase == Phase.FORWARD)]
+        self._training = [GENERATE, *self.judging, *self.early, *self.preparation, *self.updates]
+        self.on_workers = {stage.name: stage for stage in (*self._training, PROBE)}
+        sized = [self.score.name, *(stage.name for stage in self._training if stage.phase == Phase.FORWARD)]
         for name in config.cluster.claim_prompts.keys() - sized:
             raise InputError(
                 f"cluster.claim_prompts.{name}: in this run, a size can be set for {', '.join(sized)}"
             )
 
-    def consumers(self, *, training: bool = True) -> list[Consumer]:
-        """Who gets a sample: in training everyone, and in evaluation those up to its reward."""
-        stages: Sequence[Stage[Any]] = [*self.on_workers.values()] if training else [GENERATE, *self.judging]
-        return [*(consumer for stage in (*stages, self.score) for consumer in stage.consumers), REVIEW]
+    def consumers(self, purpose: Purpose | None = None) -> list[Consumer]:
+        """Who gets the samples that are generated for this purpose; by default, for any."""
+        stages: dict[Purpose | None, Sequence[Stage[Any]]] = {
+            None: [*self.on_workers.values(), self.score],
+            "train": [*self._training, self.score],
+            "eval": [GENERATE, *self.judging, self.score],
+            "probe": [GENERATE, PROBE],
+        }
+        found = [consumer for stage in stages[purpose] for consumer in stage.consumers]
+        return found if purpose == "probe" else [*found, REVIEW]
 
     def rows(self, groups: Sequence[int]) -> list[int]:
-        """The ids of these groups' samples. A group below 0 is an evaluation prompt, with one sample."""
+        """The ids of these groups' samples. A group below 0 is not for training, and has one sample."""
         size = self._config.algorithm.samples_per_prompt
         return [row for g in groups for row in (range(g * size, (g + 1) * size) if g >= 0 else [g])]
 

@@ -34,6 +34,8 @@ class Goal:
     """How far one pass of generation goes. By default, to the end of every response."""
 
     greedy: bool = False
+    limit: int | None = None
+    """A length budget below the run's."""
     tokens: int | None = None
     """Each response pauses after this many new tokens."""
     share: float = 1.0
