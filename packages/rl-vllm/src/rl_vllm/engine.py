@@ -52,7 +52,7 @@ class Engine:
         except BaseException:
             self._leave_groups()
             raise
-        self._worker: Any = self.llm.model_executor.driver_worker  # type: ignore[attr-defined]
+        self._worker: Any = self.llm.model_executor.driver_worker
         temper_logits(self._worker.model_runner.sampler, spec.vocab_size)
         self.sleep()
 
@@ -131,7 +131,8 @@ def _in_world(config: VllmRolloutConfig, device: Device) -> Iterator[None]:
     # It silences stdout meanwhile by file descriptor, which a notebook's or a captured one lacks.
     with variables(**values), redirect_stdout(sys.__stdout__):
         if not dist.is_initialized():
-            dist.init_process_group(device.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(device.collective_backend, store=store, rank=0, world_size=1)
         yield
 
 
