@@ -59,7 +59,8 @@ def main() -> None:
 
 def report(name: str, runs: list[Measured]) -> float:
     seconds, tokens = (
-        [value for run in runs for value in run.series(key)[1:]] for key in ("time/step", "response/tokens_mean")
+        [value for run in runs for value in run.series(key)[1:]]
+        for key in ("time/step", "response/tokens_mean")
     )
     print(
         f"{name:7} {fmean(seconds):5.2f} s a step ({min(seconds):.2f} to {max(seconds):.2f}),"

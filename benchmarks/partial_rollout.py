@@ -71,8 +71,8 @@ def main() -> None:
             print(
                 f"{name:12}{speed:5.0f} tokens/s, {speed / first[0]:.2f}x; generating took"
                 f" {sum(run.series('time/generate')):.0f} of {seconds:.0f} s. {len(lengths)} samples, of mean"
-                f" length {np.mean(lengths):.1f}, percentiles 50, 75, 90:"
-                f" {np.percentile(lengths, [50, 75, 90]).round()}, KS distance {distance(lengths, first[1]):.3f}",
+                f" length {np.mean(lengths):.1f}, KS distance {distance(lengths, first[1]):.3f},"
+                f" percentiles 50, 75, 90: {np.percentile(lengths, [50, 75, 90]).round()}",
                 flush=True,
             )
 

@@ -1,8 +1,6 @@
 """From a trainer in one layout to vLLM in another: the same policy, for no more bytes than a rank lacks."""
 
-import gc
 import importlib
-import os
 import pickle
 import runpy
 from datetime import timedelta
@@ -63,7 +61,6 @@ def _imported():
     """Once, before any rank is forked."""
     prepare("cpu")
     prepare_process("cpu")
-    os.register_at_fork(after_in_child=gc.freeze)  # collecting an inherited process group would hang a rank
     models = [f"vllm.model_executor.models.{name}" for name in ("qwen3", "qwen3_moe", "deepseek_v2")]
     for module in ("rl_megatron.trainer", "rl_core.builtin.trainer", "rl_vllm.rollout", *models):
         importlib.import_module(module)

@@ -31,7 +31,9 @@ def math(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -
 def main() -> None:
     workload, folder = json.loads(sys.argv[1]), Path(sys.argv[2])
     rows = map(json.loads, Path(workload["data"]).read_text().splitlines())
-    data = Dataset.from_list([{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows])
+    data = Dataset.from_list(
+        [{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+    )
     samples = workload["prompts_per_step"] * workload["samples_per_prompt"]
     settings = GRPOConfig(
         output_dir=str(folder),

@@ -5,6 +5,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from rl_core.testing import tiny_model
 from rl_launch.cli import app
 from rl_launch.testing import assert_same_run
 
@@ -42,6 +43,20 @@ def test_bad_input_is_status_2_and_does_not_spoil_the_folder(override, message, 
     result = command(override)
     assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
     assert command("run.steps=1").exit_code == 0
+
+
+def test_a_function_with_other_arguments_is_refused_before_the_run(command, tmp_path):
+    (tmp_path / "mine.py").write_text("def loss(new, old, advantages, factor=1): ...")
+    result = command(f"algorithm.loss={{path: {tmp_path}/mine.py, function: loss, kwargs: {{factr: 2}}}}")
+    assert (result.exit_code, "algorithm.loss" in result.stderr, "factr" in result.stderr) == (2, True, True)
+    assert not (tmp_path / "run").exists()
+
+
+def test_learned_positions_must_cover_every_prompt_and_its_response(command, tmp_path):
+    model = f"model.path={tiny_model(tmp_path / 'gpt2', 'gpt2', max_position_embeddings=22).folder}"
+    result = command(model, "rollout.max_new_tokens=9")  # the longest prompt has 14 tokens
+    assert (result.exit_code, "model has 22 positions" in result.stderr) == (2, True)
+    assert command(model, "rollout.max_new_tokens=8").exit_code == 0
 
 
 def test_a_bad_row_is_named(command, tmp_path):

@@ -39,6 +39,13 @@ def test_paths_follow_the_file_and_overridden_paths_the_working_directory(load, 
     assert config.data.eval == [str(tmp_path / "here/a.csv"), str(tmp_path / "b.csv")]
 
 
+def test_an_override_that_is_a_mapping_moves_only_the_paths_that_it_sets(load, tmp_path):
+    config = load("run={steps: 3}", "data={eval: b.csv}", text=LEAST + "run: {dir: out}")
+    assert config.run.dir == str(tmp_path / "configs/out")
+    assert config.data.train == str(tmp_path / "configs/train.jsonl")
+    assert config.data.eval == str(tmp_path / "here/b.csv")
+
+
 def test_overrides_reach_into_lists_and_interpolations(load):
     config = load("rewards.0.weight=2", "run.steps=7", text=LEAST + "run: {save_every: '${run.steps}'}")
     assert (config.rewards[0].weight, config.run.save_every) == (2, 7)
@@ -73,6 +80,7 @@ def test_files_as_editors_save_them(encoding, rate, load):
         ("reference.model.path=other/model", "reference takes effect only with"),
         ("cluster.placement.critic.workers=1", "this run has no critic"),
         ("cluster.placement.rollout.share=0.5", "takes workers, not share"),
+        ("rollout.run_ahead=true", "run_ahead needs a max_staleness of 1"),
         ("rollout.max_staleness=1", "takes effect only with cluster.placement.rollout"),
     ],
 )

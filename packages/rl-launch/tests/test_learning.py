@@ -92,6 +92,8 @@ def test_the_kl_coefficient_follows_the_controller(train):
         (["algorithm.kl_coef=0.1"], {"reference"}),
         (["algorithm.epochs=2"], {"old_logprobs"}),
         (["algorithm.name=ppo"], {"values"}),
+        (["algorithm.name=ppo", "critic.warmup_steps=1"], {"values"}),
+        (["algorithm={name: dpo, epochs: 2}"], {"reference"}),
     ],
 )
 def test_only_passes_that_can_change_the_gradient_are_run(settings, passes, train):

@@ -56,7 +56,7 @@ def test_three_workers_on_two_nodes_that_lack_the_reward_files(train, reward, tm
     scoring = reward(f"""
         import os, letters
         def score(response, answer):
-            print(os.getenv("FLAVOUR"), os.getenv("OMP_NUM_THREADS"), file=open({str(tmp_path / "seen")!r}, "w"))
+            print(os.getenv("FLAVOUR"), file=open({str(tmp_path / "seen")!r}, "w"))
             return letters.count(response)
     """)
     expected = train(scoring, *UNEVEN)
@@ -69,7 +69,7 @@ def test_three_workers_on_two_nodes_that_lack_the_reward_files(train, reward, tm
 
     monkeypatch.setattr(Shipment, "of", taken_away)
     assert_same_run(train(scoring, *UNEVEN, JOIN, "cluster.workers=3", "cluster.env.FLAVOUR=7"), expected)
-    assert (tmp_path / "seen").read_text().split() == ["7", "1"]
+    assert (tmp_path / "seen").read_text().split() == ["7"]
 
 
 def test_separate_rollout_and_reference_resume_an_inline_run_and_outlive_a_scorer(train, reward, tmp_path):
@@ -103,19 +103,15 @@ def test_ppo_with_partial_rollout_a_critic_that_shares_devices_and_a_separate_re
 def test_the_next_batch_is_generated_while_this_one_trains(train, reward, own_loss, tmp_path):
     """The first update cannot end until the second step's prompts have been scored."""
     second_step = str(tmp_path / "scored-4")
-    run = train(
-        reward(f"""
-            def score(response, answer):
-                open({str(tmp_path)!r} + "/scored-" + answer, "w").close()
-                return len(response)
-        """),
-        own_loss(f"while not os.path.exists({second_step!r}): time.sleep(0.01)"),
-        JOIN,
-        "cluster={timeout_seconds: 60, placement: {rollout: {workers: 1}}}",
-        "rollout.max_staleness=1",
-        "data.shuffle=false",
-        "run.steps=4",
-    )
+    marking = reward(f"""
+        def score(response, answer):
+            open({str(tmp_path)!r} + "/scored-" + answer, "w").close()
+            return len(response)
+    """)
+    waiting = own_loss(f"while not os.path.exists({second_step!r}): time.sleep(0.01)")
+    settings = (marking, waiting, "rollout.max_staleness=1", "data.shuffle=false", "run.steps=4")
+    run = train(*settings, JOIN, "cluster={timeout_seconds: 60, placement: {rollout: {workers: 1}}}")
+    assert_same_run(run, train(*settings, "rollout.run_ahead=true"))
     assert {(s["step"], s["version"]) for s in run.samples()} == {(1, 0), (2, 0), (3, 1), (4, 2)}
     assert run.series("rollout/staleness_max") == [0, 1, 1, 1]
     assert run.series("prompts/drawn") == [8, 12, 16, 16]

@@ -1,15 +1,23 @@
-"""Whole runs against a replay of their samples with plain transformers, torch's AdamW and the papers' formulas."""
+"""Whole runs against a replay of their samples with plain transformers, AdamW and the papers' formulas."""
 
+import copy
 import json
 from collections import defaultdict
+from functools import partial
 from statistics import fmean, stdev
 
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-TEMPERATURE, KL_COEF, STEPS, PROMPTS = 0.7, 0.3, 3, 4
+TEMPERATURE, KL_COEF, STEPS = 0.7, 0.3, 3
 TWO_UPDATES = ("algorithm.prompts_per_update=2", f"algorithm.kl_coef={KL_COEF}")
+AVERAGES = {
+    "token": lambda losses: torch.cat(losses).mean(),
+    "sequence": lambda losses: sum(sample.mean() for sample in losses) / len(losses),
+    "sum": lambda losses: sum(sample.sum() for sample in losses) / len(losses),
+    "budget": lambda losses: sum(sample.sum() for sample in losses) / len(losses) / 8,
+}
 
 
 @pytest.fixture
@@ -50,9 +58,9 @@ class Learner:
         self.optimizer = torch.optim.AdamW(self.parameters, lr=1e-2, eps=1e-3, weight_decay=0)
         self.norms = []
 
-    def step(self, token_losses):
+    def step(self, token_losses, average="token"):
         self.optimizer.zero_grad()
-        torch.cat(token_losses).mean().backward()
+        AVERAGES[average](token_losses).backward()
         self.norms.append(float(torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)))
         self.optimizer.step()
 
@@ -61,9 +69,29 @@ class Learner:
         return pytest.approx([fmean(self.norms[i : i + 2]) for i in range(0, 2 * STEPS, 2)], rel=1e-4)
 
 
-def clipped(new, old, advantages):
+def clipped(new, old, advantages, low=0.8, high=1.2):
     ratio = (new - old).exp()
-    return -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+    return -torch.min(ratio * advantages, ratio.clamp(low, high) * advantages)
+
+
+def gspo(new, old, advantage):
+    return clipped(new.mean(), old.mean(), advantage, 1 - 3e-4, 1 + 4e-4)[None]
+
+
+def cispo(new, old, advantage):
+    return -(new - old).exp().detach().clamp(max=5) * advantage * new
+
+
+def centred(reward, rewards):
+    return reward - fmean(rewards)
+
+
+def standardised(reward, rewards):
+    return centred(reward, rewards) / (stdev(rewards) + 1e-6)
+
+
+def left_out(reward, rewards):
+    return reward - (sum(rewards) - reward) / (len(rewards) - 1)
 
 
 def halves(items):
@@ -77,31 +105,73 @@ def assert_weights(run, policy, reference):
         assert (found[name] - change).norm() < 1e-3 * change.norm(), name
 
 
-def test_grpo_with_kl_and_two_updates_a_step(recorded):
-    run, steps = recorded(*TWO_UPDATES)
+@pytest.mark.parametrize(
+    ("name", "estimate", "surrogate", "average"),
+    [
+        ("grpo", standardised, clipped, "token"),
+        ("dapo, filter: null, overlong: null", standardised, partial(clipped, high=1.28), "token"),
+        ("dr_grpo", centred, clipped, "budget"),
+        ("gspo", standardised, gspo, "sequence"),
+        ("cispo", standardised, cispo, "token"),
+        ("rloo", left_out, clipped, "sum"),
+    ],
+)
+def test_a_group_method_with_kl_and_two_updates_a_step(name, estimate, surrogate, average, recorded):
+    run, steps = recorded(f"algorithm={{name: {name}}}", *TWO_UPDATES)
     policy, reference = (AutoModelForCausalLM.from_pretrained(run.base) for _ in range(2))
     actor = Learner(policy)
+    in_reward, in_loss = (KL_COEF, 0) if name == "rloo" else (0, KL_COEF)
     for groups in steps:
         rows = []
         for group in groups:
-            rewards = [reward for *_, reward in group]
-            for sample in group:
-                advantage = (sample[2] - fmean(rewards)) / (stdev(rewards) + 1e-6)
-                rows.append((sample, advantage, *(logprobs(m, sample).detach() for m in (policy, reference))))
+            olds, refs = ([logprobs(model, s).detach() for s in group] for model in (policy, reference))
+            rewards = [
+                s[2] - in_reward * float((o - r).sum()) for s, o, r in zip(group, olds, refs, strict=True)
+            ]
+            rows += zip(group, [estimate(reward, rewards) for reward in rewards], olds, refs, strict=True)
         for half in halves(rows):
             losses = []
             for sample, advantage, old, ref in half:
                 new = logprobs(policy, sample)
-                losses.append(clipped(new, old, advantage) + KL_COEF * ((ref - new).exp() - (ref - new) - 1))
-            actor.step(losses)
+                losses.append(
+                    surrogate(new, old, advantage) + in_loss * ((ref - new).exp() - (ref - new) - 1)
+                )
+            actor.step(losses, average)
 
     assert max(run.series("actor/clipped_share")) > 0
     assert run.series("actor/grad_norm") == actor.norms_by_step
     assert_weights(run, policy, reference)
 
 
-def test_ppo_with_kl_in_the_reward(recorded):
-    run, steps = recorded("algorithm.name=ppo", "algorithm.gamma=0.9", *TWO_UPDATES)
+@pytest.mark.parametrize("correction", ["auto", "mask"])
+def test_samples_of_older_weights_get_importance_weights(correction, recorded):
+    run, steps = recorded(
+        "rollout={max_staleness: 1, run_ahead: true}",
+        f"algorithm={{correction: {correction}, max_weight: 1.5}}",
+    )
+    policy, base = (AutoModelForCausalLM.from_pretrained(run.base) for _ in range(2))
+    actor, sampler = Learner(policy), base
+    for groups in steps:
+        losses = []
+        for group in groups:
+            for sample in group:
+                new = logprobs(policy, sample)
+                weight = (new - logprobs(sampler, sample)).exp().detach()
+                weight = weight * (weight <= 1.5) if correction == "mask" else weight.clamp(max=1.5)
+                losses.append(-weight * standardised(sample[2], [s[2] for s in group]) * new)
+        sampler = copy.deepcopy(policy)
+        actor.step(losses)
+
+    assert min(run.series("actor/truncated_weight_share")[1:]) > 0
+    assert run.series("actor/grad_norm") == pytest.approx(actor.norms, rel=1e-4)
+    assert_weights(run, policy, base)
+
+
+@pytest.mark.parametrize("name", ["ppo", "reinforce_pp"])
+def test_a_token_method_with_kl_in_the_reward(name, recorded):
+    """REINFORCE++ is PPO with a lambda of 1 and a critic that stays at zero."""
+    lam = 0.95 if name == "ppo" else 1
+    run, steps = recorded(f"algorithm.name={name}", "algorithm.gamma=0.9", *TWO_UPDATES)
     policy, reference = (AutoModelForCausalLM.from_pretrained(run.base) for _ in range(2))
     body, head = AutoModel.from_pretrained(run.base), torch.nn.Linear(32, 1, bias=False)
     torch.nn.init.zeros_(head.weight)
@@ -119,7 +189,7 @@ def test_ppo_with_kl_in_the_reward(recorded):
                 rewards = -KL_COEF * (old - logprobs(reference, sample))
             rewards[-1] += sample[2]
             deltas = rewards + 0.9 * torch.cat([value[1:], torch.zeros(1)]) - value
-            gae = [sum((0.9 * 0.95) ** k * d for k, d in enumerate(deltas[t:])) for t in range(len(deltas))]
+            gae = [sum((0.9 * lam) ** k * d for k, d in enumerate(deltas[t:])) for t in range(len(deltas))]
             rows.append((sample, old, value, torch.stack(gae)))
         every = torch.cat([gae for *_, gae in rows])
         for half in halves(rows):
@@ -128,7 +198,8 @@ def test_ppo_with_kl_in_the_reward(recorded):
                 new = values(sample)
                 errors = [v - (gae + value) for v in (new, value + (new - value).clamp(-0.2, 0.2))]
                 value_losses.append(torch.max(errors[0] ** 2, errors[1] ** 2) / 2)
-            critic.step(value_losses)
+            if name == "ppo":
+                critic.step(value_losses)
             actor.step(
                 [
                     clipped(logprobs(policy, s), old, (gae - every.mean()) / every.std())
@@ -136,6 +207,6 @@ def test_ppo_with_kl_in_the_reward(recorded):
                 ]
             )
 
-    assert run.series("critic/grad_norm") == critic.norms_by_step
+    assert run.series("critic/grad_norm") == (critic.norms_by_step if name == "ppo" else [])
     assert run.series("actor/grad_norm") == actor.norms_by_step
     assert_weights(run, policy, reference)

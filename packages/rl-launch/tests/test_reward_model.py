@@ -34,7 +34,11 @@ def test_with_the_policy_s_tokenizer_it_reads_the_token_ids(algorithm, train, tm
 def test_with_its_own_chat_template_it_reads_the_conversation(project, train, tmp_path):
     judge = tiny_model(tmp_path / "judge", "qwen3", head="score", seed=1).folder
     (judge / "chat_template.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
-    run = train(f"reward_model.model.path={judge}", "rewards=[]", f"data.eval={project.folder}/test.jsonl")
+    run = train(
+        f"reward_model.model.path={judge}",
+        "rewards=[]",
+        f"data={{eval: {project.folder}/test.jsonl, suffix: Be brief}}",
+    )
     for sample in (run.samples()[0], run.samples()[-1], run.samples("evaluations")[-1]):
         question = sample["prompt"].removeprefix("<s>u:").removesuffix("\na:")
         ids = AutoTokenizer.from_pretrained(judge).encode(f"[{question}][{sample['response']}]")

@@ -83,21 +83,26 @@ def test_a_seed_repeats_a_run_and_another_changes_it(train):
             "critic.warmup_steps=1",
             "trainer.decay=cosine",
         ],
+        ["algorithm={name: dapo, kl_coef: 0.1}", "rollout={max_staleness: 2, run_ahead: true}"],
     ],
-    ids=["grpo with kl", "dapo with partial rollout", "ppo"],
+    ids=["grpo with kl", "dapo with partial rollout", "ppo", "dapo that runs ahead"],
 )
-def test_a_resumed_run_equals_one_that_never_stopped(settings, train, monkeypatch):
+def test_a_resumed_run_equals_one_that_never_stopped(settings, project, train, monkeypatch):
     settings = [*settings, "run.steps=6", "run.save_every=3"]
+    evaluating = [
+        f"data.eval={project.folder / 'test.jsonl'}",
+        "run.eval_every=1",
+    ]  # which must change nothing
     with monkeypatch.context() as patch, pytest.raises(Crash):
         crash_in(5, patch)
-        train(*settings, at="resumed")
+        train(*settings, *evaluating, at="resumed")
     trained = []
     monkeypatch.setattr(
         Loop, "_train", lambda self, step, do=Loop._train: trained.append(step) or do(self, step)
     )
     resumed = train(*settings, at="resumed")
     assert trained == [4, 5, 6]
-    assert resumed.series("step") == [1, 2, 3, 4, 5, 6]
+    assert resumed.series("step") == [0, 1, 2, 3, 4, 5, 6]
     assert_same_run(resumed, train(*settings), tolerance=0)
 
 
@@ -165,9 +170,13 @@ def test_a_different_run_is_refused_with_the_difference_and_a_harmless_change_pa
 ):
     folder = train("run.steps=2", at="run").folder
     before = (folder / "metrics.jsonl").read_text()
+    (tmp_path / "other.jinja").write_text("{{ messages[0].content }}")
     for change, message in (
         ("algorithm.clip_high=0.3", "algorithm.clip_high was the default, and is now 0.3"),
         (f"data.train={project.folder / 'test.jsonl'}", "the content of data.train"),
+        (f"data.chat_template_file={tmp_path / 'other.jinja'}", "the content of data.chat_template"),
+        ("model.overrides.rms_norm_eps=0.1", "model.overrides.rms_norm_eps was"),
+        ("rollout={max_staleness: 1, run_ahead: true}", "rollout.run_ahead was"),
         ("run.steps=1", "has reached step 2"),
     ):
         with pytest.raises(InputError, match=message):
@@ -178,6 +187,14 @@ def test_a_different_run_is_refused_with_the_difference_and_a_harmless_change_pa
     launch.train(load_config(moved / "config.yaml", [f"run.dir={folder}", "trainer.micro_batch_tokens=64"]))
     assert (folder / "metrics.jsonl").read_text().startswith(before)
     assert "step-3" in saved_steps(folder)
+
+
+def test_a_finished_run_whose_checkpoints_were_deleted_is_not_overwritten(train):
+    run = train(at="run")
+    shutil.rmtree(run.folder / "checkpoints")
+    with pytest.raises(InputError, match="holds a finished model, but no checkpoint"):
+        train("run.steps=4", at="run")
+    assert run.series("step") == [1, 2, 3]
 
 
 def test_a_folder_that_is_not_a_run_or_is_in_use_is_refused(project, train, tmp_path):

@@ -87,6 +87,14 @@ def test_an_unfillable_batch_ends_with_the_numbers_and_a_checkpoint(train, rewar
     assert_accounted_for(run)
 
 
+def test_a_run_that_never_filled_a_batch_shows_its_samples_and_can_be_changed(train, reward, tmp_path):
+    settings = ("algorithm={name: dapo, overlong: null, filter: {max_rounds: 3}}", "run.steps=1")
+    with pytest.raises(RunError, match="has 0 after 3 rounds"):
+        train(*settings, reward("def score(response, answer): return 0"), at="run")
+    assert len((tmp_path / "run/samples/step-000001.jsonl").read_text().splitlines()) == 3 * 4 * 4
+    assert_same_run(train(*settings, at="run"), train(*settings), tolerance=0)
+
+
 @pytest.mark.parametrize("split", ["cap", "interrupt"])
 @pytest.mark.parametrize("algorithm", ["grpo", "dapo"])
 def test_partial_rollout_trains_every_prompt_within_the_age_bound(split, algorithm, train, monkeypatch):

@@ -1,6 +1,4 @@
-import gc
 import importlib
-import os
 
 import pytest
 
@@ -13,8 +11,6 @@ from rl_vllm.process import prepare_process
 def _imported():
     """Once, before any rank is forked."""
     prepare_process("cpu")
-    # A rank that collected an inherited process group would wait for threads that it does not have.
-    os.register_at_fork(after_in_child=gc.freeze)
     for module in (
         "rl_vllm.rollout",
         "vllm.model_executor.models.deepseek_v2",

@@ -128,6 +128,9 @@ class RolloutConfig(Section):
     """Make a step wait for groups that would otherwise grow too old and be dropped."""
     max_staleness: int | None = Field(None, ge=0)
     """Weight versions by which a trained token may be behind; by default `max_splits - 1`."""
+    run_ahead: bool | None = None
+    """Generate the next batch with the weights from before this step's update. By default, when the rollout
+    has workers of its own, so that the two overlap, and `max_staleness` allows it."""
 
     @model_validator(mode="after")
     def _check_splits(self) -> Self:
@@ -135,6 +138,8 @@ class RolloutConfig(Section):
             raise ValueError("split and wait_for_oldest take effect only with max_splits above 1")
         if self.staleness < self.max_splits - 1:
             raise ValueError(f"max_splits {self.max_splits} needs a max_staleness of {self.max_splits - 1}")
+        if self.run_ahead and self.staleness < self.max_splits:
+            raise ValueError(f"run_ahead needs a max_staleness of {self.max_splits}")
         return self
 
     @property

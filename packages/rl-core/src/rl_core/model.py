@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,12 +72,17 @@ def load_model_spec(config: ModelConfig, device: Device) -> tuple[ModelSpec, Pre
 
 
 def _local_folder(path: str) -> Path:
-    from huggingface_hub import snapshot_download
-
     if (folder := Path(path).expanduser()).is_dir():
         return folder
     if folder.is_absolute() or path.startswith("."):
         raise InputError(f"model.path: there is no folder {path}")
+    return _downloaded(path)
+
+
+@cache  # so that a process asks the Hub once, and all its roles get one revision
+def _downloaded(path: str) -> Path:
+    from huggingface_hub import snapshot_download
+
     try:
         return Path(snapshot_download(path, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
     except Exception as error:  # the Hub client raises its transport's errors as well as its own

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,12 +13,14 @@ from rl_core.data import Prompt, PromptSet
 from rl_core.device import Device
 from rl_core.model import load_model_spec
 from rl_launch.config import Config, Role
-from rl_launch.config.algorithm import Function
-from rl_launch.run.identity import model_fingerprint
+from rl_launch.config.algorithm import AlgorithmConfig, Function
+from rl_launch.run.identity import model_fingerprint, text_fingerprint
 from rl_launch.stages.objective import user_function
 from rl_launch.stages.recipe import Recipe
 from rl_launch.stages.stage import Model
 
+_ARGUMENTS = {"advantage": ("rewards", "groups"), "loss": ("logprobs", "old_logprobs", "advantages")}
+_SCANNED_ROWS = 100_000  # a larger set is taken to hold a prompt as long as it may be
 _log = logging.getLogger(__name__)
 
 
@@ -31,11 +34,11 @@ class Inputs:
 
 def read_inputs(config: Config) -> Inputs:
     Recipe(config)
-    for named in (config.algorithm.advantage, config.algorithm.loss):
-        if isinstance(named, Function):
-            user_function(named)
+    _check_functions(config.algorithm)
+    if config.critic_or_default.warmup_steps >= config.run.steps:
+        _log.warning("critic.warmup_steps covers all of run.steps, so the actor will not be trained")
     models = _read_models(config)
-    fingerprints = {f"{_prefix(role)}model": model_fingerprint(m.spec.folder) for role, m in models.items()}
+    fingerprints = {f"{role.prefix}model": model_fingerprint(m.spec.folder) for role, m in models.items()}
     tokenizer = models[Role.ACTOR].tokenizer
     sets = [PromptSet(config.data, "train", tokenizer)]
     sets += [PromptSet(config.data, "eval", tokenizer)] if config.data.eval else []
@@ -47,6 +50,10 @@ def read_inputs(config: Config) -> Inputs:
                     f"the reward {reward.title} needs gold answers, but data.{prompts.split} has none."
                     " Name their column with data.answer_key"
                 )
+    fingerprints["data.chat_template"] = text_fingerprint(sets[0].chat_template or "")
+    for role in models.keys() - {Role.REWARD_MODEL}:
+        if role == Role.ACTOR or models[role] is not models[Role.ACTOR]:
+            _check_positions(config, role, models[role], sets)
     return Inputs(models, sets[0], _held_out(config, sets[1]) if config.data.eval else [], fingerprints)
 
 
@@ -84,8 +91,32 @@ def _held_out(config: Config, prompts: PromptSet) -> list[Prompt]:
     return kept
 
 
-def _prefix(role: Role) -> str:
-    return "" if role == Role.ACTOR else f"{role}."
+def _check_positions(config: Config, role: Role, model: Model, sets: Sequence[PromptSet]) -> None:
+    """Learned positions end at the model's limit. Rotary ones go on, though no better than guesses."""
+    described = model.spec.hf_config().get_text_config()
+    limit, longest = getattr(described, "max_position_embeddings", None), config.data.max_prompt_tokens
+    if not limit or (room := limit - config.rollout.max_new_tokens) >= longest:
+        return
+    shortage = (
+        f"{role.prefix}model has {limit} positions, fewer than data.max_prompt_tokens ({longest}) and"
+        f" rollout.max_new_tokens ({config.rollout.max_new_tokens}) together"
+    )
+    if getattr(described, "rope_parameters", None):
+        _log.warning("%s", shortage)
+    elif any(len(s) > _SCANNED_ROWS or any(room < len(p.ids) <= longest for p in s) for s in sets):
+        raise InputError(f"{shortage}: lower one of them")
+
+
+def _check_functions(algorithm: AlgorithmConfig) -> None:
+    for key, arguments in _ARGUMENTS.items():
+        if isinstance(named := getattr(algorithm, key), Function):
+            try:
+                inspect.signature(user_function(named).func).bind(*arguments, **named.kwargs)
+            except TypeError as error:
+                raise InputError(
+                    f"algorithm.{key}: {named.function} must take ({', '.join(arguments)}) and its kwargs:"
+                    f" {error}"
+                ) from None
 
 
 @contextmanager

@@ -35,6 +35,8 @@ class Prompt:
     """After the chat template, system prompt and suffix."""
     prompt: str | list[dict[str, Any]]
     """The row's own string or messages."""
+    messages: list[dict[str, Any]]
+    """What the chat template was given."""
     answer: str | None
     fields: dict[str, Any]
     """All of the row's columns, as JSON values."""
@@ -59,6 +61,7 @@ class PromptSet:
     ) -> None:
         self.config, self.split = config, split
         self._renderer = Renderer(config, tokenizer)
+        self.chat_template = self._renderer.template
         tables = _open_split(config, split)
         self._starts = [0, *accumulate(map(len, tables))]
         size_bytes = sum(table.size_bytes for table in tables)
@@ -122,6 +125,7 @@ class PromptSet:
             ids=self._renderer.encode(text),
             text=text,
             prompt=example.prompt,
+            messages=self._renderer.completed(example.messages),
             answer=example.answer,
             fields=example.fields,
             data_source=str(example.fields.get("data_source") or part.data_source),

@@ -21,15 +21,15 @@ _SET_BY_US = {"messages", "add_generation_prompt", "continue_final_message", "ch
 class Renderer:
     def __init__(self, config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         self._config, self._tokenizer = config, tokenizer
-        self._template = _choose_template(config, tokenizer)
+        self.template = _choose_template(config, tokenizer)
         self._prefix = _added_prefix(tokenizer)
         self._checked_roles: set[tuple[str, ...]] = set()
-        if self._template is None and config.system_prompt:
+        if self.template is None and config.system_prompt:
             raise InputError("data.system_prompt: the model has no chat template; set data.chat_template")
         for name in config.chat_template_kwargs:
             if name in _SET_BY_US:
                 raise InputError(f"data.chat_template_kwargs: {name} cannot be set")
-            if not re.search(rf"\b{re.escape(name)}\b", self._template or ""):
+            if not re.search(rf"\b{re.escape(name)}\b", self.template or ""):
                 raise InputError(f"data.chat_template_kwargs: no chat template in use reads {name!r}")
 
     def check(self, messages: list[Message], origin: str) -> None:
@@ -37,7 +37,7 @@ class Renderer:
         roles = tuple(message["role"] for message in messages)
         if roles in self._checked_roles:
             return
-        marked = [{**m, "content": f"7{i:06}7"} for i, m in enumerate(self._completed(messages))]
+        marked = [{**m, "content": f"7{i:06}7"} for i, m in enumerate(self.completed(messages))]
         text = self._apply(marked, origin)
         for message in marked:
             if message["role"] in ("system", "user") and message["content"] not in text:
@@ -49,7 +49,7 @@ class Renderer:
 
     def render(self, messages: list[Message], origin: str) -> str:
         self.check(messages, origin)
-        return self._apply(self._completed(messages), origin)
+        return self._apply(self.completed(messages), origin)
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Ids that start with one BOS if the tokenizer adds one or the text has any, and get no EOS."""
@@ -60,7 +60,7 @@ class Renderer:
             del ids[0]
         return tuple(ids)
 
-    def _completed(self, messages: list[Message]) -> list[Message]:
+    def completed(self, messages: list[Message]) -> list[Message]:
         """With the configured suffix and system prompt."""
         messages = [dict(message) for message in messages]
         if suffix := self._config.suffix:
@@ -73,14 +73,14 @@ class Renderer:
         return messages
 
     def _apply(self, messages: list[Message], origin: str) -> str:
-        if self._template is None:
+        if self.template is None:
             if len(messages) > 1:
                 raise InputError(f"{origin}: several messages need a chat template; set data.chat_template")
             return str(messages[0]["content"])
         try:
             text = self._tokenizer.apply_chat_template(
                 messages,
-                chat_template=self._template,
+                chat_template=self.template,
                 add_generation_prompt=True,
                 tokenize=False,
                 **self._config.chat_template_kwargs,

@@ -1,5 +1,6 @@
 """Running a function on several gloo ranks, forked so that no rank imports anything again."""
 
+import gc
 import multiprocessing
 import pickle
 import tempfile
@@ -39,6 +40,7 @@ def run_ranks(size: int, function: Callable[[], _Result], timeout: float = 100.0
 def _run_rank(
     function: Callable[[], Any], rank: int, size: int, folder: str, timeout: float, pipe: Connection
 ) -> None:
+    gc.freeze()  # collecting an inherited process group would wait for threads that a fork lacks
     torch.set_num_threads(1)  # the parent's OpenMP threads do not survive a fork
     try:
         store = FileStore(f"{folder}/store", size)

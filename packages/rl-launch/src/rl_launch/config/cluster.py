@@ -1,4 +1,4 @@
-"""The `cluster` section: where the work runs. Nothing in it changes the result."""
+"""The `cluster` section: where the work runs."""
 
 from enum import StrEnum
 from typing import Annotated, Literal, Self
@@ -16,6 +16,11 @@ class Role(StrEnum):
     REFERENCE = "reference"
     CRITIC = "critic"
     REWARD_MODEL = "reward_model"
+
+    @property
+    def prefix(self) -> str:
+        """Of the keys of its `model` and `trainer`."""
+        return "" if self == Role.ACTOR else f"{self}."
 
 
 class Placement(Section):

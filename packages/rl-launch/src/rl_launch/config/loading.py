@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,7 +25,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     path = Path(path)
     tree = read_yaml(path)
     tree.pop(PROVENANCE, None)
-    overridden = [_override(tree, override) for override in overrides]
+    overridden = [key for override in overrides for key in _override(tree, override)]
     try:
         raw = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
@@ -75,8 +75,8 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252")
 
 
-def _override(tree: DictConfig, override: str) -> str:
-    """Apply one override, and return its dotted key."""
+def _override(tree: DictConfig, override: str) -> list[str]:
+    """Apply one override, and return the dotted keys that it sets."""
     key, equals, _ = override.partition("=")
     if not key or not equals or key.startswith("-"):
         raise InputError(f"{override!r} is not an override; write it as key=value, such as trainer.lr=1e-5")
@@ -84,7 +84,16 @@ def _override(tree: DictConfig, override: str) -> str:
         tree.merge_with_dotlist([override])
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
         raise InputError(f"{key}: cannot apply {override!r}: {_first_line(error)}") from None
-    return key.replace("[", ".").replace("]", "")
+    return list(_leaves(OmegaConf.to_container(OmegaConf.from_dotlist([override]))))
+
+
+def _leaves(value: Any, *path: str) -> Iterator[str]:
+    """A mapping is merged key by key; anything else replaces what was there."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, *path, str(key))
+    else:
+        yield ".".join(path)
 
 
 def _anchor(entry: Entry, config_folder: Path, overridden: Sequence[str]) -> None:

@@ -102,7 +102,8 @@ class Config(Section):
             self.runs_ahead or self.algorithm.filter
         ):
             raise ValueError(
-                "rollout.max_staleness takes effect only with cluster.placement.rollout or algorithm.filter"
+                "rollout.max_staleness takes effect only with cluster.placement.rollout, rollout.run_ahead"
+                " or algorithm.filter"
             )
         return self
 
@@ -124,8 +125,14 @@ class Config(Section):
 
     @property
     def runs_ahead(self) -> bool:
-        """Whether the next step's samples are generated while this one trains."""
+        """Whether the next step's samples come from the weights before this step's update."""
+        if self.rollout.run_ahead is not None:
+            return self.rollout.run_ahead
         return Role.ROLLOUT in self.cluster.placement and self.rollout.staleness >= self.rollout.max_splits
+
+    @property
+    def updates_once(self) -> bool:
+        return self.algorithm.epochs == 1 and self.prompts_per_update == self.run.prompts_per_step
 
     @property
     def trains_every_draw(self) -> bool:

@@ -65,7 +65,7 @@ class Collector:
         return samples
 
     def probe(self, prompt: Prompt, step: int) -> None:
-        """Start to measure the log-prob gap of every replica of the engine, on samples that nothing trains."""
+        """Start to measure the log-prob gap of every rollout replica, on samples that nothing trains."""
         groups = list(range(-max(_PROBE_SAMPLES, self._config.cluster.workers_of(Role.ROLLOUT)), 0))
         self.add(dict.fromkeys(groups, prompt), "probe")
         limit = min(_PROBE_TOKENS, self._config.rollout.max_new_tokens)

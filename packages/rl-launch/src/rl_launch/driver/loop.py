@@ -1,5 +1,6 @@
 """The one driver loop. Algorithms differ in their recipe of stages, not here."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from rl_core.algorithms import adapt_kl_coef
 from rl_core.data import Prompt, PromptSet, PromptStream
 from rl_core.seeds import derive_seed
 from rl_launch.config import Config, Role
-from rl_launch.driver.collector import Collector
+from rl_launch.driver.collector import Collector, Sample
 from rl_launch.driver.metrics import Metrics, evaluation_metrics, training_metrics
 from rl_launch.driver.signals import StopRequest
 from rl_launch.driver.supply import BatchUnfilled, Supply
@@ -47,8 +48,9 @@ class Loop:
         for step in range(done + 1, run.steps + 1):
             try:
                 metrics = self._train(step)
-            except BatchUnfilled:
+            except BatchUnfilled as unfilled:
                 self._crew.finish()
+                self._folder.log_samples("samples", step, unfilled.samples)
                 self._save(step - 1)
                 raise
             if self._data.held_out and _is_due(step, run.eval_every, run.steps):
@@ -66,25 +68,36 @@ class Loop:
         config, crew = self._config, self._crew
         start, self._collector.scoring_seconds = time.perf_counter(), 0.0
         groups, samples = self._supply.take(step)
-        if any(sample["version"] < step - 1 for sample in samples):
+        warming_up = step <= config.critic_or_default.warmup_steps
+        if warming_up or not self._shows_gap(step, samples):
             self._collector.probe(self._data.first, step)
+        ahead = config.runs_ahead and step < config.run.steps
+        overlaps = Role.ROLLOUT in config.cluster.placement
+        if ahead and not overlaps:
+            self._supply.fill(step + 1, version=step - 1)
         for stage in crew.recipe.preparation:
             crew.start(Job(stage.name, groups, step, kl_coef=self._kl_coef))
         for stage in crew.recipe.updates:
-            if stage.role == Role.CRITIC or step > config.critic_or_default.warmup_steps:
+            if stage.role == Role.CRITIC or not warming_up:
                 for epoch, mini_batch in self._mini_batches(groups, step):
                     crew.start(Job(stage.name, mini_batch, step, epoch, self._kl_coef))
-        if config.runs_ahead and step < config.run.steps:
+        if ahead and overlaps:
             self._supply.fill(step + 1, version=step - 1)
         crew.sync(version=step)
         report = crew.finish()
-        if step <= config.critic_or_default.warmup_steps:
+        if warming_up:
             self._collector.discard(groups)  # or they would wait for the actor's update for good
 
         self._folder.log_samples("samples", step, samples)
         report.seconds |= {"score": self._collector.scoring_seconds, "step": time.perf_counter() - start}
         metrics = {"step": step, **training_metrics(step, samples, report), **self._supply.accounts()}
         return metrics | self._adapt_kl(metrics)
+
+    def _shows_gap(self, step: int, samples: Sequence[Sample]) -> bool:
+        """Whether the actor is sure to see these samples under the very weights that generated them."""
+        config = self._config
+        fresh = all(sample["version"] == step - 1 for sample in samples)
+        return fresh and (config.updates_once or config.algorithm.loss != "dpo")
 
     def _mini_batches(self, groups: Sequence[int], step: int) -> Iterator[tuple[int, list[int]]]:
         """Fixed by seed, step and epoch, before any sample is assigned to a rank."""
@@ -100,7 +113,7 @@ class Loop:
         algorithm, used = self._config.algorithm, self._kl_coef
         if algorithm.kl_target is None:
             return {}
-        if "actor/kl" in metrics:
+        if math.isfinite(metrics.get("actor/kl", math.nan)):
             samples = self._config.run.prompts_per_step * algorithm.samples_per_prompt
             target, horizon = algorithm.kl_target, algorithm.kl_horizon_samples
             self._kl_coef = adapt_kl_coef(used, metrics["actor/kl"], target, samples, horizon)

@@ -16,6 +16,10 @@ from rl_launch.stages.stage import Goal
 class BatchUnfilled(RunError):
     """The filter let too few groups through. The run is otherwise sound, and can be saved."""
 
+    def __init__(self, message: str, samples: Sequence[Sample]) -> None:
+        super().__init__(message)
+        self.samples = samples
+
 
 @dataclass
 class Group:
@@ -58,7 +62,7 @@ class Supply:
     def take(self, step: int) -> tuple[list[int], list[Sample]]:
         """The groups to train, and for the log their samples and those of the groups dropped on the way."""
         if not self.fill(step, step - 1):
-            raise BatchUnfilled(self._shortfall(step))
+            raise BatchUnfilled(self._shortfall(step), self._dropped_samples)
         batch = self._ready()[: self._size]
         self._remove(batch)
         self._trained += len(batch)
@@ -165,5 +169,6 @@ class Supply:
         return (
             f"step {step} needs {self._size} groups whose {rules and rules.metric} varies, but has"
             f" {len(self._ready())} after {self._rounds} rounds, in which {scored} groups were scored."
-            " The prompts are too easy or too hard for the model; or raise algorithm.filter.max_rounds"
+            " The run's samples folder shows whether the prompts are too easy or too hard."
+            " To go on as it is, raise algorithm.filter.max_rounds"
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,6 +37,7 @@ _PACKAGES = (
     "vllm",
     "ray",
 )
+_log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -67,7 +69,14 @@ class RunFolder:
             durable.sweep(self.path / name)
         checkpoint = self.checkpoints.latest()
         self.checkpoints.prune()
+        if checkpoint is None and (self.path / "model").exists():
+            raise InputError(
+                f"run.dir: {self.path} holds a finished model, but no checkpoint to go on from."
+                " Choose another folder"
+            )
         last = checkpoint.step if checkpoint else -1
+        if (reached := max((step for step, _ in self._logged()), default=0)) > max(0, last):
+            _log.warning("Steps %d to %d were not saved, and will be done again", max(0, last) + 1, reached)
         durable.write_text(
             self.path / _METRICS, "".join(line for step, line in self._logged() if step <= last)
         )
@@ -124,13 +133,15 @@ class RunFolder:
             ) from None
         if version > FORMAT:
             raise InputError(f"run.dir: {self.path} was written by a later version of DockRL: upgrade it")
-        has_trained = self.checkpoints.steps() or any(step > 0 for step, _ in self._logged())
-        if has_trained and (changes := differences(before, now)):
+        if not (changes := differences(before, now)):
+            return
+        if any(self.checkpoints.steps()) or any(step for step, _ in self._logged()):
             raise InputError(
                 f"{self.path} holds a different run:\n  "
                 + "\n  ".join(changes)
                 + "\nUndo that to resume it, or choose another run.dir"
             )
+        durable.remove_folder(self.path / "checkpoints")  # nothing was trained, so the new run takes over
 
     def _logged(self) -> Iterator[tuple[int, str]]:
         """The whole lines of the metrics file. A crash may have cut off the last."""

@@ -16,13 +16,13 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
 
     Models and data enter by their content, so that they can move.
     """
+    by_content = {"train", "eval", "chat_template", "chat_template_file"}
     binding: dict[str, Any] = {
-        "model": {"overrides"},
-        "data": set(type(config.data).model_fields)
-        - {"train", "eval", "max_eval_prompts", "chat_template_file"},
+        "data": set(type(config.data).model_fields) - by_content - {"max_eval_prompts"},
         "rewards": True,
         "algorithm": True,
-        "rollout": set(RolloutConfig.model_fields) - {"backend"},
+        "rollout": set(RolloutConfig.model_fields) - {"backend", "run_ahead"},
+        "critic": {"warmup_steps", "value_clip"},
         "reward_model": {"weight"},
         "run": {"seed", "prompts_per_step"},
     }
@@ -30,11 +30,11 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     found.pop("algorithm.filter.max_rounds", None)
     found |= {"algorithm.filter": True} if config.algorithm.filter else {}
     found |= {"algorithm.overlong": True} if config.algorithm.overlong else {}
-    found |= {"rollout.runs_ahead": True} if config.runs_ahead else {}
-    found |= {"critic.warmup_steps": steps} if (steps := config.critic_or_default.warmup_steps) else {}
-    for role, prefix in ((Role.ACTOR, ""), (Role.CRITIC, "critic.")):
-        if role in config.models:  # each backend has its own checkpoint format
-            found[f"{prefix}trainer.backend"] = config.models[role].trainer.backend
+    found |= {"rollout.run_ahead": True} if config.runs_ahead else {}
+    for role, settings in config.models.items():
+        found.update(_flatten(settings.model.overrides, f"{role.prefix}model.overrides"))
+        if role in (Role.ACTOR, Role.CRITIC):  # each backend has its own checkpoint format
+            found[f"{role.prefix}trainer.backend"] = settings.trainer.backend
     return found | {
         f"the content of {key}": value for key, value in fingerprints.items() if key != "data.eval"
     }
@@ -59,6 +59,10 @@ def model_fingerprint(folder: Path) -> str:
                 file.seek(start)
                 digest.update(file.read(_SAMPLED_BYTES))
     return digest.hexdigest()[:32]
+
+
+def text_fingerprint(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

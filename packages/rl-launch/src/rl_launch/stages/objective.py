@@ -1,6 +1,6 @@
 """The actor's loss, as the config describes it, and the check that trainer and rollout agree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -38,7 +38,7 @@ def actor_loss(config: Config, kl_coef: float) -> Loss:
     )
 
 
-def user_function(named: Function) -> Callable[..., Any]:
+def user_function(named: Function) -> partial[Any]:
     function = getattr(import_user_module(named.path), named.function, None)
     if not callable(function):
         raise InputError(f"algorithm: {named.path} has no function {named.function}")

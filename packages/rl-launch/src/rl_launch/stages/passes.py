@@ -43,7 +43,9 @@ def probe(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
 
 def update_actor(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
     loss = actor_loss(kit.config, job.kl_coef)
-    watched = loss if Column.OLD_LOGPROBS in batch else GapWatch(loss, job.step)
+    watched = (
+        GapWatch(loss, job.step) if kit.config.updates_once and Column.OLD_LOGPROBS not in batch else loss
+    )
     yield _update(kit, Role.ACTOR, batch, watched, job.step)
 
 

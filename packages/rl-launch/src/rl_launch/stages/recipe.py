@@ -31,7 +31,7 @@ _VALUES = Stage(
     "values", passes.old_values, _TOKENS, (Column.OLD_VALUES,), role=Role.CRITIC, phase=Phase.FORWARD
 )
 PROBE = Stage("probe", passes.probe, (*_TOKENS, *_SAMPLING), phase=Phase.FORWARD)
-"""Compares engine and actor on a few new tokens, for steps whose own tokens may all be stale."""
+"""Compares engine and actor on a few new tokens, in steps whose own passes may not."""
 
 Purpose = Literal["train", "eval", "probe"]
 
@@ -76,24 +76,20 @@ class Recipe:
 def _preparation(config: Config) -> list[Stage[Kit]]:
     algorithm, critic = config.algorithm, Role.CRITIC in config.models
     values, advantages = [_VALUES] if critic else [], advantages_stage(config)
-    several_updates = algorithm.epochs > 1 or config.prompts_per_update < config.run.prompts_per_step
-    # While only the critic learns, this pass is what measures the log-prob gap.
-    warming_up = config.critic_or_default.warmup_steps > 0
     if has_kl_in_reward(algorithm):
-        return [*values, _old_logprobs(config), advantages]
-    if several_updates or warming_up:
-        return [*values, advantages, _old_logprobs(config, Column.LOSS_MASK, Column.ADVANTAGES)]
+        return [*values, _old_logprobs(), advantages]
+    if not config.updates_once and algorithm.loss != "dpo":
+        return [*values, advantages, _old_logprobs(Column.LOSS_MASK, Column.ADVANTAGES)]
     return [*values, advantages]
 
 
-def _old_logprobs(config: Config, *reads: str) -> Stage[Kit]:
+def _old_logprobs(*reads: str) -> Stage[Kit]:
     return Stage(
         "old_logprobs",
         passes.old_logprobs,
         reads=(*_TOKENS, *_SAMPLING, *reads),
         writes=(Column.OLD_LOGPROBS,),
         phase=Phase.FORWARD,
-        split="groups" if config.algorithm.loss == "dpo" else "samples",
     )
 
 

@@ -27,7 +27,7 @@ def _translate(batch: Batch, policy: Model, judge: Model) -> Batch:
     limit = int(min(positions, judge.tokenizer.model_max_length))
     sources = batch[Column.SOURCE].to_json()
     rows = [
-        _encode(judge, source["prompt"], text, limit) for source, text in zip(sources, texts, strict=True)
+        _encode(judge, source["messages"], text, limit) for source, text in zip(sources, texts, strict=True)
     ]
     # Where a prompt ends among these tokens is not known, so each sample is a group of its own.
     columns: dict[str, Ragged] = {
@@ -37,11 +37,10 @@ def _translate(batch: Batch, policy: Model, judge: Model) -> Batch:
     return Batch(batch.ids, batch.ids, columns)
 
 
-def _encode(judge: Model, prompt: str | Sequence[dict[str, Any]], response: str, limit: int) -> list[int]:
+def _encode(judge: Model, prompt: Sequence[dict[str, Any]], response: str, limit: int) -> list[int]:
     """The conversation, in the model's chat template if it has one. If too long, it loses its start."""
     tokenizer = judge.tokenizer
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    turns.append({"role": "assistant", "content": response})
+    turns = [*prompt, {"role": "assistant", "content": response}]
     if tokenizer.chat_template:
         text = str(tokenizer.apply_chat_template(turns, tokenize=False))
     else:
