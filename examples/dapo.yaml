@@ -17,6 +17,7 @@ rollout:
   max_staleness: 1  # surplus groups wait for the next step
 trainer:
   lr: 1.0e-5
+  micro_batch_tokens: 1024
 run:
   steps: 10
   prompts_per_step: 8

@@ -15,6 +15,7 @@ rollout:
   max_new_tokens: 32
 trainer:
   lr: 1.0e-5
+  micro_batch_tokens: 1024
 critic:
   trainer: {lr: 2.0e-5}
   warmup_steps: 1

@@ -14,6 +14,7 @@ rollout:
   max_new_tokens: 32
 trainer:
   lr: 1.0e-5
+  micro_batch_tokens: 1024
 run:
   steps: 20
   prompts_per_step: 8
