@@ -48,6 +48,18 @@ def test_the_full_stack_with_dapo_partial_rollout_virtual_stages_offload_and_a_r
     assert_same_run(launch(project, again, *settings), run)
 
 
+def test_in_one_process_vllm_continues_greedy_responses_as_the_built_in_sampler_ends_them(project, tmp_path):
+    greedy = ["rollout={top_k: 1, max_new_tokens: 24}", "trainer.lr=0", "run.steps=5"]
+    partial = ["rollout={backend: vllm, max_splits: 3, split: interrupt}", "trainer.backend=megatron"]
+    runs = launch(project, tmp_path / "run", *greedy, *partial), project.train(tmp_path / "whole", *greedy)
+    found, expected = (
+        sorted((s["group"], s["response"], s["tokens"], s["finish_reason"]) for s in run.samples())
+        for run in runs
+    )
+    assert found == expected
+    assert max(runs[0].series("rollout/staleness_max")) > 0
+
+
 def test_separate_vllm_workers_run_ahead_of_an_fsdp_trainer(project, tmp_path):
     run = launch(
         project,

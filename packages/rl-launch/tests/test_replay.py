@@ -79,7 +79,7 @@ def gspo(new, old, advantage):
 
 
 def cispo(new, old, advantage):
-    return -(new - old).exp().detach().clamp(max=5) * advantage * new
+    return -(new - old).exp().detach().clamp(max=1.2) * advantage * new
 
 
 def centred(reward, rewards):
@@ -112,7 +112,7 @@ def assert_weights(run, policy, reference):
         ("dapo, filter: null, overlong: null", standardised, partial(clipped, high=1.28), "token"),
         ("dr_grpo", centred, clipped, "budget"),
         ("gspo", standardised, gspo, "sequence"),
-        ("cispo", standardised, cispo, "token"),
+        ("cispo, clip_high: 0.2", standardised, cispo, "token"),
         ("rloo", left_out, clipped, "sum"),
     ],
 )
