@@ -12,7 +12,7 @@ from rl_core.device import Device
 from rl_core.records import Batch, Ragged
 from rl_core.testing import run_ranks
 from rl_launch.cluster.channel import ReplicaChannel
-from rl_launch.cluster.rendezvous import Rendezvous
+from rl_launch.cluster.rendezvous import Rendezvous, interface_of
 
 
 def batch_of(tokens):
@@ -55,3 +55,8 @@ def test_every_rank_gets_every_batch_however_late_it_comes(threshold, collective
     assert json.loads(header)["ids"] == [5, 9, 6]
     if threshold:  # raw values, and a group's prompt once
         assert buffers[0] == torch.tensor([1, 2, 3, 4]).numpy().tobytes()
+
+
+def test_the_interface_that_owns_an_address():
+    assert interface_of("127.0.0.1") in ("lo", "lo0")
+    assert interface_of("192.0.2.1") is None

@@ -34,6 +34,8 @@ def test_progress_shows_the_time_left(command):
         ("data.max_prompt_tokens=2", "data.max_prompt_tokens"),
         ("rewards.0.function=nothing", "nothing"),
         ("rollout.stop_ids=[100]", "rollout.stop_ids"),
+        ("run.dir=session/runtime_resources/working_dir_files/_ray_pkg_1/runs", "give an absolute path"),
+        ("cluster={address: auto, resource_wait_seconds: 60, device: auto}", "set device"),
         ("cluster.device=npu", "cluster.device"),
         ("cluster.claim_prompts.update=1", "cluster.claim_prompts.update"),
         ("algorithm.loss={path: nowhere.py, function: f}", "nowhere.py"),
@@ -72,20 +74,31 @@ def test_a_failure_while_running_is_status_1(command, reward):
     assert "KeyError: 'gone'" in result.stderr
 
 
-def test_sigterm_saves_and_the_same_command_goes_on(project, train, reward, tmp_path):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_to_the_process_group_saves_and_the_same_command_goes_on(
+    workers, project, train, reward, tmp_path
+):
     terminating = reward(f"""
         import os, signal
         def score(response, answer):
             if "DRIVER_FILE" in os.environ and os.path.exists(os.environ["DRIVER_FILE"]):
                 with open(os.environ.pop("DRIVER_FILE")) as file:
-                    os.kill(int(file.read()), {int(signal.SIGTERM)})
+                    os.killpg(int(file.read()), {int(signal.SIGTERM)})
             return len(response)
     """)
     arguments = ["train", project.config_file, f"run.dir={tmp_path / 'run'}", terminating]
     driver = subprocess.Popen(
-        [sys.executable, "-m", "rl_launch", *arguments, f"cluster.env.DRIVER_FILE={tmp_path / 'pid'}"],
+        [
+            sys.executable,
+            "-m",
+            "rl_launch",
+            *arguments,
+            f"cluster.workers={workers}",
+            f"cluster.env.DRIVER_FILE={tmp_path / 'pid'}",
+        ],
         stderr=subprocess.PIPE,
         text=True,
+        process_group=0,
     )
     (tmp_path / "pid").write_text(str(driver.pid))
     assert "stopped by SIGTERM after step 1" in driver.communicate()[1]

@@ -130,7 +130,11 @@ def test_the_next_batch_is_generated_while_this_one_trains(train, reward, own_lo
             "actor rank 1 failed in update: KeyError: 'the cause'",
         ),
         ("os._exit(9)", "{workers: 2}", "actor rank 1 died during update"),
-        ("time.sleep(999)", "{timeout_seconds: 15}", r"actor rank 0 did not finish update within .*\(15\)"),
+        (
+            "time.sleep(999)",
+            "{timeout_seconds: 15, placement: {rollout: {workers: 1}}}",
+            r"actor rank 0 did not finish update within .*\(15\)",
+        ),
     ],
     ids=["raises", "exits", "hangs"],
 )

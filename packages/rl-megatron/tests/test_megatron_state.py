@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 import torch
-from megatron.core import dist_checkpointing
+from megatron.core import dist_checkpointing, parallel_state
 from torch import Tensor
 
 from rl_core.device import Device
@@ -208,3 +208,14 @@ def test_a_bad_checkpoint_is_refused_and_runs_no_code(tmp_path: Path) -> None:
 
     run_ranks(1, run)
     assert not (tmp_path / "touched").exists()
+
+
+def test_megatron_s_groups_wait_as_long_as_the_world(tmp_path: Path) -> None:
+    spec = tiny_model(tmp_path)
+
+    def run() -> float:
+        build(spec, tensor_parallel=2)
+        group = parallel_state.get_tensor_model_parallel_group()
+        return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+
+    assert run_ranks(2, run, timeout=90) == [90, 90]

@@ -11,7 +11,7 @@ import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -63,6 +63,12 @@ class Device:
             options._timeout = timeout
             group = kind(store, rank, size, options)
         return group
+
+    def world_timeout(self) -> timedelta:
+        """How long a collective of the default group waits. A backend gives its own groups the same."""
+        world: Any = dist.group.WORLD
+        timeout: timedelta = world._get_backend(self.torch).options._timeout
+        return timeout
 
     @property
     def has_bfloat16(self) -> bool:

@@ -58,7 +58,7 @@ def _placed(config: Config, inputs: Inputs) -> Iterator[Callable[[], AbstractCon
         os.environ.update(cluster.env)
         yield partial(inline_crew, config, inputs.models[Role.ACTOR].tokenizer, device)
         return
-    if not (find_spec("ray") and find_spec("zmq")):
+    if not all(map(find_spec, ("ray", "psutil", "zmq"))):
         raise InputError(
             "cluster: several workers need Ray. From a DockRL checkout, run: "
             "pip install ./packages/rl-core './packages/rl-launch[ray]'"

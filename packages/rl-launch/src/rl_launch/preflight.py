@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from rl_core import InputError
 from rl_core.data import Prompt, PromptSet
@@ -35,6 +36,8 @@ class Inputs:
 def read_inputs(config: Config) -> Inputs:
     Recipe(config)
     _check_functions(config.algorithm)
+    if {"runtime_resources", "working_dir_files"} <= set(Path(config.run.dir).absolute().parts):
+        raise InputError("run.dir lies in a Ray job's copy of its working directory: give an absolute path")
     if config.critic_or_default.warmup_steps >= config.run.steps:
         _log.warning("critic.warmup_steps covers all of run.steps, so the actor will not be trained")
     models = _read_models(config)

@@ -63,6 +63,7 @@ def _create_groups(layout: dict[str, Any], device: Device) -> None:
         expert_model_parallel_size=layout["expert_parallel"],
         expert_tensor_parallel_size=layout["expert_tensor_parallel"],
         order=layout["rank_order"],
+        distributed_timeout_minutes=device.world_timeout().total_seconds() / 60,
     )
     # Nothing in these models is random. This tracker does nothing, where the usual one reseeds the process.
     initialize_rng_tracker(inference_rng_tracker=True)

@@ -23,6 +23,7 @@ _FIXED: dict[str, Any] = {
     "logprobs_mode": "raw_logprobs",  # before top-k and top-p; see `sampling`
     "enable_sleep_mode": True,
     "async_scheduling": False,  # no step may be in flight when requests are aborted or weights change
+    "disable_custom_all_reduce": True,  # it must see its peers' GPUs, and a worker sees only its own
     "disable_log_stats": True,
 }
 

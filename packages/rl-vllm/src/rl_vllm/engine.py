@@ -1,5 +1,6 @@
 """One rank's vLLM engine: starting it beside a trainer, its memory, and its end."""
 
+import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -48,6 +49,9 @@ class Engine:
         self._trace_while_loading(config, spec)
         try:
             with _in_world(config, device), same_random_state(device.torch), engine_call(device.kind):
+                seconds = math.ceil(device.world_timeout().total_seconds())
+                for name in ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds"):
+                    arguments.setdefault(name, seconds)
                 self.llm = LLMEngine(_engine_config(arguments), _Executor, log_stats=False)
         except BaseException:
             self._leave_groups()

@@ -15,13 +15,21 @@ _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # or importing these quantisation kernels starts a compiler
 }
-_DEFAULTS = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+_DEFAULTS = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it needs nvcc at start-up, and seeded requests never use it
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # these two would take every worker's one GPU for the same
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    "VLLM_DISABLE_COMPILE_CACHE": "1",  # the replicas on a node would write the same files at once
+}
+_ON_ASCEND = {"VLLM_ASCEND_ENABLE_NZ": "0"}  # weights in the NZ format cannot be updated in place
 
 
 @cache
 def prepare_process(device: str) -> None:
     """Import vLLM for this kind of device. Call it before anything else imports vLLM."""
-    os.environ.update({**_DEFAULTS, **os.environ, **_ENVIRONMENT})
+    os.environ.update({**_DEFAULTS, **os.environ, **_ENVIRONMENT, **(_ON_ASCEND if device == "npu" else {})})
     if device == "cpu":
         from rl_vllm.cpu.platform import adapt_to_cpu
 

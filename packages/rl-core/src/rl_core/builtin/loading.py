@@ -25,6 +25,9 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
     if head == "value":
         config.num_labels = 1
     logging.disable_progress_bar()
+    verbosity = logging.get_verbosity()
+    if head == "value":  # it would report the new head as missing, and advise training it
+        logging.set_verbosity_error()
     try:
         model, report = auto.from_pretrained(
             spec.folder,
@@ -35,6 +38,8 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
         )
     except Exception as error:  # a damaged file, an unknown class and a wrong shape each raise their own type
         raise InputError(f"model.path: cannot load the weights in {spec.folder}: {error}") from error
+    finally:
+        logging.set_verbosity(verbosity)
     if head == "value" and not scores_each_token(model):
         raise InputError(f"{type(model).__name__} has no linear `score` layer to serve as a value head")
     missing = set(report["missing_keys"])

@@ -7,12 +7,14 @@ API server off, so `on_loopback` keeps it from starting.
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, services
 
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: this node's address is loopback
@@ -34,7 +36,9 @@ def on_loopback() -> Iterator[None]:
 @contextmanager
 def embedded_ray(cpus: int) -> Iterator[None]:
     """Start a one-node Ray that offers `cpus`, and this machine's accelerators; stop it on the way out."""
-    with on_loopback():
+    # Outside our process group, so that a SIGTERM to it leaves time to save. Linux still ends them with us.
+    apart = partial(services.ConsolePopen, process_group=0 if sys.platform == "linux" else None)
+    with on_loopback(), mock.patch.object(services, "ConsolePopen", apart):
         try:
             ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
             yield

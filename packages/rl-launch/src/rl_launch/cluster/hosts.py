@@ -15,7 +15,7 @@ from rl_core.interfaces import Topology
 from rl_core.model import load_model_spec
 from rl_launch.cluster.channel import ReplicaChannel
 from rl_launch.cluster.placement import Team, teams
-from rl_launch.cluster.rendezvous import Address, Rendezvous, serve_store
+from rl_launch.cluster.rendezvous import Address, Rendezvous, interface_of, serve_store
 from rl_launch.cluster.shipping import Shipment
 from rl_launch.config import Config, Role
 from rl_launch.run.folder import MARKER
@@ -59,6 +59,8 @@ class WorkerHost:
             )
         size = len(team.devices)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(self._device.index))
+        if interface := interface_of(ray.util.get_node_ip_address()):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         rendezvous = Rendezvous(address, self._device, timedelta(seconds=config.cluster.timeout_seconds))
         rendezvous.join_world(f"world/{team.name}", rank, size)
 

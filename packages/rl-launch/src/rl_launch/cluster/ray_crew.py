@@ -101,10 +101,14 @@ def ray_crew(config: Config, kind: DeviceKind) -> Iterator[Crew]:
         crew.groups = {role: group for group in groups for role in group.team.roles}
         briefing = Briefing(config, Shipment.of(config), dock)
         building = {name: scorer.start(briefing, crew) for name, scorer in scorers.items()}
-        for group in groups:
-            for rank, (name, actor) in enumerate(group.actors.items()):
-                building[name] = actor.build.remote(briefing, group.team, rank, address)
-        gather(building, "start-up", patience)
+        # Those that share the actor's devices go first: an engine sizes its cache by the memory that is free.
+        guests = [group for group in groups[1:] if group.team.share < 1]
+        for wave in (guests, [group for group in groups if group not in guests]):
+            for group in wave:
+                for rank, (name, actor) in enumerate(group.actors.items()):
+                    building[name] = actor.build.remote(briefing, group.team, rank, address)
+            if wave:
+                gather(building, "start-up", patience)
         yield crew
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
@@ -23,6 +24,12 @@ class Endpoint:
 
 
 Address = Endpoint | Path
+
+
+def interface_of(host: str) -> str | None:
+    """Left to itself, gloo takes what the machine's name resolves to, which is often a loopback address."""
+    found = psutil.net_if_addrs().items()
+    return next((name for name, addresses in found if any(a.address == host for a in addresses)), None)
 
 
 def serve_store(host: str, timeout: timedelta) -> tuple[Store, Endpoint]:

@@ -13,6 +13,7 @@ from rl_launch.cluster.hosts import Briefing, ScorerHost
 from rl_launch.workers.crew import Crew
 
 _MOST_REPLACEMENTS = 10
+_LAST_CALL_SECONDS = 30
 _log = logging.getLogger(__name__)
 
 
@@ -29,18 +30,22 @@ class RemoteScorer:
         )
         self._lock = threading.Lock()  # no replacement starts once it is stopped
         self._stopped = False
+        self._supervisor: threading.Thread | None = None
         self._actor = self._kind.remote()
 
     def start(self, briefing: Briefing, crew: Crew) -> Any:
         """Returns the call that loads the rewards, for the caller to wait on."""
         built = self._actor.build.remote(briefing)
-        threading.Thread(target=self._supervise, args=(briefing, crew, built), daemon=True).start()
+        self._supervisor = threading.Thread(target=self._supervise, args=(briefing, crew, built), daemon=True)
+        self._supervisor.start()
         return built
 
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
             ray.kill(self._actor)
+        if self._supervisor:  # a Ray call after the shutdown would start a new Ray
+            self._supervisor.join(_LAST_CALL_SECONDS)
 
     def _supervise(self, briefing: Briefing, crew: Crew, built: Any) -> None:
         patience = max(briefing.config.cluster.timeout_seconds, START_UP_SECONDS)
@@ -60,4 +65,5 @@ class RemoteScorer:
                         self._actor = self._kind.remote()
                         built = self._actor.build.remote(briefing)
         except Exception as error:
-            crew.fail(error)
+            if not self._stopped:
+                crew.fail(error)

@@ -4,12 +4,12 @@ Ray's own way is a job-wide runtime environment, which would clash with that of 
 """
 
 import ast
-import atexit
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+import ray
 
 from rl_launch.config import Config
 from rl_launch.config.rewriting import user_files, with_paths
@@ -66,8 +66,9 @@ def _holds(path: Path, data: bytes) -> bool:
 
 
 def _written(sources: Mapping[str, bytes]) -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="dockrl-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    """Beside Ray's own files for this session: a worker is killed, and cannot clean up."""
+    context = ray.get_runtime_context()
+    folder = Path(tempfile.mkdtemp("", "dockrl-", Path(context.get_temp_dir(), context.get_session_name())))
     for relative, data in sources.items():
         (folder / relative).parent.mkdir(parents=True, exist_ok=True)
         (folder / relative).write_bytes(data)

@@ -89,6 +89,8 @@ class ClusterConfig(Section):
             raise ValueError("the shares in placement leave the actor no part of its device")
         if self.resource_wait_seconds and self.address is None:
             raise ValueError("resource_wait_seconds takes effect only with address")
+        if self.resource_wait_seconds and self.device == "auto":
+            raise ValueError("with resource_wait_seconds, set device: a growing cluster may show only CPUs")
         if self.address and "://" in self.address:
             raise ValueError("address is HOST:PORT or auto; from outside the cluster, use `ray job submit`")
         return self

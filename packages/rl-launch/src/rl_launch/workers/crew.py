@@ -32,6 +32,7 @@ class Crew:
         self.recipe, self.dock, self.half_precision = recipe, dock, half_precision
         self.groups: Mapping[Role, WorkerGroup] = {}
         self._started: list[Future[Report]] = []
+        self._latest: dict[WorkerGroup, Future[Report]] = {}
         self._failure: Future[Report] = Future()
 
     def start(self, job: Job) -> Future[Report]:
@@ -40,7 +41,10 @@ class Crew:
 
     def sync(self, version: int) -> None:
         """Start to give the rollout engine the actor's weights, once both have done their jobs."""
-        for group in dict.fromkeys(self.groups[role] for role in (Role.ACTOR, Role.ROLLOUT)):
+        actor, rollout = self.groups[Role.ACTOR], self.groups[Role.ROLLOUT]
+        if actor is not rollout and actor in self._latest:
+            self.wait(self._latest[actor])  # or the idle side's time-out would run through all of training
+        for group in dict.fromkeys((actor, rollout)):
             self._submit(group, partial(Worker.sync, version=version), "the weight sync")
 
     def save(self, folder: Path) -> None:
@@ -82,7 +86,8 @@ class Crew:
         self.finish()
 
     def _submit(self, group: WorkerGroup, call: Call, title: str) -> Future[Report]:
-        self._started.append(future := group.submit(call, title))
+        self._latest[group] = future = group.submit(call, title)
+        self._started.append(future)
         future.add_done_callback(self._watch)
         return future
 
