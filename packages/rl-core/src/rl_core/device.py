@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import importlib
 import importlib.util
+import os
 import platform
 import resource
 import sys
@@ -86,6 +87,9 @@ class Device:
         """Make this the process's device. Call it once, before building a model."""
         if self.kind == "cpu":
             _keep_freed_memory()
+            # oneDNN keeps kernels for 1024 shapes. Ours seldom recur, and each one splits the free heap.
+            for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+                os.environ.setdefault(cache, "32")
         else:
             torch.get_device_module(self.kind).set_device(self.index)
 
