@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rl_core.dock import Consumer, Dock, DockError, DockTimeout, LeaseLost, Share
 from rl_core.records import Batch, Ragged
 from rl_launch.cluster import dock_socket
+from rl_launch.cluster.dock_pages import MOST_SPARES
 from rl_launch.cluster.embedded import embedded_ray
 from rl_launch.cluster.ray_dock import start_dock, stop_dock
 
@@ -186,7 +187,7 @@ def test_any_tensor_is_read_on_either_node(dock, far, values, before):
 
 
 @linux_only
-def test_many_chunks_are_read_at_once_and_leave_no_files_open(dock, nodes):
+def test_many_chunks_are_read_at_once_and_leave_few_files_open(dock, nodes):
     def open_files():
         shard = pid_of(dock.storage.shards.by_node[nodes[0]].actor)
         links = [*Path("/proc/self/fd").iterdir(), *Path(f"/proc/{shard}/fd").iterdir()]
@@ -200,7 +201,25 @@ def test_many_chunks_are_read_at_once_and_leave_no_files_open(dock, nodes):
     assert torch.equal(pieces, torch.arange(300.0).repeat_interleave(2**15))
     eventually(lambda: open_files() == 300)
     dock.drop([0])
-    eventually(lambda: open_files() == 0)
+    eventually(lambda: open_files() == MOST_SPARES)
+
+
+@linux_only
+def test_freed_memory_is_written_again_but_never_while_a_view_of_it_lives(doomed, nodes):
+    def passed_through(value, length):
+        doomed.add(Batch([5], [5], {"x": Ragged(torch.full((length,), value), [length])}), ["use"])
+        values = doomed.read(doomed.claim("use", "reader", among=[5]))["x"].values
+        doomed.drop([5])
+        assert torch.equal(values, torch.full((length,), value))
+        return values
+
+    eventually(doomed.storage.shards.by_node[nodes[0]].is_near)
+    kept = passed_through(1.0, 100_000)[7:]
+    files = [
+        mapping_of(passed_through(2.0 + n, length)) for n, length in enumerate([100_000, 50_000, 200_000])
+    ]
+    assert files[0] == files[1] == files[2] != mapping_of(kept)
+    assert kept.eq(1).all()
 
 
 def test_a_node_without_a_shard_uses_another_nodes(doomed, far):

@@ -7,45 +7,23 @@ The socket cannot be reached from the network, and each end asks the kernel who 
 from __future__ import annotations
 
 import io
-import mmap
 import os
 import pickle
 import socket
 import struct
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from rl_launch.cluster.dock_pages import Pages
 
 AVAILABLE = sys.platform == "linux"
 MOST_PAGES = 200  # in one message; the kernel passes up to 253 descriptors
 _HEADER = struct.Struct("QQ")  # a message's bytes and descriptors
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 _UNMAPPED = 65534  # inside a user namespace, the kernel gives this id to every user from outside it
-
-
-class Pages:
-    """Bytes in a file without a name. The kernel frees them when the last holder lets go, or dies."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
-
-    @classmethod
-    def of(cls, parts: Sequence[NDArray[np.uint8]]) -> Pages:
-        pages = cls(os.memfd_create("dock"))
-        with open(pages.descriptor, "wb", closefd=False) as file:
-            file.writelines(part.data for part in parts)
-        return pages
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Sent in any other way than through these sockets, they arrive as an array."""
-        return np.asarray, (np.frombuffer(mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ), np.uint8),)
 
 
 def serve(name: str, answer: Callable[[Any], Any]) -> None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar, TypeVarTuple
 
 import numpy as np
@@ -22,8 +21,9 @@ from rl_core.dock.service import Service
 from rl_core.dock.storage import Chunk
 from rl_core.dock.terms import Demand, checked_timeout
 from rl_launch.cluster.dock_host import ANSWER_SECONDS, Hosted, reason
+from rl_launch.cluster.dock_pages import Pages
 from rl_launch.cluster.dock_shard import Packed, Shard, join
-from rl_launch.cluster.dock_socket import MOST_PAGES, Pages
+from rl_launch.cluster.dock_socket import MOST_PAGES
 
 __all__ = ["start_dock", "stop_dock"]
 
@@ -116,7 +116,11 @@ class _Shards:
 
     def free(self, keys: Sequence[str]) -> None:
         for shard, own in self.split(keys):
-            shard.start("free", own)
+            if shard.is_near():
+                with suppress(RayError, OSError):  # whoever watches the shard reports its end
+                    shard.call("free", own)
+            else:
+                shard.start("free", own)
 
 
 class _RayStorage:
@@ -125,8 +129,10 @@ class _RayStorage:
         self.desk = desk
 
     def put(self, chunk: Chunk) -> str:
+        shard = self.shards.nearest()
         with self._failing_the_dock():
-            return str(self.shards.nearest().call("put", _pack(chunk)))
+            packed = _pack(chunk, lambda size: shard.call("spare", size) if shard.is_near() else None)
+            return str(shard.call("put", packed))
 
     def get(self, keys: Collection[str]) -> dict[str, Chunk]:
         with self._failing_the_dock():
@@ -152,14 +158,14 @@ class _RayStorage:
             raise DockError(f"the dock has failed: {cause}") from error
 
 
-def _pack(chunk: Chunk) -> Packed:
+def _pack(chunk: Chunk, spare: Callable[[int], Pages | None]) -> Packed:
     columns, parts, start = {}, [], 0
     for name, values in chunk.items():
         columns[name] = (str(values.dtype).removeprefix("torch."), tuple(values.shape), start)
         padding = -values.nbytes % _ALIGNMENT
         parts += [_bytes(values), np.zeros(padding, np.uint8)]
         start += values.nbytes + padding
-    return Packed(columns, join(parts))
+    return Packed(columns, join(parts, spare))
 
 
 def _bytes(values: torch.Tensor) -> NDArray[np.uint8]:
@@ -170,13 +176,7 @@ def _bytes(values: torch.Tensor) -> NDArray[np.uint8]:
 
 
 def _unpack(packed: Packed) -> Chunk:
-    if isinstance(packed.body, Pages):
-        # A private mapping, which needs no open descriptor: a reader who writes changes only its own view.
-        descriptor = packed.body.descriptor
-        size = os.fstat(descriptor).st_size
-        body = torch.from_file(f"/proc/self/fd/{descriptor}", shared=False, size=size, dtype=torch.uint8)
-    else:
-        body = torch.from_numpy(packed.body)
+    body = torch.from_numpy(packed.body.view() if isinstance(packed.body, Pages) else packed.body)
     return {
         name: _column(body[start:], getattr(torch, dtype), shape)
         for name, (dtype, shape, start) in packed.columns.items()
