@@ -49,7 +49,8 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--split", nargs="+", choices=["cap", "interrupt"], default=["cap", "interrupt"])
     options = parser.parse_args()
-    variants = {"synchronous": []} | {
+    variants: dict[str, list[str]] = {"synchronous": []}
+    variants |= {
         split: [f"rollout.max_splits={options.splits}", f"rollout.split={split}"] for split in options.split
     }
     with tempfile.TemporaryDirectory() as scratch:

@@ -97,10 +97,12 @@ def test_a_bad_setting_is_named(override, message, load):
         ("7", "must be a mapping"),
         (LEAST + "run: {steps: 1\n", r"demo.yaml, line \d"),
         (LEAST + "model: {path: again}", "line 4: .*duplicate key"),
+        (LEAST + "run:\n\tsteps: 1", "line 5: YAML is indented with spaces, not tabs"),
+        ("```yaml\n" + LEAST, "line 1: .*, in '```yaml'"),
         ("#" * 2**20 + "\n" + LEAST, "too large"),
         ("a: " + "[" * 5000 + "]" * 5000, "line 1: exceeded maximum nesting depth"),
     ],
-    ids=["empty", "list", "number", "syntax", "duplicate", "large", "deep"],
+    ids=["empty", "list", "number", "syntax", "duplicate", "tab", "fence", "large", "deep"],
 )
 def test_a_bad_file_is_named(text, message, load):
     with pytest.raises(InputError, match=message):

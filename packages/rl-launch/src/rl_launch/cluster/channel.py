@@ -62,7 +62,8 @@ class ReplicaChannel:
     def _send(self, batch: Batch | None) -> None:
         header, buffers = (None, []) if batch is None else wire.encode(batch)
         large = header is not None and self._is_large(header)
-        frames = [json.dumps(header).encode(), *([] if large else (buffer.numpy() for buffer in buffers))]
+        frames = [memoryview(json.dumps(header).encode())]
+        frames += [] if large else [buffer.numpy().data for buffer in buffers]
         for socket in self._sockets:
             socket.send_multipart(frames)
         if large:

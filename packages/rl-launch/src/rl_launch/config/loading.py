@@ -53,8 +53,7 @@ def read_yaml(path: Path) -> DictConfig:
     try:
         tree = OmegaConf.create(_decode(data))
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}") from None
+        raise InputError(f"{path}{_where_and_why(error, _decode(data))}") from None
     except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
         raise InputError(f"{path}: {_first_line(error)}") from None
     except RecursionError:
@@ -64,6 +63,15 @@ def read_yaml(path: Path) -> DictConfig:
     if not isinstance(tree, DictConfig):
         raise InputError(f"{path} must be a mapping, with the keys model, data and rewards")
     return tree
+
+
+def _where_and_why(error: yaml.MarkedYAMLError, text: str) -> str:
+    if error.problem_mark is None:
+        return f": {error.problem}"
+    number = error.problem_mark.line
+    line = "".join(text.splitlines()[number : number + 1])
+    problem = "YAML is indented with spaces, not tabs" if line.lstrip(" ").startswith("\t") else error.problem
+    return f", line {number + 1}: {problem}" + (f", in {line!r:.80}" if line else "")
 
 
 def _decode(data: bytes) -> str:
