@@ -65,7 +65,7 @@ def check_trainer(
     )
     assert_agree(before, expected["before"], 0)
     assert_agree(gradients, expected["gradients"], 2e-5)
-    assert_agree(_change(before, after), _change(before, expected["after"]), 1e-4)
+    assert_agree(_change(before, after), _change(before, expected["after"]), 2e-5)
 
 
 def _train_plainly(config: TrainerConfig, oracle: Oracle, batch: Batch, loss: ProbeLoss) -> dict[str, Any]:
