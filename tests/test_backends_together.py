@@ -30,6 +30,14 @@ def test_ppo_on_megatron_at_tensor_parallel_2_equals_the_built_in_trainer(projec
     assert_same_run(found, project.train(tmp_path / "built-in", *settings))
 
 
+def test_a_critic_on_its_own_workers_has_its_own_backend_and_layout(project, tmp_path):
+    own = "critic.trainer={backend: megatron, pipeline_parallel: 2, micro_batch_tokens: 30}"
+    found = launch(
+        project, tmp_path / "apart", "algorithm.name=ppo", own, "cluster.placement.critic.workers=2"
+    )
+    assert_same_run(found, project.train(tmp_path / "together", "algorithm.name=ppo"))
+
+
 def test_the_full_stack_with_dapo_partial_rollout_virtual_stages_offload_and_a_resume(tmp_path):
     project = TinyProject(tmp_path / "project", num_hidden_layers=4)
     settings = [
