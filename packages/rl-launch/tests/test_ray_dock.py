@@ -13,15 +13,12 @@ import psutil
 import pytest
 import ray
 import torch
-from ray._private.node import Node
-from ray._private.parameter import RayParams
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rl_core.dock import Consumer, Dock, DockError, DockTimeout, LeaseLost, Share
 from rl_core.records import Batch, Ragged
 from rl_launch.cluster import dock_socket
 from rl_launch.cluster.dock_pages import MOST_SPARES
-from rl_launch.cluster.embedded import embedded_ray
 from rl_launch.cluster.ray_dock import start_dock, stop_dock
 
 CONSUMERS = [Consumer("make", (), resumes=("y",)), Consumer("use", ("x",))]
@@ -29,24 +26,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="memory is hande
 
 
 @pytest.fixture(scope="module")
-def nodes():
-    """The ids of the driver's node and of another."""
-    with embedded_ray(cpus=0):
-        context = ray.get_runtime_context()
-        here = context.get_node_id()
-        options = RayParams(
-            gcs_address=context.gcs_address,
-            num_cpus=0,
-            object_store_memory=200 * 2**20,
-            node_manager_port=0,
-            dashboard_agent_listen_port=None,
-        )
-        other = Node(options, head=False)
-        try:
-            eventually(lambda: len(ray.nodes()) == 2)
-            yield here, other.node_id
-        finally:
-            other.kill_all_processes(check_alive=False, wait=True)
+def nodes(two_ray_nodes):
+    with two_ray_nodes(cpus=0) as ids:
+        yield ids
 
 
 @pytest.fixture(scope="module")

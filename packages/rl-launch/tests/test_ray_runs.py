@@ -5,12 +5,9 @@ import time
 
 import pytest
 import ray
-from ray._private.node import Node
-from ray._private.parameter import RayParams
 
 from rl_core import InputError, RunError
 from rl_core.testing import tiny_model
-from rl_launch.cluster.embedded import embedded_ray
 from rl_launch.cluster.shipping import Shipment
 from rl_launch.testing import assert_same_run
 
@@ -20,23 +17,9 @@ UNEVEN = ("algorithm={samples_per_prompt: 2, kl_coef: 0.1, prompts_per_update: 4
 
 
 @pytest.fixture(scope="module", autouse=True)
-def two_nodes():
-    """With two CPUs each."""
-    with embedded_ray(cpus=2):
-        options = RayParams(
-            gcs_address=ray.get_runtime_context().gcs_address,
-            num_cpus=2,
-            object_store_memory=200 * 2**20,
-            node_manager_port=0,
-            dashboard_agent_listen_port=None,
-        )
-        second = Node(options, head=False)
-        try:
-            while ray.cluster_resources()["CPU"] < 4:
-                time.sleep(0.1)
-            yield
-        finally:
-            second.kill_all_processes(check_alive=False, wait=True)
+def cluster_of_four_cpus(two_ray_nodes):
+    with two_ray_nodes(cpus=2):
+        yield
 
 
 @pytest.fixture

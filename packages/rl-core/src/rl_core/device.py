@@ -9,6 +9,8 @@ import os
 import platform
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -25,6 +27,7 @@ __all__ = ["Device", "DeviceKind"]
 DeviceKind = Literal["cpu", "cuda", "npu"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,27 @@ class Device:
             options._timeout = timeout
             group = kind(store, rank, size, options)
         return group
+
+    @contextmanager
+    def in_world(self) -> Iterator[None]:
+        """For a backend that makes its groups meanwhile. Without a default group, this forms one of one."""
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            yield
+            return
+        # Even a group of one listens on a socket, by default at the host's public address.
+        before = os.environ.get("GLOO_SOCKET_IFNAME")
+        os.environ["GLOO_SOCKET_IFNAME"] = _LOOPBACK
+        try:
+            if not dist.is_initialized():
+                if self.kind == "cuda":  # NCCL reads this later, at its first collective
+                    os.environ.setdefault("NCCL_SOCKET_IFNAME", _LOOPBACK)
+                store = dist.HashStore()  # type: ignore[attr-defined]
+                dist.init_process_group(self.collective_backend, store=store, rank=0, world_size=1)
+            yield
+        finally:
+            del os.environ["GLOO_SOCKET_IFNAME"]
+            if before is not None:
+                os.environ["GLOO_SOCKET_IFNAME"] = before
 
     def world_timeout(self) -> timedelta:
         """How long a collective of the default group waits. A backend gives its own groups the same."""

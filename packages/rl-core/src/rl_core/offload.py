@@ -1,11 +1,15 @@
 """Moving tensors' storage to the host and back, while every view of it stays valid."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-__all__ = ["Offloadable"]
+from rl_core.device import Device
+from rl_core.errors import RunError
+from rl_core.interfaces import Memory
+
+__all__ = ["Offloadable", "TrainerMemory"]
 
 
 class Offloadable:
@@ -44,3 +48,24 @@ class Offloadable:
             if self._kept:
                 storage.copy_(self._host[index].untyped_storage(), non_blocking=True)
         self.on_device = True
+
+
+class TrainerMemory:
+    """The parts of a trainer that move independently. One that it lacks counts as on the device."""
+
+    def __init__(self, parts: Mapping[Memory, Iterable[Tensor]], device: Device) -> None:
+        self._parts = {part: Offloadable(tensors) for part, tensors in parts.items()}
+        self._device = device
+
+    def offload(self, parts: Collection[Memory]) -> None:
+        for part in self._parts.keys() & parts:
+            self._parts[part].offload()
+        self._device.release_cache()
+
+    def onload(self, parts: Collection[Memory]) -> None:
+        for part in self._parts.keys() & parts:
+            self._parts[part].onload()
+
+    def require(self, *parts: Memory) -> None:
+        if away := [part for part in parts if part in self._parts and not self._parts[part].on_device]:
+            raise RunError(f"the trainer's {' and '.join(away)} must be onloaded first")

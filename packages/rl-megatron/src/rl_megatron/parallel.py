@@ -1,9 +1,5 @@
 """Megatron's process groups. They are global, so all the models of a process share one layout."""
 
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -18,7 +14,6 @@ from rl_megatron.layout import pipelines_lie_within_replicas
 
 _DENSE_KEYS = ("tensor_parallel", "pipeline_parallel", "virtual_stages", "context_parallel", "rank_order")
 _EXPERT_KEYS = ("expert_parallel", "expert_tensor_parallel")
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 _layout: dict[str, Any] = {}
 
@@ -34,7 +29,7 @@ def join(config: MegatronTrainerConfig, device: Device, has_experts: bool) -> To
         # Megatron lays out groups for experts even without any, and they must give the same pipelines.
         wanted["expert_tensor_parallel"] = config.tensor_parallel * config.context_parallel
     if not dist.is_initialized() or _layout.get("world") is not dist.group.WORLD:
-        with _over_loopback() if world_size() == 1 else nullcontext():
+        with device.in_world():
             _create_groups(wanted, device)
         _layout.update(wanted, world=dist.group.WORLD)
     for key in (*_DENSE_KEYS, *(_EXPERT_KEYS if has_experts else ())):
@@ -47,11 +42,6 @@ def join(config: MegatronTrainerConfig, device: Device, has_experts: bool) -> To
 
 
 def _create_groups(layout: dict[str, Any], device: Device) -> None:
-    if not dist.is_initialized():
-        if device.kind == "cuda":  # NCCL reads this later, at its first collective
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", _LOOPBACK)
-        store = dist.HashStore()  # type: ignore[attr-defined]
-        dist.init_process_group(device.collective_backend, store=store, rank=0, world_size=1)
     parallel_state.destroy_model_parallel()  # forgets the groups of a world that has ended
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout["tensor_parallel"],
@@ -67,19 +57,6 @@ def _create_groups(layout: dict[str, Any], device: Device) -> None:
     )
     # Nothing in these models is random. This tracker does nothing, where the usual one reseeds the process.
     initialize_rng_tracker(inference_rng_tracker=True)
-
-
-@contextmanager
-def _over_loopback() -> Iterator[None]:
-    """Even a group of one listens on a socket, by default at the host's public address."""
-    before = os.environ.get("GLOO_SOCKET_IFNAME")
-    os.environ["GLOO_SOCKET_IFNAME"] = _LOOPBACK
-    try:
-        yield
-    finally:
-        del os.environ["GLOO_SOCKET_IFNAME"]
-        if before is not None:
-            os.environ["GLOO_SOCKET_IFNAME"] = before
 
 
 def _topology(config: MegatronTrainerConfig) -> Topology:

@@ -30,7 +30,6 @@ from rl_vllm.weights.checkpoint import checkpoint_shapes
 from rl_vllm.weights.receiver import Receiver
 
 _WEIGHTS, _CACHE = "weights", "kv_cache"  # vLLM's tags for the memory that sleeps
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class Engine:
@@ -128,15 +127,10 @@ class Engine:
 @contextmanager
 def _in_world(config: VllmRolloutConfig, device: Device) -> Iterator[None]:
     """vLLM makes its groups from the world that exists, so it needs no address to meet at."""
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    rank = dist.get_rank() if dist.is_initialized() else 0
     values = {"RANK": str(rank % config.replica_workers), "LOCAL_RANK": str(device.index)}
-    if ranks == 1:  # even a group of one listens, by default at the address that the host's name resolves to
-        values["GLOO_SOCKET_IFNAME"] = _LOOPBACK
     # It silences stdout meanwhile by file descriptor, which a notebook's or a captured one lacks.
-    with variables(**values), redirect_stdout(sys.__stdout__):
-        if not dist.is_initialized():
-            store = dist.HashStore()  # type: ignore[attr-defined]
-            dist.init_process_group(device.collective_backend, store=store, rank=0, world_size=1)
+    with variables(**values), device.in_world(), redirect_stdout(sys.__stdout__):
         yield
 
 

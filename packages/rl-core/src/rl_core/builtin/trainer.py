@@ -19,7 +19,7 @@ from rl_core.device import Device
 from rl_core.errors import RunError
 from rl_core.interfaces import Loss, Memory, Topology, Update
 from rl_core.model import ModelSpec
-from rl_core.offload import Offloadable
+from rl_core.offload import TrainerMemory
 from rl_core.records import Batch, Ragged, Region, Shard
 from rl_core.stats import merge
 from rl_core.weights import ShardFiles, write_shards
@@ -49,16 +49,17 @@ class TransformersTrainer:
         self._buffers = {name: b for name, b in model.named_buffers() if name in self._coordinates.names}
         self._adam = None if frozen else Optimizer(self._slots, config, self._sharded)
 
-        self._memory = {Memory.PARAMETERS: Offloadable(slot.compute for slot in self._slots.values())}
+        parts = {Memory.PARAMETERS: [slot.compute for slot in self._slots.values()]}
         if self._adam:
             masters = [slot.master for slot in self._slots.values() if slot.master is not slot.compute]
             moments = [tensor for kind in _MOMENTS for tensor in self._adam.state(kind).values()]
-            self._memory[Memory.GRADIENTS] = Offloadable(self._adam.gradients.values())
-            self._memory[Memory.OPTIMIZER] = Offloadable([*masters, *moments])
+            parts[Memory.GRADIENTS] = list(self._adam.gradients.values())
+            parts[Memory.OPTIMIZER] = [*masters, *moments]
+        self._memory = TrainerMemory(parts, device)
 
     @torch.no_grad()
     def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> dict[str, Ragged]:
-        self._require(Memory.PARAMETERS)
+        self._memory.require(Memory.PARAMETERS)
         singles = [[place] for place in range(len(batch))]
         micro_batches = self._split(batch, singles, self._config.forward_budget) or [[]]
         outputs = [
@@ -71,7 +72,7 @@ class TransformersTrainer:
         return in_batch_order(micro_batches, outputs)
 
     def step(self, batch: Batch, loss: Loss, *, lr: float, temperature: float = 1.0) -> Update:
-        self._require(*Memory)
+        self._memory.require(*Memory)
         self._optimizer.zero_grad()
         weight = self._over_ranks(loss.weight(batch), dist.ReduceOp.SUM) or 1.0
         total, stats = 0.0, []
@@ -89,7 +90,7 @@ class TransformersTrainer:
         return Update(self._over_ranks(total, dist.ReduceOp.SUM), grad_norm, applied, merge(stats))
 
     def weights(self) -> list[Shard]:
-        self._require(Memory.PARAMETERS)
+        self._memory.require(Memory.PARAMETERS)
         # Under FSDP only the masters exist between passes.
         current = {
             name: s.compute.to(self._dtype) if self._sharded else s.compute for name, s in self._slots.items()
@@ -97,17 +98,14 @@ class TransformersTrainer:
         return self._shards({**current, **self._buffers})
 
     def gradients(self) -> list[Shard]:
-        self._require(Memory.GRADIENTS)
+        self._memory.require(Memory.GRADIENTS)
         return self._shards(self._optimizer.gradients)
 
     def offload(self, parts: Collection[Memory]) -> None:
-        for part in self._memory.keys() & parts:
-            self._memory[part].offload()
-        self._device.release_cache()
+        self._memory.offload(parts)
 
     def onload(self, parts: Collection[Memory]) -> None:
-        for part in self._memory.keys() & parts:
-            self._memory[part].onload()
+        self._memory.onload(parts)
 
     def save(self, folder: Path) -> None:
         write_shards(folder, self._state())
@@ -128,7 +126,7 @@ class TransformersTrainer:
 
     def _state(self) -> list[Shard]:
         """Adam's step count, then the masters and moments."""
-        self._require(Memory.PARAMETERS, Memory.OPTIMIZER)
+        self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
         steps = next(iter(self._optimizer.state("step").values()))
         state = [Shard(Region.whole("step", (), steps.dtype), steps)]
         state += self._shards({name: slot.master for name, slot in self._slots.items()}, "master/")
@@ -162,7 +160,3 @@ class TransformersTrainer:
         if self._sharded:
             dist.all_reduce(reduced, operation)
         return reduced.item()
-
-    def _require(self, *parts: Memory) -> None:
-        if away := [part for part in parts if part in self._memory and not self._memory[part].on_device]:
-            raise RunError(f"the trainer's {' and '.join(away)} must be onloaded first")
