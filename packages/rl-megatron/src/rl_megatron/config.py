@@ -6,12 +6,26 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from rl_core.config import Head, TrainerConfig
+from rl_core.config import Head, Section, TrainerConfig
+from rl_core.errors import InputError
 
 if TYPE_CHECKING:
     from rl_core.device import Device
     from rl_core.interfaces import Trainer
     from rl_core.model import ModelSpec
+
+
+class AscendTrainerOptions(Section):
+    """For NPUs alone. None of them changes what the model computes, beyond rounding."""
+
+    fused_rmsnorm: bool = False
+    """Each norm as one kernel."""
+    fused_swiglu: bool = False
+    """The gated activation of dense layers and shared experts as one kernel."""
+    fused_rotary: bool = False
+    """The rotary embedding as one kernel."""
+    swap_optimizer: bool = False
+    """Keep master weights and Adam's moments on the host, and bring them over piece by piece to update."""
 
 
 class MegatronTrainerConfig(TrainerConfig):
@@ -28,8 +42,9 @@ class MegatronTrainerConfig(TrainerConfig):
     """Layers in each of the `pipeline_parallel * virtual_stages` stages; by default as even as can be."""
     context_parallel: int = Field(1, ge=1)
     """Ranks that share a micro-batch's tokens."""
-    context_split: Literal["zigzag", "ulysses"] = "zigzag"
-    """`zigzag` gathers keys and values on every rank; `ulysses` trades tokens for attention heads."""
+    context_split: Literal["zigzag", "ulysses", "ring"] = "zigzag"
+    """`zigzag` gathers keys and values on every rank; `ulysses` trades tokens for attention heads; `ring`
+    passes keys and values from rank to rank, and computes a prompt once for each of its samples."""
     expert_parallel: int = Field(1, ge=1)
     """Ranks that share a layer's experts. They are among the ranks of one pipeline stage."""
     expert_tensor_parallel: int = Field(1, ge=1)
@@ -44,6 +59,7 @@ class MegatronTrainerConfig(TrainerConfig):
     """What the backward pass runs again in place of keeping it: attention, or each whole layer."""
     megatron: dict[str, Any] = Field(default_factory=dict)
     """Fields of megatron-core's `TransformerConfig` and `DistributedDataParallelConfig` that tune speed."""
+    ascend: AscendTrainerOptions = AscendTrainerOptions()
 
     @model_validator(mode="after")
     def _check_axes(self) -> Self:
@@ -65,11 +81,17 @@ class MegatronTrainerConfig(TrainerConfig):
     def stages(self) -> int:
         return self.pipeline_parallel * self.virtual_stages
 
+    @property
+    def shares_prompts(self) -> bool:
+        """Whether the samples of a group that meet in a micro-batch have their prompt computed once."""
+        return self.context_split != "ring"
+
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         from rl_megatron.architecture import describe
         from rl_megatron.devices import import_megatron
         from rl_megatron.layout import check_layout
 
+        self._check_device(device)
         architecture = describe(model)
         check_layout(self, architecture, workers)
         if self.megatron:  # only then is Megatron's slow import needed
@@ -81,7 +103,12 @@ class MegatronTrainerConfig(TrainerConfig):
     def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:
         from rl_megatron.devices import prepare
 
+        self._check_device(device.kind)
         prepare(device.kind)
         from rl_megatron.trainer import MegatronTrainer
 
         return MegatronTrainer(self, model, device, head, frozen)
+
+    def _check_device(self, device: str) -> None:
+        for name in self.ascend.model_dump(exclude_defaults=True) if device != "npu" else ():
+            raise InputError(f"trainer.ascend.{name} takes effect only on an npu, and the device is {device}")

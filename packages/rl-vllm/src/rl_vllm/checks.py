@@ -19,6 +19,7 @@ def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, devi
         )
     if config.mode == "graph" and device == "cpu":
         raise InputError("rollout.mode: a CPU has no graph mode; use auto or eager")
+    _check_device(config, device)
     model = spec.hf_config().get_text_config()
     if (limit := position_limit(model)) and config.max_new_tokens >= limit:
         raise InputError(
@@ -27,6 +28,16 @@ def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, devi
     _check_split(config, model)
     _check_experts(config, model, device)
     check_engine_args(config.engine_args, device)
+
+
+def _check_device(config: VllmRolloutConfig, device: str) -> None:
+    for name in config.ascend.model_dump(exclude_defaults=True) if device != "npu" else ():
+        raise InputError(f"rollout.ascend.{name} takes effect only on an npu, and the device is {device}")
+    if device == "npu" and config.pipeline_parallel > 1:
+        raise InputError(
+            "rollout.pipeline_parallel: vllm-ascend has no pipeline stages inside another program's workers. "
+            "Raise rollout.tensor_parallel or rollout.expert_parallel instead"
+        )
 
 
 def _check_split(config: VllmRolloutConfig, model: Any) -> None:

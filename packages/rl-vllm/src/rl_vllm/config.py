@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
-from rl_core.config import PATH, RolloutConfig
+from rl_core.config import PATH, RolloutConfig, Section
 
 if TYPE_CHECKING:
     from rl_core.device import Device
@@ -14,6 +14,21 @@ if TYPE_CHECKING:
     from rl_vllm.rollout import VllmRollout
 
 MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this, and the trainer would not
+
+
+class AscendRolloutOptions(Section):
+    """vllm-ascend's settings, for NPUs alone."""
+
+    capture: Literal["piecewise", "decode"] = "piecewise"
+    """What a graph holds: the runs of kernels between attention calls, or a whole decoding step."""
+    capture_sizes: tuple[PositiveInt, ...] | None = Field(None, min_length=1)
+    """The batch sizes, in tokens, to capture graphs for; by default vllm-ascend's choice."""
+    npugraph_ex: bool = False
+    """Optimise a whole step's graph with torch_npu's compiler before it is captured."""
+    balance_scheduling: bool = False
+    """Admit no sample while any tensor-parallel group that shares the experts is full."""
+    cpu_binding: bool = False
+    """On an Arm host, pin the worker's threads, the trainer's among them, to the cores near its NPU."""
 
 
 class VllmRolloutConfig(RolloutConfig):
@@ -47,6 +62,7 @@ class VllmRolloutConfig(RolloutConfig):
     """A JSON file that says which experts each worker holds, as `rl-vllm-balance` writes it."""
     engine_args: dict[str, Any] = Field(default_factory=dict)
     """Further fields of vLLM's `EngineArgs`."""
+    ascend: AscendRolloutOptions = AscendRolloutOptions()
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -63,6 +79,22 @@ class VllmRolloutConfig(RolloutConfig):
             raise ValueError("expert_map takes effect only with expert_parallel above 1")
         if self.max_batch_tokens < self.max_sequences:
             raise ValueError(f"max_batch_tokens must be at least max_sequences ({self.max_sequences})")
+        return self
+
+    @model_validator(mode="after")
+    def _check_ascend(self) -> Self:
+        ascend = self.ascend
+        if self.mode == "eager" and (ascend.capture != "piecewise" or ascend.capture_sizes):
+            raise ValueError("ascend.capture and ascend.capture_sizes take no effect with mode: eager")
+        if ascend.npugraph_ex and ascend.capture != "decode":
+            raise ValueError("ascend.npugraph_ex takes effect only with ascend.capture: decode")
+        largest = "max_sequences" if ascend.capture == "decode" else "max_batch_tokens"
+        if max(ascend.capture_sizes or [0]) > getattr(self, largest):
+            raise ValueError(f"ascend.capture_sizes: no batch exceeds {largest} ({getattr(self, largest)})")
+        if ascend.balance_scheduling and self.attention_groups == 1:
+            raise ValueError(
+                "ascend.balance_scheduling takes effect only with expert_parallel above tensor_parallel"
+            )
         return self
 
     @property

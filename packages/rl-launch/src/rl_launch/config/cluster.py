@@ -58,6 +58,8 @@ class ClusterConfig(Section):
     address: str | None = Field(None, min_length=1)
     """A running Ray cluster, as HOST:PORT or `auto`."""
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    deterministic: bool = False
+    """Use only kernels and collectives that give the same bits in every run. They are slower."""
     placement: dict[Role, Placement] = Field(default_factory=dict)
     """Roles that run in processes of their own."""
     offload: Offload = Offload()
