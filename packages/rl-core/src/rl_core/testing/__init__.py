@@ -1,14 +1,17 @@
-"""Contract suites for backends, tiny random models, and forked ranks. Needs the `test` extra."""
+"""Contract suites for backends, tiny random models, and forked ranks. Only the suites need pytest."""
 
-import pytest
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
 
-pytest.register_assert_rewrite("rl_core.testing.rollout_contract", "rl_core.testing.trainer_contract")
+from rl_core.testing.models import tiny_model, tiny_tokenizer
+from rl_core.testing.oracle import Oracle
+from rl_core.testing.ranks import run_ranks
+from rl_core.testing.training import check_trainer
 
-from rl_core.testing.models import tiny_model, tiny_tokenizer  # noqa: E402
-from rl_core.testing.oracle import Oracle  # noqa: E402
-from rl_core.testing.ranks import run_ranks  # noqa: E402
-from rl_core.testing.rollout_contract import RolloutContract  # noqa: E402
-from rl_core.testing.trainer_contract import TrainerContract, check_trainer  # noqa: E402
+if TYPE_CHECKING:
+    from rl_core.testing.rollout_contract import RolloutContract
+    from rl_core.testing.trainer_contract import TrainerContract
 
 __all__ = [
     "Oracle",
@@ -19,3 +22,17 @@ __all__ = [
     "tiny_model",
     "tiny_tokenizer",
 ]
+
+_SUITES = {
+    "RolloutContract": "rl_core.testing.rollout_contract",
+    "TrainerContract": "rl_core.testing.trainer_contract",
+}
+
+if _pytest := sys.modules.get("pytest"):
+    _pytest.register_assert_rewrite(*_SUITES.values())
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SUITES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_SUITES[name]), name)

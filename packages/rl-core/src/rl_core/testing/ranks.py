@@ -2,14 +2,19 @@
 
 import gc
 import multiprocessing
+import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,54 +23,78 @@ from torch._C._distributed_c10d import FileStore
 _Result = TypeVar("_Result")
 
 
+class RankError(AssertionError):
+    """A rank raised or died. The first line says how, and a traceback may follow."""
+
+
 def run_ranks(size: int, function: Callable[[], _Result], timeout: float = 100.0) -> list[_Result]:
     """Each rank's result. The first failure, death or the time-out ends them all and is raised here."""
-    context = multiprocessing.get_context("fork")
-    pipes = [context.Pipe(duplex=False) for _ in range(size)]
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            context.Process(target=_run_rank, args=(function, rank, size, folder, timeout, pipes[rank][1]))
-            for rank in range(size)
-        ]
-        for process in ranks:
-            process.start()
-        try:
-            return _collect([reader for reader, _ in pipes], [p.sentinel for p in ranks], timeout)
-        finally:
-            for process in ranks:
-                process.kill()
-                process.join()
 
-
-def _run_rank(
-    function: Callable[[], Any], rank: int, size: int, folder: str, timeout: float, pipe: Connection
-) -> None:
-    gc.freeze()  # collecting an inherited process group would wait for threads that a fork lacks
-    torch.set_num_threads(1)  # the parent's OpenMP threads do not survive a fork
-    try:
+    def in_world(rank: int) -> _Result:
         store = FileStore(f"{folder}/store", size)
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(0, timeout)
         )
+        return function()
+
+    with tempfile.TemporaryDirectory() as folder:
+        return run_apart([partial(in_world, rank) for rank in range(size)], timeout)
+
+
+def run_apart(
+    functions: Sequence[Callable[[], _Result]],
+    timeout: float,
+    environments: Sequence[Mapping[str, str]] | None = None,
+) -> list[_Result]:
+    """The same for one function per process, and without a world.
+
+    With `environments`, nothing is forked: each is a new interpreter with these further variables.
+    """
+    context: Any = multiprocessing.get_context("fork" if environments is None else "spawn")
+    pipes = [context.Pipe(duplex=False) for _ in functions]
+    ranks = []
+    try:
+        for rank, function in enumerate(functions):
+            process = context.Process(target=_run_rank, args=(function, timeout, pipes[rank][1]))
+            with mock.patch.dict(os.environ, environments[rank] if environments else {}):
+                process.start()
+            ranks.append(process)
+        return _collect([reader for reader, _ in pipes], ranks, timeout)
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+
+
+def _run_rank(function: Callable[[], Any], timeout: float, pipe: Connection) -> None:
+    gc.freeze()  # collecting an inherited process group would wait for threads that a fork lacks
+    torch.set_num_threads(1)  # the parent's OpenMP threads do not survive a fork
+    try:
         pipe.send_bytes(pickle.dumps((True, function())))
-    except BaseException:
-        pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+    except BaseException as error:
+        summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        pipe.send_bytes(pickle.dumps((False, f"{summary}\n{traceback.format_exc()}")))
     time.sleep(timeout)  # leaving now would break the connections of ranks that are still at work
 
 
-def _collect(readers: list[Connection], sentinels: list[int], timeout: float) -> list[Any]:
+def _collect(readers: list[Connection], ranks: Sequence[BaseProcess], timeout: float) -> list[Any]:
     deadline = time.monotonic() + timeout
     results: dict[int, Any] = {}
     while waiting := [rank for rank in range(len(readers)) if rank not in results]:
-        watched: list[Any] = [item for rank in waiting for item in (readers[rank], sentinels[rank])]
+        watched: list[Any] = [item for rank in waiting for item in (readers[rank], ranks[rank].sentinel)]
         ready = wait(watched, max(0.0, deadline - time.monotonic()))
         if not ready:
-            raise TimeoutError(f"ranks {waiting} did not finish in {timeout} s")
+            raise TimeoutError(f"ranks {waiting} did not finish in {timeout:g} s")
+        for rank in waiting:  # a death first, since it is why the others lost their connections
+            if ranks[rank].sentinel in ready and readers[rank] not in ready:
+                ranks[rank].join(1)
+                code = ranks[rank].exitcode or 0
+                raise RankError(
+                    f"rank {rank} died: {signal.strsignal(-code) if code < 0 else f'status {code}'}"
+                )
         for rank in waiting:
             if readers[rank] in ready:
                 succeeded, results[rank] = pickle.loads(readers[rank].recv_bytes())
                 if not succeeded:
-                    raise AssertionError(f"rank {rank} failed:\n{results[rank]}")
-            elif sentinels[rank] in ready:
-                raise AssertionError(f"rank {rank} died")
+                    raise RankError(f"rank {rank} failed: {results[rank]}")
     return [results[rank] for rank in range(len(readers))]

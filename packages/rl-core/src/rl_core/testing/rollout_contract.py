@@ -2,14 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
-from torch import Tensor
 
 from rl_core.config import RolloutConfig
 from rl_core.device import Device
@@ -18,40 +17,11 @@ from rl_core.interfaces import Rollout
 from rl_core.model import ModelSpec
 from rl_core.records import Completion, Finish, Request, Sampling
 from rl_core.seeds import derive_seed
+from rl_core.testing.generating import PROMPTS, check_logprobs, generate, load_weights, some_requests
 from rl_core.testing.models import tiny_model
 from rl_core.testing.oracle import Oracle, cut
 
 _GREEDY = Sampling(temperature=0)
-_PROMPTS = [(1, 2, 5), tuple(range(10, 90, 2)) * 4, (7,), (30, 0, 31, 2, 32, 33)]  # one spans cache blocks
-
-
-def some_requests(sampling: Sampling, seed: int = 0) -> list[Request]:
-    """Three samples for each of four prompts, with budgets that differ."""
-    return [Request(i, _PROMPTS[i // 3], 3 + 5 * i % 11, derive_seed(seed, i), sampling) for i in range(12)]
-
-
-def load_weights(engine: Rollout, weights: Mapping[str, Tensor], version: int = 0) -> None:
-    engine.load(([shard] for shard in cut(weights, engine.wanted())), version)
-
-
-def generate(engine: Rollout, requests: Sequence[Request]) -> list[Completion]:
-    """The completions, in the requests' order."""
-    engine.add(requests)
-    done = []
-    while engine.pending:
-        done += engine.step()
-    assert sorted(completion.id for completion in done) == sorted(request.id for request in requests)
-    by_id = {completion.id: completion for completion in done}
-    return [by_id[request.id] for request in requests]
-
-
-@torch.no_grad()
-def check_logprobs(oracle: Oracle, requests: Sequence[Request], completions: Sequence[Completion]) -> None:
-    """Sampling log-probs must be the oracle's: tempered, over the real vocabulary, and not truncated."""
-    for request, completion in zip(requests, completions, strict=True):
-        table = oracle.next_logprobs(request.prompt, completion.tokens, request.sampling.temperature or 1)
-        expected = table[range(len(table)), list(completion.tokens)]
-        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=1e-4)
 
 
 class RolloutContract:
@@ -114,14 +84,14 @@ class RolloutContract:
     def test_tokens_follow_the_runs_settings_alone(
         self, engine: Rollout, oracle: Oracle, sampling: Sampling
     ) -> None:
-        probs = oracle.next_logprobs(_PROMPTS[0], [0], sampling.temperature)[0].detach().exp()
+        probs = oracle.next_logprobs(PROMPTS[0], [0], sampling.temperature)[0].detach().exp()
         above = (probs[None] * (probs[None] > probs[:, None])).sum(1)
         kept = (above < sampling.top_p) & (probs >= sampling.min_p * probs.max())
         kept &= probs >= probs.topk(sampling.top_k or len(probs)).values[-1]
         expected = probs * kept / probs[kept].sum()
 
         draws = 600
-        requests = [Request(i, _PROMPTS[0], 1, derive_seed(i), sampling) for i in range(draws)]
+        requests = [Request(i, PROMPTS[0], 1, derive_seed(i), sampling) for i in range(draws)]
         counts = Counter(completion.tokens[0] for completion in generate(engine, requests))
         found = torch.tensor([counts[token] for token in range(len(probs))])
         assert found[kept].sum() == draws
@@ -139,7 +109,7 @@ class RolloutContract:
 
     def test_a_sample_depends_on_its_seed_and_not_on_its_batch(self, engine: Rollout) -> None:
         def sample(seed: int, places: Sequence[int]) -> list[tuple[int, ...]]:
-            requests = [Request(i, _PROMPTS[0], 16, derive_seed(seed, i)) for i in places]
+            requests = [Request(i, PROMPTS[0], 16, derive_seed(seed, i)) for i in places]
             return [completion.tokens for completion in generate(engine, requests)]
 
         together = sample(0, range(8))
@@ -147,7 +117,7 @@ class RolloutContract:
         assert sample(0, [5, 2]) + sample(0, [7]) == [together[5], together[2], together[7]]
 
     def test_any_stop_id_ends_a_response_and_belongs_to_it(self, engine: Rollout) -> None:
-        request = Request(0, _PROMPTS[0], 12, seed=3)
+        request = Request(0, PROMPTS[0], 12, seed=3)
         tokens = generate(engine, [request])[0].tokens
         end = next(i for i in range(3, 12) if tokens[i] not in tokens[:i]) + 1
         unused = next(token for token in range(100) if token not in tokens)

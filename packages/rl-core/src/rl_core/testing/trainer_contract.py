@@ -13,85 +13,18 @@ from rl_core.device import Device
 from rl_core.errors import RunError
 from rl_core.interfaces import Memory, Trainer
 from rl_core.model import ModelSpec
-from rl_core.records import Batch, Column, Ragged, Shard
+from rl_core.records import Column, Ragged, Shard
 from rl_core.testing.models import tiny_model
 from rl_core.testing.oracle import Oracle, assemble, assert_agree, copied
 from rl_core.testing.ranks import run_ranks
 from rl_core.testing.samples import ProbeLoss, random_batch, replica_share
+from rl_core.testing.training import LR, TEST_SETTINGS, change, check_trainer
 
 _Result = TypeVar("_Result")
 
-_TEMPERATURE = 0.7
-_LR = 0.05
-TEST_SETTINGS: dict[str, Any] = {
-    "eps": 1e-2,
-    "weight_decay": 0.1,
-    "max_grad_norm": 0.5,
-    "micro_batch_tokens": 24,
-}
-"""A large `eps` keeps Adam from blowing rounding up into whole steps, and from hiding a wrong scale."""
-
-
-def check_trainer(
-    config: TrainerConfig, spec: ModelSpec, ranks: int = 1, *, head: Head = "lm", batch: Batch | None = None
-) -> None:
-    """Outputs, loss, gradients and the weight changes of two steps must be those of plain transformers."""
-    samples = random_batch() if batch is None else batch
-    loss = ProbeLoss(needs_entropy=head == "lm")
-
-    def train() -> dict[str, Any]:
-        trainer = config.build(spec, Device(), head=head)
-        mine = replica_share(samples, trainer.topology)
-        seen: dict[str, Any] = {"ids": mine.ids, "before": copied(trainer.weights())}
-        seen["outputs"] = trainer.forward(mine, temperature=_TEMPERATURE, entropy=loss.needs_entropy)
-        seen["update"] = trainer.step(mine, loss, lr=_LR, temperature=_TEMPERATURE)
-        seen["gradients"] = copied(trainer.gradients())
-        trainer.step(mine, loss, lr=_LR, temperature=_TEMPERATURE)
-        return {**seen, "after": copied(trainer.weights())}
-
-    results = run_ranks(ranks, train)
-    expected = _train_plainly(config, Oracle(spec, head), samples, loss)
-    for seen in results:
-        if seen["ids"]:
-            places = [samples.ids.index(sample) for sample in seen["ids"]]
-            wanted = {
-                name: column.take(places).values.detach() for name, column in expected["outputs"].items()
-            }
-            assert_agree({name: column.values for name, column in seen["outputs"].items()}, wanted, 1e-5)
-        assert seen["update"].loss == pytest.approx(expected["loss"], rel=1e-5)
-        assert seen["update"].grad_norm == pytest.approx(expected["grad_norm"], rel=1e-5)
-    before, gradients, after = (
-        assemble(seen[key] for seen in results) for key in ("before", "gradients", "after")
-    )
-    assert_agree(before, expected["before"], 0)
-    assert_agree(gradients, expected["gradients"], 2e-5)
-    assert_agree(_change(before, after), _change(before, expected["after"]), 2e-5)
-
-
-def _train_plainly(config: TrainerConfig, oracle: Oracle, batch: Batch, loss: ProbeLoss) -> dict[str, Any]:
-    parameters = list(oracle.model.parameters())
-    groups = [{"params": [p], "weight_decay": config.weight_decay if p.ndim > 1 else 0} for p in parameters]
-    optimizer = torch.optim.AdamW(groups, lr=_LR, betas=config.betas, eps=config.eps)
-    expected: dict[str, Any] = {"before": oracle.weights()}
-    for step in range(2):
-        optimizer.zero_grad()
-        outputs = oracle.outputs(batch, _TEMPERATURE)
-        value = loss(batch.with_columns(outputs))[0] / loss.weight(batch)
-        value.backward()
-        norm = torch.nn.utils.clip_grad_norm_(parameters, config.max_grad_norm or torch.inf)
-        if step == 0:
-            expected |= {"outputs": outputs, "loss": value.item(), "grad_norm": norm.item()}
-            expected["gradients"] = oracle.gradients()
-        optimizer.step()
-    return {**expected, "after": oracle.weights()}
-
-
-def _change(before: dict[str, Tensor], after: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: after[name] - before[name] for name in after}
-
 
 def _step(trainer: Trainer, seed: int = 0, loss: ProbeLoss | None = None) -> list[Shard]:
-    trainer.step(replica_share(random_batch(seed=seed), trainer.topology), loss or ProbeLoss(), lr=_LR)
+    trainer.step(replica_share(random_batch(seed=seed), trainer.topology), loss or ProbeLoss(), lr=LR)
     return copied(trainer.weights())
 
 
@@ -148,7 +81,7 @@ class TrainerContract:
     def test_a_non_finite_gradient_on_one_replica_is_skipped_by_all(self, spec: ModelSpec) -> None:
         def use(trainer: Trainer) -> list[Shard]:
             loss = ProbeLoss(scale=torch.inf if trainer.topology.data_rank == 0 else 1.0)
-            assert not trainer.step(replica_share(random_batch(), trainer.topology), loss, lr=_LR).applied
+            assert not trainer.step(replica_share(random_batch(), trainer.topology), loss, lr=LR).applied
             return _step(trainer)
 
         assert_agree(assemble(self._run(spec, use)), assemble(self._run(spec, _step)), 0)
@@ -159,14 +92,14 @@ class TrainerContract:
             batch = replica_share(random_batch(), trainer.topology)
             zeros = Ragged.from_rows(torch.zeros_like(row) for row in batch[Column.ADVANTAGES])
             batch = batch.with_columns({Column.ADVANTAGES: zeros}) if skipping else batch
-            update = trainer.step(batch, ProbeLoss(scale=0.0), lr=_LR)
+            update = trainer.step(batch, ProbeLoss(scale=0.0), lr=LR)
             assert (update.applied, update.grad_norm) == (True, 0)
             return copied(trainer.weights())
 
         before = assemble(self._run(spec, _step))
         skipped = assemble(self._run(spec, lambda trainer: use(trainer, True)))
         run = assemble(self._run(spec, lambda trainer: use(trainer, False)))
-        assert_agree(_change(before, skipped), _change(before, run), 0)
+        assert_agree(change(before, skipped), change(before, run), 0)
 
     def test_a_loaded_trainer_continues_bit_for_bit(self, spec: ModelSpec, tmp_path: Path) -> None:
         def unbroken(trainer: Trainer) -> list[Shard]:
