@@ -4,10 +4,12 @@ import importlib
 import logging
 import pkgutil
 import sys
+import traceback
 
 import typer
 
 from rl_launch import commands
+from rl_launch.terminal import inert
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -25,8 +27,8 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, since the progress bar replaces the stream.
-        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
+        message = "warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+        print(inert(message), file=sys.stderr)  # looked up each time, since the progress bar replaces it
 
 
 def main() -> None:
@@ -34,4 +36,7 @@ def main() -> None:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_ToStderr()], False
         logger.setLevel(logging.INFO)
-    app(prog_name="rl-launch")
+    try:
+        app(prog_name="rl-launch")
+    except Exception:  # its message may quote a prompt or a response
+        sys.exit(inert(traceback.format_exc().rstrip()))

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from rl_core import InputError, RunError
+from rl_launch.terminal import inert
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
 Overrides = Annotated[
@@ -29,5 +30,5 @@ def exit_status() -> Iterator[None]:
 
 
 def leave(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr)
+    print(inert(message), file=sys.stderr)
     raise typer.Exit(status)
