@@ -100,6 +100,12 @@ class MegatronTrainerConfig(TrainerConfig):
 
             transformer_config(self, architecture, model.dtype, device)
 
+    def preload(self, device: str) -> None:
+        from rl_megatron.devices import prepare
+
+        prepare(device)
+        import rl_megatron.trainer  # noqa: F401
+
     def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:
         from rl_megatron.devices import prepare
 

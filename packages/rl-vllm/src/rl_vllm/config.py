@@ -111,6 +111,12 @@ class VllmRolloutConfig(RolloutConfig):
 
         check_rollout(self, model, workers, device)
 
+    def preload(self, device: str) -> None:
+        from rl_vllm.process import prepare_process
+
+        prepare_process(device)
+        import rl_vllm.rollout  # noqa: F401
+
     def build(self, model: ModelSpec, device: Device, *, max_prompt_tokens: int | None = None) -> VllmRollout:
         from rl_vllm.process import prepare_process
 

@@ -101,7 +101,13 @@ def assemble(ranks: Iterable[Iterable[Shard]]) -> dict[str, Tensor]:
 
 
 def assert_agree(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> None:
-    """Each tensor's error must be small against its own norm.
+    """Each tensor's error must be small against its own norm."""
+    for name, error in relative_errors(actual, expected).items():
+        assert error <= tolerance, f"{name} is off by {error:.1e} of its norm"
+
+
+def relative_errors(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
+    """Each tensor's error as a share of its own norm.
 
     Some gradients are zero but for rounding (a key bias's), so a thousandth of the largest norm is the floor.
     """
@@ -110,8 +116,10 @@ def assert_agree(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], t
     assert floor > 0, "the expected values are all zero, so agreement would prove nothing"
     for name, tensor in expected.items():
         assert actual[name].shape == tensor.shape, f"{name} is {actual[name].shape}, not {tensor.shape}"
-        error = float((actual[name] - tensor).norm()) / max(float(tensor.norm()), floor)
-        assert error <= tolerance, f"{name} is off by {error:.1e} of its norm"
+    return {
+        name: float((actual[name] - tensor).norm()) / max(float(tensor.norm()), floor)
+        for name, tensor in expected.items()
+    }
 
 
 def _box(region: Region) -> tuple[slice, ...]:
