@@ -3,11 +3,13 @@
 import gzip
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from rl_core import InputError
+from rl_core.data import arrow, json_rows
 from rl_core.data.table import MAX_ROW_CHARACTERS
 
 PAIRS = [('Café, "noir"; 2 €?', "007"), ("Two\nlines", "12345678901234567890123"), ("3-10?", "-7")]
@@ -98,7 +100,15 @@ BROKEN = [
     ("rows.jsonl", '{"prompt": "é"}\n'.encode() + '{"prompt": "é"}'.encode("cp1252"), "row 2: not UTF-8"),
     ("rows.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-6], "damaged gzip"),
     ("rows.json", '[{"prompt": "?"},\n', "row 2: the array has no closing"),
+    ("rows.json", '[{"prompt": "?"}] []', "row 2: text follows the array's closing"),
+    (
+        "rows.jsonl",
+        '{"prompt": "?", "answer": ' + "9" * 5000 + "}",
+        "row 1: .*4,300 digits; put it in quotes",
+    ),
     ("rows.csv", "prompt,answer\n", "has no rows"),
+    ("rows.csv", "\n" * 50 + "prompt\na", "no header in the first 50 lines"),
+    ("rows.csv", "prompt," + ",".join(map(str, range(100_000))) + ",7\na", "the column '7' appears twice"),
     ("rows.csv", "prompt,answer\na,1\nb, c,2\n", "row 3: more cells than the header"),
     ("rows.csv", 'prompt,answer\n"a,1\nb,2\n', "row 2: .*a quoted cell must end"),
     ("rows.csv", "prompt,prompt\na,b\n", "row 1: the column 'prompt' appears twice"),
@@ -118,6 +128,49 @@ def test_a_broken_file_is_named_with_the_cause(write, load, name, content, messa
         load(write(content, name))
 
 
-def test_a_row_over_the_limit_is_refused(write, load):
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("rows.jsonl", '{"prompt": "?"}\n{"prompt": "%s"}'),
+        ("rows.json", '[{"prompt": "?"}, {"prompt": "%s"}]'),
+        ("rows.csv", "prompt\n%s"),
+    ],
+    ids=["lines", "array", "table"],
+)
+def test_a_row_over_the_limit_is_refused(write, load, name, form):
     with pytest.raises(InputError, match="row 2: longer than 16,777,216 characters"):
-        load(write([{"prompt": "?"}, {"prompt": "a" * MAX_ROW_CHARACTERS}]))
+        load(write(form % ("a" * 2 * MAX_ROW_CHARACTERS), name))
+
+
+@pytest.mark.parametrize("longest_row", [90, 97, 131])
+def test_an_array_is_read_a_part_at_a_time(write, load, monkeypatch, longest_row):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", longest_row)
+    text = json.dumps(ROWS * 20, indent=1, ensure_ascii=False)
+    assert pairs(load(write(text, "rows.json"))) == PAIRS * 20
+    with pytest.raises(InputError, match=r"row 60 \(line 240\): not valid JSON"):  # four lines a row
+        load(write(text[::-1].replace(":", "", 1)[::-1], "rows.json"))
+
+
+@pytest.mark.timeout(60)
+def test_a_gzip_file_that_unpacks_without_end_is_refused(write, load):
+    with pytest.raises(InputError, match=r"rows\.jsonl\.gz unpacks to more than 200 times its size"):
+        load(write(gzip.compress(b"\n" * 2**20) * 5000, "rows.jsonl.gz"))
+
+
+def test_a_parquet_row_of_too_many_values_is_refused(tmp_path, load):
+    zeros = pa.ListArray.from_arrays([0, 2**24 + 1], np.zeros(2**24 + 1, bool))
+    pq.write_table(pa.table({"prompt": ["?"], "more": zeros}), tmp_path / "rows.parquet")
+    with pytest.raises(InputError, match=r"rows 1 to 1 has more than .* 16,777,216 values"):
+        load(tmp_path / "rows.parquet")
+
+
+def test_a_large_parquet_row_among_small_ones_is_named(write, load, monkeypatch):
+    monkeypatch.setattr(arrow, "_MAX_ROW_BYTES", 1000)
+    with pytest.raises(InputError, match="row 31: more than"):
+        load(write([{"prompt": "?" * (2000 if n == 30 else 1)} for n in range(50)], "rows.parquet"))
+
+
+def test_a_value_that_parquet_stores_once_counts_in_every_row(write, load):
+    path = write([{"prompt": "?", "notes": "a" * 2**20}] * 100, "rows.parquet")
+    assert path.stat().st_size < 2**20
+    assert load(path).read_ahead <= 65  # 64 MiB of rows at a time

@@ -15,6 +15,9 @@ from rl_core.errors import InputError
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 2**24
+_MAX_ROW_BYTES = 2**28  # more than a row of text may have, since a video may be stored in it
+_MAX_ROW_VALUES = 2**24
+_TOO_LARGE = f"more than {_MAX_ROW_BYTES:,} bytes or {_MAX_ROW_VALUES:,} values"
 
 
 class ParquetTable:
@@ -25,8 +28,13 @@ class ParquetTable:
         self._file = file
         with self._open() as parquet:
             groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
-        self._bounds: list[int] = [0, *accumulate(group.num_rows for group in groups)]
-        self.size_bytes: int = sum(group.total_byte_size for group in groups)
+            self._bounds: list[int] = [0, *accumulate(group.num_rows for group in groups)]
+            for start, group in zip(self._bounds, groups, strict=False):
+                self._check_group(group, start)
+            # The stored sizes count a repeated value once, so the first row is a second guess at the rest.
+            first = next(parquet.iter_batches(1, use_threads=False), None) if len(self) else None
+        stored = sum(group.total_byte_size for group in groups)
+        self.size_bytes: int = max(stored, first.nbytes * len(self) if first else 0)
 
     def __len__(self) -> int:
         return self._bounds[-1]
@@ -38,6 +46,13 @@ class ParquetTable:
                 if wanted := indices[bisect_left(indices, start) : bisect_left(indices, end)]:
                     batches = parquet.iter_batches(batch_rows, row_groups=[group], use_threads=False)
                     yield from _pick(batches, start, wanted, self.name)
+
+    def _check_group(self, group: Any, start: int) -> None:
+        """From the file's footer, since a row is decoded whole, and a few bytes can stand for any size."""
+        values = max((group.column(i).num_values for i in range(group.num_columns)), default=0)
+        rows = group.num_rows
+        if rows and (group.total_byte_size > _MAX_ROW_BYTES * rows or values > _MAX_ROW_VALUES * rows):
+            raise InputError(f"{self.name}: one of the rows {start + 1} to {start + rows} has {_TOO_LARGE}")
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -81,6 +96,9 @@ def _pick(batches: Iterable[Any], start: int, indices: Sequence[int], name: str)
         end = start + len(batch)
         if wanted := indices[done : bisect_left(indices, end)]:
             taken = batch.take([index - start for index in wanted])
+            for place, index in enumerate(wanted) if taken.nbytes > _MAX_ROW_BYTES else ():
+                if taken.slice(place, 1).nbytes > _MAX_ROW_BYTES:
+                    raise InputError(f"{name}, row {index + 1}: {_TOO_LARGE}")
             columns = [_values(column) for column in taken.columns]
             for index, *values in zip(wanted, *columns, strict=True):
                 yield Row(f"{name}, row {index + 1}", dict(zip(batch.schema.names, values, strict=True)))

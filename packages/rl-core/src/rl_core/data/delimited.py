@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -61,21 +62,23 @@ def _find_header(head: list[str], delimiters: str, known_columns: Collection[str
 def _records(body: Iterator[str], header: _Header, name: str) -> _Records:
     """Each record, numbered as a spreadsheet would show it."""
     named = [cell for cell in header.cells if cell]
-    if twice := [cell for cell in named if named.count(cell) > 1]:
+    if twice := [cell for cell, count in Counter(named).items() if count > 1]:
         raise InputError(f"{name}, row {header.number}: the column {twice[0]!r} appears twice")
-    number = header.number
+    number, width = header.number, header.cells.index(named[-1]) + 1 if named else 0
     try:
         reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
         for number, cells in enumerate(reader, header.number + 1):
             stripped = [cell.strip() for cell in cells]
             if not any(stripped) or stripped == header.cells:  # files joined end to end repeat the header
                 continue
-            if any(stripped[header.cells.index(named[-1]) + 1 :]):
+            if not named:
+                raise InputError(f"{name}: no header in the first {_HEADER_SEARCH_LINES} lines")
+            if any(stripped[width:]):
                 raise InputError(
                     f"{name}, row {number}: more cells than the header has; "
                     f"put quotes around text that holds {header.delimiter!r}"
                 )
-            cells += [""] * (len(header.cells) - len(cells))
+            cells += [""] * (width - len(cells))
             yield number, {column: cell for column, cell in zip(header.cells, cells, strict=False) if column}
     except csv.Error as error:
         raise InputError(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import tempfile
 import weakref
 from array import array
@@ -11,14 +12,13 @@ from contextlib import nullcontext
 from decimal import Decimal
 from typing import Any, TextIO
 
-from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, DataFile, Row
+from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LONG, DataFile, Row
 from rl_core.data.text import BOM, is_plain_utf8, lines, read_text
 from rl_core.errors import InputError
 
-_MAX_DOCUMENT_CHARACTERS = 2**30
 _SPOOL_MEMORY_BYTES = 2**20
 _PADDING = BOM + " \t\r\n\x1a"  # DOS tools end a file with 0x1a
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
+_BETWEEN_ROWS = re.compile(rf"[\s,{_PADDING}]*")
 
 
 class JsonTable:
@@ -34,7 +34,7 @@ class JsonTable:
         self._numbers, self._starts, self._sizes = array("q"), array("q"), array("i")
         for number, text in texts:
             if len(text) > MAX_ROW_CHARACTERS:
-                raise InputError(f"{self.name}, row {number}: longer than {MAX_ROW_CHARACTERS:,} characters")
+                raise InputError(f"{self.name}, row {number}: {TOO_LONG}")
             encoded = text.encode()
             if text.strip(_PADDING):
                 self._numbers.append(number)
@@ -68,24 +68,49 @@ def read_json(file: DataFile) -> JsonTable:
     return read_text(file, parse)
 
 
+class _Window:
+    """The part of a document that is being read. Unless the document ends first, it holds a whole row."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text = text
+        self.content, self.position, self.lines_before, self.is_last = "", 0, 0, False
+
+    def next_character(self) -> str:
+        """Move past what separates rows. Empty at the end."""
+        while True:
+            if gap := _BETWEEN_ROWS.match(self.content, self.position):
+                self.position = gap.end()
+            if self.is_last or len(self.content) - self.position > MAX_ROW_CHARACTERS:
+                return self.content[self.position : self.position + 1]
+            self.lines_before += self.content.count("\n", 0, self.position)
+            more = self._text.read(MAX_ROW_CHARACTERS)
+            self.content, self.position, self.is_last = self.content[self.position :] + more, 0, not more
+
+
 def _split_document(text: TextIO, name: str) -> Iterator[str]:
     """The elements of an array, or objects that follow each other over several lines."""
-    document = text.read(_MAX_DOCUMENT_CHARACTERS + 1)
-    if len(document) > _MAX_DOCUMENT_CHARACTERS:
-        raise InputError(f"{name}: a JSON array is limited to 1 GiB; use JSON Lines or Parquet")
-    position, end = len(document) - len(document.lstrip(_PADDING)), len(document.rstrip(_PADDING))
-    is_array = document[position] == "["
-    position += is_array
+    window = _Window(text)
+    is_array = window.next_character() == "["
+    window.position += is_array
     number = 1
-    while (gap := _BETWEEN_ROWS.match(document, position)) and (start := gap.end()) < end:
-        if is_array and start == end - 1 and document[start] == "]":
+    while first := window.next_character():
+        start = window.position
+        if is_array and first == "]":
+            window.position += 1
+            if window.next_character():
+                raise InputError(f"{name}, row {number}: text follows the array's closing ]")
             return
         try:
-            position = _DECODER.raw_decode(document, start)[1]
+            window.position = _DECODER.raw_decode(window.content, start)[1]
+        except json.JSONDecodeError as error:
+            reached = len(window.content) if error.msg.startswith("Unterminated") else error.pos
+            if reached - start >= MAX_ROW_CHARACTERS:
+                raise InputError(f"{name}, row {number}: {TOO_LONG}") from None
+            line = window.lines_before + error.lineno
+            raise InputError(f"{name}, row {number} (line {line}): {_cause(error)}") from error
         except (ValueError, ArithmeticError, RecursionError) as error:
-            line = f" (line {error.lineno})" if isinstance(error, json.JSONDecodeError) else ""
-            raise InputError(f"{name}, row {number}{line}: {_cause(error)}") from error
-        yield document[start:position]
+            raise InputError(f"{name}, row {number}: {_cause(error)}") from error
+        yield window.content[start : window.position]
         number += 1
     if is_array:
         raise InputError(f"{name}, row {number}: the array has no closing ]; is the file cut short?")
@@ -107,6 +132,8 @@ def _cause(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[max(0, error.pos - 15) : error.pos + 15]
         return f"not valid JSON at column {error.colno}, near {near!r}: {error.msg.removesuffix(' at')}"
+    if "integer string conversion" in str(error):
+        return f"a number has more than {sys.get_int_max_str_digits():,} digits; put it in quotes"
     return "a number is out of range" if isinstance(error, ArithmeticError) else str(error)
 
 

@@ -10,6 +10,7 @@ from rl_core.errors import InputError
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
+TOO_LONG = f"longer than {MAX_ROW_CHARACTERS:,} characters"
 
 _BLOCK_BYTES = 2**20
 _DIGEST_BLOCKS = 256

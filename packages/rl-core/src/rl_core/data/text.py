@@ -8,13 +8,19 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TextIO, TypeVar
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TextIO, TypeVar
 
-from rl_core.data.table import MAX_ROW_CHARACTERS, DataFile
+from rl_core.data.table import MAX_ROW_CHARACTERS, TOO_LONG, DataFile
 from rl_core.errors import InputError
 
 _log = logging.getLogger(__name__)
 _Parsed = TypeVar("_Parsed")
+
+_GZIP = b"\x1f\x8b"
+# Text packs to a tenth, and rows that are each repeated a hundred times to about a hundredth.
+_MAX_GZIP_RATIO = 200
+_FREE_GZIP_BYTES = 2**25
 
 BOM = "\ufeff"
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it is tried first
@@ -27,8 +33,22 @@ _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it is tried f
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
 
 
-def read_text(file: DataFile, parse: Callable[[TextIO], _Parsed]) -> _Parsed:
+class HeldFile(NamedTuple):
+    """A small file that has been read already. It may have been a pipe, which cannot be read again."""
+
+    path: Path
+    content: bytes
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(self.content)
+
+
+_File = DataFile | HeldFile
+
+
+def read_text(file: _File, parse: Callable[[TextIO], _Parsed]) -> _Parsed:
     """Call `parse` on the decoded file, with its line ends and byte-order mark left in."""
+    _check_gzip_ratio(file)
     encoding = _unicode_encoding(file)
     try:
         with _decoded(file, encoding) as text:
@@ -46,7 +66,7 @@ def lines(text: TextIO, name: str) -> Iterator[str]:
     """The lines of `text`. One that is over the limit is refused before it is read to its end."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{name}, row {number}: longer than {MAX_ROW_CHARACTERS:,} characters")
+            raise InputError(f"{name}, row {number}: {TOO_LONG}")
         yield line
 
 
@@ -56,18 +76,35 @@ def is_plain_utf8(text: TextIO) -> bool:
 
 
 @contextmanager
-def _decoded(file: DataFile, encoding: str) -> Iterator[TextIO]:
+def _decoded(file: _File, encoding: str) -> Iterator[TextIO]:
+    with _unpacked(file) as (_, content), io.TextIOWrapper(content, encoding, newline="") as text:
+        yield text
+
+
+@contextmanager
+def _unpacked(file: _File) -> Iterator[tuple[BinaryIO, BinaryIO | gzip.GzipFile]]:
+    """The file and its content, which are one unless it is compressed."""
     with file.open() as raw:
-        compressed = raw.read(2) == b"\x1f\x8b"
+        compressed = raw.read(2) == _GZIP
         raw.seek(0)
         try:
-            with io.TextIOWrapper(gzip.open(raw) if compressed else raw, encoding, newline="") as text:
-                yield text
+            yield raw, gzip.GzipFile(fileobj=raw) if compressed else raw
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise InputError(f"{file.path} is a damaged gzip file: {error}") from error
 
 
-def _unicode_encoding(file: DataFile) -> str:
+def _check_gzip_ratio(file: _File) -> None:
+    """A pass of its own, as parsing is a hundred times slower, and copies what it reads to disk."""
+    with _unpacked(file) as (raw, content):
+        while content is not raw and content.read(2**20):
+            if content.tell() > _FREE_GZIP_BYTES + _MAX_GZIP_RATIO * raw.tell():
+                raise InputError(
+                    f"{file.path} unpacks to more than {_MAX_GZIP_RATIO} times its size; "
+                    "if it is meant to, unpack it first"
+                )
+
+
+def _unicode_encoding(file: _File) -> str:
     with _decoded(file, "latin-1") as text:
         head = text.read(256).encode("latin-1")
     for mark, encoding in _MARKS.items():
@@ -81,7 +118,7 @@ def _unicode_encoding(file: DataFile) -> str:
     return "utf-8"
 
 
-def _check_windows_1252(file: DataFile) -> None:
+def _check_windows_1252(file: _File) -> None:
     """Nearly any bytes decode as Windows-1252, so look for signs that the result would be garbled."""
     first_invalid, foreign = 0, False
     with _decoded(file, "latin-1") as text:
