@@ -1,6 +1,5 @@
 """From a YAML file and `key=value` overrides to a `Config`."""
 
-import codecs
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,11 +12,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rl_core import InputError
+from rl_core.data.text import BOM, HeldFile, read_text
 from rl_launch.config.keys import Entry, entries
+from rl_launch.config.limits import MAX_BYTES, check_interpolations, check_yaml
 from rl_launch.config.schema import Config
 
 PROVENANCE = "provenance"  # what a run folder's config.yaml holds besides the config
-MAX_CONFIG_BYTES = 2**20
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -26,6 +26,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     tree = read_yaml(path)
     tree.pop(PROVENANCE, None)
     overridden = [key for override in overrides for key in _override(tree, override)]
+    check_interpolations(OmegaConf.to_container(tree))
     try:
         raw = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
@@ -43,21 +44,15 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def read_yaml(path: Path) -> DictConfig:
+    text = _read(path)
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
-    if len(data) > MAX_CONFIG_BYTES:
-        raise InputError(f"{path} is over {MAX_CONFIG_BYTES:,} bytes, too large for a config")
-    try:
-        tree = OmegaConf.create(_decode(data))
+        check_yaml(text)
+        tree = OmegaConf.create(text)
     except yaml.MarkedYAMLError as error:
-        raise InputError(f"{path}{_where_and_why(error, _decode(data))}") from None
-    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
-        raise InputError(f"{path}: {_first_line(error)}") from None
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply") from None
+        raise InputError(f"{path}{_where_and_why(error, text)}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
+        key = getattr(error, "full_key", None)
+        raise InputError(f"{path}: {f'{key}: ' if key else ''}{_first_line(error)}") from None
     except (AssertionError, TypeError):  # how OmegaConf refuses a lone number
         tree = None
     if not isinstance(tree, DictConfig):
@@ -74,24 +69,31 @@ def _where_and_why(error: yaml.MarkedYAMLError, text: str) -> str:
     return f", line {number + 1}: {problem}" + (f", in {line!r:.80}" if line else "")
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
+def _read(path: Path) -> str:
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
+    if len(content) <= MAX_BYTES:
+        text = read_text(HeldFile(path, content), lambda text: text.read(MAX_BYTES + 1))
+        if len(text) <= MAX_BYTES:
+            return text.lstrip(BOM).rstrip("\x1a")  # DOS tools end a file with 0x1a
+    raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config")
 
 
 def _override(tree: DictConfig, override: str) -> list[str]:
     """Apply one override, and return the dotted keys that it sets."""
-    key, equals, _ = override.partition("=")
+    key, equals, value = override.partition("=")
     if not key or not equals or key.startswith("-"):
         raise InputError(f"{override!r} is not an override; write it as key=value, such as trainer.lr=1e-5")
     try:
+        check_yaml(value)
         tree.merge_with_dotlist([override])
+    except RecursionError:
+        raise InputError(f"{key:.80}: the key has too many parts") from None
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
-        raise InputError(f"{key}: cannot apply {override!r}: {_first_line(error)}") from None
+        raise InputError(f"{key}: cannot apply {override!r:.200}: {_first_line(error)}") from None
     return list(_leaves(OmegaConf.to_container(OmegaConf.from_dotlist([override]))))
 
 
@@ -135,4 +137,4 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
+    return str(getattr(error, "problem", None) or error).strip().partition("\n")[0]
