@@ -6,7 +6,7 @@ import inspect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rl_core import InputError
@@ -28,12 +28,23 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Inputs:
     models: Mapping[Role, Model]
-    train: PromptSet
-    held_out: list[Prompt]
+    sets: Sequence[PromptSet]
+    """The training set, and the evaluation set if there is one."""
     fingerprints: Mapping[str, str]
+    held_out: list[Prompt] = field(default_factory=list)
+
+    @property
+    def train(self) -> PromptSet:
+        return self.sets[0]
 
 
 def read_inputs(config: Config) -> Inputs:
+    inputs = open_inputs(config)
+    return replace(inputs, held_out=_held_out(config, inputs.sets[1])) if config.data.eval else inputs
+
+
+def open_inputs(config: Config) -> Inputs:
+    """All but `held_out`, which takes a pass over the evaluation set."""
     Recipe(config)
     _check_functions(config.algorithm)
     if {"runtime_resources", "working_dir_files"} <= set(Path(config.run.dir).absolute().parts):
@@ -57,7 +68,7 @@ def read_inputs(config: Config) -> Inputs:
     for role in models.keys() - {Role.REWARD_MODEL}:
         if role == Role.ACTOR or models[role] is not models[Role.ACTOR]:
             _check_positions(config, role, models[role], sets)
-    return Inputs(models, sets[0], _held_out(config, sets[1]) if config.data.eval else [], fingerprints)
+    return Inputs(models, sets, fingerprints)
 
 
 def check_backends(config: Config, models: Mapping[Role, Model], device: str) -> None:
