@@ -112,10 +112,10 @@ def test_the_next_batch_is_generated_while_this_one_trains(train, reward, own_lo
             "{workers: 2}",
             "actor rank 1 failed in update: KeyError: 'the cause'",
         ),
-        ("os._exit(9)", "{workers: 2}", "actor rank 1 died during update"),
+        ("os._exit(9)", "{workers: 2, max_restarts: 0}", "actor rank 1 died during update"),
         (
             "time.sleep(999)",
-            "{timeout_seconds: 15, placement: {rollout: {workers: 1}}}",
+            "{timeout_seconds: 15, max_restarts: 0, placement: {rollout: {workers: 1}}}",
             r"actor rank 0 did not finish update within .*\(15\)",
         ),
     ],
@@ -127,6 +127,7 @@ def test_a_worker_that_fails_with_rows_in_hand_ends_the_run_with_the_cause(
     on_the_last_rank = f"if int(os.environ['RANK']) + 1 == int(os.environ['WORLD_SIZE']): {fault}"
     with pytest.raises(RunError, match=message):
         train(own_loss(on_the_last_rank), JOIN, f"cluster={cluster}", at="run")
+    assert not (tmp_path / "run/restarts.jsonl").exists()
     assert json.loads((tmp_path / "run/run.json").read_text())["format"] == 1
     while ray.available_resources().get("CPU") != 4:  # its workers are gone, or the test times out
         time.sleep(0.1)

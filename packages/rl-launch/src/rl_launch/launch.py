@@ -13,8 +13,10 @@ from rl_core.device import Device
 from rl_core.dock import DockError
 from rl_launch.config import Config, Role
 from rl_launch.driver.loop import Data, Loop
+from rl_launch.driver.restarts import restarting
 from rl_launch.driver.signals import catching_signals
 from rl_launch.preflight import Inputs, check_backends, read_inputs
+from rl_launch.run.checkpoints import Checkpoint
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.progress import showing_progress
 from rl_launch.workers.crew import Crew
@@ -27,36 +29,41 @@ def train(config: Config) -> Path:
     """Train, or resume, to `run.steps`. Returns the run folder."""
     inputs = read_inputs(config)
     folder = RunFolder(config)
-    with _placed(config, inputs) as start_crew, folder.owned(inputs.fingerprints):
-        checkpoint = folder.rewind()
-        if checkpoint:
-            _log.info("Resuming %s after step %d", folder.path, checkpoint.step)
-        with start_crew() as crew:
-            data = Data(inputs.train, inputs.held_out)
+    data = Data(inputs.train, inputs.held_out)
+    with (
+        _placed(config, inputs) as start_crew,
+        folder.owned(inputs.fingerprints),
+        catching_signals() as stop,
+    ):
+
+        def attempt(checkpoint: Checkpoint | None, again: bool) -> None:
             done = checkpoint.step if checkpoint else 0
-            try:
-                with (
-                    showing_progress(config, done, crew.half_precision) as progress,
-                    catching_signals() as stop,
-                ):
+            with (
+                start_crew(again) as crew,
+                showing_progress(config, done, crew.half_precision) as progress,
+                stop.deferred(),
+            ):
+                try:
                     Loop(config, data, crew, folder).run(checkpoint, progress, stop)
-            except DockError:
-                crew.raise_failure()  # the dock only passes on what went wrong elsewhere
-                raise
+                except DockError:
+                    crew.raise_failure()  # the dock only passes on what went wrong elsewhere
+                    raise
+
+        restarting(attempt, folder, config.cluster.max_restarts, stop)
     _log.info("The trained model is in %s", folder.path / "model")
     return folder.path
 
 
 @contextmanager
-def _placed(config: Config, inputs: Inputs) -> Iterator[Callable[[], AbstractContextManager[Crew]]]:
-    """Find the devices and check the backends against them. Gives the way to start the workers."""
+def _placed(config: Config, inputs: Inputs) -> Iterator[Callable[[bool], AbstractContextManager[Crew]]]:
+    """Find the devices and check the backends against them. Gives the way to (re)start the workers."""
     cluster = config.cluster
     if cluster.address is None:
         device = Device.find(cluster.device)
         check_backends(config, inputs.models, device.kind)
     if cluster.inline:
         os.environ.update(cluster.env)
-        yield partial(inline_crew, config, inputs.models[Role.ACTOR].tokenizer, device)
+        yield lambda again: inline_crew(config, inputs.models[Role.ACTOR].tokenizer, device)
         return
     if not all(map(find_spec, ("ray", "psutil", "zmq"))):
         raise InputError(

@@ -14,7 +14,7 @@ from rl_core.testing import tiny_model
 from rl_launch import launch
 from rl_launch.config import Config, load_config
 
-__all__ = ["FinishedRun", "TinyProject", "assert_same_run"]
+__all__ = ["FinishedRun", "TinyProject", "assert_identical_runs", "assert_same_run"]
 
 _REWARDS = '''
 def lowercase(response, answer):
@@ -91,6 +91,32 @@ def assert_same_run(found: FinishedRun, expected: FinishedRun, tolerance: float 
         if not change.any() or not (changes[name] - change).norm() <= tolerance * change.norm():
             off = float((changes[name] - change).norm())
             raise AssertionError(f"{name} changed by {float(change.norm()):.3g}, and is {off:.3g} off")
+
+
+def assert_identical_runs(found: FinishedRun, expected: FinishedRun) -> None:
+    """Bit for bit: the model, the last checkpoint, samples, and all metrics but time and memory."""
+    ours, theirs = _contents(found.folder), _contents(expected.folder)
+    if different := sorted(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name)):
+        raise AssertionError(f"{len(different)} things differ: {', '.join(different[:8])}")
+
+
+def _contents(folder: Path) -> dict[str, Any]:
+    metrics = _lines(folder / "metrics.jsonl")
+    contents: dict[str, Any] = {
+        f"line {number} of {key}": value
+        for number, line in enumerate(metrics, start=1)
+        for key, value in line.items()
+        if not key.startswith(("time/", "memory/"))
+    }
+    for name in ("model", "samples", "evaluations", f"checkpoints/step-{metrics[-1]['step']}"):
+        for path in (folder / name).rglob("*"):
+            relative = str(path.relative_to(folder))
+            if path.suffix == ".safetensors":  # whose headers are in no fixed order
+                for key, tensor in load_file(path).items():
+                    contents[f"{relative}:{key}"] = tensor.flatten().view(torch.uint8).numpy().tobytes()
+            elif path.suffix in (".distcp", ".jsonl") or path.name == "state.json":
+                contents[relative] = path.read_bytes()
+    return contents
 
 
 def _lines(path: Path) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Protocol, TypeVar, TypeVarTuple
 
 from rl_core.dock.ledger import Admission, Blocked, Ledger, News
-from rl_core.dock.terms import Claim, Demand, DockError, DockTimeout, LeaseLost
+from rl_core.dock.terms import Claim, Demand, DockError, DockFailed, DockTimeout, LeaseLost
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
@@ -107,7 +107,7 @@ class Service:
 
     def _check_alive(self) -> None:
         if self._ledger.failure is not None:
-            raise DockError(f"the dock has failed: {self._ledger.failure}")
+            raise DockFailed(f"the dock has failed: {self._ledger.failure}")
 
     def _wake(self) -> None:
         if self._ledger.failure is not None:

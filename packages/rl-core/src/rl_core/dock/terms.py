@@ -12,6 +12,10 @@ class DockError(RunError):
     """The dock refused a call, or has failed."""
 
 
+class DockFailed(DockError):
+    """The dock is out of service for good."""
+
+
 class DockTimeout(DockError):
     """A wait passed its deadline. Nothing was claimed or added."""
 

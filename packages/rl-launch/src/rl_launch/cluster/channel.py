@@ -7,9 +7,9 @@ import torch
 import zmq
 from torch import Tensor
 
-from rl_core import RunError
 from rl_core.records import Batch
 from rl_launch.cluster import wire
+from rl_launch.cluster.calls import ContactLost
 from rl_launch.cluster.rendezvous import Rendezvous
 
 
@@ -56,7 +56,9 @@ class ReplicaChannel:
             self._send(batch)
         except zmq.Again:
             waited = f"{self._timeout.total_seconds():g} s"
-            raise RunError(f"no batch passed from rank {self._leader} to its replica in {waited}") from None
+            raise ContactLost(
+                f"no batch passed from rank {self._leader} to its replica in {waited}"
+            ) from None
         return batch
 
     def _send(self, batch: Batch | None) -> None:

@@ -19,6 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rl_core.errors import RunError
 from rl_launch.cluster import dock_socket
+from rl_launch.cluster.oom_kills import OomKills
 
 ANSWER_SECONDS = 120.0  # an actor that owes an answer for this long is taken to be stuck
 _MOST_CALLS = 10_000
@@ -30,7 +31,7 @@ class Hosted:
     """A handle on `make(*arguments)`, whose methods any thread may call. Any process can be given it."""
 
     def __init__(self, node: str, make: Callable[..., object], *arguments: object) -> None:
-        self._node, self._name = node, f"dockrl-{secrets.token_hex(16)}"
+        self.node, self._name = node, f"dockrl-{secrets.token_hex(16)}"
         host: Any = ray.remote(_Host)
         self.actor = host.options(
             num_cpus=0,
@@ -76,7 +77,7 @@ class Hosted:
         """Ray also serves while the actor is starting, and says why once it is dead."""
         if (connection := self._idle.take()) is not None:
             return connection
-        if dock_socket.AVAILABLE and ray.get_runtime_context().get_node_id() == self._node:
+        if dock_socket.AVAILABLE and ray.get_runtime_context().get_node_id() == self.node:
             return dock_socket.connect(self._name)
         return None
 
@@ -110,6 +111,7 @@ class _Connections:
 class _Host:
     def __init__(self, name: str, make: Callable[..., object], arguments: tuple[Any, ...]) -> None:
         self.target = make(*arguments)
+        self._oom_kills = OomKills()
         self._threads = ThreadPoolExecutor(_MOST_CALLS)  # started as calls need them
         # Rows are many small objects without cycles. Each collection that they set off is wasted, and a
         # full one would go through all that has been imported.
@@ -131,6 +133,10 @@ class _Host:
 
     async def call(self, call: _Call) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._answer, call)
+
+    async def pulse(self) -> bool:
+        """A sign of life. It says whether the kernel has just killed for memory on this node."""
+        return self._oom_kills.recent()
 
     async def live(self) -> None:
         """Never returns, so its caller hears of this actor's death."""

@@ -9,12 +9,14 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest import mock
 
 import ray
 from ray._private import node, ray_constants, services
+
+from rl_launch.cluster.scratch import scratch_folder
 
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: this node's address is loopback
@@ -38,9 +40,18 @@ def embedded_ray(cpus: int) -> Iterator[None]:
     """Start a one-node Ray that offers `cpus`, and this machine's accelerators; stop it on the way out."""
     # Outside our process group, so that a SIGTERM to it leaves time to save. Linux still ends them with us.
     apart = partial(services.ConsolePopen, process_group=0 if sys.platform == "linux" else None)
-    with on_loopback(), mock.patch.object(services, "ConsolePopen", apart):
+    # Ray never removes its sockets and logs. The usual folder on macOS is too long for a socket's path.
+    within = None if sys.platform == "linux" else "/tmp"
+    files = nullcontext() if "RAY_TMPDIR" in os.environ else scratch_folder(within)
+    with files as folder, on_loopback(), mock.patch.object(services, "ConsolePopen", apart):
         try:
-            ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _temp_dir=folder and str(folder),
+            )
             yield
         finally:
             ray.shutdown()

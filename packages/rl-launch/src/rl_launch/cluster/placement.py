@@ -11,7 +11,7 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rl_core import InputError
+from rl_core import InputError, RunError
 from rl_core.device import DeviceKind
 from rl_launch.config import Config, Role
 
@@ -70,20 +70,23 @@ class Slot:
 
 
 @contextmanager
-def reserved(config: Config, kind: DeviceKind) -> Iterator[list[Slot]]:
-    """All devices or none. Neighbours are on one node, since model-parallel groups are runs of ranks."""
+def reserved(config: Config, kind: DeviceKind, again: bool = False) -> Iterator[list[Slot]]:
+    """All devices or none. Neighbours are on one node, since model-parallel groups are runs of ranks.
+
+    When it is `again`, this run's own earlier workers may still be giving them back.
+    """
     count, resource, patience = devices_needed(config), RESOURCES[kind], config.cluster.resource_wait_seconds
     bundle = {"CPU": 1.0, resource: 1.0}
     if (
         not patience
         and sum(_fitting(bundle, node["Resources"]) for node in ray.nodes() if node["Alive"]) < count
     ):
-        raise _unmet(count, bundle)
-    free = _fitting(bundle, ray.available_resources()) >= count
+        raise _unmet(count, bundle, again)
+    free = again or _fitting(bundle, ray.available_resources()) >= count
     group = placement_group([bundle] * count, strategy="PACK")
     try:
         if not group.wait(patience + (_SCHEDULING_SECONDS if free else _RELEASE_SECONDS)):
-            raise _unmet(count, bundle)
+            raise _unmet(count, bundle, again)
         nodes: dict[int, str] = placement_group_table(group)["bundles_to_node_id"]
         sizes = Counter(nodes.values())
         order = sorted(nodes, key=lambda index: (-sizes[nodes[index]], nodes[index], index))
@@ -96,10 +99,16 @@ def _fitting(bundle: Mapping[str, float], resources: Mapping[str, float]) -> int
     return min(int(resources.get(name, 0) // amount) for name, amount in bundle.items())
 
 
-def _unmet(count: int, bundle: Mapping[str, float]) -> InputError:
+def _unmet(count: int, bundle: Mapping[str, float], again: bool) -> Exception:
     free, total = ray.available_resources(), ray.cluster_resources()
     needed = " and ".join(f"{count * amount:g} {name}" for name, amount in bundle.items())
     available = " and ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in bundle)
-    return InputError(
+    message = (
         f"cluster.workers and cluster.placement need {needed}, but the cluster has {available} available"
+    )
+    if not again:
+        return InputError(message)
+    return RunError(
+        f"the run cannot restart: {message}. Resume with fewer workers, or set"
+        " cluster.resource_wait_seconds to wait for a new node"
     )

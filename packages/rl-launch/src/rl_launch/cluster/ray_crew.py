@@ -1,12 +1,10 @@
 """The crew of a run on Ray: worker groups on reserved devices, and a dock shard and a scorer on each node."""
 
 import socket
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -20,7 +18,9 @@ from rl_launch.cluster.placement import Slot, Team, reserved, teams
 from rl_launch.cluster.ray_dock import start_dock, stop_dock
 from rl_launch.cluster.rendezvous import Address
 from rl_launch.cluster.scorers import RemoteScorer
+from rl_launch.cluster.scratch import scratch_folder
 from rl_launch.cluster.shipping import Shipment
+from rl_launch.cluster.watch import Watch, Watched
 from rl_launch.config import Config
 from rl_launch.config.rewriting import with_dtypes
 from rl_launch.stages.recipe import Recipe
@@ -49,6 +49,7 @@ class RayGroup:
             ).remote()
             for rank, device in enumerate(team.devices)
         }
+        self.nodes = [slots[device].node for device in team.devices]
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=team.name)
         self._failed = False
 
@@ -72,12 +73,13 @@ class RayGroup:
 
 
 @contextmanager
-def ray_crew(config: Config, kind: DeviceKind) -> Iterator[Crew]:
+def ray_crew(config: Config, kind: DeviceKind, again: bool) -> Iterator[Crew]:
+    """`again` says that it takes the place of a crew that was lost."""
     recipe, timeout = Recipe(config), config.cluster.timeout_seconds
     patience = max(timeout, START_UP_SECONDS)
     with ExitStack() as cleanup:
-        address: Address = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dockrl-")), "store")
-        slots = cleanup.enter_context(reserved(config, kind))
+        address: Address = cleanup.enter_context(scratch_folder()) / "store"
+        slots = cleanup.enter_context(reserved(config, kind, again))
         environments = _environments(config, kind, slots)
         dock = start_dock(
             recipe.consumers(), capacity_rows=None, timeout=timeout, node_ids=list(environments)
@@ -91,14 +93,18 @@ def ray_crew(config: Config, kind: DeviceKind) -> Iterator[Crew]:
             cleanup.callback(stop)
 
         actors = {name: actor for group in groups for name, actor in group.actors.items()}
+        crew = Crew(recipe, dock, half_precision=False)
+        crew.groups = {role: group for group in groups for role in group.team.roles}
+        watched = map(Watched, actors.values(), (node for group in groups for node in group.nodes))
+        cleanup.enter_context(Watch(crew, dict(zip(actors, watched, strict=True)), timeout).running())
+
         found = gather({name: a.find_device.remote(kind) for name, a in actors.items()}, "start-up", patience)
         config = with_dtypes(config, has_bfloat16=all(found))
+        crew.half_precision = config.model.dtype == "bfloat16"
         if config.cluster.address is not None:
             name, first = next(iter(actors.items()))
             (address,) = gather({name: first.serve_store.remote(timeout)}, "start-up", patience)
 
-        crew = Crew(recipe, dock, half_precision=config.model.dtype == "bfloat16")
-        crew.groups = {role: group for group in groups for role in group.team.roles}
         briefing = Briefing(config, Shipment.of(config), dock)
         building = {name: scorer.start(briefing, crew) for name, scorer in scorers.items()}
         # Those that share the actor's devices go first: an engine sizes its cache by the memory that is free.

@@ -19,7 +19,7 @@ from rl_core.dock import Claim, Consumer, Dock, DockError
 from rl_core.dock.ledger import Admission, Ledger
 from rl_core.dock.service import Service
 from rl_core.dock.storage import Chunk
-from rl_core.dock.terms import Demand, checked_timeout
+from rl_core.dock.terms import Demand, DockFailed, checked_timeout
 from rl_launch.cluster.dock_host import ANSWER_SECONDS, Hosted, reason
 from rl_launch.cluster.dock_pages import Pages
 from rl_launch.cluster.dock_shard import Packed, Shard, join
@@ -62,10 +62,16 @@ def start_dock(
 
 def stop_dock(dock: Dock) -> None:
     """End the actors of a dock from `start_dock`. Whoever still uses it gets a `DockError`."""
+    for hosted in dock_hosts(dock).values():
+        ray.kill(hosted.actor)
+
+
+def dock_hosts(dock: Dock) -> dict[str, Hosted]:
+    """Its actors, by the names that messages give them."""
     if not isinstance(dock.storage, _RayStorage):
         raise TypeError("this dock is not from start_dock")
-    for hosted in (dock.storage.desk.service, *dock.storage.shards.by_node.values()):
-        ray.kill(hosted.actor)
+    shards = {f"dock shard {n}": shard for n, shard in enumerate(dock.storage.shards.by_node.values())}
+    return {"the dock's ledger": dock.storage.desk.service, **shards}
 
 
 class _RayDesk:
@@ -97,7 +103,7 @@ def _asking_the_ledger() -> Iterator[None]:
     try:
         yield
     except (RayError, OSError) as error:
-        raise DockError(f"the dock's ledger does not answer: {reason(error)}") from error
+        raise DockFailed(f"the dock's ledger does not answer: {reason(error)}") from error
 
 
 class _Shards:
@@ -155,7 +161,7 @@ class _RayStorage:
             yield
         except (RayError, OSError) as error:
             cause = self.desk.fail(f"a storage shard does not answer: {reason(error)}")
-            raise DockError(f"the dock has failed: {cause}") from error
+            raise DockFailed(f"the dock has failed: {cause}") from error
 
 
 def _pack(chunk: Chunk, spare: Callable[[int], Pages | None]) -> Packed:

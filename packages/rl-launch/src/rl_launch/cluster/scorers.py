@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rl_launch.cluster.calls import START_UP_SECONDS, ProcessLost, gather
+from rl_launch.cluster.calls import START_UP_SECONDS, Death, gather
 from rl_launch.cluster.hosts import Briefing, ScorerHost
 from rl_launch.workers.crew import Crew
 
@@ -55,7 +55,7 @@ class RemoteScorer:
                 try:
                     gather({holder: built}, "start-up", patience)
                     gather({holder: self._actor.serve.remote(holder)}, "scoring", None)
-                except ProcessLost as lost:
+                except Death as lost:
                     with self._lock:
                         if self._stopped or life == _MOST_REPLACEMENTS:
                             raise

@@ -69,6 +69,8 @@ class ClusterConfig(Section):
     """CPU threads per worker; by default a node's are divided among its workers."""
     timeout_seconds: float = Field(3600.0, gt=0, le=7 * 86400)
     """The longest wait: for a stage, for rows in the dock, or for the other ranks of a collective."""
+    max_restarts: int = Field(3, ge=0)
+    """How often a run on Ray goes back to one checkpoint after losing a process."""
     resource_wait_seconds: float = Field(0.0, ge=0)
     """How long to wait for a cluster that is still growing to have the devices."""
     claim_prompts: dict[str, Annotated[int, Field(ge=1)]] = Field(default_factory=dict)

@@ -10,7 +10,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Stopped(Exception):
-    """A signal ended the run early. It was saved, and the same command continues it."""
+    """A signal ended the run early. The same command continues it from this step's checkpoint."""
 
     def __init__(self, number: int, step: int) -> None:
         super().__init__(
@@ -22,6 +22,7 @@ class Stopped(Exception):
 class StopRequest:
     def __init__(self) -> None:
         self._number: int | None = None
+        self._deferring = False
 
     @property
     def requested(self) -> bool:
@@ -31,10 +32,21 @@ class StopRequest:
         if self._number is not None:
             raise Stopped(self._number, step)
 
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """While there is work to lose. At any other time, as in start-up, a signal stops the run at once."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+
     def handle(self, number: int, frame: object) -> None:
         self._number = number
         for each in _SIGNALS:
             signal.signal(each, signal.SIG_DFL)
+        if not self._deferring:  # the only two exceptions that get out of a wait in Ray
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         # Not through logging, whose lock the interrupted code may hold.
         os.write(2, b"\nSaving and stopping after this step. Send the signal again to stop at once.\n")
 

@@ -1,6 +1,7 @@
 """Writing so that a crash leaves the old contents or the new, never a part."""
 
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,8 +28,8 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def writing_folder(path: Path) -> Iterator[Path]:
     """An empty folder to fill, which then takes the place of `path`."""
-    partial = _aside(path, "partial")
-    shutil.rmtree(partial, ignore_errors=True)
+    # A name that no earlier attempt had: one of its workers may have stalled, and still be about to write.
+    partial = _aside(path, f"{secrets.token_hex(4)}.partial")
     partial.mkdir(parents=True)
     try:
         yield partial
@@ -52,7 +53,7 @@ def remove_folder(path: Path) -> None:
 def sweep(folder: Path) -> None:
     """Delete what a crash left aside in this folder."""
     for path in (*folder.glob(".*.partial"), *folder.glob(".*.removed")):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
 def _aside(path: Path, purpose: str) -> Path:

@@ -9,6 +9,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -93,6 +94,11 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())
         return metrics
+
+    def log_restart(self, cause: str, step: int) -> None:
+        restart = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "from_step": step, "cause": cause}
+        with (self.path / "restarts.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(restart) + "\n")
 
     def log_samples(self, kind: str, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
         (self.path / kind).mkdir(exist_ok=True)

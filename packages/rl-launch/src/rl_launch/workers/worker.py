@@ -1,16 +1,13 @@
 """One rank of a worker group: some roles on one device."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch.distributed import ProcessGroup
 
-from rl_core import RunError
 from rl_core.config import Head
 from rl_core.device import Device
 from rl_core.dock import Dock, Share
@@ -23,8 +20,10 @@ from rl_launch.config import Config, Role
 from rl_launch.stages.recipe import Recipe
 from rl_launch.stages.stage import Job, Kit, Model, Phase, Stage
 from rl_launch.workers.consumer import Alone, Channel, consume
+from rl_launch.workers.randomness import seed_job, seed_start_up
 from rl_launch.workers.report import Report
 from rl_launch.workers.residency import TRAINED, Residency
+from rl_launch.workers.shortage import explaining_memory
 
 HEADS: dict[Role, Head] = {
     Role.ACTOR: "lm",
@@ -34,12 +33,6 @@ HEADS: dict[Role, Head] = {
 }
 
 _CLAIMS_WHEN_APART = 4  # so that a role on its own workers starts before generation has ended
-_TO_SAVE_MEMORY = {
-    Phase.GENERATE: "lower the rollout's cache or memory setting, or rollout.max_new_tokens",
-    Phase.FORWARD: "lower trainer.forward_batch_tokens",
-    Phase.TRAIN: "lower trainer.micro_batch_tokens, or set trainer.recompute",
-    Phase.STORE: "turn on cluster.offload",
-}
 
 
 @dataclass(frozen=True)
@@ -57,6 +50,7 @@ class Worker:
         self, config: Config, roles: Collection[Role], dock: Dock, device: Device, seat: Seat
     ) -> None:
         device.activate()
+        seed_start_up(config)
         self._config, self._dock, self._device, self._seat = config, dock, device, seat
         self._recipe = Recipe(config)
         self._residency = Residency(config.cluster, device, len(roles), seat.bridge)
@@ -67,16 +61,18 @@ class Worker:
                 same = settings.model == config.model
                 models[role] = models[Role.ACTOR] if same else Model(*load_model_spec(settings.model, device))
                 frozen = role not in TRAINED
-                trainers[role] = settings.trainer.build(
-                    models[role].spec, device, head=HEADS[role], frozen=frozen
-                )
-                self._residency.admit_trainer(role, trainers[role])
+                with explaining_memory(None, role):
+                    trainers[role] = settings.trainer.build(
+                        models[role].spec, device, head=HEADS[role], frozen=frozen
+                    )
+                    self._residency.admit_trainer(role, trainers[role])
         rollouts: dict[Role, Rollout] = {}
         if Role.ROLLOUT in roles:  # last, since an engine sizes its cache by the memory that is free
             longest = config.data.max_prompt_tokens
-            rollouts[Role.ROLLOUT] = config.rollout.build(
-                models[Role.ACTOR].spec, device, max_prompt_tokens=longest
-            )
+            with explaining_memory(None, Role.ROLLOUT):
+                rollouts[Role.ROLLOUT] = config.rollout.build(
+                    models[Role.ACTOR].spec, device, max_prompt_tokens=longest
+                )
             self._residency.admit_rollout(rollouts[Role.ROLLOUT])
         self._kit = Kit(config, models, trainers, rollouts)
         backends: dict[Role, Trainer | Rollout] = {**trainers, **rollouts}
@@ -90,33 +86,37 @@ class Worker:
         topology = self._topologies[stage.role]
         balance = (Column.PROMPT, Column.RESPONSE) if stage.phase != Phase.GENERATE else ()
         share = Share(topology.data_rank, topology.data_size, balance)
-        with _explaining_memory(stage.phase, stage.role):
+        with explaining_memory(stage.phase, stage.role):
             entry = self._residency.enter(stage.phase, stage.role)
             report = Report.of_jobs([entry, self._consume(stage, job, self._channels[stage.role], share)])
         report.add({"memory/peak_bytes": Stat("max", self._device.peak_bytes())})
         return report
 
     def sync(self, version: int) -> Report:
-        with _explaining_memory(Phase.GENERATE, Role.ROLLOUT):
+        with explaining_memory(Phase.GENERATE, Role.ROLLOUT):
             return self._residency.sync(version)
 
     def save(self, role: Role, folder: Path) -> Report:
-        self._residency.enter(Phase.STORE, role)
-        self._kit.trainers[role].save(folder)
+        with explaining_memory(Phase.STORE, role):
+            self._residency.enter(Phase.STORE, role)
+            self._kit.trainers[role].save(folder)
         return Report()
 
     def load(self, role: Role, folder: Path) -> Report:
-        self._residency.enter(Phase.TRAIN, role)
-        self._kit.trainers[role].load(folder)
+        with explaining_memory(Phase.STORE, role):
+            self._residency.enter(Phase.TRAIN, role)
+            self._kit.trainers[role].load(folder)
         return Report()
 
     def export(self, folder: Path) -> Report:
-        self._residency.enter(Phase.FORWARD, Role.ACTOR)
-        model, weights = self._kit.models[Role.ACTOR], self._kit.trainers[Role.ACTOR].weights()
-        export_model(folder, weights, model.spec, model.tokenizer, self._device.torch)
+        with explaining_memory(Phase.STORE, Role.ACTOR):
+            self._residency.enter(Phase.FORWARD, Role.ACTOR)
+            model, weights = self._kit.models[Role.ACTOR], self._kit.trainers[Role.ACTOR].weights()
+            export_model(folder, weights, model.spec, model.tokenizer, self._device.torch)
         return Report()
 
     def _consume(self, stage: Stage[Kit], job: Job, channel: Channel, share: Share | None) -> Report:
+        seed_job(self._config, job, share.rank if share else 0)
         replicas = share.ranks if share else 1
         prompts = self._prompts_per_claim(stage, len(job.groups), replicas)
         # Whole groups compute their prompt once, but too few of them would leave replicas idle.
@@ -143,16 +143,3 @@ class Worker:
         if stage in (*self._recipe.early, *self._recipe.judging) and stage.role in cluster.placement:
             return min(prompts, max(replicas, math.ceil(prompts / _CLAIMS_WHEN_APART)))
         return prompts
-
-
-@contextmanager
-def _explaining_memory(phase: Phase, role: Role) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        # The CPU allocator raises a plain RuntimeError.
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            raise RunError(
-                f"out of memory in the {role}'s {phase} phase: {_TO_SAVE_MEMORY[phase]}"
-            ) from error
-        raise
