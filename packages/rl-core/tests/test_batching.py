@@ -46,7 +46,7 @@ def test_one_text_with_different_images_is_two_groups():
     )
     packed = pack(batch)
     assert (packed.tokens.tolist(), packed.reads.tolist()) == ([1, 4, 5] * 2, [2, 5])
-    assert (packed.embed_slots.tolist(), packed.embeds.tolist()) == ([1, 4], [[1, 0], [0, 1]])
+    assert (packed.embed_slots.tolist(), torch.cat(packed.embeds).tolist()) == ([1, 4], [[1, 0], [0, 1]])
 
 
 def test_a_response_counts_on_from_the_highest_position_of_any_axis():

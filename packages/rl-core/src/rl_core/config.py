@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rl_core.interfaces import Rollout, Trainer
     from rl_core.model import ModelSpec
 
-__all__ = ["PATH", "Head", "ModelConfig", "RolloutConfig", "Section", "TrainerConfig"]
+__all__ = ["PATH", "EncoderConfig", "Head", "ModelConfig", "RolloutConfig", "Section", "TrainerConfig"]
 
 Head = Literal["lm", "value", "score"]
 
@@ -49,10 +49,36 @@ class ModelConfig(Section):
     """Modules or `.py` files that every worker imports first, say to register a custom model."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
+    processor: dict[str, Any] = {}
+    """Settings of a multimodal model's processor to change."""
+    freeze: list[Literal["tower", "projector", "language"]] = ["tower"]
+    """The parts of a multimodal model that are not trained."""
+    reuse_embeddings: bool | None = None
+    """Run the tower once for each medium, rather than in every pass. By default, when it is frozen."""
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if len(set(self.freeze)) == 3:
+            raise ValueError("freeze leaves nothing to train")
+        if self.reuse_embeddings and "tower" not in self.freeze:
+            raise ValueError("reuse_embeddings needs the tower in freeze: a trained one's output changes")
+        return self
+
+
+class EncoderConfig(Section):
+    """The role that processes media, and runs a frozen tower on them."""
+
+    batch_media: int = Field(1, ge=1)
+    """Images, videos or sounds per pass through the tower."""
+    cache_bytes: int = Field(2 * 2**30, ge=0)
+    """The host memory of each worker that keeps the tower's output for later epochs."""
 
 
 class TrainerConfig(Section):
     """What all trainers share. A backend subclasses it and registers it under `dockrl.trainers`."""
+
+    takes_media: ClassVar[bool] = False
+    """Whether the backend holds the model's `Embedder`, and goes by its `text_config` and `Naming`."""
 
     backend: str
     lr: float = Field(1e-6, ge=0)
@@ -110,6 +136,9 @@ class TrainerConfig(Section):
 
 class RolloutConfig(Section):
     """What all engines share. A backend subclasses it and registers it under `dockrl.rollouts`."""
+
+    takes_media: ClassVar[bool] = False
+    """Whether the backend honours a request's `attachment` and `banned_ids`."""
 
     backend: str
     max_new_tokens: int = Field(512, ge=1)

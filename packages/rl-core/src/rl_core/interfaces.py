@@ -93,7 +93,8 @@ class Trainer(Protocol):
     def weights(self) -> list[Shard]:
         """This rank's current weights, without padding. A tied weight has only its stored name.
 
-        The regions never change, ranks may hold the same ones, and together they cover the model.
+        The regions never change, ranks may hold the same ones, and together they cover the language model
+        and its `Embedder`.
         """
         ...
 

@@ -14,7 +14,9 @@ import torch
 from rl_core.config import ModelConfig
 from rl_core.device import Device
 from rl_core.errors import InputError
+from rl_core.media import Media, NoMedia
 from rl_core.model_overrides import overridden
+from rl_core.registry import media_family
 from rl_core.user_code import import_user_module
 
 if TYPE_CHECKING:
@@ -35,10 +37,15 @@ class ModelSpec:
     stop_ids: frozenset[int] = frozenset()
     overrides: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
+    media: Media = field(default_factory=NoMedia)
 
     def hf_config(self) -> PreTrainedConfig:
         """A fresh copy of the model's config, with the overrides applied."""
         return _read_config(self.folder, self.overrides, self.trust_remote_code)
+
+    def text_config(self) -> PreTrainedConfig:
+        """The same for the causal language model, which is all that a backend builds by itself."""
+        return self.media.text_config(self.hf_config())
 
 
 def load_model_spec(config: ModelConfig, device: Device) -> tuple[ModelSpec, PreTrainedTokenizerBase]:
@@ -51,7 +58,8 @@ def load_model_spec(config: ModelConfig, device: Device) -> tuple[ModelSpec, Pre
         except InputError as error:
             raise InputError(f"model.imports: {error}") from error
     folder = _local_folder(config.path)
-    hf_config = _read_config(folder, config.overrides, config.trust_remote_code).get_text_config()
+    whole = _read_config(folder, config.overrides, config.trust_remote_code)
+    hf_config = whole.get_text_config()
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
     except Exception as error:  # a damaged file raises whatever its reader meets first
@@ -67,8 +75,20 @@ def load_model_spec(config: ModelConfig, device: Device) -> tuple[ModelSpec, Pre
         stop_ids=_stop_ids(config, folder, hf_config, tokenizer),
         overrides=config.overrides,
         trust_remote_code=config.trust_remote_code,
+        media=_open_media(config, folder, whole, tokenizer),
     )
     return spec, tokenizer
+
+
+def _open_media(
+    model: ModelConfig, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> Media:
+    if family := media_family(config.model_type):
+        media: Media = family.open(model, folder, config, tokenizer)
+        return media
+    for key in model.model_dump(include={"processor", "freeze", "reuse_embeddings"}, exclude_defaults=True):
+        raise InputError(f"model.{key} takes no effect: a {config.model_type} model is run on text alone")
+    return NoMedia()
 
 
 def _local_folder(path: str) -> Path:

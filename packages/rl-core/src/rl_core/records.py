@@ -18,7 +18,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["Batch", "Column", "Completion", "Finish", "Ragged", "Region", "Request", "Sampling", "Shard"]
+__all__ = [
+    "Attachment",
+    "Batch",
+    "Column",
+    "Completion",
+    "Finish",
+    "Ragged",
+    "Region",
+    "Request",
+    "Sampling",
+    "Shard",
+]
 
 
 class Column(StrEnum):
@@ -28,8 +39,9 @@ class Column(StrEnum):
     PROMPT = "prompt_ids"  # int64 [prompt]
     SOURCE = "source"  # JSON: the dataset row, for rewards and logs
     POSITIONS = "position_ids"  # int64 [prompt, axes]; a response counts on from their maximum
-    EMBEDS = "embeds"  # [n, hidden], replacing the input embeddings at EMBED_SLOTS
-    EMBED_SLOTS = "embed_slots"  # int64 [n], indices into the prompt
+    MEDIA = "media"  # the prompt's images, videos and sounds, for the model's Encoder
+    EMBEDS = "embeds"  # what the model's Embedder makes [n, hidden] of; for a text model, that itself
+    EMBED_SLOTS = "embed_slots"  # int64 [n], the prompt tokens whose input embeddings those replace
     # One value per sample.
     SEED = "seed"  # int64
     FINISH = "finish"  # int8, a Finish
@@ -203,7 +215,7 @@ class Finish(IntEnum):
 class Sampling:
     """How tokens are picked. Temperature 0 is greedy, with log-probs taken at temperature 1.
 
-    Log-probs are tempered, over the real vocabulary, and taken before top-k, top-p and min-p.
+    Log-probs are tempered, over the real vocabulary, and taken before the ban, top-k, top-p and min-p.
     """
 
     temperature: float = 1.0
@@ -211,6 +223,26 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     stop_ids: frozenset[int] = frozenset()
+    banned_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Attachment:
+    """A prompt's EMBEDS, EMBED_SLOTS and POSITIONS. A group's requests share one, by identity."""
+
+    cell: Tensor
+    slots: Tensor
+    positions: Tensor
+
+    @property
+    def shift(self) -> int:
+        """How far the positions of the tokens after the prompt lie from their count."""
+        return int(self.positions.max()) + 1 - len(self.positions)
+
+    def positions_of(self, tokens: int) -> Tensor:
+        """int64 [tokens, axes], for the prompt and what has been generated after it."""
+        later = torch.arange(len(self.positions), tokens) + self.shift
+        return torch.cat([self.positions, later[:, None].expand(-1, self.positions.shape[1])])
 
 
 @dataclass(frozen=True)
@@ -222,6 +254,7 @@ class Request:
     max_new_tokens: int
     seed: int
     sampling: Sampling = Sampling()
+    attachment: Attachment | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Backends by name. Each is an entry point that names its config class, the built-in ones too."""
 
 from importlib.metadata import entry_points
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rl_core.config import RolloutConfig, Section, TrainerConfig
 from rl_core.errors import InputError
@@ -11,6 +11,7 @@ __all__ = ["rollout_config", "trainer_config"]
 _Config = TypeVar("_Config", bound=Section)
 
 _PACKAGES = {("dockrl.trainers", "megatron"): "rl-megatron", ("dockrl.rollouts", "vllm"): "rl-vllm"}
+_MULTIMODAL_TYPES = ("idefics3", "qwen2_5_vl", "qwen2_audio", "qwen2_vl")
 
 
 def trainer_config(backend: str) -> type[TrainerConfig]:
@@ -21,14 +22,28 @@ def rollout_config(backend: str) -> type[RolloutConfig]:
     return _look_up("dockrl.rollouts", backend, RolloutConfig)  # type: ignore[type-abstract]
 
 
+def media_family(model_type: str) -> Any:
+    """The class whose `open` gives the `Media` of such a model. None for a text model."""
+    installed = entry_points(group="dockrl.media")
+    if model_type in installed.names:
+        try:
+            return installed[model_type].load()
+        except (ImportError, AttributeError) as error:
+            raise InputError(f"model.path: the adapter for {model_type} does not load: {error}") from error
+    if model_type in _MULTIMODAL_TYPES:
+        raise InputError(f"model.path: {model_type} models need rl-multimodal. {_install('rl-multimodal')}")
+    return None
+
+
+def _install(package: str) -> str:
+    return f"From a DockRL checkout, run: pip install ./packages/rl-core ./packages/{package}"
+
+
 def _look_up(group: str, backend: str, base: type[_Config]) -> type[_Config]:
     installed = entry_points(group=group)
     if backend not in installed.names:
         if package := _PACKAGES.get((group, backend)):
-            raise InputError(
-                f"the {backend} backend is not installed. From a DockRL checkout, run: "
-                f"pip install ./packages/rl-core ./packages/{package}"
-            )
+            raise InputError(f"the {backend} backend is not installed. {_install(package)}")
         raise InputError(f"there is no backend {backend!r}. Installed: {', '.join(sorted(installed.names))}")
     try:
         config = installed[backend].load()

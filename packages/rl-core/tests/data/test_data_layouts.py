@@ -114,7 +114,7 @@ def test_a_key_that_the_file_lacks_is_refused(write, load, setting, key):
     ],
 )
 def test_a_row_with_media_is_refused(write, load, row, name):
-    with pytest.raises(InputError, match=f"{name}, row 1: .*only text prompts are supported"):
+    with pytest.raises(InputError, match=f"{name}, row 1: .*takes only text prompts"):
         load(write([row], name))
 
 

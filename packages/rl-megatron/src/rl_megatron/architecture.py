@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+import torch
 
 from rl_core.config import Head
 from rl_core.errors import InputError
@@ -63,6 +65,8 @@ class Architecture:
     experts: Experts | None = None
     labels: int = 1  # a classifier's outputs
     prefix: str = "model."  # of the stored names of all but the head
+    lm_head: str = "lm_head.weight"
+    embedder: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # its stored tensors' shapes
     ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # stored tensors that are left out on purpose
 
     def experts_in(self, layer: int) -> Experts | None:
@@ -157,7 +161,7 @@ _ONLY_VALUES = {
 
 def describe(spec: ModelSpec) -> Architecture:
     """Refuses, by name, whatever would make the model compute something else than transformers does."""
-    config = spec.hf_config()
+    config = spec.text_config()
     if config.model_type not in _FAMILIES:
         raise InputError(
             f"model.path: the megatron backend has no model_type {config.model_type}; it has "
@@ -168,11 +172,25 @@ def describe(spec: ModelSpec) -> Architecture:
     for name, value in _ONLY_VALUES.items():
         _require(config, name, value)
     _require(config, "layer_types", ["full_attention"] * config.num_hidden_layers)
-    architecture = _FAMILIES[config.model_type](config)
+    architecture = _as_stored(_FAMILIES[config.model_type](config), spec)
     if "num_hidden_layers" in spec.overrides:  # a model cut short on purpose
-        stored = replace(spec, overrides={}).hf_config().num_hidden_layers
+        stored = replace(spec, overrides={}).text_config().num_hidden_layers
         return architecture.ignoring_layers(range(architecture.layers, stored + 1))
     return architecture
+
+
+def _as_stored(model: Architecture, spec: ModelSpec) -> Architecture:
+    """The language model within a checkpoint that may hold more."""
+    naming = spec.media.naming
+    with torch.device("meta"):
+        embedder = spec.media.embedder(spec.dtype)
+    return replace(
+        model,
+        prefix=naming.body,
+        lm_head=naming.stored(model.lm_head),
+        embedder={name: tuple(parameter.shape) for name, parameter in embedder.stored().items()},
+        ignored=(*map(naming.stored, model.ignored), *(f"{prefix}*" for prefix in naming.media)),
+    )
 
 
 def _require(config: Any, name: str, value: object) -> None:

@@ -1,5 +1,6 @@
 """A rank's tensors as shards in Hugging Face coordinates. Every shard is a view."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -24,15 +25,13 @@ class Placed:
         Rows that only pad the vocabulary are left out.
         """
         flat = (self.tensor if values is None else values).detach().view(-1)
-        width = self.tensor.shape[1] if self.tensor.ndim == 2 else 1
         first_row = self.rank * len(self.tensor) if self.weight.split == "rows" else 0
-        first_column = self.rank * width if self.weight.split == "columns" else 0
-        for row, column, box in _boxes(flat, start, width):
+        for (row, *within), box in _boxes(flat, start, tuple(self.tensor.shape[1:])):
+            if self.weight.split == "columns":
+                within[0] += self.rank * self.tensor.shape[1]
             for name, stored_row, rows in self._sources(first_row + row, len(box)):
-                shape = self.weight.stored[name]
-                part = box[rows] if len(shape) == 2 else box[rows, 0]
-                offset = (stored_row, first_column + column)[: len(shape)]
-                yield Shard(Region(name, shape, offset, tuple(part.shape), part.dtype), part)
+                shape, part = self.weight.stored[name], box[rows]
+                yield Shard(Region(name, shape, (stored_row, *within), tuple(part.shape), part.dtype), part)
 
     def _sources(self, first: int, count: int) -> Iterator[tuple[str, int, slice]]:
         """The stack's `count` rows from `first`, in runs of (stored name, stored row, place among them)."""
@@ -47,11 +46,15 @@ class Placed:
                 at += length
 
 
-def _boxes(flat: Tensor, start: int, width: int) -> Iterator[tuple[int, int, Tensor]]:
-    """A run of a matrix's elements as (row, column, values): a row's end, whole rows, a row's beginning."""
+def _boxes(flat: Tensor, start: int, row_shape: tuple[int, ...]) -> Iterator[tuple[list[int], Tensor]]:
+    """A run of a tensor's elements as (offset, values): a row's end, whole rows, a row's beginning."""
+    width = math.prod(row_shape)
     head = min(-start % width, len(flat))
     body = (len(flat) - head) // width * width
     for part in flat.split_with_sizes([head, body, len(flat) - head - body]):
-        if len(part):
-            yield *divmod(start, width), part.view(-1, min(width, len(part)))
+        row, within = divmod(start, width)
+        if len(part) >= width:
+            yield [row, *(0 for _ in row_shape)], part.view(-1, *row_shape)
+        elif len(part):
+            yield from (([row, *offset], box[None]) for offset, box in _boxes(part, within, row_shape[1:]))
         start += len(part)

@@ -9,7 +9,7 @@ from rl_core.errors import InputError
 from rl_core.weights import ShardFiles
 from rl_megatron.architecture import Architecture
 from rl_megatron.coordinates import Placed
-from rl_megatron.weight_map import LM_HEAD, SCORE, weight_map
+from rl_megatron.weight_map import SCORE, weight_map
 
 
 def open_pretrained(folder: Path, model: Architecture, head: Head) -> ShardFiles:
@@ -17,7 +17,7 @@ def open_pretrained(folder: Path, model: Architecture, head: Head) -> ShardFiles
     files = ShardFiles(folder)
     needed = {name: shape for w in weight_map(model, head).values() for name, shape in w.stored.items()}
     missing = needed.keys() - files.shapes.keys() - ({SCORE} if head == "value" else set())
-    spare = files.shapes.keys() - needed.keys() - {LM_HEAD}  # tied, or replaced by another head
+    spare = files.shapes.keys() - needed.keys() - {model.lm_head}  # tied, or replaced by another head
     unused = {name for name in spare if not any(fnmatchcase(name, pattern) for pattern in model.ignored)}
     misshapen = {
         f"{name} is {files.shapes[name]}, not {shape}"

@@ -46,7 +46,7 @@ class Optimizer:
         )
         data_parallel = data_parallel_config(config, replicated)
         self._sharded, self._max_norm = data_parallel.use_distributed_optimizer, config.max_grad_norm
-        self._device = next(iter(parameters)).device
+        self._device = tensors[0].tensor.device
         self._wrapped = [DistributedDataParallel(transformer, data_parallel, stage) for stage in stages]
         pauses = [wrapped.no_sync for wrapped in self._wrapped]
         transformer.no_sync_func = pauses if len(pauses) > 1 else pauses[0]

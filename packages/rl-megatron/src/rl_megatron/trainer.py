@@ -44,13 +44,11 @@ class MegatronTrainer:
         own = range(
             parallel_state.get_pipeline_model_parallel_rank(), config.stages, config.pipeline_parallel
         )
-        stages = [
-            Stage(transformer, model, head, spec.vocab_size, layer_counts, n, device.torch) for n in own
-        ]
+        stages = [Stage(transformer, model, head, spec, layer_counts, n, device.torch) for n in own]
+        if frozen:
+            torch.nn.ModuleList(stages).requires_grad_(False)
         weights = weight_map(model, head)
-        self._tensors = [
-            placed for stage in stages for placed in stage.requires_grad_(not frozen).place(weights)
-        ]
+        self._tensors = [placed for stage in stages for placed in stage.place(weights)]
         fill(self._tensors, files)
 
         self._config = config

@@ -11,7 +11,6 @@ from rl_core.config import Head
 from rl_megatron.architecture import Architecture, Experts, GroupedQuery, Latent
 
 SCORE = "score.weight"
-LM_HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -34,12 +33,13 @@ def weight_map(model: Architecture, head: Head) -> WeightMap:
     """By parameter name, with layers and experts numbered over the whole model."""
     embedding = Weight({f"{model.prefix}embed_tokens.weight": (model.vocabulary, model.hidden)}, "rows")
     weights = {"embedding.weight": embedding}
+    weights |= {f"embedder.{name}": Weight({name: shape}) for name, shape in model.embedder.items()}
     for layer in range(model.layers):
         weights |= _within(f"decoder.layers.{layer}.", f"{model.prefix}layers.{layer}.", _layer(model, layer))
     weights["decoder.final_layernorm.weight"] = Weight({f"{model.prefix}norm.weight": (model.hidden,)})
     if head != "lm":
         return weights | {"head_weight": Weight({SCORE: (model.head_rows(head), model.hidden)})}
-    untied = Weight({LM_HEAD: (model.vocabulary, model.hidden)}, "rows")
+    untied = Weight({model.lm_head: (model.vocabulary, model.hidden)}, "rows")
     return weights | {"head_weight": embedding if model.tied else untied}
 
 

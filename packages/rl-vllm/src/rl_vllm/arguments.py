@@ -53,9 +53,15 @@ _RESERVED = {
     ("spec_*", "speculative_config", "logits_processors", "override_generation_config"): (
         "tokens must follow the policy's own distribution"
     ),
-    ("prefill_context_parallel_size", "nnodes", "node_rank", "worker_cls", "stream_interval", *_FIXED): (
-        "DockRL depends on its value"
-    ),
+    (
+        "prefill_context_parallel_size",
+        "nnodes",
+        "node_rank",
+        "worker_cls",
+        "stream_interval",
+        "enable_prompt_embeds",
+        *_FIXED,
+    ): ("DockRL depends on its value"),
 }
 
 
@@ -72,7 +78,7 @@ def engine_arguments(
     config: VllmRolloutConfig, spec: ModelSpec, device: str, max_prompt_tokens: int | None
 ) -> dict[str, Any]:
     wished = max_prompt_tokens and max_prompt_tokens + config.max_new_tokens
-    length = min(filter(None, [wished, position_limit(spec.hf_config().get_text_config())]), default=None)
+    length = min(filter(None, [wished, position_limit(spec.text_config().get_text_config())]), default=None)
     if not config.chunked_prefill and length and config.max_batch_tokens < length:
         raise InputError(f"rollout.max_batch_tokens must be at least {length} without chunked_prefill")
     arguments = {
@@ -92,6 +98,7 @@ def engine_arguments(
         "max_num_seqs": config.max_sequences,
         "max_num_batched_tokens": config.max_batch_tokens,
         "max_model_len": length,
+        "enable_prompt_embeds": bool(spec.media.kinds),
         "enable_return_routed_experts": config.record_expert_loads is not None,
     }
     if config.pipeline_parallel > 1:
@@ -147,7 +154,7 @@ def _merged(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any
 
 def _config_changes(spec: ModelSpec) -> Callable[[Any], Any]:
     """Applies `model.overrides` with the fields derived from them, and forgets how the files are quantised:
-    the engine gets its weights from the trainer."""
+    the engine gets its weights from the trainer. Of a multimodal model, it leaves the language model."""
     wanted, stored = spec.hf_config(), dataclasses.replace(spec, overrides={}).hf_config().to_dict()
     changed = {
         key: getattr(wanted, key) for key, value in wanted.to_dict().items() if value != stored.get(key)
@@ -158,6 +165,7 @@ def _config_changes(spec: ModelSpec) -> Callable[[Any], Any]:
 
     def change(config: Any) -> Any:
         config.update(changed)
+        config = spec.media.text_config(config)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
         return config

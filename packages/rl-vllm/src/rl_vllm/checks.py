@@ -20,7 +20,7 @@ def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, devi
     if config.mode == "graph" and device == "cpu":
         raise InputError("rollout.mode: a CPU has no graph mode; use auto or eager")
     _check_device(config, device)
-    model = spec.hf_config().get_text_config()
+    model = spec.text_config().get_text_config()
     if (limit := position_limit(model)) and config.max_new_tokens >= limit:
         raise InputError(
             f"rollout.max_new_tokens leaves no room for a prompt in the model's {limit} positions"

@@ -16,11 +16,13 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
+from rl_core.attachments import AttachmentEmbedder
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
 from rl_core.model import ModelSpec
-from rl_core.records import Shard
+from rl_core.records import Region, Shard
 from rl_vllm.arguments import LOAD_FORMAT, engine_arguments
+from rl_vllm.attachments import Prompts
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.process import engine_call, same_random_state, variables
@@ -44,6 +46,7 @@ class Engine:
         self._device = device
         self._asleep: list[str] = []
         self._owns_world = not dist.is_initialized()
+        self._embedder = AttachmentEmbedder(spec, device)  # first, since vLLM sizes its cache by what is free
         arguments = engine_arguments(config, spec, device.kind, max_prompt_tokens)
         self._trace_while_loading(config, spec)
         try:
@@ -57,6 +60,7 @@ class Engine:
             raise
         self._worker: Any = self.llm.model_executor.driver_worker
         temper_logits(self._worker.model_runner.sampler, spec.vocab_size)
+        self.prompts = Prompts(self._worker.model_runner, self._embedder.embed)
         self.sleep()
 
     @property
@@ -64,10 +68,13 @@ class Engine:
         model: nn.Module = self._worker.get_model()
         return model
 
+    def wanted(self) -> list[Region]:
+        return [*self.weights.regions, *self._embedder.wanted()]
+
     def load(self, buckets: Iterable[Sequence[Shard]]) -> None:
         """The cache sleeps on, so that the trainer's weights can leave the device before it wakes."""
         self._wake(_WEIGHTS)
-        self.weights.load(buckets)
+        self.weights.load(self._embedder.taking_own(buckets))
         with engine_call(self._device.kind):
             self.llm.reset_encoder_cache()
             cleared = self.llm.reset_prefix_cache()
@@ -85,6 +92,7 @@ class Engine:
         with engine_call(self._device.kind):
             self.llm.sleep(level=2)  # drops the weights, where level 1 would bring stale ones back
         self._asleep = [_WEIGHTS, _CACHE]
+        self._embedder.sleep()
         self._device.release_cache()
 
     def close(self) -> None:
@@ -120,7 +128,7 @@ class Engine:
 
                     place_experts(model, ExpertMap.read(Path(config.expert_map)))
                 gather_lone_tokens(model)
-                engine.weights = Receiver(model, shapes, spec.dtype)
+                engine.weights = Receiver(model, shapes, spec.dtype, spec.media.naming)
                 super().load_weights(model, model_config)
 
 

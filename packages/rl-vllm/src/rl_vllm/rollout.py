@@ -81,8 +81,9 @@ class VllmRollout:
         with engine_call(self._device):
             for request in self._share([request for request in requests if request.max_new_tokens > 0]):
                 self._running[str(request.id)] = _Draft(request)
-                prompt: Any = {"type": "token", "prompt_token_ids": list(request.prompt)}
-                self._engine.llm.add_request(str(request.id), prompt, sampling_params(request))
+                prompt: Any = self._engine.prompts.of(request)
+                own_id = self._engine.llm.add_request(str(request.id), prompt, sampling_params(request))
+                self._engine.prompts.added(request, own_id)
 
     def step(self) -> list[Completion]:
         if not self._pending:
@@ -101,7 +102,7 @@ class VllmRollout:
         return self._complete(drafts)
 
     def wanted(self) -> list[Region]:
-        return self._engine.weights.regions
+        return self._engine.wanted()
 
     def load(self, buckets: Iterable[Sequence[Shard]], version: int) -> None:
         self._require_idle("take new weights")
@@ -167,8 +168,10 @@ class VllmRollout:
         done = [draft.completion(version) for draft in self._spent] + [c for share in shares for c in share]
         self._spent = []
         self._pending -= {completion.id for completion in done}
-        if self._recorder and not self._pending:
-            self._recorder.write()
+        if not self._pending:
+            self._engine.prompts.clear()
+            if self._recorder:
+                self._recorder.write()
         if not all(math.isfinite(sum(completion.logprobs)) for completion in done):
             raise RunError(f"the model's logits are not finite under weight version {version}")
         return done

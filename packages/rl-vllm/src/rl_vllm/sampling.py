@@ -22,6 +22,7 @@ def sampling_params(request: Request) -> SamplingParams:
         top_k=sampling.top_k or 0,
         top_p=sampling.top_p,
         min_p=sampling.min_p,
+        logit_bias=dict.fromkeys(sampling.banned_ids, -torch.inf) or None,
         seed=request.seed,
         max_tokens=request.max_new_tokens,
         stop_token_ids=sorted(sampling.stop_ids),

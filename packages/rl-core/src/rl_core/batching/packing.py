@@ -22,8 +22,8 @@ class Pack:
     reads: Tensor  # int64 [outputs], the tokens whose hidden states the head reads, in the batch's order
     targets: Tensor  # int64 [outputs], the response tokens that they predict; empty for the score head
     lengths: tuple[int, ...]  # outputs per sample
-    embed_slots: Tensor | None = None  # int64 [n], tokens whose input embeddings are replaced
-    embeds: Tensor | None = None  # [n, hidden]
+    embed_slots: Tensor  # int64 [n], tokens whose input embeddings are replaced
+    embeds: tuple[Tensor, ...]  # the cells of the prompts that have such slots; they stay on the host
 
     def to(self, device: torch.device) -> Pack:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -60,8 +60,8 @@ def pack(batch: Batch, head: Head = "lm", *, share_prefix: bool = True, multiple
         reads=torch.cat([nothing, *ordered]),
         targets=batch[Column.RESPONSE].values.long() if len(batch) and head != "score" else nothing,
         lengths=tuple(map(len, ordered)),
-        embed_slots=torch.cat(row.embed_slots) if row.embeds else None,
-        embeds=torch.cat(row.embeds) if row.embeds else None,
+        embed_slots=torch.cat([nothing, *row.embed_slots]),
+        embeds=tuple(row.embeds),
     )
 
 
@@ -82,7 +82,7 @@ class _Row:
         prompt = batch[Column.PROMPT][place]
         if not len(prompt):
             raise ValueError(f"sample {batch.ids[place]} has an empty prompt")
-        if Column.EMBEDS in batch and len(batch[Column.EMBEDS][place]):
+        if Column.EMBED_SLOTS in batch and len(batch[Column.EMBED_SLOTS][place]):
             self.embeds.append(batch[Column.EMBEDS][place])
             self.embed_slots.append(batch[Column.EMBED_SLOTS][place] + self.length)
         positions = (

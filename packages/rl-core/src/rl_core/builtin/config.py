@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class TransformersTrainerConfig(TrainerConfig):
     """Any causal model of transformers; on several workers, sharded with FSDP2."""
 
+    takes_media = True
+
     backend: Literal["transformers"] = "transformers"
     recompute: Literal["none", "full"] = "none"
     """`full` keeps only each layer's input, and runs the layer again in the backward pass."""
@@ -29,6 +31,8 @@ class TransformersTrainerConfig(TrainerConfig):
 
 class TransformersRolloutConfig(RolloutConfig):
     """Continuous batching on a transformers model; each worker holds a whole copy."""
+
+    takes_media = True
 
     backend: Literal["transformers"] = "transformers"
     cache_tokens: int = Field(65536, ge=1)

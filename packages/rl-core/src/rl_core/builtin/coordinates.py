@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rl_core.errors import InputError
+from rl_core.media import Naming
 from rl_core.records import Region, Shard
 
 if TYPE_CHECKING:
@@ -40,10 +41,21 @@ class Coordinates:
     names: tuple[str, ...]
     """The entries that are stored: parameters and persistent buffers, and a tied weight once."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        """`model` may be on the meta device, or sharded; its values are not touched."""
-        self._shapes = _stored_shapes(model)
-        self._windows = _trace(model, self._shapes)
+    def __init__(
+        self, model: PreTrainedModel, naming: Naming | None = None, extra: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`model` may be on the meta device, or sharded; its values are not touched.
+
+        `extra` are further entries, which are stored under their own names and as they are.
+        """
+        self._shapes, stored = _stored_shapes(model), (naming or Naming()).stored
+        self._windows = {
+            name: [window._replace(name=stored(window.name)) for window in windows]
+            for name, windows in _trace(model, self._shapes).items()
+        }
+        for name, tensor in (extra or {}).items():
+            self._shapes[name] = shape = tuple(tensor.shape)
+            self._windows[name] = [_Window(name, shape, (0,) * len(shape), shape, tensor.stride(), 0)]
         self.names = tuple(self._shapes)
 
     def shards(self, name: str, tensor: Tensor, first_row: int = 0) -> list[Shard]:

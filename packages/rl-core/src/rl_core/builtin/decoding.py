@@ -8,27 +8,31 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
+from rl_core.attachments import AttachmentEmbedder
 from rl_core.attention import Segment, Segments
 from rl_core.builtin.architecture import head_input
 from rl_core.builtin.kv_cache import KVCache
 from rl_core.builtin.picking import Draft, extend
+from rl_core.errors import InputError
+from rl_core.records import Request
 
 _PREFILL_TOKENS = 4096
 
 
 def _next_family(waiting: deque[Draft], cache_tokens: int) -> list[Draft]:
     """The first waiting draft and those behind it with the same prompt, as many as an empty cache holds."""
-    prompt = waiting[0].request.prompt
-    family = list(takewhile(lambda draft: draft.request.prompt == prompt, islice(waiting, cache_tokens)))
+    family = list(takewhile(waiting[0].is_like, islice(waiting, cache_tokens)))
     return family[: max(1, cache_tokens // max(draft.limit for draft in family))]
 
 
 class BatchedDecoder:
     """A prompt is computed once for its samples, and a finished sample leaves the batch at once."""
 
-    def __init__(self, model: PreTrainedModel, vocab_size: int, cache_tokens: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, embedder: AttachmentEmbedder, vocab_size: int, cache_tokens: int
+    ) -> None:
         self._model, self._vocab_size, self._cache_tokens = model, vocab_size, cache_tokens
-        self._cache = KVCache()
+        self._embedder, self._cache = embedder, KVCache()
         self.active: list[Draft] = []  # in the order of the cache's rows
 
     def step(self, waiting: deque[Draft]) -> list[Draft]:
@@ -61,7 +65,8 @@ class BatchedDecoder:
         return families
 
     def _prefill(self, families: list[list[Draft]]) -> None:
-        prompts = [family[0].request.prompt for family in families]
+        requests = [family[0].request for family in families]
+        prompts = [request.prompt for request in requests]
         ends = list(accumulate(map(len, prompts)))
         segments = Segments(Segment(end - len(p), len(p)) for p, end in zip(prompts, ends, strict=True))
         owners = []
@@ -69,22 +74,37 @@ class BatchedDecoder:
             owners.append(range(len(self.active), len(self.active) + len(family)))
             self.active += family
         with head_input(self._model, lambda hidden: hidden[:, [end - 1 for end in ends]]):
-            logits = self._logits(
-                self._tensor([[token for prompt in prompts for token in prompt]]),
-                self._tensor([[position for prompt in prompts for position in range(len(prompt))]]),
-                attention=self._cache.prefill(segments, owners),
-            )
+            logits = self._logits(**self._packed(requests), attention=self._cache.prefill(segments, owners))
         extend(
             self.active[owners[0].start :],
             logits.repeat_interleave(self._tensor(list(map(len, families))), 0),
         )
 
+    def _packed(self, requests: list[Request]) -> dict[str, Tensor]:
+        """The model's arguments for these prompts, laid end to end."""
+        tokens = self._tensor([[token for request in requests for token in request.prompt]])
+        rows = [
+            r.attachment.positions_of(len(r.prompt)) if r.attachment else torch.arange(len(r.prompt))[:, None]
+            for r in requests
+        ]
+        axes = max(row.shape[1] for row in rows)
+        positions = torch.cat([row.expand(-1, axes) for row in rows]).T.to(tokens.device)
+        if not any(request.attachment for request in requests):
+            return {"input_ids": tokens, "position_ids": positions}
+        embedded = self._model.get_input_embeddings()(tokens)
+        for request, own in zip(requests, embedded[0].split(list(map(len, rows))), strict=True):
+            if request.attachment:
+                own[request.attachment.slots.to(own.device)] = self._embedder.embed(request.attachment).to(
+                    own
+                )
+        return {"inputs_embeds": embedded, "position_ids": positions}
+
     def _decode(self) -> None:
         written = self._written()
-        positions = self._tensor(written)
-        attention = self._cache.decode(positions, max(written) + 1, self._model.dtype)
+        attention = self._cache.decode(self._tensor(written), max(written) + 1, self._model.dtype)
         tokens = self._tensor([draft.tokens[-1:] for draft in self.active])
-        extend(self.active, self._logits(tokens, positions[:, None], attention=attention))
+        positions = self._tensor([[n + draft.shift] for n, draft in zip(written, self.active, strict=True)])
+        extend(self.active, self._logits(input_ids=tokens, position_ids=positions, attention=attention))
 
     def _retire(self) -> list[Draft]:
         """Fill the rows of finished drafts from the back, so that few rows move."""
@@ -103,8 +123,8 @@ class BatchedDecoder:
         """Cached tokens in each row: all but the newest."""
         return [len(draft.request.prompt) + len(draft.tokens) - 1 for draft in self.active]
 
-    def _logits(self, tokens: Tensor, positions: Tensor, **attention: Any) -> Tensor:
-        output = self._model(input_ids=tokens, position_ids=positions, use_cache=False, **attention)
+    def _logits(self, **inputs: Any) -> Tensor:
+        output = self._model(**inputs, use_cache=False)
         logits: Tensor = output.logits.flatten(0, 1)[:, : self._vocab_size]
         return logits
 
@@ -122,6 +142,8 @@ class PlainDecoder:
 
     def step(self, waiting: deque[Draft]) -> list[Draft]:
         drafts = [waiting.popleft() for _ in _next_family(waiting, self._cache_tokens)]
+        if drafts[0].request.attachment:
+            raise InputError(f"{self._model.config.model_type} runs unpacked, and so can be given no media")
 
         def pick(_: Tensor, logits: Tensor) -> Tensor:
             rows = [row for row, draft in enumerate(drafts) if draft.finish is None]

@@ -1,20 +1,29 @@
 """Loading a transformers model with one of our heads."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+from torch import Tensor, nn
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils import logging
 
 from rl_core.config import Head
 from rl_core.errors import InputError
+from rl_core.media import Embedder
 from rl_core.model import ModelSpec
+from rl_core.records import Region, Shard
+from rl_core.weights import ShardFiles
 
 
 def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
     """The model on the host, in evaluation mode for good: dropout would make trainer and rollout disagree."""
-    config = spec.hf_config()
+    config = spec.text_config()
     if getattr(config, "quantization_config", None):
         raise InputError(
             f"model.path: {spec.folder} is quantised; the transformers backend needs plain weights"
@@ -29,13 +38,7 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
     if head == "value":  # it would report the new head as missing, and advise training it
         logging.set_verbosity_error()
     try:
-        model, report = auto.from_pretrained(
-            spec.folder,
-            config=config,
-            dtype=spec.dtype,
-            trust_remote_code=spec.trust_remote_code,
-            output_loading_info=True,
-        )
+        model, report = _from_pretrained(auto, spec, config)
     except Exception as error:  # a damaged file, an unknown class and a wrong shape each raise their own type
         raise InputError(f"model.path: cannot load the weights in {spec.folder}: {error}") from error
     finally:
@@ -49,8 +52,44 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
             missing.remove(name)
     if missing:
         raise InputError(f"model.path: {spec.folder} lacks the weights {', '.join(sorted(missing)[:8])}")
+    if len(sections := rope_sections(config)) > 1:
+        model.base_model.rotary_emb.register_forward_hook(partial(_by_axis, sections))
     loaded: PreTrainedModel = model.eval()
     return loaded
+
+
+def _from_pretrained(auto: Any, spec: ModelSpec, config: PreTrainedConfig) -> Any:
+    settings = {"config": config, "dtype": spec.dtype, "output_loading_info": True}
+    if not (naming := spec.media.naming).media:
+        return auto.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code, **settings)
+    # Given the folder, transformers would expect the whole model's names.
+    own = (
+        shard for shard in ShardFiles(spec.folder).shards() if not shard.region.name.startswith(naming.media)
+    )
+    state = {naming.bare(shard.region.name): shard.tensor for shard in own}
+    return auto._model_mapping[type(config)].from_pretrained(None, state_dict=state, **settings)
+
+
+def load_embedder(spec: ModelSpec) -> Embedder:
+    embedder = spec.media.embedder(spec.dtype)
+    if parameters := embedder.stored():
+        files = ShardFiles(spec.folder)
+        for name, parameter in parameters.items():
+            files.read_into(Shard(Region.whole(name, parameter.shape, parameter.dtype), parameter.detach()))
+    return embedder
+
+
+def rope_sections(config: PreTrainedConfig) -> list[int]:
+    """How many rotary frequencies follow each axis of the position ids. Empty for a single axis."""
+    return list((getattr(config, "rope_parameters", None) or {}).get("mrope_section", ()))
+
+
+def _by_axis(sections: list[int], _: nn.Module, inputs: Any, waves: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A pack's axes pose as a batch: [axes, tokens, dim] -> [1, tokens, dim], each section from its axis."""
+    if len(waves[0]) == len(inputs[0]):
+        return waves
+    parts = (enumerate(wave.split_with_sizes(sections * 2, -1)) for wave in waves)
+    return tuple(torch.cat([part[i % len(sections)] for i, part in each], -1)[None] for each in parts)
 
 
 def scores_each_token(model: PreTrainedModel) -> bool:

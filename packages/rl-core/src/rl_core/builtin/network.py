@@ -11,10 +11,11 @@ from transformers import PreTrainedModel
 
 from rl_core.batching import Pack
 from rl_core.builtin.architecture import adopt_attention, has_plain_head, head_input, over_segments
-from rl_core.builtin.loading import layers_of, scores_each_token
+from rl_core.builtin.loading import layers_of, rope_sections, scores_each_token
 from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.logprobs import Vocabulary, token_logprobs
+from rl_core.media import Embedder
 from rl_core.records import Column
 
 
@@ -22,16 +23,22 @@ class Network(nn.Module):
     """If it `shares_prefix`, a pack runs as it is. Otherwise each segment becomes a row, padded on the
     right, which no causal model can see."""
 
-    def __init__(self, model: PreTrainedModel, head: Head, vocab_size: int) -> None:
+    def __init__(self, model: PreTrainedModel, embedder: Embedder, head: Head, vocab_size: int) -> None:
         super().__init__()
         self.model = model
+        self.embedder = embedder
         self.head = head
         self._vocabulary = Vocabulary(vocab_size)
         self._plain_head = head != "lm" or has_plain_head(model)
         self._pools = head == "score" and not scores_each_token(model)
         self.shares_prefix = not self._pools and adopt_attention(model)
 
+    def entries(self) -> dict[str, nn.Parameter]:
+        """All parameters, by their names in `Coordinates`."""
+        return {**dict(self.model.named_parameters()), **self.embedder.stored()}
+
     def recompute_layers(self) -> None:
+        self.embedder.recompute_layers()
         # Not transformers' own switch: that needs training mode, which also turns dropout on.
         if not (layers := layers_of(self.model)):
             raise InputError(f"trainer.recompute: {type(self.model).__name__} does not name its layers")
@@ -53,24 +60,30 @@ class Network(nn.Module):
 
     def _inputs(self, pack: Pack) -> tuple[dict[str, Any], Tensor]:
         """The model's arguments, and where `pack.reads` lie in its flattened output."""
-        if pack.positions.shape[1] != 1:
-            raise InputError(f"{self.model.config.model_type} takes position ids of one axis")
+        if (axes := pack.positions.shape[1]) not in (1, len(rope_sections(self.model.config))):
+            raise InputError(f"{self.model.config.model_type} takes no position ids of {axes} axes")
         name, values = "input_ids", pack.tokens
-        if pack.embeds is not None and pack.embed_slots is not None:
-            name, values = "inputs_embeds", self.model.get_input_embeddings()(pack.tokens)
-            values = values.index_copy(0, pack.embed_slots, pack.embeds.to(values.dtype))
+        if pack.embeds or self.embedder.learns:
+            name, values = "inputs_embeds", self._embed(pack)
         if self.shares_prefix:
             attention = over_segments(pack.segments)
             inputs = {name: values[None], "position_ids": pack.positions.T, "attention": attention}
             return {**inputs, "use_cache": False}, pack.reads
         lengths = [segment.length for segment in pack.segments.all]
         counted = torch.cat([torch.arange(length) for length in lengths]).to(values.device)
-        if not torch.equal(counted, pack.positions[:, 0]):
+        if (pack.positions != counted[:, None]).any():
             raise InputError(f"{self.model.config.model_type} runs unpacked, and so takes no position ids")
         rows = torch.repeat_interleave(torch.tensor(lengths))
         places = rows.to(values.device) * max(lengths) + counted
         padded = pad_sequence(list(values.split_with_sizes(lengths)), batch_first=True)
         return {name: padded, "use_cache": False}, places[pack.reads]
+
+    def _embed(self, pack: Pack) -> Tensor:
+        embedded = self.model.get_input_embeddings()(pack.tokens)
+        if pack.embeds:
+            embeds = self.embedder.embed(pack.embeds, len(pack.embed_slots))
+            embedded = embedded.index_copy(0, pack.embed_slots, embeds.to(embedded))
+        return self.embedder.tie_in(embedded)
 
     def _classify(self, inputs: dict[str, Any], pack: Pack) -> Tensor:
         """[samples, labels]. An encoder does see padding, unless it is masked."""

@@ -13,21 +13,20 @@ from rl_core.device import Device
 
 @dataclass(frozen=True)
 class Slot:
-    """This rank's rows of one parameter. `master` is float32 and has a `grad`, unless the model is frozen."""
+    """This rank's rows of one parameter. If it is trained, `master` is float32 and has a `grad`."""
 
     master: Tensor
     compute: Tensor  # what the forward pass reads; often the master itself
     first_row: int = 0
 
 
-def keep_whole(network: Network, frozen: bool) -> dict[str, Slot]:
+def keep_whole(network: Network) -> dict[str, Slot]:
     """The network is on its device already. Half-precision gradients are summed in float32 as they come."""
     slots = {}
-    for name, parameter in network.model.named_parameters():
-        master = parameter.detach() if frozen else parameter.detach().float()
+    for name, parameter in network.entries().items():
+        master = parameter.detach().float() if parameter.requires_grad else parameter.detach()
         slots[name] = Slot(master, master if master.dtype == parameter.dtype else parameter.detach())
-        parameter.requires_grad_(not frozen)
-        if not frozen:
+        if parameter.requires_grad:
             master.grad = torch.zeros_like(master)
             _accumulate_into(master.grad, parameter)
     return slots
@@ -56,7 +55,6 @@ def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) ->
     mesh = init_device_mesh(device.kind, (ranks,))
     # The inputs hold rotary tables and the like, whose dtype is the model's own choice.
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    network.requires_grad_(not frozen)
     units: list[nn.Module] = [*reversed(layers_of(network.model)), network]  # nested layers before outer ones
     for unit in units:
         for parameter in unit.parameters():
@@ -68,9 +66,9 @@ def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) ->
         sharded.set_force_sum_reduction_for_comms(True)
 
     slots = {}
-    for name, parameter in network.model.named_parameters():
+    for name, parameter in network.entries().items():
         local = local_rows(parameter.detach())
-        if not frozen:
+        if parameter.requires_grad:
             parameter.grad = torch.zeros_like(parameter)
             local.grad = local_rows(parameter.grad)
         rows_per_rank = -(-len(parameter) // ranks)

@@ -17,12 +17,18 @@ class Draft:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.random = np.random.default_rng(request.seed)
+        self.shift = request.attachment.shift if request.attachment else 0
 
     @property
     def finish(self) -> Finish | None:
         if self.tokens and self.tokens[-1] in self.request.sampling.stop_ids:
             return Finish.STOP
         return Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else None
+
+    def is_like(self, other: "Draft") -> bool:
+        """Whether the two have one prompt."""
+        ours, theirs = self.request, other.request
+        return ours.attachment is theirs.attachment and ours.prompt == theirs.prompt
 
     @property
     def limit(self) -> int:
@@ -51,10 +57,14 @@ def pick(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, 
     """Invert each row's distribution at its uniform number. Returns tokens and their log-probs, [rows]."""
     logits = logits.float()
     probs = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).softmax(1)
+    allowed = probs
+    if sampling.banned_ids:
+        banned = torch.tensor(sorted(sampling.banned_ids), device=logits.device)
+        logits, allowed = logits.index_fill(1, banned, -torch.inf), probs.index_fill(1, banned, 0)
     if sampling.temperature == 0:
         tokens = logits.argmax(1, keepdim=True)
     else:
-        cumulative = _truncate(probs, sampling).cumsum(1)
+        cumulative = _truncate(allowed, sampling).cumsum(1)
         total = cumulative[:, -1:]
         # Strictly below the total, so that rounding cannot select a token of probability 0.
         drawn = (uniforms[:, None] * total).minimum(total.nextafter(torch.zeros_like(total)))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 import torch.distributed as dist
 
+from rl_core.attachments import AttachmentEmbedder
 from rl_core.builtin.architecture import adopt_attention
 from rl_core.builtin.config import TransformersRolloutConfig
 from rl_core.builtin.coordinates import Coordinates
@@ -28,9 +29,13 @@ class TransformersRollout:
         self._device = device
         model = load_pretrained(spec, "lm").requires_grad_(False)
         move_to(model, device.torch)
-        decoder = BatchedDecoder if adopt_attention(model) else PlainDecoder
-        self._decoder = decoder(model, spec.vocab_size, config.cache_tokens)
-        coordinates, state = Coordinates(model), model.state_dict()
+        self._embedder = AttachmentEmbedder(spec, device)
+        self._decoder = (
+            BatchedDecoder(model, self._embedder, spec.vocab_size, config.cache_tokens)
+            if adopt_attention(model)
+            else PlainDecoder(model, spec.vocab_size, config.cache_tokens)
+        )
+        coordinates, state = Coordinates(model, spec.media.naming), model.state_dict()
         self._weights = {
             s.region: s.tensor for name in coordinates.names for s in coordinates.shards(name, state[name])
         }
@@ -66,14 +71,14 @@ class TransformersRollout:
         return [draft.completion(self._loaded_version()) for draft in drafts]
 
     def wanted(self) -> list[Region]:
-        return list(self._weights)
+        return [*self._weights, *self._embedder.wanted()]
 
     def load(self, buckets: Iterable[Sequence[Shard]], version: int) -> None:
         self._require_idle("take new weights")
         self._version = None
         self._memory.onload()
         missing = set(self._weights)
-        for bucket in buckets:
+        for bucket in self._embedder.taking_own(buckets):
             for shard in bucket:
                 if shard.region not in missing:
                     raise RunError(f"the sampler did not ask for {shard.region}, or has it already")
@@ -87,6 +92,7 @@ class TransformersRollout:
         self._require_idle("sleep")
         self._version = None
         self._memory.offload(keep=False)
+        self._embedder.sleep()
         self._device.release_cache()
 
     def _loaded_version(self) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rl_core.batching import in_batch_order, pack, packed_micro_batches, padded_micro_batches
 from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.builtin.coordinates import Coordinates
-from rl_core.builtin.loading import load_pretrained, move_to
+from rl_core.builtin.loading import load_embedder, load_pretrained, move_to
 from rl_core.builtin.network import Network
 from rl_core.builtin.optimizer import Optimizer
 from rl_core.builtin.parameters import keep_whole, shard
@@ -35,19 +35,25 @@ class TransformersTrainer:
         self.topology = Topology(rank, ranks, (rank,))
         self._config, self._device, self._dtype, self._sharded = config, device, spec.dtype, ranks > 1
 
-        model = load_pretrained(spec, head)
-        self._coordinates = Coordinates(model)
+        model, embedder = load_pretrained(spec, head), load_embedder(spec)
+        self._coordinates = Coordinates(model, spec.media.naming, embedder.stored())
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(spec.media.trains_language or name.startswith("score."))
         if not self._sharded:
             move_to(model, device.torch)
-        self._network = Network(model, head, spec.vocab_size)
+            embedder.to(device.torch)
+        self._network = Network(model, embedder, head, spec.vocab_size)
+        if frozen:
+            self._network.requires_grad_(False)
         if config.recompute == "full" and not frozen:
             self._network.recompute_layers()
         if self._sharded:
             self._slots = shard(self._network, device, spec.dtype, frozen)
         else:
-            self._slots = keep_whole(self._network, frozen)
+            self._slots = keep_whole(self._network)
         self._buffers = {name: b for name, b in model.named_buffers() if name in self._coordinates.names}
-        self._adam = None if frozen else Optimizer(self._slots, config, self._sharded)
+        self._trained = {name: slot for name, slot in self._slots.items() if slot.master.grad is not None}
+        self._adam = None if frozen else Optimizer(self._trained, config, self._sharded)
 
         parts = {Memory.PARAMETERS: [slot.compute for slot in self._slots.values()]}
         if self._adam:
@@ -129,7 +135,7 @@ class TransformersTrainer:
         self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
         steps = next(iter(self._optimizer.state("step").values()))
         state = [Shard(Region.whole("step", (), steps.dtype), steps)]
-        state += self._shards({name: slot.master for name, slot in self._slots.items()}, "master/")
+        state += self._shards({name: slot.master for name, slot in self._trained.items()}, "master/")
         for kind in _MOMENTS:
             state += self._shards(self._optimizer.state(kind), f"{kind}/")
         return state

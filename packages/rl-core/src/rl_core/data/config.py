@@ -7,6 +7,37 @@ from pydantic import Field, field_validator, model_validator
 from rl_core.config import PATH, Section
 
 
+class MediaConfig(Section):
+    """How a row's images, videos and sounds are read."""
+
+    min_pixels: int | None = Field(None, ge=1)
+    """A smaller image is enlarged to this, before the model's processor sees it."""
+    max_pixels: int | None = Field(None, ge=1)
+    """A larger image is shrunk to this."""
+    max_frame_pixels: int = Field(448 * 448, ge=1)
+    """The same for a video's frames."""
+    limit_pixels: int = Field(100_000_000, ge=1)
+    """An image or frame that is larger as it is stored is refused, and not decoded."""
+    limit_bytes: int = Field(2**30, ge=1)
+    """The same for the size of one file."""
+    frames_per_second: float = Field(2.0, gt=0)
+    """How densely a video is sampled."""
+    max_frames: int = Field(32, ge=2)
+    """A longer video is sampled less densely."""
+    max_images: int | None = Field(None, ge=0)
+    """A prompt with more is dropped and counted."""
+    max_videos: int | None = Field(None, ge=0)
+    max_audios: int | None = Field(None, ge=0)
+    allow_urls: bool = False
+    """Fetch the http and https addresses that rows name."""
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError(f"min_pixels ({self.min_pixels}) is above max_pixels ({self.max_pixels})")
+        return self
+
+
 class DataConfig(Section):
     """Where the prompts are, and how a row becomes model input."""
 
@@ -34,6 +65,7 @@ class DataConfig(Section):
     """Draw training prompts in a new seeded order each epoch, rather than in file order."""
     max_eval_prompts: int | None = Field(None, ge=1)
     """Evaluate on the first prompts that fit, rather than on all."""
+    media: MediaConfig = MediaConfig()
 
     @field_validator("train", "eval")
     @classmethod

@@ -4,18 +4,19 @@ import base64
 import json
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
-from rl_core.data.layout import VERL_GOLD, Layout, canonical, is_blank, look_up, unpacked
+from rl_core.data.layout import VERL_GOLD, Layout, is_blank, look_up, unpacked
 from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, Row
 from rl_core.errors import InputError
 
 Message = dict[str, Any]
 
-_MEDIA = {"images", "videos", "audios", "image", "video", "audio"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!)")
@@ -32,21 +33,20 @@ class Example:
 
 
 def read_example(row: Row, layout: Layout) -> Example:
-    try:
-        _refuse_media(row.columns)
+    with naming(row.origin):
         fields = _plain(row.columns)
         prompt = _prompt(look_up(fields, layout.prompt_key), layout.prompt_key)
         messages = _conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         key = layout.answer_key
         return Example(prompt, messages, None if key is None else _answer(row.columns, key), fields)
+
+
+@contextmanager
+def naming(origin: str) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
-        raise InputError(f"{row.origin}: {error}") from None
-
-
-def _refuse_media(columns: dict[str, Any]) -> None:
-    for column, value in columns.items():
-        if canonical(column) in _MEDIA and not is_blank(unpacked(value)):
-            raise InputError(f"{column!r} holds media, and only text prompts are supported")
+        raise InputError(f"{origin}: {error}") from None
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
@@ -114,7 +114,7 @@ def _content(message: Message) -> str:
         raise InputError(f"a message needs text as its content: {message!r:.60}")
     for part in content:
         if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise InputError(f"a message has the part {part!r:.60}, and only text prompts are supported")
+            raise InputError(f"a message has the part {part!r:.60}, and the model takes only text prompts")
     return "".join(part["text"] for part in content)
 
 

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import hashlib
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rl_core.data.config import DataConfig
-from rl_core.data.example import read_example
+from rl_core.data.example import Example, naming, read_example
 from rl_core.data.layout import Layout, detect_layout, known_columns
+from rl_core.data.media import MediaReader, RowMedia, TextOnly
 from rl_core.data.sources import open_tables
 from rl_core.data.table import Row, Table
 from rl_core.data.template import Renderer
 from rl_core.errors import InputError
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from transformers import PreTrainedTokenizerBase
+
+TOO_LONG = "too_long"
 
 # A set within both limits has every row checked when it is opened; a larger one, the start of each file.
 _SMALL_ROWS = 100_000
@@ -31,6 +36,7 @@ _READ_AHEAD_ROWS = 8192
 @dataclass(frozen=True)
 class Prompt:
     ids: tuple[int, ...]
+    """With as many placeholders as its media take."""
     text: str
     """After the chat template, system prompt and suffix."""
     prompt: str | list[dict[str, Any]]
@@ -44,6 +50,10 @@ class Prompt:
     """The column of that name, or else the name of the file or Hub dataset."""
     origin: str
     """The file and row, for messages."""
+    unfit: str | None = None
+    """The reason to drop it, such as `too_long`."""
+    cells: Mapping[str, Tensor] = field(default_factory=dict, compare=False)
+    """What a multimodal model needs beside the ids, by column."""
 
 
 @dataclass(frozen=True)
@@ -51,16 +61,22 @@ class _Part:
     table: Table
     layout: Layout
     data_source: str
+    folder: Path
 
 
 class PromptSet:
     """The rows of `data.train` or `data.eval`, over-long ones included. Each file has its own layout."""
 
     def __init__(
-        self, config: DataConfig, split: Literal["train", "eval"], tokenizer: PreTrainedTokenizerBase
+        self,
+        config: DataConfig,
+        split: Literal["train", "eval"],
+        tokenizer: PreTrainedTokenizerBase,
+        media: MediaReader | None = None,
     ) -> None:
-        self.config, self.split = config, split
-        self._renderer = Renderer(config, tokenizer)
+        """`media` is a multimodal model's `spec.media.reader(config.media)`."""
+        self.config, self.split, self._media = config, split, media or TextOnly()
+        self._renderer = Renderer(config, tokenizer, self._media)
         self.chat_template = self._renderer.template
         tables = _open_split(config, split)
         self._starts = [0, *accumulate(map(len, tables))]
@@ -82,9 +98,7 @@ class PromptSet:
         return next(self.read([range(len(self))[index]]))
 
     def __iter__(self) -> Iterator[Prompt]:
-        for part in self._parts:
-            for row in part.table.rows(range(len(part.table))):
-                yield self._prompt(part, row)
+        return self._prompts((p, row) for p in self._parts for row in p.table.rows(range(len(p.table))))
 
     def read(self, indices: Sequence[int]) -> Iterator[Prompt]:
         """The prompts at `indices`. Their rows are fetched in one pass, and tokenised one by one."""
@@ -94,42 +108,63 @@ class PromptSet:
             if wanted := ascending[bisect_left(ascending, start) : bisect_left(ascending, end)]:
                 for index, row in zip(wanted, part.table.rows([i - start for i in wanted]), strict=True):
                     rows[index] = part, row
-        return (self._prompt(*rows[index]) for index in indices)
+        return self._prompts(rows[index] for index in indices)
 
     def fitting(self, limit: int | None = None) -> tuple[list[Prompt], int]:
-        """The first `limit` prompts within `max_prompt_tokens`, and how many longer ones were passed over."""
+        """The first `limit` prompts that are fit, and how many others were passed over."""
         kept: list[Prompt] = []
         dropped = 0
         prompts = iter(self)
         while len(kept) != limit and (prompt := next(prompts, None)):
-            if len(prompt.ids) <= self.config.max_prompt_tokens:
-                kept.append(prompt)
-            else:
+            if prompt.unfit:
                 dropped += 1
+            else:
+                kept.append(prompt)
         return kept, dropped
 
     def _inspect(self, table: Table, count: int) -> _Part:
         rows = list(table.rows(range(min(count, len(table)))))
         layout = detect_layout([row.columns for row in rows], self.config, table.name)
-        for row in rows:
-            self._renderer.check(read_example(row, layout).messages, row.origin)
         path = Path(table.name)
-        return _Part(
-            table, layout, Path(path.name.removesuffix(".gz")).stem if path.is_file() else table.name
-        )
+        source = Path(path.name.removesuffix(".gz")).stem if path.is_file() else table.name
+        part = _Part(table, layout, source, path.parent if path.is_file() else Path())
+        for row in rows:
+            self._renderer.check(self._example(part, row)[0].messages, row.origin)
+        return part
 
-    def _prompt(self, part: _Part, row: Row) -> Prompt:
-        example = read_example(row, part.layout)
-        text = self._renderer.render(example.messages, row.origin)
+    def _example(self, part: _Part, row: Row) -> tuple[Example, RowMedia]:
+        with naming(row.origin):
+            row, media = self._media.detach(row, part.layout.prompt_key, part.folder)
+        return read_example(row, part.layout), media
+
+    def _prompts(self, rows: Iterable[tuple[_Part, Row]]) -> Iterator[Prompt]:
+        """Media are read in the background, some rows before their prompt is asked for."""
+        ahead: deque[tuple[_Part, str, Example, RowMedia]] = deque()
+        for part, row in rows:
+            example, media = self._example(part, row)
+            media.prefetch()
+            ahead.append((part, row.origin, example, media))
+            if len(ahead) > self._media.look_ahead:
+                yield self._prompt(*ahead.popleft())
+        while ahead:
+            yield self._prompt(*ahead.popleft())
+
+    def _prompt(self, part: _Part, origin: str, example: Example, media: RowMedia) -> Prompt:
+        text = self._renderer.render(example.messages, origin)
+        with naming(origin):
+            expanded = media.expand(self._renderer.encode(text))
+        too_long = len(expanded.ids) > self.config.max_prompt_tokens
         return Prompt(
-            ids=self._renderer.encode(text),
+            ids=expanded.ids,
             text=text,
             prompt=example.prompt,
             messages=self._renderer.completed(example.messages),
             answer=example.answer,
             fields=example.fields,
             data_source=str(example.fields.get("data_source") or part.data_source),
-            origin=row.origin,
+            origin=origin,
+            unfit=expanded.unfit or (TOO_LONG if too_long else None),
+            cells=expanded.cells,
         )
 
 

@@ -1,11 +1,12 @@
 """Training prompts without end, in an order that follows from the seed and the number drawn."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from rl_core.data.prompts import Prompt, PromptSet
+from rl_core.data.prompts import TOO_LONG, Prompt, PromptSet
 from rl_core.errors import InputError
 from rl_core.seeds import derive_seed
 
@@ -52,11 +53,16 @@ class PromptStream:
     def _next_fitting(self) -> Prompt:
         config, rows = self._prompts.config, len(self._prompts)
         lengths: list[int] = []
-        while len((prompt := self._next()).ids) > config.max_prompt_tokens:
-            self.dropped["too_long"] = self.dropped.get("too_long", 0) + 1
+        reasons: Counter[str] = Counter()
+        while reason := (prompt := self._next()).unfit:
+            self.dropped[reason] = self.dropped.get(reason, 0) + 1
             lengths.append(len(prompt.ids))
+            reasons[reason] += 1
             whole_epoch = len(lengths) >= rows and self.drawn % rows == 0
             if whole_epoch or (config.shuffle and len(lengths) == self.drawn == _HOPELESS_DRAWS):
+                if set(reasons) != {TOO_LONG}:
+                    counts = ", ".join(f"{count} as {name}" for name, count in reasons.items())
+                    raise InputError(f"every prompt of data.{self._prompts.split} is dropped: {counts}")
                 raise InputError(
                     f"data.max_prompt_tokens is {config.max_prompt_tokens}, and none of "
                     f"{min(rows, len(lengths))} prompts of data.{self._prompts.split} fits: "

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rl_core.data.config import DataConfig
 from rl_core.data.example import Message
+from rl_core.data.media import MediaReader
 from rl_core.data.table import DataFile
 from rl_core.data.text import BOM, read_text
 from rl_core.errors import InputError
@@ -19,8 +21,8 @@ _SET_BY_US = {"messages", "add_generation_prompt", "continue_final_message", "ch
 
 
 class Renderer:
-    def __init__(self, config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._config, self._tokenizer = config, tokenizer
+    def __init__(self, config: DataConfig, tokenizer: PreTrainedTokenizerBase, media: MediaReader) -> None:
+        self._config, self._tokenizer, self._media = config, tokenizer, media
         self.template = _choose_template(config, tokenizer)
         self._prefix = _added_prefix(tokenizer)
         self._checked_roles: set[tuple[str, ...]] = set()
@@ -72,7 +74,23 @@ class Renderer:
             messages.insert(0, {"role": "system", "content": system})
         return messages
 
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """A template that expects plain text would write a list of parts as Python does."""
+        trial = [{"role": "user", "content": [{"type": "text", "text": "7070707"}]}]
+        try:
+            text = self._run_template(trial, "")
+        except InputError:
+            return False
+        return "7070707" in text and "'7070707'" not in text
+
     def _apply(self, messages: list[Message], origin: str) -> str:
+        shaped = [
+            {**m, "content": self._media.content(m["content"], typed=self._takes_parts)} for m in messages
+        ]
+        return self._run_template(shaped, origin)
+
+    def _run_template(self, messages: list[Message], origin: str) -> str:
         if self.template is None:
             if len(messages) > 1:
                 raise InputError(f"{origin}: several messages need a chat template; set data.chat_template")

@@ -17,7 +17,7 @@ from rl_core.model import ModelSpec
 from rl_core.records import Region, Shard
 from rl_core.weights.geometry import batches
 from rl_core.weights.peers import Peers
-from rl_core.weights.reading import HF_INDEX, HF_WEIGHTS
+from rl_core.weights.reading import HF_INDEX, HF_WEIGHTS, ShardFiles
 from rl_core.weights.transfer import BUCKET_BYTES, Transfer
 from rl_core.weights.writing import save_tensors
 
@@ -39,13 +39,17 @@ def export_model(
     """Write a folder that plain transformers loads, replacing any model there. Collective.
 
     Rank 0 writes, and holds about one file's weights at a time, on the host. Each weight has the dtype of
-    its regions. `config.json` comes last, so a folder that has one is complete.
+    its regions. A frozen tower that no trainer holds comes from the model's own files. `config.json` comes
+    last, so a folder that has one is complete.
     """
     if folder.resolve() == model.folder.resolve():
         raise InputError(f"cannot export to {folder}: it is the folder that the model was loaded from")
     peers = Peers(device)
+    weights = _whole_weights(peers.gather_regions([shard.region for shard in shards]))
+    if peers.rank == 0:
+        left_out = _left_out(model, {region.name for region in weights})
+        shards, weights = [*shards, *left_out], [*weights, *(shard.region for shard in left_out)]
     held = [shard.region for shard in shards]
-    weights = _whole_weights(peers.gather_regions(held))
     wanted = weights if peers.rank == 0 else []
     transfer = Transfer(held, wanted, device, bucket_bytes=min(file_bytes, BUCKET_BYTES))
     arriving = (shard for bucket in transfer.run(shards) for shard in bucket)
@@ -64,6 +68,12 @@ def _whole_weights(held: Iterable[Sequence[Region]]) -> list[Region]:
     if not by_name:
         raise ValueError("there are no weights to export")
     return [Region.whole(name, by_name[name].shape, by_name[name].dtype) for name in sorted(by_name)]
+
+
+def _left_out(model: ModelSpec, held: set[str]) -> list[Shard]:
+    prefixes = model.media.naming.media
+    stored = ShardFiles(model.folder).shards() if prefixes else []
+    return [s for s in stored if s.region.name.startswith(prefixes) and s.region.name not in held]
 
 
 def _main_dtype(weights: Iterable[Region]) -> torch.dtype:
@@ -103,6 +113,7 @@ def _write_rest(
         for source in model.folder.glob(pattern):
             shutil.copyfile(source, folder / source.name)
     tokenizer.save_pretrained(folder)
+    model.media.save(folder)
     config = model.hf_config()
     _describe_plain_weights(config, dtype)
     config.save_pretrained(folder)

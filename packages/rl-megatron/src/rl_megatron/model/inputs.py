@@ -40,7 +40,7 @@ class Inputs:
     tokens: Tensor  # int64 [local tokens]
     packing: Packing
     reads: Picks
-    embed_slots: Picks | None
+    embed_slots: Picks  # among the tokens that it keeps of those of its tensor-parallel group
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,11 @@ class Packer:
         places = torch.full_like(packed.tokens, -1)
         places[context.held] = torch.arange(len(context.held))
 
-        def picks(tokens: Tensor) -> Picks:
-            entries = (places[tokens] >= 0).nonzero().squeeze(1)
-            return Picks(entries.to(self.device), places[tokens[entries]].to(self.device))
+        def picks(tokens: Tensor, part: int = 0, parts: int = 1) -> Picks:
+            size = len(context.held) // parts
+            local = places[tokens] - part * size
+            entries = ((local >= 0) & (local < size)).nonzero().squeeze(1)
+            return Picks(entries.to(self.device), local[entries].to(self.device))
 
         angles = self.rotary.at(packed.positions[context.held].to(self.device), self.dtype)
         return Inputs(
@@ -69,7 +71,11 @@ class Packer:
             tokens=packed.tokens[context.held].to(self.device),
             packing=Packing(context=context, angles=angles),
             reads=picks(packed.reads),
-            embed_slots=None if packed.embed_slots is None else picks(packed.embed_slots),
+            embed_slots=picks(
+                packed.embed_slots,
+                parallel_state.get_tensor_model_parallel_rank(),
+                self.config.tensor_parallel,
+            ),
         )
 
     def _context(self, packed: Pack) -> Context:

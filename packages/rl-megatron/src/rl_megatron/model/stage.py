@@ -14,6 +14,7 @@ from torch.nn.functional import linear
 
 from rl_core.config import Head
 from rl_core.logprobs import Vocabulary, token_logprobs
+from rl_core.model import ModelSpec
 from rl_core.records import Column
 from rl_megatron.architecture import Architecture
 from rl_megatron.coordinates import Placed
@@ -33,7 +34,7 @@ class Stage(nn.Module):
         config: TransformerConfig,
         model: Architecture,
         head: Head,
-        vocab_size: int,
+        spec: ModelSpec,
         layer_counts: tuple[int, ...],
         number: int,
         device: torch.device,
@@ -48,7 +49,9 @@ class Stage(nn.Module):
 
         group = parallel_state.get_tensor_model_parallel_group()
         rows = -(-model.vocabulary // group.size())
-        self._vocabulary = Vocabulary(vocab_size, rows * group.rank(), group if group.size() > 1 else None)
+        self._vocabulary = Vocabulary(
+            spec.vocab_size, rows * group.rank(), group if group.size() > 1 else None
+        )
         if self.pre_process:
             self.embedding = tensor_parallel.VocabParallelEmbedding(
                 rows * group.size(), model.hidden, init_method=config.init_method, config=config
@@ -67,6 +70,12 @@ class Stage(nn.Module):
         if self.post_process and not (self.pre_process and self.share_embeddings_and_output_weights):
             shape = (rows if head == "lm" else model.head_rows(head), model.hidden)
             self.head_weight = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(spec.media.trains_language or (name == "head_weight" and head != "lm"))
+        if self.pre_process:
+            self.embedder = spec.media.embedder(spec.dtype).to(device)
+            if config.recompute_granularity == "full":
+                self.embedder.recompute_layers()
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         self.decoder.set_input_tensor(received[0])
@@ -95,8 +104,12 @@ class Stage(nn.Module):
 
     def place(self, weights: WeightMap) -> Iterator[Placed]:
         """Each parameter and buffer, with its entry in the map."""
-        for name, tensor in (*self.named_parameters(), *self.named_buffers()):
-            weight = weights[self._name_in_model(name)]
+        own = (*self.named_parameters(), *self.named_buffers())
+        named = {self._name_in_model(name): t for name, t in own if not name.startswith("embedder.")}
+        if self.pre_process:
+            named |= {f"embedder.{name}": parameter for name, parameter in self.embedder.stored().items()}
+        for name, tensor in named.items():
+            weight = weights[name]
             if weight.expert:
                 group = parallel_state.get_expert_tensor_parallel_group()
             else:
@@ -104,14 +117,13 @@ class Stage(nn.Module):
             yield Placed(tensor, weight, group.rank(), group.size())
 
     def _embed(self, inputs: Inputs) -> Tensor:
-        embedded = self.embedding(inputs.tokens)
-        if (slots := inputs.embed_slots) is not None and inputs.pack.embeds is not None:
-            embedded = embedded.index_copy(
-                0, slots.tokens, inputs.pack.embeds[slots.entries].to(embedded.dtype)
-            )
+        """Each rank replaces only its own tokens, so that the embedder's gradients add up over the ranks."""
+        own = tensor_parallel.scatter_to_sequence_parallel_region(self.embedding(inputs.tokens)[:, None])
+        if len((slots := inputs.embed_slots).tokens):
+            embeds = self.embedder.embed(inputs.pack.embeds, len(inputs.pack.embed_slots)).to(own)
+            own = own.index_copy(0, slots.tokens, embeds[slots.entries, None])
         # The copy lets go of the other ranks' tokens, and Megatron's schedules want no views.
-        own: Tensor = tensor_parallel.scatter_to_sequence_parallel_region(embedded[:, None]).clone()
-        return own
+        return self.embedder.tie_in(own).clone()
 
     def _logprobs(
         self, hidden: Tensor, inputs: Inputs, temperature: float, entropy: bool

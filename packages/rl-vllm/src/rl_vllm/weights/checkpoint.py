@@ -8,8 +8,11 @@ from rl_core.model import ModelSpec
 
 
 def checkpoint_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    """What `save_pretrained` would write. It follows from the config alone: no weight file is opened."""
-    config = spec.hf_config()
+    """What the language model's `save_pretrained` would write.
+
+    It follows from the config alone: no weight file is opened.
+    """
+    config = spec.text_config()
     named = getattr(transformers, (config.architectures or [""])[0], None)
     with torch.device("meta"):
         if named is None or spec.trust_remote_code:

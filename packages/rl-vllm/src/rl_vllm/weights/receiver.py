@@ -6,12 +6,14 @@ vLLM's own reloading takes whole tensors, keeps references to them, and only war
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from rl_core.errors import InputError, RunError
+from rl_core.media import Naming
 from rl_core.records import Region, Shard
 from rl_vllm.weights.tracing import Trace, Write, trace_loading
 
@@ -19,7 +21,13 @@ from rl_vllm.weights.tracing import Trace, Write, trace_loading
 class Receiver:
     """Make it while the model's parameters are as vLLM created them, before it prepares them for kernels."""
 
-    def __init__(self, model: nn.Module, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        shapes: Mapping[str, Sequence[int]],
+        dtype: torch.dtype,
+        naming: Naming | None = None,
+    ) -> None:
         traces = trace_loading(model, shapes, dtype)
         _check_coverage(model, traces)
         self._model, self._dtype = model, dtype
@@ -28,12 +36,14 @@ class Receiver:
             path, _, leaf = name.rpartition(".")
             by_module[path][leaf] = trace
         self._layers = [_Layer(model.get_submodule(path), own) for path, own in by_module.items()]
+        stored = (naming or Naming()).stored
         # Layer by layer, so that few are open at once.
         self._writes: dict[Region, list[tuple[_Layer, str, Write]]] = defaultdict(list)
         for layer in self._layers:
             for leaf, trace in layer.traces.items():
                 for write in trace.writes:
-                    self._writes[write.region].append((layer, leaf, write))
+                    region = replace(write.region, name=stored(write.region.name))
+                    self._writes[region].append((layer, leaf, write))
 
     @property
     def regions(self) -> list[Region]:

@@ -1,0 +1,184 @@
+"""How images, video and audio reach backends that know only a causal language model.
+
+A prompt's MEDIA cell goes through the `Encoder` once, and becomes its EMBEDS cell. Each trainer and engine
+has an `Embedder` of its own, which turns that cell into input embeddings with its current weights. What the
+cells hold is the `Media`'s own affair. A text model has `NoMedia`, so that no backend tells the two apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from rl_core.data.media import MediaReader, TextOnly
+from rl_core.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+    from rl_core.config import EncoderConfig
+    from rl_core.data.config import MediaConfig
+    from rl_core.device import Device
+    from rl_core.stats import Stats
+
+__all__ = ["Embedder", "Encoder", "Media", "Naming"]
+
+_BODY, _HEAD = "model.", "lm_head."
+
+
+@dataclass(frozen=True)
+class Naming:
+    """The prefixes under which a checkpoint stores a language model's `model.` and `lm_head.`."""
+
+    body: str = _BODY
+    head: str = _HEAD
+    media: tuple[str, ...] = ()
+    """Those of the weights that are no part of the language model."""
+
+    def stored(self, name: str) -> str:
+        """A bare language model's name for a weight -> this checkpoint's."""
+        return _with_prefix(name, {_BODY: self.body, _HEAD: self.head})
+
+    def bare(self, name: str) -> str:
+        return _with_prefix(name, {self.head: _HEAD, self.body: _BODY})
+
+
+def _with_prefix(name: str, changes: dict[str, str]) -> str:
+    return next((new + name.removeprefix(old) for old, new in changes.items() if name.startswith(old)), name)
+
+
+class Embedder(nn.Module):
+    """From EMBEDS cells to input embeddings. In this base, the cells are the embeddings already.
+
+    The parameters that are to be trained have `requires_grad`. Every rank that holds it holds all of it.
+    """
+
+    def forward(self, cells: Sequence[Tensor]) -> Tensor:
+        """The cells of one or more prompts, on the host -> [their slots, hidden]."""
+        return torch.cat(list(cells))
+
+    def stored(self) -> dict[str, nn.Parameter]:
+        """The parameters, by their names in the checkpoint."""
+        return {}
+
+    def recompute_layers(self) -> None:
+        """From now on, keep only each layer's input for the backward pass."""
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)  # dropout would make trainer and rollout disagree
+
+    @property
+    def learns(self) -> bool:
+        return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.parameters())
+
+    def embed(self, cells: Sequence[Tensor], slots: int) -> Tensor:
+        embeds: Tensor = self(cells)
+        if len(embeds) != slots:
+            raise RunError(f"the media gave {len(embeds)} embeddings for {slots} placeholder tokens")
+        return embeds
+
+    def tie_in(self, embedded: Tensor) -> Tensor:
+        """The same values, which now give every trained parameter a gradient, if only of zeros.
+
+        A rank that has nothing but text then still joins the collectives that sum those gradients.
+        """
+        if not self.learns:
+            return embedded
+        nothing = [p.flatten()[:0].sum() for p in self.parameters() if p.requires_grad]
+        return embedded + torch.stack(nothing).sum().to(embedded.dtype)
+
+
+class Encoder(Protocol):
+    """The work on media that no update changes, and that is therefore done once."""
+
+    def encode(self, cells: Sequence[Tensor]) -> tuple[list[Tensor], Stats]:
+        """Each prompt's MEDIA cell -> its EMBEDS cell. All are on the host."""
+        ...
+
+
+class Media(Protocol):
+    """What a model has beside its language model. Entry points of `dockrl.media` open it by model type."""
+
+    @property
+    def kinds(self) -> Sequence[str]:
+        """Those of image, video and audio that it takes."""
+        ...
+
+    @property
+    def naming(self) -> Naming: ...
+
+    @property
+    def placeholder_ids(self) -> frozenset[int]:
+        """The tokens that embeddings replace. They are never sampled."""
+        ...
+
+    @property
+    def trains_language(self) -> bool: ...
+
+    @property
+    def encoder_parameters(self) -> int:
+        """How many weights the `Encoder` holds."""
+        ...
+
+    def text_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        """The whole model's config -> that of its language model, as a causal model in its own right."""
+        ...
+
+    def reader(self, config: MediaConfig) -> MediaReader: ...
+
+    def embedder(self, dtype: torch.dtype) -> Embedder:
+        """On torch's default device, with parameters that have yet to be filled."""
+        ...
+
+    def encoder(
+        self, config: EncoderConfig, media: MediaConfig, dtype: torch.dtype, device: Device, *, stays: bool
+    ) -> Encoder:
+        """Unless it `stays`, its weights are on the device only while it encodes."""
+        ...
+
+    def check_reads(self, other: Media) -> None:
+        """Raise `InputError` unless the cells of the other model's `Encoder` are right for this one."""
+        ...
+
+    def save(self, folder: Path) -> None:
+        """Bring the processor's files in an exported folder up to date with `model.processor`."""
+        ...
+
+
+@dataclass(frozen=True)
+class NoMedia:
+    kinds: Sequence[str] = ()
+    naming: Naming = Naming()
+    placeholder_ids: frozenset[int] = frozenset()
+    trains_language: bool = True
+    encoder_parameters: int = 0
+
+    def text_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        return config
+
+    def reader(self, config: MediaConfig) -> MediaReader:
+        if changed := config.model_dump(exclude_defaults=True):
+            raise InputError(f"data.media.{next(iter(changed))} takes no effect: the model reads only text")
+        return TextOnly()
+
+    def embedder(self, dtype: torch.dtype) -> Embedder:
+        return Embedder()
+
+    def encoder(
+        self, config: EncoderConfig, media: MediaConfig, dtype: torch.dtype, device: Device, *, stays: bool
+    ) -> Encoder:
+        raise InputError("encoder takes no effect: the model reads only text")
+
+    def check_reads(self, other: Media) -> None:
+        if other.kinds:
+            raise InputError(
+                f"model.path: it reads only text, and the actor also {' and '.join(other.kinds)}"
+            )
+
+    def save(self, folder: Path) -> None:
+        """There is no processor."""

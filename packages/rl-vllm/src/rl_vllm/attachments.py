@@ -1,0 +1,61 @@
+"""Media for an engine that runs only the language model: given embeddings, and given positions.
+
+vLLM's own multimodal models would run the tower again, and take embeddings only for some families.
+"""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_core.errors import InputError
+from rl_core.records import Attachment, Request
+
+
+class Prompts:
+    """Makes vLLM's inputs, and tells its model runner each one's position ids."""
+
+    def __init__(self, runner: Any, embed: Callable[[Attachment], Tensor]) -> None:
+        self._embed, self._axes = embed, len(runner.mrope_positions.cpu) if runner.uses_mrope else 1
+        self._latest: tuple[Attachment, Tensor] | None = None  # a group's requests come in a row
+        self._requests: dict[str, Request] = {}  # by vLLM's own id
+        runner._init_mrope_positions = self._set_positions
+
+    def of(self, request: Request) -> dict[str, Any]:
+        tokens, attachment = list(request.prompt), request.attachment
+        if attachment is None:
+            return {"type": "token", "prompt_token_ids": tokens}
+        counted = bool((attachment.positions == torch.arange(len(attachment.positions))[:, None]).all())
+        if not counted and (self._axes == 1 or attachment.positions.shape[1] not in (1, self._axes)):
+            raise InputError(f"request {request.id} has position ids that vLLM cannot give this model")
+        if self._latest is None or self._latest[0] is not attachment:
+            self._latest = attachment, self._embed(attachment).cpu()
+        embeds = self._latest[1]
+        is_token = torch.ones(len(tokens), dtype=torch.bool).index_fill_(0, attachment.slots, False)
+        prompt = {
+            "type": "embeds",
+            "prompt_token_ids": tokens,
+            "is_token_ids": is_token.tolist(),
+            "prompt_embeds": embeds.new_zeros(len(tokens), embeds.shape[1]).index_copy_(
+                0, attachment.slots, embeds
+            ),
+        }
+        if not counted:  # the prefix cache goes by tokens and embeddings, which two videos may share
+            prompt["cache_salt"] = hashlib.sha256(attachment.positions.numpy().tobytes()).hexdigest()
+        return prompt
+
+    def added(self, request: Request, own_id: str) -> None:
+        self._requests[own_id] = request
+
+    def clear(self) -> None:
+        """Once nothing is pending, and so before the weights change."""
+        self._latest, self._requests = None, {}
+
+    def _set_positions(self, state: Any) -> None:
+        request = self._requests[state.req_id]
+        positions, shift = torch.arange(len(request.prompt))[:, None], 0
+        if attachment := request.attachment:
+            positions, shift = attachment.positions_of(len(request.prompt)), attachment.shift
+        state.mrope_positions, state.mrope_position_delta = positions.T.expand(self._axes, -1), shift
