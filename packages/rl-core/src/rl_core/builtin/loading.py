@@ -17,7 +17,6 @@ from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.media import Embedder
 from rl_core.model import ModelSpec
-from rl_core.records import Region, Shard
 from rl_core.weights import ShardFiles
 
 
@@ -73,9 +72,7 @@ def _from_pretrained(auto: Any, spec: ModelSpec, config: PreTrainedConfig) -> An
 def load_embedder(spec: ModelSpec) -> Embedder:
     embedder = spec.media.embedder(spec.dtype)
     if parameters := embedder.stored():
-        files = ShardFiles(spec.folder)
-        for name, parameter in parameters.items():
-            files.read_into(Shard(Region.whole(name, parameter.shape, parameter.dtype), parameter.detach()))
+        ShardFiles(spec.folder).fill(parameters)
     return embedder
 
 

@@ -16,7 +16,7 @@ class MediaConfig(Section):
     """A larger image is shrunk to this."""
     max_frame_pixels: int = Field(448 * 448, ge=1)
     """The same for a video's frames."""
-    limit_pixels: int = Field(100_000_000, ge=1)
+    limit_pixels: int = Field(80_000_000, ge=1)
     """An image or frame that is larger as it is stored is refused, and not decoded."""
     limit_bytes: int = Field(2**30, ge=1)
     """The same for the size of one file."""

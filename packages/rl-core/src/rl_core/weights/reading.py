@@ -64,6 +64,11 @@ class ShardFiles:
                 values = fp8.dequantise(values, box, stored.region, self._scales[region.name], self._block)
             view(shard, box).copy_(values)
 
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        """The same for whole tensors, by name."""
+        for name, tensor in tensors.items():
+            self.read_into(Shard(Region.whole(name, tensor.shape, tensor.dtype), tensor.detach()))
+
     def shards(self) -> list[Shard]:
         """Everything as it is stored, mapped but not yet read: `export_model` takes it piece by piece."""
         if self._scales:
