@@ -48,8 +48,13 @@ class ModelSpec:
         return self.media.text_config(self.hf_config())
 
 
-def load_model_spec(config: ModelConfig, device: Device) -> tuple[ModelSpec, PreTrainedTokenizerBase]:
-    """Import the user's modules, download the model if need be, and read all of it but the weights."""
+def load_model_spec(
+    config: ModelConfig, device: Device, *, weights: bool = True
+) -> tuple[ModelSpec, PreTrainedTokenizerBase]:
+    """Import the user's modules, download the model if need be, and read all of it but the weights.
+
+    Without `weights`, those are not downloaded either.
+    """
     from transformers import AutoTokenizer
 
     for module in config.imports:
@@ -57,7 +62,7 @@ def load_model_spec(config: ModelConfig, device: Device) -> tuple[ModelSpec, Pre
             import_user_module(module)
         except InputError as error:
             raise InputError(f"model.imports: {error}") from error
-    folder = _local_folder(config.path)
+    folder = _local_folder(config.path, weights)
     whole = _read_config(folder, config.overrides, config.trust_remote_code)
     hf_config = whole.get_text_config()
     try:
@@ -91,20 +96,21 @@ def _open_media(
     return NoMedia()
 
 
-def _local_folder(path: str) -> Path:
+def _local_folder(path: str, weights: bool) -> Path:
     if (folder := Path(path).expanduser()).is_dir():
         return folder
     if folder.is_absolute() or path.startswith("."):
         raise InputError(f"model.path: there is no folder {path}")
-    return _downloaded(path)
+    return _downloaded(path, weights)
 
 
 @cache  # so that a process asks the Hub once, and all its roles get one revision
-def _downloaded(path: str) -> Path:
+def _downloaded(path: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
+    ignored = ["*/*"] if weights else ["*/*", "*.safetensors"]
     try:
-        return Path(snapshot_download(path, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(path, allow_patterns=_HUB_FILES, ignore_patterns=ignored))
     except Exception as error:  # the Hub client raises its transport's errors as well as its own
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"model.path: {path} is no folder, nor a Hub model that loads: {cause}") from error
