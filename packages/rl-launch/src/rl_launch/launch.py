@@ -28,6 +28,7 @@ _log = logging.getLogger(__name__)
 def train(config: Config) -> Path:
     """Train, or resume, to `run.steps`. Returns the run folder."""
     inputs = read_inputs(config)
+    config = inputs.config
     folder = RunFolder(config)
     data = Data(inputs.train, inputs.held_out)
     with (

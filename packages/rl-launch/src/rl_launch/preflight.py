@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rl_core import InputError
+from rl_core.config import EncoderConfig, RolloutConfig, TrainerConfig
 from rl_core.data import Prompt, PromptSet
 from rl_core.device import Device
-from rl_core.model import load_model_spec
+from rl_core.model import ModelSpec, load_model_spec
 from rl_launch.config import Config, Role
 from rl_launch.config.algorithm import AlgorithmConfig, Function
 from rl_launch.run.identity import model_fingerprint, text_fingerprint
@@ -27,6 +28,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Inputs:
+    config: Config
+    """With the roles that the model implies."""
     models: Mapping[Role, Model]
     sets: Sequence[PromptSet]
     """The training set, and the evaluation set if there is one."""
@@ -40,22 +43,24 @@ class Inputs:
 
 def read_inputs(config: Config) -> Inputs:
     inputs = open_inputs(config)
-    return replace(inputs, held_out=_held_out(config, inputs.sets[1])) if config.data.eval else inputs
+    return replace(inputs, held_out=_held_out(inputs.config, inputs.sets[1])) if config.data.eval else inputs
 
 
 def open_inputs(config: Config) -> Inputs:
     """All but `held_out`, which takes a pass over the evaluation set."""
-    Recipe(config)
     _check_functions(config.algorithm)
     if {"runtime_resources", "working_dir_files"} <= set(Path(config.run.dir).absolute().parts):
         raise InputError("run.dir lies in a Ray job's copy of its working directory: give an absolute path")
     if config.critic_or_default.warmup_steps >= config.run.steps:
         _log.warning("critic.warmup_steps covers all of run.steps, so the actor will not be trained")
     models = _read_models(config)
+    config = with_encoder(config, models[Role.ACTOR].spec)
+    Recipe(config)
     fingerprints = {f"{role.prefix}model": model_fingerprint(m.spec.folder) for role, m in models.items()}
     tokenizer = models[Role.ACTOR].tokenizer
-    sets = [PromptSet(config.data, "train", tokenizer)]
-    sets += [PromptSet(config.data, "eval", tokenizer)] if config.data.eval else []
+    media = models[Role.ACTOR].spec.media.reader(config.data.media)
+    sets = [PromptSet(config.data, "train", tokenizer, media)]
+    sets += [PromptSet(config.data, "eval", tokenizer, media)] if config.data.eval else []
     for prompts in sets:
         fingerprints[f"data.{prompts.split}"] = prompts.fingerprint
         for reward in config.rewards:
@@ -68,15 +73,32 @@ def open_inputs(config: Config) -> Inputs:
     for role in models.keys() - {Role.REWARD_MODEL}:
         if role == Role.ACTOR or models[role] is not models[Role.ACTOR]:
             _check_positions(config, role, models[role], sets)
-    return Inputs(models, sets, fingerprints)
+    return Inputs(config, models, sets, fingerprints)
+
+
+def with_encoder(config: Config, actor: ModelSpec) -> Config:
+    """A multimodal model needs the role, and a text model has no use for it."""
+    if actor.media.kinds:
+        return config.model_copy(update={"encoder": config.encoder or EncoderConfig()})
+    if config.encoder or Role.ENCODER in config.cluster.placement:
+        key = "encoder" if config.encoder else "cluster.placement.encoder"
+        raise InputError(f"{key} takes no effect: the model reads only text")
+    return config
 
 
 def check_backends(config: Config, models: Mapping[Role, Model], device: str) -> None:
     """Whether each role's layout fits its model, its workers and this kind of device."""
     for role, settings in config.models.items():
         with _about(role):
+            _check_takes_media("trainer", settings.trainer, models[role].spec)
             settings.trainer.check(models[role].spec, config.cluster.workers_of(role), device)
+    _check_takes_media("rollout", config.rollout, models[Role.ACTOR].spec)
     config.rollout.check(models[Role.ACTOR].spec, config.cluster.workers_of(Role.ROLLOUT), device)
+
+
+def _check_takes_media(key: str, backend: TrainerConfig | RolloutConfig, model: ModelSpec) -> None:
+    if model.media.kinds and not backend.takes_media:
+        raise InputError(f"{key}.backend: {backend.backend} runs only text models")
 
 
 def _read_models(config: Config) -> dict[Role, Model]:
@@ -87,8 +109,11 @@ def _read_models(config: Config) -> dict[Role, Model]:
             continue
         with _about(role):
             models[role] = model = Model(*load_model_spec(settings.model, Device()))
-            if role != Role.REWARD_MODEL and model.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
+            if role == Role.REWARD_MODEL and not model.spec.media.kinds:
+                continue  # it can be given text
+            if model.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
                 raise InputError("model.path: its tokenizer differs from the actor's, whose tokens it reads")
+            model.spec.media.check_reads(actor.spec.media)
     if unknown := [token for token in config.rollout.stop_ids if token >= actor.spec.vocab_size]:
         raise InputError(f"rollout.stop_ids: {unknown} are past the tokenizer's {actor.spec.vocab_size} ids")
     return models
@@ -96,12 +121,12 @@ def _read_models(config: Config) -> dict[Role, Model]:
 
 def _held_out(config: Config, prompts: PromptSet) -> list[Prompt]:
     kept, dropped = prompts.fitting(config.data.max_eval_prompts)
+    limits = f"data.max_prompt_tokens ({config.data.max_prompt_tokens})"
+    limits += " or the limits on media" if config.encoder else ""
     if not kept:
-        raise InputError(
-            f"no prompt of data.eval fits data.max_prompt_tokens ({config.data.max_prompt_tokens})"
-        )
+        raise InputError(f"no prompt of data.eval fits {limits}")
     if dropped:
-        _log.warning("%d prompts of data.eval are over data.max_prompt_tokens, and are left out", dropped)
+        _log.warning("%d prompts of data.eval are over %s, and are left out", dropped, limits)
     return kept
 
 

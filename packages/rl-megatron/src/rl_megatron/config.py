@@ -31,6 +31,8 @@ class AscendTrainerOptions(Section):
 class MegatronTrainerConfig(TrainerConfig):
     """megatron-core. The workers left over by tensor, pipeline and context parallelism are data parallel."""
 
+    takes_media = True
+
     backend: Literal["megatron"] = "megatron"
     tensor_parallel: int = Field(1, ge=1)
     """Ranks that share each matrix. Between the matrices they share the tokens (sequence parallelism)."""

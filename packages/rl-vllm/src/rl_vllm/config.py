@@ -34,6 +34,8 @@ class AscendRolloutOptions(Section):
 class VllmRolloutConfig(RolloutConfig):
     """vLLM in the workers' own processes. The workers are divided into replicas of one layout."""
 
+    takes_media = True
+
     backend: Literal["vllm"] = "vllm"
     temperature: float = Field(1.0, ge=MIN_TEMPERATURE)
     tensor_parallel: int = Field(1, ge=1)

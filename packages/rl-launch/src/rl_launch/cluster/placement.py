@@ -37,7 +37,7 @@ class Team:
 def teams(config: Config) -> list[Team]:
     """The actor's first."""
     cluster = config.cluster
-    together = tuple(role for role in (*config.models, Role.ROLLOUT) if role not in cluster.placement)
+    together = tuple(role for role in config.roles if role not in cluster.placement)
     found = [Team(together, range(cluster.workers), cluster.actor_share)]
     for role, placement in cluster.placement.items():
         first = max(team.devices.stop for team in found)

@@ -16,6 +16,7 @@ class Role(StrEnum):
     REFERENCE = "reference"
     CRITIC = "critic"
     REWARD_MODEL = "reward_model"
+    ENCODER = "encoder"
 
     @property
     def prefix(self) -> str:
@@ -107,6 +108,12 @@ class ClusterConfig(Section):
     def inline(self) -> bool:
         """Whether the one worker lives in the driver's process, without Ray."""
         return self.workers == 1 and self.address is None and not self.placement
+
+    def keeps_encoder(self, device: str) -> bool:
+        """Whether the tower stays on such a device between jobs. On devices of its own, it does."""
+        if Role.ENCODER in self.placement and self.placement[Role.ENCODER].workers:
+            return True
+        return device == "cpu" if self.offload.parameters is None else not self.offload.parameters
 
     def workers_of(self, role: Role) -> int:
         return (self.placement[role].workers if role in self.placement else None) or self.workers

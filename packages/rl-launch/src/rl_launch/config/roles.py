@@ -58,13 +58,16 @@ class RewardModelConfig(RoleConfig):
     """Its name in metrics and samples."""
 
 
-def inherit(role: Mapping[str, Any], model: Mapping[str, Any], trainer: Mapping[str, Any]) -> dict[str, Any]:
+def inherit(
+    role: Mapping[str, Any], model: Mapping[str, Any], trainer: Mapping[str, Any], *, reads_media: bool
+) -> dict[str, Any]:
     """A role's section, filled in from the actor's `model` and `trainer` where those keys can apply."""
     own_model, own_trainer = role.get("model", {}), role.get("trainer", {})
     if not isinstance(own_model, dict) or not isinstance(own_trainer, dict):
         return dict(role)
     if "path" in own_model:
-        model = {key: value for key, value in model.items() if key == "dtype"}
+        kept = ("dtype", "processor", "freeze", "reuse_embeddings") if reads_media else ("dtype",)
+        model = {key: value for key, value in model.items() if key in kept}
     backend = trainer.get("backend", DEFAULT_BACKEND)
     if own_trainer.get("backend", backend) != backend:
         trainer = {key: value for key, value in trainer.items() if key in TrainerConfig.model_fields}

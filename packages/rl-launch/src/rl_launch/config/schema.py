@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from rl_core.config import PATH, ModelConfig, Section
+from rl_core.config import PATH, EncoderConfig, ModelConfig, Section
 from rl_core.data import DataConfig
 from rl_core.rewards import RewardConfig, ScoringConfig
 from rl_launch.config.algorithm import AlgorithmConfig
@@ -50,6 +50,8 @@ class Config(Section):
     reference: RoleConfig | None = None
     critic: CriticConfig | None = None
     reward_model: RewardModelConfig | None = None
+    encoder: EncoderConfig | None = None
+    """A run on a multimodal model has one, even if it is not given."""
     cluster: ClusterConfig = ClusterConfig()
     run: RunConfig = RunConfig()
 
@@ -64,7 +66,7 @@ class Config(Section):
         if all(isinstance(part, dict) for part in actor):
             for role in (Role.REFERENCE, Role.CRITIC, Role.REWARD_MODEL):
                 if isinstance(given.get(role), dict):
-                    given[role] = inherit(given[role], *actor)
+                    given[role] = inherit(given[role], *actor, reads_media=role != Role.REWARD_MODEL)
         return given
 
     @model_validator(mode="after")
@@ -73,7 +75,7 @@ class Config(Section):
             raise ValueError("reference takes effect only with algorithm.kl_coef above 0")
         if self.critic and self.algorithm.advantage != "gae":
             raise ValueError("critic takes effect only with algorithm.name: ppo, or advantage: gae")
-        for role in self.cluster.placement.keys() - {Role.ROLLOUT, *self.models}:
+        for role in self.cluster.placement.keys() - {Role.ENCODER, *self.roles}:
             raise ValueError(f"cluster.placement.{role}: this run has no {role}")
         return self
 
@@ -118,6 +120,10 @@ class Config(Section):
         if self.reward_model:
             models[Role.REWARD_MODEL] = self.reward_model
         return models
+
+    @property
+    def roles(self) -> list[Role]:
+        return [*self.models, Role.ROLLOUT, *([Role.ENCODER] if self.encoder else [])]
 
     @property
     def critic_or_default(self) -> CriticConfig:

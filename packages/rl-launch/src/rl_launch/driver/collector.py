@@ -11,6 +11,7 @@ from rl_core.data import Prompt
 from rl_core.records import Batch, Column, Ragged
 from rl_core.seeds import derive_seed
 from rl_launch.config import Config, Role
+from rl_launch.stages.encode import home
 from rl_launch.stages.generate import GENERATE
 from rl_launch.stages.recipe import PROBE, REVIEW, Purpose
 from rl_launch.stages.stage import Goal, Job
@@ -29,7 +30,7 @@ class Collector:
         """The wait for rewards after generation had ended, added up."""
 
     def add(self, prompts: Mapping[int, Prompt], purpose: Purpose) -> None:
-        """Put the samples-to-be of these groups in the dock."""
+        """Put the samples-to-be of these groups in the dock, and start to encode their media."""
         members = [self._recipe.rows([group]) for group in prompts]
         places = [place for place, rows in enumerate(members) for _ in rows]
         seeds = [
@@ -41,11 +42,15 @@ class Collector:
             Column.PROMPT: Ragged.from_lists([prompt.ids for prompt in prompts.values()], torch.int64),
             Column.SOURCE: Ragged.from_json(_source(prompt, purpose) for prompt in prompts.values()),
         }
+        for name in next(iter(prompts.values())).cells:
+            shared[name] = Ragged.from_rows(prompt.cells[name] for prompt in prompts.values())
         columns = {name: column.take(places) for name, column in shared.items()}
         columns[Column.SEED] = Ragged.from_scalars(torch.tensor(seeds))
         groups = list(prompts)
         batch = Batch(self._recipe.rows(groups), [groups[i] for i in places], columns, frozenset(shared))
         self._crew.dock.add(batch, [c.name for c in self._recipe.consumers(purpose)])
+        for stage in self._recipe.encoding:
+            self._crew.start(Job(stage.name, groups, homes=[home(prompt) for prompt in prompts.values()]))
 
     def collect(self, groups: Sequence[int], goal: Goal) -> dict[int, list[Sample]]:
         """Run one pass of generation, and return the groups that it made whole, scored."""
@@ -99,4 +104,4 @@ class Collector:
 
 
 def _source(prompt: Prompt, split: str) -> dict[str, Any]:
-    return {key: value for key, value in vars(prompt).items() if key != "ids"} | {"split": split}
+    return {k: v for k, v in vars(prompt).items() if k not in ("ids", "unfit", "cells")} | {"split": split}

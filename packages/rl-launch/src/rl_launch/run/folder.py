@@ -31,6 +31,7 @@ _PACKAGES = (
     "rl-core",
     "rl-launch",
     "rl-megatron",
+    "rl-multimodal",
     "rl-vllm",
     "torch",
     "transformers",

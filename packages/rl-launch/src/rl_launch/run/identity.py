@@ -9,6 +9,7 @@ from rl_core.config import RolloutConfig
 from rl_launch.config import Config, Role
 
 _SAMPLED_BYTES = 2**20
+_MEDIA_GUARDS = ("allow_urls", "limit_bytes", "limit_pixels")  # they only ever stop a run
 
 
 def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
@@ -27,12 +28,15 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
         "run": {"seed", "prompts_per_step"},
     }
     found = dict(_flatten(config.model_dump(mode="json", include=binding, exclude_defaults=True)))
-    found.pop("algorithm.filter.max_rounds", None)
+    for harmless in ("algorithm.filter.max_rounds", *(f"data.media.{key}" for key in _MEDIA_GUARDS)):
+        found.pop(harmless, None)
     found |= {"algorithm.filter": True} if config.algorithm.filter else {}
     found |= {"algorithm.overlong": True} if config.algorithm.overlong else {}
     found |= {"rollout.run_ahead": True} if config.runs_ahead else {}
     for role, settings in config.models.items():
-        found.update(_flatten(settings.model.overrides, f"{role.prefix}model.overrides"))
+        keys = {"overrides", "processor", "freeze", "reuse_embeddings"}
+        given = settings.model.model_dump(mode="json", include=keys, exclude_defaults=True)
+        found.update(_flatten(given, f"{role.prefix}model"))
         if role in (Role.ACTOR, Role.CRITIC):  # each backend has its own checkpoint format
             found[f"{role.prefix}trainer.backend"] = settings.trainer.backend
     return found | {

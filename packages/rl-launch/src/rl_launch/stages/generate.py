@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from rl_core.records import Batch, Column, Completion, Finish, Ragged, Request, Sampling
+from rl_core.records import Attachment, Batch, Column, Completion, Finish, Ragged, Request, Sampling
 from rl_core.seeds import derive_seed
 from rl_core.stats import Stat
 from rl_launch.config import Role
+from rl_launch.stages.encode import ATTACHED
 from rl_launch.stages.stage import Goal, Job, Kit, Output, Phase, Stage
 
 
@@ -43,11 +44,13 @@ def generate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
 
 def _requests(kit: Kit, batch: Batch, goal: Goal, room: Mapping[int, int]) -> list[Request]:
     settings = kit.config.rollout
-    stop_ids = kit.models[Role.ACTOR].spec.stop_ids.union(settings.stop_ids)
+    spec = kit.models[Role.ACTOR].spec
+    ids = spec.stop_ids.union(settings.stop_ids), spec.media.placeholder_ids
     if goal.greedy:
-        sampling = Sampling(temperature=0, stop_ids=stop_ids)
+        sampling = Sampling(0, None, 1.0, 0.0, *ids)
     else:
-        sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, settings.min_p, stop_ids)
+        sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, settings.min_p, *ids)
+    attachments = _attachments(batch)
     prompts, responses, seeds = (
         batch[name].to_lists() for name in (Column.PROMPT, Column.RESPONSE, Column.SEED)
     )
@@ -58,9 +61,20 @@ def _requests(kit: Kit, batch: Batch, goal: Goal, room: Mapping[int, int]) -> li
             max_new_tokens=min(room[row], goal.tokens or room[row]),
             seed=derive_seed(seed, len(response)),
             sampling=sampling,
+            attachment=attachments.get(row),
         )
         for row, prompt, response, (seed,) in zip(batch.ids, prompts, responses, seeds, strict=True)
     ]
+
+
+def _attachments(batch: Batch) -> dict[int, Attachment]:
+    """By sample, for those whose prompt has embeddings."""
+    found: dict[int, Attachment] = {}
+    for places in batch.members().values() if Column.EMBEDS in batch else ():
+        attachment = Attachment(*(batch[name][places[0]] for name in ATTACHED))
+        if len(attachment.slots):
+            found |= {batch.ids[place]: attachment for place in places}
+    return found
 
 
 def _is_met(goal: Goal, unfinished: Mapping[int, int]) -> bool:

@@ -1,6 +1,7 @@
 """An algorithm as a list of stages. Only the passes that can change the gradient are in it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from rl_core import InputError
@@ -9,6 +10,7 @@ from rl_core.records import Column
 from rl_launch.config import Config, Role
 from rl_launch.stages import passes
 from rl_launch.stages.advantages import advantages_stage, has_kl_in_reward
+from rl_launch.stages.encode import ATTACHED, ENCODE
 from rl_launch.stages.generate import GENERATE
 from rl_launch.stages.reward_model import REWARD_MODEL
 from rl_launch.stages.score import score_stage
@@ -40,16 +42,19 @@ class Recipe:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.score = score_stage(config)
-        self.judging: list[Stage[Kit]] = [REWARD_MODEL] if config.reward_model else []
+        self.encoding = [ENCODE] if config.encoder else []
+        """What a prompt goes through once, before anything else."""
+        self._generate, self._probe = self._attached([GENERATE, PROBE])
+        self.judging = self._attached([REWARD_MODEL] if config.reward_model else [])
         """What scoring waits for, once a response has ended."""
-        reference = [_REFERENCE] if Role.REFERENCE in config.models else []
+        reference = self._attached([_REFERENCE] if Role.REFERENCE in config.models else [])
         self.early = reference if config.trains_every_draw else []
         """What can start on a step's batch while it is still being generated."""
-        self.preparation = ([] if self.early else reference) + _preparation(config)
+        self.preparation = ([] if self.early else reference) + self._attached(_preparation(config))
         """What the updates read, in the order of computing it."""
-        self.updates = _updates(config, [*self.early, *self.preparation])
-        self._training = [GENERATE, *self.judging, *self.early, *self.preparation, *self.updates]
-        self.on_workers = {stage.name: stage for stage in (*self._training, PROBE)}
+        self.updates = self._attached(_updates(config, [*self.early, *self.preparation]))
+        self._training = [self._generate, *self.judging, *self.early, *self.preparation, *self.updates]
+        self.on_workers = {stage.name: stage for stage in (*self.encoding, *self._training, self._probe)}
         sized = [self.score.name, *(stage.name for stage in self._training if stage.phase == Phase.FORWARD)]
         for name in config.cluster.claim_prompts.keys() - sized:
             raise InputError(
@@ -60,9 +65,9 @@ class Recipe:
         """Who gets the samples that are generated for this purpose; by default, for any."""
         stages: dict[Purpose | None, Sequence[Stage[Any]]] = {
             None: [*self.on_workers.values(), self.score],
-            "train": [*self._training, self.score],
-            "eval": [GENERATE, *self.judging, self.score],
-            "probe": [GENERATE, PROBE],
+            "train": [*self.encoding, *self._training, self.score],
+            "eval": [*self.encoding, self._generate, *self.judging, self.score],
+            "probe": [*self.encoding, self._generate, self._probe],
         }
         found = [consumer for stage in stages[purpose] for consumer in stage.consumers]
         return found if purpose == "probe" else [*found, REVIEW]
@@ -71,6 +76,11 @@ class Recipe:
         """The ids of these groups' samples. A group below 0 is not for training, and has one sample."""
         size = self._config.algorithm.samples_per_prompt
         return [row for g in groups for row in (range(g * size, (g + 1) * size) if g >= 0 else [g])]
+
+    def _attached(self, stages: Sequence[Stage[Kit]]) -> list[Stage[Kit]]:
+        """Whichever runs a model on a prompt also reads what the encoding wrote."""
+        extra = ATTACHED if self.encoding else ()
+        return [replace(s, reads=(*s.reads, *extra)) if Column.PROMPT in s.reads else s for s in stages]
 
 
 def _preparation(config: Config) -> list[Stage[Kit]]:

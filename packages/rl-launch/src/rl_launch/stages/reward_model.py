@@ -17,6 +17,8 @@ def rate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
 
 
 def _speak_alike(policy: Model, judge: Model) -> bool:
+    if policy.spec.media.kinds:  # a judge that reads media was checked to read the policy's
+        return bool(judge.spec.media.kinds)
     ours, theirs = policy.tokenizer, judge.tokenizer
     return ours.chat_template == theirs.chat_template and ours.get_vocab() == theirs.get_vocab()
 

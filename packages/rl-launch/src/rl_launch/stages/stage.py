@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 from rl_core.dock import Consumer
 from rl_core.interfaces import Rollout, Trainer
+from rl_core.media import Encoder
 from rl_core.model import ModelSpec
 from rl_core.records import Batch, Ragged
 from rl_core.stats import Stats
@@ -23,6 +24,7 @@ Tools = TypeVar("Tools")
 class Phase(StrEnum):
     """What a worker's device is being used for."""
 
+    ENCODE = "encode"
     GENERATE = "generate"
     FORWARD = "forward"
     TRAIN = "train"
@@ -54,6 +56,8 @@ class Job:
     epoch: int = 0
     kl_coef: float = 0.0
     goal: Goal = Goal()
+    homes: Sequence[int] = ()
+    """For each group, a number that picks its worker. Without them, the workers share the groups evenly."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,7 @@ class Kit:
     models: Mapping[Role, Model]
     trainers: Mapping[Role, Trainer]
     rollouts: Mapping[Role, Rollout]
+    encoders: Mapping[Role, Encoder] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 from rl_core import RunError
 from rl_core.device import Device
 from rl_core.dock import Dock
-from rl_launch.config import Config, Role
+from rl_launch.config import Config
 from rl_launch.config.rewriting import with_dtypes
 from rl_launch.stages.recipe import Recipe
 from rl_launch.workers.crew import Call, Crew
@@ -50,7 +50,7 @@ def inline_crew(config: Config, tokenizer: PreTrainedTokenizerBase, device: Devi
     with closing(Scorer(config, copy.deepcopy(tokenizer), crew.dock)) as scorer:
         threading.Thread(target=_serve, args=(scorer, crew), name="scorer", daemon=True).start()
         try:
-            roles = [Role.ROLLOUT, *config.models]
+            roles = config.roles
             crew.groups = dict.fromkeys(roles, InlineGroup(Worker(config, roles, crew.dock, device, Seat())))
             yield crew
         finally:

@@ -19,6 +19,8 @@ def advice(phase: Phase | None, role: Role) -> str:
     if role == Role.ROLLOUT:
         smaller = "rollout.max_new_tokens" if phase else "give it workers in cluster.placement.rollout"
         return f"lower the rollout's cache or memory setting, or {smaller}"
+    if phase == Phase.ENCODE:
+        return "lower encoder.batch_media, encoder.cache_bytes or data.media.max_pixels"
     if phase == Phase.FORWARD:
         return f"lower {trainer}.forward_batch_tokens"
     if phase == Phase.TRAIN:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from rl_core.config import Head
 from rl_core.device import Device
 from rl_core.dock import Dock, Share
 from rl_core.interfaces import Rollout, Topology, Trainer
-from rl_core.model import load_model_spec
+from rl_core.media import Encoder
+from rl_core.model import ModelSpec, load_model_spec
 from rl_core.records import Column
 from rl_core.stats import Stat
 from rl_core.weights import export_model
@@ -66,6 +67,7 @@ class Worker:
                         models[role].spec, device, head=HEADS[role], frozen=frozen
                     )
                     self._residency.admit_trainer(role, trainers[role])
+        encoders = self._build_encoders(roles, models[Role.ACTOR].spec)
         rollouts: dict[Role, Rollout] = {}
         if Role.ROLLOUT in roles:  # last, since an engine sizes its cache by the memory that is free
             longest = config.data.max_prompt_tokens
@@ -74,7 +76,7 @@ class Worker:
                     models[Role.ACTOR].spec, device, max_prompt_tokens=longest
                 )
             self._residency.admit_rollout(rollouts[Role.ROLLOUT])
-        self._kit = Kit(config, models, trainers, rollouts)
+        self._kit = Kit(config, models, trainers, rollouts, encoders)
         backends: dict[Role, Trainer | Rollout] = {**trainers, **rollouts}
         self._topologies = {role: backend.topology for role, backend in backends.items()}
         self._channels = {role: seat.channel(role, topology) for role, topology in self._topologies.items()}
@@ -83,6 +85,8 @@ class Worker:
         stage = self._recipe.on_workers[job.stage]
         if stage.phase is None:
             return self._consume(stage, job, Alone(), None) if self._seat.rank == 0 else Report()
+        if job.homes:
+            return self._run_own(stage, job)
         topology = self._topologies[stage.role]
         balance = (Column.PROMPT, Column.RESPONSE) if stage.phase != Phase.GENERATE else ()
         share = Share(topology.data_rank, topology.data_size, balance)
@@ -114,6 +118,22 @@ class Worker:
             model, weights = self._kit.models[Role.ACTOR], self._kit.trainers[Role.ACTOR].weights()
             export_model(folder, weights, model.spec, model.tokenizer, self._device.torch)
         return Report()
+
+    def _build_encoders(self, roles: Collection[Role], spec: ModelSpec) -> dict[Role, Encoder]:
+        config, device = self._config, self._device
+        if config.encoder is None or Role.ENCODER not in roles:
+            return {}
+        stays = config.cluster.keeps_encoder(device.kind)
+        with explaining_memory(None, Role.ENCODER):
+            encoder = spec.media.encoder(config.encoder, config.data.media, spec.dtype, device, stays=stays)
+        return {Role.ENCODER: encoder}
+
+    def _run_own(self, stage: Stage[Kit], job: Job) -> Report:
+        """This rank's groups alone, beside whatever else is on the device."""
+        ranks = self._config.cluster.workers_of(stage.role)
+        own = [g for g, home in zip(job.groups, job.homes, strict=True) if home % ranks == self._seat.rank]
+        with explaining_memory(stage.phase, stage.role):
+            return self._consume(stage, replace(job, groups=own), Alone(), None) if own else Report()
 
     def _consume(self, stage: Stage[Kit], job: Job, channel: Channel, share: Share | None) -> Report:
         seed_job(self._config, job, share.rank if share else 0)
