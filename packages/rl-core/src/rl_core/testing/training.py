@@ -36,13 +36,19 @@ _TOLERANCES = {
 
 
 def check_trainer(
-    config: TrainerConfig, spec: ModelSpec, ranks: int = 1, *, head: Head = "lm", batch: Batch | None = None
+    config: TrainerConfig,
+    spec: ModelSpec,
+    ranks: int = 1,
+    *,
+    head: Head = "lm",
+    batch: Batch | None = None,
+    oracle: Oracle | None = None,
 ) -> None:
     """Outputs, loss, gradients and the weight changes of two steps must be those of plain transformers."""
     samples = random_batch() if batch is None else batch
     loss = ProbeLoss(needs_entropy=head == "lm")
     results = run_ranks(ranks, lambda: train_twice(config.build(spec, Device(), head=head), samples, loss))
-    for what, actual, expected in side_by_side(results, config, Oracle(spec, head), samples, loss):
+    for what, actual, expected in side_by_side(results, config, oracle or Oracle(spec, head), samples, loss):
         assert_agree(actual, expected, _TOLERANCES[what])
 
 
