@@ -1,6 +1,7 @@
 """Running micro-batches through a rank's stages, on Megatron's schedules."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 
 from rl_core.batching import packed_micro_batches
 from rl_core.records import Batch, Ragged
-from rl_megatron.model.inputs import Packer
+from rl_core.taps import tapped
+from rl_megatron.model.inputs import Inputs, Packer
 from rl_megatron.model.stage import Stage
 
 _Value = TypeVar("_Value")
@@ -23,6 +25,9 @@ Finish = Callable[[Batch, dict[str, Ragged]], tuple[Tensor, _Value]]
 class Pipeline:
     def __init__(self, stages: Sequence[Stage], packer: Packer) -> None:
         self._stages, self._packer = stages, packer
+
+    def layers(self) -> dict[int, nn.Module]:
+        return {n: layer for s in self._stages for n, layer in enumerate(s.decoder.layers, s.first_layer)}
 
     def split(self, batch: Batch, bundles: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
         """Micro-batches, and empty ones up to a count that suits all replicas and the schedule.
@@ -49,7 +54,8 @@ class Pipeline:
                 value, kept = finish(samples, {n: Ragged(v, inputs.pack.lengths) for n, v in outputs.items()})
                 return value.clone(), 0, kept  # no view, for Megatron's sake, and no count of tokens
 
-            return stage(inputs), loss
+            with tapped(samples, inputs.pack, partial(_between_layers, inputs)):
+                return stage(inputs), loss
 
         nn.ModuleList(self._stages).train(torch.is_grad_enabled())  # recomputation goes by this
         kept: list[_Value] = get_forward_backward_func()(
@@ -62,6 +68,12 @@ class Pipeline:
             forward_only=not torch.is_grad_enabled(),
         )
         return kept
+
+
+def _between_layers(inputs: Inputs) -> Tensor:
+    """The places in the pack of the tokens that this rank holds from one layer to the next."""
+    group = parallel_state.get_tensor_model_parallel_group()
+    return inputs.packing.context.held.chunk(group.size())[group.rank()]
 
 
 def over_replicas(value: float, operation: dist.ReduceOp.RedOpType) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_core.batching import in_batch_order
 from rl_core.config import Head
@@ -93,6 +93,9 @@ class MegatronTrainer:
         self._memory.require(Memory.GRADIENTS)
         slots = self._optimizer.slots
         return [shard for slot in slots for shard in slot.placed.shards(slot.gradient, slot.start)]
+
+    def layers(self) -> dict[int, nn.Module]:
+        return self._pipeline.layers()
 
     def offload(self, parts: Collection[Memory]) -> None:
         self._memory.offload(parts)

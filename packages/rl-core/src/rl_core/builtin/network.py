@@ -58,6 +58,14 @@ class Network(nn.Module):
         logprobs, entropies = read(inputs, reads, pack.targets, temperature, entropy)
         return {Column.LOGPROBS: logprobs} | ({} if entropies is None else {Column.ENTROPY: entropies})
 
+    def places(self, pack: Pack) -> Tensor:
+        """For each token that the layers see, its place in the pack; -1 for padding."""
+        places = torch.arange(len(pack.tokens))
+        if self.shares_prefix:
+            return places
+        rows = places.split_with_sizes([segment.length for segment in pack.segments.all])
+        return pad_sequence(list(rows), batch_first=True, padding_value=-1).flatten()
+
     def _inputs(self, pack: Pack) -> tuple[dict[str, Any], Tensor]:
         """The model's arguments, and where `pack.reads` lie in its flattened output."""
         if (axes := pack.positions.shape[1]) not in (1, len(rope_sections(self.model.config))):

@@ -1,16 +1,17 @@
 """The `Trainer` on plain transformers."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_core.batching import in_batch_order, pack, packed_micro_batches, padded_micro_batches
 from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.builtin.coordinates import Coordinates
-from rl_core.builtin.loading import load_embedder, load_pretrained, move_to
+from rl_core.builtin.loading import layers_of, load_embedder, load_pretrained, move_to
 from rl_core.builtin.network import Network
 from rl_core.builtin.optimizer import Optimizer
 from rl_core.builtin.parameters import keep_whole, shard
@@ -22,6 +23,7 @@ from rl_core.model import ModelSpec
 from rl_core.offload import TrainerMemory
 from rl_core.records import Batch, Ragged, Region, Shard
 from rl_core.stats import merge
+from rl_core.taps import tapped
 from rl_core.weights import ShardFiles, write_shards
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -107,6 +109,9 @@ class TransformersTrainer:
         self._memory.require(Memory.GRADIENTS)
         return self._shards(self._optimizer.gradients)
 
+    def layers(self) -> dict[int, nn.Module]:
+        return dict(enumerate(layers_of(self._network.model)))
+
     def offload(self, parts: Collection[Memory]) -> None:
         self._memory.offload(parts)
 
@@ -158,7 +163,8 @@ class TransformersTrainer:
 
     def _run(self, samples: Batch, temperature: float, entropy: bool) -> dict[str, Ragged]:
         packed = pack(samples, self._network.head, share_prefix=self._network.shares_prefix)
-        outputs = self._network(packed.to(self._device.torch), temperature, entropy)
+        with tapped(samples, packed, partial(self._network.places, packed)):
+            outputs = self._network(packed.to(self._device.torch), temperature, entropy)
         return {name: Ragged(values, packed.lengths) for name, values in outputs.items()}
 
     def _over_ranks(self, value: float, operation: dist.ReduceOp.RedOpType) -> float:

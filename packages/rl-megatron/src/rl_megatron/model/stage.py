@@ -45,7 +45,7 @@ class Stage(nn.Module):
         self.share_embeddings_and_output_weights = model.tied and head == "lm"
         interleaved = config.virtual_pipeline_model_parallel_size is not None
         self.vp_stage = number // config.pipeline_model_parallel_size if interleaved else None
-        self._head, self._first_layer = head, sum(layer_counts[:number])
+        self._head, self.first_layer = head, sum(layer_counts[:number])
 
         group = parallel_state.get_tensor_model_parallel_group()
         rows = -(-model.vocabulary // group.size())
@@ -56,7 +56,7 @@ class Stage(nn.Module):
             self.embedding = tensor_parallel.VocabParallelEmbedding(
                 rows * group.size(), model.hidden, init_method=config.init_method, config=config
             )
-        layers = range(self._first_layer, self._first_layer + layer_counts[number])
+        layers = range(self.first_layer, self._first_layer + layer_counts[number])
         with warnings.catch_warnings():
             # Said of experts that are not split, and of the shared one's size. Both are as intended.
             warnings.filterwarnings("ignore", "`sequence_parallel` is set|MLP requires ffn_hidden_size")
@@ -148,7 +148,7 @@ class Stage(nn.Module):
         # Transformer Engine keeps the experts' weights in one module.
         name = re.sub(r"\.experts\.(linear_fc\d\.weight)(\d+)$", r".experts.local_experts.\2.\1", name)
         name = re.sub(r"local_experts\.(\d+)", lambda found: str(first_expert + int(found[1])), name)
-        return re.sub(r"(?<=layers\.)\d+", lambda found: str(self._first_layer + int(found[0])), name)
+        return re.sub(r"(?<=layers\.)\d+", lambda found: str(self.first_layer + int(found[0])), name)
 
 
 def _one_number(logits: Tensor) -> Tensor:

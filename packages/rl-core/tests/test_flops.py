@@ -1,0 +1,78 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rl_core.batching import pack
+from rl_core.device import Device
+from rl_core.flops import Workload, costs_of
+from rl_core.testing import tiny_model
+from rl_core.testing.samples import random_batch
+from rl_core.tracing import peak_by_name, peak_tflops
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {"head_dim": 16}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+        ("deepseek_v3", {"num_hidden_layers": 3, "v_head_dim": 4, "n_shared_experts": 2, "kv_lora_rank": 12}),
+        ("deepseek_v3", {"q_lora_rank": None}),
+    ],
+)
+def test_the_formula_equals_torchs_count_of_plain_transformers(family, fields, tmp_path):
+    spec, length = tiny_model(tmp_path, family, **fields), 11
+    model = AutoModelForCausalLM.from_pretrained(
+        spec.folder, attn_implementation="eager", experts_implementation="eager"
+    )
+    tokens = torch.arange(length)[None]
+    with FlopCounterMode(display=False) as forward:
+        logits = model(tokens).logits
+    with FlopCounterMode(display=False) as backward:
+        logits.sum().backward()
+    with FlopCounterMode(display=False) as angles:
+        model.model.rotary_emb(logits, tokens)
+
+    # Eager attention also multiplies the pairs that it masks.
+    expected = costs_of(spec.text_config()).forward(Workload(length, length**2, length))
+    assert forward.get_total_flops() - angles.get_total_flops() == expected
+    assert backward.get_total_flops() == 2 * expected
+
+
+@pytest.mark.parametrize("head", ["lm", "score"])
+def test_a_workload_is_what_the_samples_that_run_take_when_packed(head):
+    batch, places = random_batch(), [0, 2, 3, 5, 6, 9]
+    packed = pack(batch.take(places), head)
+    pairs = sum(
+        int((segment.key_index() <= token).sum())
+        for segment in packed.segments.all
+        for token in range(segment.start, segment.start + segment.length)
+    )
+    assert Workload.of(batch, places, head) == Workload(len(packed.tokens), pairs, len(packed.reads))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "mistral"])
+def test_there_is_no_figure_for_another_architecture_or_a_sliding_window(family):
+    assert costs_of(AutoConfig.for_model(family)) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA H200", 989),
+        ("NVIDIA H20", 148),
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", None),
+        ("Ascend910B2", 354),
+        ("Ascend910B4", None),
+    ],
+)
+def test_a_peak_is_not_taken_from_a_device_with_a_similar_name(name, peak):
+    assert peak_by_name(name) == peak
+    assert peak_tflops(Device(), torch.bfloat16) is None
