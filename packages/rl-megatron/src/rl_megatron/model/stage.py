@@ -56,7 +56,7 @@ class Stage(nn.Module):
             self.embedding = tensor_parallel.VocabParallelEmbedding(
                 rows * group.size(), model.hidden, init_method=config.init_method, config=config
             )
-        layers = range(self.first_layer, self._first_layer + layer_counts[number])
+        layers = range(self.first_layer, self.first_layer + layer_counts[number])
         with warnings.catch_warnings():
             # Said of experts that are not split, and of the shared one's size. Both are as intended.
             warnings.filterwarnings("ignore", "`sequence_parallel` is set|MLP requires ffn_hidden_size")
