@@ -1,6 +1,8 @@
 """Seeds that depend on what is drawn, never on which worker or batch draws it."""
 
 import hashlib
+import random
+import sys
 
 __all__ = ["derive_seed"]
 
@@ -9,3 +11,12 @@ def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed, the same on every machine, and unrelated to that of any other parts."""
     text = "/".join(map(str, parts)).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
+
+
+def seed_globally(*parts: int | str) -> None:
+    """Seed Python's global generator, and numpy's and torch's if this process has imported them."""
+    random.seed(derive_seed(*parts))
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(derive_seed(*parts, "numpy") % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(derive_seed(*parts, "torch"))

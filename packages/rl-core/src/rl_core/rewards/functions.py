@@ -13,6 +13,7 @@ from typing import Any
 
 from rl_core.errors import InputError
 from rl_core.rewards.records import Attempt, Failure, Outcome, Score
+from rl_core.seeds import seed_globally
 from rl_core.user_code import import_user_module
 
 # One loop for all calls: a client that a function keeps between them is bound to its loop.
@@ -76,7 +77,7 @@ class UserFunction:
     """The `Reward` for a config with a `path`."""
 
     def __init__(self, path: str, name: str, kwargs: Mapping[str, Any]) -> None:
-        self._function, self._kwargs = _find_function(path, name), kwargs
+        self._function, self._name, self._kwargs = _find_function(path, name), name, kwargs
         try:
             signature = inspect.signature(self._function)
             self._convention = _convention_of(signature)
@@ -93,6 +94,8 @@ class UserFunction:
         """Importing the file has loaded everything."""
 
     def score(self, attempts: Sequence[Attempt]) -> list[Outcome]:
+        if attempts and attempts[0].seed is not None:
+            seed_globally(attempts[0].seed, self._name)
         result = self._function(**{**self._arguments(attempts), **self._kwargs})
         if inspect.isawaitable(result):
             result = _LOOP.run(_awaited(result))

@@ -20,6 +20,8 @@ class Attempt:
     fields: Mapping[str, Any] = field(default_factory=dict)
     """The dataset row's columns."""
     data_source: str = ""
+    seed: int | None = None
+    """For the global random generators, while a user's function scores it."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Judge:
 
 
 def score_stage(config: Config) -> Stage[Judge]:
-    reads = (Column.SOURCE, Column.RESPONSE, Column.FINISH, Column.VERSIONS)
+    reads = (Column.SOURCE, Column.SEED, Column.RESPONSE, Column.FINISH, Column.VERSIONS)
     return Stage(
         "score",
         score,
@@ -42,10 +42,11 @@ def score_stage(config: Config) -> Stage[Judge]:
 
 def score(judge: Judge, batch: Batch, job: Job) -> Iterator[Output]:
     sources, responses = batch[Column.SOURCE].to_json(), batch[Column.RESPONSE].to_lists()
+    seeds = batch[Column.SEED].to_lists()
     texts = judge.tokenizer.batch_decode(responses, skip_special_tokens=True)
     attempts = [
-        Attempt(source["prompt"], text, ids, source["answer"], source["fields"], source["data_source"])
-        for source, text, ids in zip(sources, texts, responses, strict=True)
+        Attempt(source["prompt"], text, ids, source["answer"], source["fields"], source["data_source"], seed)
+        for source, text, ids, (seed,) in zip(sources, texts, responses, seeds, strict=True)
     ]
     records = []
     for place, verdict in enumerate(_rule_verdicts(judge.pool, batch, attempts)):

@@ -3,12 +3,7 @@
 They are seeded anew for each job. A checkpoint then needs none of their state, and fits any number of ranks.
 """
 
-import random
-
-import numpy as np
-import torch
-
-from rl_core.seeds import derive_seed
+from rl_core.seeds import seed_globally
 from rl_launch.config import Config
 from rl_launch.config.algorithm import Function
 from rl_launch.stages.objective import user_function
@@ -19,18 +14,11 @@ def seed_start_up(config: Config) -> None:
     """Users' files are imported now: in a job, what they draw or seed on import would change that job."""
     for function in (config.algorithm.loss, config.algorithm.advantage):
         if isinstance(function, Function):
-            _seed(config.run.seed, "import")
+            seed_globally(config.run.seed, "import")
             user_function(function)
-    _seed(config.run.seed, "start-up")
+    seed_globally(config.run.seed, "start-up")
 
 
 def seed_job(config: Config, job: Job, replica: int) -> None:
     """The ranks of a replica compute one loss, so they must draw the same numbers."""
-    _seed(config.run.seed, job.stage, job.step, job.epoch, replica, *job.groups)
-
-
-def _seed(*parts: int | str) -> None:
-    seed = derive_seed(*parts)
-    random.seed(seed)
-    np.random.seed(derive_seed(seed, "numpy") % 2**32)
-    torch.manual_seed(derive_seed(seed, "torch"))
+    seed_globally(config.run.seed, job.stage, job.step, job.epoch, replica, *job.groups)

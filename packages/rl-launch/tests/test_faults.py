@@ -1,0 +1,232 @@
+"""Kills, signals, lack of memory and the bound on restarts, as far as they need no Ray."""
+
+import errno
+import gc
+import itertools
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from rl_core import InputError, RunError
+from rl_core.builtin.config import TransformersTrainerConfig
+from rl_core.device import Device
+from rl_launch.cluster.calls import is_symptom
+from rl_launch.driver.restarts import ProcessLost, restarting
+from rl_launch.driver.signals import Stopped, StopRequest
+from rl_launch.run.checkpoints import Checkpoints
+from rl_launch.run.folder import RunFolder
+from rl_launch.testing import assert_identical_runs
+from rl_launch.workers.crew import Crew
+
+
+@pytest.fixture
+def own(tmp_path):
+    """Save this source, and give the override that makes its `function` the algorithm's loss or advantage."""
+
+    def save(key, source):
+        (tmp_path / f"{key}.py").write_text(source)
+        return f"algorithm.{key}={{path: {tmp_path / key}.py, function: function}}"
+
+    return save
+
+
+@pytest.fixture
+def folder(project, tmp_path):
+    with (folder := RunFolder(project.config(tmp_path / "run"))).owned({}):
+        yield folder
+
+
+def test_code_that_draws_from_the_global_generators_resumes_exactly(train, own, reward, tmp_path):
+    noise = f"""
+import random, numpy, torch
+def noise():
+    drawn = [random.random(), numpy.random.rand(), torch.rand(()).item()]
+    print(*drawn, file=open({str(tmp_path / "drawn")!r}, "a"))
+    return sum(drawn)
+"""
+    settings = (
+        own("loss", noise + "def function(new, old, advantages): return -advantages * new * noise()"),
+        own("advantage", noise + "def function(rewards, groups): return rewards - noise()"),
+        reward(noise + "def score(response, answer): return noise()"),
+        "scoring.processes=1",
+        "algorithm={epochs: 2, prompts_per_update: 2}",
+    )
+    expected = train(*settings, "run.steps=2")
+    drawn = (tmp_path / "drawn").read_text().split()
+    assert len(set(drawn)) == len(drawn) > 100
+    train(*settings, "run.steps=1", at="run")
+    assert_identical_runs(train(*settings, "run.steps=2", at="run"), expected)
+
+
+def test_the_comparison_sees_one_bit_of_optimiser_state_and_a_doubled_step(train, tmp_path):
+    run = train("run.steps=1")
+    copy = type(run)(shutil.copytree(run.folder, tmp_path / "copy"), run.base)
+    assert_identical_runs(copy, run)
+    (shards,) = copy.folder.glob("checkpoints/*/actor/*.safetensors")
+    data = shards.read_bytes()
+    shards.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(AssertionError, match="1 things differ: checkpoints/step-1/actor"):
+        assert_identical_runs(copy, run)
+    shards.write_bytes(data)
+    (copy.folder / "metrics.jsonl").write_text(2 * (run.folder / "metrics.jsonl").read_text())
+    with pytest.raises(AssertionError, match="line 2 of"):
+        assert_identical_runs(copy, run)
+
+
+def test_sigint_saves_the_prompts_in_flight_and_each_is_trained_once(project, train, tmp_path, monkeypatch):
+    rows = (project.folder / "train.jsonl").read_text().splitlines()[:8]
+    (tmp_path / "eight.jsonl").write_text("\n".join(rows))
+    settings = (
+        f"data.train={tmp_path / 'eight.jsonl'}",
+        "rollout.max_splits=2",
+        "run={steps: 4, prompts_per_step: 2}",
+    )
+
+    def start(crew, job, start=Crew.start):
+        if job.stage == "update":
+            signal.raise_signal(signal.SIGINT)
+        return start(crew, job)
+
+    with monkeypatch.context() as patch, pytest.raises(Stopped, match="SIGINT after step 1") as stopped:
+        patch.setattr(Crew, "start", start)
+        train(*settings, at="run")
+    assert stopped.value.status == 130
+    run = train(*settings, at="run")
+    assert [run.series(f"prompts/{key}")[0] for key in ("drawn", "trained", "pending")] == [4, 2, 2]
+    assert sorted(sample["answer"] for sample in run.samples()) == sorted(4 * "01234567")
+
+
+@pytest.mark.parametrize(
+    ("lines", "status", "output"),
+    [
+        ("term(); print('went on')", 143, ""),
+        ("with stop.deferred(): term(); print('went on'); term(); print('and on')", -15, "went on\n"),
+    ],
+    ids=["with nothing to save", "the second"],
+)
+def test_a_signal_that_stops_at_once(lines, status, output):
+    script = (
+        "import signal\nfrom rl_launch.driver.signals import catching_signals\n"
+        f"term = lambda: signal.raise_signal(15)\nwith catching_signals() as stop:\n    {lines}"
+    )
+    done = subprocess.run([sys.executable, "-u", "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (status, output)
+
+
+def test_a_kill_before_any_file_operation_of_a_save_leaves_a_whole_checkpoint(tmp_path):
+    def save(store, step):
+        store.save(step, {"at": step}, None, lambda folder: (folder / "weights").write_text(str(step)))
+
+    def doomed(store, operations):
+        gc.freeze()
+        left = itertools.count(operations, -1)
+
+        def count(event, _):
+            if event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir") and not next(left):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(count)
+        save(store, 2)
+        os._exit(0)
+
+    found = []
+    for operations in itertools.count():
+        store = Checkpoints(tmp_path / str(operations), keep=1)
+        save(store, 1)
+        process = multiprocessing.get_context("fork").Process(target=doomed, args=(store, operations))
+        process.start()
+        process.join()
+        latest = store.latest()
+        assert latest.state == {"at": int((latest.folder / "weights").read_text())} == {"at": latest.step}
+        found.append(latest.step)
+        if process.exitcode != -signal.SIGKILL:
+            break
+    assert (process.exitcode, store.steps(), found) == (0, [2], sorted(found))
+    assert min(found.count(1), found.count(2)) > 5
+
+
+def test_restarts_are_bounded_and_a_new_checkpoint_renews_them(folder):
+    calls = []
+
+    def attempt(checkpoint, again):
+        calls.append((checkpoint and checkpoint.step, again))
+        if len(calls) == 3:
+            folder.checkpoints.save(5, {}, None, lambda folder: None)
+        raise ProcessLost(f"loss {len(calls)}")
+
+    with pytest.raises(ProcessLost, match=r"loss 5\n.*cluster\.max_restarts is 2"):
+        restarting(attempt, folder, 2, StopRequest())
+    assert calls == [(None, False), (None, True), (None, True), (5, True), (5, True)]
+    lines = map(json.loads, (folder.path / "restarts.jsonl").read_text().splitlines())
+    logged = [(line["from_step"], line["cause"]) for line in lines]
+    assert logged == [(0, "loss 1"), (0, "loss 2"), (5, "loss 3"), (5, "loss 4")]
+
+
+@pytest.mark.parametrize(
+    ("error", "asked_to_stop", "raised"),
+    [
+        (RunError("a bug"), False, RunError),
+        (InputError("a bad row"), False, InputError),
+        (OSError(errno.ENOSPC, "No space left on device"), False, OSError),
+        (ProcessLost("the scheduler's signal reached a worker"), True, Stopped),
+    ],
+)
+def test_what_is_not_restarted(error, asked_to_stop, raised, folder, monkeypatch):
+    stop, calls = StopRequest(), []
+    monkeypatch.setattr(stop, "_number", signal.SIGTERM if asked_to_stop else None)
+
+    def attempt(*_):
+        calls.append(1)
+        raise error
+
+    with pytest.raises(raised):
+        restarting(attempt, folder, 3, stop)
+    assert calls == [1]
+
+
+def test_a_collective_whose_peer_is_silent_or_gone_is_a_symptom_but_a_wrong_call_is_not(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def error_of(act, *, peer_leaves=False):
+        store, seconds = dist.HashStore(), timedelta(seconds=30)
+        with ThreadPoolExecutor(2) as threads:
+            groups = list(threads.map(lambda rank: Device().process_group(store, rank, 2, seconds), (0, 1)))
+        if peer_leaves:
+            del groups[1]
+        with pytest.raises(RuntimeError) as caught:
+            act(groups[0]).wait()
+        return caught.value
+
+    hasty = dist.AllreduceOptions()
+    hasty.timeout = timedelta(seconds=0.1)
+    assert is_symptom(error_of(lambda group: group.allreduce([torch.ones(1)], hasty)))
+    assert is_symptom(error_of(lambda group: group.allreduce([torch.ones(1)]), peer_leaves=True))
+    assert not is_symptom(error_of(lambda group: group.allreduce([torch.ones(1, dtype=torch.float8_e4m3fn)])))
+    assert not is_symptom(RuntimeError("my reward server timed out"))
+
+
+def test_out_of_memory_in_an_update_names_the_phase_and_the_setting(train, own):
+    greedy = own("loss", "def function(new, old, advantages): return new.new_empty(2**58)")
+    with pytest.raises(
+        RunError, match=r"memory in the actor's train phase: lower trainer\.micro_batch_tokens"
+    ):
+        train(greedy)
+
+
+def test_out_of_memory_in_building_a_model_names_the_role_and_the_setting(train, monkeypatch):
+    def build(config, *arguments, head, build=TransformersTrainerConfig.build, **options):
+        return torch.empty(2**58) if head == "value" else build(config, *arguments, head=head, **options)
+
+    monkeypatch.setattr(TransformersTrainerConfig, "build", build)
+    with pytest.raises(RunError, match=r"out of memory while building the critic: raise cluster\.workers"):
+        train("algorithm.name=ppo")
