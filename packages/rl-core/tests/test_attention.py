@@ -1,13 +1,21 @@
-"""Both kernels against a dense mask over the whole pack."""
+"""Each kernel against a dense mask over the whole pack.
 
+A fused one needs its device, so a plain implementation of its documented meaning gets the arguments.
+"""
+
+import importlib
 import inspect
+import sys
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from rl_core.attention import Segment, Segments, attend, cuda
+from rl_core.attention import Segment, Segments, cuda, kernel_for, plain
+from rl_core.attention.blockwise import Block
+from rl_core.testing import npu_kernels
 
 # Each pack is groups of (prompt length, response lengths).
 PACKS = {
@@ -39,9 +47,9 @@ def dense(query, key, value, visible, scale):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
 
 
-def documented_varlen_attn(**arguments):
+def documented_varlen_attn(*arguments, **options):
     """What FlashAttention computes from these arguments: its causal mask is aligned to the bottom right."""
-    bound = inspect.signature(varlen_attn).bind(**arguments)
+    bound = inspect.signature(varlen_attn).bind(*arguments, **options)
     bound.apply_defaults()
     query, key, value, queries, keys, max_q, max_k = bound.args
     assert queries.dtype == keys.dtype == torch.int32
@@ -58,10 +66,67 @@ def documented_varlen_attn(**arguments):
     return torch.cat(outputs)
 
 
-@pytest.fixture(params=["plain", "cuda"])
-def kernel(request, monkeypatch):
-    monkeypatch.setattr(cuda, "varlen_attn", documented_varlen_attn)  # the real one needs a GPU
-    return attend if request.param == "plain" else cuda.attend
+def flash_weights(query, key, queries, keys, max_q, max_k, is_causal, scale):
+    """Unnormalised, as [heads, queries, keys]."""
+    assert (max_q, max_k) == (queries.diff().max(), keys.diff().max())
+    assert queries.dtype == keys.dtype == torch.int32
+    blocks = [torch.ones(q, k) for q, k in zip(queries.diff().tolist(), keys.diff().tolist(), strict=True)]
+    visible = torch.block_diag(*(b.tril(b.shape[1] - len(b)) if is_causal else b for b in blocks))
+    key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    return (torch.einsum("qhd,khd->hqk", query, key) * scale).exp() * visible
+
+
+def on_meta(operator, arguments, options):
+    """torch's own operator checks the arguments against its schema, and gives the shapes of the results."""
+
+    def move(value):
+        return value.to("meta") if isinstance(value, torch.Tensor) else value
+
+    return operator(*map(move, arguments), **{name: move(value) for name, value in options.items()})
+
+
+def documented_flash_forward(*arguments, **options):
+    shapes = on_meta(torch.ops.aten._flash_attention_forward, arguments, options)
+    query, key, value, *lengths = arguments
+    assert key.shape == value.shape and options["dropout_p"] == 0
+    weights = flash_weights(query, key, *lengths, options["is_causal"], options["scale"])
+    value = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    results = torch.einsum("hqk,khd->qhd", weights / weights.sum(2, True), value), weights.sum(2).log()
+    assert [result.shape for result in results] == [shape.shape for shape in shapes[:2]]
+    return results
+
+
+@torch.enable_grad()
+def documented_flash_backward(*arguments, **options):
+    on_meta(torch.ops.aten._flash_attention_backward, arguments, options)
+    upstream, query, key, value, output, log_sum, *lengths = arguments
+    assert key.shape == value.shape and upstream.shape == output.shape == query.shape
+    inputs = query, key, value = [states.detach().requires_grad_() for states in (query, key, value)]
+    weights = flash_weights(query, key, *lengths, options["is_causal"], options["scale"])
+    weights = weights / log_sum.exp()[..., None]
+    mixed = torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(len(weights) // key.shape[1], 1))
+    return torch.autograd.grad(mixed - weights.sum(2).T[..., None] * output, inputs, upstream)
+
+
+@pytest.fixture
+def npu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", npu_kernels)
+    yield importlib.import_module("rl_core.attention.npu")
+    del sys.modules["rl_core.attention.npu"]
+
+
+@pytest.fixture(params=["plain", "cuda", "npu"])
+def module(request, monkeypatch, npu):
+    monkeypatch.setattr(cuda, "varlen_attn", documented_varlen_attn)
+    monkeypatch.setattr(cuda, "_flash_forward", documented_flash_forward)
+    monkeypatch.setattr(cuda, "_flash_backward", documented_flash_backward)
+    monkeypatch.setattr(plain, "_BLOCK_QUERIES", 3)
+    return {"plain": plain, "cuda": cuda, "npu": npu}[request.param]
+
+
+@pytest.fixture
+def kernel(module):
+    return module.attend
 
 
 def check(kernel, segments, visible, heads, kv_heads, value_dim, scale):
@@ -89,6 +154,84 @@ def test_the_comparison_catches_a_planted_mask(kernel):
     *others, last = segments.all
     with pytest.raises(AssertionError, match="not close"):
         check(kernel, Segments([*others, last._replace(prefix_length=5)]), visible, *SHAPES[0])
+
+
+def test_the_comparison_catches_the_top_left_causal_mode(npu, monkeypatch):
+    monkeypatch.setattr(npu, "_BOTTOM_RIGHT_CAUSAL", 2)
+    check(npu.attend, *lay_out(PACKS["no sharing"]), *SHAPES[0])  # where the two modes agree
+    with pytest.raises(AssertionError, match="not close"):
+        check(npu.attend, *lay_out(PACKS["one group"]), *SHAPES[0])
+
+
+def test_the_comparison_catches_a_window_that_is_not_causal(monkeypatch):
+    def unmasked(*arguments, **options):
+        return documented_varlen_attn(*arguments, **{**options, "window_size": (-1, -1)})
+
+    monkeypatch.setattr(cuda, "varlen_attn", unmasked)
+    with pytest.raises(AssertionError, match="not close"):
+        check(cuda.attend, *lay_out(PACKS["one group"]), *SHAPES[0])
+
+
+def test_a_pack_of_more_sequences_than_the_npu_kernel_takes_is_split(npu):
+    check(npu.attend, *lay_out([(2, [1] * 1030)]), 1, 1, 8, None)
+
+
+def test_a_pack_of_more_keys_than_the_npu_kernel_takes_is_split(npu, monkeypatch):
+    keys, kernel = [], npu_kernels.npu_fusion_attention
+    monkeypatch.setattr(npu, "_MAX_TOKENS", 12)
+    monkeypatch.setattr(
+        npu_kernels, "npu_fusion_attention", lambda *a, **k: keys.append(len(a[1])) or kernel(*a, **k)
+    )
+    check(npu.attend, *lay_out(PACKS["one group"]), *SHAPES[1])
+    assert keys == [4 + 7, 5, 11]
+
+
+def test_an_npus_tensor_gets_its_kernel_though_mindspeed_calls_it_cuda(npu):
+    def query(dim):
+        device = SimpleNamespace(type="npu")
+        return SimpleNamespace(device=device, is_cuda=True, dtype=torch.bfloat16, shape=(5, 4, dim))
+
+    assert (kernel_for(query(128)), kernel_for(query(1024))) == (npu, plain)
+
+
+def check_blocks(module, shape, own_causal=True):
+    """Two sequences, whose keys come in two blocks: earlier ones, and the queries' own after two more."""
+    heads, kv_heads, value_dim, scale = *shape[:3], shape[3] or 0.3
+    random = torch.Generator().manual_seed(0)
+    query, key, value, upstream = (
+        torch.randn(*size, generator=random, dtype=torch.float64, requires_grad=True)
+        for size in [(11, heads, 8), (23, kv_heads, 8), (23, kv_heads, value_dim), (11, heads, value_dim)]
+    )
+    earlier = torch.block_diag(torch.ones(4, 3), torch.ones(7, 5))
+    own = torch.block_diag(torch.ones(4, 6).tril(2), torch.ones(7, 9).tril(2))
+    output = dense(query, key, value, torch.cat([earlier, own], 1).bool(), scale)
+    expected = torch.autograd.grad(output, (query, key, value), upstream)
+
+    blocks = [(slice(8), Block((4, 7), (3, 5), False)), (slice(8, 23), Block((4, 7), (6, 9), own_causal))]
+    with torch.no_grad():
+        parts = [module.block_forward(query, key[k], value[k], block, scale) for k, block in blocks]
+        log_sum = torch.logaddexp(parts[0][1], parts[1][1])
+        torch.testing.assert_close(
+            sum(part * (own - log_sum).exp()[..., None] for part, own in parts), output
+        )
+        of_query, of_key, of_value = zip(
+            *(
+                module.block_backward(upstream, query, key[k], value[k], output, log_sum, block, scale)
+                for k, block in blocks
+            ),
+            strict=True,
+        )
+    torch.testing.assert_close((sum(of_query), torch.cat(of_key), torch.cat(of_value)), expected)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_blocks_add_up_to_the_output_and_gradients_of_a_dense_mask(module, shape):
+    check_blocks(module, shape)
+
+
+def test_the_comparison_catches_a_block_in_the_wrong_mode(module):
+    with pytest.raises(AssertionError, match="not close"):
+        check_blocks(module, SHAPES[0], own_causal=False)
 
 
 @pytest.mark.parametrize("second", [Segment(4, 2), Segment(2, 2), Segment(3, 0)])

@@ -1,5 +1,8 @@
 """Causal attention over a pack in which responses share their prompt, for every trainer and device."""
 
+import importlib
+from typing import Any
+
 from torch import Tensor
 
 from rl_core.attention import plain
@@ -16,9 +19,15 @@ def attend(
     query [tokens, heads, dim], key [tokens, kv_heads, dim], value [tokens, kv_heads, value_dim]
     -> [tokens, heads, value_dim]. `scale` defaults to dim ** -0.5.
     """
-    if query.is_cuda:
-        from rl_core.attention import cuda  # it imports torch's compiler, which takes seconds
+    output: Tensor = kernel_for(query).attend(query, key, value, segments, scale)
+    return output
 
-        if cuda.supports(query):
-            return cuda.attend(query, key, value, segments, scale)
-    return plain.attend(query, key, value, segments, scale)
+
+def kernel_for(query: Tensor) -> Any:
+    """The module of the device's fused kernel, if that takes this dtype and shape; otherwise `plain`."""
+    # Not `is_cuda`, which MindSpeed makes true of an NPU's tensors. Importing either module takes seconds.
+    if (kind := query.device.type) in ("cuda", "npu"):
+        fused = importlib.import_module(f"{__name__}.{kind}")
+        if fused.supports(query):
+            return fused
+    return plain

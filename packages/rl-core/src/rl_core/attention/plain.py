@@ -1,15 +1,17 @@
 """The kernel for any device: segments of similar size are padded into a few batched attention calls."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rl_core.attention.segments import Segment, Segments
+from rl_core.attention.segments import Block, Segment, Segments
 
 _MAX_PADDING = 1.4  # a bucket's padded scores over its real ones
 _SMALL_SCORES = 4096  # below this, padding costs less than another call
+_BLOCK_QUERIES = 512  # whose scores exist at once
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,59 @@ def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale:
         )
     ]
     return torch.cat(outputs).flatten(1).index_select(0, plan.outputs).view(*query.shape[:2], -1)
+
+
+def block_forward(
+    query: Tensor, key: Tensor, value: Tensor, block: Block, scale: float
+) -> tuple[Tensor, Tensor]:
+    outputs, log_sums = [], []
+    for _, keys, scores in _scores(query, key, block, scale):
+        log_sums.append(scores.logsumexp(-1).flatten(1))
+        outputs.append(torch.einsum("qghk,kgd->qghd", scores.softmax(-1), value[keys].to(scores)))
+    return torch.cat(outputs).flatten(1, 2).to(query.dtype), torch.cat(log_sums)
+
+
+def block_backward(
+    upstream: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    log_sum: Tensor,
+    block: Block,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    of_query, of_key, of_value = (torch.zeros_like(x, dtype=log_sum.dtype) for x in (query, key, value))
+    for queries, keys, scores in _scores(query, key, block, scale):
+        own, given, whole, total = (
+            x[queries].to(scores).unflatten(1, (key.shape[1], -1)) for x in (query, upstream, output, log_sum)
+        )
+        weights = (scores - total[..., None]).exp()
+        of_weights = torch.einsum("qghd,kgd->qghk", given, value[keys].to(scores))
+        of_scores = weights * (of_weights - (given * whole).sum(-1, keepdim=True)) * scale
+        of_query[queries] = torch.einsum("qghk,kgd->qghd", of_scores, key[keys].to(scores)).flatten(1, 2)
+        of_key[keys] += torch.einsum("qghk,qghd->kgd", of_scores, own)
+        of_value[keys] += torch.einsum("qghk,qghd->kgd", weights, given)
+    return of_query, of_key, of_value
+
+
+def _scores(query: Tensor, key: Tensor, block: Block, scale: float) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Runs of one sequence's queries, their keys, and [queries, kv_heads, heads / kv_heads, keys]."""
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    query_end = key_end = 0
+    for query_count, key_count in zip(block.queries, block.keys, strict=True):
+        query_end, key_end = query_end + query_count, key_end + key_count
+        keys = slice(key_end - key_count, key_end)
+        for first in range(query_end - query_count, query_end, _BLOCK_QUERIES):
+            queries = slice(first, min(query_end, first + _BLOCK_QUERIES))
+            grouped = query[queries].to(dtype).unflatten(1, (key.shape[1], -1))
+            scores = torch.einsum("qghd,kgd->qghk", grouped, key[keys].to(dtype)) * scale
+            if block.causal:
+                hidden = torch.ones_like(scores[:, 0, 0], dtype=torch.bool).triu(
+                    key_count - query_end + first + 1
+                )
+                scores = scores.masked_fill(hidden[:, None, None], -torch.inf)
+            yield queries, keys, scores
 
 
 def _gather(states: Tensor, index: Tensor, shapes: list[torch.Size]) -> list[Tensor]:

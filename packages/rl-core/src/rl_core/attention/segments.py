@@ -27,6 +27,14 @@ class Segment(NamedTuple):
         return torch.cat([prefix, torch.arange(self.start, self.start + self.length)])
 
 
+class Block(NamedTuple):
+    """Sequences side by side, as fused kernels take them: each one's queries attend to its own keys."""
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    causal: bool  # then a sequence's last query belongs with its last key
+
+
 class Segments:
     """Non-empty segments that tile a pack in order."""
 
@@ -45,3 +53,8 @@ class Segments:
             self._plans[build, arguments] = build(self, *arguments)
         plan: _Plan = self._plans[build, arguments]
         return plan
+
+    def as_block(self, device: torch.device) -> tuple[Tensor, Block]:
+        """int64 [keys]: the tokens to gather, so that each segment's keys follow a copy of its prefix's."""
+        index = torch.cat([segment.key_index() for segment in self.all]).to(device)
+        return index, Block(tuple(s.length for s in self.all), tuple(s.keys for s in self.all), causal=True)

@@ -1,0 +1,39 @@
+"""Attention to some of a query's keys at a time, for ring attention. Nothing here records gradients."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from rl_core.attention import kernel_for
+from rl_core.attention.segments import Block
+
+__all__ = ["Block", "BlockKernel", "block_kernel"]
+
+
+class BlockKernel(Protocol):
+    """States are [tokens, heads, dim], as for `attend`. A log-sum is [queries, heads], at least float32."""
+
+    def block_forward(
+        self, query: Tensor, key: Tensor, value: Tensor, block: Block, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """The output over these keys alone, and the log of its softmax's denominator."""
+        ...
+
+    def block_backward(
+        self,
+        upstream: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        log_sum: Tensor,
+        block: Block,
+        scale: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """This block's part of the three gradients, given the output and the log-sum over all blocks."""
+        ...
+
+
+def block_kernel(query: Tensor) -> BlockKernel:
+    kernel: BlockKernel = kernel_for(query)
+    return kernel

@@ -1,0 +1,117 @@
+"""torch_npu's `npu_fusion_attention`. Its arguments are tested on the CPU; it has not run on an NPU."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+from torch.nn.functional import pad
+
+from rl_core.attention.segments import Block, Segments
+
+_UNMASKED, _BOTTOM_RIGHT_CAUSAL = 0, 3  # values of `sparse_mode`
+_MASK_SIDE = 2048  # the causal modes take this one triangle, whatever the lengths
+_MAX_SEQUENCES, _MAX_TOKENS = 1024, 1_000_000  # in one call
+_STATISTIC_COPIES = 8  # of each row's maximum and sum
+
+
+def supports(query: Tensor) -> bool:
+    heads, dim = query.shape[1:]
+    return query.dtype in (torch.bfloat16, torch.float16, torch.float32) and heads <= 256 and dim <= 768
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
+    """Each segment gets its own copy of its prefix's keys."""
+    index, block = segments.plan(Segments.as_block, query.device)
+    keys, values = key.index_select(0, index), _widened(value, key).index_select(0, index)
+    outputs = [results[0] for results in _forward(query, keys, values, block, scale)]
+    return _joined(outputs)[..., : value.shape[-1]]
+
+
+def block_forward(
+    query: Tensor, key: Tensor, value: Tensor, block: Block, scale: float
+) -> tuple[Tensor, Tensor]:
+    outputs, log_sums = [], []
+    for output, largest, total, *_ in _forward(query, key, _widened(value, key), block, scale):
+        outputs.append(output[..., : value.shape[-1]])
+        log_sums.append(largest[..., 0] + total[..., 0].log())
+    return _joined(outputs), _joined(log_sums)
+
+
+def block_backward(
+    upstream: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    log_sum: Tensor,
+    block: Block,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradients = []
+    for queries, keys, arguments in _calls(block, query):
+        # The kernel's probabilities are exp(score - maximum) / sum, so any split of the log-sum will do.
+        largest = log_sum[queries, :, None].repeat(1, 1, _STATISTIC_COPIES)
+        results = torch_npu.npu_fusion_attention_grad(
+            query[queries].contiguous(),
+            key[keys].contiguous(),
+            _widened(value[keys], key).contiguous(),
+            _widened(upstream[queries], key).contiguous(),
+            softmax_max=largest,
+            softmax_sum=torch.ones_like(largest),
+            attention_in=_widened(output[queries], key).contiguous(),
+            scale_value=scale,
+            **arguments,
+        )
+        gradients.append(results[:3])
+    of_query, of_key, of_value = map(_joined, zip(*gradients, strict=True))
+    return of_query, of_key, of_value[..., : value.shape[-1]]
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, block: Block, scale: float | None) -> Iterator[Any]:
+    for queries, keys, arguments in _calls(block, query):
+        yield torch_npu.npu_fusion_attention(
+            query[queries].contiguous(),
+            key[keys].contiguous(),
+            value[keys].contiguous(),
+            scale=query.shape[-1] ** -0.5 if scale is None else scale,  # the kernel's default is 1
+            **arguments,
+        )
+
+
+def _calls(block: Block, query: Tensor) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
+    """Runs of sequences within the kernel's limits: their queries, their keys, and what describes them."""
+    query_ends, key_ends = [0, *accumulate(block.queries)], [0, *accumulate(block.keys)]
+    first, count = 0, len(block.queries)
+    for end in range(1, count + 1):
+        if end == count or end - first == _MAX_SEQUENCES or key_ends[end + 1] - key_ends[first] > _MAX_TOKENS:
+            arguments = {
+                "head_num": query.shape[1],
+                "input_layout": "TND",
+                "softmax_layout": "TND",
+                "atten_mask": _triangle(query.device) if block.causal else None,
+                "sparse_mode": _BOTTOM_RIGHT_CAUSAL if block.causal else _UNMASKED,
+                "actual_seq_qlen": list(accumulate(block.queries[first:end])),
+                "actual_seq_kvlen": list(accumulate(block.keys[first:end])),
+            }
+            yield slice(query_ends[first], query_ends[end]), slice(key_ends[first], key_ends[end]), arguments
+            first = end
+
+
+@cache
+def _triangle(device: torch.device) -> Tensor:
+    """True where a key is hidden."""
+    return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device=device).triu(1)
+
+
+def _widened(states: Tensor, key: Tensor) -> Tensor:
+    """Latent attention's values are narrower than its keys, and the kernel wants one shape for both."""
+    missing = key.shape[-1] - states.shape[-1]
+    return pad(states, (0, missing)) if missing else states
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
