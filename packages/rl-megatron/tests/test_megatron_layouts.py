@@ -10,13 +10,14 @@ import torch
 
 from rl_core.batching import packed_micro_batches
 from rl_core.config import Head
-from rl_core.records import Shard
-from rl_core.testing import check_trainer, tiny_model
+from rl_core.device import Device
+from rl_core.records import Column, Shard
+from rl_core.testing import check_trainer, run_ranks, tiny_model
 from rl_core.testing.samples import random_batch
 from rl_core.testing.trainer_contract import TEST_SETTINGS
 from rl_megatron import MegatronTrainerConfig
 from rl_megatron.coordinates import Placed
-from rl_megatron.model import context
+from rl_megatron.model import context, ring
 from rl_megatron.rotary import Rotary
 
 _ROPE = {"rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 64}
@@ -46,6 +47,7 @@ MODELS: dict[str, dict[str, Any]] = {
 TP, PP = {"tensor_parallel": 2}, {"pipeline_parallel": 2}
 CP, EP = {"context_parallel": 2}, {"expert_parallel": 2}
 ULYSSES = {**CP, "context_split": "ulysses"}
+RING = {**CP, "context_split": "ring"}
 VIRTUAL = {**PP, "virtual_stages": 2}
 PLAIN_OPTIMIZER = {"distributed_optimizer": False}
 LAYOUTS: dict[str, tuple[str, int, dict[str, Any]]] = {
@@ -71,6 +73,8 @@ LAYOUTS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "cp, zigzag": ("qwen3", 2, CP),
     "cp of three": ("deepseek-lite", 3, {"context_parallel": 3}),
     "cp, ulysses": ("one-kv-head", 2, ULYSSES),
+    "cp, ring of three": ("deepseek-lite", 3, {**RING, "context_parallel": 3}),
+    "tp x cp, ring": ("qwen3", 4, {**TP, **RING, "recompute": "selective"}),
     "ep": ("qwen3-moe", 2, EP),
     "expert tp": ("qwen3-moe", 2, {"expert_tensor_parallel": 2, **PLAIN_OPTIMIZER}),
     "tp x pp": ("tied", 4, {**TP, **PP, "megatron": {"deallocate_pipeline_outputs": True}}),
@@ -138,6 +142,24 @@ def test_a_planted_wrong_shard_is_seen(tmp_path: Path, monkeypatch: pytest.Monke
     monkeypatch.setattr(Placed, "shards", swapped)
     with pytest.raises(AssertionError, match="logprobs is off by"):
         check(tmp_path, "llama", 2, TP)
+
+
+def test_a_ring_that_masks_no_block_is_seen(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    block = ring.Block
+    monkeypatch.setattr(ring, "Block", lambda queries, keys, causal: block(queries, keys, False))
+    with pytest.raises(AssertionError, match="logprobs is off by"):
+        check(tmp_path, "llama", 2, RING)
+
+
+def test_a_ring_counts_every_samples_prompt_against_the_budget(tmp_path: Path) -> None:
+    spec, batch = tiny_model(tmp_path), random_batch((6,))
+    prompt, responses = batch[Column.PROMPT].lengths[0], sum(batch[Column.RESPONSE].lengths)
+
+    def micro_batches(layout: dict[str, Any]) -> int:
+        trainer: Any = MegatronTrainerConfig(**layout).build(spec, Device(), frozen=True)
+        return len(trainer._pipeline.split(batch, [[i] for i in range(6)], 5 * prompt + responses))
+
+    assert run_ranks(2, lambda: (micro_batches(CP), micro_batches(RING))) == [(1, 2)] * 2
 
 
 def test_a_planted_wrong_mask_is_seen(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:

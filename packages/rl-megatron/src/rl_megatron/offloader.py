@@ -22,7 +22,7 @@ class Offloader(TrainerMemory):
             state = (tensor for slot in optimizer.slots for tensor in slot.state.values())
             own = (tensor for tensor in state if tensor.untyped_storage().data_ptr() not in taken)
             parts[Memory.GRADIENTS] = list(optimizer.gradient_buffers())
-            parts[Memory.OPTIMIZER] = list(own)
+            parts[Memory.OPTIMIZER] = [] if optimizer.swapped else list(own)
         super().__init__(parts, device)
 
     def offload(self, parts: Collection[Memory]) -> None:

@@ -12,6 +12,7 @@ from megatron.core.distributed import DistributedDataParallel, finalize_model_gr
 from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
+from rl_megatron import swap
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.coordinates import Placed
 from rl_megatron.cpu import cuda_type_names
@@ -30,6 +31,12 @@ class Slot:
     gradient: Tensor
     state: dict[str, Tensor]  # "master", which may be the parameter itself, and the moments
     primary: bool  # of all ranks that update these elements, this one speaks for them
+    weight_decay: float
+
+    @property
+    def weights(self) -> Tensor:
+        """These elements of the parameter itself."""
+        return self.placed.tensor.view(-1)[self.start : self.start + len(self.gradient)]
 
 
 class Optimizer:
@@ -46,6 +53,7 @@ class Optimizer:
         )
         data_parallel = data_parallel_config(config, replicated)
         self._sharded, self._max_norm = data_parallel.use_distributed_optimizer, config.max_grad_norm
+        self._config, self.swapped = config, config.ascend.swap_optimizer
         self._device = tensors[0].tensor.device
         self._wrapped = [DistributedDataParallel(transformer, data_parallel, stage) for stage in stages]
         pauses = [wrapped.no_sync for wrapped in self._wrapped]
@@ -64,8 +72,9 @@ class Optimizer:
             self._megatron = get_megatron_optimizer(settings, self._wrapped)
         for group in self._megatron.param_groups:
             group.update(weight_decay=config.weight_decay * group["wd_mult"], fused=True)
+        decay = {m: group["weight_decay"] for group in self._megatron.param_groups for m in group["params"]}
         self.slots = [
-            self._slot(parameters[parameter], start, master, part.optimizer.state[master])
+            self._slot(parameters[parameter], start, master, part.optimizer.state, decay[master])
             for part in self._megatron.chained_optimizers
             for parameter, start, master in _masters(part, parameters)
         ]
@@ -88,6 +97,10 @@ class Optimizer:
         if self._max_norm is not None and norm > self._max_norm:
             for slot in self.slots:
                 slot.gradient.mul_(self._max_norm / (norm + 1e-6))
+        self.steps += 1
+        if self.swapped:
+            self._step_swapped(lr)
+            return norm, True
         for group in self._megatron.param_groups:
             group["lr"] = lr
         self._megatron.prepare_grads()
@@ -95,7 +108,6 @@ class Optimizer:
         # A float32 parameter was lent its buffer as a gradient, which would then be added to itself.
         for slot in self.slots:
             slot.placed.tensor.grad = None
-        self.steps += 1
         return norm, True
 
     @torch.no_grad()
@@ -108,15 +120,31 @@ class Optimizer:
             for group in part.param_groups:
                 group["step"] = steps  # where Transformer Engine's and Apex's Adam keep it
         for slot in self.slots:
-            master = slot.state["master"]
-            slot.placed.tensor.view(-1)[slot.start : slot.start + len(master)].copy_(master)
+            slot.weights.copy_(slot.state["master"])
+        self._gather_weights()
+
+    def _step_swapped(self, lr: float) -> None:
+        for slot in self.slots:
+            swap.update(
+                slot.weights, slot.gradient, slot.state, self._config, self.steps, lr, slot.weight_decay
+            )
+        torch.get_device_module(self._device).synchronize()
+        self._gather_weights()
+
+    def _gather_weights(self) -> None:
         if self._sharded:
             for wrapped in self._wrapped:
                 wrapped.start_param_sync(force_sync=True)
 
-    def _slot(self, placed: Placed, start: int, master: Tensor, adam: dict[str, Tensor]) -> Slot:
-        master = master.detach()
-        adam.update({name: torch.zeros_like(master) for name in MOMENTS}, step=master.new_zeros(()))
+    def _slot(
+        self, placed: Placed, start: int, master: Tensor, adam: dict[Tensor, Any], decay: float
+    ) -> Slot:
+        if self.swapped:
+            state = swap.state_on_host(master.detach(), placed.tensor)
+        else:
+            moments = {name: torch.zeros_like(master) for name in MOMENTS}
+            adam[master].update(moments, step=master.new_zeros(()))
+            state = {name: values.view(-1) for name, values in {"master": master.detach(), **moments}.items()}
         marks = vars(placed.tensor)
         primary = (
             (self._sharded or _holders(placed.weight.expert).rank() == 0)
@@ -124,8 +152,7 @@ class Optimizer:
             and not marks.get("shared")
         )
         gradient = marks["main_grad"].view(-1)[start : start + master.numel()]
-        state = {"master": master.view(-1), **{name: adam[name].view(-1) for name in MOMENTS}}
-        return Slot(placed, start, gradient, state, primary)
+        return Slot(placed, start, gradient, state, primary, decay)
 
     def _gradient_norm(self) -> float:
         """Megatron's own goes by marks that parameters get only when it initialises them at random."""

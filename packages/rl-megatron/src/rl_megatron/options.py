@@ -19,7 +19,7 @@ from rl_megatron.layout import stage_layers
 _TUNABLE: dict[str, tuple[str, ...]] = {
     "batch_p2p_sync": ("a pipeline without virtual stages",),
     "bias_activation_fusion": ("an accelerator",),
-    "bias_dropout_fusion": ("an accelerator",),
+    "bias_dropout_fusion": ("a CUDA device",),
     "bucket_size": ("overlap_grad_reduce",),
     "deallocate_pipeline_outputs": ("a pipeline",),
     "deterministic_mode": (),

@@ -1,6 +1,7 @@
 """Running micro-batches through a rank's stages, on Megatron's schedules."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -34,6 +35,8 @@ class Pipeline:
 
         Experts cross replicas, and virtual stages take their micro-batches in groups.
         """
+        if not self._packer.config.shares_prompts:  # then each sample's prompt counts
+            batch = replace(batch, groups=range(len(batch)))
         micro_batches = packed_micro_batches(batch, bundles, budget) if bundles else []
         count = int(over_replicas(max(1, len(micro_batches)), dist.ReduceOp.MAX))
         if self._stages[0].vp_stage is not None:

@@ -30,14 +30,17 @@ def transformer_config(
         "perform_initialization": False,
         "cuda_graph_scope": [],  # the default is deprecated, and warns
         "transformer_impl": "transformer_engine" if uses_transformer_engine(device) else "local",
+        "use_te_activation_func": config.ascend.fused_swiglu,  # that is, the module that our spec names
     }
     settings |= options_of(TransformerConfig, config)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*core_attn")  # advice on an attention that we do not use
-            return TransformerConfig(**settings)
+            built = TransformerConfig(**settings)
     except (AssertionError, ValueError) as error:
         raise InputError(f"trainer.megatron: {error}") from error
+    built.use_fused_rmsnorm = config.ascend.fused_rmsnorm  # a field that only MindSpeed adds
+    return built
 
 
 def data_parallel_config(config: MegatronTrainerConfig, replicated: bool) -> DistributedDataParallelConfig:

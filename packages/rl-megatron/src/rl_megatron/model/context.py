@@ -64,15 +64,14 @@ class Zigzag:
     """
 
     def __init__(self, segments: Segments, group: ProcessGroup, device: torch.device) -> None:
-        ranks, size = group.size(), segments.tokens // (2 * group.size())
-        firsts = [(rank * size, (2 * ranks - 1 - rank) * size) for rank in range(ranks)]
-        holdings = [torch.cat([torch.arange(first, first + size) for first in pair]) for pair in firsts]
+        holdings = zigzag_holdings(segments.tokens, group.size())
         self.held = holdings[group.rank()]
+        size = len(self.held) // 2
 
         local: list[Segment] = []
         keys, prefixes = [self.held], dict[tuple[range, range], int]()
         start, end_of_keys = 0, len(self.held)
-        for first in firsts[group.rank()]:
+        for first in self.held[::size].tolist():
             for length, seen in _pieces(segments, first, first + size):
                 if seen not in prefixes:
                     prefixes[seen] = end_of_keys
@@ -87,6 +86,12 @@ class Zigzag:
         both = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self._group)
         key, value = both.index_select(0, self._keys).split([key.shape[-1], value.shape[-1]], -1)
         return attend(query, key, value, self._segments, scale)
+
+
+def zigzag_holdings(tokens: int, ranks: int) -> list[Tensor]:
+    """Each rank's places in the pack, ascending."""
+    runs = torch.arange(tokens).chunk(2 * ranks)
+    return [torch.cat([runs[rank], runs[-1 - rank]]) for rank in range(ranks)]
 
 
 def _pieces(segments: Segments, first: int, end: int) -> Iterator[tuple[int, tuple[range, range]]]:

@@ -14,6 +14,7 @@ from rl_core.config import Head
 from rl_core.records import Batch
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.model.context import Context, Ulysses, Whole, Zigzag
+from rl_megatron.model.ring import Ring
 from rl_megatron.rotary import Angles, Rotary
 
 
@@ -53,8 +54,9 @@ class Packer:
 
     def __call__(self, samples: Batch) -> Inputs:
         ranks = self.config.context_parallel
-        runs = 2 * ranks if ranks > 1 and self.config.context_split == "zigzag" else ranks
-        packed = pack(samples, self.head, multiple_of=runs * self.config.tensor_parallel)
+        runs = 2 * ranks if ranks > 1 and self.config.context_split != "ulysses" else ranks
+        multiple = runs * self.config.tensor_parallel
+        packed = pack(samples, self.head, share_prefix=self.config.shares_prompts, multiple_of=multiple)
         context = self._context(packed)
         places = torch.full_like(packed.tokens, -1)
         places[context.held] = torch.arange(len(context.held))
@@ -66,6 +68,10 @@ class Packer:
             return Picks(entries.to(self.device), local[entries].to(self.device))
 
         angles = self.rotary.at(packed.positions[context.held].to(self.device), self.dtype)
+        if self.config.ascend.fused_rotary:
+            from rl_megatron.model.ascend import FusedAngles
+
+            angles = FusedAngles.of(angles)
         return Inputs(
             pack=packed.to(self.device),
             tokens=packed.tokens[context.held].to(self.device),
@@ -84,4 +90,5 @@ class Packer:
             return Whole(packed.segments)
         if self.config.context_split == "ulysses":
             return Ulysses(packed.segments, group)
-        return Zigzag(packed.segments, group, self.device)
+        split = Ring if self.config.context_split == "ring" else Zigzag
+        return split(packed.segments, group, self.device)

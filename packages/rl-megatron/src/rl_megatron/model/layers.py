@@ -51,7 +51,7 @@ def _attention(attention: GroupedQuery | Latent, parts: Parts) -> ModuleSpec:
 
 
 def _mlp(experts: Experts | None, parts: Parts) -> ModuleSpec:
-    linears = MLPSubmodules(linear_fc1=parts.column, linear_fc2=parts.row)
+    linears = MLPSubmodules(linear_fc1=parts.column, linear_fc2=parts.row, activation_func=parts.activation)
     if experts is None:
         return ModuleSpec(MLP, submodules=linears)
     submodules = MoESubmodules(

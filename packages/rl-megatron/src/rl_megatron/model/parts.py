@@ -20,20 +20,30 @@ class Parts:
     row: Any
     norm: Callable[[TransformerConfig, int, float], nn.Module]
     experts: ModuleSpec
+    activation: Any = None  # in place of Megatron's gated SiLU
 
 
 def choose_parts(config: TransformerConfig, device: torch.device) -> Parts:
     if config.transformer_impl == "transformer_engine":
         return _transformer_engine_parts(config, device)
 
-    # Megatron's own norm refuses sequence parallelism.
-    class Norm(nn.RMSNorm):
+    norm: Any = nn.RMSNorm  # Megatron's own refuses sequence parallelism
+    activation = None
+    if config.use_fused_rmsnorm or config.use_te_activation_func:
+        from rl_megatron.model.ascend import FusedNorm, FusedSwiglu
+
+        norm = FusedNorm if config.use_fused_rmsnorm else norm
+        activation = FusedSwiglu if config.use_te_activation_func else None
+
+    class Norm(norm):  # type: ignore[misc]
         def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
             super().__init__(hidden_size, eps, device=device, dtype=config.params_dtype)
 
-    linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+    linears = MLPSubmodules(
+        linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear, activation_func=activation
+    )
     experts = ModuleSpec(SequentialMLP, submodules=linears)
-    return Parts(device, ColumnParallelLinear, RowParallelLinear, Norm, experts)
+    return Parts(device, ColumnParallelLinear, RowParallelLinear, Norm, experts, activation)
 
 
 def _transformer_engine_parts(config: TransformerConfig, device: torch.device) -> Parts:

@@ -1,0 +1,62 @@
+"""Switching on MindSpeed's `core_r0.16.0` branch, which adapts megatron-core 0.16 to NPUs as it is imported.
+
+It also patches torch for the whole process. What would harm our own code or vLLM is undone here.
+"""
+
+import importlib
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+ADAPTOR = "mindspeed.megatron_adaptor"
+
+# MindSpeed registers empty modules of these names. vLLM and transformers take them for the real packages.
+_PLACEHOLDERS = ("flash_attn", "fla")
+
+
+def switch_on() -> None:
+    """Call it before anything imports megatron-core."""
+    importlib.import_module("torch_npu")
+    # MindSpeed takes its features from the command line, which here is ours or Ray's.
+    with mock.patch.object(sys, "argv", sys.argv[:1]), _same_logging(), _same_torch():
+        importlib.import_module(ADAPTOR)
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in _PLACEHOLDERS and module.__file__ == "mindspeed.dummy_module.py":
+            del sys.modules[name]
+
+
+@contextmanager
+def _same_torch() -> Iterator[None]:
+    """Its `compile` does nothing, and vLLM's graph mode needs the real one. Its `all_reduce` drops the result
+    for float64, in which we count tokens. Its `view` copies a strided tensor, so that writes to it are lost.
+    """
+    originals = {"compile": torch.compile, "all_reduce": dist.all_reduce}
+    view = vars(torch.Tensor).get("view")
+    yield
+    patched = {"compile": torch.compile, "all_reduce": dist.all_reduce}
+    # It has replaced them in every module that held them. Megatron keeps the `compile` that it has taken.
+    for module in list(sys.modules.values()):
+        for name, original in originals.items():
+            if getattr(module, "__dict__", {}).get(name) is patched[name]:
+                setattr(module, name, original)
+    if view is not None:
+        torch.Tensor.view = view  # type: ignore[method-assign]
+    elif "view" in vars(torch.Tensor):
+        del torch.Tensor.view
+
+
+@contextmanager
+def _same_logging() -> Iterator[None]:
+    """It sends every logger's messages to standard output."""
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
+    try:
+        yield
+    finally:
+        root.handlers[:] = handlers
+        root.setLevel(level)

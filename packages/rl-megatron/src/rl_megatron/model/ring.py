@@ -1,0 +1,133 @@
+"""Ring attention: keys and values travel from rank to rank, so that no rank ever holds all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rl_core.attention import Segments
+from rl_core.attention.blockwise import Block, block_kernel
+from rl_megatron.model.context import zigzag_holdings
+
+
+@dataclass(frozen=True)
+class _Visit:
+    """This rank's queries that see some of another rank's keys, and those keys. Both are int64."""
+
+    queries: Tensor
+    keys: Tensor
+    block: Block
+
+
+class Ring:
+    """Tokens are held as by `Zigzag`. No segment has a prefix, so each visit is one call of the kernel."""
+
+    def __init__(self, segments: Segments, group: dist.ProcessGroup, device: torch.device) -> None:
+        if any(segment.prefix_length for segment in segments.all):
+            raise ValueError("ring attention takes no pack with shared prompts")
+        self._group = group
+        holdings = zigzag_holdings(segments.tokens, group.size())
+        self.held = holdings[group.rank()]
+        owners = [(group.rank() - step) % group.size() for step in range(group.size())]
+        self._visits = [_visit(segments, self.held, holdings[owner], device) for owner in owners]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        output: Tensor = _RingAttention.apply(query, key, value, self, scale)  # type: ignore[no-untyped-call]
+        return output
+
+    def tour(self, key: Tensor, value: Tensor) -> Iterator[tuple[_Visit | None, Tensor]]:
+        """Each rank's keys and values in turn, side by side, while the next rank's are on their way."""
+        both = torch.cat([key, value], -1)
+        for visit in self._visits[:-1]:
+            arrival = self.pass_on(both)
+            yield visit, both
+            both = arrival()
+        yield self._visits[-1], both
+
+    def pass_on(self, sent: Tensor) -> Callable[[], Tensor]:
+        """Start sending to the next rank. The result waits for what the previous rank sent."""
+        rank, size, received = self._group.rank(), self._group.size(), torch.empty_like(sent)
+        operations = [
+            dist.P2POp(dist.isend, sent, group=self._group, group_peer=(rank + 1) % size),
+            dist.P2POp(dist.irecv, received, group=self._group, group_peer=(rank - 1) % size),
+        ]
+        # HCCL runs a batch in order, so neighbours must not both begin by sending.
+        works = dist.batch_isend_irecv(operations[:: -1 if rank % 2 else 1])
+
+        def arrival() -> Tensor:
+            for work in works:
+                work.wait()
+            operations.clear()  # they kept what was sent alive until now
+            return received
+
+        return arrival
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, ring: Ring, scale: float) -> Tensor:
+        kernel, widths = block_kernel(query), [key.shape[-1], value.shape[-1]]
+        dtype = torch.promote_types(query.dtype, torch.float32)
+        output = query.new_zeros(*query.shape[:2], widths[1], dtype=dtype)
+        log_sum = query.new_full(query.shape[:2], -torch.inf, dtype=dtype)
+        for visit, both in ring.tour(key, value):
+            if visit is not None:
+                rows, (keys, values) = visit.queries, both[visit.keys].split(widths, -1)
+                part, own = kernel.block_forward(query[rows], keys, values, visit.block, scale)
+                before = log_sum[rows]
+                total = torch.maximum(before, own) + (-(before - own).abs()).exp().log1p()
+                output[rows] = output[rows].lerp(part.to(dtype), (own - total).exp()[..., None])
+                log_sum[rows] = total
+        output = output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, log_sum)
+        ctx.ring, ctx.scale = ring, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        """The gradients of a rank's keys and values follow them round the ring, and so come home."""
+        query, key, value, output, log_sum = ctx.saved_tensors
+        kernel, widths = block_kernel(query), [key.shape[-1], value.shape[-1]]
+        of_query = torch.zeros_like(query, dtype=log_sum.dtype)
+        arrival: Callable[[], Any] = lambda: 0  # noqa: E731
+        for visit, both in ctx.ring.tour(key, value):
+            of_both = torch.zeros_like(both, dtype=log_sum.dtype)
+            if visit is not None:
+                rows, (keys, values) = visit.queries, both[visit.keys].split(widths, -1)
+                own, *theirs = kernel.block_backward(
+                    upstream[rows],
+                    query[rows],
+                    keys,
+                    values,
+                    output[rows],
+                    log_sum[rows],
+                    visit.block,
+                    ctx.scale,
+                )
+                of_query[rows] += own
+                of_both[visit.keys] = torch.cat(theirs, -1).to(of_both)
+            arrival = ctx.ring.pass_on(of_both.add_(arrival()))
+        return of_query.to(query), *arrival().to(key).split(widths, -1), None, None
+
+
+def _visit(segments: Segments, mine: Tensor, theirs: Tensor, device: torch.device) -> _Visit | None:
+    """Within a segment, those of our tokens that follow any of theirs all follow the same ones: one rank's
+    two runs lie between the other's. Among a rank's own tokens, attention is plainly causal."""
+    own = bool(mine[0] == theirs[0])
+    queries, keys = [], []
+    for segment in segments.all:
+        bounds = torch.tensor([segment.start, segment.start + segment.length])
+        asking, asked = (torch.arange(*torch.searchsorted(held, bounds).tolist()) for held in (mine, theirs))
+        if len(asking) and len(asked) and mine[asking[-1]] >= theirs[asked[0]]:
+            queries.append(asking[mine[asking] >= theirs[asked[0]]])
+            keys.append(asked[theirs[asked] <= mine[asking[-1]]])
+    if not queries:
+        return None
+    block = Block(tuple(map(len, queries)), tuple(map(len, keys)), causal=own)
+    return _Visit(torch.cat(queries).to(device), torch.cat(keys).to(device), block)
