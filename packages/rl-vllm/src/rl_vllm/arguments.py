@@ -10,6 +10,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
+from rl_vllm import ascend
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.process import prepare_process
 
@@ -108,8 +109,8 @@ def engine_arguments(
         from rl_vllm.cpu.worker import cpu_arguments
 
         arguments |= cpu_arguments(config.memory_fraction)
-    if device == "npu" and config.expert_map:
-        arguments["additional_config"] = {"eplb_config": {"expert_map_path": config.expert_map}}
+    if device == "npu":
+        arguments |= ascend.engine_arguments(config)
     return _merged(arguments, config.engine_args)
 
 

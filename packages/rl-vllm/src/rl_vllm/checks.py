@@ -6,6 +6,7 @@ from typing import Any
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
 from rl_vllm.arguments import check_engine_args, position_limit
+from rl_vllm.ascend import check_ascend
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.experts.shape import expert_shape
@@ -33,11 +34,8 @@ def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, devi
 def _check_device(config: VllmRolloutConfig, device: str) -> None:
     for name in config.ascend.model_dump(exclude_defaults=True) if device != "npu" else ():
         raise InputError(f"rollout.ascend.{name} takes effect only on an npu, and the device is {device}")
-    if device == "npu" and config.pipeline_parallel > 1:
-        raise InputError(
-            "rollout.pipeline_parallel: vllm-ascend has no pipeline stages inside another program's workers. "
-            "Raise rollout.tensor_parallel or rollout.expert_parallel instead"
-        )
+    if device == "npu":
+        check_ascend(config)
 
 
 def _check_split(config: VllmRolloutConfig, model: Any) -> None:

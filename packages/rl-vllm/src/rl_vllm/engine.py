@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from rl_core.device import Device
 from rl_core.errors import InputError, RunError
 from rl_core.model import ModelSpec
 from rl_core.records import Region, Shard
+from rl_vllm import ascend
 from rl_vllm.arguments import LOAD_FORMAT, engine_arguments
 from rl_vllm.attachments import Prompts
 from rl_vllm.config import VllmRolloutConfig
@@ -43,7 +44,9 @@ class Engine:
     def __init__(
         self, config: VllmRolloutConfig, spec: ModelSpec, device: Device, max_prompt_tokens: int | None
     ) -> None:
-        self._device = device
+        self._device, self._on_npu = device, device.kind == "npu"
+        if self._on_npu:
+            ascend.require_platform()
         self._asleep: list[str] = []
         self._owns_world = not dist.is_initialized()
         self._embedder = AttachmentEmbedder(spec, device)  # first, since vLLM sizes its cache by what is free
@@ -60,6 +63,8 @@ class Engine:
             raise
         self._worker: Any = self.llm.model_executor.driver_worker
         temper_logits(self._worker.model_runner.sampler, spec.vocab_size)
+        if config.ascend.balance_scheduling:
+            ascend.share_loads(self.llm)
         self.prompts = Prompts(self._worker.model_runner, self._embedder.embed)
         self.sleep()
 
@@ -90,7 +95,8 @@ class Engine:
             return
         self.wake_cache()  # vLLM ignores the call while any part is asleep
         with engine_call(self._device.kind):
-            self.llm.sleep(level=2)  # drops the weights, where level 1 would bring stale ones back
+            # Level 2 drops the weights, where level 1 keeps a stale copy on the host.
+            self.llm.sleep(level=ascend.SLEEP_LEVEL if self._on_npu else 2)
         self._asleep = [_WEIGHTS, _CACHE]
         self._embedder.sleep()
         self._device.release_cache()
@@ -104,11 +110,14 @@ class Engine:
     def _wake(self, part: str) -> None:
         if part in self._asleep:
             self._device.release_cache()  # vLLM maps its memory past torch's allocator
-            with engine_call(self._device.kind):
+            unchanged = ascend.same_parameters(self.model) if self._on_npu else nullcontext()
+            with engine_call(self._device.kind), unchanged:
                 self.llm.wake_up([part])
             self._asleep.remove(part)
 
     def _leave_groups(self) -> None:
+        if self._on_npu:
+            ascend.leave_groups()
         parallel_state.destroy_model_parallel()
         if parallel_state._WORLD is not None:  # vLLM's own function would end the trainer's world as well
             parallel_state._WORLD.destroy()

@@ -9,6 +9,8 @@ from functools import cache
 import numpy as np
 import torch
 
+from rl_vllm import ascend
+
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine runs in this process
     "VLLM_USE_V2_MODEL_RUNNER": "0",  # the second runner has no pipeline stages under an external launcher
@@ -23,13 +25,15 @@ _DEFAULTS = {
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     "VLLM_DISABLE_COMPILE_CACHE": "1",  # the replicas on a node would write the same files at once
 }
-_ON_ASCEND = {"VLLM_ASCEND_ENABLE_NZ": "0"}  # weights in the NZ format cannot be updated in place
+_KEPT = ("VLLM_", "ASCEND_", "TRITON_")  # vLLM and vllm-ascend set these for kernels that start later
 
 
 @cache
 def prepare_process(device: str) -> None:
     """Import vLLM for this kind of device. Call it before anything else imports vLLM."""
-    os.environ.update({**_DEFAULTS, **os.environ, **_ENVIRONMENT, **(_ON_ASCEND if device == "npu" else {})})
+    os.environ.update({**_DEFAULTS, **os.environ, **_ENVIRONMENT})
+    if device == "npu":
+        ascend.switch_on()
     if device == "cpu":
         from rl_vllm.cpu.platform import adapt_to_cpu
 
@@ -59,9 +63,9 @@ def variables(**values: str) -> Iterator[None]:
         yield
     finally:
         for name in {*before, *os.environ}:
-            if name in before and not name.startswith("VLLM_"):
+            if name in before and not name.startswith(_KEPT):
                 os.environ[name] = before[name]
-            elif not name.startswith("VLLM_"):
+            elif not name.startswith(_KEPT):
                 del os.environ[name]
 
 

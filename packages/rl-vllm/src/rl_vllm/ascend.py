@@ -1,0 +1,121 @@
+"""What vllm-ascend 0.23 needs of us. It is checked against that source, and has not run on an NPU."""
+
+import importlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from torch import nn
+
+from rl_core.errors import InputError
+from rl_vllm.config import VllmRolloutConfig
+
+# Level 2 would lose tensors that are neither parameters nor buffers, like latent attention's rotary tables.
+# The weights that level 1 brings back are stale, but nothing generates until new ones are loaded.
+SLEEP_LEVEL = 1
+
+_ENVIRONMENT = {"VLLM_ASCEND_ENABLE_NZ": "0"}
+_FIXED = {
+    "weight_nz_mode": 0,  # weights in the NZ format cannot be updated in place
+    "enable_fused_mc2": 0,  # it puts the experts in that format regardless
+    "enable_reduce_sample": False,  # the sampler would see only its rank's part of the vocabulary
+}
+_CAPTURES = {"piecewise": "PIECEWISE", "decode": "FULL_DECODE_ONLY"}
+
+
+def switch_on() -> None:
+    """Call it before vLLM is imported, which then finds vllm-ascend as a plug-in and takes its platform.
+
+    A config can be checked on a machine that has neither package.
+    """
+    os.environ.update(_ENVIRONMENT)
+    if find_spec("torch_npu"):
+        importlib.import_module("torch_npu")
+
+
+def require_platform() -> None:
+    if not find_spec("vllm_ascend"):
+        raise InputError("cluster.device is npu, so the vllm backend needs vllm-ascend. See docs/ascend.md")
+    if "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", ""):
+        raise InputError(
+            "vllm-ascend cannot put its memory to sleep with expandable_segments:True in "
+            "PYTORCH_NPU_ALLOC_CONF: remove it from the environment, or from cluster.env"
+        )
+    from vllm.platforms import current_platform
+
+    if current_platform.device_type != "npu":
+        raise InputError("vLLM did not load vllm-ascend: unset VLLM_PLUGINS, and see docs/ascend.md")
+
+
+def engine_arguments(config: VllmRolloutConfig) -> dict[str, Any]:
+    ascend = config.ascend
+    additional = {
+        **_FIXED,
+        "ascend_compilation_config": {"enable_npugraph_ex": ascend.npugraph_ex},
+        "enable_balance_scheduling": ascend.balance_scheduling,
+        "enable_cpu_binding": ascend.cpu_binding,
+        "eplb_config": {"expert_map_path": config.expert_map, "dynamic_eplb": False},
+    }
+    if config.mode == "eager":
+        return {"additional_config": additional}
+    graphs: dict[str, Any] = {"cudagraph_mode": _CAPTURES[ascend.capture]}
+    if ascend.capture_sizes:
+        graphs["cudagraph_capture_sizes"] = sorted(set(ascend.capture_sizes))
+    return {"additional_config": additional, "compilation_config": graphs}
+
+
+def check_ascend(config: VllmRolloutConfig) -> None:
+    if config.pipeline_parallel > 1:
+        raise InputError(
+            "rollout.pipeline_parallel: vllm-ascend has no pipeline stages inside another program's workers. "
+            "Raise rollout.tensor_parallel or rollout.expert_parallel instead"
+        )
+    if config.expert_map and not config.expert_map.endswith(".json"):
+        raise InputError("rollout.expert_map: vllm-ascend wants a file name that ends in .json")
+    for key in _set_in_both(engine_arguments(config), config.engine_args):
+        raise InputError(
+            f"rollout.engine_args.{key} cannot be set on an npu: rollout.ascend sets it, "
+            "or DockRL depends on its value"
+        )
+
+
+def _set_in_both(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[str]:
+    for key in sorted(ours.keys() & theirs.keys()):
+        if isinstance(ours[key], dict) and isinstance(theirs[key], dict):
+            yield from (f"{key}.{inner}" for inner in _set_in_both(ours[key], theirs[key]))
+        else:
+            yield key
+
+
+def share_loads(llm: Any) -> None:
+    """Balanced scheduling goes by the other groups' loads, which only vLLM's server loop would exchange."""
+    step, scheduler = llm.step, llm.engine_core.engine_core.scheduler
+
+    def step_and_share() -> Any:
+        outputs = step()
+        scheduler.balance_gather(llm.dp_group)
+        return outputs
+
+    llm.step = step_and_share
+
+
+@contextmanager
+def same_parameters(model: nn.Module) -> Iterator[None]:
+    """On waking, vllm-ascend swaps the experts' weights for transposed views, for vLLM's own loaders.
+
+    Our receiver writes the kernels' form, and the kernels go on reading it.
+    """
+    before = [(module, dict(module.named_parameters(recurse=False))) for module in model.modules()]
+    yield
+    for module, parameters in before:
+        for name, parameter in parameters.items():
+            setattr(module, name, parameter)
+
+
+def leave_groups() -> None:
+    """vllm-ascend would otherwise give a later engine the groups of this one."""
+    from vllm_ascend.distributed.parallel_state import destroy_ascend_model_parallel
+
+    destroy_ascend_model_parallel()
