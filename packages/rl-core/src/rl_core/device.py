@@ -59,10 +59,13 @@ class Device:
         if self.kind == "cpu":
             group = dist.ProcessGroupGloo(store, rank, size, timeout)  # type: ignore[assignment]
         else:
-            module = "torch.distributed" if self.kind == "cuda" else "torch_npu._C._distributed_c10d"
-            kind = getattr(
-                importlib.import_module(module), f"ProcessGroup{'N' if self.kind == 'cuda' else 'H'}CCL"
-            )
+            kind: Any
+            if self.kind == "cuda":
+                kind = dist.ProcessGroupNCCL
+            else:
+                from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+
+                kind = ProcessGroupHCCL
             options = kind.Options()
             options._timeout = timeout
             group = kind(store, rank, size, options)
@@ -79,8 +82,9 @@ class Device:
         os.environ["GLOO_SOCKET_IFNAME"] = _LOOPBACK
         try:
             if not dist.is_initialized():
-                if self.kind == "cuda":  # NCCL reads this later, at its first collective
-                    os.environ.setdefault("NCCL_SOCKET_IFNAME", _LOOPBACK)
+                if self.kind != "cpu":  # it is read later, at the first collective
+                    name = "NCCL_SOCKET_IFNAME" if self.kind == "cuda" else "HCCL_SOCKET_IFNAME"
+                    os.environ.setdefault(name, _LOOPBACK)
                 store = dist.HashStore()  # type: ignore[attr-defined]
                 dist.init_process_group(self.collective_backend, store=store, rank=0, world_size=1)
             yield
@@ -148,7 +152,13 @@ def _is_available(kind: DeviceKind) -> bool:
     if kind == "npu":
         if importlib.util.find_spec("torch_npu") is None:
             return False
-        importlib.import_module("torch_npu")  # registers the device type
+        try:
+            importlib.import_module("torch_npu")  # registers the device type
+        except (ImportError, RuntimeError) as error:
+            raise InputError(
+                f"torch_npu is installed, but does not load: {error}\nSource CANN's set_env.sh, "
+                "or set cluster.device to another kind. See docs/ascend.md"
+            ) from error
     return bool(torch.get_device_module(kind).is_available())
 
 

@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import ray
+import torch
 
 from rl_core import InputError
 from rl_core.device import Device, DeviceKind
@@ -21,6 +22,7 @@ from rl_launch.config import Config, Role
 from rl_launch.run.folder import MARKER
 from rl_launch.workers.consumer import Alone, Channel
 from rl_launch.workers.crew import Call
+from rl_launch.workers.environment import npu_index
 from rl_launch.workers.report import Report
 from rl_launch.workers.scorer import Scorer
 from rl_launch.workers.worker import Seat, Worker
@@ -41,7 +43,7 @@ class WorkerHost:
     def find_device(self, kind: DeviceKind) -> bool:
         """Returns whether it has bfloat16."""
         # A GPU is the only one that its worker sees; torch_npu needs to see all of a node's NPUs.
-        index = int(ray.get_runtime_context().get_accelerator_ids()["NPU"][0]) if kind == "npu" else 0
+        index = npu_index(ray.get_runtime_context().get_accelerator_ids()["NPU"][0]) if kind == "npu" else 0
         self._device = Device.find(kind, index)
         self._device.activate()
         return self._device.has_bfloat16
@@ -60,7 +62,10 @@ class WorkerHost:
         size = len(team.devices)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(self._device.index))
         if interface := interface_of(ray.util.get_node_ip_address()):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            for name in ("GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(name, interface)
+        if config.cluster.deterministic:
+            torch.use_deterministic_algorithms(True)
         rendezvous = Rendezvous(address, self._device, timedelta(seconds=config.cluster.timeout_seconds))
         rendezvous.join_world(f"world/{team.name}", rank, size)
 

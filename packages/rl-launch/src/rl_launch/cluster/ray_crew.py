@@ -25,13 +25,8 @@ from rl_launch.config import Config
 from rl_launch.config.rewriting import with_dtypes
 from rl_launch.stages.recipe import Recipe
 from rl_launch.workers.crew import Call, Crew
+from rl_launch.workers.environment import device_environment
 from rl_launch.workers.report import Report
-
-_DEVICE_ENVIRONMENT: dict[DeviceKind, dict[str, str]] = {
-    "cpu": {},
-    "cuda": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"},  # Megatron orders its kernels and collectives by this
-    "npu": {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"},
-}
 
 
 class RayGroup:
@@ -120,7 +115,7 @@ def ray_crew(config: Config, kind: DeviceKind, again: bool) -> Iterator[Crew]:
 
 def _environments(config: Config, kind: DeviceKind, slots: Sequence[Slot]) -> dict[str, dict[str, str]]:
     """For each node that has workers, their environment variables."""
-    cluster, common = config.cluster, dict(_DEVICE_ENVIRONMENT[kind])
+    cluster, common = config.cluster, device_environment(config.cluster, kind)
     cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
     if cluster.address is None:  # the embedded Ray may offer more CPUs than there are
         cores = dict.fromkeys(cores, torch.get_num_threads())
@@ -128,6 +123,7 @@ def _environments(config: Config, kind: DeviceKind, slots: Sequence[Slot]) -> di
         common |= {
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
+            "HCCL_SOCKET_IFNAME": loopback,
             "VLLM_HOST_IP": "127.0.0.1",
         }
     workers = Counter(slots[device].node for team in teams(config) for device in team.devices)

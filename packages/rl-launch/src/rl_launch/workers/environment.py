@@ -1,0 +1,66 @@
+"""What a worker's process needs before it first uses its device."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from rl_core import InputError
+from rl_core.device import DeviceKind
+from rl_launch.config.cluster import ClusterConfig
+
+_ALWAYS: dict[DeviceKind, dict[str, str]] = {
+    "cpu": {},
+    "cuda": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"},  # Megatron orders its kernels and collectives by this
+    "npu": {
+        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+        "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1",  # HCCL needs to see all of a node's NPUs
+    },
+}
+_DETERMINISTIC: dict[DeviceKind, dict[str, str]] = {
+    "cpu": {},
+    "cuda": {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring"},
+    "npu": {"HCCL_DETERMINISTIC": "true", "LCCL_DETERMINISTIC": "1", "CLOSE_MATMUL_K_SHIFT": "1"},
+}
+# By default HCCL has one port for each NPU, and so one process.
+_SHARED_NPU = {"HCCL_HOST_SOCKET_PORT_RANGE": "60000-60050", "HCCL_NPU_SOCKET_PORT_RANGE": "61000-61050"}
+_HCCL_SECONDS = {"HCCL_CONNECT_TIMEOUT": (120, 7200), "HCCL_EXEC_TIMEOUT": (68, 17340)}  # what CANN accepts
+
+
+def device_environment(cluster: ClusterConfig, kind: DeviceKind) -> dict[str, str]:
+    """`cluster.env` goes on top of these."""
+    variables = _ALWAYS[kind] | (_DETERMINISTIC[kind] if cluster.deterministic else {})
+    if kind == "npu":
+        for name, (least, most) in _HCCL_SECONDS.items():
+            variables[name] = str(min(max(math.ceil(cluster.timeout_seconds), least), most))
+        if cluster.actor_share < 1:
+            variables |= _SHARED_NPU
+    return variables
+
+
+def npu_index(assigned: str) -> int:
+    """Ray names an NPU as the node does, while torch counts the visible ones from 0."""
+    if not (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")):
+        return int(assigned)
+    ids = [name.strip() for name in visible.split(",")]
+    if assigned.strip() not in ids:
+        raise InputError(
+            f"Ray gave this worker NPU {assigned}, but ASCEND_RT_VISIBLE_DEVICES is {visible}:"
+            " set it before Ray starts, not in cluster.env"
+        )
+    return ids.index(assigned.strip())
+
+
+@contextmanager
+def kernels_for(cluster: ClusterConfig) -> Iterator[None]:
+    """With `cluster.deterministic`, an operation that has no deterministic kernel raises meanwhile."""
+    if not cluster.deterministic or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
