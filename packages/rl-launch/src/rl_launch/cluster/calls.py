@@ -26,7 +26,8 @@ _BROKEN = re.compile(
 class Death(ProcessLost):
     def __init__(self, name: str, title: str, error: RayError) -> None:
         what = "died" if isinstance(error, RayActorError) else "was lost"
-        reason = str(error).strip().splitlines()[-1].partition(" Some common causes")[0]
+        lines = [line for line in str(error).strip().splitlines() if "actor never ran" not in line]
+        reason = lines[-1].partition(" Some common causes")[0].rstrip(".")
         super().__init__(f"{name} {what} during {title}: {reason:.300}")
         self.name, self.title = name, title
         self.starved = isinstance(error, OutOfMemoryError)
@@ -45,9 +46,7 @@ def is_symptom(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_TRANSPORT.search(text) and _BROKEN.search(text))
 
 
-def gather(
-    calls: Mapping[str, Any], title: str, timeout: float | None, limit: str = "cluster.timeout_seconds"
-) -> list[Any]:
+def gather(calls: Mapping[str, Any], title: str, timeout: float | None) -> list[Any]:
     """The results of these calls, each under the name of its process."""
     names = {reference: name for name, reference in calls.items()}
     waiting, deadline = list(names), None if timeout is None else time.monotonic() + timeout
@@ -62,7 +61,8 @@ def gather(
     ended = settled({names[reference]: reference for reference in (*done, *waiting)}, title, _INQUEST_SECONDS)
     failures = [failure for failure in ended.values() if failure]
     if not done and (late := [name for name in calls if name not in ended and calls[name] in waiting]):
-        failures.append(ProcessLost(f"{', '.join(late)} did not finish {title} within {limit} ({timeout:g})"))
+        limit = f"cluster.timeout_seconds ({timeout:g})"
+        failures.append(ProcessLost(f"{', '.join(late)} did not finish {title} within {limit}"))
     if not failures:  # they made it after all
         return list(ray.get(list(names)))
     first = min(failures, key=lambda failure: (not isinstance(failure, Death), is_symptom(failure)))

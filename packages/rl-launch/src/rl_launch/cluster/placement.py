@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from rl_core import InputError, RunError
 from rl_core.device import DeviceKind
@@ -18,6 +18,7 @@ from rl_launch.config import Config, Role
 RESOURCES: dict[DeviceKind, str] = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
 
 _SCHEDULING_SECONDS = 60  # for resources that are free
+_LOST_NODE_SECONDS = 180
 _RELEASE_SECONDS = 3  # for those that a job which has just ended may be giving back
 
 
@@ -75,6 +76,8 @@ def reserved(config: Config, kind: DeviceKind, again: bool = False) -> Iterator[
 
     When it is `again`, this run's own earlier workers may still be giving them back.
     """
+    if again:
+        _wait_for_lost_nodes()
     count, resource, patience = devices_needed(config), RESOURCES[kind], config.cluster.resource_wait_seconds
     bundle = {"CPU": 1.0, resource: 1.0}
     if (
@@ -93,6 +96,15 @@ def reserved(config: Config, kind: DeviceKind, again: bool = False) -> Iterator[
         yield [Slot(group, index, nodes[index], resource) for index in order]
     finally:
         remove_placement_group(group)
+
+
+def _wait_for_lost_nodes() -> None:
+    """Ray takes up to a minute to give up on a node, and until then sends new actors there to die."""
+    nodes = [NodeAffinitySchedulingStrategy(node["NodeID"], False) for node in ray.nodes() if node["Alive"]]
+    if len(nodes) > 1:
+        nothing: Any = ray.remote(lambda: None)
+        calls = [nothing.options(num_cpus=0, scheduling_strategy=node).remote() for node in nodes]
+        ray.wait(calls, num_returns=len(calls), timeout=_LOST_NODE_SECONDS)
 
 
 def _fitting(bundle: Mapping[str, float], resources: Mapping[str, float]) -> int:

@@ -10,7 +10,7 @@ import ray
 
 from rl_core import RunError
 from rl_core.dock.terms import DockFailed, DockTimeout
-from rl_launch.cluster.calls import START_UP_SECONDS, ContactLost, Death, gather, is_symptom, settled
+from rl_launch.cluster.calls import START_UP_SECONDS, ContactLost, Death, is_symptom, settled
 from rl_launch.cluster.ray_dock import dock_hosts, stop_dock
 from rl_launch.driver.restarts import ProcessLost
 from rl_launch.workers.crew import Crew
@@ -18,7 +18,7 @@ from rl_launch.workers.shortage import advice
 
 _PULSE_SECONDS = 2.0
 _DOCK_SECONDS = 60.0  # half of what the dock's own callers allow, so that they do not report it first
-_INQUEST_SECONDS = {False: 1.0, True: 5.0}  # by whether the failure looks like a symptom of a death
+_INQUEST_SECONDS = {False: 1.0, True: 5.0}  # by whether the failure looks like the symptom of another
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,18 @@ class Watch:
 
     def _watch_dock(self) -> None:
         deadline = START_UP_SECONDS
-        try:
-            while not self._ended.wait(_PULSE_SECONDS):
-                pulses = {name: host.actor.pulse.remote() for name, host in self._dock.items()}
-                gather(pulses, "a health check", deadline, limit="the seconds allowed")
-                deadline = self._deadline
-        except RunError as error:
-            if not self._ended.is_set():
-                self._finding = error
+        while not self._ended.wait(_PULSE_SECONDS):
+            pulses = {name: host.actor.pulse.remote() for name, host in self._dock.items()}
+            found = self._culprit(settled(pulses, "the run", deadline))
+            if found and not self._ended.is_set():
+                self._finding = found
                 stop_dock(self._crew.dock)  # which ends every wait in it
-                self._crew.fail(error)
+                self._crew.fail(found)
+                return
+            deadline = self._deadline
 
     def _first_cause(self, error: RunError) -> RunError:
-        error = self._finding or self._first_death(error)
+        error = self._finding or self._inquest(error)
         if isinstance(error, Death) and (error.starved or self._ran_short(error.name)):
             return RunError(
                 f"{error.name} was killed during {error.title}, as its machine was out of memory:"
@@ -75,13 +74,21 @@ class Watch:
             )
         return ContactLost(str(error)) if isinstance(error, DockFailed | DockTimeout) else error
 
-    def _first_death(self, error: RunError) -> RunError:
-        """A dead process refuses a call at once. Any error of the others then follows from its death."""
-        if isinstance(error, ProcessLost) and not is_symptom(error):
+    def _inquest(self, error: RunError) -> RunError:
+        """Even an error that does not look like it may follow from a death."""
+        if isinstance(error, Death):
             return error
+        suspicious = is_symptom(error) or isinstance(error, ProcessLost)
         calls = {name: process.actor.__ray_ready__.remote() for name, process in self._all.items()}
-        failures = settled(calls, "the run", _INQUEST_SECONDS[is_symptom(error)]).values()
-        return next((failure for failure in failures if isinstance(failure, Death)), error)
+        found = self._culprit(settled(calls, "the run", _INQUEST_SECONDS[suspicious]))
+        return found if found and (suspicious or isinstance(found, Death)) else error
+
+    def _culprit(self, answers: Mapping[str, Exception | None]) -> ProcessLost | None:
+        """A dead process refuses a call at once. A sound worker may be busy, but the dock always answers."""
+        if deaths := [failure for failure in answers.values() if isinstance(failure, Death)]:
+            return deaths[0]
+        silent = [name for name in self._dock if name not in answers]
+        return ProcessLost(f"{', '.join(silent)} stopped answering") if silent else None
 
     def _ran_short(self, name: str) -> bool:
         """Whether the kernel has just killed for memory on that process's node."""
