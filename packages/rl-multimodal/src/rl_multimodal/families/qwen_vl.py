@@ -1,0 +1,111 @@
+"""Qwen2-VL and Qwen2.5-VL: images and video, at positions of time, height and width."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoImageProcessor, PreTrainedConfig, Qwen2Config
+from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen2_5_vl
+from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2_vl
+
+from rl_multimodal.cells import Item
+from rl_multimodal.family import Family, Prefixes, Processed
+from rl_multimodal.medium import Medium
+from rl_multimodal.preprocessing import load_preprocessor
+
+_BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
+
+
+class _Grouped(nn.Module):
+    """In the projector's place, it joins each token's patches. The tower then orders the tokens."""
+
+    def __init__(self, patches: int) -> None:
+        super().__init__()
+        self._patches = patches
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden.unflatten(0, (-1, self._patches))
+
+
+class Qwen2VL(Family):
+    checkpoints = (
+        Prefixes("model.", "lm_head.", "visual.", "visual.merger."),
+        Prefixes("model.language_model.", "lm_head.", "model.visual.", "model.visual.merger."),
+    )
+    axes = 3
+    _tower: Any = qwen2_vl.Qwen2VisionTransformerPretrainedModel
+
+    def __init__(self, config: Any, folder: Path, settings: Mapping[str, Any], tokenizer: Any) -> None:
+        self._vision = config.vision_config
+        self.placeholders = {"image": config.image_token_id, "video": config.video_token_id}
+        self.markers = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in self.placeholders}
+        # The files' own pixel bounds would otherwise win over a given size.
+        bounds = {
+            _BOUNDS[key]: value for key, value in (settings.get("size") or {}).items() if key in _BOUNDS
+        }
+        self.preprocessor = load_preprocessor(AutoImageProcessor, folder, {**bounds, **settings})
+
+    def text_config(self, config: Any) -> PreTrainedConfig:
+        fields = config.text_config.to_dict()
+        rope = {key: value for key, value in fields.pop("rope_parameters").items() if key != "type"}
+        sections = rope.pop("mrope_section", [16, 24, 24])
+        text: Any = Qwen2Config(
+            **{k: v for k, v in fields.items() if k != "model_type"}, rope_parameters=rope
+        )
+        text.ignore_keys_at_rope_validation = {"mrope_section"}
+        text.rope_parameters["mrope_section"] = sections
+        return text  # type: ignore[no-any-return]
+
+    def process(self, medium: Medium) -> Processed:
+        """The image processor repeats a frame along a patch's time axis, where a video has the next."""
+        vision = self._vision
+        span = vision.temporal_patch_size if medium.kind == "video" else 1
+        frames = list(medium.values.numpy()) if medium.kind == "video" else [medium.values.numpy()]
+        frames += frames[-1:] * (-len(frames) % span)
+        found = self.preprocessor(images=frames, input_data_format="channels_last", return_tensors="pt")
+        pixels, (_, height, width) = found["pixel_values"], found["image_grid_thw"][0].tolist()
+        if span > 1:
+            single = pixels.view(-1, span, height * width, vision.in_channels, span, vision.patch_size**2)[
+                ..., 0, :
+            ]
+            pixels = single.permute(0, 2, 3, 1, 4).reshape(-1, pixels.shape[1])
+        steps, merge = len(frames) // span, vision.spatial_merge_size
+        axes = (self._times(steps, medium), torch.arange(height // merge), torch.arange(width // merge))
+        positions = torch.cartesian_prod(*axes)
+        inputs = {"pixels": pixels, "grid": torch.tensor([[steps, height, width]])}
+        return Processed(inputs, [self.placeholders[medium.kind]] * len(positions), positions)
+
+    def tower(self, dtype: torch.dtype) -> nn.Module:
+        tower: nn.Module = self._tower._from_config(self._vision, dtype=dtype)
+        tower.merger = _Grouped(self._vision.spatial_merge_size**2)
+        return tower
+
+    def projector(self) -> nn.Module:
+        vision = self._vision
+        return qwen2_vl.PatchMerger(vision.hidden_size, vision.embed_dim, vision.spatial_merge_size)
+
+    def run_tower(self, tower: Any, inputs: Sequence[Item]) -> Sequence[Tensor]:
+        pixels, grids = (torch.cat([item[name] for item in inputs]) for name in ("pixels", "grid"))
+        features: Tensor = tower(pixels, grid_thw=grids).pooler_output
+        return features.split_with_sizes((grids.prod(1) // features.shape[1]).tolist())
+
+    def _times(self, steps: int, medium: Medium) -> Tensor:
+        return torch.arange(steps)
+
+
+class Qwen25VL(Qwen2VL):
+    _tower = qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel
+
+    def projector(self) -> nn.Module:
+        vision = self._vision
+        return qwen2_5_vl.Qwen2_5_VLPatchMerger(
+            vision.out_hidden_size, vision.hidden_size, vision.spatial_merge_size
+        )
+
+    def _times(self, steps: int, medium: Medium) -> Tensor:
+        """Positions follow the clock."""
+        seconds = torch.tensor(self._vision.temporal_patch_size / medium.rate if medium.rate else 0.0)
+        times: Tensor = torch.arange(steps) * (self._vision.tokens_per_second * seconds)
+        return times.long()

@@ -1,0 +1,81 @@
+"""An image file as a person sees it: upright, in sRGB, and on white where it is transparent."""
+
+import io
+import math
+from contextlib import suppress
+
+import numpy as np
+import torch
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from rl_core.data.config import MediaConfig
+from rl_core.errors import InputError
+from rl_multimodal.medium import Medium
+
+# Not all that Pillow opens: for some formats it starts another program.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+
+
+def decode_image(data: bytes, config: MediaConfig) -> Medium:
+    return Medium("image", as_tensor(bounded(open_image(data, config), config.min_pixels, config.max_pixels)))
+
+
+def open_image(data: bytes, config: MediaConfig) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        check_size(*image.size, config)
+        return _visible(ImageOps.exif_transpose(image))
+    except InputError:
+        raise
+    except UnidentifiedImageError:
+        raise InputError(f"it is damaged, or is none of {', '.join(_FORMATS)}") from None
+    except Image.DecompressionBombError as error:
+        raise InputError(f"it is past the pixel limit: {error}") from None
+    except Exception as error:  # each decoder fails in its own way
+        raise InputError(f"it is damaged: {error}") from error
+
+
+def check_size(width: int, height: int, config: MediaConfig) -> None:
+    if width * height > config.limit_pixels:
+        raise InputError(
+            f"{width} x {height} is past the pixel limit, data.media.limit_pixels ({config.limit_pixels:,})"
+        )
+
+
+def bounded(image: Image.Image, least: int | None, most: int | None) -> Image.Image:
+    """With that many pixels, in its own proportions."""
+    pixels = image.width * image.height
+    if most and pixels > most:
+        bound, whole = most, math.floor
+    elif least and pixels < least:
+        bound, whole = least, math.ceil
+    else:
+        return image
+    width, height = (max(1, whole(side * math.sqrt(bound / pixels))) for side in image.size)
+    return image.resize((width, height), Image.Resampling.BICUBIC)
+
+
+def as_tensor(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(image))
+
+
+def _visible(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255 rather than scale them
+        values = np.nan_to_num(np.asarray(image, dtype=np.float64))
+        white = (
+            65535
+            if image.mode.startswith("I;16")
+            else next((w for w in (1, 255, 65535) if values.max() <= w), values.max())
+        )
+        image = Image.fromarray((values / white * 255).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode not in ("CMYK", "L"):
+        image = image.convert("RGB")
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # viewers too ignore a profile that is damaged or does not fit
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    return image.convert("RGB")

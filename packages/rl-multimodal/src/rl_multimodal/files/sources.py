@@ -1,0 +1,114 @@
+"""The ways in which a row names a medium: a path, a URL, a data URI, bytes, or a mapping that holds one."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import re
+import urllib.request
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote_to_bytes, urlparse
+
+from rl_core.data.config import MediaConfig
+from rl_core.errors import InputError
+
+_URL_SECONDS = 60
+_ENCODED_KEYS = ("bytes", "base64", "data")
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A sound that the row holds decoded."""
+
+    values: list[Any]
+    rate: int
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: str
+    content: bytes | Path | str | Samples | tuple[Source, ...]
+    """A string is a URL, and a tuple holds a video's frames."""
+
+    @property
+    def address(self) -> str | None:
+        return str(self.content) if isinstance(self.content, Path | str) else None
+
+    def check(self, config: MediaConfig) -> None:
+        """What can be told without reading it."""
+        if isinstance(self.content, tuple):
+            for frame in self.content:
+                frame.check(config)
+        elif isinstance(self.content, str) and not config.allow_urls:
+            raise InputError(
+                f"the {self.kind} {self.content:.200} is fetched only with data.media.allow_urls"
+            )
+        elif isinstance(self.content, Path) and not _is_file(self.content):
+            raise InputError(f"there is no {self.kind} file {self.address!s:.300}")
+
+    def read(self, config: MediaConfig) -> bytes:
+        self.check(config)
+        try:
+            if isinstance(self.content, Path):
+                with self.content.open("rb") as file:
+                    data = file.read(min(self.content.stat().st_size, config.limit_bytes + 1))
+            elif isinstance(self.content, str):
+                with urllib.request.urlopen(self.content, timeout=_URL_SECONDS) as response:
+                    data = response.read(config.limit_bytes + 1)
+            else:
+                assert isinstance(self.content, bytes), "frames and samples are no file"
+                data = self.content
+        except (OSError, HTTPException, ValueError) as error:
+            raise InputError(f"cannot read it: {error}") from error
+        if len(data) > config.limit_bytes:
+            raise InputError(f"it is larger than data.media.limit_bytes ({config.limit_bytes:,})")
+        if not data:
+            raise InputError("it is empty")
+        return bytes(data)
+
+
+def source_of(kind: str, value: Any, folder: Path) -> Source:
+    if isinstance(value, bytes):
+        return Source(kind, value)
+    if isinstance(value, str) and value.strip():
+        return Source(kind, _located(value.strip(), folder))
+    if isinstance(value, list) and value and kind == "video":
+        return Source(kind, tuple(source_of("image", frame, folder) for frame in value))
+    if isinstance(value, dict):
+        if kind == "audio" and isinstance(value.get("array"), list) and value.get("sampling_rate"):
+            return Source(kind, Samples(value["array"], value["sampling_rate"]))
+        for key in (*_ENCODED_KEYS, kind, f"{kind}_url", f"input_{kind}", "url", "path"):
+            if inner := value.get(key):
+                encoded = key in _ENCODED_KEYS and isinstance(inner, str) and not inner.startswith("data:")
+                return source_of(kind, _from_base64(inner) if encoded else inner, folder)
+    raise InputError(f"{value!r:.60} names no {kind}: expected a path, a URL, a data URI or bytes")
+
+
+def _located(text: str, folder: Path) -> bytes | Path | str:
+    if text.startswith("data:"):
+        header, _, payload = text.partition(",")
+        return _from_base64(payload) if header.endswith(";base64") else unquote_to_bytes(payload)
+    if re.match("https?://", text, re.IGNORECASE):
+        return text
+    if text.startswith("file://"):
+        address = urlparse(text)
+        text = urllib.request.url2pathname(address.netloc.removeprefix("localhost") + address.path)
+    path = folder / text if not text.startswith("~/") else Path.home() / text[2:]
+    return folder / text.replace("\\", "/") if "\\" in text and not _is_file(path) else path
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # a name that is too long, or a folder that may not be entered
+        return False
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except (binascii.Error, ValueError) as error:
+        raise InputError(f"{text!r:.40} is not base64: {error}") from None

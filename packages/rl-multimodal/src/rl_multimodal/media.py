@@ -1,0 +1,148 @@
+"""A family, a checkpoint and the user's settings, as the `Media` that the other packages see."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from rl_core.config import EncoderConfig, ModelConfig
+from rl_core.data.config import MediaConfig
+from rl_core.device import Device
+from rl_core.errors import InputError
+from rl_core.media import Encoder, Media, Naming
+from rl_core.weights import ShardFiles
+from rl_multimodal.cells import Item
+from rl_multimodal.encoder import ProcessingEncoder, ReusingEncoder
+from rl_multimodal.family import Family, Prefixes
+from rl_multimodal.files import decoded
+from rl_multimodal.parts import MediaEmbedder, Tower
+from rl_multimodal.preprocessing import save_preprocessor, stored_template
+from rl_multimodal.reader import Reader
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+
+def open_media(
+    family: type[Family],
+    model: ModelConfig,
+    folder: Path,
+    config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+) -> FamilyMedia:
+    """The tokenizer is given the processor's chat template."""
+    try:
+        tokenizer.chat_template = stored_template(folder) or tokenizer.chat_template
+        return FamilyMedia(family(config, folder, model.processor, tokenizer), model, folder)
+    except InputError:
+        raise
+    except Exception as error:  # a missing or damaged file raises whatever its reader meets first
+        raise InputError(f"model.path: cannot load the processor in {folder}: {error}") from error
+
+
+class FamilyMedia:
+    def __init__(self, family: Family, model: ModelConfig, folder: Path) -> None:
+        self._family, self._model, self._folder = family, model, folder
+        self._reuses = "tower" in model.freeze if model.reuse_embeddings is None else model.reuse_embeddings
+        self.kinds: Sequence[str] = tuple(family.placeholders)
+        self.placeholder_ids = frozenset(family.placeholders.values())
+        self.trains_language = "language" not in model.freeze
+
+    @property
+    def naming(self) -> Naming:
+        prefixes = self._prefixes
+        return Naming(prefixes.body, prefixes.head, (prefixes.tower, prefixes.projector))
+
+    @property
+    def encoder_parameters(self) -> int:
+        with torch.device("meta"):
+            return sum(p.numel() for p in self._tower(torch.float32).parameters()) if self._reuses else 0
+
+    def text_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+        text = self._family.text_config(config)
+        text.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[text.model_type]]
+        text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
+        return text
+
+    def reader(self, config: MediaConfig) -> Reader:
+        return Reader(self._family, config)
+
+    def embedder(self, dtype: torch.dtype) -> MediaEmbedder:
+        return MediaEmbedder(self._family, self._prefixes, dtype, self._model.freeze, reuses=self._reuses)
+
+    def encoder(
+        self, config: EncoderConfig, media: MediaConfig, dtype: torch.dtype, device: Device, *, stays: bool
+    ) -> Encoder:
+        def process(item: Item) -> Item:
+            inputs = self._family.process(decoded(item, media)).inputs
+            return {name: t.to(dtype) if t.is_floating_point() else t for name, t in inputs.items()}
+
+        if not self._reuses:
+            if changed := config.model_dump(exclude_defaults=True):
+                raise InputError(
+                    f"encoder.{next(iter(changed))} takes effect only where embeddings are reused"
+                )
+            return ProcessingEncoder(process)
+        tower = self._tower(dtype)
+        ShardFiles(self._folder).fill(tower.stored())
+        return ReusingEncoder(process, tower, config, device, stays=stays)
+
+    def check_reads(self, other: Media) -> None:
+        if not isinstance(other, FamilyMedia) or type(other._family) is not type(self._family):
+            raise InputError(
+                "model.path: it is not of the actor's family, whose processed media it would read"
+            )
+        if other._family.preprocessor.to_dict() != self._family.preprocessor.to_dict():
+            raise InputError(
+                "model.processor: its settings differ from the actor's, whose processed media it reads"
+            )
+        if other._reuses != self._reuses:
+            raise InputError(
+                "model.freeze and model.reuse_embeddings: all models reuse embeddings, or none does"
+            )
+        if self._reuses and other._folder != self._folder:
+            ours, theirs = self._stored_tower(), other._stored_tower()
+            if ours.keys() != theirs.keys() or not all(
+                torch.equal(t, theirs[n].to(t)) for n, t in ours.items()
+            ):
+                raise InputError(
+                    "model.path: its tower differs from the actor's, whose output it would reuse."
+                    " Set model.reuse_embeddings to false"
+                )
+
+    def save(self, folder: Path) -> None:
+        if self._model.processor:
+            save_preprocessor(self._family.preprocessor, folder)
+
+    @cached_property
+    def _prefixes(self) -> Prefixes:
+        """Without weights, as when a run is only planned, the usual ones."""
+        known = self._family.checkpoints
+        if not any(self._folder.glob("*.safetensors")):
+            return known[0]
+        names = ShardFiles(self._folder).shapes
+        for prefixes in known:
+            starts = (f"{prefixes.body}layers.", prefixes.tower, prefixes.projector)
+            if all(any(name.startswith(start) for name in names) for start in starts):
+                return prefixes
+        raise InputError(
+            f"model.path: {self._folder} has not the weights of {type(self._family).__name__}, with "
+            + " or with ".join(f"{p.body}*, {p.tower}* and {p.projector}*" for p in known)
+        )
+
+    def _tower(self, dtype: torch.dtype) -> Tower:
+        return Tower(self._family, self._prefixes.tower, dtype)
+
+    def _stored_tower(self) -> Item:
+        tower, projector = self._prefixes.tower, self._prefixes.projector
+        return {
+            name.removeprefix(tower): shard.tensor
+            for shard in ShardFiles(self._folder).shards()
+            if (name := shard.region.name).startswith(tower) and not name.startswith(projector)
+        }

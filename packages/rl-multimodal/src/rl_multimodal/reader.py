@@ -1,0 +1,159 @@
+"""From a row with media to token ids, positions and the MEDIA cell. Files are read in the background."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_core.data.config import MediaConfig
+from rl_core.data.media import Expansion
+from rl_core.data.table import Row
+from rl_core.errors import InputError
+from rl_core.records import Column
+from rl_multimodal import files, rows
+from rl_multimodal.cells import Item, to_cell
+from rl_multimodal.family import Family
+from rl_multimodal.files.sources import Source
+from rl_multimodal.medium import Medium
+
+_REMEMBERED_SHAPES = 1024
+
+
+@dataclass(frozen=True)
+class _Span:
+    """A medium's tokens, and their positions [tokens, axes] from the first one's."""
+
+    ids: Tensor
+    positions: Tensor
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    kind: str
+    item: Item
+    span: _Span
+
+
+class Reader:
+    look_ahead = 64
+
+    def __init__(self, family: Family, config: MediaConfig) -> None:
+        self.family, self.config = family, config
+        self.threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), thread_name_prefix="media")
+        self._spans: dict[tuple[Any, ...], _Span] = {}
+
+    def detach(self, row: Row, prompt_key: str, folder: Path) -> tuple[Row, _RowMedia]:
+        columns, sources = rows.detach(row.columns, prompt_key, folder, self.family.placeholders)
+        for source in sources:
+            source.check(self.config)
+        return Row(row.origin, columns), _RowMedia(self, sources)
+
+    def content(self, text: str, *, typed: bool) -> str | list[dict[str, Any]]:
+        pieces = rows.pieces(text, self.family.placeholders)
+        if not typed:
+            return "".join(self.family.markers[kind] if kind else piece for kind, piece in pieces)
+        parts = [{"type": kind} if kind else {"type": "text", "text": piece} for kind, piece in pieces]
+        return parts or [{"type": "text", "text": ""}]
+
+    def load(self, sources: Sequence[Source]) -> list[_Loaded] | str:
+        """The media, or the reason to drop their row."""
+        loaded, numbers = [], Counter[str]()
+        for source in sources:
+            numbers[source.kind] += 1
+            try:
+                medium, item = files.load(source, self.config, self.family.sample_rate)
+                if reason := self.family.unfit(medium):
+                    return reason
+                loaded.append(_Loaded(source.kind, item, self._span(medium)))
+            except InputError as error:
+                where = f" ({source.address})" if source.address else ""
+                raise InputError(f"{source.kind} {numbers[source.kind]}{where}: {error}") from None
+        return loaded
+
+    def _span(self, medium: Medium) -> _Span:
+        """Only the processor knows it. It follows from the shape, and many sets have few of those."""
+        key = (medium.kind, medium.values.shape, medium.rate)
+        if span := self._spans.get(key):
+            return span
+        try:
+            processed = self.family.process(medium)
+        except Exception as error:  # each processor refuses in its own way
+            raise InputError(f"the model's processor (see model.processor) refuses it: {error}") from error
+        if self.family.placeholders[medium.kind] not in processed.ids:
+            raise InputError("it is too small or too short to give the model a single token")
+        counted = _counted(len(processed.ids), self.family.axes)
+        span = _Span(
+            torch.tensor(processed.ids), counted if processed.positions is None else processed.positions
+        )
+        if len(self._spans) >= _REMEMBERED_SHAPES:
+            self._spans = {}
+        self._spans[key] = span
+        return span
+
+
+class _RowMedia:
+    def __init__(self, reader: Reader, sources: Sequence[Source]) -> None:
+        self._reader, self._sources = reader, sources
+        self._loading: Future[list[_Loaded] | str] | None = None
+        config, counts = reader.config, Counter(source.kind for source in sources)
+        limits = {"image": config.max_images, "video": config.max_videos, "audio": config.max_audios}
+        over = (kind for kind, limit in limits.items() if limit is not None and counts[kind] > limit)
+        self._excess = next((f"too_many_{kind}s" for kind in over), None)
+
+    def prefetch(self) -> None:
+        if self._sources and not self._excess:
+            self._loading = self._reader.threads.submit(self._reader.load, self._sources)
+
+    def expand(self, ids: tuple[int, ...]) -> Expansion:
+        loaded = self._excess or (
+            self._loading.result() if self._loading else self._reader.load(self._sources)
+        )
+        if isinstance(loaded, str):
+            return Expansion(ids, unfit=loaded)
+        family = self._reader.family
+        waiting = {
+            token: deque(m for m in loaded if m.kind == kind) for kind, token in family.placeholders.items()
+        }
+        for kind, token in family.placeholders.items():
+            if ids.count(token) != len(waiting[token]):
+                raise InputError(
+                    f"the rendered prompt has {ids.count(token)} of the model's {kind} placeholders for"
+                    f" {len(waiting[token])} {kind}s: the text holds one, or the chat template leaves one out"
+                )
+        spans, items, start = [], [], 0
+        for place in (*(place for place, token in enumerate(ids) if token in waiting), len(ids)):
+            if start < place:
+                spans.append(_Span(torch.tensor(ids[start:place]), _counted(place - start, family.axes)))
+            if place < len(ids):
+                medium = waiting[ids[place]].popleft()
+                spans.append(medium.span)
+                items.append(medium.item)
+            start = place + 1
+        tokens = torch.cat([span.ids for span in spans])
+        cells: dict[str, Tensor] = {
+            Column.POSITIONS: _one_after_another([span.positions for span in spans]),
+            Column.EMBED_SLOTS: torch.isin(tokens, torch.tensor(list(waiting))).nonzero().squeeze(1),
+            Column.MEDIA: to_cell(items),
+        }
+        return Expansion(tuple(tokens.tolist()), cells)
+
+
+def _counted(tokens: int, axes: int) -> Tensor:
+    return torch.arange(tokens)[:, None].expand(-1, axes)
+
+
+def _one_after_another(spans: Sequence[Tensor]) -> Tensor:
+    """Each span starts after the largest position, on any axis, of the one before."""
+    placed, start = [], 0
+    for positions in spans:
+        placed.append(positions + start)
+        start += int(positions.max()) + 1
+    return torch.cat(placed)

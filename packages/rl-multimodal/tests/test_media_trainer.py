@@ -1,0 +1,159 @@
+"""The built-in trainer on each family, against the whole model in plain transformers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from rl_core.builtin import TransformersTrainerConfig
+from rl_core.device import Device
+from rl_core.errors import RunError
+from rl_core.model import load_model_spec
+from rl_core.records import Column, Ragged
+from rl_core.testing.oracle import assemble, assert_agree, copied
+from rl_core.testing.samples import ProbeLoss
+from rl_core.testing.training import TEST_SETTINGS
+from rl_core.weights import export_model
+from rl_multimodal.testing import MediaCase
+
+FAMILIES = ["qwen2_5_vl", "qwen2_vl", "idefics3", "qwen2_audio"]
+
+
+def config(**settings):
+    return TransformersTrainerConfig(**{**TEST_SETTINGS, "micro_batch_tokens": 96, **settings})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_ids_are_the_processors(tmp_path, family):
+    case = MediaCase(tmp_path, family)
+    expected = [inputs["input_ids"][0].tolist() for inputs in case.oracle().inputs]
+    assert [list(prompt.ids) for prompt in case.prompts] == expected
+
+
+@pytest.mark.parametrize("freeze", [["tower"], []])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_as_in_plain_transformers(tmp_path, family, freeze):
+    MediaCase(tmp_path, family, freeze=freeze).check_trainer(config())
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"reuse_embeddings": False},
+        {"freeze": ["tower", "projector"]},
+        {"freeze": ["tower", "language"]},
+        {"freeze": ["projector", "language"]},
+        {"fields": {"tie_word_embeddings": True}},
+    ],
+    ids=str,
+)
+def test_any_parts_can_be_frozen(tmp_path, model):
+    MediaCase(tmp_path, **model).check_trainer(config())
+
+
+@pytest.mark.parametrize(
+    "settings", [{"micro_batch_tokens": 1}, {"micro_batch_tokens": 4096, "recompute": "full"}], ids=str
+)
+def test_packing_and_recomputing_change_no_gradient(tmp_path, settings):
+    MediaCase(tmp_path, freeze=[]).check_trainer(config(**settings))
+
+
+def test_a_critic_sees_the_media(tmp_path):
+    case = MediaCase(tmp_path)
+    case.add_score_head()
+    case.check_trainer(config(), head="value")
+
+
+@pytest.mark.parametrize("freeze", [["tower"], [], ["language"]], ids=str)
+def test_a_rank_with_only_text_joins_the_others(tmp_path, freeze):
+    """Every third sample goes to the second of two ranks."""
+    case = MediaCase(tmp_path, freeze=freeze)
+    batch = case.batch()
+    text = [place for place, group in enumerate(batch.groups) if group == 0]
+    media = [place for place, group in enumerate(batch.groups) if group != 0]
+    order = [place for i in range(3) for place in (*media[2 * i : 2 * i + 2], text[i])]
+    case.check_trainer(config(), 2, batch=batch.take(order))
+
+
+@pytest.mark.parametrize("fault", ["swapped images", "one axis"])
+def test_the_check_fails_on_a_planted_fault(tmp_path, fault):
+    case = MediaCase(tmp_path)
+    if fault == "swapped images":
+        case.embeds[1], case.embeds[4] = case.embeds[4], case.embeds[1]
+    batch = case.batch()
+    if fault == "one axis":
+        positions = batch[Column.POSITIONS]
+        batch = batch.with_columns({Column.POSITIONS: positions.like(positions.values[:, :1].expand(-1, 3))})
+    with pytest.raises(AssertionError, match="is off by"):
+        case.check_trainer(config(), batch=batch)
+
+
+def test_features_that_do_not_match_the_placeholders_are_refused(tmp_path):
+    case = MediaCase(tmp_path)
+    batch = case.batch([1])
+    wrong = batch.with_columns({Column.EMBEDS: Ragged.from_rows([case.embeds[2]] * len(batch))})
+    with pytest.raises(RunError, match="14 embeddings for 10 placeholder tokens"):
+        config().build(case.spec, Device()).forward(wrong)
+
+
+def test_a_group_computes_its_image_tokens_once(tmp_path):
+    case, seen = MediaCase(tmp_path), []
+    batch = case.batch([2])
+    trainer = config(micro_batch_tokens=4096).build(case.spec, Device())
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, inputs, output: (
+            seen.append(output.shape[1]) if "MLP" in type(module).__name__ else None
+        )
+    ):
+        trainer.forward(batch)
+    assert set(seen) == {len(case.prompts[2].ids) + sum(batch[Column.RESPONSE].lengths) - len(batch)}
+
+
+@pytest.mark.parametrize("freeze", [["tower"], ["language"]], ids=str)
+def test_trained_parts_are_saved(tmp_path, freeze):
+    case = MediaCase(tmp_path, freeze=freeze)
+    unbroken, resumed = (config().build(case.spec, Device()) for _ in range(2))
+    unbroken.step(case.batch(), ProbeLoss(), lr=0.05)
+    unbroken.save(tmp_path / "saved")
+    resumed.load(tmp_path / "saved")
+    for trainer in (unbroken, resumed):
+        trainer.step(case.batch(), ProbeLoss(), lr=0.05)
+    assert_agree(assemble([resumed.weights()]), assemble([unbroken.weights()]), 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "processor"),
+    [("qwen2_5_vl", {"max_pixels": 256}), ("idefics3", {"do_image_splitting": False}), ("qwen2_audio", {})],
+)
+def test_an_export_loads_with_its_processor_in_plain_transformers(tmp_path, family, processor):
+    case = MediaCase(tmp_path, family, processor=processor)
+    trainer, batch = config().build(case.spec, Device()), case.batch([0, 1, 2])
+    trainer.step(batch, ProbeLoss(), lr=0.05)
+    export_model(
+        tmp_path / "export", copied(trainer.weights()), case.spec, case.tokenizer, torch.device("cpu")
+    )
+    whole = getattr(transformers, case.spec.hf_config().architectures[0])
+    assert not any(whole.from_pretrained(tmp_path / "export", output_loading_info=True)[1].values())
+
+    case.spec = replace(case.spec, folder=tmp_path / "export")
+    case.config = case.config.model_copy(update={"processor": {}})  # the export must carry them itself
+    expected = case.oracle().outputs(batch)[Column.LOGPROBS].values
+    torch.testing.assert_close(trainer.forward(batch)[Column.LOGPROBS].values, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_checkpoint_with_the_later_names_is_read_and_keeps_them(tmp_path):
+    case = MediaCase(tmp_path)
+    expected = case.oracle().outputs(case.batch())[Column.LOGPROBS].values
+    path = tmp_path / "model" / "model.safetensors"
+    renamed = {
+        name.replace("model.", "model.language_model.").replace("visual.", "model.visual."): tensor.clone()
+        for name, tensor in load_file(path).items()
+    }
+    save_file(renamed, path, {"format": "pt"})
+    trainer = config().build(load_model_spec(case.config, Device())[0], Device())
+    torch.testing.assert_close(
+        trainer.forward(case.batch())[Column.LOGPROBS].values, expected, rtol=1e-5, atol=1e-5
+    )
+    assert {shard.region.name for shard in trainer.weights()} < renamed.keys()
