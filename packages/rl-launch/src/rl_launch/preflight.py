@@ -16,6 +16,7 @@ from rl_core.device import Device
 from rl_core.model import ModelSpec, load_model_spec
 from rl_launch.config import Config, Role
 from rl_launch.config.algorithm import AlgorithmConfig, Function
+from rl_launch.observing.checks import check_observing, check_profiler
 from rl_launch.run.identity import model_fingerprint, text_fingerprint
 from rl_launch.stages.objective import user_function
 from rl_launch.stages.recipe import Recipe
@@ -73,6 +74,7 @@ def open_inputs(config: Config) -> Inputs:
     for role in models.keys() - {Role.REWARD_MODEL}:
         if role == Role.ACTOR or models[role] is not models[Role.ACTOR]:
             _check_positions(config, role, models[role], sets)
+    check_observing(config, models, fingerprints)
     return Inputs(config, models, sets, fingerprints)
 
 
@@ -92,6 +94,9 @@ def check_backends(config: Config, models: Mapping[Role, Model], device: str) ->
         with _about(role):
             _check_takes_media("trainer", settings.trainer, models[role].spec)
             settings.trainer.check(models[role].spec, config.cluster.workers_of(role), device)
+    check_profiler(config, device)
+    if config.run.replay:
+        return
     _check_takes_media("rollout", config.rollout, models[Role.ACTOR].spec)
     config.rollout.check(models[Role.ACTOR].spec, config.cluster.workers_of(Role.ROLLOUT), device)
 

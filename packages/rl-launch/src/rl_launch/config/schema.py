@@ -9,6 +9,7 @@ from rl_core.data import DataConfig
 from rl_core.rewards import RewardConfig, ScoringConfig
 from rl_launch.config.algorithm import AlgorithmConfig
 from rl_launch.config.cluster import ClusterConfig, Role
+from rl_launch.config.observing import ProbeConfig, ProfileConfig
 from rl_launch.config.roles import (
     AnyRollout,
     AnyTrainer,
@@ -35,6 +36,10 @@ class RunConfig(Section):
     """Steps between evaluations. There is always one at the start and one at the end."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the latest are kept, besides the one that evaluated best."""
+    save_rollouts: bool = False
+    """Keep what was generated for training, as token ids and log-probs, for `replay`."""
+    replay: Annotated[str | None, PATH] = Field(None, min_length=1)
+    """The folder of a run with saved rollouts. They are trained on, and no engine is built."""
 
 
 class Config(Section):
@@ -54,6 +59,8 @@ class Config(Section):
     """A run on a multimodal model has one, even if it is not given."""
     cluster: ClusterConfig = ClusterConfig()
     run: RunConfig = RunConfig()
+    profile: ProfileConfig = ProfileConfig()
+    probe: ProbeConfig | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -77,6 +84,8 @@ class Config(Section):
             raise ValueError("critic takes effect only with algorithm.name: ppo, or advantage: gae")
         for role in self.cluster.placement.keys() - {Role.ENCODER, *self.roles}:
             raise ValueError(f"cluster.placement.{role}: this run has no {role}")
+        if self.run.replay and self.data.eval:
+            raise ValueError("data.eval needs an engine, and run.replay builds none: set data.eval=null")
         return self
 
     @model_validator(mode="after")

@@ -13,14 +13,14 @@ from rl_core.seeds import derive_seed
 from rl_launch.config import Config, Role
 from rl_launch.stages.encode import home
 from rl_launch.stages.generate import GENERATE
-from rl_launch.stages.recipe import PROBE, REVIEW, Purpose
+from rl_launch.stages.recipe import GAP_CHECK, REVIEW, Purpose
 from rl_launch.stages.stage import Goal, Job
 from rl_launch.workers.crew import Crew
 
 Sample = dict[str, Any]
 """A line of `samples/*.jsonl`."""
 
-_PROBE_SAMPLES = _PROBE_TOKENS = 4
+_GAP_SAMPLES = _GAP_TOKENS = 4
 
 
 class Collector:
@@ -69,13 +69,13 @@ class Collector:
         self.scoring_seconds += time.perf_counter() - start
         return samples
 
-    def probe(self, prompt: Prompt, step: int) -> None:
+    def check_gap(self, prompt: Prompt, step: int) -> None:
         """Start to measure the log-prob gap of every rollout replica, on samples that nothing trains."""
-        groups = list(range(-max(_PROBE_SAMPLES, self._config.cluster.workers_of(Role.ROLLOUT)), 0))
-        self.add(dict.fromkeys(groups, prompt), "probe")
-        limit = min(_PROBE_TOKENS, self._config.rollout.max_new_tokens)
+        groups = list(range(-max(_GAP_SAMPLES, self._config.cluster.workers_of(Role.ROLLOUT)), 0))
+        self.add(dict.fromkeys(groups, prompt), "gap_check")
+        limit = min(_GAP_TOKENS, self._config.rollout.max_new_tokens)
         self._crew.start(Job(GENERATE.name, groups, goal=Goal(limit=limit)))
-        self._crew.start(Job(PROBE.name, groups, step))
+        self._crew.start(Job(GAP_CHECK.name, groups, step))
 
     def discard(self, groups: Sequence[int]) -> None:
         self._crew.dock.drop(self._recipe.rows(groups))

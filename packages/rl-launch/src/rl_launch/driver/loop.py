@@ -15,6 +15,8 @@ from rl_launch.driver.collector import Collector, Sample
 from rl_launch.driver.metrics import Metrics, evaluation_metrics, training_metrics
 from rl_launch.driver.signals import StopRequest
 from rl_launch.driver.supply import BatchUnfilled, Supply
+from rl_launch.observing.throughput import rates
+from rl_launch.observing.timeline import drivers_lane, span
 from rl_launch.run.checkpoints import Checkpoint
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.progress import Progress
@@ -40,12 +42,17 @@ class Loop:
         self._kl_coef = config.algorithm.kl_coef
 
     def run(self, checkpoint: Checkpoint | None, progress: Progress, stop: StopRequest) -> None:
+        with drivers_lane(self._config, self._crew.clock):
+            self._run(checkpoint, progress, stop)
+
+    def _run(self, checkpoint: Checkpoint | None, progress: Progress, stop: StopRequest) -> None:
         run, done = self._config.run, self._restore(checkpoint) if checkpoint else 0
         self._crew.sync(version=done)
         self._crew.finish()
         if checkpoint is None and self._data.held_out:
             progress.show(self._folder.log({"step": 0, **self._evaluate(0)}))
         for step in range(done + 1, run.steps + 1):
+            self._crew.clock.begin(step)
             try:
                 metrics = self._train(step)
             except BatchUnfilled as unfilled:
@@ -60,17 +67,18 @@ class Loop:
                 self._save(step, metrics.get("eval/reward"))
                 if step < run.steps:
                     stop.honour(step)
-        with self._folder.writing_model() as folder:
+        with span("export"), self._folder.writing_model() as folder:
             self._crew.export(folder)
 
+    @span("step")
     def _train(self, step: int) -> Metrics:
         """Jobs are only started here. Each waits in the dock for its columns, so separate workers overlap."""
         config, crew = self._config, self._crew
         start, self._collector.scoring_seconds = time.perf_counter(), 0.0
         groups, samples = self._supply.take(step)
         warming_up = step <= config.critic_or_default.warmup_steps
-        if warming_up or not self._shows_gap(step, samples):
-            self._collector.probe(self._data.first, step)
+        if crew.recipe.has_engine and (warming_up or not self._shows_gap(step, samples)):
+            self._collector.check_gap(self._data.first, step)
         ahead = config.runs_ahead and step < config.run.steps
         overlaps = Role.ROLLOUT in config.cluster.placement
         if ahead and not overlaps:
@@ -91,7 +99,7 @@ class Loop:
         self._folder.log_samples("samples", step, samples)
         report.seconds |= {"score": self._collector.scoring_seconds, "step": time.perf_counter() - start}
         metrics = {"step": step, **training_metrics(step, samples, report), **self._supply.accounts()}
-        return metrics | self._adapt_kl(metrics)
+        return metrics | self._adapt_kl(metrics) | rates(config, crew.recipe, report, metrics["actor/tokens"])
 
     def _shows_gap(self, step: int, samples: Sequence[Sample]) -> bool:
         """Whether the actor is sure to see these samples under the very weights that generated them."""
@@ -119,6 +127,7 @@ class Loop:
             self._kl_coef = adapt_kl_coef(used, metrics["actor/kl"], target, samples, horizon)
         return {"actor/kl_coef": used}
 
+    @span("evaluate")
     def _evaluate(self, step: int) -> Metrics:
         start = time.perf_counter()
         prompts = {-1 - place: prompt for place, prompt in enumerate(self._data.held_out)}
@@ -130,6 +139,7 @@ class Loop:
         self._folder.log_samples("evaluations", step, samples)
         return evaluation_metrics(samples) | {"time/evaluate": time.perf_counter() - start}
 
+    @span("save")
     def _save(self, step: int, eval_reward: float | None = None) -> None:
         def write(folder: Path) -> None:
             self._crew.save(folder)
@@ -138,7 +148,9 @@ class Loop:
         state = {"kl_coef": self._kl_coef, "supply": self._supply.state()}
         self._folder.checkpoints.save(step, state, eval_reward, write)
 
+    @span("load")
     def _restore(self, checkpoint: Checkpoint) -> int:
+        self._crew.clock.begin(checkpoint.step)
         self._kl_coef = checkpoint.state["kl_coef"]
         self._supply.restore(checkpoint.state["supply"])
         self._crew.dock.restore(checkpoint.folder / "dock")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rl_launch.driver.collector import Sample
+from rl_launch.observing.throughput import is_work
 from rl_launch.workers.report import Report
 
 Metrics = dict[str, float]
@@ -25,7 +26,7 @@ def training_metrics(step: int, samples: Sequence[Sample], report: Report) -> Me
         "rollout/staleness_mean": fmean(staleness),
         "rollout/staleness_max": max(staleness),
         "actor/tokens": sum(sample["tokens"] for sample in trained),
-        **{name: stat.value for name, stat in sorted(report.stats.items())},
+        **{name: stat.value for name, stat in sorted(report.stats.items()) if not is_work(name)},
         **{f"time/{name}": seconds for name, seconds in report.seconds.items()},
     }
 

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime
@@ -27,6 +28,7 @@ MARKER = "run.json"
 
 _LOCK, _METRICS = ".lock", "metrics.jsonl"
 _SAMPLE_FOLDERS = ("samples", "evaluations")
+_RECORDINGS = ("rollouts", "probe", "profile")  # each has a folder for a step
 _PACKAGES = (
     "rl-core",
     "rl-launch",
@@ -86,6 +88,10 @@ class RunFolder:
             for path in (self.path / name).glob("step-*.jsonl"):
                 if (number := path.stem.removeprefix("step-")).isdigit() and int(number) > last:
                     path.unlink()
+        for name in _RECORDINGS:
+            for path in (self.path / name).glob("step-*/"):
+                if (number := path.name.removeprefix("step-")).isdigit() and int(number) > last:
+                    shutil.rmtree(path)
         return checkpoint
 
     def log(self, metrics: Mapping[str, float]) -> Mapping[str, float]:

@@ -29,9 +29,9 @@ def generate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
         ended = [c for c in completions if c.finish == Finish.STOP or len(c.tokens) == room[c.id]]
         unfinished.subtract(group_of[c.id] for c in ended)
         if ended:
-            yield _output(ended, group_of, complete=True)
+            yield output_of(ended, group_of, complete=True)
         if paused := [c for c in completions if c.finish != Finish.STOP and len(c.tokens) < room[c.id]]:
-            yield _output(paused, group_of, complete=False)
+            yield output_of(paused, group_of, complete=False)
 
     engine.add(_requests(kit, batch, job.goal, room))
     while engine.pending:
@@ -83,7 +83,7 @@ def _is_met(goal: Goal, unfinished: Mapping[int, int]) -> bool:
     return whole >= enough and not any(unfinished.get(group) for group in goal.groups)
 
 
-def _output(completions: Sequence[Completion], group_of: Mapping[int, int], *, complete: bool) -> Output:
+def output_of(completions: Sequence[Completion], group_of: Mapping[int, int], *, complete: bool) -> Output:
     response = Ragged.from_lists([c.tokens for c in completions], torch.int64)
     logprobs = Ragged.from_lists([c.logprobs for c in completions], torch.float32)
     versions = torch.tensor([c.version for c in completions], dtype=torch.int32)

@@ -36,7 +36,7 @@ def old_logprobs(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
     yield Output.of(batch, {Column.OLD_LOGPROBS: Ragged.from_rows(rows)}, gaps)
 
 
-def probe(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
+def check_gap(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
     outputs = kit.trainers[Role.ACTOR].forward(batch, temperature=kit.config.rollout.temperature)
     yield Output.of(batch, {}, logprob_gaps(batch.with_columns(outputs), job.step))
 

@@ -12,6 +12,7 @@ from rl_launch.stages import passes
 from rl_launch.stages.advantages import advantages_stage, has_kl_in_reward
 from rl_launch.stages.encode import ATTACHED, ENCODE
 from rl_launch.stages.generate import GENERATE
+from rl_launch.stages.replay import REPLAY
 from rl_launch.stages.reward_model import REWARD_MODEL
 from rl_launch.stages.score import score_stage
 from rl_launch.stages.stage import Kit, Phase, Stage
@@ -32,10 +33,10 @@ _REFERENCE = Stage(
 _VALUES = Stage(
     "values", passes.old_values, _TOKENS, (Column.OLD_VALUES,), role=Role.CRITIC, phase=Phase.FORWARD
 )
-PROBE = Stage("probe", passes.probe, (*_TOKENS, *_SAMPLING), phase=Phase.FORWARD)
+GAP_CHECK = Stage("gap_check", passes.check_gap, (*_TOKENS, *_SAMPLING), phase=Phase.FORWARD)
 """Compares engine and actor on a few new tokens, in steps whose own passes may not."""
 
-Purpose = Literal["train", "eval", "probe"]
+Purpose = Literal["train", "eval", "gap_check"]
 
 
 class Recipe:
@@ -44,7 +45,8 @@ class Recipe:
         self.score = score_stage(config)
         self.encoding = [ENCODE] if config.encoder else []
         """What a prompt goes through once, before anything else."""
-        self._generate, self._probe = self._attached([GENERATE, PROBE])
+        self.has_engine = config.run.replay is None
+        self._generate, self._gap = self._attached([GENERATE if self.has_engine else REPLAY, GAP_CHECK])
         self.judging = self._attached([REWARD_MODEL] if config.reward_model else [])
         """What scoring waits for, once a response has ended."""
         reference = self._attached([_REFERENCE] if Role.REFERENCE in config.models else [])
@@ -54,7 +56,7 @@ class Recipe:
         """What the updates read, in the order of computing it."""
         self.updates = self._attached(_updates(config, [*self.early, *self.preparation]))
         self._training = [self._generate, *self.judging, *self.early, *self.preparation, *self.updates]
-        self.on_workers = {stage.name: stage for stage in (*self.encoding, *self._training, self._probe)}
+        self.on_workers = {stage.name: stage for stage in (*self.encoding, *self._training, self._gap)}
         sized = [self.score.name, *(stage.name for stage in self._training if stage.phase == Phase.FORWARD)]
         for name in config.cluster.claim_prompts.keys() - sized:
             raise InputError(
@@ -67,10 +69,10 @@ class Recipe:
             None: [*self.on_workers.values(), self.score],
             "train": [*self.encoding, *self._training, self.score],
             "eval": [*self.encoding, self._generate, *self.judging, self.score],
-            "probe": [*self.encoding, self._generate, self._probe],
+            "gap_check": [*self.encoding, self._generate, self._gap],
         }
         found = [consumer for stage in stages[purpose] for consumer in stage.consumers]
-        return found if purpose == "probe" else [*found, REVIEW]
+        return found if purpose == "gap_check" else [*found, REVIEW]
 
     def rows(self, groups: Sequence[int]) -> list[int]:
         """The ids of these groups' samples. A group below 0 is not for training, and has one sample."""

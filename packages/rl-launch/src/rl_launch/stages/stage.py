@@ -14,6 +14,7 @@ from rl_core.model import ModelSpec
 from rl_core.records import Batch, Ragged
 from rl_core.stats import Stats
 from rl_launch.config import Config, Role
+from rl_launch.observing.clock import Moment
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -56,6 +57,8 @@ class Job:
     epoch: int = 0
     kl_coef: float = 0.0
     goal: Goal = Goal()
+    moment: Moment = field(default_factory=Moment)
+    """Set by the crew as it starts the job."""
     homes: Sequence[int] = ()
     """For each group, a number that picks its worker. Without them, the workers share the groups evenly."""
 

@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from rl_core.dock import Dock, DockError
 from rl_launch.config import Role
+from rl_launch.observing.clock import Clock, Moment
 from rl_launch.stages.recipe import Recipe
 from rl_launch.stages.stage import Job
 from rl_launch.workers.report import Report
@@ -31,16 +33,20 @@ class Crew:
     def __init__(self, recipe: Recipe, dock: Dock, *, half_precision: bool) -> None:
         self.recipe, self.dock, self.half_precision = recipe, dock, half_precision
         self.groups: Mapping[Role, WorkerGroup] = {}
+        self.clock = Clock()
         self._started: list[Future[Report]] = []
         self._latest: dict[WorkerGroup, Future[Report]] = {}
         self._failure: Future[Report] = Future()
 
     def start(self, job: Job) -> Future[Report]:
         role = self.recipe.on_workers[job.stage].role
-        return self._submit(self.groups[role], partial(Worker.run, job=job), job.stage)
+        job = replace(job, moment=self.clock.next(job.stage, counted=any(g >= 0 for g in job.groups)))
+        return self._submit(self.groups[role], partial(Worker.run, job=job), job.stage, job.moment)
 
     def sync(self, version: int) -> None:
         """Start to give the rollout engine the actor's weights, once both have done their jobs."""
+        if not self.recipe.has_engine:
+            return
         actor, rollout = self.groups[Role.ACTOR], self.groups[Role.ROLLOUT]
         if actor is not rollout and actor in self._latest:
             self.wait(self._latest[actor])  # or the idle side's time-out would run through all of training
@@ -85,8 +91,12 @@ class Crew:
                 self._submit(self.groups[role], partial(method, role=role, folder=folder / role), title)
         self.finish()
 
-    def _submit(self, group: WorkerGroup, call: Call, title: str) -> Future[Report]:
-        self._latest[group] = future = group.submit(call, title)
+    def _submit(
+        self, group: WorkerGroup, call: partial[Report], title: str, moment: Moment | None = None
+    ) -> Future[Report]:
+        name = title if moment else call.func.__name__  # a job's stage, or a method such as `sync`
+        observed = partial(Worker.observed, call=call, name=name, moment=moment or self.clock.next(name))
+        self._latest[group] = future = group.submit(observed, title)
         self._started.append(future)
         future.add_done_callback(self._watch)
         return future

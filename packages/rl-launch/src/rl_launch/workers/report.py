@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rl_core.stats import Stat, Stats, merge
+from rl_launch.observing.timeline import span
 
 
 @dataclass
@@ -24,7 +25,8 @@ class Report:
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
+        with span(name):
+            yield
         self.seconds[name] += time.perf_counter() - start
 
     @staticmethod

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from rl_core.dock import Dock, DockTimeout
 from rl_core.rewards import ScoringPool
 from rl_launch.config import Config
+from rl_launch.observing.timeline import marking, scorers_lane
 from rl_launch.stages.score import Judge, score_stage
 from rl_launch.stages.stage import Job
 from rl_launch.workers.consumer import Alone, consume
@@ -36,8 +37,9 @@ class Scorer:
             standing=True,
             timeout=config.cluster.timeout_seconds,
         )
+        lane = scorers_lane(config, holder)
         while True:
-            with suppress(DockTimeout):  # having nothing to score is no failure of a scorer's
+            with marking(*lane), suppress(DockTimeout):  # having nothing to score is no failure
                 consume(stage, self._judge, Job(stage.name, ()), self._dock, Alone(), claim_next, claims=1)
 
     def close(self) -> None:

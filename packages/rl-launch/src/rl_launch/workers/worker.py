@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,9 @@ from rl_core.records import Column
 from rl_core.stats import Stat
 from rl_core.weights import export_model
 from rl_launch.config import Config, Role
+from rl_launch.observing.clock import Moment
+from rl_launch.observing.observer import Observer
+from rl_launch.observing.timeline import span
 from rl_launch.stages.recipe import Recipe
 from rl_launch.stages.stage import Job, Kit, Model, Phase, Stage
 from rl_launch.workers.consumer import Alone, Channel, consume
@@ -54,6 +58,7 @@ class Worker:
         seed_start_up(config)
         self._config, self._dock, self._device, self._seat = config, dock, device, seat
         self._recipe = Recipe(config)
+        roles = [role for role in roles if role != Role.ROLLOUT or self._recipe.has_engine]
         self._residency = Residency(config.cluster, device, len(roles), seat.bridge)
         models = {Role.ACTOR: Model(*load_model_spec(config.model, device))}
         trainers: dict[Role, Trainer] = {}
@@ -76,10 +81,20 @@ class Worker:
                     models[Role.ACTOR].spec, device, max_prompt_tokens=longest
                 )
             self._residency.admit_rollout(rollouts[Role.ROLLOUT])
+        self._observer = Observer(config, device, seat.group, seat.rank, models[Role.ACTOR].spec)
+        trainers = {r: self._observer.trainer(r, t, models[r].spec, HEADS[r]) for r, t in trainers.items()}
         self._kit = Kit(config, models, trainers, rollouts, encoders)
         backends: dict[Role, Trainer | Rollout] = {**trainers, **rollouts}
         self._topologies = {role: backend.topology for role, backend in backends.items()}
         self._channels = {role: seat.channel(role, topology) for role, topology in self._topologies.items()}
+
+    def observed(self, call: Callable[["Worker"], Report], name: str, moment: Moment) -> Report:
+        """Make one of the driver's calls. A stage's span is left to its consumer, so that waits are gaps."""
+        whole = nullcontext() if name in self._recipe.on_workers else span(name)
+        with self._observer.during(name, moment) as stats, whole:
+            report = call(self)
+        report.add(stats)
+        return report
 
     def run(self, job: Job) -> Report:
         stage = self._recipe.on_workers[job.stage]
@@ -152,6 +167,7 @@ class Worker:
             share=share,
             ordered=True,
         )
+        stage = self._observer.stage(stage, channel.leads)
         return consume(
             stage, self._kit, job, self._dock, channel, claim_next, math.ceil(len(job.groups) / prompts)
         )

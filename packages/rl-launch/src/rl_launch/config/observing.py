@@ -1,0 +1,74 @@
+"""The `profile` and `probe` sections: what a run records about its speed and its numbers."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rl_core.config import Section
+
+_Numbers = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
+
+
+class Window(Section):
+    """Some stages in a range of steps."""
+
+    first_step: int = Field(1, ge=1)
+    last_step: int | None = None
+    """By default `first_step`."""
+    stages: Annotated[list[str], Field(min_length=1)] | None = None
+    """By default all."""
+
+    @model_validator(mode="after")
+    def _check_steps(self) -> Self:
+        if self.last_step is not None and self.last_step < self.first_step:
+            raise ValueError(f"last_step ({self.last_step}) is before first_step ({self.first_step})")
+        return self
+
+    def covers(self, step: int, stage: str) -> bool:
+        in_range = self.first_step <= step <= (self.last_step or self.first_step)
+        return in_range and (self.stages is None or stage in self.stages)
+
+
+class TraceConfig(Window):
+    """Operators and kernels, through torch's profiler or torch_npu's."""
+
+    ranks: _Numbers | None = Field([0])
+    """Within each role's workers; null for all."""
+    shapes: bool = False
+    """Record each operator's input shapes."""
+    memory: bool = False
+    """Record allocations."""
+    stacks: bool = False
+    """Record Python calls."""
+    npu_level: Literal[0, 1, 2] | None = None
+    """torch_npu's profiler level; by default 1."""
+
+
+class ProfileConfig(Section):
+    """Where the time goes."""
+
+    timeline: bool = False
+    """Keep `profile/timeline.json`, with the stages of all processes."""
+    trace: TraceConfig | None = None
+    ranges: bool = False
+    """Mark every stage with NVTX or mstx, for a profiler outside the run. A trace has the marks anyway."""
+    peak_tflops: float | None = Field(None, gt=0)
+    """One device's peak in the compute dtype; by default it is looked up by the device's name."""
+
+
+class MsprobeConfig(Section):
+    """A dump of the trainers' passes by MindStudio's msprobe."""
+
+    task: Literal["statistics", "tensor"] = "statistics"
+    level: Literal["L0", "L1", "mix"] = "L0"
+    """Modules, operators, or both."""
+
+
+class ProbeConfig(Window):
+    """A dump of a step's tensors, for `rl-launch compare`."""
+
+    layers: Literal["all"] | _Numbers | None = None
+    """Those whose inputs and outputs are dumped."""
+    gradients: Literal["norms", "full"] = "norms"
+    """Each weight's gradient norm, or its whole gradient as well."""
+    msprobe: MsprobeConfig | None = None

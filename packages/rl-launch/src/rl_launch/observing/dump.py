@@ -1,0 +1,82 @@
+"""The precision probe's files. Every value is stored under a key that no layout, batch or order changes.
+
+A job's folder holds safetensors files from any ranks. In each, the tensor NAME is [n, ...], and `NAME.keys`
+says what each of the n is: int64 [n, 3], as in `rl_core.taps`. Gradient norms are scalars and need no keys.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rl_core.records import Batch, Column, Ragged, Shard
+from rl_core.taps import PROMPT, RESPONSE
+from rl_core.weights import write_shards
+from rl_core.weights.norms import shard_norms
+from rl_core.weights.writing import save_tensors
+
+FOLDER, FORMAT = "probe", 1
+KEYS, GRADIENTS = ".keys", "gradients"
+
+READ, LAYERS, HEAD, NORMS, WROTE = "read", "layers", "head", "gradient_norm", "wrote"
+"""The first part of a tensor's name, in the order of computation."""
+
+
+class Dump:
+    """One rank's part in one job."""
+
+    def __init__(self, folder: Path, rank: int, place: int, half_precision: bool) -> None:
+        self.folder, self._rank, self._numbers = folder, rank, count()
+        self._facts = {"version": FORMAT, "place": place, "half_precision": half_precision}
+
+    def columns(self, part: str, batches: Sequence[Batch]) -> None:
+        """Batches with any columns, as one file."""
+        pieces: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        for batch in filter(len, batches):
+            for name, column in batch.columns.items():
+                # Bytes are JSON. Old log-probs have zeros for skipped samples, and the head's have not.
+                if name != Column.OLD_LOGPROBS and any(column.lengths) and column[0].dtype != torch.uint8:
+                    pieces.setdefault(f"{part}/{name}", []).append(_keyed(batch, name, column))
+        tensors = {}
+        for name, found in pieces.items():
+            tensors[name], tensors[name + KEYS] = map(torch.cat, zip(*found, strict=True))
+        self._save(tensors)
+
+    def layers(self, keys: Tensor, states: Mapping[tuple[int, str], Tensor]) -> None:
+        tensors = {}
+        for (number, side), values in states.items() if len(keys) else ():
+            name = f"{LAYERS}/{number}/{side}"
+            tensors[name], tensors[name + KEYS] = values, keys
+        self._save(tensors)
+
+    def gradients(self, shards: Sequence[Shard], unclip: float, whole: bool) -> None:
+        """Collective. `unclip` undoes the clipping, through which one weight's fault would show in all."""
+        norms = shard_norms(shards)
+        if whole:
+            write_shards(self.folder / GRADIENTS, shards)
+        if self._rank == 0:
+            scaled = torch.tensor(list(norms.values()), dtype=torch.float64) * unclip
+            tensors = {f"{NORMS}/{name}": norm for name, norm in zip(norms, scaled, strict=True)}
+            self._save(tensors, unclip=unclip)
+
+    def _save(self, tensors: Mapping[str, Tensor], **facts: float) -> None:
+        if tensors:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            path = self.folder / f"rank-{self._rank}-{next(self._numbers)}.safetensors"
+            names = [
+                name for name in tensors if not name.endswith(KEYS)
+            ]  # the file does not keep their order
+            save_tensors(path, tensors, {FOLDER: json.dumps({**self._facts, **facts, "names": names})})
+
+
+def _keyed(batch: Batch, name: str, column: Ragged) -> tuple[Tensor, Tensor]:
+    part, owners = RESPONSE, batch.ids
+    if name in batch.shared:
+        firsts = [places[0] for places in batch.members().values()]
+        part, owners, column = PROMPT, [batch.groups[place] for place in firsts], column.take(firsts)
+    positions = torch.cat([torch.arange(length) for length in column.lengths])
+    spread = column.spread(torch.tensor(list(owners)))
+    return column.values.detach().cpu(), torch.stack([torch.full_like(spread, part), spread, positions], 1)

@@ -1,0 +1,70 @@
+"""Tokens per second and model FLOP utilisation. Workers count the work, and the driver divides by time."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from rl_core.flops import Costs, Workload
+from rl_core.records import Batch, Column
+from rl_core.stats import Stat
+from rl_launch.config import Config
+from rl_launch.stages.recipe import Recipe
+from rl_launch.workers.report import Report
+
+_WORK = "work/"  # stats that only `rates` reads
+
+
+def work_stats(stage: str, tokens: int, flops: float | None, peak_tflops: float | None) -> dict[str, Stat]:
+    """One replica's part. What is unknown is NaN, and so stays unknown in any sum."""
+    return {
+        f"{_WORK}{stage}/tokens": Stat("sum", tokens),
+        f"{_WORK}{stage}/flops": Stat("sum", math.nan if flops is None else flops),
+        f"{_WORK}{stage}/peak": Stat("mean", peak_tflops or math.nan),
+    }
+
+
+def generation_flops(costs: Costs, before: Batch, outputs: Sequence[Batch]) -> int:
+    """Of continuing the samples in `before` by those outputs. A continued response is read again."""
+    places = {row: place for place, row in enumerate(before.ids)}
+    work, groups = Workload(), set()
+    for output in outputs:
+        for row, group, new in zip(output.ids, output.groups, output[Column.RESPONSE].lengths, strict=True):
+            if not new:
+                continue
+            prompt, old = (before[name].lengths[places[row]] for name in (Column.PROMPT, Column.RESPONSE))
+            if group not in groups:
+                groups.add(group)
+                work.add_run(prompt)
+            work.add_run(old + new - 1, prompt)
+            work.outputs += new
+    return costs.forward(work)
+
+
+def is_work(name: str) -> bool:
+    return name.startswith(_WORK)
+
+
+def rates(config: Config, recipe: Recipe, report: Report, step_tokens: float) -> dict[str, float]:
+    """A step's `perf/` metrics."""
+    cluster, stats, seconds, found = config.cluster, report.stats, report.seconds, {}
+    roles = {name: stage.role for name, stage in recipe.on_workers.items()}
+    stages = [stage for stage in roles if f"{_WORK}{stage}/tokens" in stats and seconds.get(stage)]
+    counts = {
+        kind: [stats[f"{_WORK}{stage}/{kind}"].value for stage in stages]
+        for kind in ("tokens", "flops", "peak")
+    }
+    for stage, tokens, flops, peak in zip(stages, *counts.values(), strict=True):
+        found |= _rates(stage, tokens, flops, peak, seconds[stage], cluster.workers_of(roles[stage]))
+    if stages:
+        devices = cluster.workers + sum(placement.workers or 0 for placement in cluster.placement.values())
+        flops, peak = sum(counts["flops"]), fmean(counts["peak"])
+        found |= _rates("step", step_tokens, flops, peak, seconds["step"], devices)
+    return found
+
+
+def _rates(
+    name: str, tokens: float, flops: float, peak: float, seconds: float, devices: int
+) -> dict[str, float]:
+    tflops = flops / seconds / devices / 1e12
+    found = {"tokens_per_second": tokens / seconds, "tflops_per_device": tflops, "mfu": tflops / peak}
+    return {f"perf/{name}/{key}": value for key, value in found.items() if not math.isnan(value)}
