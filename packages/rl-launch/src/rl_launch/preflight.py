@@ -47,14 +47,14 @@ def read_inputs(config: Config) -> Inputs:
     return replace(inputs, held_out=_held_out(inputs.config, inputs.sets[1])) if config.data.eval else inputs
 
 
-def open_inputs(config: Config) -> Inputs:
-    """All but `held_out`, which takes a pass over the evaluation set."""
+def open_inputs(config: Config, *, weights: bool = True) -> Inputs:
+    """All but `held_out`, which takes a pass over its set. A Hub model may come without its `weights`."""
     _check_functions(config.algorithm)
     if {"runtime_resources", "working_dir_files"} <= set(Path(config.run.dir).absolute().parts):
         raise InputError("run.dir lies in a Ray job's copy of its working directory: give an absolute path")
     if config.critic_or_default.warmup_steps >= config.run.steps:
         _log.warning("critic.warmup_steps covers all of run.steps, so the actor will not be trained")
-    models = _read_models(config)
+    models = _read_models(config, weights)
     config = with_encoder(config, models[Role.ACTOR].spec)
     Recipe(config)
     fingerprints = {f"{role.prefix}model": model_fingerprint(m.spec.folder) for role, m in models.items()}
@@ -106,14 +106,14 @@ def _check_takes_media(key: str, backend: TrainerConfig | RolloutConfig, model: 
         raise InputError(f"{key}.backend: {backend.backend} runs only text models")
 
 
-def _read_models(config: Config) -> dict[Role, Model]:
-    actor = Model(*load_model_spec(config.model, Device()))
+def _read_models(config: Config, weights: bool) -> dict[Role, Model]:
+    actor = Model(*load_model_spec(config.model, Device(), weights=weights))
     models = dict.fromkeys(config.models, actor)
     for role, settings in config.models.items():
         if settings.model == config.model:
             continue
         with _about(role):
-            models[role] = model = Model(*load_model_spec(settings.model, Device()))
+            models[role] = model = Model(*load_model_spec(settings.model, Device(), weights=weights))
             if role == Role.REWARD_MODEL and not model.spec.media.kinds:
                 continue  # it can be given text
             if model.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
