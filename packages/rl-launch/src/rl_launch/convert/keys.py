@@ -1,0 +1,355 @@
+"""Every key that MindSpeed-RL's config classes take: how it is read, or why it is left behind."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+
+class Heading(StrEnum):
+    """The lists at the end of a converted file, in their order."""
+
+    UNKNOWN = "Unknown keys"
+    CHANGES = "Not supported, so the run differs"
+    LACKING = "Not supported; only speed, memory or logging differ"
+    NPU = "For NPUs alone; --npu writes them"
+    NEEDLESS = "Not needed"
+
+
+@dataclass(frozen=True)
+class Read:
+    """A key that a conversion may use, with MindSpeed-RL's default."""
+
+    kind: Any
+    default: Any = None
+    idle: str = "it takes no effect in this run"
+    """Why it is not needed, if it was not used."""
+
+
+@dataclass(frozen=True)
+class Left:
+    """A key that is never used."""
+
+    reason: str
+    heading: Heading = Heading.NEEDLESS
+    harmless: tuple[Any, ...] = ()
+    """Values that ask for nothing, as do null, false and zero."""
+
+
+Table = dict[str, Read | Left]
+
+
+def _split(value: Any) -> Any:
+    return str(value).split(",") if isinstance(value, str | int) else value
+
+
+_Count = Annotated[int, Field(ge=1, le=2**31)]
+_Ranks = Annotated[int, Field(ge=1, le=4096)]
+_Whole = Annotated[int, Field(ge=0)]
+_Amount = Annotated[float, Field(ge=0)]
+_Text = Annotated[str, Field(min_length=1)]
+_Numbers = Annotated[list[_Whole], BeforeValidator(_split)]
+
+
+def _all(names: str, entry: Read | Left) -> Table:
+    return dict.fromkeys(names.split(), entry)
+
+
+def _needless(names: str, reason: str) -> Table:
+    return _all(names, Left(reason))
+
+
+def _lacking(names: str, reason: str, *harmless: Any) -> Table:
+    return _all(names, Left(reason, Heading.LACKING, harmless))
+
+
+def _changes(names: str, reason: str, *harmless: Any) -> Table:
+    return _all(names, Left(reason, Heading.CHANGES, harmless))
+
+
+FROM_CONFIG = "the model's config.json says this"
+_LORA = "LoRA is not supported: all weights are trained"
+_TOOLS = "tools are not supported: each response is one turn without tool calls"
+_PACKED = "samples are always packed, and balanced by tokens"
+_RESUMING = "a run saves its whole state in run.dir, and the same command resumes it"
+_BUILT_IN = "the backend chooses its own implementation"
+_UNREAD = "MindSpeed-RL accepts it and makes no use of it"
+_PARTS = "no part of the run is laid out this way"
+
+MEGATRON: Table = {
+    "model": Read(_Text, None, "it names the entry with the model's dimensions"),
+    "stage": Read(_Text),
+    "tokenizer_name_or_path": Read(_Text),
+    "data_path": Read(_Text),
+    "split": Read(Annotated[list[_Amount], BeforeValidator(_split)], [], "all of data.train is trained on"),
+    "load": Read(_Text, None, "weights come from a Hugging Face folder, not from a Megatron checkpoint"),
+    "global_batch_size": Read(_Count),
+    "seq_length": Read(_Count, None, "data.max_prompt_tokens bounds prompts"),
+    "train_iters": Read(_Count),
+    "save_interval": Read(_Whole, 0),
+    "seed": Read(int, 1234),
+    "no_shuffle": Read(bool, False),
+    "bf16": Read(bool, True),
+    "npu_deterministic": Read(bool, False),
+    "micro_batch_size": Read(_Count, 1, "a budget in tokens sizes these micro-batches"),
+    "lr": Read(_Amount),
+    "lr_decay_style": Read(_Text, "linear"),
+    "min_lr": Read(_Amount, 0.0, "the learning rate does not decay"),
+    "lr_warmup_fraction": Read(Annotated[float, Field(ge=0, lt=1)], 0.0, "there is no warm-up"),
+    "weight_decay": Read(_Amount, 0.01),
+    "clip_grad": Read(_Amount, 1.0),
+    "adam_beta1": Read(_Amount, 0.9),
+    "adam_beta2": Read(_Amount, 0.999),
+    **_all("attention_dropout hidden_dropout", Read(_Amount, 0.1, "dropout is always off")),
+    **_all("tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size", Read(_Ranks, 1)),
+    "expert_model_parallel_size": Read(_Ranks, 1),
+    "context_parallel_algo": Read(Literal["ulysses_cp_algo", "megatron_cp_algo"], "ulysses_cp_algo"),
+    "num_layers_per_virtual_pipeline_stage": Read(_Count),
+    "num_layer_list": Read(_Numbers, None, "the layers are split as evenly as can be"),
+    "noop_layers": Read(_Numbers, [], "the layers are split as evenly as can be"),
+    "num_layers": Read(_Ranks, None, FROM_CONFIG),
+    "num_experts": Read(_Count, None, FROM_CONFIG),
+    "moe_aux_loss_coeff": Read(_Amount, 0.001, "there is no auxiliary loss"),
+    "moe_router_load_balancing_type": Read(_Text, "aux_loss", "there is no auxiliary loss"),
+    "recompute_granularity": Read(Literal["full", "selective"]),
+    "recompute_method": Read(Literal["uniform", "block"], "uniform"),
+    "recompute_num_layers": Read(_Count, 1),
+    **_all(
+        """moe_tp_extend_ep use_distributed_optimizer overlap_grad_reduce use_tp_pp_dp_mapping swap_optimizer
+        use_fused_rmsnorm use_fused_swiglu use_fused_rotary_pos_emb""",
+        Read(bool, False),
+    ),
+    "ddp_bucket_size": Read(_Count),
+    **_needless(
+        """hidden_size ffn_hidden_size num_attention_heads kv_channels group_query_attention num_query_groups
+        untie_embeddings_and_output_weights max_position_embeddings padded_vocab_size add_qkv_bias
+        disable_bias_linear attention_bias position_embedding_type use_rotary_position_embeddings rotary_base
+        normalization norm_epsilon swiglu rope_scaling_type rope_scaling_factor low_freq_factor
+        high_freq_factor original_max_position_embeddings beta_fast beta_slow rope_scaling_mscale
+        rope_scaling_mscale_all_dim rope_scaling_original_max_position_embeddings multi_latent_attention
+        qk_pos_emb_head_dim qk_head_dim q_lora_rank kv_lora_rank v_head_dim qk_layernorm first_k_dense_replace
+        moe_layer_freq moe_router_topk n_shared_experts moe_ffn_hidden_size moe_router_num_groups
+        moe_router_group_topk moe_router_topk_scaling_factor norm_topk_prob moe_router_score_function spec
+        mm_model""",
+        FROM_CONFIG,
+    ),
+    **_needless(
+        """use_mcore_models transformer_impl use_flash_attn shape_order no_bias_dropout_fusion
+        no_masked_softmax_fusion attention_softmax_in_fp32 no_gradient_accumulation_fusion
+        moe_token_dispatcher_type make_vocab_size_divisible_by accumulate_allreduce_grads_in_fp32""",
+        _BUILT_IN,
+    ),
+    **_needless(
+        """variable_seq_lengths no_pad_to_seq_lengths pad_to_multiple_of reset_position_ids
+        reset_attention_mask attention_mask_type tokenizer_padding_side""",
+        _PACKED,
+    ),
+    **_needless(
+        """save finetune pretrained_checkpoint no_load_optim no_load_rng no_save_optim no_save_rng
+        load_checkpoint_loosely""",
+        _RESUMING,
+    ),
+    **_needless(
+        """dataset_additional_keys is_instruction_dataset is_pairwise_dataset dataloader_type num_workers
+        full_shuffle_instruction_dataset""",
+        "the driver reads the data files as they are, and finds their columns",
+    ),
+    **_needless("tokenizer_type tokenizer_not_use_fast vocab_extra_ids", "the model's tokenizer is used"),
+    **_needless("eval_iters eval_interval", "for evaluation, set data.eval and run.eval_every"),
+    **_needless("log_interval log_throughput", "every step is logged, with its throughput"),
+    **_needless("do_sample use_kv_cache algorithm skip_train", "it is for Megatron's own training loop"),
+    **_needless("dpo_loss_type ref_model refer_model_iter", "it belongs to offline DPO"),
+    **_needless("sequence_parallel", "it always comes with tensor parallelism"),
+    **_needless("distributed_backend", "the device decides it"),
+    **_needless("no_shared_storage", "run.dir must be on a file system that all nodes share"),
+    **_needless("init_method_std", "no weight starts at random"),
+    **_needless("initial_loss_scale", "bfloat16 needs no loss scaling"),
+    **_needless("no_check_for_nan_in_loss_and_grad", "an update that is not finite is always skipped"),
+    **_lacking(
+        """moe_grouped_gemm moe_permutation_async_comm moe_alltoall_overlap_comm
+        use_fused_moe_token_permute_and_unpermute gemm_gradient_accumulation_fusion""",
+        "MindSpeed's fused and overlapped expert kernels are not used",
+    ),
+    **_lacking(
+        """use_ascend_coc coc_mode coc_parallel_num coc_fused_kernel use_cp_send_recv_overlap
+        use_fused_ring_attention_update overlap_param_gather""",
+        "this overlap of communication and computation is not used",
+    ),
+    **_lacking(
+        "reuse_fp32_param recompute_activation_function swap_attention",
+        "to save memory, see trainer.recompute and trainer.micro_batch_tokens",
+    ),
+    **_lacking("enable_high_availability", "after a failure, the same command resumes the run"),
+    **_changes("ai_framework", "MindSpore is not supported: the run uses PyTorch"),
+    **_changes("optimizer", "the optimiser is AdamW", "adam"),
+    **_changes("seq_aux", "the MoE auxiliary loss is not supported"),
+    **_changes("moe_router_enable_expert_bias", "the routing bias is read from the weights and stays fixed"),
+    **_changes("prompt_type prompt_type_path", "set data.chat_template, data.system_prompt or data.suffix"),
+    **_changes("lora_target_modules", _LORA),
+    **_needless("lora_r lora_alpha lora_fusion lora_ckpt_filter", "it belongs to LoRA"),
+    # From releases 2.0 to 2.3.
+    **_needless(
+        """moe_intermediate_size multi_head_latent_attention n_group topk_group routed_scaling_factor
+        qk_nope_head_dim qk_rope_head_dim rope_scaling_beta_fast rope_scaling_beta_slow""",
+        FROM_CONFIG,
+    ),
+    **_needless("cp_attention_mask_type variable_seq_length", _PACKED),
+    **_changes("use_deter_comp", "set cluster.deterministic"),
+}
+
+_NO_KL = "this run has no KL term"
+_NO_FILTER = "groups are not filtered"
+_DOCK = "the dock and the driver settle how samples reach each stage"
+
+RL: Table = {
+    **{
+        f"{role}_resource.num_npus": Read(_Count, None, _PARTS)
+        for role in ("actor", "reference", "reward", "critic", "vit")
+    },
+    "use_integrated_worker": Read(bool, True, "roles without a placement take turns on the actor's workers"),
+    "integrated_mode_config.ref_model_load_path": Read(_Text, None, _NO_KL),
+    "hccl_buffersize": Read(_Count, 256),
+    "n_samples_per_prompt": Read(_Count, 1),
+    "mini_batch_size": Read(_Count, 1, "one update covers the whole step, which is the default"),
+    "max_prompt_length": Read(_Count, 512),
+    "epochs": Read(_Count, 1),
+    "shuffle_mini_batch": Read(bool, False),
+    "adv_estimator": Read(Literal["group_norm", "gae"], "group_norm"),
+    "gamma": Read(_Amount, 1.0, "only GAE reads it"),
+    "lam": Read(_Amount, 0.95, "only GAE reads it"),
+    "cliprange_value": Read(_Amount, 0.5, "this run has no critic"),
+    "clip_ratio": Read(_Amount, 0.2, "clip_ratio_low and clip_ratio_high replace it"),
+    "clip_higher_enable": Read(bool, False, "only DAPO reads it"),
+    **_all("clip_ratio_low clip_ratio_high", Read(_Amount, 0.1, "it needs DAPO and clip_higher_enable")),
+    "token_level_loss": Read(bool, True, "only DAPO reads it"),
+    "entropy_coeff": Read(float, 0.0),
+    "init_kl_coef": Read(_Amount, 0.01, _NO_KL),
+    "kl_penalty": Read(Literal["kl", "abs", "mse", "low_var_kl"], "low_var_kl", _NO_KL),
+    "use_kl_in_reward": Read(bool, False, "only PPO reads it"),
+    "kl_ctrl_type": Read(Literal["fixed", "adaptive"], "fixed", "the KL coefficient is fixed"),
+    "kl_target": Read(_Amount, 100.0, "the KL coefficient is fixed"),
+    "kl_horizon": Read(_Count, 1000, "the KL coefficient is fixed"),
+    "rule_reward": Read(bool, True, "the list under rewards says it"),
+    "verifier_function": Read(list[_Text], ["base_acc"]),
+    "verifier_weight": Read(list[float], [1.0]),
+    "verifier_parallel": Read(_Count, 1),
+    "verifier_timeout": Read(_Amount, 30),
+    "overlong_buffer_enable": Read(bool, False),
+    "overlong_buffer": Read(_Whole, 0, "there is no overlong penalty"),
+    "overlong_buffer_penalty_factor": Read(_Amount, 1.0, "there is no overlong penalty"),
+    "filter_groups_enable": Read(bool, False, "only DAPO reads it"),
+    "filter_groups_metric": Read(_Text, "acc", _NO_FILTER),
+    "filter_groups_max_batches": Read(int, 1, _NO_FILTER),
+    "filter_groups_train_batch_size": Read(_Count, 1, _NO_FILTER),
+    "partial_rollout_max_split": Read(_Count, 1, "responses are generated in one piece"),
+    "require_max_age_all_finished": Read(bool, True, "responses are generated in one piece"),
+    "use_dynamic_bsz": Read(bool, False, _PACKED),
+    **_all(
+        """max_packing_token_size ref_max_packing_token_size actor_max_packing_token_size
+        update_max_packing_token_size""",
+        Read(_Count, 4096, "it sizes no pass of this run"),
+    ),
+    **_all(
+        "actor_forward_micro_batch_size ref_forward_micro_batch_size vit_forward_micro_batch_size",
+        Read(_Count, None, "it sizes no pass of this run"),
+    ),
+    **_all(
+        "reward_dispatch_size ref_dispatch_size actor_logprob_dispatch_size critic_value_dispatch_size",
+        Read(_Count, None, "this run needs no such pass"),
+    ),
+    **_all("is_multimodal reuse_image_embeds colocate_actor_and_vit", Read(bool, False)),
+    **_needless(
+        """actor_rollout_dispatch_size dynamic_sampling_dispatch_size adv_dispatch_size kl_dispatch_size
+        actor_update_dispatch_size critic_update_dispatch_size actor_image_embeds_dispatch_size data_strategy
+        transfer_queue_data_shard_num transfer_queue_data_shard_port_base zmq_communication""",
+        _DOCK,
+    ),
+    **_needless(
+        """use_remove_padding use_dp_batch_balance dynamic_max_batch_size ref_dynamic_max_batch_size
+        actor_dynamic_max_batch_size update_dynamic_max_batch_size""",
+        _PACKED,
+    ),
+    **_needless("blocking async_engine", "each stage starts as soon as its samples are ready"),
+    **_needless("guarantee_order", "the result never depends on the order of arrival"),
+    **_needless("beta num_samples_per_step advantage_whiten tp_split_expert", _UNREAD),
+    **_needless("num_cpus_for_local_task num_cpus_for_placement_group", "a worker reserves one CPU"),
+    **_needless("runtime_env_path", "variables of your own, such as HCCL_SOCKET_IFNAME, go in cluster.env"),
+    **_needless("rollout_max_tokens", "the overlong penalty ends at rollout.max_new_tokens"),
+    **_needless("log_max_throughput", "every step is logged, with its throughput"),
+    **_lacking(
+        """use_tensorboard use_wandb wandb_project wandb_exp_name wandb_save_dir use_swanlab swanlab_mode
+        swanlab_project swanlab_exp_name swanlab_save_dir""",
+        "metrics go to metrics.jsonl in run.dir",
+    ),
+    **_lacking("td_status_log enable_sharding_validate", "these checks of releases 2.0 and 2.1 do not run"),
+    **_changes("share_backbone", _LORA),
+    **_changes("multi_turn_enable", _TOOLS),
+    **_needless(
+        """tool_config_path max_tool_calls max_parallel_calls max_total_response_length
+        max_tool_response_length tool_response_truncate_side tool_parser_format""",
+        "it belongs to tool calls",
+    ),
+}
+
+GENERATE: Table = {
+    "infer_tensor_parallel_size": Read(_Ranks, 8),
+    "infer_pipeline_parallel_size": Read(_Ranks, 1),
+    "infer_expert_parallel_size": Read(_Ranks, 1, "it needs enable_expert_parallel"),
+    "max_num_seqs": Read(_Count, 1),
+    "max_num_batched_tokens": Read(_Count, 2048),
+    "max_model_len": Read(_Count, 2048, "it is data.max_prompt_tokens plus rollout.max_new_tokens"),
+    "gpu_memory_utilization": Read(_Amount, 0.5),
+    "enforce_eager": Read(bool, True),
+    **_all(
+        """enable_expert_parallel enable_prefix_caching offload_train_optimizer offload_train_grad
+        offload_train_param torchair_graph eplb_token_collects""",
+        Read(bool, False),
+    ),
+    "eplb_token_save_path": Read(_Text, "./"),
+    "expert_map_path": Read(_Text),
+    "limit_mm_image_per_prompt": Read(_Whole, 1),
+    "limit_mm_video_per_prompt": Read(_Whole, 0),
+    "sampling_config.max_tokens": Read(_Count, 128),
+    "sampling_config.temperature": Read(_Amount, 0.2),
+    "sampling_config.top_k": Read(int, 50),
+    "sampling_config.top_p": Read(_Amount, 1.0),
+    "sampling_config.min_p": Read(_Amount, 0.0),
+    **_needless("sampling_config.seed", "each sample's seed follows from run.seed"),
+    **_needless("sampling_config.logprobs sampling_config.detokenize", "ids and log-probs are always kept"),
+    **_needless("data_parallel_size", "the workers are divided into replicas"),
+    **_needless("tokenizer_name_or_path dtype", "the engine follows the section model"),
+    **_needless(
+        "trust_remote_code", "the megatron backend takes the architectures that come with transformers"
+    ),
+    **_needless(
+        "num_scheduler_steps ascend_scheduler_config_enabled",
+        "the engine schedules with vLLM's own scheduler",
+    ),
+}
+
+_NO_TRACE = "no trace is taken"
+_NO_DUMP = "nothing is dumped"
+
+PROFILER: Table = {
+    **_all("profile mstx profile_with_memory profile_record_shapes", Read(bool, False, _NO_TRACE)),
+    "profile_with_module": Read(bool, False, _NO_TRACE),
+    "profile_step_start": Read(_Count, 1, _NO_TRACE),
+    "profile_step_end": Read(_Count, 2, _NO_TRACE),
+    "profile_ranks": Read(Literal["all"] | list[_Whole], "all", _NO_TRACE),
+    "profile_level": Read(Literal["level_none", "level0", "level1", "level2"], "level0", _NO_TRACE),
+    "stage": Read(str | list[str], "all", _NO_TRACE),
+    **_needless("role profile_save_path profile_export_type profile_analysis", "traces go to run.dir"),
+    **_needless("profile_with_cpu profile_with_npu", "a trace covers host and device"),
+}
+
+MSPROBE: Table = {
+    **_all(
+        "msprobe actor_train_dump reference_dump critic_train_dump actor_infer_dump",
+        Read(bool, False, _NO_DUMP),
+    ),
+    **_all("step_start step_end", Read(_Whole, 0, _NO_DUMP)),
+    **_needless("key_data_dump", "a probe always holds the step's key tensors"),
+    **_needless("role dump_path configurations_dump", "dumps and the config go to run.dir"),
+    **_needless("token_range_start token_range_end", "the engine's layers are not dumped"),
+}

@@ -1,0 +1,57 @@
+"""`profiler_config` and `msprobe_config`."""
+
+from rl_launch.convert import keys
+from rl_launch.convert.draft import Draft
+from rl_launch.convert.keys import Heading
+from rl_launch.convert.source import Run, Scope
+
+
+def translate(run: Run, draft: Draft) -> None:
+    profiler = run.source.scope(keys.PROFILER, "profiler_config.integrated")
+    if profiler["profile"]:
+        _trace(run, profiler, draft)
+    if (probe := run.source.scope(keys.MSPROBE, "msprobe_config"))["msprobe"]:
+        _dump(probe, draft)
+
+
+def _trace(run: Run, profiler: Scope, draft: Draft) -> None:
+    if profiler["mstx"]:
+        draft.carry(profiler, mstx="profile.ranges")
+    if profiler["stage"] != "all":
+        stages = {
+            "actor_generate": "generate",
+            "actor_update": "update",
+            "actor_image_embeds": run.rl["is_multimodal"] and "encode",
+            "actor_compute_log_prob": run.has_old_logprobs and "old_logprobs",
+            "reference_compute_log_prob": run.has_reference and "reference",
+            "critic_compute_values": run.has_critic and "values",
+            "critic_update": run.has_critic and "critic_update",
+        }
+        named = [profiler["stage"]] if isinstance(profiler["stage"], str) else profiler["stage"]
+        if not (present := list(filter(None, map(stages.get, named)))):
+            draft.leave(profiler, "stage", Heading.LACKING, "the converted run has no such stage to trace")
+            return
+        draft.put("profile.trace.stages", present, *profiler.origin("stage"))
+    first, end = "profile_step_start", "profile_step_end"
+    draft.put("profile.trace.first_step", profiler[first], *profiler.origin("profile", first))
+    draft.put("profile.trace.last_step", profiler[end] - 1, *profiler.origin(end))
+    ranks = profiler["profile_ranks"]
+    draft.put("profile.trace.ranks", None if ranks == "all" else ranks, *profiler.origin("profile_ranks"))
+    draft.carry(
+        profiler,
+        profile_record_shapes="profile.trace.shapes",
+        profile_with_memory="profile.trace.memory",
+        profile_with_module="profile.trace.stacks",
+    )
+    level = {"level1": 1, "level2": 2}.get(profiler["profile_level"], 0)
+    draft.put_for_npu("profile.trace.npu_level", level, profiler, "profile_level")
+
+
+def _dump(probe: Scope, draft: Draft) -> None:
+    draft.put("probe.first_step", probe["step_start"] + 1, *probe.origin("msprobe", "step_start"))
+    draft.put("probe.last_step", probe["step_end"] + 1, *probe.origin("step_end"))
+    roles = [name for name in ("actor_train_dump", "reference_dump", "critic_train_dump") if probe[name]]
+    if roles:
+        draft.put("probe.layers", "all", *probe.origin(*roles))
+    if probe["actor_infer_dump"]:
+        draft.leave(probe, "actor_infer_dump", Heading.LACKING, "the engine's layers are not dumped")
