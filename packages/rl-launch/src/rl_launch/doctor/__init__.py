@@ -1,0 +1,1 @@
+"""`rl-launch doctor`. Its own process imports neither torch nor pydantic, since either may be broken."""

@@ -1,0 +1,97 @@
+"""Which checks the installed backends and the devices allow."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from rl_core import InputError
+from rl_launch.doctor.records import Backend, Check, Invariant, Layout
+from rl_launch.doctor.survey import Survey
+
+_CPU_WORKERS = 2
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The command's options. An empty one stands for its default."""
+
+    device: str = "auto"
+    workers: int | None = None
+    trainers: Sequence[str] = ()
+    rollouts: Sequence[str] = ()
+    invariants: Sequence[Invariant] = ()
+    dtypes: Sequence[str] = ()
+
+
+def agenda(found: Survey, wishes: Wishes) -> list[Check]:
+    device = next(iter(found.devices)) if wishes.device == "auto" else wishes.device
+    if device not in found.devices:
+        raise InputError(f"--device is {device}, but torch finds only: {', '.join(found.devices)}")
+    count = len(found.devices[device].names)
+    workers = wishes.workers or (_CPU_WORKERS if device == "cpu" else count)
+    if device != "cpu" and workers > count:
+        raise InputError(f"--workers is {workers}, but this machine has {count} {device} device(s)")
+    invariants = [invariant for invariant in Invariant if invariant in (wishes.invariants or Invariant)]
+    if wishes.rollouts and invariants == [Invariant.GRADIENT]:
+        raise InputError("--rollout takes no effect, since the gradient check uses no rollout backend")
+    trainers, rollouts = (
+        _chosen(found, "trainer", wishes.trainers),
+        _chosen(found, "rollout", wishes.rollouts),
+    )
+
+    usual = "bfloat16" if device != "cpu" and found.devices[device].bfloat16 else "float32"
+    checks = []
+    for invariant in invariants:
+        # Only float32 shows a small error in a gradient, and only bfloat16 runs the fused kernels.
+        defaults = ["float32", usual] if invariant == Invariant.GRADIENT else [usual]
+        for dtype in dict.fromkeys(wishes.dtypes or defaults):
+            cases = _CASES[invariant](trainers, rollouts, workers)
+            checks += [Check(invariant, device, dtype, *case) for case in cases]
+    return list(dict.fromkeys(checks))
+
+
+def _chosen(found: Survey, kind: str, names: Sequence[str]) -> list[Backend]:
+    """Without those that do not load, which the survey has reported."""
+    installed = {backend.name: backend for backend in found.backends if backend.kind == kind}
+    if unknown := [name for name in names if name not in installed]:
+        raise InputError(f"--{kind}: there is no backend {unknown[0]!r}. Installed: {', '.join(installed)}")
+    return [installed[name] for name in names or installed if installed[name].error is None]
+
+
+_Case = tuple[int, Layout | None, Layout | None]
+
+
+def _layouts(backends: Sequence[Backend], workers: int) -> Iterator[tuple[int, Layout]]:
+    """Data parallel, each axis alone, and as many axes together as fit, with the workers that each uses."""
+    for backend in backends if workers > 1 else ():
+        yield workers, Layout(backend.name)
+        for axis in backend.axes:
+            yield workers - workers % 2, Layout(backend.name, (axis,))
+        together = [axis for axis in backend.axes if axis != "expert_parallel"][: workers.bit_length() - 1]
+        if len(together) > 1:
+            yield workers - workers % 2 ** len(together), Layout(backend.name, tuple(together))
+
+
+def _gradient(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
+    for trainer in trainers:
+        yield 1, Layout(trainer.name), None
+        yield from ((size, layout, None) for size, layout in _layouts([trainer], workers))
+
+
+def _policy(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
+    """Every pair on one worker. On several, every layout of either side at least once."""
+    for trainer, rollout in product(trainers, rollouts):
+        yield 1, Layout(trainer.name), Layout(rollout.name)
+    senders, receivers = list(_layouts(trainers, workers)), list(_layouts(rollouts, workers))
+    for turn in range(max(len(senders), len(receivers)) if senders and receivers else 0):
+        # From opposite ends, so that weights mostly have to change layout.
+        sender, receiver = senders[turn % len(senders)], receivers[-1 - turn % len(receivers)]
+        yield min(sender[0], receiver[0]), sender[1], receiver[1]
+
+
+def _offload(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
+    yield from ((size, Layout(trainer.name), None) for trainer in trainers for size in (1, workers))
+    yield from ((1, None, Layout(rollout.name)) for rollout in rollouts)
+
+
+_CASES = {Invariant.GRADIENT: _gradient, Invariant.POLICY: _policy, Invariant.OFFLOAD: _offload}

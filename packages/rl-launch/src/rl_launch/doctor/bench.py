@@ -1,0 +1,86 @@
+"""A check's workers: one process per device, set up as a run sets them up."""
+
+import faulthandler
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
+
+from rl_core.config import RolloutConfig, TrainerConfig
+from rl_core.device import Device
+from rl_core.interfaces import Rollout, Trainer
+from rl_core.model import ModelSpec
+from rl_core.testing.generating import PROMPTS
+from rl_core.testing.ranks import run_apart
+from rl_launch.config.cluster import ClusterConfig
+from rl_launch.doctor.records import Check
+from rl_launch.workers.environment import device_environment
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Bench:
+    check: Check
+    spec: ModelSpec
+    trainer: TrainerConfig | None
+    rollout: RolloutConfig | None
+    folder: Path
+    """A new one, for this check alone."""
+    seconds: float
+
+    def warnings(self) -> list[str]:
+        """What DockRL has logged on the workers, such as that it had to take a slower path."""
+        log = self.folder / "warnings"
+        return list(dict.fromkeys(log.read_text().splitlines())) if log.exists() else []
+
+    def build_trainer(self, device: Device) -> Trainer:
+        assert self.trainer is not None
+        return self.trainer.build(self.spec, device)
+
+    def build_rollout(self, device: Device) -> Rollout:
+        assert self.rollout is not None
+        return self.rollout.build(self.spec, device, max_prompt_tokens=max(map(len, PROMPTS)))
+
+    def on_workers(self, work: Callable[["Bench", Device], _Result]) -> list[_Result]:
+        ranks = [partial(self._work, work, rank) for rank in range(self.check.workers)]
+        return run_apart(ranks, self.seconds, self.environments())
+
+    def environments(self) -> list[dict[str, str]] | None:
+        """Each worker's variables. An accelerator's are new interpreters; a CPU's are forks, and get None."""
+        kind: Any = self.check.device
+        if kind == "cpu":
+            return None
+        common = device_environment(ClusterConfig(), kind)
+        if kind == "npu":
+            return [common] * self.check.workers
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",") if visible else map(str, range(self.check.workers))
+        common |= {"TRITON_F32_DEFAULT": "ieee"}  # or its kernels round float32 to TF32
+        return [common | {"CUDA_VISIBLE_DEVICES": gpu.strip()} for gpu in gpus][: self.check.workers]
+
+    def _work(self, work: Callable[["Bench", Device], _Result], rank: int) -> _Result:
+        faulthandler.enable()
+        faulthandler.dump_traceback_later(0.8 * self.seconds)  # so that a hang shows where
+        (handler := logging.FileHandler(self.folder / "warnings")).setLevel(logging.WARNING)
+        logging.getLogger("rl_core").addHandler(handler)
+        kind: Any = self.check.device
+        # A GPU is the only one that its worker sees; torch_npu needs to see all of a node's NPUs.
+        device, size = Device.find(kind, rank if kind == "npu" else 0), self.check.workers
+        device.activate()
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(device.index))
+        dist.init_process_group(
+            device.collective_backend,
+            store=FileStore(str(self.folder / "store"), size),
+            rank=rank,
+            world_size=size,
+            timeout=timedelta(seconds=2 * self.seconds),  # so that the deadline names the ranks that are late
+        )
+        return work(self, device)

@@ -1,0 +1,72 @@
+"""One check, from its model to its verdict. This runs in an `Isolated` process, which stays on the CPU."""
+
+import tempfile
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from rl_core import InputError
+from rl_core.config import ModelConfig
+from rl_core.device import Device
+from rl_core.model import ModelSpec, load_model_spec
+from rl_core.registry import rollout_config, trainer_config
+from rl_core.testing import Oracle, tiny_model
+from rl_core.testing.training import TEST_SETTINGS
+from rl_launch.doctor.bench import Bench
+from rl_launch.doctor.gradient import same_gradient
+from rl_launch.doctor.offload import offload_frees_memory
+from rl_launch.doctor.policy import same_policy
+from rl_launch.doctor.records import Check, Invariant, Outcome
+
+_CHECKS = {
+    Invariant.GRADIENT: same_gradient,
+    Invariant.POLICY: same_policy,
+    Invariant.OFFLOAD: offload_frees_memory,
+}
+_SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}  # fused kernels want usual heads
+_LARGE = {"hidden_size": 512, "intermediate_size": 2048}  # many of a driver's pages of 2 MiB
+
+
+def run(check: Check, folder: str, seconds: float) -> Outcome:
+    spec, trainer, rollout = _model(check, Path(folder)), None, None
+    if check.trainer:
+        settings = {"backend": check.trainer.backend, **TEST_SETTINGS, **check.trainer.settings}
+        trainer = trainer_config(check.trainer.backend).model_validate(settings)
+    if check.rollout:
+        settings = {"backend": check.rollout.backend, "max_new_tokens": 16, **check.rollout.settings}
+        rollout = rollout_config(check.rollout.backend).model_validate(settings)
+    for layout, config in ((check.trainer, trainer), (check.rollout, rollout)):
+        if layout and config:
+            if check.device == "cpu" and hasattr(config, "preload"):
+                config.preload("cpu")  # once for all checks, since their workers are forked from here
+            try:
+                config.check(spec, check.workers, check.device)
+            except InputError as error:
+                # A backend need not offer every layout, but one that offers none is not checked at all.
+                return Outcome("skipped" if layout.axes else "failed", str(error).partition("\n")[0])
+    bench = Bench(check, spec, trainer, rollout, Path(tempfile.mkdtemp(dir=folder)), seconds)
+    try:
+        outcome = _CHECKS[check.invariant](bench)
+    except (AssertionError, TimeoutError) as error:
+        outcome = Outcome("failed", str(error).partition("\n")[0], details=traceback.format_exc())
+    return replace(outcome, summary="; warning: ".join([outcome.summary, *bench.warnings()]))
+
+
+def _model(check: Check, parent: Path) -> ModelSpec:
+    family, fields = "qwen3", _SIZES | (_LARGE if check.invariant == Invariant.OFFLOAD else {})
+    if any(layout and "expert_parallel" in layout.axes for layout in (check.trainer, check.rollout)):
+        # In bfloat16 a token takes all four experts, or rounding would now and then choose others.
+        chosen = 2 if check.dtype == "float32" else 4
+        family, fields = "qwen3_moe", {**fields, "moe_intermediate_size": 128, "num_experts_per_tok": chosen}
+    folder, dtype = (
+        parent / "-".join([family, check.dtype, *map(str, fields.values())]),
+        getattr(torch, check.dtype),
+    )
+    if not (done := folder / "done").exists():
+        spec = tiny_model(folder, family, head="lm", seed=0, **fields)
+        if dtype != torch.float32:  # so that the oracle has the same weights
+            Oracle(spec).model.to(dtype).save_pretrained(folder)
+        done.touch()
+    return replace(load_model_spec(ModelConfig(path=str(folder), dtype="float32"), Device())[0], dtype=dtype)

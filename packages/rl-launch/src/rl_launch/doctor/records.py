@@ -1,0 +1,85 @@
+"""What the doctor finds, in the form that `--json` prints."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal
+
+BackendKind = Literal["trainer", "rollout"]
+
+SECONDS = 600.0
+"""The default deadline of a check, and of an import."""
+
+
+class Invariant(StrEnum):
+    GRADIENT = "gradient"
+    POLICY = "policy"
+    OFFLOAD = "offload"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An error keeps something that is installed from working. A warning may not matter on this machine."""
+
+    severity: Literal["error", "warning"]
+    package: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Those of one kind."""
+
+    names: list[str]
+    memory_bytes: list[int]
+    bfloat16: bool
+
+
+@dataclass(frozen=True)
+class Backend:
+    kind: BackendKind
+    name: str
+    package: str
+    axes: list[str] = field(default_factory=list)
+    """The settings, such as `tensor_parallel`, by which it can split a model."""
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A backend with a model split in two along each of `axes`. The other workers are data parallel."""
+
+    backend: str
+    axes: tuple[str, ...] = ()
+
+    @property
+    def settings(self) -> dict[str, int]:
+        return dict.fromkeys(self.axes, 2)
+
+    def __str__(self) -> str:
+        return " ".join([self.backend, *(f"{axis[0].upper()}P2" for axis in self.axes)])
+
+
+@dataclass(frozen=True)
+class Check:
+    invariant: Invariant
+    device: str
+    dtype: str
+    workers: int
+    trainer: Layout | None = None
+    rollout: Layout | None = None
+
+    def __str__(self) -> str:
+        sides = {"trainer": self.trainer, "rollout": self.rollout}
+        backends = " to ".join(f"{layout} {kind}" for kind, layout in sides.items() if layout)
+        return f"{self.invariant}, {backends}, {self.workers} x {self.device}, {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["passed", "failed", "skipped"]
+    summary: str
+    """One line: what was measured, or the cause."""
+    measured: dict[str, float] = field(default_factory=dict)
+    details: str = ""
+    """For a failure, the traceback and the end of what its processes printed."""
+    seconds: float = 0.0

@@ -1,0 +1,209 @@
+"""`rl-launch doctor --run` against backends with planted faults, which an entry point registers."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from rl_core import InputError
+from rl_launch.doctor import examiner
+from rl_launch.doctor.agenda import Wishes, agenda
+from rl_launch.doctor.bench import Bench
+from rl_launch.doctor.records import Backend, Check, Devices, Invariant, Layout
+from rl_launch.doctor.survey import Survey
+
+BACKENDS = """
+import os, signal, time
+from rl_core import InputError
+from rl_core.attention import plain
+from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
+
+
+class Trainer(TransformersTrainerConfig):
+    backend: str
+    tensor_parallel: int = 1
+
+    def check(self, model, workers, device):
+        if self.tensor_parallel > 1 or self.backend == "refusing":
+            raise InputError("this model does not fit")
+
+    def build(self, model, device, **options):
+        if self.backend == "wrong-kernel":
+            right = plain.attend
+            plain.attend = lambda *given: 2 * right(*given)
+        trainer = super().build(model, device, **options)
+        second = trainer.topology.data_rank == 1
+        if self.backend == "wrong-shard" and second:
+            (shard,) = (s for s in trainer.weights() if "layers.1.mlp.down_proj" in s.region.name)
+            shard.tensor.data.copy_(shard.tensor.roll(1, 0))
+        if self.backend == "wrong-gradient":  # outputs and loss stay right
+            trainer._network.model.model.layers[0].self_attn.k_proj.weight.register_hook(lambda g: 0.75 * g)
+        if self.backend == "wrong-step":
+            step = trainer.step
+            trainer.step = lambda *given, lr, **rest: step(*given, lr=0 * lr, **rest)
+        if self.backend == "hoarding":
+            offload = trainer.offload
+            trainer.offload = lambda parts: offload(set(parts) - {"optimizer"})
+        if self.backend == "crashing" and second:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.backend == "hanging":
+            time.sleep(300)
+        return trainer
+
+
+class Rollout(TransformersRolloutConfig):
+    backend: str
+
+    def build(self, model, device, **options):
+        engine = super().build(model, device, **options)
+        load, first = engine.load, {}
+
+        def spoilt(shard):
+            if "layers.1.mlp.down_proj" not in shard.region.name:
+                return shard
+            if self.backend == "stale":
+                return type(shard)(shard.region, first.setdefault(shard.region, shard.tensor.clone()))
+            return type(shard)(shard.region, shard.tensor.roll(len(shard.tensor) // 2, 0))
+
+        if self.backend == "sleepless":
+            engine.sleep = lambda: None
+        else:
+            engine.load = lambda buckets, version: load((list(map(spoilt, b)) for b in buckets), version)
+        return engine
+"""
+TRAINERS = ("wrong-shard", "wrong-gradient", "wrong-step", "hoarding", "crashing", "hanging", "refusing")
+TRAINERS += ("wrong-kernel",)
+ROLLOUTS = ("wrong-shard", "stale", "sleepless")
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "planted_backends.py").write_text(BACKENDS)
+    (info := folder / "planted-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: planted\nVersion: 1.0\n")
+    points = ["[dockrl.trainers]", *(f"{name} = planted_backends:Trainer" for name in TRAINERS)]
+    points += ["[dockrl.rollouts]", *(f"{name} = planted_backends:Rollout" for name in ROLLOUTS)]
+    (info / "entry_points.txt").write_text("\n".join(points))
+    return folder
+
+
+@pytest.fixture
+def outcome(site, monkeypatch):
+    monkeypatch.syspath_prepend(site)
+
+    def run(invariant, trainer=None, rollout=None, *, dtype="float32", workers=1, seconds=100):
+        layouts = (name and Layout(name) for name in (trainer, rollout))
+        return examiner.run(Check(Invariant(invariant), "cpu", dtype, workers, *layouts), str(site), seconds)
+
+    return run
+
+
+def test_the_command_fails_on_a_wrong_shard_and_goes_on_after_a_crash(site):
+    options = [
+        "--run",
+        "--json",
+        "--device=cpu",
+        "--check=gradient",
+        "--trainer=crashing",
+        "--trainer=wrong-shard",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "rl_launch", "doctor", *options],
+        env={**os.environ, "PYTHONPATH": str(site)},
+        capture_output=True,
+    )
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["ok"], report["packages"]["planted"]) == (1, False, "1.0")
+    assert [problem for problem in report["problems"] if problem["severity"] == "error"] == []
+    # Each on one worker, on two, and in a layout that it refuses.
+    assert [check["status"] for check in report["checks"]] == 2 * ["passed", "failed", "skipped"]
+    assert report["checks"][1]["summary"].startswith("rank 1 died: Killed")
+    assert "model.layers.1.mlp.down_proj.weight is off by" in report["checks"][4]["summary"]
+
+
+FAULTS = [
+    ("gradient", "wrong-gradient", None, "float32", "gradients: model.layers.0.self_attn.k_proj.weight"),
+    ("gradient", "wrong-gradient", None, "bfloat16", "gradients: model.layers.0.self_attn.k_proj.weight"),
+    ("gradient", "wrong-step", None, "float32", "weight changes: "),
+    ("gradient", "refusing", None, "float32", "this model does not fit"),
+    ("policy", "transformers", "wrong-shard", "bfloat16", "after 0 update(s)"),
+    ("policy", "transformers", "stale", "float32", "after 1 update(s)"),
+    ("policy", "wrong-step", "transformers", "float32", "an update moved the trainer's log-probs by only"),
+    ("offload", "hoarding", None, "float32", "offloading optimizer freed 0.0 MB"),
+    ("offload", None, "sleepless", "float32", "offloading the weights freed 0.0 MB"),
+]
+
+
+@pytest.mark.parametrize(("invariant", "trainer", "rollout", "dtype", "cause"), FAULTS)
+def test_a_planted_fault_fails_its_check(outcome, invariant, trainer, rollout, dtype, cause):
+    found = outcome(invariant, trainer, rollout, dtype=dtype)
+    assert (found.status, found.summary[: len(cause)]) == ("failed", cause)
+
+
+def test_a_kernel_that_the_trainer_finds_wrong_and_avoids_is_reported(outcome):
+    found = outcome("gradient", "wrong-kernel")
+    assert (found.status, "warning: qwen3 cannot share a prompt" in found.summary) == ("passed", True)
+
+
+def test_a_hang_is_one_failed_line(outcome):
+    found = outcome("gradient", "hanging", seconds=1)
+    assert (found.status, found.summary) == ("failed", "ranks [0] did not finish in 1 s")
+
+
+@pytest.mark.parametrize(("invariant", "rollout"), [("gradient", None), ("policy", "transformers")])
+def test_bfloat16_passes_on_two_workers(outcome, invariant, rollout):
+    found = outcome(invariant, "transformers", rollout, dtype="bfloat16", workers=2)
+    assert found.status == "passed", found
+    assert found.measured["gap" if rollout else "gradients"] > 1e-3  # far above float32's
+
+
+def test_workers_can_be_new_interpreters_without_pytest(outcome, monkeypatch, tmp_path):
+    """As they are on an accelerator."""
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys; sys.modules['pytest'] = None; open({str(tmp_path / 'started')!r}, 'w')"
+    )
+    monkeypatch.setattr(Bench, "environments", lambda _: [{"PYTHONPATH": str(tmp_path)}])
+    monkeypatch.setitem(sys.modules, "__main__", type(sys)("__main__"))  # or they would import pytest's
+    found = outcome("policy", "transformers", "transformers")
+    assert (found.status, (tmp_path / "started").exists()) == ("passed", True), found
+
+
+def test_each_worker_sees_one_of_the_users_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-abc,7")
+    bench = Bench(Check(Invariant.GRADIENT, "cuda", "float32", 2), None, None, None, None, 1)
+    assert [variables["CUDA_VISIBLE_DEVICES"] for variables in bench.environments()] == ["5", "GPU-abc"]
+
+
+def machine(gpus):
+    axes = ["tensor_parallel", "pipeline_parallel", "expert_parallel"]
+    backends = [Backend("trainer", "split", "p", axes), Backend("trainer", "broken", "p", error="no")]
+    backends.append(Backend("rollout", "plain", "p"))
+    devices = {"cuda": Devices(["GPU"] * gpus, [1] * gpus, True), "cpu": Devices(["CPU"], [1], True)}
+    return Survey("3.11", "Linux", {}, devices, backends, [])
+
+
+def test_an_accelerator_runs_both_dtypes_and_the_layouts_that_fit():
+    layouts = [(1, "split"), (5, "split"), *((4, f"split {a}") for a in ("TP2", "PP2", "EP2", "TP2 PP2"))]
+    checks = agenda(machine(5), Wishes())
+    found = [(c.invariant, c.dtype, c.workers, str(c.trainer)) for c in checks if c.invariant != "offload"]
+    kinds = [("gradient", "float32"), ("gradient", "bfloat16"), ("policy", "bfloat16")]
+    assert found == [(*kind, *layout) for kind in kinds for layout in layouts]
+    assert {check.device for check in checks} == {"cuda"}
+    assert {check.workers for check in agenda(machine(1), Wishes())} == {1}
+
+
+@pytest.mark.parametrize(
+    ("wishes", "message"),
+    [
+        (Wishes(device="npu"), "--device is npu"),
+        (Wishes(workers=3), "has 2 cuda"),
+        (Wishes(trainers=["spilt"]), "no backend 'spilt'. Installed: split"),
+        (Wishes(rollouts=["plain"], invariants=[Invariant.GRADIENT]), "--rollout takes no effect"),
+    ],
+)
+def test_what_cannot_take_effect_is_refused(wishes, message):
+    with pytest.raises(InputError, match=message):
+        agenda(machine(2), wishes)

@@ -1,0 +1,58 @@
+"""`rl-launch doctor --run` with every backend: on the CPU, and on an accelerator where there is one."""
+
+import json
+import subprocess
+import sys
+from functools import cache
+from importlib.util import find_spec
+
+import pytest
+
+
+def doctor(*options):
+    done = subprocess.run(
+        [sys.executable, "-m", "rl_launch", "doctor", "--json", *options], capture_output=True
+    )
+    assert done.stdout, done.stderr.decode()
+    report = json.loads(done.stdout)
+    failed = [
+        f"{c['name']}: {c['summary']}\n{c['details']}" for c in report["checks"] if c["status"] != "passed"
+    ]
+    assert not failed, "\n".join(failed)
+    assert done.returncode == 0, report["problems"]
+    return report
+
+
+@cache
+def has(device):
+    if device == "npu" and not find_spec("torch_npu"):
+        return False
+    # In another process, since other tests fork this one.
+    program = f"import sys, torch; sys.exit(3 * (not torch.{device}.is_available()))"
+    status = subprocess.run([sys.executable, "-c", program]).returncode
+    assert status in (0, 3), f"torch cannot tell whether there is a {device} device"
+    return status == 0
+
+
+def test_every_backend_passes_on_the_cpu():
+    checks = doctor("--run", "--device=cpu", "--workers=1")["checks"]
+    found = [
+        (c["invariant"], *((c[side] or {}).get("backend") for side in ("trainer", "rollout"))) for c in checks
+    ]
+    trainers, rollouts = ("megatron", "transformers"), ("transformers", "vllm")
+    assert found == [
+        *(("gradient", trainer, None) for trainer in trainers),
+        *(("policy", trainer, rollout) for trainer in trainers for rollout in rollouts),
+        *(("offload", trainer, None) for trainer in trainers),
+        *(("offload", None, rollout) for rollout in rollouts),
+    ]
+
+
+@pytest.mark.accelerator
+@pytest.mark.timeout(3 * 3600)  # each check has a deadline of its own
+@pytest.mark.parametrize("invariant", ["gradient", "policy", "offload"])
+@pytest.mark.parametrize("device", ["cuda", "npu"])
+def test_an_invariant_holds_on_the_accelerators(device, invariant):
+    if not has(device):
+        pytest.skip(f"torch finds no {device} device on this machine")
+    assert doctor("--run", f"--device={device}", f"--check={invariant}")["checks"]
