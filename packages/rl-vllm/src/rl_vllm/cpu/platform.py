@@ -46,7 +46,8 @@ def adapt_to_cpu() -> None:
     # Latent attention runs as ordinary attention, on the same weights.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_MLA_DISABLE="1")
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it would miss CUDA
-    with variables(), torch_as_vllm_needs_it():
+    # vLLM would run Triton's kernels if it saw a GPU, or an empty list, which it takes for GPUs to come.
+    with variables(CUDA_VISIBLE_DEVICES="-1"), torch_as_vllm_needs_it():
         versions.choose_cpu_platform()
         from vllm.platforms import current_platform
 
