@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from rl_core.device import Device
     from rl_core.interfaces import Rollout, Trainer
     from rl_core.model import ModelSpec
+    from rl_core.sizing import Footprint, Workload
 
 __all__ = ["PATH", "EncoderConfig", "Head", "ModelConfig", "RolloutConfig", "Section", "TrainerConfig"]
 
@@ -129,6 +132,16 @@ class TrainerConfig(Section):
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         """Raise `InputError` if this cannot run on `workers` devices of that kind. It loads no weights."""
 
+    def footprint(
+        self, model: ModelSpec, workload: Workload, *, head: Head = "lm", frozen: bool = False
+    ) -> Footprint | None:
+        """Each rank's memory, for `rl-launch plan`, once `check` has passed. None if it is unknown."""
+        return None
+
+    def alternatives(self, model: ModelSpec, workload: Workload) -> Iterable[dict[str, Any]]:
+        """Changes of its own keys for a plan to try, the fastest first."""
+        return ()
+
     @abstractmethod
     def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:
         """A value head that the checkpoint lacks starts at zero; a score head must be in the checkpoint."""
@@ -177,6 +190,14 @@ class RolloutConfig(Section):
 
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         """Raise `InputError` if this cannot run on `workers` devices of that kind. It loads no weights."""
+
+    def footprint(self, model: ModelSpec, workload: Workload) -> Footprint | None:
+        """Each rank's memory, for `rl-launch plan`, once `check` has passed. None if it is unknown."""
+        return None
+
+    def alternatives(self, model: ModelSpec, workload: Workload) -> Iterable[dict[str, Any]]:
+        """Changes of its own keys for a plan to try, the fastest first."""
+        return ()
 
     @abstractmethod
     def build(self, model: ModelSpec, device: Device, *, max_prompt_tokens: int | None = None) -> Rollout:

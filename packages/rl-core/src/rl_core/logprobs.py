@@ -46,6 +46,11 @@ def token_logprobs(
     return apply(hidden, weight, bias, targets, vocabulary, temperature, entropy)
 
 
+def block_logits(device: str) -> int:
+    """How many logits exist at a time."""
+    return _BLOCK_LOGITS.get(device, _ACCELERATOR_BLOCK_LOGITS)
+
+
 def _blocks(
     hidden: Tensor,
     weight: Tensor,
@@ -56,9 +61,7 @@ def _blocks(
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Each block's weight rows, float32 logits, the targets' columns [tokens, 1], and which lie in it."""
     real = min(len(weight), vocabulary.size - vocabulary.start)
-    width = max(
-        256, _BLOCK_LOGITS.get(hidden.device.type, _ACCELERATOR_BLOCK_LOGITS) // max(1, len(hidden)) & -256
-    )
+    width = max(256, block_logits(hidden.device.type) // max(1, len(hidden)) & -256)
     for first in range(0, real, width):
         rows = slice(first, min(first + width, real))
         logits = linear(hidden, weight[rows], None if bias is None else bias[rows]).float()

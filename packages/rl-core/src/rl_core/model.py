@@ -57,11 +57,7 @@ def load_model_spec(
     """
     from transformers import AutoTokenizer
 
-    for module in config.imports:
-        try:
-            import_user_module(module)
-        except InputError as error:
-            raise InputError(f"model.imports: {error}") from error
+    _import_modules(config)
     folder = _local_folder(config.path, weights)
     whole = _read_config(folder, config.overrides, config.trust_remote_code)
     hf_config = whole.get_text_config()
@@ -72,10 +68,9 @@ def load_model_spec(
     vocabulary = tokenizer.get_vocab()
     if not vocabulary.keys() - set(tokenizer.all_special_tokens):
         raise InputError(f"model.path: {folder} has no tokenizer files")
-    half = device.has_bfloat16 if config.dtype == "auto" else config.dtype == "bfloat16"
     spec = ModelSpec(
         folder=folder,
-        dtype=torch.bfloat16 if half else torch.float32,
+        dtype=_dtype(config, config.dtype == "auto" and device.has_bfloat16),
         vocab_size=min(max(vocabulary.values()) + 1, hf_config.vocab_size),
         stop_ids=_stop_ids(config, folder, hf_config, tokenizer),
         overrides=config.overrides,
@@ -85,8 +80,36 @@ def load_model_spec(
     return spec, tokenizer
 
 
+def outline_model(config: ModelConfig, has_bfloat16: bool) -> ModelSpec:
+    """The model as far as its `config.json` tells: enough for its shapes. No weights are downloaded."""
+    _import_modules(config)
+    folder = _local_folder(config.path, weights=False)
+    whole = _read_config(folder, config.overrides, config.trust_remote_code)
+    return ModelSpec(
+        folder=folder,
+        dtype=_dtype(config, has_bfloat16),
+        vocab_size=whole.get_text_config().vocab_size,
+        overrides=config.overrides,
+        trust_remote_code=config.trust_remote_code,
+        media=_open_media(config, folder, whole, None),
+    )
+
+
+def _import_modules(config: ModelConfig) -> None:
+    for module in config.imports:
+        try:
+            import_user_module(module)
+        except InputError as error:
+            raise InputError(f"model.imports: {error}") from error
+
+
+def _dtype(config: ModelConfig, has_bfloat16: bool) -> torch.dtype:
+    half = has_bfloat16 if config.dtype == "auto" else config.dtype == "bfloat16"
+    return torch.bfloat16 if half else torch.float32
+
+
 def _open_media(
-    model: ModelConfig, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+    model: ModelConfig, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None
 ) -> Media:
     if family := media_family(config.model_type):
         media: Media = family.open(model, folder, config, tokenizer)

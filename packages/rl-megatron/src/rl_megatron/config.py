@@ -10,9 +10,12 @@ from rl_core.config import Head, Section, TrainerConfig
 from rl_core.errors import InputError
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from rl_core.device import Device
     from rl_core.interfaces import Trainer
     from rl_core.model import ModelSpec
+    from rl_core.sizing import Footprint, Workload
 
 
 class AscendTrainerOptions(Section):
@@ -107,6 +110,18 @@ class MegatronTrainerConfig(TrainerConfig):
 
         prepare(device)
         import rl_megatron.trainer  # noqa: F401
+
+    def footprint(
+        self, model: ModelSpec, workload: Workload, *, head: Head = "lm", frozen: bool = False
+    ) -> Footprint:
+        from rl_megatron.footprint import footprint
+
+        return footprint(self, model, workload, head, frozen)
+
+    def alternatives(self, model: ModelSpec, workload: Workload) -> Iterable[dict[str, Any]]:
+        from rl_megatron.alternatives import alternatives
+
+        return alternatives(self, model, workload)
 
     def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:
         from rl_megatron.devices import prepare

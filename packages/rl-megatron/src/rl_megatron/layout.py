@@ -96,13 +96,20 @@ def _nearest(config: MegatronTrainerConfig, model: Architecture, workers: int) -
 
     found = []
     for sizes in sorted(candidates, key=distance):
-        changes = _with_dependants(config, model, sizes)
-        if not any(_problems(config.model_copy(update=changes), model, workers)):
+        if (changes := changes_for(config, model, workers, sizes)) is not None:
             shown = {key: "null" if value is None else value for key, value in changes.items()}
             found.append(" ".join(f"trainer.{key}={value}" for key, value in shown.items()))
             if len(found) == _SUGGESTIONS:
                 break
     return found
+
+
+def changes_for(
+    config: MegatronTrainerConfig, model: Architecture, workers: int, sizes: dict[str, int]
+) -> dict[str, object] | None:
+    """The keys to change for a layout of these sizes. None if there is no such layout."""
+    changes = _with_dependants(config, model, sizes)
+    return None if any(_problems(config.model_copy(update=changes), model, workers)) else changes
 
 
 def _with_dependants(

@@ -15,6 +15,9 @@ from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.process import prepare_process
 
 LOAD_FORMAT = "dockrl"
+MEMORY_FRACTION = 0.5
+CPU_CACHE_BYTES = 2**30
+CPU_BLOCK_TOKENS = 32  # the smallest that vLLM allows there: only whole blocks of a prompt are shared
 
 _FIXED: dict[str, Any] = {
     "distributed_executor_backend": "external_launcher",
@@ -75,11 +78,15 @@ def position_limit(model: Any) -> int | None:
     return limit
 
 
+def longest_sequence(config: VllmRolloutConfig, spec: ModelSpec, max_prompt_tokens: int | None) -> int | None:
+    wished = max_prompt_tokens and max_prompt_tokens + config.max_new_tokens
+    return min(filter(None, [wished, position_limit(spec.text_config().get_text_config())]), default=None)
+
+
 def engine_arguments(
     config: VllmRolloutConfig, spec: ModelSpec, device: str, max_prompt_tokens: int | None
 ) -> dict[str, Any]:
-    wished = max_prompt_tokens and max_prompt_tokens + config.max_new_tokens
-    length = min(filter(None, [wished, position_limit(spec.text_config().get_text_config())]), default=None)
+    length = longest_sequence(config, spec, max_prompt_tokens)
     if not config.chunked_prefill and length and config.max_batch_tokens < length:
         raise InputError(f"rollout.max_batch_tokens must be at least {length} without chunked_prefill")
     arguments = {
@@ -95,7 +102,7 @@ def engine_arguments(
         "enable_prefix_caching": config.prefix_caching,
         "enable_chunked_prefill": config.chunked_prefill,
         "enforce_eager": config.mode == "eager",
-        "gpu_memory_utilization": config.memory_fraction or 0.5,
+        "gpu_memory_utilization": config.memory_fraction or MEMORY_FRACTION,
         "max_num_seqs": config.max_sequences,
         "max_num_batched_tokens": config.max_batch_tokens,
         "max_model_len": length,

@@ -9,8 +9,11 @@ from pydantic import Field, PositiveInt, model_validator
 from rl_core.config import PATH, RolloutConfig, Section
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from rl_core.device import Device
     from rl_core.model import ModelSpec
+    from rl_core.sizing import Footprint, Workload
     from rl_vllm.rollout import VllmRollout
 
 MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this, and the trainer would not
@@ -118,6 +121,16 @@ class VllmRolloutConfig(RolloutConfig):
 
         prepare_process(device)
         import rl_vllm.rollout  # noqa: F401
+
+    def footprint(self, model: ModelSpec, workload: Workload) -> Footprint:
+        from rl_vllm.footprint import footprint
+
+        return footprint(self, model, workload)
+
+    def alternatives(self, model: ModelSpec, workload: Workload) -> Iterable[dict[str, Any]]:
+        from rl_vllm.footprint import alternatives
+
+        return alternatives(self, model, workload)
 
     def build(self, model: ModelSpec, device: Device, *, max_prompt_tokens: int | None = None) -> VllmRollout:
         from rl_vllm.process import prepare_process

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
 from rl_core.config import Head, RolloutConfig, TrainerConfig
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from rl_core.device import Device
     from rl_core.interfaces import Rollout, Trainer
     from rl_core.model import ModelSpec
+    from rl_core.sizing import Footprint, Workload
 
 
 class TransformersTrainerConfig(TrainerConfig):
@@ -22,6 +25,18 @@ class TransformersTrainerConfig(TrainerConfig):
     backend: Literal["transformers"] = "transformers"
     recompute: Literal["none", "full"] = "none"
     """`full` keeps only each layer's input, and runs the layer again in the backward pass."""
+
+    def footprint(
+        self, model: ModelSpec, workload: Workload, *, head: Head = "lm", frozen: bool = False
+    ) -> Footprint:
+        from rl_core.builtin.footprint import trainer_footprint
+
+        return trainer_footprint(self, model, workload, head, frozen)
+
+    def alternatives(self, model: ModelSpec, workload: Workload) -> Iterable[dict[str, Any]]:
+        from rl_core.builtin.footprint import trainer_alternatives
+
+        return trainer_alternatives(self, workload)
 
     def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:
         from rl_core.builtin.trainer import TransformersTrainer
@@ -37,6 +52,16 @@ class TransformersRolloutConfig(RolloutConfig):
     backend: Literal["transformers"] = "transformers"
     cache_tokens: int = Field(65536, ge=1)
     """The key-value cache of one worker: samples decoded together, times the longest one's limit."""
+
+    def footprint(self, model: ModelSpec, workload: Workload) -> Footprint:
+        from rl_core.builtin.footprint import sampler_footprint
+
+        return sampler_footprint(self, model, workload)
+
+    def alternatives(self, model: ModelSpec, workload: Workload) -> Iterable[dict[str, Any]]:
+        from rl_core.builtin.footprint import sampler_alternatives
+
+        return sampler_alternatives(self, workload)
 
     def build(self, model: ModelSpec, device: Device, *, max_prompt_tokens: int | None = None) -> Rollout:
         from rl_core.builtin.sampler import TransformersRollout

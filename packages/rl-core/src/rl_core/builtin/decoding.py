@@ -16,7 +16,7 @@ from rl_core.builtin.picking import Draft, extend
 from rl_core.errors import InputError
 from rl_core.records import Request
 
-_PREFILL_TOKENS = 4096
+PREFILL_TOKENS = 4096
 
 
 def _next_family(waiting: deque[Draft], cache_tokens: int) -> list[Draft]:
@@ -53,7 +53,7 @@ class BatchedDecoder:
         families: list[list[Draft]] = []
         rows, tokens = len(self.active), 0
         length = max((draft.limit for draft in self.active), default=0)
-        while waiting and tokens < _PREFILL_TOKENS:
+        while waiting and tokens < PREFILL_TOKENS:
             family = _next_family(waiting, self._cache_tokens)
             longest = max(length, *(draft.limit for draft in family))
             if rows and (rows + len(family)) * longest > self._cache_tokens:

@@ -23,10 +23,7 @@ from rl_core.weights import ShardFiles
 def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
     """The model on the host, in evaluation mode for good: dropout would make trainer and rollout disagree."""
     config = spec.text_config()
-    if getattr(config, "quantization_config", None):
-        raise InputError(
-            f"model.path: {spec.folder} is quantised; the transformers backend needs plain weights"
-        )
+    refuse_quantised(spec)
     auto: Any = AutoModelForCausalLM
     if head != "lm":
         auto = AutoModelForSequenceClassification
@@ -55,6 +52,13 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
         model.base_model.rotary_emb.register_forward_hook(partial(_by_axis, sections))
     loaded: PreTrainedModel = model.eval()
     return loaded
+
+
+def refuse_quantised(spec: ModelSpec) -> None:
+    if getattr(spec.text_config(), "quantization_config", None):
+        raise InputError(
+            f"model.path: {spec.folder} is quantised; the transformers backend needs plain weights"
+        )
 
 
 def _from_pretrained(auto: Any, spec: ModelSpec, config: PreTrainedConfig) -> Any:

@@ -8,18 +8,17 @@ from vllm.distributed.parallel_state import get_pp_group
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rl_core.offload import Offloadable
-
-_CACHE_BYTES = 2**30
+from rl_vllm.arguments import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES
 
 
 def cpu_arguments(memory_fraction: float | None) -> dict[str, Any]:
-    cache = int(memory_fraction * psutil.virtual_memory().total) if memory_fraction else _CACHE_BYTES
+    cache = int(memory_fraction * psutil.virtual_memory().total) if memory_fraction else CPU_CACHE_BYTES
     return {
         "worker_cls": f"{__name__}.{SleepingWorker.__name__}",
         "enable_sleep_mode": False,  # that is vLLM's allocator for accelerators
         "enforce_eager": True,
         "kv_cache_memory_bytes": cache,
-        "block_size": 32,  # the smallest that it allows: only whole blocks of a prompt are shared
+        "block_size": CPU_BLOCK_TOKENS,
         "compilation_config": {"custom_ops": ["none"]},
         "ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]},
     }
@@ -29,7 +28,9 @@ class SleepingWorker(CPUWorker):
     """Weights and cache are freed and come back undefined, so a rehearsal shows any not rewritten."""
 
     def determine_available_memory(self) -> int:
-        return min(self.cache_config.kv_cache_memory_bytes or _CACHE_BYTES, psutil.virtual_memory().available)
+        return min(
+            self.cache_config.kv_cache_memory_bytes or CPU_CACHE_BYTES, psutil.virtual_memory().available
+        )
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)

@@ -1,0 +1,151 @@
+"""The memory of the built-in trainer and sampler, without building either."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
+from rl_core.builtin.decoding import PREFILL_TOKENS
+from rl_core.builtin.loading import refuse_quantised
+from rl_core.config import Head
+from rl_core.model import ModelSpec
+from rl_core.sizing import Footprint, RankMemory, Workload
+from rl_core.sizing.activations import (
+    Activations,
+    Widths,
+    embedder_activations,
+    micro_batches,
+    prompt_key_copies,
+)
+from rl_core.sizing.tensors import Stored, embedder_tensors, model_tensors
+
+_LAYER = re.compile(r".*?\.\d+\.")
+_WINDOWS = ("sliding_window", "attention_chunk_size")
+
+
+def trainer_footprint(
+    config: TransformersTrainerConfig, spec: ModelSpec, workload: Workload, head: Head, frozen: bool
+) -> Footprint:
+    refuse_quantised(spec)
+    named = {name: tensor for name, tensor in model_tensors(spec, head).items() if not tensor.buffer}
+    embedder, workers, itemsize = embedder_tensors(spec), workload.workers, spec.dtype.itemsize
+    tensors = [*named.values(), *embedder]
+    trained = [tensor for tensor in tensors if tensor.trained and not frozen]
+    loaded = sum(tensor.elements * tensor.itemsize(spec.dtype) for tensor in tensors)
+    forward, train = _activations(config, spec, workload, head, embedder)
+    if workers == 1:
+        elements = sum(tensor.elements for tensor in trained)
+        masters = sum(tensor.elements for tensor in trained if tensor.itemsize(spec.dtype) < 4)
+        # A gradient exists in the compute dtype until it has been added to the float32 one.
+        train = train + itemsize * max(tensor.elements for tensor in trained) if trained else 0
+        state = loaded, 4 * elements, 8 * elements + 4 * masters
+        return Footprint("whole", 1, (RankMemory(*state, forward=forward, train=train, loading=loaded),))
+
+    # FSDP2 keeps the weights outside the layers gathered for a whole pass, and two layers at a time.
+    outside, layer = _units(named)
+    outside += sum(tensor.elements for tensor in embedder)
+    forward += itemsize * (outside + 2 * layer)
+    train += itemsize * (outside + 2 * layer) + (itemsize + 4) * (outside + layer)
+    shapes, trained_shapes = (Counter(tensor.shape for tensor in some) for some in (tensors, trained))
+    padded = _own_elements(shapes, 0, workers)  # every rank's rows are padded to the first one's
+
+    def rank(number: int) -> RankMemory:
+        if frozen:
+            return RankMemory(itemsize * padded, forward=forward, loading=loaded)
+        own, cast = _own_elements(trained_shapes, number, workers), itemsize * padded if itemsize < 4 else 0
+        return RankMemory(
+            4 * padded, 4 * own, 8 * own, forward=forward, train=train, sync=cast, loading=loaded
+        )
+
+    return Footprint("FSDP2", workers, tuple(map(rank, range(workers))))
+
+
+def trainer_alternatives(config: TransformersTrainerConfig, workload: Workload) -> Iterator[dict[str, Any]]:
+    for recompute in ("none", "full"):
+        yield {"recompute": recompute}
+        if config.micro_batch_tokens > workload.sample_tokens:
+            yield {"recompute": recompute, "micro_batch_tokens": workload.sample_tokens}
+
+
+def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, workload: Workload) -> Footprint:
+    refuse_quantised(spec)
+    text, itemsize, length = spec.text_config().get_text_config(), spec.dtype.itemsize, workload.sample_tokens
+    widths = Widths.of(text)
+    embedder = embedder_tensors(spec)
+    weights = sum(t.elements * t.itemsize(spec.dtype) for t in (*model_tensors(spec).values(), *embedder))
+    prompts, samples = workload.share(workload.workers)
+    rows = max(1, min(samples, config.cache_tokens // length))
+    prefill = min(min(rows, prompts) * workload.prompt_tokens, PREFILL_TOKENS + workload.prompt_tokens)
+    step = Activations(widths, itemsize, max(prefill, rows)).without_gradient + 12 * rows * widths.vocabulary
+    step += embedder_activations(embedder, itemsize, workload.prompt_tokens, kept=False)
+    cache = rows * length * widths.layers * widths.keys_and_values * itemsize
+    memory = RankMemory(weights, cache=cache, forward=step, loading=weights)
+    return Footprint(
+        "whole",
+        workload.workers,
+        (memory,) * workload.workers,
+        exact=_has_plain_cache(text),
+        cache_tokens=rows * length,
+        keeps_cache=False,
+    )
+
+
+def sampler_alternatives(config: TransformersRolloutConfig, workload: Workload) -> Iterator[dict[str, Any]]:
+    tokens = min(config.cache_tokens, workload.share(workload.workers)[1] * workload.sample_tokens)
+    while (tokens := tokens // 2) >= workload.sample_tokens:
+        yield {"cache_tokens": tokens}
+
+
+def _activations(
+    config: TransformersTrainerConfig,
+    spec: ModelSpec,
+    workload: Workload,
+    head: Head,
+    embedder: Sequence[Stored],
+) -> tuple[int, int]:
+    """For a pass without a gradient, and for one with."""
+    widths = Widths.of(spec.text_config().get_text_config())
+    rows = widths.vocabulary if head == "lm" else 1
+
+    def within(budget: int) -> Activations:
+        tokens, _ = micro_batches(workload, workload.workers, budget)
+        return Activations(
+            widths, spec.dtype.itemsize, tokens, key_copies=prompt_key_copies(workload, tokens)
+        )
+
+    forward, train = within(config.forward_budget), within(config.micro_batch_tokens)
+    kept = widths.layers * (train.layer if config.recompute == "none" else train.boundary)
+    passing = train.without_gradient + (0 if config.recompute == "none" else train.layer)
+    media = partial(embedder_activations, embedder, spec.dtype.itemsize, workload.prompt_tokens)
+    return (
+        max(forward.without_gradient, forward.logits(workload.device, rows), media(kept=False)),
+        kept + media(kept=config.recompute == "none") + max(passing, train.logits(workload.device, rows)),
+    )
+
+
+def _units(tensors: Mapping[str, Stored]) -> tuple[int, int]:
+    """The elements outside the layers, and those of the largest layer."""
+    sizes: Counter[str] = Counter()
+    for name, tensor in tensors.items():
+        sizes[found[0] if (found := _LAYER.match(name)) else ""] += tensor.elements
+    return sizes.pop("", 0), max(sizes.values(), default=0)
+
+
+def _own_elements(shapes: Counter[tuple[int, ...]], rank: int, ranks: int) -> int:
+    """Tensors are split by rows, and the last ranks get what is left."""
+
+    def rows(total: int) -> int:
+        each = -(-total // ranks)
+        return max(0, min(each, total - each * rank))
+
+    return sum(count * rows(shape[0]) * math.prod(shape[1:]) for shape, count in shapes.items())
+
+
+def _has_plain_cache(config: Any) -> bool:
+    """Whether every layer keeps every token, as far as the config says."""
+    if kinds := getattr(config, "layer_types", None):
+        return set(kinds) == {"full_attention"}
+    return hasattr(config, "num_attention_heads") and not any(getattr(config, key, None) for key in _WINDOWS)

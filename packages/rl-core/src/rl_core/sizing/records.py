@@ -1,0 +1,72 @@
+"""The question that a plan asks of a backend, and the answer."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A role's devices, and the most that it is given at once."""
+
+    workers: int
+    device: str
+    prompt_tokens: int
+    response_tokens: int
+    prompts: int
+    """Over all workers: those of one update for a trainer, and those in flight for an engine."""
+    samples_per_prompt: int
+    device_bytes: int | None = None
+    """One device's memory, if it is known. On a CPU, the host's."""
+    devices_per_node: int = 8
+
+    @property
+    def sample_tokens(self) -> int:
+        return self.prompt_tokens + self.response_tokens
+
+    def share(self, replicas: int) -> tuple[int, int]:
+        """The prompts and samples of the busiest replica. Groups stay whole while there are enough."""
+        if self.prompts >= replicas:
+            prompts = -(-self.prompts // replicas)
+            return prompts, prompts * self.samples_per_prompt
+        samples = -(-self.prompts * self.samples_per_prompt // replicas)
+        return min(samples, self.prompts), samples
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """Bytes on one rank's device, unless they are said to be on its host."""
+
+    parameters: int
+    gradients: int = 0
+    optimizer: int = 0
+    """Adam's moments, and master weights where they are not the parameters themselves."""
+    cache: int = 0
+    """An engine's keys and values."""
+    host: int = 0
+    """What stays on the host, besides the copies of whatever is offloaded."""
+
+    # Estimates of what is needed for a while, besides the above.
+    forward: int = 0
+    """For a pass without a gradient, or for an engine's step."""
+    train: int = 0
+    sync: int = 0
+    """For handing the weights over."""
+    loading: int = 0
+    """On the host, while it starts."""
+    claim: int = 0
+    """What must be free for it to start, if that is more than its state."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    layout: str
+    """In a few words, as in `tensor 4 x pipeline 2`."""
+    replicas: int
+    ranks: tuple[RankMemory, ...]
+    exact: bool = True
+    """Whether the backend knows how this family's parameters and cache are laid out."""
+    cache_tokens: int = 0
+    """How many tokens a rank's cache holds."""
+    keeps_cache: bool = True
+    """False if the cache exists only while it generates."""
+    obstacle: str | None = None
+    """Why it would refuse to start in the memory that it is given."""

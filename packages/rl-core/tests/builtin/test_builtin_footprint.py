@@ -1,0 +1,92 @@
+"""What the built-in backends tell a plan, against the storages of real ones."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
+from rl_core.device import Device
+from rl_core.records import Batch, Column, Ragged
+from rl_core.sizing import Workload
+from rl_core.testing import tiny_model
+from rl_core.testing.samples import ProbeLoss
+from rl_core.testing.storage import check_rollout_footprint, check_trainer_footprint
+
+FULL, HALF = torch.float32, torch.bfloat16
+TIED = {"tie_word_embeddings": True}
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "dtype", "ranks", "role"),
+    [
+        ("llama", {}, FULL, 1, {}),
+        ("qwen2", TIED, HALF, 1, {}),
+        ("deepseek_v3", {}, HALF, 1, {}),
+        ("llama", TIED, HALF, 1, {"head": "value"}),
+        ("llama", {}, HALF, 1, {"frozen": True}),
+        ("llama", TIED, FULL, 2, {}),
+        ("qwen3_moe", {}, HALF, 3, {}),  # 101 rows and 4 experts: the last rank has fewer, and none
+        ("llama", {}, FULL, 2, {"head": "value"}),
+        ("qwen2", {}, HALF, 2, {"frozen": True}),
+    ],
+)
+def test_a_trainer_holds_what_was_planned(tmp_path, family, fields, dtype, ranks, role):
+    spec = replace(tiny_model(tmp_path, family, **fields), dtype=dtype)
+    check_trainer_footprint(TransformersTrainerConfig(), spec, ranks, **role)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "dtype", "ranks", "cache_tokens"),
+    [
+        ("llama", {}, FULL, 1, 65536),
+        ("qwen2", TIED, HALF, 2, 65536),
+        ("qwen3_moe", {}, FULL, 1, 200),  # fewer rows than samples
+        ("deepseek_v3", {"v_head_dim": 4}, HALF, 1, 10),  # less than one row
+    ],
+)
+def test_a_sampler_holds_what_was_planned(tmp_path, family, fields, dtype, ranks, cache_tokens):
+    spec = replace(tiny_model(tmp_path, family, **fields), dtype=dtype)
+    check_rollout_footprint(
+        TransformersRolloutConfig(max_new_tokens=16, cache_tokens=cache_tokens), spec, ranks
+    )
+
+
+def test_a_planted_extra_layer_is_seen(tmp_path):
+    class Wrong(TransformersTrainerConfig):
+        def footprint(self, model, workload, **role):
+            return super().footprint(replace(model, overrides={"num_hidden_layers": 3}), workload, **role)
+
+    with pytest.raises(AssertionError, match="bytes of parameters"):
+        check_trainer_footprint(Wrong(), tiny_model(tmp_path))
+
+
+def test_a_windowed_cache_is_not_called_exact(tmp_path):
+    spec = tiny_model(tmp_path, "mistral", sliding_window=4)
+    assert not TransformersRolloutConfig().footprint(spec, Workload(1, "cpu", 8, 8, 1, 1)).exact
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("llama", FULL), ("qwen3_moe", HALF), ("deepseek_v3", HALF)])
+def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, family, dtype):
+    columns = {
+        Column.PROMPT: Ragged.from_rows([torch.arange(40)] * 4),
+        Column.RESPONSE: Ragged.from_rows([torch.arange(i, i + 60) for i in range(4)]),
+        Column.ADVANTAGES: Ragged.from_rows([torch.ones(60)] * 4),
+    }
+    config, kept, planned = TransformersTrainerConfig(), [], []
+    # With values narrower than keys, torch's CPU attention would also keep its scores.
+    stored = tiny_model(tmp_path, family, num_hidden_layers=3, hidden_size=128, v_head_dim=16)
+    for layers in (2, 3):
+        spec = replace(stored, dtype=dtype, overrides={"num_hidden_layers": layers})
+        trainer, saved = config.build(spec, Device()), {}
+
+        def note(tensor, saved=saved):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            trainer.step(Batch(range(4), [0] * 4, columns), ProbeLoss(), lr=0)
+        weights = {shard.tensor.untyped_storage().data_ptr() for shard in trainer.weights()}
+        kept.append(sum(size for address, size in saved.items() if address not in weights))
+        planned.append(config.footprint(spec, Workload(1, "cpu", 40, 60, 1, 4)).ranks[0].train)
+    assert (planned[1] - planned[0]) / (kept[1] - kept[0]) == pytest.approx(1, abs=0.15)

@@ -1,0 +1,243 @@
+"""Each rank's memory under a layout, from the weight map. Nothing here needs Megatron."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_core.config import Head
+from rl_core.model import ModelSpec
+from rl_core.sizing import Footprint, RankMemory, Workload
+from rl_core.sizing.activations import (
+    Activations,
+    Widths,
+    embedder_activations,
+    micro_batches,
+    prompt_key_copies,
+)
+from rl_core.sizing.tensors import embedder_tensors
+from rl_megatron.architecture import GroupedQuery, describe
+from rl_megatron.buffers import Entry, sharded_buffer
+from rl_megatron.config import MegatronTrainerConfig
+from rl_megatron.layout import pipelines_lie_within_replicas, stage_layers
+from rl_megatron.weight_map import Weight, WeightMap, weight_map
+
+# The order in which a layer's modules are made. It decides where the optimiser's shards begin.
+_GROUPED_QUERY = ("linear_proj", "linear_qkv", "q_layernorm", "k_layernorm")
+_LATENT = ("q_down", "q_up", "kv_down", "kv_norm", "kv_up", "linear_proj")
+_BUCKET_SIZE, _BUCKET_SIZE_PER_REPLICA = 40_000_000, 1_000_000  # Megatron's defaults, in elements
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """One rank's trained parameters in a stage, in the model's order."""
+
+    dense: list[Entry]
+    experts: list[Entry]
+    fixed_bytes: int  # of buffers, and of parameters that are not trained
+
+
+@dataclass(frozen=True)
+class _State:
+    """The elements of a rank's stages of one kind, dense or expert."""
+
+    held: int  # with the buffers' padding
+    owned: NDArray[np.int64]  # [holders]: those that each one updates
+
+
+def footprint(
+    config: MegatronTrainerConfig, spec: ModelSpec, workload: Workload, head: Head, frozen: bool
+) -> Footprint:
+    all_stages, itemsize = _Stages(config, spec, head, frozen), spec.dtype.itemsize
+    media = partial(embedder_activations, all_stages.embedder, itemsize, workload.prompt_tokens)
+    widths = Widths.of(spec.text_config())
+    pipeline, tensor = config.pipeline_parallel, config.tensor_parallel
+    across_experts = config.expert_parallel * config.expert_tensor_parallel
+    per_stage = workload.workers // pipeline
+    replicas = per_stage // (tensor * config.context_parallel)
+    holders = per_stage // tensor, per_stage // across_experts if all_stages.model.experts else 1
+    sharded = config.distributed_optimizer and max(holders) > 1 and not frozen
+    wide = bool(config.megatron.get("pad_buckets_for_high_nccl_busbw"))
+
+    def state(stages: list[list[Entry]], count: int, bucket_size: int | None) -> _State:
+        if not sharded:
+            elements = sum(entry.elements for entries in stages for entry in entries)
+            return _State(elements, np.full(count, elements))
+        buffers = [sharded_buffer(reversed(entries), count, bucket_size, wide) for entries in stages]
+        return _State(sum(size for size, _ in buffers), np.sum([owned for _, owned in buffers], axis=0))
+
+    def ranks_of(place: int) -> Iterator[RankMemory]:
+        stages = [all_stages[number] for number in range(place, config.stages, pipeline)]
+        bucket_size = _bucket_size(config, replicas) if place == 0 else None
+        dense = state([stage.dense for stage in stages], holders[0], bucket_size)
+        experts = state([stage.experts for stage in stages], holders[1], bucket_size)
+        held = dense.held + experts.held
+        forward, train = _activations(config, widths, itemsize, workload, replicas, place, head)
+        if place == 0:
+            forward, train = max(forward, media(kept=False)), train + media(kept=config.recompute != "full")
+        memory = RankMemory(itemsize * held + sum(stage.fixed_bytes for stage in stages), forward=forward)
+        if not frozen:
+            # A gradient exists in the compute dtype until it has been added to the float32 buffer.
+            largest = max((entry.elements for stage in stages for entry in stage.dense), default=0)
+            memory = replace(memory, gradients=4 * held, train=train + itemsize * largest)
+        for within in range(per_stage):
+            owned = dense.owned[within // tensor] + experts.owned[within // across_experts % holders[1]]
+            yield memory if frozen else _with_optimizer(memory, config, int(owned), itemsize)
+
+    by_place = [list(ranks_of(place)) for place in range(pipeline)]
+    run = tensor * config.context_parallel if pipelines_lie_within_replicas(config) else per_stage
+    ranks = (
+        by_place[rank // run % pipeline][rank // (run * pipeline) * run + rank % run]
+        for rank in range(workload.workers)
+    )
+    return Footprint(_in_words(config), replicas, tuple(ranks))
+
+
+def _with_optimizer(
+    memory: RankMemory, config: MegatronTrainerConfig, owned: int, itemsize: int
+) -> RankMemory:
+    state = owned * (8 if itemsize == 4 else 12)  # in float32 the parameters are the masters
+    if config.ascend.swap_optimizer:
+        return replace(memory, host=state)  # a piece's visit takes less than the backward pass
+    return replace(memory, optimizer=state)
+
+
+def _bucket_size(config: MegatronTrainerConfig, replicas: int) -> int | None:
+    if not config.overlap_grad_reduce:
+        return None
+    return int(config.megatron.get("bucket_size") or max(_BUCKET_SIZE, _BUCKET_SIZE_PER_REPLICA * replicas))
+
+
+class _Stages:
+    """Makes each stage from one layer of each kind: a large model's whole map takes a second to build."""
+
+    def __init__(self, config: MegatronTrainerConfig, spec: ModelSpec, head: Head, frozen: bool) -> None:
+        self.model, self.embedder = describe(spec), embedder_tensors(spec)
+        self._config, self._head, self._frozen = config, head, frozen
+        self._itemsize, self._trains = spec.dtype.itemsize, spec.media.trains_language and not frozen
+        self._dense = weight_map(replace(self.model, layers=1, experts=None), head)
+        self._layers = {False: self._layer(self._dense)}
+        if experts := self.model.experts:
+            sparse = replace(self.model, layers=1, experts=replace(experts, layers=frozenset({0})))
+            self._layers[True] = self._layer(weight_map(sparse, head))
+
+    def __getitem__(self, number: int) -> _Stage:
+        counts = stage_layers(self._config, self.model.layers)
+        first, last, tied = number == 0, number == len(counts) - 1, self.model.tied and self._head == "lm"
+        parts = []
+        if last and not (first and tied):
+            trained = self._trains if self._head == "lm" else not self._frozen
+            parts.append(self._part(self._outer("head_weight"), trained, alone=tied))
+        if first:
+            parts.append(self._part(self._outer("embedding.weight"), self._trains, alone=tied and not last))
+        for layer in range(sum(counts[:number]), sum(counts[: number + 1])):
+            parts.append(self._layers[self.model.experts_in(layer) is not None])
+        if last:
+            parts.append(self._part(self._outer("decoder.final_layernorm.weight"), self._trains))
+        if first:
+            parts += [self._part(t.elements, t.trained and not self._frozen) for t in self.embedder]
+        return _joined(parts)
+
+    def _outer(self, name: str) -> int:
+        return _elements(self._dense[name], self._config.tensor_parallel)
+
+    def _part(self, elements: int, trained: bool, *, alone: bool = False, expert: bool = False) -> _Stage:
+        if not trained:
+            return _Stage([], [], elements * self._itemsize)
+        return _Stage([], [Entry(elements)], 0) if expert else _Stage([Entry(elements, alone)], [], 0)
+
+    def _layer(self, weights: WeightMap) -> _Stage:
+        config = self._config
+        attention = _GROUPED_QUERY if isinstance(self.model.attention, GroupedQuery) else _LATENT
+        modules = ["input_layernorm", *(f"self_attention.{m}" for m in attention), "pre_mlp_layernorm", "mlp"]
+        bias = weights.pop("decoder.layers.0.mlp.router.choice_bias", None)
+        own = [w for m in modules for name, w in weights.items() if name.startswith(f"decoder.layers.0.{m}.")]
+        experts = [weight for weight in own if weight.expert]
+        parts = [self._part(_elements(w, config.tensor_parallel), self._trains) for w in own if not w.expert]
+        for weight in experts[: len(experts) // config.expert_parallel]:
+            parts.append(
+                self._part(_elements(weight, config.expert_tensor_parallel), self._trains, expert=True)
+            )
+        return _joined([*parts, _Stage([], [], 4 * _elements(bias, 1) if bias else 0)])
+
+
+def _joined(parts: list[_Stage]) -> _Stage:
+    return _Stage(
+        [entry for part in parts for entry in part.dense],
+        [entry for part in parts for entry in part.experts],
+        sum(part.fixed_bytes for part in parts),
+    )
+
+
+def _elements(weight: Weight, ranks: int) -> int:
+    shapes = list(weight.stored.values())
+    rows, row = sum(shape[0] for shape in shapes), math.prod(shapes[0][1:])
+    if weight.split == "rows":
+        return -(-rows // ranks) * row  # the vocabulary is padded
+    return rows * row // (ranks if weight.split else 1)
+
+
+def _activations(
+    config: MegatronTrainerConfig,
+    widths: Widths,
+    itemsize: int,
+    workload: Workload,
+    replicas: int,
+    place: int,
+    head: Head,
+) -> tuple[int, int]:
+    """For a pass without a gradient, and for one with. Experts are taken to get equal numbers of tokens."""
+    pipeline, context = config.pipeline_parallel, config.context_parallel
+
+    def within(budget: int) -> tuple[Activations, int, int]:
+        tokens, count = micro_batches(workload, replicas, budget)
+        copies = prompt_key_copies(workload, tokens) if config.shares_prompts else 1
+        copies *= context if config.context_split == "zigzag" else 1
+        sizes = Activations(widths, itemsize, -(-tokens // context), config.tensor_parallel, copies)
+        rows = widths.vocabulary // config.tensor_parallel if head == "lm" else 1
+        return sizes, count, sizes.logits(workload.device, rows) if place == pipeline - 1 else 0
+
+    forward, _, forward_logits = within(config.forward_budget)
+    train, count, logits = within(config.micro_batch_tokens)
+    own = stage_layers(config, widths.layers)[place::pipeline]
+    kept = sum(_kept(config, train, layers) for layers in own)
+    # A stage keeps the activations of every micro-batch that has passed it and not yet come back.
+    in_flight: float = min(count, pipeline - place)
+    if config.virtual_stages > 1:
+        group = int(config.megatron.get("microbatch_group_size_per_vp_stage") or pipeline)
+        ahead = 2 * (pipeline - place - 1) + (config.virtual_stages - 1) * group + 1
+        in_flight = min(count, ahead / config.virtual_stages)
+    again = int(config.megatron.get("recompute_num_layers") or 1) if _is_uniform(config) else 1
+    passing = train.without_gradient + (again * train.layer if config.recompute == "full" else 0)
+    return max(forward.without_gradient, forward_logits), int(in_flight * kept) + max(passing, logits)
+
+
+def _kept(config: MegatronTrainerConfig, sizes: Activations, layers: int) -> int:
+    """What a stage of so many layers keeps of one micro-batch."""
+    if config.recompute == "none":
+        return layers * sizes.layer
+    if config.recompute == "selective":  # attention's inputs stay, but not its copies of the keys
+        return layers * (sizes.layer - sizes.attention + replace(sizes, key_copies=1).attention)
+    together = int(config.megatron.get("recompute_num_layers") or 1)
+    if _is_uniform(config):
+        return layers // together * sizes.boundary
+    return min(layers, together) * sizes.boundary + max(0, layers - together) * sizes.layer
+
+
+def _is_uniform(config: MegatronTrainerConfig) -> bool:
+    return config.megatron.get("recompute_method") != "block"
+
+
+def _in_words(config: MegatronTrainerConfig) -> str:
+    sizes = {
+        "tensor": config.tensor_parallel,
+        "pipeline": config.pipeline_parallel,
+        "virtual": config.virtual_stages,
+        "context": config.context_parallel,
+        "expert": config.expert_parallel,
+        "expert tensor": config.expert_tensor_parallel,
+    }
+    return ", ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1) or "whole"

@@ -1,0 +1,200 @@
+"""Each rank's memory under a layout. These are vLLM's rules, written out so that it need not be imported."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl_core.errors import InputError
+from rl_core.model import ModelSpec
+from rl_core.sizing import Footprint, RankMemory, Workload
+from rl_core.sizing.activations import Activations, Widths, embedder_activations
+from rl_core.sizing.tensors import Stored, embedder_tensors, model_tensors
+from rl_vllm.arguments import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES, MEMORY_FRACTION, longest_sequence
+from rl_vllm.checks import check_rollout
+from rl_vllm.config import VllmRolloutConfig
+from rl_vllm.experts.maps import ExpertMap
+from rl_vllm.experts.shape import expert_shape
+
+_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
+_ENDS_ON_EVERY_STAGE = ("qwen3_moe",)  # vLLM gives each stage the embedding, the last norm and the head
+_BLOCK_TOKENS = {"cpu": CPU_BLOCK_TOKENS, "cuda": 16, "npu": 128}
+_VOCABULARY_ALIGNMENT = 64
+_LAYER = re.compile(r".*?\.(\d+)\.(.*)")
+_WHOLE = re.compile(r"norm|(^|\.)(gate|q_a_proj|kv_a_proj_with_mqa)\.|(o|down)_proj\.bias")
+_FRACTIONS = (0.5, 0.7, 0.85, 0.3)
+_USEFUL_SAMPLES = 16  # of the greatest length: an engine whose cache holds fewer is slow
+
+
+def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) -> Footprint:
+    text, tensors = spec.text_config().get_text_config(), model_tensors(spec)
+    stages = _stage_layers(text.num_hidden_layers, config.pipeline_parallel)
+    layers = _layer_bytes(config, text, tensors, spec.dtype)
+    embedder, itemsize = embedder_tensors(spec), spec.dtype.itemsize
+    beside = itemsize * sum(tensor.elements for tensor in embedder)
+    weights = [
+        sum(layers.get(layer, 0) for layer in own) + _end_bytes(config, text, tensors, spec.dtype, stage)
+        for stage, own in enumerate(stages)
+    ]
+    step = _step_bytes(config, text, itemsize, workload.device)
+    beside_step = embedder_activations(embedder, itemsize, workload.prompt_tokens, kept=False)
+    token = _token_bytes(config, text, itemsize, workload.device)
+    block = int(config.engine_args.get("block_size") or _BLOCK_TOKENS[workload.device])
+    sequence = -(-(longest_sequence(config, spec, workload.prompt_tokens) or workload.sample_tokens) // block)
+
+    # As the engine decides: equally many blocks on all ranks, and no more than running samples can use.
+    blocks = (config.max_sequences + 1) * sequence
+    for own, taken in zip(stages, weights, strict=True):
+        if (room := _cache_room(config, workload, taken + step)) is not None:
+            blocks = min(blocks, room // (block * token * len(own)))
+    blocks = int(config.engine_args.get("num_gpu_blocks_override") or blocks)
+    obstacle = None
+    if blocks <= sequence:  # vLLM keeps one block empty
+        blocks = sequence + 1
+        obstacle = "rollout.memory_fraction leaves too little for the key-value cache of the longest sample"
+
+    claim = 0 if workload.device == "cpu" else _allowance(config, workload) or 0
+    by_stage = [
+        RankMemory(
+            taken + beside, cache=blocks * block * token * len(own), forward=step + beside_step, claim=claim
+        )
+        for own, taken in zip(stages, weights, strict=True)
+    ]
+    ranks = (by_stage[rank // config.tensor_parallel % len(stages)] for rank in range(workload.workers))
+    sizes = {axis: getattr(config, f"{axis}_parallel") for axis in ("tensor", "pipeline", "expert")}
+    return Footprint(
+        ", ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1) or "whole",
+        workload.workers // config.replica_workers,
+        tuple(ranks),
+        exact=text.model_type in _FAMILIES and not getattr(text, "use_sliding_window", False),
+        cache_tokens=blocks * block,
+        obstacle=obstacle,
+    )
+
+
+def alternatives(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) -> Iterator[dict[str, Any]]:
+    """Small replicas first, since they exchange least, but those with a cramped cache last."""
+    sizes = [size for size in range(1, workload.workers + 1) if workload.workers % size == 0]
+    tensor = [size for size in sizes if size <= workload.devices_per_node]
+    if expert_shape(spec.text_config().get_text_config()) is None:
+        layouts = [(tp, pp, 1) for tp, pp in product(tensor, sizes) if pp == 1 or tp > 1]
+    else:
+        layouts = [(tp, 1, ep) for tp, ep in product(tensor, sizes) if ep % tp == 0]
+    fractions = [config.memory_fraction]
+    if workload.device != "cpu":
+        fractions += [size for size in _FRACTIONS if size != (config.memory_fraction or MEMORY_FRACTION)]
+    cramped = []
+    for tp, pp, ep in sorted(
+        layouts, key=lambda sizes: (max(sizes[0] * sizes[1], sizes[2]), sizes[1], sizes[0])
+    ):
+        changes: dict[str, Any] = {"tensor_parallel": tp, "pipeline_parallel": pp, "expert_parallel": ep}
+        try:
+            check_rollout(config.model_copy(update=changes), spec, workload.workers, workload.device)
+        except InputError:
+            continue
+        for fraction in fractions:
+            changes = {**changes, "memory_fraction": fraction}
+            found = footprint(config.model_copy(update=changes), spec, workload)
+            if found.cache_tokens >= min(_USEFUL_SAMPLES, config.max_sequences) * workload.sample_tokens:
+                yield changes
+            elif not found.obstacle:
+                cramped.append(changes)
+    yield from cramped
+
+
+def _stage_layers(layers: int, stages: int) -> list[range]:
+    """Spare layers go to the stages before the last, from the back."""
+    each, spare = divmod(layers, stages)
+    counts = [each + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]
+    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
+
+
+def _layer_bytes(
+    config: VllmRolloutConfig, text: Any, tensors: Mapping[str, Stored], dtype: torch.dtype
+) -> dict[int, int]:
+    found: dict[int, int] = {}
+    shares: dict[str, tuple[int, int]] = {}
+    for name, tensor in tensors.items():
+        if place := _LAYER.match(name):
+            layer, inner = int(place[1]), place[2]
+            held, of = shares.get(inner) or shares.setdefault(inner, _share(config, text, inner))
+            itemsize = (
+                tensor.itemsize(dtype) if tensor.buffer else dtype.itemsize
+            )  # a router's bias is float32
+            found[layer] = found.get(layer, 0) + tensor.elements * held // of * itemsize
+    return found
+
+
+def _share(config: VllmRolloutConfig, text: Any, name: str) -> tuple[int, int]:
+    """The fraction of a layer's tensor that one rank holds."""
+    if _WHOLE.search(name) or ("shared_experts." in name and config.attention_groups > 1):
+        return 1, 1  # across several groups, the shared experts split the tokens instead
+    if ".experts." in name and config.expert_map and (shape := expert_shape(text)):
+        return len(ExpertMap.read(Path(config.expert_map)).layers[0][0]), shape.experts
+    if ".experts." in name:
+        return 1, config.tensor_parallel * config.attention_groups
+    if ".k_proj." in name or ".v_proj." in name:  # with fewer heads than ranks, each has a copy of one
+        return 1, min(config.tensor_parallel, _kv_heads(text))
+    return 1, config.tensor_parallel
+
+
+def _end_bytes(
+    config: VllmRolloutConfig, text: Any, tensors: Mapping[str, Stored], dtype: torch.dtype, stage: int
+) -> int:
+    """The embedding, the head, and what else lies outside the layers."""
+    rows = (
+        math.ceil(text.vocab_size / _VOCABULARY_ALIGNMENT) * _VOCABULARY_ALIGNMENT // config.tensor_parallel
+    )
+    outside = [tensor for name, tensor in tensors.items() if not _LAYER.match(name)]
+    tables = [tensor for tensor in outside if tensor.shape == (text.vocab_size, text.hidden_size)]
+    everywhere = text.model_type in _ENDS_ON_EVERY_STAGE
+    first, last = everywhere or stage == 0, everywhere or stage == config.pipeline_parallel - 1
+    rest = sum(tensor.elements for tensor in outside if tensor not in tables) if last else 0
+    return (min(len(tables), first + last) * rows * int(text.hidden_size) + rest) * dtype.itemsize
+
+
+def _token_bytes(config: VllmRolloutConfig, text: Any, itemsize: int, device: str) -> int:
+    """One token's keys and values in one layer."""
+    if str(config.engine_args.get("kv_cache_dtype")).startswith("fp8"):
+        itemsize = 1
+    heads = max(1, _kv_heads(text) // config.tensor_parallel)
+    if not getattr(text, "kv_lora_rank", None):
+        return Widths.of(text).keys_and_values // _kv_heads(text) * heads * itemsize
+    if device == "cpu":  # it runs as ordinary attention, with values as wide as keys
+        return int(2 * heads * (text.qk_nope_head_dim + text.qk_rope_head_dim) * itemsize)
+    return int((text.kv_lora_rank + text.qk_rope_head_dim) * itemsize)  # whole on every rank
+
+
+def _step_bytes(config: VllmRolloutConfig, text: Any, itemsize: int, device: str) -> int:
+    """An estimate for the largest step: one layer's activations, and the sampler's copies of the logits."""
+    widths, tokens = Widths.of(text), config.max_batch_tokens
+    layer = Activations(widths, itemsize, tokens, config.tensor_parallel).without_gradient
+    # The residual stream is not split, and groups that share the experts gather each other's tokens.
+    stream = (2 + 2 * config.attention_groups) * tokens * widths.hidden * itemsize
+    absorbed = 0
+    if device != "cpu" and getattr(text, "kv_lora_rank", None):  # a rearranged copy of the up-projection
+        rows = text.num_attention_heads * (text.qk_nope_head_dim + text.v_head_dim)
+        absorbed = widths.layers * rows * text.kv_lora_rank * itemsize // config.tensor_parallel
+    return layer + stream + absorbed + 12 * config.max_sequences * widths.vocabulary
+
+
+def _cache_room(config: VllmRolloutConfig, workload: Workload, taken: int) -> int | None:
+    """The most that the cache may take, if that is known."""
+    if given := config.engine_args.get("kv_cache_memory_bytes"):
+        return int(given)
+    allowance = _allowance(config, workload)
+    if workload.device == "cpu":
+        return allowance if config.memory_fraction else CPU_CACHE_BYTES
+    return None if allowance is None else allowance - taken
+
+
+def _allowance(config: VllmRolloutConfig, workload: Workload) -> int | None:
+    return workload.device_bytes and int((config.memory_fraction or MEMORY_FRACTION) * workload.device_bytes)
+
+
+def _kv_heads(text: Any) -> int:
+    return int(getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1))

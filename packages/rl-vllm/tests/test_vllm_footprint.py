@@ -1,0 +1,56 @@
+"""What the backend tells a plan, against the storages of real engines."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rl_core.sizing import Workload
+from rl_core.testing import tiny_model
+from rl_core.testing.storage import check_rollout_footprint
+from rl_vllm import VllmRolloutConfig
+
+FULL, HALF = torch.float32, torch.bfloat16
+TP, PP = {"tensor_parallel": 2}, {"pipeline_parallel": 2}
+TIED = {"tie_word_embeddings": True}
+SMALL_CACHE = {"engine_args": {"kv_cache_memory_bytes": 100_000}}
+CASES = {
+    "one rank": ("llama", {}, FULL, 1, {}),
+    "tp over the kv heads": ("qwen2", {**TIED, "num_key_value_heads": 1}, HALF, 2, TP),
+    "uneven stages, tied": ("qwen3", {**TIED, "num_hidden_layers": 3}, FULL, 2, {**PP, **SMALL_CACHE}),
+    "stages with experts": ("qwen3_moe", {}, HALF, 2, PP),
+    "latent attention, split experts": ("deepseek_v3", {}, HALF, 2, TP),
+    "experts across groups": ("deepseek_v3", {}, FULL, 4, {**TP, "expert_parallel": 4}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_rank_holds_what_was_planned(tmp_path, case):
+    family, fields, dtype, ranks, layout = CASES[case]
+    spec = replace(tiny_model(tmp_path, family, **fields), dtype=dtype)
+    check_rollout_footprint(VllmRolloutConfig(max_new_tokens=16, max_sequences=20, **layout), spec, ranks)
+
+
+def test_on_a_gpu_the_latent_cache_is_whole_on_every_rank(tmp_path):
+    from vllm.v1.kv_cache_interface import MLAAttentionSpec
+
+    spec = replace(tiny_model(tmp_path, "deepseek_v3"), dtype=HALF)
+    found = VllmRolloutConfig(max_new_tokens=16, **TP).footprint(spec, Workload(2, "cuda", 16, 16, 1, 1))
+    page = MLAAttentionSpec(block_size=16, num_kv_heads=1, head_size=16 + 8, dtype=HALF).page_size_bytes
+    assert found.ranks[1].cache == 2 * (256 + 1) * 2 * page  # layers, samples, blocks
+
+
+def test_on_a_gpu_the_cache_takes_what_the_fraction_leaves(tmp_path):
+    spec, config = tiny_model(tmp_path), VllmRolloutConfig(max_new_tokens=400, max_batch_tokens=256)
+    load, block = Workload(1, "cuda", 100, 400, 1, 1, device_bytes=2**23), 16 * 2 * 2 * 2 * 8 * 4
+    found = config.footprint(spec, load)
+    (rank,) = found.ranks
+    assert 0 <= 2**22 - (rank.parameters + rank.forward + rank.cache) < block
+    assert (rank.claim, found.obstacle) == (2**22, None)
+    assert "memory_fraction" in config.footprint(spec, replace(load, device_bytes=2**21)).obstacle
+
+
+def test_another_family_is_not_called_exact(tmp_path):
+    assert (
+        not VllmRolloutConfig().footprint(tiny_model(tmp_path, "phi3"), Workload(1, "cpu", 8, 8, 1, 1)).exact
+    )
