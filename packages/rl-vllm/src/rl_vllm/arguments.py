@@ -173,7 +173,8 @@ def _config_changes(spec: ModelSpec) -> Callable[[Any], Any]:
 
     def change(config: Any) -> Any:
         config.update(changed)
-        config = spec.media.text_config(config)
+        if config.model_type == wanted.model_type:  # vLLM first tries this function on an empty config
+            config = spec.media.text_config(config)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
         return config
