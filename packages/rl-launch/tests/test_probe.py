@@ -98,13 +98,12 @@ def test_another_setting_shows_in_the_first_stage_that_it_touches(override, plac
 def test_the_dump_holds_the_runs_own_numbers(first):
     def stored(job, name):
         files = map(load_file, first.folder.glob(f"probe/step-000001/{job}/*.safetensors"))
-        return [
-            (file[key], file.get(f"{key}.keys")) for file in files for key in file if key.startswith(name)
-        ]
+        return {key: values for file in files for key, values in file.items() if key.startswith(name)}
 
-    rewards, keys = stored("advantages-1", "read/reward")[0]
+    read = stored("advantages-1", "read/")
+    rewards, keys = read["read/reward"], read["read/reward.keys"]
     assert rewards[keys[:, 1].argsort()].tolist() == [s["reward"] for s in first.samples() if s["step"] == 1]
-    norms = torch.stack([norm for norm, _ in stored("update-1", "gradient_norm/")])
+    norms = torch.stack(list(stored("update-1", "gradient_norm/").values()))
     assert norms.norm().item() == pytest.approx(first.series("actor/grad_norm")[0], rel=1e-5)
 
 

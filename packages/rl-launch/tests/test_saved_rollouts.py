@@ -3,14 +3,16 @@
 import shutil
 
 import pytest
+from safetensors.torch import load_file
 
 from rl_core import InputError
 from rl_core.builtin.config import TransformersRolloutConfig
+from rl_core.records import Finish
 from rl_launch.testing import assert_same_run
 from rl_launch.workers.residency import Residency
 
 SAVE = "run.save_rollouts=true"
-PARTIAL = "rollout={max_splits: 3, split: interrupt}"
+PARTIAL = "rollout.max_splits=3"
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +24,8 @@ def saved(project, tmp_path_factory):
     "settings",
     [
         ("algorithm={kl_coef: 0.1, prompts_per_update: 2}",),
-        ("algorithm={name: dapo, samples_per_prompt: 2}", "rollout.max_splits=2"),
-        ("algorithm.name=ppo", PARTIAL),
+        ("algorithm={name: dapo, samples_per_prompt: 2, overlong: null}", PARTIAL),
+        ("algorithm.name=ppo", "rollout={max_splits: 2, split: interrupt, max_new_tokens: 24}"),
         ("rollout={run_ahead: true, max_staleness: 1}",),
     ],
     ids=["grpo", "filtered-and-capped", "ppo-interrupted", "run-ahead"],
@@ -36,7 +38,9 @@ def test_a_replay_is_the_same_run_and_neither_builds_nor_syncs(settings, train, 
     assert_same_run(again, first, tolerance=0)
     for key in ("actor/tokens", "rollout/staleness_mean", "prompts/dropped/filtered"):
         assert again.series(key) == first.series(key)
-    assert first.series("prompts/dropped/filtered")[-1] or "dapo" not in settings[0]
+    assert bool(first.series("prompts/dropped/filtered")[-1]) == ("dapo" in settings[0])
+    finishes = [load_file(path)["finish"] for path in first.folder.glob("rollouts/*/*/*")]
+    assert any(Finish.ABORTED in finish.tolist() for finish in finishes) == ("max_splits" in settings[-1])
     assert again.series("time/enter_generate") == again.series("perf/generate/tokens_per_second") == []
 
 

@@ -106,7 +106,7 @@ def _contents(folder: Path) -> dict[str, Any]:
         f"line {number} of {key}": value
         for number, line in enumerate(metrics, start=1)
         for key, value in line.items()
-        if not key.startswith(("time/", "memory/"))
+        if not key.startswith(("time/", "perf/", "memory/"))
     }
     for name in ("model", "samples", "evaluations", f"checkpoints/step-{metrics[-1]['step']}"):
         for path in (folder / name).rglob("*"):

@@ -17,7 +17,7 @@ from rl_core.builtin.optimizer import Optimizer
 from rl_core.builtin.parameters import keep_whole, shard
 from rl_core.config import Head
 from rl_core.device import Device
-from rl_core.errors import RunError
+from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Loss, Memory, Topology, Update
 from rl_core.model import ModelSpec
 from rl_core.offload import TrainerMemory
@@ -45,6 +45,7 @@ class TransformersTrainer:
             move_to(model, device.torch)
             embedder.to(device.torch)
         self._network = Network(model, embedder, head, spec.vocab_size)
+        self._layers = layers_of(model)  # FSDP renames their classes
         if frozen:
             self._network.requires_grad_(False)
         if config.recompute == "full" and not frozen:
@@ -110,7 +111,9 @@ class TransformersTrainer:
         return self._shards(self._optimizer.gradients)
 
     def layers(self) -> dict[int, nn.Module]:
-        return dict(enumerate(layers_of(self._network.model)))
+        if not self._layers:
+            raise InputError(f"probe: {type(self._network.model).__name__} does not name its layers")
+        return dict(enumerate(self._layers))
 
     def offload(self, parts: Collection[Memory]) -> None:
         self._memory.offload(parts)

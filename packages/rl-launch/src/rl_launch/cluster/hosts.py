@@ -54,10 +54,13 @@ class WorkerHost:
 
     def build(self, briefing: Briefing, team: Team, rank: int, address: Address) -> None:
         config = briefing.shipment.unpack(briefing.config)
-        if {Role.ACTOR, Role.CRITIC} & set(team.roles) and not Path(config.run.dir, MARKER).exists():
+        records = config.profile.timeline or config.profile.trace or config.probe or config.run.save_rollouts
+        if (records or {Role.ACTOR, Role.CRITIC} & set(team.roles)) and not Path(
+            config.run.dir, MARKER
+        ).exists():
             raise InputError(
                 f"run.dir: the node {ray.util.get_node_ip_address()} does not see {config.run.dir}."
-                " Checkpoints need a file system that all nodes share"
+                " Checkpoints, profiles and dumps need a file system that all nodes share"
             )
         size = len(team.devices)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(self._device.index))

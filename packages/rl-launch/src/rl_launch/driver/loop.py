@@ -42,6 +42,7 @@ class Loop:
         self._kl_coef = config.algorithm.kl_coef
 
     def run(self, checkpoint: Checkpoint | None, progress: Progress, stop: StopRequest) -> None:
+        self._crew.clock.begin(checkpoint.step if checkpoint else 0)
         with drivers_lane(self._config, self._crew.clock):
             self._run(checkpoint, progress, stop)
 
@@ -150,7 +151,6 @@ class Loop:
 
     @span("load")
     def _restore(self, checkpoint: Checkpoint) -> int:
-        self._crew.clock.begin(checkpoint.step)
         self._kl_coef = checkpoint.state["kl_coef"]
         self._supply.restore(checkpoint.state["supply"])
         self._crew.dock.restore(checkpoint.folder / "dock")
