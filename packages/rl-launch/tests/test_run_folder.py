@@ -171,7 +171,10 @@ def test_a_different_run_is_refused_with_the_difference_and_a_harmless_change_pa
     folder = train("run.steps=2", at="run").folder
     before = (folder / "metrics.jsonl").read_text()
     (tmp_path / "other.jinja").write_text("{{ messages[0].content }}")
+    edited = shutil.copytree(project.folder / "model", tmp_path / "edited") / "config.json"
+    edited.write_text(json.dumps({**json.loads(edited.read_text()), "rms_norm_eps": 0.1}))
     for change, message in (
+        (f"model.path={edited.parent}", "the content of model"),
         ("algorithm.clip_high=0.3", "algorithm.clip_high was the default, and is now 0.3"),
         (f"data.train={project.folder / 'test.jsonl'}", "the content of data.train"),
         (f"data.chat_template_file={tmp_path / 'other.jinja'}", "the content of data.chat_template"),
@@ -183,8 +186,11 @@ def test_a_different_run_is_refused_with_the_difference_and_a_harmless_change_pa
             train(change, at="run")
     assert (folder / "metrics.jsonl").read_text() == before
 
+    harmless = ["trainer.micro_batch_tokens=64", "cluster={max_restarts: 9, timeout_seconds: 99}"]
     moved = shutil.copytree(project.folder, tmp_path / "moved")
-    launch.train(load_config(moved / "config.yaml", [f"run.dir={folder}", "trainer.micro_batch_tokens=64"]))
+    saved_again = {**json.loads((moved / "model/config.json").read_text()), "transformers_version": "9.0.0"}
+    (moved / "model/config.json").write_text(json.dumps(saved_again))
+    launch.train(load_config(moved / "config.yaml", [f"run.dir={folder}", *harmless]))
     assert (folder / "metrics.jsonl").read_text().startswith(before)
     assert "step-3" in saved_steps(folder)
 

@@ -104,9 +104,14 @@ class _InProcess(SaveShardedStrategy):  # type: ignore[misc]
     def save(self, sharded_state_dict: dict[str, list[ShardedTensor]], checkpoint_dir: str) -> None:
         dcp.save(  # type: ignore[attr-defined]
             mcore_to_pyt_state_dict(sharded_state_dict),
-            storage_writer=dcp.FileSystemWriter(checkpoint_dir),  # type: ignore[attr-defined]
+            storage_writer=_Writer(checkpoint_dir),
             planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
         )
+
+
+class _Writer(dcp.FileSystemWriter):  # type: ignore[name-defined,misc]
+    def storage_meta(self) -> None:
+        """torch would record a random id, and the path at which the checkpoint was written."""
 
 
 class _IndexUnpickler(pickle.Unpickler):

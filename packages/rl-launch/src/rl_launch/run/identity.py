@@ -1,6 +1,7 @@
 """What makes a run the run that it is. A resume may change anything else."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from rl_core.config import RolloutConfig
 from rl_launch.config import Config, Role
 
 _SAMPLED_BYTES = 2**20
+_DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer.json")
 _MEDIA_GUARDS = ("allow_urls", "limit_bytes", "limit_pixels")  # they only ever stop a run
 
 
@@ -53,8 +55,14 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 def model_fingerprint(folder: Path) -> str:
-    """Of each weight file's size, start, middle and end: reading a large model whole would take minutes."""
+    """Of its configs and tokenizer, and each weight file's size, start, middle and end.
+
+    Reading a large model whole would take minutes.
+    """
     digest = hashlib.sha256()
+    for name in _DESCRIPTIONS:
+        if (path := folder / name).is_file():
+            digest.update(_meaning(path.read_bytes()) if "config" in name else path.read_bytes())
     for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.bin")):
         size = path.stat().st_size
         digest.update(size.to_bytes(8))
@@ -63,6 +71,17 @@ def model_fingerprint(folder: Path) -> str:
                 file.seek(start)
                 digest.update(file.read(_SAMPLED_BYTES))
     return digest.hexdigest()[:32]
+
+
+def _meaning(description: bytes) -> bytes:
+    """Without what only says how the file was saved."""
+    try:
+        fields = dict(json.loads(description))
+    except (ValueError, TypeError):
+        return description
+    for incidental in ("transformers_version", "_name_or_path"):
+        fields.pop(incidental, None)
+    return json.dumps(fields, sort_keys=True).encode()
 
 
 def text_fingerprint(text: str) -> str:
