@@ -8,9 +8,11 @@ API server off, so `on_loopback` keeps it from starting.
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import ray
@@ -22,6 +24,7 @@ _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: this node's address is loopback
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+_LONGEST_FOLDER = 18  # characters; Ray's sockets lie deep within it, and their paths are limited
 
 
 @contextmanager
@@ -40,18 +43,21 @@ def embedded_ray(cpus: int) -> Iterator[None]:
     """Start a one-node Ray that offers `cpus`, and this machine's accelerators; stop it on the way out."""
     # Outside our process group, so that a SIGTERM to it leaves time to save. Linux still ends them with us.
     apart = partial(services.ConsolePopen, process_group=0 if sys.platform == "linux" else None)
-    # Ray never removes its sockets and logs. The usual folder on macOS is too long for a socket's path.
-    within = None if sys.platform == "linux" else "/tmp"
-    files = nullcontext() if "RAY_TMPDIR" in os.environ else scratch_folder(within)
-    with files as folder, on_loopback(), mock.patch.object(services, "ConsolePopen", apart):
+    with (
+        scratch_folder(None if len(tempfile.gettempdir()) <= _LONGEST_FOLDER else "/tmp") as folder,
+        mock.patch.dict(os.environ, _temporary_files_in(folder)),
+        on_loopback(),
+        mock.patch.object(services, "ConsolePopen", apart),
+    ):
         try:
-            ray.init(
-                address="local",
-                num_cpus=cpus,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                _temp_dir=folder and str(folder),
-            )
+            ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
             yield
         finally:
             ray.shutdown()
+
+
+def _temporary_files_in(folder: Path) -> dict[str, str]:
+    """Ray never removes its sockets and logs, and a worker is killed before it can remove anything."""
+    compiled = Path(tempfile.gettempdir(), f"torchinductor_{os.getuid()}")  # which is worth keeping
+    defaults = {"TORCHINDUCTOR_CACHE_DIR": str(compiled), "RAY_TMPDIR": str(folder)}
+    return {**defaults, **os.environ, "TMPDIR": str(folder)}
