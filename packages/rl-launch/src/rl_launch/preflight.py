@@ -89,16 +89,20 @@ def with_encoder(config: Config, actor: ModelSpec) -> Config:
 
 
 def check_backends(config: Config, models: Mapping[Role, Model], device: str) -> None:
+    check_layouts(config, {role: model.spec for role, model in models.items()}, device)
+
+
+def check_layouts(config: Config, specs: Mapping[Role, ModelSpec], device: str) -> None:
     """Whether each role's layout fits its model, its workers and this kind of device."""
     for role, settings in config.models.items():
-        with _about(role):
-            _check_takes_media("trainer", settings.trainer, models[role].spec)
-            settings.trainer.check(models[role].spec, config.cluster.workers_of(role), device)
+        with about(role):
+            _check_takes_media("trainer", settings.trainer, specs[role])
+            settings.trainer.check(specs[role], config.cluster.workers_of(role), device)
     check_profiler(config, device)
     if config.run.replay:
         return
-    _check_takes_media("rollout", config.rollout, models[Role.ACTOR].spec)
-    config.rollout.check(models[Role.ACTOR].spec, config.cluster.workers_of(Role.ROLLOUT), device)
+    _check_takes_media("rollout", config.rollout, specs[Role.ACTOR])
+    config.rollout.check(specs[Role.ACTOR], config.cluster.workers_of(Role.ROLLOUT), device)
 
 
 def _check_takes_media(key: str, backend: TrainerConfig | RolloutConfig, model: ModelSpec) -> None:
@@ -112,7 +116,7 @@ def _read_models(config: Config, weights: bool) -> dict[Role, Model]:
     for role, settings in config.models.items():
         if settings.model == config.model:
             continue
-        with _about(role):
+        with about(role):
             models[role] = model = Model(*load_model_spec(settings.model, Device(), weights=weights))
             if role == Role.REWARD_MODEL and not model.spec.media.kinds:
                 continue  # it can be given text
@@ -164,7 +168,7 @@ def _check_functions(algorithm: AlgorithmConfig) -> None:
 
 
 @contextmanager
-def _about(role: Role) -> Iterator[None]:
+def about(role: Role) -> Iterator[None]:
     """A backend's message names `trainer` or `model`; say whose."""
     try:
         yield

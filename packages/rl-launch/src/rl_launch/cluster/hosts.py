@@ -15,9 +15,9 @@ from rl_core.dock import Dock
 from rl_core.interfaces import Topology
 from rl_core.model import load_model_spec
 from rl_launch.cluster.channel import ReplicaChannel
-from rl_launch.cluster.placement import Team, teams
 from rl_launch.cluster.rendezvous import Address, Rendezvous, interface_of, serve_store
 from rl_launch.cluster.shipping import Shipment
+from rl_launch.cluster.teams import Team, teams
 from rl_launch.config import Config, Role
 from rl_launch.run.folder import MARKER
 from rl_launch.workers.consumer import Alone, Channel

@@ -1,4 +1,4 @@
-"""Which processes a run has, and the devices that Ray reserves for them."""
+"""The devices that Ray reserves for a run's processes."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -13,42 +13,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from rl_core import InputError, RunError
 from rl_core.device import DeviceKind
-from rl_launch.config import Config, Role
+from rl_launch.cluster.teams import devices_needed
+from rl_launch.config import Config
 
 RESOURCES: dict[DeviceKind, str] = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
 
 _SCHEDULING_SECONDS = 60  # for resources that are free
 _LOST_NODE_SECONDS = 180
 _RELEASE_SECONDS = 3  # for those that a job which has just ended may be giving back
-
-
-@dataclass(frozen=True)
-class Team:
-    """The processes of one worker group. They form one torch.distributed world."""
-
-    roles: tuple[Role, ...]
-    devices: range  # among all of the run's
-    share: float  # of each of them
-
-    @property
-    def name(self) -> Role:
-        return self.roles[0]
-
-
-def teams(config: Config) -> list[Team]:
-    """The actor's first."""
-    cluster = config.cluster
-    together = tuple(role for role in config.roles if role not in cluster.placement)
-    found = [Team(together, range(cluster.workers), cluster.actor_share)]
-    for role, placement in cluster.placement.items():
-        first = max(team.devices.stop for team in found)
-        devices = range(first, first + placement.workers) if placement.workers else found[0].devices
-        found.append(Team((role,), devices, placement.share or 1.0))
-    return found
-
-
-def devices_needed(config: Config) -> int:
-    return max(team.devices.stop for team in teams(config))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from ray.exceptions import AuthenticationError
 from rl_core import InputError
 from rl_core.device import Device, DeviceKind
 from rl_launch.cluster.embedded import embedded_ray
-from rl_launch.cluster.placement import RESOURCES, devices_needed
+from rl_launch.cluster.placement import RESOURCES
+from rl_launch.cluster.teams import devices_needed
 from rl_launch.config import Config
 
 _CONNECT_SECONDS = 10

@@ -48,6 +48,11 @@ class Offload(Section):
     rollout: bool | None = None
     """The engine's weights and cache."""
 
+    def parts(self, device: str, roles: int) -> frozenset[str]:
+        """Those that leave a device of this kind, in a process that holds so many roles."""
+        wanted = {part: device != "cpu" if switch is None else switch for part, switch in self}
+        return frozenset(part for part, leaves in wanted.items() if leaves and roles > 1)
+
 
 class ClusterConfig(Section):
     """Workers, devices, and the way between them."""
@@ -61,6 +66,11 @@ class ClusterConfig(Section):
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     deterministic: bool = False
     """Use only kernels and collectives that give the same bits in every run. They are slower."""
+    device_memory_gib: float | None = Field(None, gt=0, le=2**20)
+    """One accelerator's memory. Like the next two, it serves `rl-launch plan`, and is by default as here."""
+    devices_per_node: int | None = Field(None, ge=1)
+    host_memory_gib: float | None = Field(None, gt=0, le=2**20)
+    """One node's."""
     placement: dict[Role, Placement] = Field(default_factory=dict)
     """Roles that run in processes of their own."""
     offload: Offload = Offload()
@@ -90,6 +100,8 @@ class ClusterConfig(Section):
                 "placement.rollout takes workers, not share: weights cannot be sent between two processes"
                 " on one device. Without a placement, rollout takes turns with the actor on its devices"
             )
+        if self.device == "cpu" and self.device_memory_gib:
+            raise ValueError("device_memory_gib is an accelerator's; for a CPU, set host_memory_gib")
         if self.actor_share < 0.01:
             raise ValueError("the shares in placement leave the actor no part of its device")
         if self.resource_wait_seconds and self.address is None:

@@ -29,11 +29,9 @@ class Residency:
     def __init__(
         self, cluster: ClusterConfig, device: Device, roles: int, bridge: ProcessGroup | None
     ) -> None:
-        def moves(switch: bool | None) -> bool:
-            return roles > 1 and (device.kind != "cpu" if switch is None else switch)
-
-        self._movable = frozenset(part for part in Memory if moves(getattr(cluster.offload, part)))
-        self._sleeps = moves(cluster.offload.rollout)
+        leaving = cluster.offload.parts(device.kind, roles)
+        self._movable = frozenset(part for part in Memory if part in leaving)
+        self._sleeps = "rollout" in leaving
         self._device, self._bridge, self._bucket_bytes = device, bridge, cluster.bucket_bytes
         self._trainers: dict[Role, Trainer] = {}
         self._rollout: Rollout | None = None

@@ -1,0 +1,1 @@
+"""`rl-launch plan`: a run's sizes, placement and memory, from configs alone."""
