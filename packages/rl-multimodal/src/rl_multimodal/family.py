@@ -62,14 +62,22 @@ class Family(ABC):
     sample_rate: int = 16_000
 
     @abstractmethod
-    def __init__(
-        self, config: Any, folder: Path, settings: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase
+    def __init__(self, config: Any) -> None:
+        """`config` is the whole model's."""
+
+    @abstractmethod
+    def load_processor(
+        self, folder: Path, settings: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase
     ) -> None:
-        """`config` is the whole model's, and `settings` is `model.processor`."""
+        """`settings` is `model.processor`. A plan builds the parts without calling this."""
 
     @classmethod
     def open(
-        cls, model: ModelConfig, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+        cls,
+        model: ModelConfig,
+        folder: Path,
+        config: PreTrainedConfig,
+        tokenizer: PreTrainedTokenizerBase | None,
     ) -> Media:
         from rl_multimodal.media import open_media
 

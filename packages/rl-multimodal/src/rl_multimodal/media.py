@@ -32,12 +32,15 @@ def open_media(
     model: ModelConfig,
     folder: Path,
     config: PreTrainedConfig,
-    tokenizer: PreTrainedTokenizerBase,
+    tokenizer: PreTrainedTokenizerBase | None,
 ) -> FamilyMedia:
-    """The tokenizer is given the processor's chat template."""
+    """The tokenizer is given the processor's chat template. Without one, the result is good only for shapes."""
     try:
-        tokenizer.chat_template = stored_template(folder) or tokenizer.chat_template
-        return FamilyMedia(family(config, folder, model.processor, tokenizer), model, folder)
+        adapter = family(config)
+        if tokenizer is not None:
+            tokenizer.chat_template = stored_template(folder) or tokenizer.chat_template
+            adapter.load_processor(folder, model.processor, tokenizer)
+        return FamilyMedia(adapter, model, folder)
     except InputError:
         raise
     except Exception as error:  # a missing or damaged file raises whatever its reader meets first

@@ -20,9 +20,12 @@ from rl_multimodal.preprocessing import load_preprocessor
 class Idefics3(Family):
     checkpoints = (Prefixes("model.text_model.", "lm_head.", "model.vision_model.", "model.connector."),)
 
-    def __init__(self, config: Any, folder: Path, settings: Mapping[str, Any], tokenizer: Any) -> None:
+    def __init__(self, config: Any) -> None:
         self._config = config
         self.placeholders, self.markers = {"image": config.image_token_id}, {"image": "<image>"}
+
+    def load_processor(self, folder: Path, settings: Mapping[str, Any], tokenizer: Any) -> None:
+        config = self._config
         self.preprocessor = load_preprocessor(AutoImageProcessor, folder, settings)
         side = self.preprocessor.max_image_size["longest_edge"] // config.vision_config.patch_size
         # The processor changes its tokenizer, and uses it in other threads.

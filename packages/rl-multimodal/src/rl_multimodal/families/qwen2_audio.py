@@ -23,10 +23,12 @@ class Qwen2Audio(Family):
         Prefixes("model.language_model.", "lm_head.", "model.audio_tower.", "model.multi_modal_projector."),
     )
 
-    def __init__(self, config: Any, folder: Path, settings: Mapping[str, Any], tokenizer: Any) -> None:
+    def __init__(self, config: Any) -> None:
         self._config = config
         self.placeholders = {"audio": config.audio_token_id}
         self.markers = {"audio": "<|audio_bos|><|AUDIO|><|audio_eos|>"}
+
+    def load_processor(self, folder: Path, settings: Mapping[str, Any], tokenizer: Any) -> None:
         self.preprocessor = load_preprocessor(AutoFeatureExtractor, folder, settings)
         self.sample_rate = self.preprocessor.sampling_rate
 

@@ -37,10 +37,12 @@ class Qwen2VL(Family):
     axes = 3
     _tower: Any = qwen2_vl.Qwen2VisionTransformerPretrainedModel
 
-    def __init__(self, config: Any, folder: Path, settings: Mapping[str, Any], tokenizer: Any) -> None:
+    def __init__(self, config: Any) -> None:
         self._vision = config.vision_config
         self.placeholders = {"image": config.image_token_id, "video": config.video_token_id}
         self.markers = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in self.placeholders}
+
+    def load_processor(self, folder: Path, settings: Mapping[str, Any], tokenizer: Any) -> None:
         # The files' own pixel bounds would otherwise win over a given size.
         bounds = {
             _BOUNDS[key]: value for key, value in (settings.get("size") or {}).items() if key in _BOUNDS
