@@ -1,13 +1,15 @@
-"""Time the quick start's step beside TRL's GRPOTrainer, in alternating runs.
+"""Time an example's step beside TRL's GRPOTrainer, in alternating runs.
 
     hatch env create trl && hatch run python benchmarks/grpo_step.py "$(hatch env find trl)/bin/python"
 
 Both sides get the same model, prompts in the same order, reward function, dtype, threads and allocator
 settings. TRL runs without gradient checkpointing, which is its faster way. A run's first step warms up.
+With `--task counting`, both freeze the vision tower, and no picture comes twice.
 """
 
 import argparse
 import json
+import runpy
 import tempfile
 from pathlib import Path
 from statistics import fmean
@@ -17,25 +19,29 @@ from training_runs import EXAMPLES, Measured, measure, train
 from rl_core.device import Device
 from rl_launch import load_config
 
-QUICK_START = EXAMPLES / "quickstart.yaml"
+TASKS = {"arithmetic": EXAMPLES / "quickstart.yaml", "counting": EXAMPLES / "counting/config.yaml"}
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "40000000000"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("trl_python", help="the interpreter of TRL's environment")
+    parser.add_argument("--task", choices=TASKS, default="arithmetic")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4, help="of each run, with the one that warms up")
     parser.add_argument("--threads", default="2")
     parser.add_argument("--trl-micro-batch", type=int, default=16, help="samples in one of TRL's passes")
     options = parser.parse_args()
 
-    config, dtype = load_config(QUICK_START), "bfloat16" if Device().has_bfloat16 else "float32"
+    task, dtype = TASKS[options.task], "bfloat16" if Device().has_bfloat16 else "float32"
+    config = load_config(task)
     environment = {**ALLOCATOR, "OMP_NUM_THREADS": options.threads}
     workload = {
         "model": config.model.path,
         "dtype": dtype,
+        "processor": config.model.processor,
         "data": config.data.train,
+        "reward": [config.rewards[0].path, config.rewards[0].function],
         "prompts_per_step": config.run.prompts_per_step,
         "samples_per_prompt": config.algorithm.samples_per_prompt,
         "max_new_tokens": config.rollout.max_new_tokens,
@@ -47,9 +53,14 @@ def main() -> None:
     overrides += ["data.eval=null", "data.shuffle=false"]
     runs: dict[str, list[Measured]] = {"DockRL": [], "TRL": []}
     with tempfile.TemporaryDirectory() as scratch:
+        if options.task == "counting":
+            pictures = options.steps * config.run.prompts_per_step
+            runpy.run_path(str(task.with_name("draw.py")))["draw"](Path(scratch), "train", pictures)
+            workload["data"] = str(Path(scratch, "train.jsonl"))
+            overrides.append(f"data.train={workload['data']}")
         for seed in range(options.rounds):
             ours, theirs = (Path(scratch, f"{name}-{seed}") for name in runs)
-            runs["DockRL"].append(train(QUICK_START, [*overrides, f"run.seed={seed}"], ours, environment))
+            runs["DockRL"].append(train(task, [*overrides, f"run.seed={seed}"], ours, environment))
             peer = [options.trl_python, str(Path(__file__).parent / "peers/trl_grpo.py")]
             command = [*peer, json.dumps({**workload, "seed": seed}), str(theirs)]
             runs["TRL"].append(measure(command, theirs, environment))

@@ -1,13 +1,14 @@
 """TRL's side of benchmarks/grpo_step.py. It runs in TRL's environment, and is given the workload as JSON."""
 
 import json
+import runpy
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
-from transformers import TrainerCallback
+from datasets import Dataset, Image, List
+from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from rl_core.rewards import math_reward
@@ -24,21 +25,41 @@ class StepClock(TrainerCallback):
         self.seconds.append(time.perf_counter() - self._start)
 
 
-def math(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
-    return [math_reward(turns[0]["content"], gold) for turns, gold in zip(completions, answer, strict=True)]
+def read_rows(path: Path) -> Any:
+    """TRL puts a row's images in front of its text."""
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    for row in rows:
+        row["prompt"] = [{"role": "user", "content": row["prompt"].replace("<image>", "")}]
+        if "images" in row:
+            row["images"] = [str(path.parent / name) for name in row["images"]]
+    data = Dataset.from_list(rows)
+    return data.cast_column("images", List(Image())) if "images" in rows[0] else data
+
+
+def with_frozen_tower(workload: dict[str, Any]) -> tuple[Any, Any]:
+    model = AutoModelForImageTextToText.from_pretrained(workload["model"], dtype=workload["dtype"])
+    model.model.vision_model.requires_grad_(False)
+    return model, AutoProcessor.from_pretrained(
+        workload["model"], padding_side="left", **workload["processor"]
+    )
 
 
 def main() -> None:
     workload, folder = json.loads(sys.argv[1]), Path(sys.argv[2])
-    rows = map(json.loads, Path(workload["data"]).read_text().splitlines())
-    data = Dataset.from_list(
-        [{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+    data, (path, function) = read_rows(Path(workload["data"])), workload["reward"]
+    score = runpy.run_path(path)[function] if path else math_reward
+    model, processor = (
+        with_frozen_tower(workload) if "images" in data.column_names else (workload["model"], None)
     )
+
+    def reward(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
+        return [score(turns[0]["content"], gold) for turns, gold in zip(completions, answer, strict=True)]
+
     samples = workload["prompts_per_step"] * workload["samples_per_prompt"]
     settings = GRPOConfig(
         output_dir=str(folder),
         use_cpu=True,
-        model_init_kwargs={"dtype": workload["dtype"]},
+        model_init_kwargs=None if processor else {"dtype": workload["dtype"]},
         bf16=False,  # the weights' own dtype, without autocast
         gradient_checkpointing=False,
         per_device_train_batch_size=workload["micro_batch_samples"],
@@ -56,7 +77,7 @@ def main() -> None:
         report_to="none",
     )
     clock = StepClock()
-    trainer = GRPOTrainer(workload["model"], math, settings, data, callbacks=[clock])
+    trainer = GRPOTrainer(model, reward, settings, data, processing_class=processor, callbacks=[clock])
     trainer.train()
     lines = (
         {"time/step": seconds, "response/tokens_mean": logged["completions/mean_length"]}

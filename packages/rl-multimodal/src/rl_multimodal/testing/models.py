@@ -116,7 +116,7 @@ _MARKERS = {
 }
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{% for part in m.content %}"
-    "{% if part.type == 'text' %}{{ part.text }}{% else %}MARKER{% endif %}{% endfor %}\n{% endfor %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}MARKER{% endif %}{% endfor %}{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
 

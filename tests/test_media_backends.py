@@ -1,0 +1,163 @@
+"""Multimodal models on Megatron and vLLM, against the whole model in plain transformers."""
+
+import importlib
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rl_core.device import Device
+from rl_core.records import Attachment
+from rl_core.testing import run_ranks
+from rl_core.testing.generating import generate, load_weights
+from rl_core.testing.oracle import assemble, assert_agree, copied
+from rl_core.testing.samples import ProbeLoss, replica_share
+from rl_core.testing.training import TEST_SETTINGS
+from rl_core.weights import Transfer
+from rl_megatron import MegatronTrainerConfig
+from rl_multimodal.testing import MediaCase
+from rl_vllm import VllmRolloutConfig
+from rl_vllm.process import prepare_process
+
+TP, PP, CP = {"tensor_parallel": 2}, {"pipeline_parallel": 2}, {"context_parallel": 2}
+MODES = {"reuse": {}, "no reuse": {"reuse_embeddings": False}, "trained tower": {"freeze": []}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _imported():
+    """Once, before any rank is forked."""
+    from rl_megatron.devices import prepare
+
+    prepare("cpu")
+    prepare_process("cpu")
+    for module in ("rl_megatron.trainer", "rl_vllm.rollout", "vllm.model_executor.models.qwen2"):
+        importlib.import_module(module)
+
+
+def megatron(**settings):
+    return MegatronTrainerConfig(**{**TEST_SETTINGS, "micro_batch_tokens": 96, **settings})
+
+
+def vllm(case, **settings):
+    return VllmRolloutConfig(max_new_tokens=8, **settings).build(case.spec, Device(), max_prompt_tokens=128)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("layout", [TP, PP, CP], ids=str)
+def test_megatron_trains_qwen_as_plain_transformers_does(tmp_path, layout, mode):
+    MediaCase(tmp_path, **MODES[mode]).check_trainer(megatron(**layout), 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "model"),
+    [
+        ("qwen2_vl", {**TP, "recompute": "full"}, {"freeze": []}),
+        ("idefics3", PP, {}),
+        ("qwen2_audio", TP, {"freeze": []}),
+        ("qwen2_5_vl", {**CP, "context_split": "ulysses"}, {"freeze": ["tower", "projector"]}),
+        ("qwen2_5_vl", PP, {"freeze": ["tower", "language"], "fields": {"tie_word_embeddings": True}}),
+    ],
+    ids=str,
+)
+def test_megatron_trains_each_family_and_any_parts(tmp_path, family, layout, model):
+    MediaCase(tmp_path, family, **model).check_trainer(megatron(**layout), 2)
+
+
+def test_a_megatron_replica_with_only_text_joins_the_other(tmp_path):
+    """Every third sample goes to the second of two replicas."""
+    case = MediaCase(tmp_path, freeze=[])
+    batch = case.batch()
+    text = [place for place, group in enumerate(batch.groups) if group == 0]
+    media = [place for place, group in enumerate(batch.groups) if group != 0]
+    order = [place for i in range(3) for place in (*media[2 * i : 2 * i + 2], text[i])]
+    case.check_trainer(megatron(), 2, batch=batch.take(order))
+
+
+def test_a_megatron_critic_sees_the_media(tmp_path):
+    case = MediaCase(tmp_path)
+    case.add_score_head()
+    case.check_trainer(megatron(**PP), 2, head="value")
+
+
+def test_a_trained_tower_resumes_in_another_layout(tmp_path):
+    """Two replicas split the optimiser's state in the middle of tensors, the convolution's too."""
+    case = MediaCase(tmp_path, freeze=[])
+
+    def run(settings, first):
+        trainer = megatron(**settings).build(case.spec, Device())
+        batch = replica_share(case.batch(), trainer.topology)
+        if first:
+            trainer.step(batch, ProbeLoss(), lr=0.05)
+            trainer.save(tmp_path / "saved")
+        else:
+            trainer.load(tmp_path / "saved")
+        trainer.step(batch, ProbeLoss(), lr=0.05)
+        return copied(trainer.weights())
+
+    before = case.oracle().weights()
+    unbroken, resumed = (assemble(run_ranks(2, lambda a=a: run(*a))) for a in [({}, True), (TP, False)])
+    assert_agree(*({name: run[name] - before[name] for name in before} for run in (resumed, unbroken)), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "model", "changed"),
+    [
+        ("qwen2_5_vl", {}, "merger"),
+        ("qwen2_vl", {"freeze": []}, "blocks"),
+        ("idefics3", {}, "connector"),
+        ("qwen2_audio", {}, "multi_modal_projector"),
+    ],
+)
+def test_vllm_follows_a_change_of_the_media_weights_alone(tmp_path, family, model, changed):
+    case = MediaCase(tmp_path, family, **model)
+    run_ranks(1, lambda: case.check_follows(vllm(case, engine_args={"block_size": 32}), changed))
+
+
+def test_vllm_samples_no_placeholder_and_caches_no_wrong_positions(tmp_path):
+    case = MediaCase(tmp_path)
+
+    def check():
+        engine = vllm(case, max_batch_tokens=16, max_sequences=4, engine_args={"block_size": 32})
+        case.check_bans_placeholders(engine)
+        load_weights(engine, case.oracle().weights())
+        request = next(request for request in case.requests() if request.id == 30)
+        assert len(request.prompt) > 32
+        own = request.attachment
+        slower = replace(
+            request, attachment=Attachment(own.cell, own.slots, own.positions * torch.tensor([2, 1, 1]))
+        )
+        alone = generate(engine, [slower])
+        load_weights(engine, case.oracle().weights())
+        assert generate(engine, [request])[0].logprobs != alone[0].logprobs
+        assert generate(engine, [slower])[0].logprobs == pytest.approx(alone[0].logprobs, abs=1e-5)
+
+    run_ranks(1, check)
+
+
+@pytest.mark.parametrize(("trained", "served"), [(PP, TP), (TP, PP)], ids=str)
+def test_vllm_agrees_after_an_update_of_the_projector_on_megatron(tmp_path, trained, served):
+    case = MediaCase(tmp_path)
+
+    def check():
+        trainer, engine, oracle = (
+            megatron(**trained).build(case.spec, Device()),
+            vllm(case, **served),
+            case.oracle(),
+        )
+        transfer = Transfer([s.region for s in trainer.weights()], engine.wanted(), torch.device("cpu"))
+        engine.load(transfer.run(trainer.weights()), 0)
+        case.check_rollout(engine, oracle)
+        trainer.step(case.batch(), ProbeLoss(), lr=0.5)
+        engine.load(transfer.run(trainer.weights()), 1)
+        return generate(engine, case.requests()), copied(trainer.weights())
+
+    results = run_ranks(2, check)
+    weights, oracle = assemble(shards for _, shards in results), case.oracle()
+    for name, parameter in oracle.model.named_parameters():
+        stored = name.replace("model.visual", "visual").replace(".language_model", "")
+        assert ("merger" in name or "visual" not in name) == (stored in weights)
+        if stored in weights:
+            assert not torch.equal(parameter, weights[stored])
+            parameter.data = weights[stored]
+    for completions, _ in results:
+        case.check_completions(completions, oracle)
