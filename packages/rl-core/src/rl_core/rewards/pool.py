@@ -53,6 +53,13 @@ class ScoringPool:
                 call.cancel()
             raise
 
+    def outcome(self, index: int, attempt: Attempt) -> Outcome:
+        """What the reward at `index` alone makes of one attempt."""
+        with self._lock:
+            self._check_open()
+            (call,) = self._submit(index, [attempt])
+        return call.result()[0]
+
     def close(self) -> None:
         """Kill the scorers. A `score` in progress raises `RunError`."""
         with self._lock:

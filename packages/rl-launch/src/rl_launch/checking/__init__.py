@@ -1,0 +1,1 @@
+"""`rl-launch check`: what a run would make of its config, data and rewards, found without any weights."""

@@ -1,0 +1,34 @@
+"""`rl-launch check`."""
+
+import json
+import os
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from rl_launch.commands import AsJson, ConfigFile, Overrides, exit_status
+
+EveryRow = Annotated[bool, typer.Option("--all", help="Read and score every row, however long that takes.")]
+
+
+def command(
+    config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False, every_row: EveryRow = False
+) -> None:
+    """Check the config, the data and the rewards, without loading weights."""
+    with exit_status(), redirect_stdout(sys.stderr):  # what the user's modules print is no part of the report
+        from rl_launch.config import load_config
+
+        loaded = load_config(config, overrides or ())
+        os.environ.update(loaded.cluster.env)  # the rewards would have these in a run
+        from rl_launch.checking.survey import survey
+        from rl_launch.checking.text import describe
+
+        reports = survey(loaded, every_row=every_row)
+    if as_json:
+        print(json.dumps({split: asdict(report) for split, report in reports.items()}))
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(describe(loaded, reports).encode(encoding, "backslashreplace").decode(encoding))
