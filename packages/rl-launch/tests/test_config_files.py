@@ -108,6 +108,7 @@ REFUSED = {
     "octal": (LEAST + "run: {steps: 010}", "line 5: YAML would read this number in base 8"),
     "base 60": (LEAST + "scoring: {timeout_seconds: 1:30}", "line 5: .* in base 8 or 60"),
     "a backspace": (CLEAN.replace("Café, 2 €", r'"Use \boxed{}"'), "line 3: .*use single quotes"),
+    "a false space": (LEAST.replace("train: ", "train:\xa0"), "line 3: a non-breaking space"),
     "endless digits": (LEAST + "run: {seed: " + "9" * 5000 + "}", "demo.yaml: .*digits"),
     "another code page": (free("a: 请回答问题").encode("gbk"), "demo.yaml, row 8: not UTF-8"),
 }

@@ -109,6 +109,13 @@ def test_a_hub_dataset_has_configs_and_splits(hub_dataset, load, tokenizer):
         load(f"{hub_dataset}:main:dev")
 
 
+def test_a_datasets_loading_script_is_never_run(hub_dataset, write, load, tmp_path):
+    write(f"open({str(tmp_path / 'ran')!r}, 'w').close()", "repo/repo.py")
+    with pytest.raises(InputError, match="script"):
+        load(hub_dataset)
+    assert not (tmp_path / "ran").exists()
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

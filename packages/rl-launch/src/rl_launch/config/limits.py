@@ -16,6 +16,7 @@ _MAX_DEPTH = 32
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NOT_DECIMAL = re.compile(r"[-+]?(?:0[0-7_]*[0-7]{2}|\d[\d_]*(?::[0-5]?\d)+(?:\.\d*)?)")
+_FALSE_SPACE = re.compile("^-?\xa0|:\xa0")
 _LOST_BACKSLASH = re.compile("[\a\b\f\v][a-z]")
 # An odd number of backslashes escapes it.
 _INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(?:(?P<env>oc\.env\s*:)|(?P<key>[\w.\[\]/-]+)\s*\})?")
@@ -93,6 +94,8 @@ def check_yaml(text: str) -> None:
 def _misreading(scalar: yaml.ScalarEvent) -> str | None:
     if not scalar.style and _NOT_DECIMAL.fullmatch(scalar.value):
         return "YAML would read this number in base 8 or 60; write it plainly, or put text in quotes"
+    if not scalar.style and _FALSE_SPACE.search(scalar.value):
+        return "a non-breaking space, as text copied from a web page has, is no space to YAML"
     if scalar.style == '"' and _LOST_BACKSLASH.search(scalar.value):
         return r"in double quotes, the \b of \boxed or the \f of \frac is an escape; use single quotes"
     return None
