@@ -11,13 +11,15 @@ from rl_core.errors import InputError
 
 def load_preprocessor(loader: Any, folder: Path, settings: Mapping[str, Any]) -> Any:
     """transformers keeps a setting that it does not know, and ignores it."""
-    plain = loader.from_pretrained(folder)
+    # Each family relies on transformers' own class. Left unsaid, it would offer to run the model's.
+    fixed = {"trust_remote_code": False}
+    plain = loader.from_pretrained(folder, **fixed)
     known = {*plain.to_dict(), *getattr(getattr(plain, "valid_kwargs", None), "__annotations__", ())}
     for key in settings.keys() - known:
         close = difflib.get_close_matches(key, known, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"It has: {', '.join(sorted(known))}"
         raise InputError(f"model.processor: {type(plain).__name__} has no setting {key}. {hint}")
-    return loader.from_pretrained(folder, **settings) if settings else plain
+    return loader.from_pretrained(folder, **{**settings, **fixed}) if settings else plain
 
 
 def save_preprocessor(preprocessor: Any, folder: Path) -> None:
