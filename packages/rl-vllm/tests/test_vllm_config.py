@@ -86,14 +86,13 @@ def test_the_memory_fraction_bounds_a_cpus_cache(models, build):
 def test_an_accelerator_gets_graphs_sleep_and_the_expert_map(models, mode, eager):
     from vllm import EngineArgs
 
-    passed = {"additional_config": {"weight_nz_mode": 0}}
+    passed = {"additional_config": {"enable_prefill_mc2": True}}
     config = VllmRolloutConfig(
         mode=mode, memory_fraction=0.7, expert_parallel=2, expert_map="map.json", engine_args=passed
     )
     arguments = EngineArgs(**engine_arguments(config, models["experts"], "npu", 16))
     assert (arguments.enforce_eager, arguments.enable_sleep_mode) == (eager, True)
     assert arguments.gpu_memory_utilization == 0.7
-    assert arguments.additional_config == {
-        "weight_nz_mode": 0,
-        "eplb_config": {"expert_map_path": "map.json"},
-    }
+    given = arguments.additional_config
+    assert (given["weight_nz_mode"], given["enable_prefill_mc2"]) == (0, True)
+    assert given["eplb_config"]["expert_map_path"] == "map.json"

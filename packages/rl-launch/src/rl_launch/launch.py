@@ -59,11 +59,12 @@ def train(config: Config) -> Path:
 def _placed(config: Config, inputs: Inputs) -> Iterator[Callable[[bool], AbstractContextManager[Crew]]]:
     """Find the devices and check the backends against them. Gives the way to (re)start the workers."""
     cluster = config.cluster
+    if cluster.inline:  # first, since it may say which devices are visible
+        os.environ.update(cluster.env)
     if cluster.address is None:
         device = Device.find(cluster.device)
         check_backends(config, inputs.models, device.kind)
     if cluster.inline:
-        os.environ.update(cluster.env)
         yield lambda again: inline_crew(config, inputs.models[Role.ACTOR].tokenizer, device)
         return
     if not all(map(find_spec, ("ray", "psutil", "zmq"))):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -18,6 +19,7 @@ from rl_launch.config import Config
 from rl_launch.config.rewriting import with_dtypes
 from rl_launch.stages.recipe import Recipe
 from rl_launch.workers.crew import Call, Crew
+from rl_launch.workers.environment import device_environment, kernels_for
 from rl_launch.workers.report import Report
 from rl_launch.workers.scorer import Scorer
 from rl_launch.workers.worker import Seat, Worker
@@ -39,6 +41,7 @@ class InlineGroup:
 @contextmanager
 def inline_crew(config: Config, tokenizer: PreTrainedTokenizerBase, device: Device) -> Iterator[Crew]:
     """Only scoring has a thread of its own. Any other claim that cannot be met now never will, and raises."""
+    os.environ.update(device_environment(config.cluster, device.kind) | config.cluster.env)
     config = with_dtypes(config, device.has_bfloat16)
     recipe = Recipe(config)
     crew = Crew(
@@ -47,7 +50,7 @@ def inline_crew(config: Config, tokenizer: PreTrainedTokenizerBase, device: Devi
     if config.cluster.threads:
         torch.set_num_threads(config.cluster.threads)
     # A tokenizer is not safe to use from two threads.
-    with closing(Scorer(config, copy.deepcopy(tokenizer), crew.dock)) as scorer:
+    with kernels_for(config.cluster), closing(Scorer(config, copy.deepcopy(tokenizer), crew.dock)) as scorer:
         threading.Thread(target=_serve, args=(scorer, crew), name="scorer", daemon=True).start()
         try:
             roles = config.roles
