@@ -39,6 +39,10 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
+MEDIA_KEYS = frozenset({"processor", "freeze", "description", "reuse_embeddings"})
+"""Those of a `model` section that only a multimodal model has use for."""
+
+
 class ModelConfig(Section):
     """Which model to load, and how."""
 
@@ -54,18 +58,24 @@ class ModelConfig(Section):
     """Run Python code that comes with the model."""
     processor: dict[str, Any] = {}
     """Settings of a multimodal model's processor to change."""
-    freeze: list[Literal["tower", "projector", "language"]] = ["tower"]
-    """The parts of a multimodal model that are not trained."""
+    freeze: list[Literal["tower", "projector", "language"]] | None = None
+    """The parts of a multimodal model that are not trained; by default the tower."""
+    description: Annotated[str | None, PATH] = Field(None, min_length=1)
+    """A MindSpeed-MM model description, from which to build the tower and the projector."""
     reuse_embeddings: bool | None = None
     """Run the tower once for each medium, rather than in every pass. By default, when it is frozen."""
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
-        if len(set(self.freeze)) == 3:
+        if len(self.frozen) == 3:
             raise ValueError("freeze leaves nothing to train")
-        if self.reuse_embeddings and "tower" not in self.freeze:
+        if self.reuse_embeddings and "tower" not in self.frozen:
             raise ValueError("reuse_embeddings needs the tower in freeze: a trained one's output changes")
         return self
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        return frozenset(["tower"] if self.freeze is None else self.freeze)
 
 
 class EncoderConfig(Section):

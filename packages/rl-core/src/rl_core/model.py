@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rl_core.config import ModelConfig
+from rl_core.config import MEDIA_KEYS, ModelConfig
 from rl_core.device import Device
 from rl_core.errors import InputError
 from rl_core.media import Media, NoMedia
@@ -59,7 +59,7 @@ def load_model_spec(
 
     _import_modules(config)
     folder = _local_folder(config.path, weights)
-    whole = _read_config(folder, config.overrides, config.trust_remote_code)
+    config, whole = _settled(config, folder)
     hf_config = whole.get_text_config()
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
@@ -84,7 +84,7 @@ def outline_model(config: ModelConfig, has_bfloat16: bool) -> ModelSpec:
     """The model as far as its `config.json` tells: enough for its shapes. No weights are downloaded."""
     _import_modules(config)
     folder = _local_folder(config.path, weights=False)
-    whole = _read_config(folder, config.overrides, config.trust_remote_code)
+    config, whole = _settled(config, folder)
     return ModelSpec(
         folder=folder,
         dtype=_dtype(config, has_bfloat16),
@@ -108,13 +108,22 @@ def _dtype(config: ModelConfig, has_bfloat16: bool) -> torch.dtype:
     return torch.bfloat16 if half else torch.float32
 
 
+def _settled(model: ModelConfig, folder: Path) -> tuple[ModelConfig, PreTrainedConfig]:
+    """The section with what its `description` says, and the model's config under it."""
+    config = _read_config(folder, model.overrides, model.trust_remote_code)
+    if model.description and (family := media_family(config.model_type)):
+        model = family.described(model, config.model_type)
+        config = _read_config(folder, model.overrides, model.trust_remote_code)
+    return model, config
+
+
 def _open_media(
     model: ModelConfig, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None
 ) -> Media:
     if family := media_family(config.model_type):
         media: Media = family.open(model, folder, config, tokenizer)
         return media
-    for key in model.model_dump(include={"processor", "freeze", "reuse_embeddings"}, exclude_defaults=True):
+    for key in model.model_dump(include=set(MEDIA_KEYS), exclude_defaults=True):
         raise InputError(f"model.{key} takes no effect: a {config.model_type} model is run on text alone")
     return NoMedia()
 

@@ -58,6 +58,8 @@ def open_inputs(config: Config, *, weights: bool = True) -> Inputs:
     config = with_encoder(config, models[Role.ACTOR].spec)
     Recipe(config)
     fingerprints = {f"{role.prefix}model": model_fingerprint(m.spec.folder) for role, m in models.items()}
+    if described := config.model.description:
+        fingerprints["model.description"] = text_fingerprint(Path(described).expanduser().read_bytes().hex())
     tokenizer = models[Role.ACTOR].tokenizer
     media = models[Role.ACTOR].spec.media.reader(config.data.media)
     sets = [PromptSet(config.data, "train", tokenizer, media)]

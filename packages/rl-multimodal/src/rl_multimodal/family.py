@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rl_core.config import ModelConfig
 from rl_core.media import Media
 from rl_multimodal.cells import Item
+from rl_multimodal.description import described
 from rl_multimodal.medium import Medium
 
 if TYPE_CHECKING:
@@ -82,6 +83,10 @@ class Family(ABC):
         from rl_multimodal.media import open_media
 
         return open_media(cls, model, folder, config, tokenizer)
+
+    @classmethod
+    def described(cls, model: ModelConfig, model_type: str) -> ModelConfig:
+        return described(model, model_type)
 
     def text_config(self, config: Any) -> PreTrainedConfig:
         """The config of a causal model of transformers that computes what the language model does."""

@@ -50,10 +50,10 @@ def open_media(
 class FamilyMedia:
     def __init__(self, family: Family, model: ModelConfig, folder: Path) -> None:
         self._family, self._model, self._folder = family, model, folder
-        self._reuses = "tower" in model.freeze if model.reuse_embeddings is None else model.reuse_embeddings
+        self._reuses = "tower" in model.frozen if model.reuse_embeddings is None else model.reuse_embeddings
         self.kinds: Sequence[str] = tuple(family.placeholders)
         self.placeholder_ids = frozenset(family.placeholders.values())
-        self.trains_language = "language" not in model.freeze
+        self.trains_language = "language" not in model.frozen
 
     @property
     def naming(self) -> Naming:
@@ -77,7 +77,7 @@ class FamilyMedia:
         return Reader(self._family, config)
 
     def embedder(self, dtype: torch.dtype) -> MediaEmbedder:
-        return MediaEmbedder(self._family, self._prefixes, dtype, self._model.freeze, reuses=self._reuses)
+        return MediaEmbedder(self._family, self._prefixes, dtype, self._model.frozen, reuses=self._reuses)
 
     def encoder(
         self, config: EncoderConfig, media: MediaConfig, dtype: torch.dtype, device: Device, *, stays: bool

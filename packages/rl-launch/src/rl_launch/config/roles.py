@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from rl_core import InputError
-from rl_core.config import ModelConfig, RolloutConfig, Section, TrainerConfig
+from rl_core.config import MEDIA_KEYS, ModelConfig, RolloutConfig, Section, TrainerConfig
 from rl_core.registry import rollout_config, trainer_config
 
 DEFAULT_BACKEND = "transformers"
@@ -66,7 +66,7 @@ def inherit(
     if not isinstance(own_model, dict) or not isinstance(own_trainer, dict):
         return dict(role)
     if "path" in own_model:
-        kept = ("dtype", "processor", "freeze", "reuse_embeddings") if reads_media else ("dtype",)
+        kept = ("dtype", *MEDIA_KEYS) if reads_media else ("dtype",)
         model = {key: value for key, value in model.items() if key in kept}
     backend = trainer.get("backend", DEFAULT_BACKEND)
     if own_trainer.get("backend", backend) != backend:

@@ -175,7 +175,7 @@ class MediaOracle(Oracle):
         folder, config = case.spec.folder, case.spec.hf_config()
         whole = getattr(transformers, (config.architectures or [""])[0])
         self.model = whole.from_pretrained(folder, dtype=torch.float32).eval()
-        self._head, self._vocab_size, self._frozen = head, case.spec.vocab_size, set(case.config.freeze)
+        self._head, self._vocab_size, self._frozen = head, case.spec.vocab_size, case.config.frozen
         self._absent = {"tower"} & self._frozen if case.config.reuse_embeddings is not False else set()
         for name, parameter in self.model.named_parameters():
             if not self._is_trained(name):
