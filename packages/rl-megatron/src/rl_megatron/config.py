@@ -24,7 +24,7 @@ class AscendTrainerOptions(Section):
     fused_rmsnorm: bool = False
     """Each norm as one kernel."""
     fused_swiglu: bool = False
-    """The gated activation of dense layers and shared experts as one kernel."""
+    """The gated activation of dense layers and experts as one kernel."""
     fused_rotary: bool = False
     """The rotary embedding as one kernel."""
     swap_optimizer: bool = False
