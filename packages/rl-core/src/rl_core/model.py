@@ -85,10 +85,12 @@ def outline_model(config: ModelConfig, has_bfloat16: bool) -> ModelSpec:
     _import_modules(config)
     folder = _local_folder(config.path, weights=False)
     config, whole = _settled(config, folder)
+    if not (rows := getattr(whole.get_text_config(), "vocab_size", None)):
+        raise InputError(f"model.path: {folder} is no language model: its config.json has no vocab_size")
     return ModelSpec(
         folder=folder,
         dtype=_dtype(config, has_bfloat16),
-        vocab_size=whole.get_text_config().vocab_size,
+        vocab_size=rows,
         overrides=config.overrides,
         trust_remote_code=config.trust_remote_code,
         media=_open_media(config, folder, whole, None),

@@ -34,7 +34,7 @@ def open_media(
     config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase | None,
 ) -> FamilyMedia:
-    """The tokenizer is given the processor's chat template. Without one, the result is good only for shapes."""
+    """The tokenizer is given the processor's chat template. Without one, only shapes are known."""
     try:
         adapter = family(config)
         if tokenizer is not None:
