@@ -39,7 +39,7 @@ def test_each_medium_passes_the_tower_once(tmp_path, passes):
     encoder = encoder_of(case)
     passes.clear()
     _, stats = encoder.encode(cells_of(case, 1, 0, 1, 2))
-    assert (passes, stats["encoder/media"].value, stats["encoder/tower_media"].value) == ([1, 1, 1], 4, 3)
+    assert (passes, stats["encoder/media"].value, stats["perf/tower_media"].value) == ([1, 1, 1], 4, 3)
     cells, _ = encoder.encode(cells_of(case))
     assert len(passes) == 4
     assert all(map(torch.equal, cells, case.embeds))
@@ -52,7 +52,7 @@ def test_the_cache_is_bounded_and_keeps_what_was_used_last(tmp_path, passes):
     runs = []
     for row in (1, 2, 1, 3, 1, 2):
         passes.clear()
-        assert encoder.encode(cells_of(case, row))[1]["encoder/cache_bytes"].value <= 3 * size
+        assert encoder.encode(cells_of(case, row))[1]["memory/encoder_cache_bytes"].value <= 3 * size
         runs.append(len(passes))
     assert runs == [1, 2, 0, 1, 0, 1]
 

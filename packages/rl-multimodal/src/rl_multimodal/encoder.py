@@ -69,8 +69,8 @@ class ReusingEncoder:
         encoded = [to_cell([{FEATURES: features[key]} for key, _ in prompt]) for prompt in prompts]
         return encoded, {
             "encoder/media": Stat("sum", sum(map(len, prompts))),
-            "encoder/tower_media": Stat("sum", len(fresh)),
-            "encoder/cache_bytes": Stat("max", self._cached_bytes),
+            "perf/tower_media": Stat("sum", len(fresh)),
+            "memory/encoder_cache_bytes": Stat("max", self._cached_bytes),
         }
 
     @torch.no_grad()
