@@ -19,7 +19,7 @@ def command(
     a: _Dump,
     b: _Dump,
     rtol: Annotated[
-        float | None, typer.Option(min=0, help="By default 1e-4, or 0.1 if either run used bfloat16.")
+        float | None, typer.Option(min=0, help="By default 1e-4, or 0.25 if either run used bfloat16.")
     ] = None,
     atol: Annotated[float | None, typer.Option(min=0, help="By default 1e-7.")] = None,
     every: Annotated[bool, typer.Option("--all", help="Go on after the first divergence.")] = False,

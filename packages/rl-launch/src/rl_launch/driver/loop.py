@@ -42,7 +42,7 @@ class Loop:
         self._kl_coef = config.algorithm.kl_coef
 
     def run(self, checkpoint: Checkpoint | None, progress: Progress, stop: StopRequest) -> None:
-        self._crew.clock.begin(checkpoint.step if checkpoint else 0)
+        self._crew.clock.step = checkpoint.step if checkpoint else 0
         with drivers_lane(self._config, self._crew.clock):
             self._run(checkpoint, progress, stop)
 

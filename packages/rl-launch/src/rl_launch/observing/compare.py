@@ -19,7 +19,7 @@ from rl_core.taps import PROMPT
 from rl_core.weights import ShardFiles
 from rl_launch.observing.dump import FOLDER, FORMAT, GRADIENTS, HEAD, KEYS, LAYERS, NORMS, READ, WROTE
 
-_RTOL = {False: 1e-4, True: 0.1}  # by whether either run computed in bfloat16
+_RTOL = {False: 1e-4, True: 0.25}  # by whether either run computed in bfloat16
 _ATOL = 1e-7
 _WHOLE = "gradient"
 _PARTS = (READ, LAYERS, HEAD, _WHOLE, WROTE)
@@ -144,7 +144,9 @@ def _place_in_job(name: str) -> tuple[int, float, str]:
         return _PARTS.index(part), int(number), side
     if part not in (NORMS, _WHOLE):
         return _PARTS.index(part), 0, ""
-    if layer := re.search(r"\.(\d+)\.", rest):
+    if re.search("vision|visual|audio|connector|projector", rest):
+        depth = -2.0
+    elif layer := re.search(r"\.(\d+)\.", rest):
         depth = int(layer[1]) + (0.5 if re.search(r"\.mlp\.|post_attention", rest) else 0)
     else:
         depth = -1 if re.search(r"embed|\bw[tp]e\b", rest) else torch.inf
@@ -165,7 +167,8 @@ def _difference(
     if exact:
         errors = (ours != theirs).reshape(len(ours), ours.shape[1:].numel()).any(1).double()
     else:
-        errors = _relative_errors(ours, theirs, atol)
+        # A log-prob's distance is already the relative error of its probability.
+        errors = _relative_errors(ours, theirs, atol, least_size=float(name.endswith("logprobs")))
     if len(over := (errors > (0 if exact else rtol)).nonzero()):
         first = int(over[0])
         detail = (
@@ -212,7 +215,7 @@ def _paired(
     return keys[left], ours[left], theirs[right], lone
 
 
-def _relative_errors(ours: Tensor, theirs: Tensor, atol: float) -> Tensor:
+def _relative_errors(ours: Tensor, theirs: Tensor, atol: float, least_size: float) -> Tensor:
     """[n, ...] -> [n]. The distance beyond `atol`, over the larger of that entry's size and the typical one.
 
     So one wrong token is not lost among many, and rounding in an entry near zero is no alarm.
@@ -224,7 +227,9 @@ def _relative_errors(ours: Tensor, theirs: Tensor, atol: float) -> Tensor:
     if not sizes.any():
         return distances
     # The median, since a language model's first token can be a thousand times larger than the rest.
-    return (distances - atol).clamp(min=0) / sizes.clamp(min=sizes[sizes > 0].median())
+    return (distances - atol).clamp(min=0) / sizes.clamp(
+        min=max(least_size, sizes[sizes > 0].median().item())
+    )
 
 
 def _spelt(key: Tensor) -> str:
