@@ -3,7 +3,7 @@
     hatch env create trl && hatch run python benchmarks/grpo_step.py "$(hatch env find trl)/bin/python"
 
 Both sides get the same model, prompts in the same order, reward function, dtype, threads and allocator
-settings. TRL runs without gradient checkpointing, which is its faster way. A run's first step warms up.
+settings. TRL runs without gradient checkpointing, which is its faster way.
 With `--task counting`, both freeze the vision tower, and no picture comes twice.
 """
 
@@ -28,7 +28,8 @@ def main() -> None:
     parser.add_argument("trl_python", help="the interpreter of TRL's environment")
     parser.add_argument("--task", choices=TASKS, default="arithmetic")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=4, help="of each run, with the one that warms up")
+    parser.add_argument("--steps", type=int, default=4, help="of each run, with those that warm up")
+    parser.add_argument("--warm-up", type=int, default=1, help="first steps of a run that are not counted")
     parser.add_argument("--threads", default="2")
     parser.add_argument("--trl-micro-batch", type=int, default=16, help="samples in one of TRL's passes")
     options = parser.parse_args()
@@ -64,13 +65,13 @@ def main() -> None:
             peer = [options.trl_python, str(Path(__file__).parent / "peers/trl_grpo.py")]
             command = [*peer, json.dumps({**workload, "seed": seed}), str(theirs)]
             runs["TRL"].append(measure(command, theirs, environment))
-        means = [report(name, side) for name, side in runs.items()]
+        means = [report(name, side, options.warm_up) for name, side in runs.items()]
     print(f"in {dtype} on {options.threads} threads, DockRL's step is {means[1] / means[0]:.2f}x as fast")
 
 
-def report(name: str, runs: list[Measured]) -> float:
+def report(name: str, runs: list[Measured], warm_up: int) -> float:
     seconds, tokens = (
-        [value for run in runs for value in run.series(key)[1:]]
+        [value for run in runs for value in run.series(key)[warm_up:]]
         for key in ("time/step", "response/tokens_mean")
     )
     print(

@@ -39,7 +39,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--to", type=Path, default=Path(__file__).parent / "data")
     parser.add_argument("--train", type=int, default=80, help="pictures to train on")
-    parser.add_argument("--test", type=int, default=100, help="pictures that are held out")
+    parser.add_argument("--test", type=int, default=50, help="pictures that are held out")
     options = parser.parse_args()
     draw(options.to, "train", options.train)
     draw(options.to, "test", options.test)
