@@ -66,6 +66,11 @@ def test_a_template_may_come_from_a_file(render, write):
     assert render("hi", chat_template_file=write(CONTENTS.encode("utf-8-sig"), "t.jinja")).text == "hi|"
 
 
+def test_a_template_file_over_the_limit_is_refused(render, write):
+    with pytest.raises(InputError, match=r"chat_template_file: .*t\.jinja is longer than 1,048,576"):
+        render("hi", chat_template_file=write(CONTENTS + " " * 2**20, "t.jinja"))
+
+
 def test_a_model_without_a_template_takes_raw_text_only(render):
     base = tiny_tokenizer()
     base.chat_template = None

@@ -17,6 +17,7 @@ from rl_core.errors import InputError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_MAX_TEMPLATE_CHARACTERS = 2**20
 _SET_BY_US = {"messages", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
 
 
@@ -112,7 +113,10 @@ def _choose_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> 
     if config.chat_template_file is not None:
         try:
             file = DataFile(Path(config.chat_template_file).expanduser())
-            return read_text(file, lambda text: text.read()).lstrip(BOM)
+            template = read_text(file, lambda text: text.read(_MAX_TEMPLATE_CHARACTERS + 1))
+            if len(template) > _MAX_TEMPLATE_CHARACTERS:
+                raise InputError(f"{file.path} is longer than {_MAX_TEMPLATE_CHARACTERS:,} characters")
+            return template.lstrip(BOM)
         except InputError as error:
             raise InputError(f"data.chat_template_file: {error}") from error
     if config.chat_template != "auto":
