@@ -69,7 +69,7 @@ def test_math_golds_that_no_boxed_result_matches_are_named(check):
         r"5 \text{ square units}",
         r"y = 2x + 3",
     ]
-    bad = ["We add 3 and 4 to get 7", r"\frac{1}{2"]
+    bad = ["We add 3 and 4 to get 7", "Tom keeps 12 of the 30 apples"]
     lines = check(MATH, rows=with_answers(*good, *bad)).stdout.splitlines()
     assert lines[:3] == [
         "data.train: 8 rows, 0 dropped",
