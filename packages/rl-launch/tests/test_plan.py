@@ -162,6 +162,13 @@ def test_what_is_suggested_fits(plan, large, settings, changed):
     )
 
 
+def test_a_replayed_run_has_no_engine(plan, large):
+    found = plan(*large, "cluster.workers=1", "run.replay=earlier")
+    assert found["roles"]["rollout"]["layout"] == "replayed"
+    assert by_phase(found)["generate", "rollout"]["device_bytes"] == 0
+    assert found["suggestions"][0]["overrides"] == ["cluster.workers=2"]
+
+
 def test_a_host_can_be_too_small(plan, large):
     found = plan(*large, "cluster={workers: 8, host_memory_gib: 1, devices_per_node: 8}")
     assert (found["fits"], found["suggestions"]) == (False, [])

@@ -26,7 +26,7 @@ _BLOCK_TOKENS = {"cpu": CPU_BLOCK_TOKENS, "cuda": 16, "npu": 128}
 _VOCABULARY_ALIGNMENT = 64
 _LAYER = re.compile(r".*?\.(\d+)\.(.*)")
 _WHOLE = re.compile(r"norm|(^|\.)(gate|q_a_proj|kv_a_proj_with_mqa)\.|(o|down)_proj\.bias")
-_FRACTIONS = (0.5, 0.7, 0.85, 0.3)
+_FRACTIONS = (0.5, 0.7, 0.85)
 _USEFUL_SAMPLES = 16  # of the greatest length: an engine whose cache holds fewer is slow
 
 
@@ -58,9 +58,14 @@ def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) ->
         obstacle = "rollout.memory_fraction leaves too little for the key-value cache of the longest sample"
 
     claim = 0 if workload.device == "cpu" else _allowance(config, workload) or 0
+    asleep = workload.device == "npu"  # where a sleeping engine's weights wait on the host
     by_stage = [
         RankMemory(
-            taken + beside, cache=blocks * block * token * len(own), forward=step + beside_step, claim=claim
+            taken + beside,
+            cache=blocks * block * token * len(own),
+            forward=step + beside_step,
+            claim=claim,
+            host=taken * asleep,
         )
         for own, taken in zip(stages, weights, strict=True)
     ]
@@ -86,7 +91,10 @@ def alternatives(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload)
         layouts = [(tp, 1, ep) for tp, ep in product(tensor, sizes) if ep % tp == 0]
     fractions = [config.memory_fraction]
     if workload.device != "cpu":
-        fractions += [size for size in _FRACTIONS if size != (config.memory_fraction or MEMORY_FRACTION)]
+        present = config.memory_fraction or MEMORY_FRACTION
+        fractions += [size for size in _FRACTIONS if size > present]
+        if present > _FRACTIONS[0]:  # it may be what leaves the others no room
+            yield {"memory_fraction": _FRACTIONS[0]}
     cramped = []
     for tp, pp, ep in sorted(
         layouts, key=lambda sizes: (max(sizes[0] * sizes[1], sizes[2]), sizes[1], sizes[0])
@@ -101,6 +109,7 @@ def alternatives(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload)
             found = footprint(config.model_copy(update=changes), spec, workload)
             if found.cache_tokens >= min(_USEFUL_SAMPLES, config.max_sequences) * workload.sample_tokens:
                 yield changes
+                break
             elif not found.obstacle:
                 cramped.append(changes)
     yield from cramped

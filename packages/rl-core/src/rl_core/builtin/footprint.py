@@ -141,11 +141,13 @@ def _own_elements(shapes: Counter[tuple[int, ...]], rank: int, ranks: int) -> in
         each = -(-total // ranks)
         return max(0, min(each, total - each * rank))
 
-    return sum(count * rows(shape[0]) * math.prod(shape[1:]) for shape, count in shapes.items())
+    return sum(count * rows(math.prod(shape[:1])) * math.prod(shape[1:]) for shape, count in shapes.items())
 
 
 def _has_plain_cache(config: Any) -> bool:
     """Whether every layer keeps every token, as far as the config says."""
+    if not hasattr(config, "num_key_value_heads"):
+        return False
     if kinds := getattr(config, "layer_types", None):
         return set(kinds) == {"full_attention"}
-    return hasattr(config, "num_attention_heads") and not any(getattr(config, key, None) for key in _WINDOWS)
+    return not any(getattr(config, key, None) for key in _WINDOWS)

@@ -88,15 +88,13 @@ def plan_for(config: Config, machine: Machine, specs: Mapping[Role, ModelSpec]) 
     footprints: dict[Role, Footprint | None] = {}
     for role, backend in backends(config).items():
         footprints[role] = footprint(role, backend, specs[role], workload(config, machine, role))
-    footprints |= encoder_footprint(config, specs[Role.ACTOR])
+    footprints |= other_footprints(config, specs[Role.ACTOR])
     return Plan(config, machine, specs, footprints, phases(config, machine, footprints))
 
 
 def backends(config: Config) -> dict[Role, Backend]:
-    return {
-        **{role: settings.trainer for role, settings in config.models.items()},
-        Role.ROLLOUT: config.rollout,
-    }
+    found: dict[Role, Backend] = {role: settings.trainer for role, settings in config.models.items()}
+    return found if config.run.replay else {**found, Role.ROLLOUT: config.rollout}
 
 
 def workload(config: Config, machine: Machine, role: Role) -> Workload:
@@ -114,16 +112,24 @@ def workload(config: Config, machine: Machine, role: Role) -> Workload:
     )
 
 
-def encoder_footprint(config: Config, spec: ModelSpec) -> dict[Role, Footprint | None]:
-    """If the run has that role. A tower's layer is taken to be as wide as the language model's."""
-    if config.encoder is None:
-        return {}
-    memory, workers = RankMemory(0), config.cluster.workers_of(Role.ENCODER)
-    if weights := spec.media.encoder_parameters * spec.dtype.itemsize:
-        patches = PATCHES_PER_TOKEN * config.data.max_prompt_tokens * config.encoder.batch_media
-        layer = Activations(Widths.of(spec.text_config()), spec.dtype.itemsize, patches).without_gradient
-        memory = RankMemory(weights, host=config.encoder.cache_bytes, forward=layer)
-    return {Role.ENCODER: Footprint("whole", workers, (memory,) * workers)}
+def other_footprints(config: Config, spec: ModelSpec) -> dict[Role, Footprint | None]:
+    """Of the roles that have no backend: the encoder, and a rollout that is replayed."""
+
+    def on_each(role: Role, layout: str, memory: RankMemory) -> Footprint:
+        return Footprint(layout, workers := config.cluster.workers_of(role), (memory,) * workers)
+
+    found: dict[Role, Footprint | None] = {}
+    if config.run.replay:
+        found[Role.ROLLOUT] = on_each(Role.ROLLOUT, "replayed", RankMemory(0))
+    if config.encoder:
+        memory = RankMemory(0)
+        if weights := spec.media.encoder_parameters * spec.dtype.itemsize:
+            # A layer of the tower is taken to be as wide as one of the language model.
+            patches = PATCHES_PER_TOKEN * config.data.max_prompt_tokens * config.encoder.batch_media
+            layer = Activations(Widths.of(spec.text_config()), spec.dtype.itemsize, patches)
+            memory = RankMemory(weights, host=config.encoder.cache_bytes, forward=layer.without_gradient)
+        found[Role.ENCODER] = on_each(Role.ENCODER, "whole", memory)
+    return found
 
 
 def footprint(role: Role, backend: Backend, spec: ModelSpec, load: Workload) -> Footprint | None:

@@ -18,8 +18,8 @@ from rl_launch.planning.plan import (
     Backend,
     Plan,
     backends,
-    encoder_footprint,
     footprint,
+    other_footprints,
     plan_for,
     workload,
 )
@@ -83,11 +83,11 @@ def _layouts(start: Plan, first: list[str], reload: Reload) -> Iterator[Suggesti
         if not options[-1]:
             return
     combinations = sorted(product(*options), key=lambda chosen: sum(place for place, _ in chosen))
-    encoder = encoder_footprint(start.config, start.specs[Role.ACTOR])
+    others = other_footprints(start.config, start.specs[Role.ACTOR])
     for chosen in combinations[:_COMBINATIONS]:
         footprints = {role: found for _, option in chosen for role, found in option.footprints.items()}
         wanted = {role: backend for _, option in chosen for role, backend in option.backends.items()}
-        if (first or wanted != backends(start.config)) and _fit(start, footprints | encoder):
+        if (first or wanted != backends(start.config)) and _fit(start, footprints | others):
             try:  # as the user would run it
                 overrides, config = _overrides(wanted, start.config, first, reload)
                 plan = plan_for(config, start.machine, start.specs)
@@ -139,7 +139,7 @@ def _overrides(
 ) -> tuple[list[str], Config]:
     """The actor's come first, since other roles inherit some of them, whether or not they should."""
     overrides = list(first)
-    for roles in ([Role.ACTOR, Role.ROLLOUT], list(wanted)):
+    for roles in ([Role.ACTOR], list(wanted)):
         present = backends(config)
         changes = [
             f"{'rollout' if role == Role.ROLLOUT else f'{role.prefix}trainer'}.{key}={_as_yaml(value)}"
