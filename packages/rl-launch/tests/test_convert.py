@@ -306,6 +306,7 @@ def test_a_vision_language_file_follows_its_description(convert, folder):
     apart = "rl_config={reuse_image_embeds: true, colocate_actor_and_vit: true}"
     converted = convert(*VISION, apart, "vit_config.micro_batch_size=6")
     assert (converted["model.freeze"], converted["trainer.stage_layers"]) == (["tower"], [3, 7])
+    assert converted["model.description"] == str(folder / "toy.json")
     assert converted["data.media"] == {"min_pixels": 262144, "max_pixels": 4194304, "max_images": 1}
     assert (converted["cluster.placement.encoder.share"], converted["encoder.batch_media"]) == (0.3, 6)
     answer, layout = converted["rewards"]

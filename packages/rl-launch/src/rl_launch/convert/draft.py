@@ -102,6 +102,7 @@ class Draft:
         wanted |= {key: size for key, size in _SMALL.items() if key in self.settings}
         changed = {key: value for key, value in wanted.items() if self.settings[key].value != value}
         overrides = [f"{key}={shown(value)}" for key, value in changed.items()]
+        overrides += ["model.description=null"] * ("model.description" in self.settings)  # for any model
         # These name steps and ranks that a short run may lack.
         overrides += [
             f"{key}=null" for key in ("profile.trace", "probe") if f"{key}.first_step" in self.settings

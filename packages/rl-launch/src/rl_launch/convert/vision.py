@@ -28,7 +28,7 @@ class _ImageEncoder(BaseModel):
 
 
 class _Description(BaseModel):
-    """The fields that belong to the run. The rest are dimensions, which config.json has too."""
+    """The fields that belong to the run. The rest are dimensions, which the encoder reads."""
 
     image_encoder: _ImageEncoder
     text_decoder: _Part
@@ -69,6 +69,7 @@ def _parts(run: Run, draft: Draft) -> list[str]:
     encoder, language = description.image_encoder, description.text_decoder
     parts = {"tower": encoder.vision_encoder, "projector": encoder.vision_projector, "language": language}
     frozen = [name for name, part in parts.items() if part.freeze]
+    draft.put("model.description", str(file.absolute()), "model")
     draft.put("model.freeze", frozen, "model")
     layers, ranks = language.pipeline_num_layers, run.actor["pipeline_model_parallel_size"]
     if layers and len(layers) != ranks:
