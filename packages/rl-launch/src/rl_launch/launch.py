@@ -12,7 +12,8 @@ from rl_core import InputError
 from rl_core.device import Device
 from rl_core.dock import DockError
 from rl_launch.config import Config, Role
-from rl_launch.driver.loop import Data, Loop
+from rl_launch.driver.data import Data
+from rl_launch.driver.loop import Loop
 from rl_launch.driver.restarts import restarting
 from rl_launch.driver.signals import catching_signals
 from rl_launch.preflight import Inputs, check_backends, read_inputs
@@ -30,7 +31,7 @@ def train(config: Config) -> Path:
     inputs = read_inputs(config)
     config = inputs.config
     folder = RunFolder(config)
-    data = Data(inputs.train, inputs.held_out)
+    data = Data(*inputs.sets)
     with (
         _placed(config, inputs) as start_crew,
         folder.owned(inputs.fingerprints),

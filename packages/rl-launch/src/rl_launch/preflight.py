@@ -6,12 +6,12 @@ import inspect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from rl_core import InputError
 from rl_core.config import EncoderConfig, RolloutConfig, TrainerConfig
-from rl_core.data import Prompt, PromptSet
+from rl_core.data import PromptSet
 from rl_core.device import Device
 from rl_core.model import ModelSpec, load_model_spec
 from rl_launch.config import Config, Role
@@ -35,7 +35,6 @@ class Inputs:
     sets: Sequence[PromptSet]
     """The training set, and the evaluation set if there is one."""
     fingerprints: Mapping[str, str]
-    held_out: list[Prompt] = field(default_factory=list)
 
     @property
     def train(self) -> PromptSet:
@@ -44,11 +43,13 @@ class Inputs:
 
 def read_inputs(config: Config) -> Inputs:
     inputs = open_inputs(config)
-    return replace(inputs, held_out=_held_out(inputs.config, inputs.sets[1])) if config.data.eval else inputs
+    for held_out in inputs.sets[1:]:
+        _check_held_out(inputs.config, held_out)
+    return inputs
 
 
 def open_inputs(config: Config, *, weights: bool = True) -> Inputs:
-    """All but `held_out`, which takes a pass over its set. A Hub model may come without its `weights`."""
+    """Without a pass over the evaluation set. A Hub model may come without its `weights`."""
     _check_functions(config.algorithm)
     if {"runtime_resources", "working_dir_files"} <= set(Path(config.run.dir).absolute().parts):
         raise InputError("run.dir lies in a Ray job's copy of its working directory: give an absolute path")
@@ -130,15 +131,18 @@ def _read_models(config: Config, weights: bool) -> dict[Role, Model]:
     return models
 
 
-def _held_out(config: Config, prompts: PromptSet) -> list[Prompt]:
-    kept, dropped = prompts.fitting(config.data.max_eval_prompts)
+def _check_held_out(config: Config, prompts: PromptSet) -> None:
+    kept = dropped = 0
+    for prompt in prompts:
+        kept, dropped = kept + (not prompt.unfit), dropped + bool(prompt.unfit)
+        if kept == config.data.max_eval_prompts:
+            break
     limits = f"data.max_prompt_tokens ({config.data.max_prompt_tokens})"
     limits += " or the limits on media" if config.encoder else ""
     if not kept:
         raise InputError(f"no prompt of data.eval fits {limits}")
     if dropped:
         _log.warning("%d prompts of data.eval are over %s, and are left out", dropped, limits)
-    return kept
 
 
 def _check_positions(config: Config, role: Role, model: Model, sets: Sequence[PromptSet]) -> None:

@@ -3,15 +3,14 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from rl_core.algorithms import adapt_kl_coef
-from rl_core.data import Prompt, PromptSet, PromptStream
+from rl_core.data import PromptStream
 from rl_core.seeds import derive_seed
 from rl_launch.config import Config, Role
 from rl_launch.driver.collector import Collector, Sample
+from rl_launch.driver.data import Data
 from rl_launch.driver.metrics import Metrics, evaluation_metrics, training_metrics
 from rl_launch.driver.signals import StopRequest
 from rl_launch.driver.supply import BatchUnfilled, Supply
@@ -22,16 +21,6 @@ from rl_launch.run.folder import RunFolder
 from rl_launch.run.progress import Progress
 from rl_launch.stages.stage import Goal, Job
 from rl_launch.workers.crew import Crew
-
-
-@dataclass(frozen=True)
-class Data:
-    train: PromptSet
-    held_out: Sequence[Prompt]
-
-    @cached_property
-    def first(self) -> Prompt:
-        return self.train.fitting(1)[0][0]
 
 
 class Loop:
@@ -131,10 +120,11 @@ class Loop:
     @span("evaluate")
     def _evaluate(self, step: int) -> Metrics:
         start = time.perf_counter()
-        prompts = {-1 - place: prompt for place, prompt in enumerate(self._data.held_out)}
-        self._collector.add(prompts, "eval")
-        scored = self._collector.collect(list(prompts), Goal(greedy=True))
-        self._crew.finish()
+        scored: dict[int, list[Sample]] = {}
+        for prompts in self._data.evaluation_batches():
+            self._collector.add(prompts, "eval")
+            scored |= self._collector.collect(list(prompts), Goal(greedy=True))
+            self._crew.finish()
         samples = [{**sample, "group": -1 - group} for group, (sample,) in scored.items()]
         self._collector.check_failures(samples)
         self._folder.log_samples("evaluations", step, samples)
