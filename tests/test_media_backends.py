@@ -1,6 +1,7 @@
 """Multimodal models on Megatron and vLLM, against the whole model in plain transformers."""
 
 import importlib
+import json
 from dataclasses import replace
 
 import pytest
@@ -53,6 +54,7 @@ def test_megatron_trains_qwen_as_plain_transformers_does(tmp_path, layout, mode)
     [
         ("qwen2_vl", {**TP, "recompute": "full"}, {"freeze": []}),
         ("idefics3", PP, {}),
+        ("qwen2_5_vl", TP, {"freeze": ["tower", "language"]}),
         ("qwen2_audio", TP, {"freeze": []}),
         ("qwen2_5_vl", {**CP, "context_split": "ulysses"}, {"freeze": ["tower", "projector"]}),
         ("qwen2_5_vl", PP, {"freeze": ["tower", "language"], "fields": {"tie_word_embeddings": True}}),
@@ -111,6 +113,34 @@ def test_a_trained_tower_resumes_in_another_layout(tmp_path):
 def test_vllm_follows_a_change_of_the_media_weights_alone(tmp_path, family, model, changed):
     case = MediaCase(tmp_path, family, **model)
     run_ranks(1, lambda: case.check_follows(vllm(case, engine_args={"block_size": 32}), changed))
+
+
+def test_vllm_takes_the_published_form_of_config_and_preempts_without_harm(tmp_path):
+    """That form is flat, with tied embeddings. The cache is too small for all the requests at once."""
+    case = MediaCase(tmp_path, fields={"tie_word_embeddings": True})
+    stored = json.loads((path := case.spec.folder / "config.json").read_text())
+    text = stored.pop("text_config")
+    rope = text.pop("rope_parameters")
+    scaling = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    path.write_text(json.dumps({**text, **stored, "rope_theta": rope["rope_theta"], "rope_scaling": scaling}))
+
+    def check():
+        settings = {"max_new_tokens": 32, "engine_args": {"block_size": 32, "num_gpu_blocks_override": 6}}
+        engine, oracle = (
+            VllmRolloutConfig(**settings).build(case.spec, Device(), max_prompt_tokens=64),
+            case.oracle(),
+        )
+        load_weights(engine, oracle.weights())
+        scheduler, preempted = engine._engine.llm.engine_core.engine_core.scheduler, []
+        preempt = scheduler._preempt_request
+        scheduler._preempt_request = lambda request, *rest, **more: (
+            preempted.append(request),
+            preempt(request, *rest, **more),
+        )
+        case.check_completions(generate(engine, case.requests(tokens=30)), oracle)
+        assert any(request.prompt_embeds is not None for request in preempted)
+
+    run_ranks(1, check)
 
 
 def test_vllm_samples_no_placeholder_and_caches_no_wrong_positions(tmp_path):

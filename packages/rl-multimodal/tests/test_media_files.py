@@ -79,9 +79,9 @@ def test_pixel_bounds_keep_the_proportions(png, bounds, shape):
     assert read("image", png(20, 40), **bounds).values.shape[:2] == shape
 
 
-def video(frames=40, rate=10, rotation=0):
+def video(frames=40, rate=10, rotation=0, form="mp4"):
     """Frame i is grey, of brightness 5 i."""
-    with av.open(file := io.BytesIO(), "w", "mp4") as container:
+    with av.open(file := io.BytesIO(), "w", form) as container:
         stream = container.add_stream("mpeg4", rate, width=64, height=32, bit_rate=10**6)
         if rotation:
             stream.set_display_rotation(rotation)
@@ -116,6 +116,19 @@ def test_frames_are_bounded_and_upright():
         read("audio", video())
 
 
+@pytest.mark.parametrize("form", ["matroska", "avi"])
+def test_a_video_that_was_cut_short_is_refused(form):
+    whole = video(form=form)
+    assert len(read("video", whole).values) == 8
+    with pytest.raises(InputError, match="it is cut short"):
+        read("video", whole[: len(whole) * 2 // 3])
+
+
+def test_an_unknown_codec_is_refused():
+    with pytest.raises(InputError, match="no decoder"):
+        read("video", video(form="avi").replace(b"FMP4", b"QQQQ"))
+
+
 def test_a_playlist_opens_no_other_file(tmp_path):
     (tmp_path / "other.mp4").write_bytes(video())
     lines = [
@@ -136,6 +149,8 @@ def test_a_sound_is_the_mean_of_its_channels_at_the_models_rate():
     with wave.open(file := io.BytesIO(), "wb") as writer:
         writer.setparams((2, 2, 44100, 0, "NONE", ""))
         writer.writeframes((np.outer(tone(44100), [0.6, 0.2]) * 32768).astype(np.int16).tobytes())
+    with pytest.raises(InputError, match="it is cut short"):
+        read("audio", file.getvalue()[:40000])
     values = read("audio", file.getvalue()).values.numpy()
     assert len(values) == 8000
     np.testing.assert_allclose(values[100:-100], 0.4 * tone(16000)[100:-100], atol=1e-3)

@@ -9,6 +9,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from transformers import AutoProcessor
 
 from rl_core.config import ModelConfig
 from rl_core.data import DataConfig, PromptSet, PromptStream
@@ -19,6 +20,7 @@ from rl_core.records import Column
 from rl_core.testing import tiny_model
 from rl_multimodal import files
 from rl_multimodal.cells import items_of
+from rl_multimodal.testing import tiny_media_model
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 
@@ -69,6 +71,50 @@ def test_parts_and_a_column_keep_their_order(prompt_set, png, tmp_path):
     assert prompt.prompt == [{"role": "user", "content": "<image>a<image>b<image>"}]
 
 
+def test_a_part_may_name_its_entry(prompt_set, png, tmp_path):
+    for seed in range(2):
+        (tmp_path / f"{seed}.png").write_bytes(png(seed=seed))
+    parts = [{"type": "image", "index": index} for index in (1, 0)]
+    (prompt,) = prompt_set([{"prompt": user(*parts), "images": ["0.png", "1.png"]}])
+    assert images_of(prompt) == [png(seed=1), png(seed=0)]
+
+
+@pytest.mark.parametrize(
+    ("media", "tokens"),
+    [
+        ({"video": ["a.png"] * 3}, 2 * 16),
+        ({"videos": [{"video": ["a.png"] * 8, "nframes": 2}]}, 16),
+        ({"videos": [{"type": "video", "video": ["a.png"] * 8, "max_frames": 4, "max_pixels": 256}]}, 2 * 4),
+        ({"images": [{"image": "a.png", "max_pixels": 256}]}, 4),
+    ],
+)
+def test_a_mediums_own_settings_take_effect(prompt_set, png, tmp_path, media, tokens):
+    (tmp_path / "a.png").write_bytes(png(32, 32))
+    (prompt,) = prompt_set([{"prompt": "Q", **media}])
+    assert (len(items_of(prompt.cells[Column.MEDIA])), len(prompt.cells[Column.EMBED_SLOTS])) == (1, tokens)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [None, "{% for p in messages[0].content %}{{ '<|AUDIO|>' if 'audio' in p else p.text }}{% endfor %}"],
+)
+def test_sounds_are_rendered_by_the_processors_template(tmp_path, template):
+    folder = tiny_media_model(tmp_path / "model", "qwen2_audio")
+    (folder / "chat_template.jinja").write_text(template) if template else (
+        folder / "chat_template.jinja"
+    ).unlink()
+    (tmp_path / "rows.jsonl").write_text(
+        json.dumps({"prompt": "Q", "audio": {"array": [0.1] * 4000, "sampling_rate": 16000}})
+    )
+    spec, tokenizer = load_model_spec(ModelConfig(path=str(folder)), Device())
+    config = DataConfig(train=str(tmp_path / "rows.jsonl"))
+    (prompt,) = PromptSet(config, "train", tokenizer, spec.media.reader(config.media))
+    messages = user({"type": "audio", "audio": "a.wav"}, "Q")
+    assert prompt.text == AutoProcessor.from_pretrained(folder).apply_chat_template(
+        messages, add_generation_prompt=True
+    )
+
+
 @pytest.mark.parametrize("layout", ["verl", "easyr1", "geometry3k", "trl"])
 def test_parquet_layouts_are_read_as_they_are(prompt_set, png, tmp_path, layout):
     def row(count):
@@ -113,6 +159,19 @@ def test_a_template_for_plain_text_gets_the_models_markers(prompt_set, png, tmp_
         ({"images": ["thin.png"]}, "image 1 .*processor .* refuses it"),
         ({"images": ["a.png", "a.png"]}, "the prompt has 1 <image> markers, but the row lists 2 images"),
         ({"images": []}, "the prompt has 1 <image> markers, but the row lists 0 images"),
+        (
+            {"prompt": user({"type": "image", "index": 1}), "images": ["a.png"]},
+            r"the prompt has 1 <image> markers for the entries \[1\]",
+        ),
+        ({"prompt": user({"image": "a.png"}), "images": ["a.png"]}, "the messages hold images of their own"),
+        (
+            {"images": [{"image": "a.png", "resized_width": 8}]},
+            "the image setting 'resized_width' is not supported",
+        ),
+        (
+            {"images": [{"image": "a.png", "max_pixels": 0}]},
+            "the image setting max_pixels must be a positive number",
+        ),
         ({"images": [7]}, "7 names no image"),
         ({"images": [{"bytes": "???"}]}, r"'\?\?\?' is not base64"),
         ({"images": ["http://127.0.0.1:9/a.png"]}, "the image .* is fetched only with data.media.allow_urls"),

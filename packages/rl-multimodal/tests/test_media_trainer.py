@@ -60,10 +60,11 @@ def test_packing_and_recomputing_change_no_gradient(tmp_path, settings):
     MediaCase(tmp_path, freeze=[]).check_trainer(config(**settings))
 
 
-def test_a_critic_sees_the_media(tmp_path):
+@pytest.mark.parametrize("head", ["value", "score"])
+def test_a_critic_and_a_reward_model_see_the_media(tmp_path, head):
     case = MediaCase(tmp_path)
     case.add_score_head()
-    case.check_trainer(config(), head="value")
+    case.check_trainer(config(), head=head)
 
 
 @pytest.mark.parametrize("freeze", [["tower"], [], ["language"]], ids=str)
@@ -141,6 +142,39 @@ def test_an_export_loads_with_its_processor_in_plain_transformers(tmp_path, fami
     case.config = case.config.model_copy(update={"processor": {}})  # the export must carry them itself
     expected = case.oracle().outputs(batch)[Column.LOGPROBS].values
     torch.testing.assert_close(trainer.forward(batch)[Column.LOGPROBS].values, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_an_exports_videos_get_the_processors_settings_too(tmp_path):
+    case = MediaCase(tmp_path)
+    transformers.AutoProcessor.from_pretrained(case.spec.folder).save_pretrained(case.spec.folder)
+    spec, tokenizer = load_model_spec(
+        case.config.model_copy(update={"processor": {"max_pixels": 256}}), Device()
+    )
+    export_model(
+        tmp_path / "export", config().build(spec, Device()).weights(), spec, tokenizer, torch.device("cpu")
+    )
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "export")
+    assert (
+        processor.image_processor.size["longest_edge"]
+        == processor.video_processor.size["longest_edge"]
+        == 256
+    )
+
+
+@pytest.mark.parametrize("freeze", [["tower"], []], ids=str)
+def test_bfloat16_differs_by_rounding_alone(tmp_path, freeze):
+    """Swapped images would be several times as far off."""
+    case = MediaCase(tmp_path, freeze=freeze, dtype="bfloat16")
+    trainer, batch = config().build(case.spec, Device()), case.batch([1, 4])
+    expected = case.oracle().outputs(batch)[Column.LOGPROBS].values.detach()
+    case.embeds[1], case.embeds[4] = case.embeds[4], case.embeds[1]
+    right, swapped = (
+        (trainer.forward(b)[Column.LOGPROBS].values - expected).abs().mean()
+        for b in (batch, case.batch([1, 4]))
+    )
+    assert right < 0.02 and 5 * right < swapped
+    assert trainer.step(batch, ProbeLoss(), lr=0.05).applied
+    assert all(shard.tensor.any() for shard in trainer.gradients() if "visual" in shard.region.name)
 
 
 def test_a_checkpoint_with_the_later_names_is_read_and_keeps_them(tmp_path):

@@ -60,6 +60,8 @@ class Family(ABC):
     """For each kind, what its chat template writes. It holds the placeholder once."""
     preprocessor: Any
     """The image processor or feature extractor, which an export saves."""
+    default_template: str | None = None
+    """The chat template that its processor uses where the folder gives the processor none."""
     sample_rate: int = 16_000
 
     @abstractmethod

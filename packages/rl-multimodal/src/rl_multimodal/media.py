@@ -38,8 +38,9 @@ def open_media(
     try:
         adapter = family(config)
         if tokenizer is not None:
-            tokenizer.chat_template = stored_template(folder) or tokenizer.chat_template
             adapter.load_processor(folder, model.processor, tokenizer)
+            own = stored_template(folder) or adapter.default_template
+            tokenizer.chat_template = own or tokenizer.chat_template
         return FamilyMedia(adapter, model, folder)
     except InputError:
         raise
@@ -71,6 +72,7 @@ class FamilyMedia:
         text = self._family.text_config(config)
         text.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[text.model_type]]
         text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
+        text.id2label, text.label2id = config.id2label, config.label2id
         return text
 
     def reader(self, config: MediaConfig) -> Reader:
@@ -121,7 +123,7 @@ class FamilyMedia:
 
     def save(self, folder: Path) -> None:
         if self._model.processor:
-            save_preprocessor(self._family.preprocessor, folder)
+            save_preprocessor(self._family.preprocessor, folder, self._model.processor)
 
     @cached_property
     def _prefixes(self) -> Prefixes:

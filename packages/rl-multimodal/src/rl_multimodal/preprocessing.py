@@ -2,11 +2,13 @@
 
 import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from rl_core.errors import InputError
+
+_BOUNDS = {"size", "min_pixels", "max_pixels"}
 
 
 def load_preprocessor(loader: Any, folder: Path, settings: Mapping[str, Any]) -> Any:
@@ -22,17 +24,28 @@ def load_preprocessor(loader: Any, folder: Path, settings: Mapping[str, Any]) ->
     return loader.from_pretrained(folder, **{**settings, **fixed}) if settings else plain
 
 
-def save_preprocessor(preprocessor: Any, folder: Path) -> None:
-    """A processor's own file may hold a copy of these settings, which is then read in preference."""
+def save_preprocessor(preprocessor: Any, folder: Path, settings: Collection[str]) -> None:
+    """A processor's own file may hold a copy, which is read in preference. Videos have settings of their own,
+    while in training their frames went through the image processor."""
     preprocessor.save_pretrained(folder)
-    if (path := folder / "processor_config.json").is_file():
-        stored = json.loads(path.read_text())
-        for key in stored.keys() & {"image_processor", "feature_extractor"}:
-            stored[key] = json.loads(preprocessor.to_json_string())
-        path.write_text(json.dumps(stored, indent=2) + "\n")
+    saved = json.loads(preprocessor.to_json_string())
+    keys = {*settings, *(_BOUNDS if _BOUNDS.intersection(settings) else ())}
+
+    def for_videos(stored: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in stored.items() if k not in keys} | {k: saved[k] for k in keys & saved.keys()}
+
+    def with_copies(stored: dict[str, Any]) -> dict[str, Any]:
+        copies = dict.fromkeys(stored.keys() & {"image_processor", "feature_extractor"}, saved)
+        return stored | copies | {key: for_videos(stored[key]) for key in stored.keys() & {"video_processor"}}
+
+    for name, change in (("processor", with_copies), ("video_preprocessor", for_videos)):
+        if (path := folder / f"{name}_config.json").is_file():
+            path.write_text(json.dumps(change(json.loads(path.read_text())), indent=2) + "\n")
 
 
 def stored_template(folder: Path) -> str | None:
-    """Older folders keep the processor's chat template apart from the tokenizer's, which may lack media."""
+    """The processor's. One that is only in the tokenizer's config may know nothing of media."""
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text(encoding="utf-8")
     path = folder / "chat_template.json"
-    return json.loads(path.read_text())["chat_template"] if path.is_file() else None
+    return json.loads(path.read_bytes())["chat_template"] if path.is_file() else None

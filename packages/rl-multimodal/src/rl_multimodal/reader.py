@@ -60,7 +60,10 @@ class Reader:
         pieces = rows.pieces(text, self.family.placeholders)
         if not typed:
             return "".join(self.family.markers[kind] if kind else piece for kind, piece in pieces)
-        parts = [{"type": kind} if kind else {"type": "text", "text": piece} for kind, piece in pieces]
+        # Some templates go by a part's type, and some by its keys.
+        parts = [
+            {"type": kind, kind: ""} if kind else {"type": "text", "text": piece} for kind, piece in pieces
+        ]
         return parts or [{"type": "text", "text": ""}]
 
     def load(self, sources: Sequence[Source]) -> list[_Loaded] | str:

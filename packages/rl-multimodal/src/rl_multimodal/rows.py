@@ -1,7 +1,6 @@
 """Finding a row's media, in its columns and among its messages' parts, and leaving markers in their place."""
 
 import re
-from collections import deque
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -32,7 +31,9 @@ def detach(
     finder, kept = _Finder(folder, kinds), dict(columns)
     for name, value in columns.items():
         if (kind := MEDIA_COLUMNS.get(canonical(name))) and not is_blank(value := unpacked(value)):
-            kept[name] = [source.address for source in finder.add_column(kind, value)]
+            kept[name] = [
+                source.address for source in finder.add_column(kind, value, canonical(name) == kind)
+            ]
     prompt = look_up(columns, prompt_key)
     listed = unpacked(prompt)
     if isinstance(listed, list) and listed and all(isinstance(message, dict) for message in listed):
@@ -46,31 +47,27 @@ def detach(
 class _Finder:
     def __init__(self, folder: Path, kinds: Collection[str]) -> None:
         self._folder, self._kinds = folder, kinds
-        self._listed: dict[str, deque[Source]] = {kind: deque() for kind in kinds}
-        self._markers = dict.fromkeys(kinds, 0)
+        self._listed: dict[str, list[Source]] = {kind: [] for kind in kinds}
+        self._taken: dict[str, list[int]] = {kind: [] for kind in kinds}  # the entry of each marker
         self.found: list[Source] = []
 
-    def add_column(self, kind: str, value: Any) -> list[Source]:
+    def add_column(self, kind: str, value: Any, singular: bool) -> list[Source]:
+        """A list in the column `video` is one video's frames."""
         self._require(kind)
-        entries = value if isinstance(value, list) else [value]
+        entries = value if isinstance(value, list) and not (singular and kind == "video") else [value]
         sources = [source_of(kind, entry, self._folder) for entry in entries]
         self._listed[kind] += sources
         return sources
 
     def mark(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Media of a kind that has no marker at all go in front of the first user message."""
-        counts = {kind: len(listed) for kind, listed in self._listed.items()}
         contents = [self._content(message.get("content")) for message in messages]
-        for kind, markers in self._markers.items():
-            if markers and markers != counts[kind]:
-                raise InputError(
-                    f"the prompt has {markers} <{kind}> markers, but the row lists {counts[kind]} {kind}s"
-                )
+        unmarked = [source for kind in self._kinds for source in self._unmarked(kind, contents)]
         users = [
             i for i, message in enumerate(messages) if str(message.get("role")).strip().lower() == "user"
         ]
         if users and isinstance(first := contents[users[0]], list):
-            first[:0] = [source for listed in self._listed.values() for source in listed]
+            first[:0] = unmarked
         marked = []
         for message, content in zip(messages, contents, strict=True):
             if isinstance(content, list):
@@ -102,13 +99,33 @@ class _Finder:
         if (kind := _PART_KINDS.get(str(named))) is None:
             raise InputError(f"a message has the part {part!r:.60}, which is no text, image, video or audio")
         self._require(kind)
-        return [
-            source_of(kind, given, self._folder) if given.keys() - {"text", "index"} else self._next(kind)
-        ]
+        if given.keys() - {"text", "index"}:
+            return [source_of(kind, given, self._folder)]
+        return [self._next(kind, given.get("index"))]
 
-    def _next(self, kind: str) -> str | Source:
-        self._markers[kind] += 1
-        return self._listed[kind].popleft() if self._listed[kind] else ""
+    def _next(self, kind: str, index: Any = None) -> str | Source:
+        """An entry that the row lacks is reported once all markers are counted."""
+        taken, listed = self._taken[kind], self._listed[kind]
+        if not isinstance(index, int | None):
+            raise InputError(f"a part's index must be a whole number, not {index!r:.40}")
+        taken.append(len(taken) if index is None else index)
+        return listed[taken[-1]] if 0 <= taken[-1] < len(listed) else ""
+
+    def _unmarked(self, kind: str, contents: list[Any]) -> list[Source]:
+        """The entries of a column that no marker stands for. They must be all of them, or none."""
+        taken, listed = self._taken[kind], self._listed[kind]
+        if taken and set(taken) != set(range(len(listed))):
+            which = "" if taken == list(range(len(taken))) else f" for the entries {taken}"
+            raise InputError(
+                f"the prompt has {len(taken)} <{kind}> markers{which},"
+                f" but the row lists {len(listed)} {kind}s"
+            )
+        own = (piece for content in contents if isinstance(content, list) for piece in content)
+        if listed and not taken and any(isinstance(p, Source) and p.kind == kind for p in own):
+            raise InputError(
+                f"the messages hold {kind}s of their own, and have no marker for the row's {kind}s"
+            )
+        return [] if taken else listed
 
     def _require(self, kind: str) -> None:
         if kind not in self._kinds:

@@ -30,17 +30,12 @@ class Prompts:
         counted = bool((attachment.positions == torch.arange(len(attachment.positions))[:, None]).all())
         if not counted and (self._axes == 1 or attachment.positions.shape[1] not in (1, self._axes)):
             raise InputError(f"request {request.id} has position ids that vLLM cannot give this model")
-        if self._latest is None or self._latest[0] is not attachment:
-            self._latest = attachment, self._embed(attachment).cpu()
-        embeds = self._latest[1]
         is_token = torch.ones(len(tokens), dtype=torch.bool).index_fill_(0, attachment.slots, False)
         prompt = {
             "type": "embeds",
             "prompt_token_ids": tokens,
             "is_token_ids": is_token.tolist(),
-            "prompt_embeds": embeds.new_zeros(len(tokens), embeds.shape[1]).index_copy_(
-                0, attachment.slots, embeds
-            ),
+            "prompt_embeds": self._spread(attachment, len(tokens))[: len(tokens)],
         }
         if not counted:  # the prefix cache goes by tokens and embeddings, which two videos may share
             prompt["cache_salt"] = hashlib.sha256(attachment.positions.numpy().tobytes()).hexdigest()
@@ -52,6 +47,14 @@ class Prompts:
     def clear(self) -> None:
         """Once nothing is pending, and so before the weights change."""
         self._latest, self._requests = None, {}
+
+    def _spread(self, attachment: Attachment, tokens: int) -> Tensor:
+        """vLLM wants a row for every token. A group's requests are given views of one such tensor."""
+        if self._latest is None or self._latest[0] is not attachment or len(self._latest[1]) < tokens:
+            embeds = self._embed(attachment).cpu()
+            rows = embeds.new_zeros(tokens, embeds.shape[1]).index_copy_(0, attachment.slots, embeds)
+            self._latest = attachment, rows
+        return self._latest[1]
 
     def _set_positions(self, state: Any) -> None:
         request = self._requests[state.req_id]

@@ -21,7 +21,7 @@ class Data:
         return self.train.fitting(1)[0][0]
 
     def evaluation_batches(self) -> Iterator[dict[int, Prompt]]:
-        """By group, counted down from -1. Text is one batch; media are read anew, and few are held at once."""
+        """By group, counted down from -1. Text is one batch. Media are read anew, a few at a time."""
         if self.held_out is None:
             return
         fit = islice((p for p in self.held_out if not p.unfit), self.held_out.config.max_eval_prompts)

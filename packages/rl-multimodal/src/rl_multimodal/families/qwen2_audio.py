@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoFeatureExtractor
+from transformers import AutoFeatureExtractor, Qwen2AudioProcessor
 from transformers.models.qwen2_audio import modeling_qwen2_audio as modeling
 
 from rl_multimodal.cells import Item
@@ -30,6 +30,7 @@ class Qwen2Audio(Family):
 
     def load_processor(self, folder: Path, settings: Mapping[str, Any], tokenizer: Any) -> None:
         self.preprocessor = load_preprocessor(AutoFeatureExtractor, folder, settings)
+        self.default_template = vars(Qwen2AudioProcessor)["default_chat_template"].fget(None)
         self.sample_rate = self.preprocessor.sampling_rate
 
     def unfit(self, medium: Medium) -> str | None:

@@ -17,7 +17,10 @@ def load(source: Source, config: MediaConfig, sample_rate: int) -> tuple[Medium,
     """The medium, and its form for the dock."""
     if source.kind == "image":
         data = source.read(config)
-        return decode_image(data, config), {"image": from_bytes(data)}
+        least = source.options.get("min_pixels", config.min_pixels or 0)
+        most = source.options.get("max_pixels", config.max_pixels or 0)
+        item = {"image": from_bytes(data), "bounds": torch.tensor([least, most], dtype=torch.float64)}
+        return decoded(item, config), item
     from rl_multimodal.files import streams  # it loads FFmpeg
 
     video = source.kind == "video"
@@ -26,7 +29,7 @@ def load(source: Source, config: MediaConfig, sample_rate: int) -> tuple[Medium,
 
 
 def decoded(item: Item, config: MediaConfig) -> Medium:
-    (kind,) = item.keys() - {"rate"}
+    (kind,) = item.keys() - {"rate", "bounds"}
     if kind == "image":
-        return decode_image(item[kind].numpy().tobytes(), config)
+        return decode_image(item[kind].numpy().tobytes(), config, *item["bounds"].tolist())
     return Medium(kind, item[kind], float(item["rate"]))

@@ -17,8 +17,8 @@ from rl_multimodal.medium import Medium
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 
 
-def decode_image(data: bytes, config: MediaConfig) -> Medium:
-    return Medium("image", as_tensor(bounded(open_image(data, config), config.min_pixels, config.max_pixels)))
+def decode_image(data: bytes, config: MediaConfig, least: float, most: float) -> Medium:
+    return Medium("image", as_tensor(bounded(open_image(data, config), least, most)))
 
 
 def open_image(data: bytes, config: MediaConfig) -> Image.Image:
@@ -43,13 +43,13 @@ def check_size(width: int, height: int, config: MediaConfig) -> None:
         )
 
 
-def bounded(image: Image.Image, least: int | None, most: int | None) -> Image.Image:
-    """With that many pixels, in its own proportions."""
+def bounded(image: Image.Image, least: float, most: float) -> Image.Image:
+    """With that many pixels, in its own proportions. A bound of 0 is none."""
     pixels = image.width * image.height
     if most and pixels > most:
         bound, whole = most, math.floor
     elif least and pixels < least:
-        bound, whole = least, math.ceil
+        bound, whole = min(least, Image.MAX_IMAGE_PIXELS or least), math.ceil
     else:
         return image
     width, height = (max(1, whole(side * math.sqrt(bound / pixels))) for side in image.size)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import base64
 import binascii
+import math
 import re
 import urllib.request
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,24 @@ from rl_core.errors import InputError
 
 _URL_SECONDS = 60
 _ENCODED_KEYS = ("bytes", "base64", "data")
+_DESCRIPTIVE_KEYS = {
+    "type",
+    "text",
+    "index",
+    "detail",
+    "format",
+    "mime_type",
+    "sampling_rate",
+    "array",
+    "src",
+    "width",
+    "height",
+}
+_OPTIONS = {
+    "image": {"min_pixels", "max_pixels"},
+    "video": {"min_pixels", "max_pixels", "fps", "nframes", "min_frames", "max_frames"},
+    "audio": set(),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +53,8 @@ class Source:
     kind: str
     content: bytes | Path | str | Samples | tuple[Source, ...]
     """A string is a URL, and a tuple holds a video's frames."""
+    options: Mapping[str, float] = field(default_factory=dict)
+    """The row's own bounds and sampling, which take the place of the config's."""
 
     @property
     def address(self) -> str | None:
@@ -80,11 +103,26 @@ def source_of(kind: str, value: Any, folder: Path) -> Source:
     if isinstance(value, dict):
         if kind == "audio" and isinstance(value.get("array"), list) and value.get("sampling_rate"):
             return Source(kind, Samples(value["array"], value["sampling_rate"]))
-        for key in (*_ENCODED_KEYS, kind, f"{kind}_url", f"input_{kind}", "url", "path"):
+        keys = (*_ENCODED_KEYS, kind, f"{kind}_url", f"input_{kind}", "url", "path")
+        for key in keys:
             if inner := value.get(key):
                 encoded = key in _ENCODED_KEYS and isinstance(inner, str) and not inner.startswith("data:")
-                return source_of(kind, _from_base64(inner) if encoded else inner, folder)
+                source = source_of(kind, _from_base64(inner) if encoded else inner, folder)
+                rest = {
+                    k: v for k, v in value.items() if v is not None and k not in {*keys, *_DESCRIPTIVE_KEYS}
+                }
+                return replace(source, options={**source.options, **_options(kind, rest)})
     raise InputError(f"{value!r:.60} names no {kind}: expected a path, a URL, a data URI or bytes")
+
+
+def _options(kind: str, given: Mapping[str, Any]) -> dict[str, float]:
+    for key, value in given.items():
+        if key not in _OPTIONS[kind]:
+            known = ", ".join(sorted(_OPTIONS[kind])) or "none"
+            raise InputError(f"the {kind} setting {key!r:.40} is not supported; those that are: {known}")
+        if not isinstance(value, int | float | Decimal) or not 0 < value < math.inf:
+            raise InputError(f"the {kind} setting {key} must be a positive number, not {value!r:.40}")
+    return {key: float(value) for key, value in given.items()}
 
 
 def _located(text: str, folder: Path) -> bytes | Path | str:

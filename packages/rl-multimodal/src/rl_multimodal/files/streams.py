@@ -1,7 +1,7 @@
 """Video and audio files, through FFmpeg."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,24 +17,30 @@ from rl_multimodal.files.sources import Samples, Source
 from rl_multimodal.medium import Medium
 
 _LONGEST_SECONDS = 3600  # far past any model's window, so that the rest need not be decoded
+_SLACK_SECONDS = 0.5
+_UNKNOWN_SIZE = 2**31 - 2**16  # a writer that cannot seek leaves at least this, or 0, in a RIFF header
 
 
 def read_video(source: Source, config: MediaConfig) -> Medium:
-    """Evenly spaced frames. A list of images is taken to have been sampled at the configured rate."""
+    """Evenly spaced frames. A list of images is taken to have been sampled at the wanted rate."""
+    wanted = {"fps": config.frames_per_second, "min_frames": 2, "max_frames": config.max_frames}
+    wanted |= {"min_pixels": 0, "max_pixels": config.max_frame_pixels, **source.options}
     if isinstance(source.content, tuple):
-        total, rate = len(source.content), config.frames_per_second
-        picked = _picked(total, rate, config)
-        frames = _stacked((open_image(source.content[i].read(config), config) for i in picked), config)
+        total, rate = len(source.content), wanted["fps"]
+        picked = _picked(total, rate, wanted)
+        frames = _stacked((open_image(source.content[i].read(config), config) for i in picked), wanted)
     else:
         data = source.read(config)
         with _opened(data, "video") as (container, stream):
             check_size(stream.width, stream.height, config)
-            total = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(stream))
-            rate = float(stream.average_rate or stream.guessed_rate or config.frames_per_second)
-        picked = _picked(total, rate, config)
+            total = _count_frames(container, stream)
+            rate = float(stream.average_rate or stream.guessed_rate or wanted["fps"])
+        picked = _picked(total, rate, wanted)
         with _opened(data, "video") as (container, stream):
-            wanted = (frame for i, frame in enumerate(container.decode(stream)) if i in picked)
-            frames = _stacked((f.to_image().rotate(f.rotation, expand=True) for f in wanted), config)
+            chosen = (frame for i, frame in enumerate(container.decode(stream)) if i in picked)
+            frames = _stacked((f.to_image().rotate(f.rotation, expand=True) for f in chosen), wanted)
+        if len(frames) < len(picked):
+            raise InputError(f"it is damaged: not all of its {total} frames can be decoded")
     return Medium("video", frames, len(picked) / total * rate)
 
 
@@ -53,6 +59,8 @@ def read_audio(source: Source, config: MediaConfig, rate: int) -> Medium:
 
 @contextmanager
 def _opened(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
+    if data.startswith(b"RIFF") and len(data) < (size := int.from_bytes(data[4:8], "little")) < _UNKNOWN_SIZE:
+        raise InputError(f"it is cut short: it has {len(data):,} of {size + 8:,} bytes")
     try:
         # A playlist would otherwise have FFmpeg open the files and addresses that it lists.
         with av.open(
@@ -60,20 +68,35 @@ def _opened(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
         ) as container:
             if not (streams := getattr(container.streams, kind)):
                 raise InputError(f"it holds no {kind}")
+            if streams[0].codec_context is None:
+                raise InputError("FFmpeg has no decoder for it")
             yield container, streams[0]
     except av.FFmpegError as error:
         raise InputError(f"it is damaged, or is no {kind} file: {error.strerror}") from error
 
 
-def _picked(total: int, rate: float, config: MediaConfig) -> list[int]:
-    """An even number of frames where there are enough, since models take them in pairs."""
-    count = min(max(2, round(total / rate * config.frames_per_second)), config.max_frames, total)
-    count -= count % 2 if count > 1 else 0
+def _count_frames(container: Any, stream: Any) -> int:
+    """FFmpeg reads most files that were cut short to their end without a word."""
+    frames, end = 0, 0.0
+    for packet in container.demux():
+        frames += packet.stream is stream and packet.size > 0 and not packet.is_discard
+        if (time := packet.dts if packet.pts is None else packet.pts) is not None:
+            end = max(end, float((time + (packet.duration or 0)) * packet.time_base))
+    if end and end < 0.98 * (declared := (container.duration or 0) / av.time_base) - _SLACK_SECONDS:
+        raise InputError(f"it is cut short: it ends after {end:.1f} of {declared:.1f} seconds")
+    return frames
+
+
+def _picked(total: int, rate: float, wanted: Mapping[str, float]) -> list[int]:
+    """Where some are left out, an even number is kept, since models take them in pairs."""
+    by_rate = min(max(wanted["min_frames"], round(total / rate * wanted["fps"])), wanted["max_frames"])
+    count = int(wanted.get("nframes", by_rate))
+    count = min(total, count if count >= total else max(2, count - count % 2))
     return [place * total // count for place in range(count)]
 
 
-def _stacked(images: Iterable[Image.Image], config: MediaConfig) -> torch.Tensor:
-    frames = [bounded(image, None, config.max_frame_pixels) for image in images]
+def _stacked(images: Iterable[Image.Image], wanted: Mapping[str, float]) -> torch.Tensor:
+    frames = [bounded(image, wanted["min_pixels"], wanted["max_pixels"]) for image in images]
     if not frames:
         raise InputError("it has no frames")
     return torch.stack([as_tensor(frame.resize(frames[0].size)) for frame in frames])

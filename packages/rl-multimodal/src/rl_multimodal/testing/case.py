@@ -25,7 +25,7 @@ from rl_core.testing.generating import generate, load_weights
 from rl_core.testing.samples import random_batch
 from rl_multimodal.testing.models import tiny_media_model
 
-_FRAMES_PER_SECOND = 2.0
+_FRAMES_PER_SECOND = 3.0  # so that a step of the grid is no whole number of positions
 # Sizes that no processor has to round. The second and the last row have one text, and media of one size.
 _PICTURES = [[], [(16, 40)], [(32, 24), (8, 16)], [(16, 40)]]
 _SHAPES: dict[str, list[list[tuple[int, ...]]]] = {
@@ -71,6 +71,9 @@ class MediaCase:
         stored = {name: tensor.clone() for name, tensor in load_file(path).items()}
         score = 0.2 * torch.randn(1, hidden, generator=torch.Generator().manual_seed(0))
         save_file({**stored, "score.weight": score}, path, {"format": "pt"})
+        config = self.spec.hf_config()
+        config.num_labels = 1
+        config.save_pretrained(self.spec.folder)
 
     def oracle(self, head: Head = "lm") -> "MediaOracle":
         return MediaOracle(self, head)
@@ -180,7 +183,7 @@ class MediaOracle(Oracle):
         for name, parameter in self.model.named_parameters():
             if not self._is_trained(name):
                 parameter.requires_grad_(False)
-        if head == "value":
+        if head != "lm":
             self.model.score = torch.nn.Linear(config.get_text_config().hidden_size, 1, bias=False)
             self.model.score.weight.data = load_file(folder / "model.safetensors")["score.weight"].clone()
         processor = transformers.AutoProcessor.from_pretrained(folder, **case.config.processor)
@@ -205,12 +208,11 @@ class MediaOracle(Oracle):
         for name in later.keys() & inputs.keys():
             inputs[name] = torch.cat([inputs[name], later[name][None]], 1)
         self.model.model.rope_deltas = None  # or a text row would be shifted as the row before it was
-        if self._head == "value":
-            return {
-                Column.VALUES: self.model.score(self.model.model(**inputs, use_cache=False)[0])[
-                    0, predictors, 0
-                ]
-            }
+        if self._head != "lm":
+            scores = self.model.score(self.model.model(**inputs, use_cache=False)[0])[0, :, 0]
+            return (
+                {Column.VALUES: scores[predictors]} if self._head == "value" else {Column.SCORE: scores[-1:]}
+            )
         logits = self.model(**inputs, use_cache=False).logits[0, predictors, : self._vocab_size]
         distribution = torch.distributions.Categorical(logits=logits / temperature)
         return {Column.LOGPROBS: distribution.log_prob(response), Column.ENTROPY: distribution.entropy()}
@@ -223,7 +225,7 @@ class MediaOracle(Oracle):
         return _part(name) not in self._frozen and "embed_positions" not in name
 
     def _is_held(self, name: str) -> bool:
-        return _part(name) not in self._absent and not (self._head == "value" and "lm_head" in name)
+        return _part(name) not in self._absent and not (self._head != "lm" and "lm_head" in name)
 
 
 def _part(name: str) -> str:
@@ -267,7 +269,9 @@ def _saved_row(folder: Path, number: int, media: Sequence[np.ndarray]) -> dict[s
         names = [f"{stem}-{index}.png" for index in range(len(medium) if kind == "video" else 1)]
         for name, frame in zip(names, medium if kind == "video" else [medium], strict=True):
             Image.fromarray(frame).save(folder / name)
-        row.setdefault(f"{kind}s", []).append(names if kind == "video" else names[0])
+        row.setdefault(f"{kind}s", []).append(
+            {"video": names, "fps": _FRAMES_PER_SECOND} if kind == "video" else names[0]
+        )
     return row
 
 
