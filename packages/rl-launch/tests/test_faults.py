@@ -106,21 +106,27 @@ def test_sigint_saves_the_prompts_in_flight_and_each_is_trained_once(project, tr
     assert sorted(sample["answer"] for sample in run.samples()) == sorted(4 * "01234567")
 
 
-@pytest.mark.parametrize(
-    ("lines", "status", "output"),
-    [
-        ("term(); print('went on')", 143, ""),
-        ("with stop.deferred(): term(); print('went on'); term(); print('and on')", -15, "went on\n"),
-    ],
-    ids=["with nothing to save", "the second"],
-)
-def test_a_signal_that_stops_at_once(lines, status, output):
-    script = (
-        "import signal\nfrom rl_launch.driver.signals import catching_signals\n"
-        f"term = lambda: signal.raise_signal(15)\nwith catching_signals() as stop:\n    {lines}"
+def test_a_signal_in_start_up_stops_at_once(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        TransformersTrainerConfig, "build", lambda *_, **__: signal.raise_signal(signal.SIGTERM)
     )
-    done = subprocess.run([sys.executable, "-u", "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (status, output)
+    with pytest.raises(Stopped, match="stopped by SIGTERM; ") as stopped:
+        train(at="run")
+    assert stopped.value.status == 143
+    assert (tmp_path / "run/metrics.jsonl").read_text() == ""
+
+
+def test_a_second_signal_stops_at_once():
+    script = """
+import signal
+from rl_launch.driver.signals import catching_signals
+with catching_signals() as stop, stop.deferred():
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.raise_signal(number)
+        print("went on", flush=True)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (-signal.SIGTERM, "went on\n")
 
 
 def test_a_kill_before_any_file_operation_of_a_save_leaves_a_whole_checkpoint(tmp_path):

@@ -9,16 +9,17 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import ray
 from ray._private import node, ray_constants, services
 
-from rl_launch.cluster.scratch import scratch_folder
+from rl_launch.cluster.scratch import cleared_up
 
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: this node's address is loopback
@@ -41,19 +42,29 @@ def on_loopback() -> Iterator[None]:
 @contextmanager
 def embedded_ray(cpus: int) -> Iterator[None]:
     """Start a one-node Ray that offers `cpus`, and this machine's accelerators; stop it on the way out."""
-    # Outside our process group, so that a SIGTERM to it leaves time to save. Linux still ends them with us.
-    apart = partial(services.ConsolePopen, process_group=0 if sys.platform == "linux" else None)
     with (
-        scratch_folder(None if len(tempfile.gettempdir()) <= _LONGEST_FOLDER else "/tmp") as folder,
+        cleared_up(None if len(tempfile.gettempdir()) <= _LONGEST_FOLDER else "/tmp") as (folder, adopt),
         mock.patch.dict(os.environ, _temporary_files_in(folder)),
         on_loopback(),
-        mock.patch.object(services, "ConsolePopen", apart),
+        mock.patch.object(services, "ConsolePopen", partial(_start_apart, services.ConsolePopen, adopt)),
     ):
         try:
             ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
             yield
         finally:
             ray.shutdown()
+
+
+def _start_apart(start: Any, adopt: Callable[[int], object], *arguments: Any, **options: Any) -> Any:
+    """In a session of its own, so that a SIGTERM to our process group leaves time to save.
+
+    Linux ends it with us, but not what it has started: Ray's agents would stay for over a minute.
+    """
+    if sys.platform != "linux":
+        return start(*arguments, **options)
+    process = start(*arguments, **options, start_new_session=True)
+    adopt(process.pid)
+    return process
 
 
 def _temporary_files_in(folder: Path) -> dict[str, str]:

@@ -66,7 +66,8 @@ class Watch:
             deadline = self._deadline
 
     def _first_cause(self, error: RunError) -> RunError:
-        error = self._finding or self._inquest(error)
+        found = self._finding or self._inquest(error)
+        error = self._finding or found  # the inquest may have seen the dock being stopped for a finding
         if isinstance(error, Death) and (error.starved or self._ran_short(error.name)):
             return RunError(
                 f"{error.name} was killed during {error.title}, as its machine was out of memory:"

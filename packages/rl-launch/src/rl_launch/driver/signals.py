@@ -10,12 +10,11 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Stopped(Exception):
-    """A signal ended the run early. The same command continues it from this step's checkpoint."""
+    """A signal ended the run early. The same command continues it from its last checkpoint."""
 
-    def __init__(self, number: int, step: int) -> None:
-        super().__init__(
-            f"stopped by {signal.Signals(number).name} after step {step}; the same command resumes"
-        )
+    def __init__(self, number: int, step: int | None) -> None:
+        when = "" if step is None else f" after step {step}"
+        super().__init__(f"stopped by {signal.Signals(number).name}{when}; the same command resumes")
         self.status = 128 + number
 
 
@@ -28,9 +27,9 @@ class StopRequest:
     def requested(self) -> bool:
         return self._number is not None
 
-    def honour(self, step: int) -> None:
+    def honour(self, step: int | None) -> None:
         if self._number is not None:
-            raise Stopped(self._number, step)
+            raise Stopped(self._number, step) from None
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -45,8 +44,8 @@ class StopRequest:
         self._number = number
         for each in _SIGNALS:
             signal.signal(each, signal.SIG_DFL)
-        if not self._deferring:  # the only two exceptions that get out of a wait in Ray
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        if not self._deferring:
+            raise KeyboardInterrupt  # no other exception gets out of a wait in Ray unchanged
         # Not through logging, whose lock the interrupted code may hold.
         os.write(2, b"\nSaving and stopping after this step. Send the signal again to stop at once.\n")
 
@@ -58,6 +57,9 @@ def catching_signals() -> Iterator[StopRequest]:
     before = {number: signal.signal(number, request.handle) for number in ours}
     try:
         yield request
+    except KeyboardInterrupt:
+        request.honour(None)
+        raise
     finally:
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)
