@@ -5,6 +5,7 @@ It also patches torch for the whole process. What would harm our own code or vLL
 
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,6 +54,7 @@ def _same_torch() -> Iterator[None]:
 @contextmanager
 def _same_logging() -> Iterator[None]:
     """It sends every logger's messages to standard output."""
+    os.environ.setdefault("MIND_SPEED_LOG_LEVEL", "ERROR")
     root = logging.getLogger()
     handlers, level = list(root.handlers), root.level
     try:
