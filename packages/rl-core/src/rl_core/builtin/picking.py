@@ -66,8 +66,9 @@ def pick(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, 
     else:
         cumulative = _truncate(allowed, sampling).cumsum(1)
         total = cumulative[:, -1:]
-        # Strictly below the total, so that rounding cannot select a token of probability 0.
-        drawn = (uniforms[:, None] * total).minimum(total.nextafter(torch.zeros_like(total)))
+        # Strictly below the total, so that rounding cannot select a token of probability 0. This is
+        # `nextafter`, which an NPU would run on the host.
+        drawn = (uniforms[:, None] * total).minimum(total * (1 - 2**-24))
         tokens = torch.searchsorted(cumulative, drawn, right=True).clamp_(max=probs.shape[1] - 1)
     return tokens.squeeze(1), probs.gather(1, tokens).log().squeeze(1)
 
