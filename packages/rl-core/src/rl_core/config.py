@@ -142,6 +142,9 @@ class TrainerConfig(Section):
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         """Raise `InputError` if this cannot run on `workers` devices of that kind. It loads no weights."""
 
+    def preload(self, device: str) -> None:
+        """Import what `build` needs on that kind of device, so that processes forked later need not."""
+
     def footprint(
         self, model: ModelSpec, workload: Workload, *, head: Head = "lm", frozen: bool = False
     ) -> Footprint | None:
@@ -200,6 +203,9 @@ class RolloutConfig(Section):
 
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         """Raise `InputError` if this cannot run on `workers` devices of that kind. It loads no weights."""
+
+    def preload(self, device: str) -> None:
+        """Import what `build` needs on that kind of device, so that processes forked later need not."""
 
     def footprint(self, model: ModelSpec, workload: Workload) -> Footprint | None:
         """Each rank's memory, for `rl-launch plan`, once `check` has passed. None if it is unknown."""

@@ -39,7 +39,7 @@ def run(check: Check, folder: str, seconds: float) -> Outcome:
         rollout = rollout_config(check.rollout.backend).model_validate(settings)
     for layout, config in ((check.trainer, trainer), (check.rollout, rollout)):
         if layout and config:
-            if check.device == "cpu" and hasattr(config, "preload"):
+            if check.device == "cpu":
                 config.preload("cpu")  # once for all checks, since their workers are forked from here
             try:
                 config.check(spec, check.workers, check.device)
