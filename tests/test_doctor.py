@@ -8,6 +8,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from rl_core.registry import rollout_config, trainer_config
+
 
 def doctor(*options):
     done = subprocess.run(
@@ -46,6 +48,21 @@ def test_every_backend_passes_on_the_cpu():
         *(("offload", trainer, None) for trainer in trainers),
         *(("offload", None, rollout) for rollout in rollouts),
     ]
+
+
+@pytest.mark.parametrize(
+    ("backend", "config"), [("trainer", trainer_config("megatron")), ("rollout", rollout_config("vllm"))]
+)
+def test_the_variants_for_an_npu_are_valid_and_cover_its_kernels(backend, config):
+    changed = [
+        config.model_validate(given).ascend.model_dump(exclude_defaults=True)
+        for given in config.variants("npu").values()
+    ]
+    wanted = {
+        "trainer": {"fused_rmsnorm", "fused_swiglu", "fused_rotary", "swap_optimizer"},
+        "rollout": {"capture", "npugraph_ex"},
+    }
+    assert {key for keys in changed for key in keys} == wanted[backend]
 
 
 @pytest.mark.accelerator

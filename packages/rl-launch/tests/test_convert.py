@@ -299,7 +299,7 @@ def test_a_file_converts_without_its_model_file(convert, folder):
 def test_a_vision_language_file_follows_its_description(convert, folder):
     assert convert(*VISION)["model.freeze"] == ["tower", "projector"]
     description = {
-        "image_encoder": {"vision_encoder": {"freeze": True}, "vision_projector": {}},
+        "image_encoder": {"vision_encoder": {}, "vision_projector": {}},
         "text_decoder": {"pipeline_num_layers": [3, 7]},
     }
     (folder / "toy.json").write_text(json.dumps(description))

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -185,10 +186,37 @@ def machine(gpus):
     return Survey("3.11", "Linux", {}, devices, backends, [])
 
 
+def test_a_backends_variants_and_latent_attention_are_checked_where_they_fit():
+    variants = {"cuda": {"fused": [], "ring": ["context_parallel"]}, "npu": {"other": []}}
+    backends = [
+        Backend("trainer", "t", "p", variants=variants),
+        Backend("rollout", "r", "p", variants=variants),
+    ]
+    names = {
+        gpus: {
+            str(check)
+            for check in agenda(replace(machine(gpus), backends=backends), Wishes(dtypes=["bfloat16"]))
+        }
+        for gpus in (1, 2)
+    }
+    wanted = [
+        "gradient, t fused trainer",
+        "gradient, t trainer, latent attention",
+        "policy, t trainer to r fused rollout",
+    ]
+    assert {f"{name}, 1 x cuda, bfloat16" for name in wanted} <= names[1]
+    assert "gradient, t CP2 ring trainer, 2 x cuda, bfloat16" in names[2] - names[1]
+    assert not any("other" in name for name in names[2])
+
+
 def test_an_accelerator_runs_both_dtypes_and_the_layouts_that_fit():
     layouts = [(1, "split"), (5, "split"), *((4, f"split {a}") for a in ("TP2", "PP2", "EP2", "TP2 PP2"))]
     checks = agenda(machine(5), Wishes())
-    found = [(c.invariant, c.dtype, c.workers, str(c.trainer)) for c in checks if c.invariant != "offload"]
+    found = [
+        (c.invariant, c.dtype, c.workers, str(c.trainer))
+        for c in checks
+        if c.invariant != "offload" and not c.latent
+    ]
     kinds = [("gradient", "float32"), ("gradient", "bfloat16"), ("policy", "bfloat16")]
     assert found == [(*kind, *layout) for kind in kinds for layout in layouts]
     assert {check.device for check in checks} == {"cuda"}

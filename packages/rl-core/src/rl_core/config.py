@@ -142,6 +142,11 @@ class TrainerConfig(Section):
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         """Raise `InputError` if this cannot run on `workers` devices of that kind. It loads no weights."""
 
+    @classmethod
+    def variants(cls, device: str) -> dict[str, dict[str, Any]]:
+        """Settings that run kernels of their own on that kind of device, by a name for the doctor to show."""
+        return {}
+
     def preload(self, device: str) -> None:
         """Import what `build` needs on that kind of device, so that processes forked later need not."""
 
@@ -203,6 +208,11 @@ class RolloutConfig(Section):
 
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         """Raise `InputError` if this cannot run on `workers` devices of that kind. It loads no weights."""
+
+    @classmethod
+    def variants(cls, device: str) -> dict[str, dict[str, Any]]:
+        """Settings that run kernels of their own on that kind of device, by a name for the doctor to show."""
+        return {}
 
     def preload(self, device: str) -> None:
         """Import what `build` needs on that kind of device, so that processes forked later need not."""

@@ -105,6 +105,12 @@ class MegatronTrainerConfig(TrainerConfig):
 
             transformer_config(self, architecture, model.dtype, device)
 
+    @classmethod
+    def variants(cls, device: str) -> dict[str, dict[str, Any]]:
+        splits = {name: {"context_parallel": 2, "context_split": name} for name in ("ring", "ulysses")}
+        options = AscendTrainerOptions.model_fields if device == "npu" else {}
+        return splits | {name: {"ascend": {name: True}} for name in options}
+
     def preload(self, device: str) -> None:
         from rl_megatron.devices import prepare
 

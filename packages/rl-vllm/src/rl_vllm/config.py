@@ -116,6 +116,14 @@ class VllmRolloutConfig(RolloutConfig):
 
         check_rollout(self, model, workers, device)
 
+    @classmethod
+    def variants(cls, device: str) -> dict[str, dict[str, Any]]:
+        found: dict[str, dict[str, Any]] = {} if device == "cpu" else {"eager": {"mode": "eager"}}
+        if device == "npu":
+            found["decode graphs"] = {"ascend": {"capture": "decode"}}
+            found["npugraph_ex"] = {"ascend": {"capture": "decode", "npugraph_ex": True}}
+        return found
+
     def preload(self, device: str) -> None:
         from rl_vllm.process import prepare_process
 

@@ -22,8 +22,12 @@ class _Part(BaseModel):
     pipeline_num_layers: list[NonNegativeInt] = []
 
 
+class _Tower(_Part):
+    freeze: bool = True
+
+
 class _ImageEncoder(BaseModel):
-    vision_encoder: _Part = _Part()
+    vision_encoder: _Tower = _Tower()
     vision_projector: _Part = _Part()
 
 

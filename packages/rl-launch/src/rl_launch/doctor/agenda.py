@@ -1,7 +1,7 @@
 """Which checks the installed backends and the devices allow."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from rl_core import InputError
@@ -47,6 +47,7 @@ def agenda(found: Survey, wishes: Wishes) -> list[Check]:
         for dtype in dict.fromkeys(wishes.dtypes or defaults):
             cases = _CASES[invariant](trainers, rollouts, workers)
             checks += [Check(invariant, device, dtype, *case) for case in cases]
+            checks += _further(Check(invariant, device, dtype, workers), trainers, rollouts)
     return list(dict.fromkeys(checks))
 
 
@@ -92,6 +93,24 @@ def _policy(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: i
 def _offload(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
     yield from ((size, Layout(trainer.name), None) for trainer in trainers for size in (1, workers))
     yield from ((1, None, Layout(rollout.name)) for rollout in rollouts)
+
+
+def _further(base: Check, trainers: Sequence[Backend], rollouts: Sequence[Backend]) -> Iterator[Check]:
+    """What runs other kernels than the usual layouts do, each on as few workers as it takes."""
+
+    def variants(backends: Sequence[Backend]) -> Iterator[tuple[int, Layout]]:
+        for backend in backends:
+            for name, axes in backend.variants.get(base.device, {}).items():
+                if (size := 2 ** len(axes)) <= base.workers:
+                    yield size, Layout(backend.name, tuple(axes), name)
+
+    if base.invariant == Invariant.GRADIENT:
+        yield from (replace(base, workers=size, trainer=layout) for size, layout in variants(trainers))
+        for trainer in trainers if base.device != "cpu" or base.workers > 1 else ():
+            yield replace(base, workers=1, trainer=Layout(trainer.name), latent=True)
+    elif base.invariant == Invariant.POLICY and trainers:
+        for size, layout in variants(rollouts):
+            yield replace(base, workers=size, trainer=Layout(trainers[0].name), rollout=layout)
 
 
 _CASES = {Invariant.GRADIENT: _gradient, Invariant.POLICY: _policy, Invariant.OFFLOAD: _offload}

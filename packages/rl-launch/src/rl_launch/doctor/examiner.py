@@ -2,13 +2,15 @@
 
 import tempfile
 import traceback
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
 from rl_core import InputError
-from rl_core.config import ModelConfig
+from rl_core.config import ModelConfig, RolloutConfig, TrainerConfig
 from rl_core.device import Device
 from rl_core.model import ModelSpec, load_model_spec
 from rl_core.registry import rollout_config, trainer_config
@@ -18,7 +20,7 @@ from rl_launch.doctor.bench import Bench
 from rl_launch.doctor.gradient import same_gradient
 from rl_launch.doctor.offload import offload_frees_memory
 from rl_launch.doctor.policy import same_policy
-from rl_launch.doctor.records import Check, Invariant, Outcome
+from rl_launch.doctor.records import Check, Invariant, Layout, Outcome
 
 _CHECKS = {
     Invariant.GRADIENT: same_gradient,
@@ -27,16 +29,20 @@ _CHECKS = {
 }
 _SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}  # fused kernels want usual heads
 _LARGE = {"hidden_size": 512, "intermediate_size": 2048}  # many of a driver's pages of 2 MiB
+# DeepSeek-V3's head sizes, without experts.
+_LATENT = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 2}
+
+_Config = TypeVar("_Config", TrainerConfig, RolloutConfig)
 
 
 def run(check: Check, folder: str, seconds: float) -> Outcome:
     spec, trainer, rollout = _model(check, Path(folder)), None, None
     if check.trainer:
-        settings = {"backend": check.trainer.backend, **TEST_SETTINGS, **check.trainer.settings}
-        trainer = trainer_config(check.trainer.backend).model_validate(settings)
+        trainer = _config(trainer_config(check.trainer.backend), check.trainer, check.device, TEST_SETTINGS)
     if check.rollout:
-        settings = {"backend": check.rollout.backend, "max_new_tokens": 16, **check.rollout.settings}
-        rollout = rollout_config(check.rollout.backend).model_validate(settings)
+        rollout = _config(
+            rollout_config(check.rollout.backend), check.rollout, check.device, {"max_new_tokens": 16}
+        )
     for layout, config in ((check.trainer, trainer), (check.rollout, rollout)):
         if layout and config:
             if check.device == "cpu":
@@ -44,8 +50,7 @@ def run(check: Check, folder: str, seconds: float) -> Outcome:
             try:
                 config.check(spec, check.workers, check.device)
             except InputError as error:
-                # A backend need not offer every layout, but one that offers none is not checked at all.
-                return Outcome("skipped" if layout.axes else "failed", str(error).partition("\n")[0])
+                return _refused(check, layout, str(error).partition("\n")[0], folder, seconds)
     bench = Bench(check, spec, trainer, rollout, Path(tempfile.mkdtemp(dir=folder)), seconds)
     try:
         outcome = _CHECKS[check.invariant](bench)
@@ -54,12 +59,33 @@ def run(check: Check, folder: str, seconds: float) -> Outcome:
     return replace(outcome, summary="; warning: ".join([outcome.summary, *bench.warnings()]))
 
 
+def _config(kind: type[_Config], layout: Layout, device: str, settings: Mapping[str, Any]) -> _Config:
+    variant = kind.variants(device)[layout.variant] if layout.variant else {}
+    return kind.model_validate(
+        {"backend": layout.backend, **settings, **dict.fromkeys(layout.axes, 2), **variant}
+    )
+
+
+def _refused(check: Check, layout: Layout, reason: str, folder: str, seconds: float) -> Outcome:
+    """A backend need not offer every layout or model, but one that offers none is not checked at all."""
+    if not (layout.axes or check.latent):
+        return Outcome("failed", reason)
+    side, other = ("trainer", check.rollout) if layout is check.trainer else ("rollout", check.trainer)
+    if other is None or not other.axes:
+        return Outcome("skipped", reason)
+    # The other side's layout may have no further turn.
+    outcome = run(replace(check, **{side: Layout(layout.backend)}), folder, seconds)  # type: ignore[arg-type]
+    return replace(outcome, summary=f"{outcome.summary}; with the {side} not split, since {reason}")
+
+
 def _model(check: Check, parent: Path) -> ModelSpec:
     family, fields = "qwen3", _SIZES | (_LARGE if check.invariant == Invariant.OFFLOAD else {})
     if any(layout and "expert_parallel" in layout.axes for layout in (check.trainer, check.rollout)):
         # In bfloat16 a token takes all four experts, or rounding would now and then choose others.
         chosen = 2 if check.dtype == "float32" else 4
         family, fields = "qwen3_moe", {**fields, "moe_intermediate_size": 128, "num_experts_per_tok": chosen}
+    if check.latent:
+        family, fields = "deepseek_v3", {**fields, **_LATENT}
     folder, dtype = (
         parent / "-".join([family, check.dtype, *map(str, fields.values())]),
         getattr(torch, check.dtype),

@@ -51,9 +51,13 @@ def cuda_complaint() -> str | None:
     return None
 
 
-def axes(kind: BackendKind, name: str) -> list[str]:
-    """Those of the usual settings for splitting a model that the backend's config has."""
+def settings(kind: BackendKind, name: str) -> tuple[list[str], dict[str, dict[str, list[str]]]]:
+    """The `axes` and the `variants` of a `Backend`."""
     from rl_core.registry import rollout_config, trainer_config
 
     config = trainer_config(name) if kind == "trainer" else rollout_config(name)
-    return [axis for axis in _AXES if axis in config.model_fields]
+    variants = {
+        device: {label: [a for a in _AXES if a in given] for label, given in config.variants(device).items()}
+        for device in ("cpu", "cuda", "npu")
+    }
+    return [axis for axis in _AXES if axis in config.model_fields], variants

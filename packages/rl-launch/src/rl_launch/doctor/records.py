@@ -42,6 +42,8 @@ class Backend:
     axes: list[str] = field(default_factory=list)
     """The settings, such as `tensor_parallel`, by which it can split a model."""
     error: str | None = None
+    variants: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    """For each kind of device, the backend's further settings by name, each with the axes that it splits."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,11 @@ class Layout:
 
     backend: str
     axes: tuple[str, ...] = ()
-
-    @property
-    def settings(self) -> dict[str, int]:
-        return dict.fromkeys(self.axes, 2)
+    variant: str | None = None
 
     def __str__(self) -> str:
-        return " ".join([self.backend, *(f"{axis[0].upper()}P2" for axis in self.axes)])
+        words = [self.backend, *(f"{axis[0].upper()}P2" for axis in self.axes), self.variant]
+        return " ".join(filter(None, words))
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,13 @@ class Check:
     workers: int
     trainer: Layout | None = None
     rollout: Layout | None = None
+    latent: bool = False
+    """On a model with latent attention, whose values are narrower than its keys."""
 
     def __str__(self) -> str:
         sides = {"trainer": self.trainer, "rollout": self.rollout}
         backends = " to ".join(f"{layout} {kind}" for kind, layout in sides.items() if layout)
+        backends += ", latent attention" * self.latent
         return f"{self.invariant}, {backends}, {self.workers} x {self.device}, {self.dtype}"
 
 

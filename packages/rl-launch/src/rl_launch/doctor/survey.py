@@ -61,11 +61,11 @@ def survey(seconds: float) -> Survey:
 
         backends = []
         for (kind, name), package in sorted(_registered().items(), key=lambda item: item[0][0] != "trainer"):
-            axes = ask(package, f"the {name} {kind} cannot be used", "axes", kind, name)
-            broken = isinstance(axes, CallError)
-            backends.append(
-                Backend(kind, name, package, [] if broken else axes, str(axes) if broken else None)
-            )
+            found = ask(package, f"the {name} {kind} cannot be used", "settings", kind, name)
+            if isinstance(found, CallError):
+                backends.append(Backend(kind, name, package, error=str(found)))
+            else:
+                backends.append(Backend(kind, name, package, found[0], variants=found[1]))
     versions = {name: _labelled(package) for name, package in stack_of(packages).items()}
     return Survey(platform.python_version(), platform.platform(), versions, devices, backends, problems)
 
