@@ -20,6 +20,7 @@ import torch.distributed as dist
 from rl_core import InputError, RunError
 from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.device import Device
+from rl_launch import load_config
 from rl_launch.cluster.calls import is_symptom
 from rl_launch.driver.restarts import ProcessLost, restarting
 from rl_launch.driver.signals import Stopped, StopRequest
@@ -127,6 +128,76 @@ with catching_signals() as stop, stop.deferred():
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (-signal.SIGTERM, "went on\n")
+
+
+def test_a_signal_that_comes_twice_and_ends_the_reader_of_the_output_leaves_time_to_save(tmp_path):
+    """As under `timeout`, and with `| tee`."""
+    script = f"""
+import os, signal, threading
+from rl_launch.driver.signals import catching_signals
+reader, writer = os.pipe()
+for descriptor in (1, 2):
+    os.dup2(writer, descriptor)
+os.close(reader)
+with catching_signals() as stop, stop.deferred():
+    def echo():
+        while not stop.requested or signal.getsignal(signal.SIGTERM) == stop.handle:
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+    (thread := threading.Thread(target=echo)).start()
+    signal.raise_signal(signal.SIGTERM)
+    thread.join()
+    print("a step's line", flush=True)
+    open({str(tmp_path / "saved")!r}, "w")
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    assert (tmp_path / "saved").exists()
+
+
+def test_a_signal_before_the_first_step_trains_nothing(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(Crew, "sync", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Stopped, match="after step 0"):
+        train(at="run")
+    assert (tmp_path / "run/metrics.jsonl").read_text() == ""
+
+
+def test_the_best_evaluation_is_kept_though_no_save_was_due(project, train):
+    run = train(
+        f"data.eval={project.folder / 'test.jsonl'}",
+        "run={steps: 6, eval_every: 1, keep_checkpoints: 1}",
+        "trainer.lr=0.3",
+    )
+    rewards = run.series("eval/reward")[1:]
+    best = 1 + rewards.index(max(rewards))
+    assert rewards[-1] < max(rewards), "this run would show nothing"
+    assert Checkpoints(run.folder / "checkpoints", 1).steps() == [best, 6]
+
+
+def test_a_run_that_a_late_bad_row_stopped_goes_on_without_it(project, train, tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_core.data.prompts._SMALL_ROWS", 0)
+    monkeypatch.setattr("rl_core.data.prompts._SAMPLE_ROWS", 4)
+    rows = (project.folder / "train.jsonl").read_text().splitlines()
+    rows[9:11] = ['{"prompt": "", "answer": "9"}', '{"prompt": "cut']
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    settings = (f"data={{train: {tmp_path / 'rows.jsonl'}, shuffle: false}}", "run.save_every=1")
+    with pytest.raises(InputError, match=r"row 10: no prompt .* set data\.bad_rows to drop"):
+        train(*settings, at="run")
+    assert Checkpoints(tmp_path / "run/checkpoints", 2).steps() == [1, 2]
+    run = train(*settings, "data.bad_rows=drop", at="run")
+    assert run.series("prompts/dropped/bad_row") == [2]
+    assert {int(sample["answer"]) for sample in run.samples()} == set(range(14)) - {9, 10}
+
+
+def test_the_stored_config_loads_with_text_that_looks_like_an_interpolation(project, tmp_path):
+    config = project.config(tmp_path / "run")
+    config = config.model_copy(
+        update={"data": config.data.model_copy(update={"suffix": r"${x} \${y} \boxed{}"})}
+    )
+    with RunFolder(config).owned({}):
+        assert load_config(tmp_path / "run/config.yaml").data == config.data
+    assert project.config(tmp_path / "run", "data.train=~nobody-here/rows.jsonl").data.train.endswith(
+        "rows.jsonl"
+    )
 
 
 def test_a_kill_before_any_file_operation_of_a_save_leaves_a_whole_checkpoint(tmp_path):

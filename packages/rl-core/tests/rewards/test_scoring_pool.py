@@ -111,6 +111,20 @@ def test_a_crash_fails_its_own_sample(user_reward):
     assert "crashed its process, which got signal 15" in verdicts[1].message
 
 
+def test_a_call_that_is_ended_from_outside_is_made_again(user_reward, tmp_path):
+    source = f"""
+        import os, pathlib, signal
+
+        def score(response):
+            if not (mark := pathlib.Path({str(tmp_path / "signalled")!r})).exists():
+                mark.touch()
+                os.killpg(0, signal.SIGTERM)
+            return 1.0
+    """
+    with ScoringPool([user_reward(source)], ScoringConfig()) as pool:
+        assert run(pool, "quick")[0].reward == 1
+
+
 def test_a_scorer_that_dies_while_idle_fails_no_sample(user_reward):
     with ScoringPool([user_reward(OBEDIENT)], ScoringConfig()) as pool:
         pid = int(run(pool, "pid")[0].reward)

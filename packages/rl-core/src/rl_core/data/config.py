@@ -1,6 +1,6 @@
 """The `data` section of a config."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -63,6 +63,8 @@ class DataConfig(Section):
     """Variables for the template, such as `enable_thinking`."""
     shuffle: bool = True
     """Draw training prompts in a new seeded order each epoch, rather than in file order."""
+    bad_rows: Literal["stop", "drop"] = "stop"
+    """Whether a row that cannot be read stops the run, or is dropped and counted."""
     max_eval_prompts: int | None = Field(None, ge=1)
     """Evaluate on the first prompts that fit, rather than on all."""
     media: MediaConfig = MediaConfig()

@@ -52,7 +52,11 @@ class JsonTable:
             for index in indices:
                 file.seek(self._starts[index])
                 origin = f"{self.name}, row {self._numbers[index]}"
-                yield Row(origin, _parse_row(file.read(self._sizes[index]).decode(), origin))
+                try:
+                    row = Row(origin, _parse_row(file.read(self._sizes[index]).decode(), origin))
+                except InputError as error:
+                    row = Row(origin, {}, error)
+                yield row
 
 
 def read_json(file: DataFile) -> JsonTable:

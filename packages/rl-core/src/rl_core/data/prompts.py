@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -31,6 +33,8 @@ _SMALL_ROWS = 100_000
 _SMALL_BYTES = 2**26
 _SAMPLE_ROWS = 1000
 _READ_AHEAD_ROWS = 8192
+_REPORTED_ROWS = 10
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class PromptSet:
         self.config, self.split, self._media = config, split, media or TextOnly()
         self._renderer = Renderer(config, tokenizer, self._media)
         self.chat_template = self._renderer.template
+        self._reported: set[str] = set()
         tables = _open_split(config, split)
         self._starts = [0, *accumulate(map(len, tables))]
         size_bytes = sum(table.size_bytes for table in tables)
@@ -123,31 +128,57 @@ class PromptSet:
         return kept, dropped
 
     def _inspect(self, table: Table, count: int) -> _Part:
-        rows = list(table.rows(range(min(count, len(table)))))
+        rows, strict = list(table.rows(range(min(count, len(table))))), self.config.bad_rows == "stop"
+        for error in (row.error for row in rows if row.error and strict):
+            raise error
         layout = detect_layout([row.columns for row in rows], self.config, table.name)
         path = Path(table.name)
         source = Path(path.name.removesuffix(".gz")).stem if path.is_file() else table.name
         part = _Part(table, layout, source, path.parent if path.is_file() else Path())
-        for row in rows:
+        for row in rows if strict else ():
             self._renderer.check(self._example(part, row)[0].messages, row.origin)
         return part
 
     def _example(self, part: _Part, row: Row) -> tuple[Example, RowMedia]:
+        if row.error:
+            raise row.error
         with naming(row.origin):
             row, media = self._media.detach(row, part.layout.prompt_key, part.folder)
         return read_example(row, part.layout), media
 
     def _prompts(self, rows: Iterable[tuple[_Part, Row]]) -> Iterator[Prompt]:
         """Media are read in the background, some rows before their prompt is asked for."""
-        ahead: deque[tuple[_Part, str, Example, RowMedia]] = deque()
+        ahead: deque[Callable[[], Prompt]] = deque()
         for part, row in rows:
-            example, media = self._example(part, row)
-            media.prefetch()
-            ahead.append((part, row.origin, example, media))
+            ahead.append(self._started(part, row))
             if len(ahead) > self._media.look_ahead:
-                yield self._prompt(*ahead.popleft())
+                yield ahead.popleft()()
         while ahead:
-            yield self._prompt(*ahead.popleft())
+            yield ahead.popleft()()
+
+    def _started(self, part: _Part, row: Row) -> Callable[[], Prompt]:
+        """The way to the row's prompt. What is wrong with the row shows only then."""
+        try:
+            example, media = self._example(part, row)
+        except InputError as error:
+            return partial(self._bad, part, row.origin, error)
+        media.prefetch()
+
+        def finish(origin: str = row.origin) -> Prompt:
+            try:
+                return self._prompt(part, origin, example, media)
+            except InputError as error:
+                return self._bad(part, origin, error)
+
+        return finish
+
+    def _bad(self, part: _Part, origin: str, error: InputError) -> Prompt:
+        if self.config.bad_rows == "stop":
+            raise InputError(f"{error}. To pass over such rows, set data.bad_rows to drop") from None
+        if len(self._reported) < _REPORTED_ROWS and origin not in self._reported:
+            self._reported.add(origin)
+            _log.warning("%s. It is dropped", error)
+        return Prompt((), "", "", [], None, {}, part.data_source, origin, unfit="bad_row")
 
     def _prompt(self, part: _Part, origin: str, example: Example, media: RowMedia) -> Prompt:
         text = self._renderer.render(example.messages, origin)

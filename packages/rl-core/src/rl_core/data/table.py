@@ -20,6 +20,8 @@ class Row(NamedTuple):
     origin: str
     """The file and row number, for messages."""
     columns: dict[str, Any]
+    error: InputError | None = None
+    """Why it has no columns. Raising it is left to whoever comes to use the row."""
 
 
 class Table(Protocol):

@@ -107,7 +107,11 @@ class ScoringPool:
         try:
             try:
                 reply = self._scorer(slot).call(index, attempts, seconds)
+                crashed = isinstance(reply, Failure) and reply.kind == "error"
+                again = crashed and self._scorers[slot].was_ended  # which need not be the sample's doing
             except ScorerLost:  # it died while idle, and the call never began
+                again = True
+            if again:
                 reply = self._scorer(slot).call(index, attempts, seconds)
         except (ScorerLost, InputError) as error:
             self._scorers[slot].close()

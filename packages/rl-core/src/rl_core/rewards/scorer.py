@@ -17,7 +17,7 @@ from rl_core.rewards.records import Attempt, Failure, Outcome
 _STDERR = 2
 # Waits until the parent's end of a pipe closes, however the parent ended, then kills its own process group.
 # A thread in the scorer could not do this: a power tower never lets go of the interpreter lock.
-_GUARD = ("/bin/sh", "-c", "read line; kill -s KILL 0")
+_GUARD = ("/bin/sh", "-c", "trap '' INT TERM; read line; kill -s KILL 0")
 
 
 class ScorerLost(Exception):
@@ -78,6 +78,11 @@ class Scorer:
     @property
     def closed(self) -> bool:
         return self._connection.closed
+
+    @property
+    def was_ended(self) -> bool:
+        """Whether it died of a signal that usually comes from outside, as from a scheduler."""
+        return self._process.returncode in (-signal.SIGINT, -signal.SIGTERM, -signal.SIGKILL)
 
     def kill(self) -> None:
         """Safe from another thread, where it ends a call in progress."""

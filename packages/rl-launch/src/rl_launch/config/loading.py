@@ -111,7 +111,7 @@ def _anchor(entry: Entry, config_folder: Path, overridden: Sequence[str]) -> Non
         if not isinstance(value, str) or not value or "://" in value:
             return value
         base = Path.cwd() if any(f"{name}.".startswith(f"{key}.") for key in overridden) else config_folder
-        path = os.path.normpath((base / Path(value).expanduser()).absolute())
+        path = os.path.normpath((base / os.path.expanduser(value)).absolute())  # noqa: PTH111
         # `path` and `imports` also take Hub ids and module names.
         may_be_name = entry.key in ("path", "imports") and value[0] not in "./~" and not value.endswith(".py")
         return value if may_be_name and not any(map(os.path.exists, (path, value))) else path

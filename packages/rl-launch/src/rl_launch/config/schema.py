@@ -31,7 +31,7 @@ class RunConfig(Section):
     prompts_per_step: int = Field(8, ge=1)
     seed: int = 0
     save_every: int = Field(10, ge=0)
-    """Steps between checkpoints. The last step is always saved; with 0, no other is."""
+    """Steps between checkpoints. A best evaluation is saved too. With 0, only the last step is."""
     eval_every: int = Field(10, ge=0)
     """Steps between evaluations. There is always one at the start and one at the end."""
     keep_checkpoints: int = Field(2, ge=1)

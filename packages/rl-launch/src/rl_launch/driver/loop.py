@@ -41,6 +41,8 @@ class Loop:
         self._crew.finish()
         if checkpoint is None and self._data.held_out:
             progress.show(self._folder.log({"step": 0, **self._evaluate(0)}))
+        if done < run.steps:
+            stop.honour(done)  # there is nothing to lose yet
         for step in range(done + 1, run.steps + 1):
             self._crew.clock.begin(step)
             try:
@@ -53,8 +55,10 @@ class Loop:
             if self._data.held_out and _is_due(step, run.eval_every, run.steps):
                 metrics |= self._evaluate(step)
             progress.show(self._folder.log(metrics))
-            if stop.requested or _is_due(step, run.save_every, run.steps):
-                self._save(step, metrics.get("eval/reward"))
+            reward = metrics.get("eval/reward")
+            best = run.save_every > 0 and self._folder.checkpoints.would_be_best(reward)
+            if stop.requested or best or _is_due(step, run.save_every, run.steps):
+                self._save(step, reward)
                 if step < run.steps:
                     stop.honour(step)
         with span("export"), self._folder.writing_model() as folder:

@@ -1,12 +1,16 @@
 """Stopping at a safe point when asked to."""
 
 import os
+import select
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_SECONDS = 0.5  # `timeout` and some schedulers send one signal to the process and again to its group
 
 
 class Stopped(Exception):
@@ -43,11 +47,26 @@ class StopRequest:
     def handle(self, number: int, frame: object) -> None:
         self._number = number
         for each in _SIGNALS:
-            signal.signal(each, signal.SIG_DFL)
+            signal.signal(each, lambda *_: None)
+        time.sleep(_ECHO_SECONDS)
+        for each in _SIGNALS:
+            # The default also ends a process that is stuck in native code, but not a container's first.
+            signal.signal(each, signal.SIG_DFL if os.getpid() != 1 else lambda n, _: os._exit(128 + n))
+        _replace_broken_pipes()
         if not self._deferring:
             raise KeyboardInterrupt  # no other exception gets out of a wait in Ray unchanged
         # Not through logging, whose lock the interrupted code may hold.
         os.write(2, b"\nSaving and stopping after this step. Send the signal again to stop at once.\n")
+
+
+def _replace_broken_pipes() -> None:
+    """The same Ctrl-C ends a `tee` that reads our output. Printing must not then keep us from saving."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLERR)
+    for descriptor, _ in outputs.poll(0):
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)
 
 
 @contextmanager

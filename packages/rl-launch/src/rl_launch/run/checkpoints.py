@@ -71,6 +71,10 @@ class Checkpoints:
             raise InputError("; ".join(damaged.values()) + ". To start afresh, choose another run.dir")
         return None
 
+    def would_be_best(self, eval_reward: float | None) -> bool:
+        kept = (reward for step in self.steps() if (reward := self._eval_reward(step)) is not None)
+        return eval_reward is not None and all(eval_reward > reward for reward in kept)
+
     def prune(self) -> None:
         steps = self.steps()
         rewards = {step: reward for step in steps if (reward := self._eval_reward(step)) is not None}

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -61,7 +62,7 @@ class RunFolder:
                 )
             durable.write_text(self.path / MARKER, json.dumps({"format": FORMAT, "identity": now}, indent=1))
             provenance = {"versions": _versions(), "fingerprints": dict(fingerprints)}
-            described = {**self._config.model_dump(mode="json"), PROVENANCE: provenance}
+            described = {**_escaped(self._config.model_dump(mode="json")), PROVENANCE: provenance}
             durable.write_text(
                 self.path / "config.yaml", yaml.safe_dump(described, sort_keys=False, allow_unicode=True)
             )
@@ -162,6 +163,15 @@ class RunFolder:
             for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
                 with suppress(ValueError, KeyError, TypeError):
                     yield int(json.loads(line)["step"]), line + "\n"
+
+
+def _escaped(value: Any) -> Any:
+    """So that text which looks like an interpolation loads as it is."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _versions() -> dict[str, str]:

@@ -21,7 +21,7 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     """
     by_content = {"train", "eval", "chat_template", "chat_template_file"}
     binding: dict[str, Any] = {
-        "data": set(type(config.data).model_fields) - by_content - {"max_eval_prompts"},
+        "data": set(type(config.data).model_fields) - by_content - {"max_eval_prompts", "bad_rows"},
         "rewards": True,
         "algorithm": True,
         "rollout": set(RolloutConfig.model_fields) - {"backend", "run_ahead"},
