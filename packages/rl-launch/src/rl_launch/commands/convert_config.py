@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from rl_launch.commands import exit_status
+from rl_launch.terminal import inert
 
 
 def command(
@@ -20,4 +21,4 @@ def command(
         draft = convert(file, npu=npu)
         sys.stdout.buffer.write(draft.text(file.name).encode())  # UTF-8 whatever the locale, as it is read
         for warning in draft.warnings():
-            print(f"warning: {warning}", file=sys.stderr)
+            print(inert(f"warning: {warning}"), file=sys.stderr)

@@ -26,7 +26,7 @@ class _Grouped(nn.Module):
         self._patches = patches
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return hidden.unflatten(0, (-1, self._patches))
+        return hidden.view(-1, self._patches, hidden.shape[1])
 
 
 class Qwen2VL(Family):

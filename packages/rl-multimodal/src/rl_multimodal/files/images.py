@@ -15,6 +15,7 @@ from rl_multimodal.medium import Medium
 
 # Not all that Pillow opens: for some formats it starts another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_MOST_ENLARGED_PIXELS = 2**26  # a row may set its own lower bound
 
 
 def decode_image(data: bytes, config: MediaConfig, least: float, most: float) -> Medium:
@@ -46,13 +47,11 @@ def check_size(width: int, height: int, config: MediaConfig) -> None:
 def bounded(image: Image.Image, least: float, most: float) -> Image.Image:
     """With that many pixels, in its own proportions. A bound of 0 is none."""
     pixels = image.width * image.height
-    if most and pixels > most:
-        bound, whole = most, math.floor
-    elif least and pixels < least:
-        bound, whole = min(least, Image.MAX_IMAGE_PIXELS or least), math.ceil
-    else:
+    wanted = min(max(pixels, min(least, _MOST_ENLARGED_PIXELS)), most or math.inf)
+    if wanted == pixels:
         return image
-    width, height = (max(1, whole(side * math.sqrt(bound / pixels))) for side in image.size)
+    sides = [side * math.sqrt(wanted / pixels) for side in image.size]
+    width, height = (math.ceil(side) if wanted > pixels else max(1, math.floor(side)) for side in sides)
     return image.resize((width, height), Image.Resampling.BICUBIC)
 
 
