@@ -131,7 +131,7 @@ class Pace:
 
 
 def run_alone(driver: Driver) -> Pace:
-    times, saves = [time.monotonic()], []
+    times, saves = [time.monotonic()], list[float]()
     for step in driver.steps():
         times.append(time.monotonic())
         if step and step % SAVE_EVERY == 0 and len(saves) < 3:

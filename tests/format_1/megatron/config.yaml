@@ -1,0 +1,197 @@
+model:
+  path: ../model
+  dtype: float32
+  overrides: {}
+  imports: []
+  trust_remote_code: false
+  processor: {}
+  freeze: null
+  description: null
+  reuse_embeddings: null
+data:
+  train: ../train.jsonl
+  eval: null
+  prompt_key: null
+  answer_key: null
+  max_prompt_tokens: 32
+  system_prompt: null
+  suffix: null
+  chat_template: auto
+  chat_template_file: null
+  chat_template_kwargs: {}
+  shuffle: true
+  max_eval_prompts: null
+  media:
+    min_pixels: null
+    max_pixels: null
+    max_frame_pixels: 200704
+    limit_pixels: 80000000
+    limit_bytes: 1073741824
+    frames_per_second: 2.0
+    max_frames: 32
+    max_images: null
+    max_videos: null
+    max_audios: null
+    allow_urls: false
+rewards:
+- name: null
+  path: ../rewards.py
+  function: varied
+  weight: 1.0
+  label: varied
+  pattern: null
+  style: null
+  kwargs: {}
+scoring:
+  processes: 1
+  timeout_seconds: 10.0
+  startup_timeout_seconds: 300.0
+  max_failure_share: 0.25
+algorithm:
+  name: ppo
+  samples_per_prompt: 1
+  advantage: gae
+  gamma: 1.0
+  gae_lambda: 0.95
+  whiten: true
+  loss: clipped
+  average: token
+  clip_low: 0.2
+  clip_high: 0.2
+  dpo_beta: 0.1
+  entropy_coef: 0.0
+  kl_coef: 0.1
+  kl_estimator: k1
+  kl_in: reward
+  kl_target: 0.01
+  kl_horizon_samples: 10
+  correction: auto
+  max_weight: 2.0
+  prompts_per_update: null
+  epochs: 1
+  shuffle: false
+  filter: null
+  overlong: null
+rollout:
+  backend: transformers
+  max_new_tokens: 9
+  temperature: 1.0
+  top_k: 1
+  top_p: 1.0
+  min_p: 0.0
+  stop_ids:
+  - 7
+  - 12
+  - 16
+  - 19
+  - 21
+  - 30
+  - 36
+  - 52
+  - 53
+  - 59
+  - 61
+  - 64
+  - 66
+  - 67
+  - 76
+  - 87
+  max_splits: 3
+  split: cap
+  wait_for_oldest: true
+  max_staleness: null
+  run_ahead: null
+  cache_tokens: 65536
+trainer:
+  backend: megatron
+  lr: 0.01
+  betas:
+  - 0.9
+  - 0.999
+  eps: 0.001
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  warmup_steps: 3
+  decay: none
+  decay_steps: null
+  min_lr: 0.0
+  micro_batch_tokens: 2048
+  forward_batch_tokens: null
+  tensor_parallel: 1
+  pipeline_parallel: 2
+  virtual_stages: 1
+  stage_layers: null
+  context_parallel: 1
+  context_split: zigzag
+  expert_parallel: 1
+  expert_tensor_parallel: 1
+  rank_order: tp-cp-ep-dp-pp
+  distributed_optimizer: true
+  overlap_grad_reduce: true
+  recompute: none
+  megatron: {}
+  ascend:
+    fused_rmsnorm: false
+    fused_swiglu: false
+    fused_rotary: false
+    swap_optimizer: false
+reference: null
+critic: null
+reward_model: null
+encoder: null
+cluster:
+  workers: 2
+  address: null
+  device: cpu
+  deterministic: false
+  device_memory_gib: null
+  devices_per_node: null
+  host_memory_gib: null
+  placement: {}
+  offload:
+    parameters: null
+    gradients: null
+    optimizer: null
+    rollout: null
+  env: {}
+  threads: null
+  timeout_seconds: 240.0
+  max_restarts: 3
+  resource_wait_seconds: 0.0
+  claim_prompts: {}
+  broadcast_bytes: 10000000
+  bucket_bytes: 268435456
+run:
+  dir: ../megatron
+  steps: 5
+  prompts_per_step: 2
+  seed: 0
+  save_every: 2
+  eval_every: 10
+  keep_checkpoints: 3
+  save_rollouts: false
+  replay: null
+profile:
+  timeline: false
+  trace: null
+  ranges: false
+  peak_tflops: null
+probe: null
+provenance:
+  versions:
+    rl-core: 0.1.0
+    rl-launch: 0.1.0
+    rl-megatron: 0.1.0
+    rl-multimodal: 0.1.0
+    rl-vllm: 0.1.0
+    torch: 2.13.0
+    transformers: 5.27.1
+    megatron-core: 0.16.1
+    vllm: 0.30.0
+    ray: 2.61.0
+  fingerprints:
+    model: e61fa8b258e7a85d7934eb672e900df9
+    critic.model: e61fa8b258e7a85d7934eb672e900df9
+    reference.model: e61fa8b258e7a85d7934eb672e900df9
+    data.train: d4d0a911234e7309652a3713609a2116
+    data.chat_template: a016c033f727e74925426695a0d9dfd9
