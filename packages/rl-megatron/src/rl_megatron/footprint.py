@@ -112,7 +112,7 @@ def _bucket_size(config: MegatronTrainerConfig, replicas: int) -> int | None:
 
 
 class _Stages:
-    """Makes each stage from one layer of each kind: a large model's whole map takes a second to build."""
+    """Makes each stage from one layer of each kind and one expert: a search asks for hundreds of layouts."""
 
     def __init__(self, config: MegatronTrainerConfig, spec: ModelSpec, head: Head, frozen: bool) -> None:
         self.model, self.embedder = describe(spec), embedder_tensors(spec)
@@ -121,8 +121,8 @@ class _Stages:
         self._dense = weight_map(replace(self.model, layers=1, experts=None), head)
         self._layers = {False: self._layer(self._dense)}
         if experts := self.model.experts:
-            sparse = replace(self.model, layers=1, experts=replace(experts, layers=frozenset({0})))
-            self._layers[True] = self._layer(weight_map(sparse, head))
+            sparse = replace(self.model, layers=1, experts=replace(experts, layers=frozenset({0}), count=1))
+            self._layers[True] = self._layer(weight_map(sparse, head), experts.count)
 
     def __getitem__(self, number: int) -> _Stage:
         counts = stage_layers(self._config, self.model.layers)
@@ -149,19 +149,24 @@ class _Stages:
             return _Stage([], [], elements * self._itemsize)
         return _Stage([], [Entry(elements)], 0) if expert else _Stage([Entry(elements, alone)], [], 0)
 
-    def _layer(self, weights: WeightMap) -> _Stage:
+    def _layer(self, weights: WeightMap, experts: int = 0) -> _Stage:
         config = self._config
         attention = _GROUPED_QUERY if isinstance(self.model.attention, GroupedQuery) else _LATENT
         modules = ["input_layernorm", *(f"self_attention.{m}" for m in attention), "pre_mlp_layernorm", "mlp"]
-        bias = weights.pop("decoder.layers.0.mlp.router.choice_bias", None)
-        own = [w for m in modules for name, w in weights.items() if name.startswith(f"decoder.layers.0.{m}.")]
-        experts = [weight for weight in own if weight.expert]
-        parts = [self._part(_elements(w, config.tensor_parallel), self._trains) for w in own if not w.expert]
-        for weight in experts[: len(experts) // config.expert_parallel]:
-            parts.append(
-                self._part(_elements(weight, config.expert_tensor_parallel), self._trains, expert=True)
-            )
-        return _joined([*parts, _Stage([], [], 4 * _elements(bias, 1) if bias else 0)])
+        parts, one_expert = [], []
+        for prefix in (f"decoder.layers.0.{module}." for module in modules):
+            for name, weight in ((name, w) for name, w in weights.items() if name.startswith(prefix)):
+                if weight.expert:
+                    elements = _elements(weight, config.expert_tensor_parallel)
+                    one_expert.append(self._part(elements, self._trains, expert=True))
+                elif name.endswith("choice_bias"):  # a float32 buffer
+                    parts.append(_Stage([], [], 4 * experts))
+                else:
+                    elements = _elements(weight, config.tensor_parallel) * (
+                        experts if ".router." in name else 1
+                    )
+                    parts.append(self._part(elements, self._trains))
+        return _joined(parts + one_expert * (experts // config.expert_parallel))
 
 
 def _joined(parts: list[_Stage]) -> _Stage:

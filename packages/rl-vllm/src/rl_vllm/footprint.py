@@ -163,7 +163,7 @@ def _end_bytes(
     everywhere = text.model_type in _ENDS_ON_EVERY_STAGE
     first, last = everywhere or stage == 0, everywhere or stage == config.pipeline_parallel - 1
     rest = sum(tensor.elements for tensor in outside if tensor not in tables) if last else 0
-    return (min(len(tables), first + last) * rows * int(text.hidden_size) + rest) * dtype.itemsize
+    return int((min(len(tables), first + last) * rows * int(text.hidden_size) + rest) * dtype.itemsize)
 
 
 def _token_bytes(config: VllmRolloutConfig, text: Any, itemsize: int, device: str) -> int:
