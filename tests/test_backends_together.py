@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from rl_launch.observing.compare import compare
 from rl_launch.testing import FinishedRun, TinyProject, assert_same_run
 
 
@@ -22,12 +23,15 @@ def launch(project, folder, *overrides):
 
 def test_ppo_on_megatron_at_tensor_parallel_2_equals_the_built_in_trainer(project, tmp_path):
     settings = ["algorithm={name: ppo, kl_coef: 0.1, prompts_per_update: 3}", "critic.trainer.lr=0.02"]
+    settings.append("probe={layers: all, gradients: full}")
     layout = [
         "trainer={backend: megatron, tensor_parallel: 2}",
         "cluster={workers: 2, broadcast_bytes: 2000}",
     ]
     found = launch(project, tmp_path / "megatron", *settings, *layout)
     assert_same_run(found, project.train(tmp_path / "built-in", *settings))
+    comparison = compare(found.folder, tmp_path / "built-in")
+    assert (comparison.divergences, comparison.unmatched) == ([], [])
 
 
 def test_a_critic_on_its_own_workers_has_its_own_backend_and_layout(project, tmp_path):
