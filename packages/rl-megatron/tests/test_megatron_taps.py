@@ -12,6 +12,7 @@ from rl_megatron import MegatronTrainerConfig
     ("ranks", "layout"),
     [
         (4, {"tensor_parallel": 2, "context_parallel": 2}),
+        (2, {"context_parallel": 2, "context_split": "ring"}),
         (2, {"pipeline_parallel": 2, "virtual_stages": 2}),
     ],
 )

@@ -76,7 +76,8 @@ class Pipeline:
 def _between_layers(inputs: Inputs) -> Tensor:
     """The places in the pack of the tokens that this rank holds from one layer to the next."""
     group = parallel_state.get_tensor_model_parallel_group()
-    return inputs.packing.context.held.chunk(group.size())[group.rank()]
+    held: Tensor = inputs.packing.context.held.chunk(group.size())[group.rank()]
+    return held
 
 
 def over_replicas(value: float, operation: dist.ReduceOp.RedOpType) -> float:

@@ -222,7 +222,7 @@ def _relative_errors(ours: Tensor, theirs: Tensor, atol: float, least_size: floa
     """
     ours, theirs = (side.reshape(len(side), side.shape[1:].numel()).float() for side in (ours, theirs))
     alike = (ours == theirs) | (ours.isnan() & theirs.isnan())
-    distances = (ours - theirs).masked_fill_(alike, 0).norm(dim=1).nan_to_num(torch.inf, torch.inf)
+    distances: Tensor = (ours - theirs).masked_fill_(alike, 0).norm(dim=1).nan_to_num(torch.inf, torch.inf)
     sizes = torch.maximum(*(side.nan_to_num(0, 0, 0).norm(dim=1) for side in (ours, theirs)))
     if not sizes.any():
         return distances

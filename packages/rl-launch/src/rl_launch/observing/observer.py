@@ -96,7 +96,8 @@ class Observer:
             save_rollouts(self._folder, job, self._rank, batch, outputs)
         if stage.phase == Phase.GENERATE:
             tokens = sum(sum(part[Column.RESPONSE].lengths) for part in written)
-            self._count(tokens, self._costs and generation_flops(self._costs, batch, written), self._peak)
+            flops = generation_flops(self._costs, batch, written) if self._costs else None
+            self._count(tokens, flops, self._peak)
 
     def _count(self, tokens: int, flops: float | None, peak: float | None) -> None:
         call = self._call
@@ -148,7 +149,8 @@ class _ObservedTrainer:
 
     def _count(self, batch: Batch, places: Sequence[int], passes: int) -> None:
         work = Workload.of(batch, places, self._head)
-        self._observer._count(work.tokens, self._costs and passes * self._costs.forward(work), self._peak)
+        flops = passes * self._costs.forward(work) if self._costs else None
+        self._observer._count(work.tokens, flops, self._peak)
 
     @contextmanager
     def _probing(self, call: _Call) -> Iterator[None]:

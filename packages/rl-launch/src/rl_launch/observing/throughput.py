@@ -46,7 +46,8 @@ def is_work(name: str) -> bool:
 
 def rates(config: Config, recipe: Recipe, report: Report, step_tokens: float) -> dict[str, float]:
     """A step's `perf/` metrics."""
-    cluster, stats, seconds, found = config.cluster, report.stats, report.seconds, {}
+    cluster, stats, seconds = config.cluster, report.stats, report.seconds
+    found: dict[str, float] = {}
     roles = {name: stage.role for name, stage in recipe.on_workers.items()}
     stages = [stage for stage in roles if f"{_WORK}{stage}/tokens" in stats and seconds.get(stage)]
     counts = {
