@@ -20,7 +20,7 @@ def assert_taps(spec: ModelSpec, head: Head, batch: Batch, tapped: Sequence[Tapp
     """`tapped`, from all ranks, has every token's state before and after every layer, and nothing else."""
     model: Any = AutoModel.from_pretrained(spec.folder)
     model.norm = torch.nn.Identity()
-    expected: dict[tuple[int | str, ...], Tensor] = {}
+    expected: dict[tuple[Any, ...], Tensor] = {}
     for place, row in enumerate(batch.ids):
         prompt, response = batch[Column.PROMPT][place], batch[Column.RESPONSE][place]
         fed = response if head == "score" else response[:-1]
