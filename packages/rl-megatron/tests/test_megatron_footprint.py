@@ -5,8 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rl_core.device import Device
+from rl_core.records import Batch, Column, Ragged
 from rl_core.sizing import Workload
-from rl_core.testing import tiny_model
+from rl_core.testing import run_ranks, tiny_model
+from rl_core.testing.samples import ProbeLoss
 from rl_core.testing.storage import check_trainer_footprint
 from rl_megatron import MegatronTrainerConfig
 
@@ -43,6 +46,36 @@ def test_each_rank_holds_what_was_planned(tmp_path, case):
     family, fields, dtype, ranks, layout, role = CASES[case]
     spec = replace(tiny_model(tmp_path, family, **fields), dtype=dtype)
     check_trainer_footprint(MegatronTrainerConfig(**layout), spec, ranks, **role)
+
+
+@pytest.mark.parametrize(("family", "ranks", "layout"), [("llama", 2, TP), ("deepseek_v3", 1, {})])
+def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, family, ranks, layout):
+    columns = {
+        Column.PROMPT: Ragged.from_rows([torch.arange(40)] * 4),
+        Column.RESPONSE: Ragged.from_rows([torch.arange(i, i + 60) for i in range(4)]),
+        Column.ADVANTAGES: Ragged.from_rows([torch.ones(60)] * 4),
+    }
+    stored = tiny_model(
+        tmp_path, family, num_hidden_layers=3, hidden_size=128, intermediate_size=384, v_head_dim=16
+    )
+    specs = [replace(stored, dtype=HALF, overrides={"num_hidden_layers": layers}) for layers in (2, 3)]
+    config = MegatronTrainerConfig(**layout)
+
+    def kept(spec):
+        trainer, saved = config.build(spec, Device()), {}
+
+        def note(tensor):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            trainer.step(Batch(range(4), [0] * 4, columns), ProbeLoss(), lr=0)
+        weights = {shard.tensor.untyped_storage().data_ptr() for shard in trainer.weights()}
+        return sum(size for address, size in saved.items() if address not in weights)
+
+    less, more = (config.footprint(s, Workload(ranks, "cpu", 40, 60, 1, 4)).ranks[0].train for s in specs)
+    real = run_ranks(ranks, lambda: kept(specs[1]) - kept(specs[0]))[0]
+    assert (more - less) / real == pytest.approx(1, abs=0.15)
 
 
 @pytest.fixture(scope="module")

@@ -54,6 +54,7 @@ def footprint(
     all_stages, itemsize = _Stages(config, spec, head, frozen), spec.dtype.itemsize
     media = partial(embedder_activations, all_stages.embedder, itemsize, workload.prompt_tokens)
     widths = Widths.of(spec.text_config())
+    widths = replace(widths, mlp=widths.mlp * 5 // 4)  # its unfused gate keeps a fifth copy of that width
     pipeline, tensor = config.pipeline_parallel, config.tensor_parallel
     across_experts = config.expert_parallel * config.expert_tensor_parallel
     per_stage = workload.workers // pipeline
