@@ -188,6 +188,15 @@ def test_a_run_that_a_late_bad_row_stopped_goes_on_without_it(project, train, tm
     assert {int(sample["answer"]) for sample in run.samples()} == set(range(14)) - {9, 10}
 
 
+def test_another_end_of_sequence_token_is_another_run(project, train, tmp_path):
+    model = shutil.copytree(project.folder / "model", tmp_path / "model")
+    train(f"model.path={model}", "run.steps=1", at="run")
+    settings = json.loads((path := model / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps({**settings, "eos_token": "<pad>"}))
+    with pytest.raises(InputError, match="the content of tokenizer was"):
+        train(f"model.path={model}", at="run")
+
+
 def test_the_stored_config_loads_with_text_that_looks_like_an_interpolation(project, tmp_path):
     config = project.config(tmp_path / "run")
     config = config.model_copy(

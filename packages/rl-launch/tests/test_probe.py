@@ -66,6 +66,19 @@ def test_a_change_that_is_planted_in_one_layer_is_found_there(weight, place, fir
     assert command(first.folder, changed.folder, "--rtol=0.5").exit_code == 0
 
 
+def test_bfloat16_agrees_with_float32_and_a_large_change_is_still_found(first, train, project, tmp_path):
+    half = (*PROBED, "run.steps=1", "probe.last_step=1", "model.dtype=bfloat16", f"run.replay={first.folder}")
+    assert command(first.folder, train(*half).folder).exit_code == 0
+    model = shutil.copytree(project.folder / "model", tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    weights["model.layers.1.mlp.down_proj.weight"] *= 2
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    assert (
+        "update-1, layers/1/output: "
+        in command(first.folder, train(*half, f"model.path={model}").folder).stdout
+    )
+
+
 def test_a_fault_in_a_backward_pass_shows_first_in_that_layers_gradients(first, train, monkeypatch):
     def load(*arguments, load=AutoModelForCausalLM.from_pretrained, **settings):
         model, report = load(*arguments, **settings)

@@ -99,6 +99,9 @@ def test_a_stage_keeps_the_micro_batches_that_have_not_come_back(deep):
 def test_a_swapped_optimiser_is_on_the_host(deep):
     plain, swapped = (planned(deep, 2, "npu", ascend={"swap_optimizer": on})[0] for on in (False, True))
     assert (swapped.optimizer, swapped.host) == (0, plain.optimizer)
+    half = replace(deep, dtype=torch.bfloat16)
+    swapped = planned(half, 2, "npu", ascend={"swap_optimizer": True})[0]
+    assert 3 * swapped.building == swapped.host > 0  # the masters, which start on the device
 
 
 def test_every_alternative_passes_the_check(deep):

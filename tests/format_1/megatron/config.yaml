@@ -193,5 +193,6 @@ provenance:
     model: e61fa8b258e7a85d7934eb672e900df9
     critic.model: e61fa8b258e7a85d7934eb672e900df9
     reference.model: e61fa8b258e7a85d7934eb672e900df9
+    tokenizer: 8ebaf0828c653a768a8f75eaec9f3599
     data.train: d4d0a911234e7309652a3713609a2116
     data.chat_template: a016c033f727e74925426695a0d9dfd9

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -59,6 +60,8 @@ def open_inputs(config: Config, *, weights: bool = True) -> Inputs:
     config = with_encoder(config, models[Role.ACTOR].spec)
     Recipe(config)
     fingerprints = {f"{role.prefix}model": model_fingerprint(m.spec.folder) for role, m in models.items()}
+    stop_ids, vocabulary = models[Role.ACTOR].spec.stop_ids, models[Role.ACTOR].tokenizer.get_vocab()
+    fingerprints["tokenizer"] = text_fingerprint(json.dumps([sorted(stop_ids), vocabulary], sort_keys=True))
     if described := config.model.description:
         fingerprints["model.description"] = text_fingerprint(Path(described).expanduser().read_bytes().hex())
     tokenizer = models[Role.ACTOR].tokenizer

@@ -102,7 +102,8 @@ def _with_optimizer(
 ) -> RankMemory:
     state = owned * (8 if itemsize == 4 else 12)  # in float32 the parameters are the masters
     if config.ascend.swap_optimizer:
-        return replace(memory, host=state)  # a piece's visit takes less than the backward pass
+        # Megatron makes the masters on the device. Later, a piece's visit takes less than the backward pass.
+        return replace(memory, host=state, building=state - 8 * owned)
     return replace(memory, optimizer=state)
 
 

@@ -50,6 +50,8 @@ class RankMemory:
     train: int = 0
     sync: int = 0
     """For handing the weights over."""
+    building: int = 0
+    """For being built."""
     loading: int = 0
     """On the host, while it starts."""
     claim: int = 0

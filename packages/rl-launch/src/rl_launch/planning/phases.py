@@ -132,6 +132,7 @@ class _Crew:
         order = sorted(ranks, key=lambda role: role == Role.ROLLOUT)
         built = {earlier: ranks[earlier] for earlier in order[: order.index(role) + 1]}
         use, memory = self._present(built, {role: _STATE}), ranks[role]
+        use["buffers"] += memory.building
         if memory.claim:  # it wants all of its share to be free, even if its cache then takes less
             use["cache"] = max(memory.cache, memory.claim - memory.parameters)
         return use
