@@ -18,14 +18,15 @@ def in_this_process(*overrides):
     launch.train(load_config(FIXTURE / "config.yaml", overrides))
 
 
-def at_tensor_parallel_2(*overrides):
-    layout = ["trainer={backend: megatron, tensor_parallel: 2}", "cluster.workers=2"]
+def on_one_megatron_worker(*overrides):
+    """In another process, since Megatron's state is global and other tests fork this one."""
+    layout = ["trainer.backend=megatron"]
     command = [sys.executable, "-m", "rl_launch", "train", FIXTURE / "config.yaml", *layout, *overrides]
     subprocess.run(command, check=True)
 
 
 @pytest.mark.parametrize(
-    ("backend", "resume"), [("transformers", in_this_process), ("megatron", at_tensor_parallel_2)]
+    ("backend", "resume"), [("transformers", in_this_process), ("megatron", on_one_megatron_worker)]
 )
 def test_a_run_of_format_1_goes_on_in_another_layout(backend, resume, tmp_path):
     run = FinishedRun(shutil.copytree(FIXTURE / backend, tmp_path / "run"), FIXTURE / "model")

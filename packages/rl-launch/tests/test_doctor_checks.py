@@ -120,7 +120,8 @@ def test_the_command_fails_on_a_wrong_shard_and_goes_on_after_a_crash(site):
     assert (done.returncode, report["ok"], report["packages"]["planted"]) == (1, False, "1.0")
     assert [problem for problem in report["problems"] if problem["severity"] == "error"] == []
     # Each on one worker, on two, and in a layout that it refuses.
-    assert [check["status"] for check in report["checks"]] == 2 * ["passed", "failed", "skipped"]
+    usual = [check["status"] for check in report["checks"] if not check["latent"]]
+    assert usual == 2 * ["passed", "failed", "skipped"]
     assert report["checks"][1]["summary"].startswith("rank 1 died: Killed")
     assert "model.layers.1.mlp.down_proj.weight is off by" in report["checks"][4]["summary"]
 

@@ -102,7 +102,7 @@ def test_each_phase_holds_what_a_real_worker_does(plan, project, tmp_path, offlo
         load = engine.load
         engine.load = lambda *arguments: (load(*arguments), found.update({("sync", "actor"): held()}))
         residency.sync(0)
-        for phase, role in planned.keys() - {("start", "actor"), ("sync", "actor")}:
+        for phase, role in (key for key in planned if key[0] not in ("start", "sync")):  # in a step's order
             if phase == "generate":
                 residency.sync(1)
             residency.enter(Phase(phase), Role(role))

@@ -87,7 +87,7 @@ def test_a_seed_repeats_a_run_and_another_changes_it(train):
     ],
     ids=["grpo with kl", "dapo with partial rollout", "ppo", "dapo that runs ahead"],
 )
-def test_a_resumed_run_equals_one_that_never_stopped(settings, project, train, monkeypatch):
+def test_a_resumed_run_equals_one_that_never_stopped(settings, project, train, tmp_path, monkeypatch):
     settings = [*settings, "run.steps=6", "run.save_every=3"]
     evaluating = [
         f"data.eval={project.folder / 'test.jsonl'}",
@@ -96,12 +96,14 @@ def test_a_resumed_run_equals_one_that_never_stopped(settings, project, train, m
     with monkeypatch.context() as patch, pytest.raises(Crash):
         crash_in(5, patch)
         train(*settings, *evaluating, at="resumed")
+    saved = int(saved_steps(tmp_path / "resumed")[-1].removeprefix("step-"))
+    assert saved in (3, 4)  # the later if it evaluated best
     trained = []
     monkeypatch.setattr(
         Loop, "_train", lambda self, step, do=Loop._train: trained.append(step) or do(self, step)
     )
     resumed = train(*settings, at="resumed")
-    assert trained == [4, 5, 6]
+    assert trained == list(range(saved + 1, 7))
     assert resumed.series("step") == [0, 1, 2, 3, 4, 5, 6]
     assert_same_run(resumed, train(*settings), tolerance=0)
 

@@ -59,14 +59,14 @@ def train(config: Config) -> Path:
 @contextmanager
 def _placed(config: Config, inputs: Inputs) -> Iterator[Callable[[bool], AbstractContextManager[Crew]]]:
     """Find the devices and check the backends against them. Gives the way to (re)start the workers."""
-    cluster = config.cluster
+    cluster, tokenizer = config.cluster, inputs.models[Role.ACTOR].tokenizer
     if cluster.inline:  # first, since it may say which devices are visible
         os.environ.update(cluster.env)
     if cluster.address is None:
         device = Device.find(cluster.device)
         check_backends(config, inputs.models, device.kind)
     if cluster.inline:
-        yield lambda again: inline_crew(config, inputs.models[Role.ACTOR].tokenizer, device)
+        yield lambda again: inline_crew(config, tokenizer, device)
         return
     if not all(map(find_spec, ("ray", "psutil", "zmq"))):
         raise InputError(
@@ -79,4 +79,4 @@ def _placed(config: Config, inputs: Inputs) -> Iterator[Callable[[bool], Abstrac
     with ray_session(config) as kind:
         if cluster.address is not None:
             check_backends(config, inputs.models, kind)
-        yield partial(ray_crew, config, kind)
+        yield partial(ray_crew, config, tokenizer, kind)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import ray
 import torch
@@ -35,6 +36,8 @@ class Briefing:
     config: Config
     shipment: Shipment
     dock: Dock
+    tokenizer: Any = None
+    """For a scorer, which then need not open the model: that takes it seconds of imports."""
 
 
 class WorkerHost:
@@ -101,7 +104,8 @@ def _bridge_members(all_teams: Sequence[Team]) -> list[tuple[Role, int]]:
 class ScorerHost:
     def build(self, briefing: Briefing) -> None:
         config = briefing.shipment.unpack(briefing.config)
-        self._scorer = Scorer(config, load_model_spec(config.model, Device())[1], briefing.dock)
+        tokenizer = briefing.tokenizer or load_model_spec(config.model, Device())[1]
+        self._scorer = Scorer(config, tokenizer, briefing.dock)
 
     def serve(self, holder: str) -> None:
         self._scorer.serve(holder)

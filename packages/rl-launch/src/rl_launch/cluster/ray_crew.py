@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -69,7 +70,7 @@ class RayGroup:
 
 
 @contextmanager
-def ray_crew(config: Config, kind: DeviceKind, again: bool) -> Iterator[Crew]:
+def ray_crew(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -> Iterator[Crew]:
     """`again` says that it takes the place of a crew that was lost."""
     recipe, timeout = Recipe(config), config.cluster.timeout_seconds
     patience = max(timeout, START_UP_SECONDS)
@@ -102,7 +103,11 @@ def ray_crew(config: Config, kind: DeviceKind, again: bool) -> Iterator[Crew]:
             (address,) = gather({name: first.serve_store.remote(timeout)}, "start-up", patience)
 
         briefing = Briefing(config, Shipment.of(config), dock)
-        building = {name: scorer.start(briefing, crew) for name, scorer in scorers.items()}
+        # A class of the model's own, or of the user's, is found only by way of the model.
+        sent = tokenizer if type(tokenizer).__module__.startswith("transformers.") else None
+        building = {
+            name: scorer.start(replace(briefing, tokenizer=sent), crew) for name, scorer in scorers.items()
+        }
         # Those that share the actor's devices go first: an engine sizes its cache by the memory that is free.
         guests = [group for group in groups[1:] if group.team.share < 1]
         for wave in (guests, [group for group in groups if group not in guests]):

@@ -1,5 +1,6 @@
 """What a worker's process needs before it first uses its device."""
 
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ _DETERMINISTIC: dict[DeviceKind, dict[str, str]] = {
 # By default HCCL has one port for each NPU, and so one process.
 _SHARED_NPU = {"HCCL_HOST_SOCKET_PORT_RANGE": "60000-60050", "HCCL_NPU_SOCKET_PORT_RANGE": "61000-61050"}
 _HCCL_SECONDS = {"HCCL_CONNECT_TIMEOUT": (120, 7200), "HCCL_EXEC_TIMEOUT": (68, 17340)}  # what CANN accepts
+_START_UP_OBJECTS = 200_000
 
 
 def device_environment(cluster: ClusterConfig, kind: DeviceKind) -> dict[str, str]:
@@ -51,6 +53,17 @@ def npu_index(assigned: str) -> int:
             " set it before Ray starts, not in cluster.env"
         )
     return ids.index(assigned.strip())
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """For start-up. Imports make little garbage, yet collections take a quarter of their time."""
+    before = gc.get_threshold()
+    gc.set_threshold(_START_UP_OBJECTS, *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextmanager

@@ -25,6 +25,7 @@ from rl_launch.observing.timeline import span
 from rl_launch.stages.recipe import Recipe
 from rl_launch.stages.stage import Job, Kit, Model, Phase, Stage
 from rl_launch.workers.consumer import Alone, Channel, consume
+from rl_launch.workers.environment import collecting_seldom
 from rl_launch.workers.randomness import seed_job, seed_start_up
 from rl_launch.workers.report import Report
 from rl_launch.workers.residency import TRAINED, Residency
@@ -51,6 +52,7 @@ class Seat:
 
 
 class Worker:
+    @collecting_seldom()
     def __init__(
         self, config: Config, roles: Collection[Role], dock: Dock, device: Device, seat: Seat
     ) -> None:
