@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from rl_core.batching.balance import balance
+from rl_core.balancing import balance
 from rl_core.dock.leases import Lease, Leases, Rounds
 from rl_core.dock.queues import LEASED, READY, WAITING, Queue, State
 from rl_core.dock.table import Located, Parcel, Row, Table

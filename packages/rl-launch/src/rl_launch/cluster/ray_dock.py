@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TypeVar, TypeVarTuple
 
 import numpy as np
@@ -23,6 +22,7 @@ from rl_core.dock.terms import Demand, DockFailed, checked_timeout
 from rl_launch.cluster.dock_host import ANSWER_SECONDS, Hosted, reason
 from rl_launch.cluster.dock_pages import Pages
 from rl_launch.cluster.dock_shard import Packed, Shard, join
+from rl_launch.cluster.dock_shards import Shards
 from rl_launch.cluster.dock_socket import MOST_PAGES
 
 __all__ = ["start_dock", "stop_dock"]
@@ -53,7 +53,7 @@ def start_dock(
     nodes = alive if node_ids is None else list(dict.fromkeys(node_ids))
     if not nodes or not set(nodes).issubset(alive):
         raise DockError(f"the dock needs one or more of the live nodes {alive}; got {nodes}")
-    shards = _Shards({node: Hosted(node, Shard, node) for node in nodes})
+    shards = Shards({node: Hosted(node, Shard, node) for node in nodes})
     desk = _RayDesk(Hosted(ray.get_runtime_context().get_node_id(), Service, ledger, shards.free))
     for node, shard in shards.by_node.items():  # so that nobody waits for what a dead shard held
         desk.service.actor.watch.remote(shard, "fail", f"the storage shard on node {node} was lost")
@@ -106,31 +106,8 @@ def _asking_the_ledger() -> Iterator[None]:
         raise DockFailed(f"the dock's ledger does not answer: {reason(error)}") from error
 
 
-class _Shards:
-    def __init__(self, by_node: dict[str, Hosted]) -> None:
-        self.by_node = by_node
-
-    def nearest(self) -> Hosted:
-        """This node's shard; on a node without one, the first."""
-        return self.by_node.get(ray.get_runtime_context().get_node_id(), next(iter(self.by_node.values())))
-
-    def split(self, keys: Iterable[str]) -> list[tuple[Hosted, list[str]]]:
-        by_node: defaultdict[str, list[str]] = defaultdict(list)
-        for key in keys:
-            by_node[key.partition("/")[0]].append(key)
-        return [(self.by_node[node], own) for node, own in by_node.items()]
-
-    def free(self, keys: Sequence[str]) -> None:
-        for shard, own in self.split(keys):
-            if shard.is_near():
-                with suppress(RayError, OSError):  # whoever watches the shard reports its end
-                    shard.call("free", own)
-            else:
-                shard.start("free", own)
-
-
 class _RayStorage:
-    def __init__(self, shards: _Shards, desk: _RayDesk) -> None:
+    def __init__(self, shards: Shards, desk: _RayDesk) -> None:
         self.shards = shards
         self.desk = desk
 
