@@ -57,7 +57,7 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     processor: dict[str, Any] = {}
-    """Settings of a multimodal model's processor to change."""
+    """Settings of a multimodal model's image processor or feature extractor. An export keeps them."""
     freeze: list[Literal["tower", "projector", "language"]] | None = None
     """The parts of a multimodal model that are not trained; by default the tower."""
     description: Annotated[str | None, PATH] = Field(None, min_length=1)
@@ -94,12 +94,15 @@ class TrainerConfig(Section):
     """Whether the backend holds the model's `Embedder`, and goes by its `text_config` and `Naming`."""
 
     backend: str
+    """The trainer: `transformers`, `megatron`, or one that another package adds."""
     lr: float = Field(1e-6, ge=0)
     """AdamW's peak learning rate."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """AdamW's decay rates for the mean of the gradient and of its square."""
     eps: float = Field(1e-8, gt=0)
+    """What AdamW adds to its denominator."""
     weight_decay: float = Field(0.0, ge=0)
-    """Applied to matrices, not to norms and biases."""
+    """AdamW's weight decay. It applies to matrices, not to norms and biases."""
     max_grad_norm: float | None = Field(1.0, gt=0)
     """The global norm that gradients are clipped to; null for no clipping."""
     warmup_steps: int = Field(0, ge=0)
@@ -109,11 +112,11 @@ class TrainerConfig(Section):
     decay_steps: int | None = Field(None, ge=1)
     """The run step after which the decay is complete; by default the last."""
     min_lr: float = Field(0.0, ge=0)
-    """Where the decay ends."""
+    """The learning rate at which the decay ends."""
     micro_batch_tokens: int = Field(2048, ge=1)
     """Packed tokens per micro-batch of an update, per replica. A longer sample runs alone."""
     forward_batch_tokens: int | None = Field(None, ge=1)
-    """The same for passes without a gradient; by default twice `micro_batch_tokens`."""
+    """Packed tokens per pass without a gradient, per replica; by default twice `micro_batch_tokens`."""
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
@@ -172,20 +175,27 @@ class RolloutConfig(Section):
     """Whether the backend honours a request's `attachment` and `banned_ids`."""
 
     backend: str
+    """The engine: `transformers`, `vllm`, or one that another package adds."""
     max_new_tokens: int = Field(512, ge=1)
-    """The longest response."""
+    """The longest response, in tokens."""
     temperature: float = Field(1.0, gt=0)
+    """Divides the logits, in sampling and for every log-prob in training."""
     top_k: int | None = Field(None, ge=1)
+    """Sample among this many of the likeliest tokens; null for all."""
     top_p: float = Field(1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that make up this much probability. It applies after `top_k`."""
     min_p: float = Field(0.0, ge=0, le=1)
+    """Leave out tokens that are less likely than this share of the likeliest. It applies after `top_p`."""
     stop_ids: list[Annotated[int, Field(ge=0)]] = []
     """Token ids that end a response, besides the model's own end-of-sequence ids."""
     max_splits: int = Field(1, ge=1)
     """Steps over which one response may be generated. That many steps' prompts are then in flight."""
     split: Literal["cap", "interrupt"] = "cap"
-    """How a pass ends: each response at its share of the length budget, or all once enough are whole."""
+    """How a pass ends: with `cap`, each response at its share of `max_new_tokens`; with `interrupt`, all once
+    enough groups are whole."""
     wait_for_oldest: bool = True
-    """Make a step wait for groups that would otherwise grow too old and be dropped."""
+    """Make a step wait for groups that would grow too old. Otherwise they are dropped, which favours short
+    responses."""
     max_staleness: int | None = Field(None, ge=0)
     """Weight versions by which a trained token may be behind; by default `max_splits - 1`."""
     run_ahead: bool | None = None

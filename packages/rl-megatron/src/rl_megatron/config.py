@@ -37,14 +37,16 @@ class MegatronTrainerConfig(TrainerConfig):
     takes_media = True
 
     backend: Literal["megatron"] = "megatron"
+    """Selects the trainer of rl-megatron."""
     tensor_parallel: int = Field(1, ge=1)
     """Ranks that share each matrix. Between the matrices they share the tokens (sequence parallelism)."""
     pipeline_parallel: int = Field(1, ge=1)
     """Ranks that share the layers."""
     virtual_stages: int = Field(1, ge=1)
-    """Pipeline stages on each of those ranks, interleaved to shorten the pipeline's idle time."""
+    """Pipeline stages on each pipeline rank, interleaved to shorten the pipeline's idle time."""
     stage_layers: tuple[NonNegativeInt, ...] | None = None
-    """Layers in each of the `pipeline_parallel * virtual_stages` stages; by default as even as can be."""
+    """Layers in each of the `pipeline_parallel * virtual_stages` stages, such as `[7, 8, 8, 7]`; by default
+    as even as can be. The first and the last may have none."""
     context_parallel: int = Field(1, ge=1)
     """Ranks that share a micro-batch's tokens."""
     context_split: Literal["zigzag", "ulysses", "ring"] = "zigzag"
@@ -59,12 +61,14 @@ class MegatronTrainerConfig(TrainerConfig):
     distributed_optimizer: bool = True
     """Shard master weights and Adam's moments over the ranks that hold the same weights."""
     overlap_grad_reduce: bool = True
-    """Sum gradients over those ranks during the last backward pass, rather than after it."""
+    """Sum gradients over replicas during the last backward pass, rather than after it."""
     recompute: Literal["none", "selective", "full"] = "none"
-    """What the backward pass runs again in place of keeping it: attention, or each whole layer."""
+    """What the backward pass runs again in place of keeping it: attention (`selective`), or each whole layer
+    (`full`)."""
     megatron: dict[str, Any] = Field(default_factory=dict)
     """Fields of megatron-core's `TransformerConfig` and `DistributedDataParallelConfig` that tune speed."""
     ascend: AscendTrainerOptions = AscendTrainerOptions()
+    """Fused kernels and the optimiser swap, for NPUs alone."""
 
     @model_validator(mode="after")
     def _check_axes(self) -> Self:

@@ -40,11 +40,13 @@ class VllmRolloutConfig(RolloutConfig):
     takes_media = True
 
     backend: Literal["vllm"] = "vllm"
+    """Selects the engine of rl-vllm."""
     temperature: float = Field(1.0, ge=MIN_TEMPERATURE)
+    """As for every engine, but vLLM has a lower limit."""
     tensor_parallel: int = Field(1, ge=1)
     """Workers that split each layer."""
     pipeline_parallel: int = Field(1, ge=1)
-    """Stages that split the layers."""
+    """Stages that split the layers. They save memory, and do not overlap in time."""
     expert_parallel: int = Field(1, ge=1)
     """Workers that share out a layer's experts whole: a multiple of `tensor_parallel`. At 1, each expert is
     split like any other matrix."""
@@ -60,14 +62,15 @@ class VllmRolloutConfig(RolloutConfig):
     max_sequences: int = Field(256, ge=1)
     """Samples that one tensor-parallel group decodes together."""
     max_batch_tokens: int = Field(8192, ge=1)
-    """Tokens in one engine step of such a group."""
+    """Tokens in one engine step of a tensor-parallel group."""
     record_expert_loads: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A folder in which to count the tokens that each expert gets, for `rl-vllm-balance`."""
     expert_map: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A JSON file that says which experts each worker holds, as `rl-vllm-balance` writes it."""
     engine_args: dict[str, Any] = Field(default_factory=dict)
-    """Further fields of vLLM's `EngineArgs`."""
+    """Further fields of vLLM's `EngineArgs`, such as `{block_size: 64}`."""
     ascend: AscendRolloutOptions = AscendRolloutOptions()
+    """vllm-ascend's settings, for NPUs alone."""
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

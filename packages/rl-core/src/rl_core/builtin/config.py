@@ -23,6 +23,7 @@ class TransformersTrainerConfig(TrainerConfig):
     takes_media = True
 
     backend: Literal["transformers"] = "transformers"
+    """Selects the built-in trainer."""
     recompute: Literal["none", "full"] = "none"
     """`full` keeps only each layer's input, and runs the layer again in the backward pass."""
 
@@ -50,6 +51,7 @@ class TransformersRolloutConfig(RolloutConfig):
     takes_media = True
 
     backend: Literal["transformers"] = "transformers"
+    """Selects the built-in sampler."""
     cache_tokens: int = Field(65536, ge=1)
     """The key-value cache of one worker: samples decoded together, times the longest one's limit."""
 

@@ -11,25 +11,27 @@ class MediaConfig(Section):
     """How a row's images, videos and sounds are read."""
 
     min_pixels: int | None = Field(None, ge=1)
-    """A smaller image is enlarged to this, before the model's processor sees it."""
+    """A smaller image is enlarged to this, before the model's processor applies its own bounds."""
     max_pixels: int | None = Field(None, ge=1)
-    """A larger image is shrunk to this."""
+    """A larger image is shrunk to this, before the model's processor applies its own bounds."""
     max_frame_pixels: int = Field(448 * 448, ge=1)
-    """The same for a video's frames."""
+    """A larger frame of a video is shrunk to this."""
     limit_pixels: int = Field(80_000_000, ge=1)
     """An image or frame that is larger as it is stored is refused, and not decoded."""
     limit_bytes: int = Field(2**30, ge=1)
-    """The same for the size of one file."""
+    """A larger file is refused, and not decoded."""
     frames_per_second: float = Field(2.0, gt=0)
-    """How densely a video is sampled."""
+    """How densely a video is sampled. Frames are spaced evenly."""
     max_frames: int = Field(32, ge=2)
-    """A longer video is sampled less densely."""
+    """The most frames of one video. A longer one is sampled less densely."""
     max_images: int | None = Field(None, ge=0)
-    """A prompt with more is dropped and counted."""
+    """A prompt with more images is dropped and counted."""
     max_videos: int | None = Field(None, ge=0)
+    """A prompt with more videos is dropped and counted."""
     max_audios: int | None = Field(None, ge=0)
+    """A prompt with more sounds is dropped and counted."""
     allow_urls: bool = False
-    """Fetch the http and https addresses that rows name."""
+    """Fetch the http and https addresses that rows name, in each epoch anew."""
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
@@ -44,13 +46,13 @@ class DataConfig(Section):
     train: Annotated[str | list[str], PATH]
     """A file, a folder, a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`, or a list of these."""
     eval: Annotated[str | list[str] | None, PATH] = None
-    """Held-out prompts, given in the same way."""
+    """Held-out prompts, given in the same way as `train`."""
     prompt_key: str | None = Field(None, min_length=1)
-    """The column, or dotted path, of the prompt; detected by default."""
+    """The prompt's column, or a dotted path such as `task.text`; detected by default."""
     answer_key: str | None = Field(None, min_length=1)
     """The column, or dotted path, of the gold answer; detected by default; `none` to read no answers."""
     max_prompt_tokens: int = Field(512, ge=1)
-    """Prompts that are longer after templating are dropped and counted."""
+    """Prompts that are longer after the template are dropped and counted. None is cut."""
     system_prompt: str | None = Field(None, min_length=1)
     """A system message for every prompt. It goes in front of the text of a row's own system message."""
     suffix: str | None = Field(None, min_length=1)
@@ -60,14 +62,16 @@ class DataConfig(Section):
     chat_template_file: Annotated[str | None, PATH] = None
     """A file that holds the Jinja template."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Variables for the template, such as `enable_thinking`."""
+    """Variables for the template, such as `enable_thinking`. One that it never reads is refused."""
     shuffle: bool = True
     """Draw training prompts in a new seeded order each epoch, rather than in file order."""
     bad_rows: Literal["stop", "drop"] = "stop"
-    """Whether a row that cannot be read stops the run, or is dropped and counted."""
+    """Whether a row that cannot be read stops the run, or is dropped and counted as `bad_row`. The first ten
+    are then named."""
     max_eval_prompts: int | None = Field(None, ge=1)
-    """Evaluate on the first prompts that fit, rather than on all."""
+    """Evaluate on so many of the first prompts that fit, rather than on all."""
     media: MediaConfig = MediaConfig()
+    """How a row's images, videos and sounds are read."""
 
     @field_validator("train", "eval")
     @classmethod

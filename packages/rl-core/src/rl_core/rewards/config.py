@@ -24,7 +24,7 @@ class RewardConfig(Section):
     weight: float = 1.0
     """Its factor in the sum. At 0 it is only logged."""
     label: str = ""
-    """Its name in metrics and samples; by default `name` or `function`."""
+    """Its name in metrics and samples; by default `name` or `function`. Labels must differ."""
     pattern: str | None = Field(None, min_length=1)
     """For `regex`: what a response must contain. A group named `answer` must also equal the gold answer."""
     style: FormatStyle | None = None

@@ -27,61 +27,76 @@ class Function(Section):
     path: Annotated[str, PATH] = Field(min_length=1)
     """A `.py` file, or the dotted name of a module."""
     function: str = Field(min_length=1)
+    """The function's name in `path`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Further keyword arguments."""
+    """Further keyword arguments for it."""
 
 
 class Filter(Section):
     """Dynamic sampling: groups whose samples all agree are dropped, and others are generated instead."""
 
     metric: str = "reward"
-    """What must vary in a group: `reward`, or the label of one of its parts."""
+    """What must vary in a group: `reward`, or the label of a part, such as `math` or `score/acc`."""
     prompts_per_round: int | None = Field(None, ge=1)
     """The fewest prompts that a round draws; by default `run.prompts_per_step`."""
     max_rounds: int = Field(10, ge=1)
-    """Rounds of new prompts for one step, after which the run stops."""
+    """Rounds of new prompts for one step, after which the run saves a checkpoint and stops with the
+    numbers."""
 
 
 class Overlong(Section):
     """A penalty that grows over the last tokens of the length budget."""
 
     buffer_tokens: int | None = Field(None, ge=1)
-    """How many they are; by default a fifth of `rollout.max_new_tokens`."""
+    """Over these last tokens the reward falls linearly; by default a fifth of `rollout.max_new_tokens`."""
     penalty: float = Field(1.0, gt=0)
-    """What a response of full length loses."""
+    """What a response of full length loses. Evaluation leaves it out."""
 
 
 class AlgorithmConfig(Section):
     """From rewards to a gradient."""
 
     name: Literal["grpo", "dapo", "ppo", "rloo", "reinforce_pp", "dr_grpo", "gspo", "cispo", "dpo"] = "grpo"
+    """The algorithm: a set of defaults for the other keys of this section."""
     samples_per_prompt: int = Field(8, ge=1)
+    """The responses to each prompt, which form its group. At least 2 where they are compared."""
     advantage: Literal["group", "group_mean", "leave_one_out", "best_worst", "return", "gae"] | Function = (
         "group"
     )
+    """How rewards become advantages: a built-in way, or your own function of `(rewards, groups)`."""
     gamma: float = Field(1.0, ge=0, le=1)
     """The discount per token, for `return` and `gae`."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
+    """For `gae`: from 0, which trusts the critic's next value, to 1, which takes the whole return."""
     whiten: bool = False
     """Give the advantages of a step's tokens mean 0 and deviation 1."""
     loss: Literal["clipped", "gspo", "cispo", "dpo"] | Function = "clipped"
+    """The objective: a built-in one, or your own function of `(logprobs, old_logprobs, advantages)`."""
     average: Literal["token", "sequence", "sum", "budget"] = "token"
-    """The mean over tokens; or over samples, of each one's mean, sum, or sum over `max_new_tokens`."""
+    """The mean over tokens; or over samples, of each one's mean (`sequence`), `sum`, or sum over
+    `max_new_tokens` (`budget`). The denominator spans the whole mini-batch, on all ranks."""
     clip_low: float = Field(0.2, ge=0, le=1)
+    """The probability ratio is clipped below at 1 - `clip_low`. With one update a step it is always 1."""
     clip_high: float = Field(0.2, ge=0)
-    """The ratio is clipped to [1 - clip_low, 1 + clip_high]."""
+    """The probability ratio is clipped above at 1 + `clip_high`."""
     dpo_beta: float = Field(0.1, gt=0)
+    """For `dpo`: the factor on each response's log-ratio to the reference."""
     entropy_coef: float = 0.0
+    """The weight of an entropy bonus."""
     kl_coef: float = Field(0.0, ge=0)
     """The weight of the KL divergence from the reference. At 0, no reference is loaded."""
     kl_estimator: Literal["k1", "abs", "mse", "k3"] = "k3"
+    """With d = log-prob - reference: `k1` is d, `abs` its size, `mse` is d * d / 2, and `k3` is exp(-d) + d -
+    1."""
     kl_in: Literal["loss", "reward"] = "loss"
+    """Where the KL term goes. In a loss, the gradient of `k1` is zero in expectation."""
     kl_target: float | None = Field(None, gt=0)
     """Adapt `kl_coef` so that the KL per token nears this."""
     kl_horizon_samples: int = Field(10_000, ge=1)
-    """How slowly it adapts."""
+    """How slowly `kl_coef` adapts to `kl_target`."""
     correction: Literal["auto", "none", "truncate", "mask"] = "auto"
-    """Importance weights against the sampling log-probs; `auto` truncates wherever tokens can be stale."""
+    """Importance weights against the sampling log-probs: `truncate` caps one at `max_weight`, and `mask`
+    zeroes it. `auto` truncates wherever tokens can be stale."""
     max_weight: float = Field(2.0, gt=1)
     """Larger importance weights are truncated to this, or masked."""
     prompts_per_update: int | None = Field(None, ge=1)
@@ -91,7 +106,9 @@ class AlgorithmConfig(Section):
     shuffle: bool = False
     """Make new mini-batches in every epoch, rather than in draw order."""
     filter: Filter | None = None
+    """Dynamic sampling: groups whose samples all agree are replaced. `{}` turns it on."""
     overlong: Overlong | None = None
+    """A penalty that grows over the last tokens of the length budget. `{}` turns it on."""
 
     @model_validator(mode="before")
     @classmethod

@@ -28,9 +28,9 @@ class Placement(Section):
     """Processes of a role's own."""
 
     workers: int | None = Field(None, ge=1)
-    """On this many further devices."""
+    """Give the role this many further devices."""
     share: float | None = Field(None, ge=0.01, lt=1)
-    """One beside each of the actor's workers, with this fraction of its device."""
+    """Run it beside each of the actor's workers, with this fraction of the device."""
 
     @model_validator(mode="after")
     def _one_of_them(self) -> Self:
@@ -43,10 +43,13 @@ class Offload(Section):
     """What leaves the device while another role uses it. By default all on accelerators, none on CPUs."""
 
     parameters: bool | None = None
+    """Whether a trainer's weights leave."""
     gradients: bool | None = None
+    """Whether its gradients leave."""
     optimizer: bool | None = None
+    """Whether its optimiser's state leaves."""
     rollout: bool | None = None
-    """The engine's weights and cache."""
+    """Whether the engine's weights and cache leave."""
 
     def parts(self, device: str, roles: int) -> frozenset[str]:
         """Those that leave a device of this kind, in a process that holds so many roles."""
@@ -64,16 +67,19 @@ class ClusterConfig(Section):
     address: str | None = Field(None, min_length=1)
     """A running Ray cluster, as HOST:PORT or `auto`."""
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    """The kind of device; `auto` prefers an accelerator."""
     deterministic: bool = False
     """Use only kernels and collectives that give the same bits in every run. They are slower."""
     device_memory_gib: float | None = Field(None, gt=0, le=2**20)
-    """One accelerator's memory. Like the next two, it serves `rl-launch plan`, and is by default as here."""
+    """One accelerator's memory, for `rl-launch plan` alone; by default as on this machine."""
     devices_per_node: int | None = Field(None, ge=1)
+    """One node's accelerators, for `rl-launch plan` alone; by default as on this machine."""
     host_memory_gib: float | None = Field(None, gt=0, le=2**20)
-    """One node's."""
+    """One node's memory, for `rl-launch plan` alone; by default as on this machine."""
     placement: dict[Role, Placement] = Field(default_factory=dict)
     """Roles that run in processes of their own."""
     offload: Offload = Offload()
+    """What leaves the device while another role uses it. By default all on accelerators, none on CPUs."""
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables for every worker."""
     threads: int | None = Field(None, ge=1)

@@ -13,10 +13,11 @@ class Window(Section):
     """Some stages in a range of steps."""
 
     first_step: int = Field(1, ge=1)
+    """The first step that is recorded. Step 1 also pays for warming up."""
     last_step: int | None = None
-    """By default `first_step`."""
+    """The last step that is recorded; by default `first_step`."""
     stages: Annotated[list[str], Field(min_length=1)] | None = None
-    """By default all."""
+    """The stages that are recorded, such as `generate` and `update`; by default all."""
 
     @model_validator(mode="after")
     def _check_steps(self) -> Self:
@@ -33,7 +34,7 @@ class TraceConfig(Window):
     """Operators and kernels, through torch's profiler or torch_npu's."""
 
     ranks: _Numbers | None = Field([0])
-    """Within each role's workers; null for all."""
+    """The ranks that are traced, within each role's workers; null for all."""
     shapes: bool = False
     """Record each operator's input shapes."""
     memory: bool = False
@@ -50,6 +51,7 @@ class ProfileConfig(Section):
     timeline: bool = False
     """Keep `profile/timeline.json`, with the stages of all processes."""
     trace: TraceConfig | None = None
+    """Record operators and kernels, through torch's profiler or torch_npu's. `{}` turns it on."""
     ranges: bool = False
     """Mark every stage with NVTX or mstx, for a profiler outside the run. A trace has the marks anyway."""
     peak_tflops: float | None = Field(None, gt=0)
@@ -60,15 +62,17 @@ class MsprobeConfig(Section):
     """A dump of the trainers' passes by MindStudio's msprobe."""
 
     task: Literal["statistics", "tensor"] = "statistics"
+    """Whether to dump each tensor's statistics, or the tensor itself."""
     level: Literal["L0", "L1", "mix"] = "L0"
-    """Modules, operators, or both."""
+    """What is dumped: modules (`L0`), operators (`L1`), or both."""
 
 
 class ProbeConfig(Window):
     """A dump of a step's tensors, for `rl-launch compare`."""
 
     layers: Literal["all"] | _Numbers | None = None
-    """Those whose inputs and outputs are dumped."""
+    """The layers whose inputs and outputs are dumped; by default none."""
     gradients: Literal["norms", "full"] = "norms"
     """Each weight's gradient norm, or its whole gradient as well."""
     msprobe: MsprobeConfig | None = None
+    """Also dump the trainers' passes with MindStudio's msprobe. `{}` turns it on."""

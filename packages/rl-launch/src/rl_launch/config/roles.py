@@ -37,14 +37,16 @@ class RoleConfig(Section):
     """A model and its backend. What is left out is as for the actor."""
 
     model: ModelConfig
+    """Keys of `model` that differ from the actor's."""
     trainer: AnyTrainer
+    """Keys of `trainer` that differ from the actor's."""
 
 
 class CriticConfig(RoleConfig):
     """The value model of PPO. What is left out is as for the actor."""
 
     warmup_steps: int = Field(0, ge=0)
-    """The first steps, in which only the critic learns."""
+    """The first steps, in which only the critic learns. The actor's schedule starts after them."""
     value_clip: float | None = Field(0.2, gt=0)
     """How far an update may move a value from the old one; null for any distance."""
 
@@ -53,7 +55,7 @@ class RewardModelConfig(RoleConfig):
     """A sequence classifier whose output is added to the reward."""
 
     weight: float = 1.0
-    """Its factor in the sum. At 0 it is only logged."""
+    """Its factor in the sum with `rewards`, which may then be empty. At 0 it is only logged."""
     label: str = Field("reward_model", min_length=1)
     """Its name in metrics and samples."""
 

@@ -28,14 +28,17 @@ class RunConfig(Section):
     dir: Annotated[str, PATH] = Field("runs/default", min_length=1)
     """The run folder; by default `runs/NAME` in the working directory, for a config file `NAME.yaml`."""
     steps: int = Field(100, ge=1)
+    """Steps to train. Raising it continues a finished run. The data repeats when it runs out."""
     prompts_per_step: int = Field(8, ge=1)
+    """The prompts of one step, over all workers. Each gets `algorithm.samples_per_prompt` samples."""
     seed: int = 0
+    """Decides the order of the data, sampling and mini-batches."""
     save_every: int = Field(10, ge=0)
-    """Steps between checkpoints. A best evaluation is saved too. With 0, only the last step is."""
+    """Steps between checkpoints. A best evaluation and the last step are saved too; with 0, only the last."""
     eval_every: int = Field(10, ge=0)
-    """Steps between evaluations. There is always one at the start and one at the end."""
+    """Steps between greedy evaluations on `data.eval`. There is always one at the start and at the end."""
     keep_checkpoints: int = Field(2, ge=1)
-    """How many of the latest are kept, besides the one that evaluated best."""
+    """How many of the latest checkpoints are kept, besides the one that evaluated best."""
     save_rollouts: bool = False
     """Keep what was generated for training, as token ids and log-probs, for `replay`."""
     replay: Annotated[str | None, PATH] = Field(None, min_length=1)
@@ -46,21 +49,35 @@ class Config(Section):
     """Everything that `rl-launch train` needs. Only `model.path`, `data.train` and `rewards` are required."""
 
     model: ModelConfig
+    """The model to train, and how to load it."""
     data: DataConfig
+    """Where the prompts are, and how a row becomes model input."""
     rewards: list[RewardConfig]
+    """The terms of the reward: each a built-in verifier by `name`, or your own `function`."""
     scoring: ScoringConfig = ScoringConfig()
+    """How rewards are run."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    """From rewards to a gradient."""
     rollout: AnyRollout = Field(default_factory=dict, validate_default=True)
+    """How responses are generated."""
     trainer: AnyTrainer = Field(default_factory=dict, validate_default=True)
+    """How the model is updated."""
     reference: RoleConfig | None = None
+    """The model that the KL term and DPO compare with; by default the actor as it started."""
     critic: CriticConfig | None = None
+    """The value model of PPO; by default the actor's model with a new head."""
     reward_model: RewardModelConfig | None = None
+    """A sequence classifier whose output is added to the reward."""
     encoder: EncoderConfig | None = None
-    """A run on a multimodal model has one, even if it is not given."""
+    """The role that processes media. A run on a multimodal model has one, even if it is not given."""
     cluster: ClusterConfig = ClusterConfig()
+    """Workers, devices, and the way between them."""
     run: RunConfig = RunConfig()
+    """How long a run is, and what it keeps."""
     profile: ProfileConfig = ProfileConfig()
+    """What a run records about where its time goes."""
     probe: ProbeConfig | None = None
+    """A dump of some steps' tensors, for `rl-launch compare`. `{}` turns it on."""
 
     @model_validator(mode="before")
     @classmethod
