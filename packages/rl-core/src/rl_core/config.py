@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from rl_core.device import Device
-    from rl_core.interfaces import Rollout, Trainer
+    from rl_core.interfaces import Rollout, StoredTensors, Trainer
     from rl_core.model import ModelSpec
     from rl_core.sizing import Footprint, Workload
 
@@ -162,6 +162,14 @@ class TrainerConfig(Section):
     def alternatives(self, model: ModelSpec, workload: Workload) -> Iterable[dict[str, Any]]:
         """Changes of its own keys for a plan to try, the fastest first."""
         return ()
+
+    @classmethod
+    def open_checkpoint(cls, folder: Path) -> StoredTensors | None:
+        """What `Trainer.save` wrote there, for `rl-launch eval` and `export`. None if it cannot be read so.
+
+        It needs no device and no other rank, and stays readable if the folder is then deleted.
+        """
+        return None
 
     @abstractmethod
     def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:

@@ -6,7 +6,7 @@ same calls in the same order.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -17,7 +17,7 @@ from torch import Tensor
 from rl_core.records import Batch, Completion, Ragged, Region, Request, Shard
 from rl_core.stats import Stats
 
-__all__ = ["Loss", "Memory", "Rollout", "Topology", "Trainer", "Update"]
+__all__ = ["Loss", "Memory", "Rollout", "StoredTensors", "Topology", "Trainer", "Update"]
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,19 @@ class Trainer(Protocol):
         ...
 
     def load(self, folder: Path) -> None: ...
+
+
+class StoredTensors(Protocol):
+    """What a trainer saved, in whatever layout. A trained weight is there as `master/NAME`."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """Every tensor's full shape, by name."""
+        ...
+
+    def read_into(self, shard: Shard) -> None:
+        """Fill `shard.tensor` in place, whatever its dtype and device, and keep none of the values."""
+        ...
 
 
 class Rollout(Protocol):

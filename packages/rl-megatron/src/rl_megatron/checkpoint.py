@@ -4,7 +4,6 @@ Tensors are keyed by their Hugging Face names and hold no padding, so any layout
 of optimiser. Each rank writes and reads its own elements in place: nothing is gathered.
 """
 
-import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,24 +21,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from rl_core.errors import InputError, RunError
 from rl_core.records import Region, Shard
 from rl_megatron.optimizer import Optimizer, Slot
-
-_INDEX = ".metadata"
-_INDEX_CLASSES = {
-    "torch": {"Size", "float32", "int64"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        "_MEM_FORMAT_ENCODING",
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-    },
-    "pathlib": {"PosixPath"},
-    "pathlib._local": {"PosixPath"},
-}
+from rl_megatron.stored import INDEX, read_index
 
 
 def save(folder: Path, optimizer: Optimizer) -> None:
@@ -48,7 +30,7 @@ def save(folder: Path, optimizer: Optimizer) -> None:
     shards = list(_shards(slot for slot in optimizer.slots if slot.primary))
     if dist.get_rank() == 0:
         shards.append(_step_count(optimizer.steps))
-        for pattern in ("metadata.json", _INDEX, "common.pt", "*.distcp"):
+        for pattern in ("metadata.json", INDEX, "common.pt", "*.distcp"):
             for stale in list(folder.glob(pattern)):
                 stale.unlink()
     dist.barrier()
@@ -114,23 +96,12 @@ class _Writer(dcp.FileSystemWriter):  # type: ignore[name-defined,misc]
         """torch would record a random id, and the path at which the checkpoint was written."""
 
 
-class _IndexUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _INDEX_CLASSES.get(module, ()):
-            raise pickle.UnpicklingError(f"it names {module}.{name}, which has no place in a checkpoint")
-        return super().find_class(module, name)
-
-
 class _Reader(dcp.FileSystemReader):  # type: ignore[name-defined,misc]
-    """The format's index is a pickle. This reads it without running anything but the format's own classes."""
+    """torch's own would unpickle whatever the index names."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        try:
-            with (folder / _INDEX).open("rb") as file:
-                self._index = _IndexUnpickler(file).load()
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            raise InputError(f"{folder / _INDEX} is missing or damaged: {error}") from error
+        self._index = read_index(folder)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         return self._index

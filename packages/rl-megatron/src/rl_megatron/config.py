@@ -11,9 +11,10 @@ from rl_core.errors import InputError
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
+    from pathlib import Path
 
     from rl_core.device import Device
-    from rl_core.interfaces import Trainer
+    from rl_core.interfaces import StoredTensors, Trainer
     from rl_core.model import ModelSpec
     from rl_core.sizing import Footprint, Workload
 
@@ -132,6 +133,12 @@ class MegatronTrainerConfig(TrainerConfig):
         from rl_megatron.alternatives import alternatives
 
         return alternatives(self, model, workload)
+
+    @classmethod
+    def open_checkpoint(cls, folder: Path) -> StoredTensors:
+        from rl_megatron.stored import StoredCheckpoint
+
+        return StoredCheckpoint(folder)
 
     def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:
         from rl_megatron.devices import prepare

@@ -10,9 +10,10 @@ from rl_core.config import Head, RolloutConfig, TrainerConfig
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
+    from pathlib import Path
 
     from rl_core.device import Device
-    from rl_core.interfaces import Rollout, Trainer
+    from rl_core.interfaces import Rollout, StoredTensors, Trainer
     from rl_core.model import ModelSpec
     from rl_core.sizing import Footprint, Workload
 
@@ -38,6 +39,12 @@ class TransformersTrainerConfig(TrainerConfig):
         from rl_core.builtin.footprint import trainer_alternatives
 
         return trainer_alternatives(self, workload)
+
+    @classmethod
+    def open_checkpoint(cls, folder: Path) -> StoredTensors:
+        from rl_core.weights import ShardFiles
+
+        return ShardFiles(folder)
 
     def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:
         from rl_core.builtin.trainer import TransformersTrainer

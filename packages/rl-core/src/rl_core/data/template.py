@@ -24,7 +24,7 @@ _SET_BY_US = {"messages", "add_generation_prompt", "continue_final_message", "ch
 class Renderer:
     def __init__(self, config: DataConfig, tokenizer: PreTrainedTokenizerBase, media: MediaReader) -> None:
         self._config, self._tokenizer, self._media = config, tokenizer, media
-        self.template = _choose_template(config, tokenizer)
+        self.template = choose_template(config, tokenizer)
         self._prefix = _added_prefix(tokenizer)
         self._checked_roles: set[tuple[str, ...]] = set()
         if self.template is None and config.system_prompt:
@@ -109,7 +109,7 @@ class Renderer:
         return str(text)
 
 
-def _choose_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> str | None:
+def choose_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> str | None:
     if config.chat_template_file is not None:
         try:
             file = DataFile(Path(config.chat_template_file).expanduser())

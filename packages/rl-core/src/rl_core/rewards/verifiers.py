@@ -40,12 +40,16 @@ def math_reward(response: str, answer: str) -> float:
             return float(equal)
 
 
+def _given_and_gold(response: str, answer: str) -> tuple[str | None, str]:
+    gold = (stated_answer(answer, words=True) or answer).strip()
+    return final_answer(response, words=not re.search(r"\d", gold)), gold
+
+
 def _compare_plainly(response: str, answer: str) -> bool | tuple[str, str]:
     """Whether the answer is right; or, where that takes math-verify, the given and the gold formula."""
-    gold = (stated_answer(answer, words=True) or answer).strip()
+    given, gold = _given_and_gold(response, answer)
     if response.strip() == gold:
         return bool(gold)
-    given = final_answer(response, words=not re.search(r"\d", gold))
     if not given or not gold:
         return False
     if expected := read_numeral(gold):
@@ -87,9 +91,21 @@ class Verifier:
             return Score(float(response == answer))
         if self.config.pattern is not None:
             return Score(float(_has_pattern(self.config.pattern, response, answer)))
-        if self.config.style == "boxed":
-            return Score(float(has_box(response)))
-        return Score(float(bool(_LAYOUTS[self.config.style or "think_answer"].fullmatch(response))))
+        return Score(float(is_well_formed(self.config, response, answer)))
+
+
+def is_well_formed(config: RewardConfig, response: str, answer: str | None) -> bool:
+    """Whether a verifier finds its layout there, or an answer to compare. A user's function does not say."""
+    response = response.strip()
+    if config.name == "math":
+        return bool(_given_and_gold(response, answer or "")[0])
+    if config.name == "exact":
+        return bool(response)
+    if config.pattern is not None:
+        return bool(re.search(config.pattern, response))
+    if config.style == "boxed":
+        return has_box(response)
+    return config.name is None or bool(_LAYOUTS[config.style or "think_answer"].fullmatch(response))
 
 
 def _has_pattern(pattern: str, response: str, answer: str) -> bool:

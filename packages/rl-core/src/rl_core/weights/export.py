@@ -24,6 +24,10 @@ from rl_core.weights.writing import save_tensors
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+    from rl_core.weights.resting import RestingWeights
+
+FILE_BYTES = 2 * 2**30
+
 _COPIED = ("generation_config.json", "*processor_config.json")
 
 
@@ -34,7 +38,7 @@ def export_model(
     tokenizer: PreTrainedTokenizerBase,
     device: torch.device,
     *,
-    file_bytes: int = 2 * 2**30,
+    file_bytes: int = FILE_BYTES,
 ) -> None:
     """Write a folder that plain transformers loads, replacing any model there. Collective.
 
@@ -60,6 +64,15 @@ def export_model(
     for _ in arriving:  # the other ranks do their sending here
         pass
     peers.gather(0)  # so that every rank can read the folder on return
+
+
+def export_resting(
+    folder: Path, weights: RestingWeights, model: ModelSpec, tokenizer: PreTrainedTokenizerBase
+) -> None:
+    """The same from files into an empty folder, in this process alone. It holds one file's weights."""
+    regions, host = weights.regions(), torch.device("cpu")
+    _write_weights(folder, regions, (weights.read(region, host) for region in regions), FILE_BYTES)
+    _write_rest(folder, model, tokenizer, model.dtype)
 
 
 def _whole_weights(held: Iterable[Sequence[Region]]) -> list[Region]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -31,6 +32,8 @@ class ShardFiles:
 
     shapes: Mapping[str, tuple[int, ...]]
     """Every tensor's full shape, by name. An FP8 checkpoint's scales are left out."""
+    dtypes: Mapping[str, torch.dtype]
+    """As stored, of all but FP8 weights."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -42,6 +45,9 @@ class ShardFiles:
         else:
             self._open_checkpoint()
         self.shapes = {name: shards[0].region.shape for name, shards in self._stored.items()}
+        self.dtypes = {
+            n: shards[0].region.dtype for n, shards in self._stored.items() if n not in self._scales
+        }
 
     def read_into(self, shard: Shard) -> None:
         """Fill `shard.tensor` in place, whatever its dtype, device and strides."""
@@ -97,6 +103,16 @@ class ShardFiles:
         if weights:
             for name in list(filter(fp8.is_activation_scale, self._stored)):
                 del self._stored[name]
+
+
+def mapped_bytes(path: Path) -> memoryview:
+    """A file's content, read on demand, which outlasts its name. Unlike `mmap`, it holds no descriptor."""
+    if not (size := path.stat().st_size):
+        return memoryview(b"")
+    try:
+        return torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8).numpy().data
+    except RuntimeError as error:
+        raise OSError(None, str(error), str(path)) from error
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from rl_launch.run import durable
 FORMAT = 1
 
 _MANIFEST, _STATE = "manifest.json", "state.json"
+_Checksums = Callable[[Iterable[str]], Mapping[str, Mapping[str, int]]]
 _log = logging.getLogger(__name__)
 
 
@@ -46,7 +48,7 @@ class Checkpoints:
         """`write` adds what the workers and the dock hold. Old checkpoints go only once this one stands."""
         if step in self.steps():
             return
-        with durable.writing_folder(self._path(step)) as folder:
+        with durable.writing_folder(self.path(step)) as folder:
             write(folder)
             (folder / _STATE).write_text(json.dumps(state))
             files = _checksums(folder, (str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()))
@@ -59,9 +61,9 @@ class Checkpoints:
         damaged: dict[Path, str] = {}
         for step in reversed(self.steps()):
             try:
-                checkpoint = _read(self._path(step), step)
+                checkpoint = _read(self.path(step), step, partial(_checksums, self.path(step)))
             except _Damaged as damage:
-                damaged[self._path(step)] = f"{self._path(step)} is damaged: {damage}"
+                damaged[self.path(step)] = f"{self.path(step)} is damaged: {damage}"
                 continue
             for path, message in damaged.items():
                 aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
@@ -71,36 +73,46 @@ class Checkpoints:
             raise InputError("; ".join(damaged.values()) + ". To start afresh, choose another run.dir")
         return None
 
+    def read(self, step: int, checksums: _Checksums) -> Checkpoint:
+        """For a reader that does not own the run: a damaged one is refused, and left where it is."""
+        try:
+            return _read(self.path(step), step, checksums)
+        except _Damaged as damage:
+            raise InputError(f"{self.path(step)} is damaged: {damage}") from None
+
     def would_be_best(self, eval_reward: float | None) -> bool:
         kept = (reward for step in self.steps() if (reward := self._eval_reward(step)) is not None)
         return eval_reward is not None and all(eval_reward > reward for reward in kept)
 
+    def best(self) -> int | None:
+        """The step that evaluated best; of equal ones, the latest."""
+        rewards = {step: reward for step in self.steps() if (reward := self._eval_reward(step)) is not None}
+        return max(reversed(rewards), key=rewards.__getitem__, default=None)
+
     def prune(self) -> None:
-        steps = self.steps()
-        rewards = {step: reward for step in steps if (reward := self._eval_reward(step)) is not None}
-        best = max(reversed(rewards), key=rewards.__getitem__, default=None)
-        for step in steps[: -self._keep]:
+        best = self.best()
+        for step in self.steps()[: -self._keep]:
             if step != best:
-                durable.remove_folder(self._path(step))
+                durable.remove_folder(self.path(step))
 
     def _eval_reward(self, step: int) -> float | None:
         try:
-            return float(json.loads((self._path(step) / _MANIFEST).read_text())["eval_reward"])
+            return float(json.loads((self.path(step) / _MANIFEST).read_text())["eval_reward"])
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
 
-def _read(folder: Path, step: int) -> Checkpoint:
+def _read(folder: Path, step: int, checksums: _Checksums) -> Checkpoint:
     try:
         manifest = json.loads((folder / _MANIFEST).read_text())
         version, expected = int(manifest["format"]), manifest["files"]
         if version <= FORMAT:
             if manifest["step"] != step:
                 raise _Damaged(f"it holds step {manifest['step']}")
-            for name, found in _checksums(folder, expected).items():
+            for name, found in checksums(expected).items():
                 if found != expected[name]:
                     raise _Damaged(f"{name} does not match its checksum")
             return Checkpoint(folder, step, json.loads((folder / _STATE).read_text()))

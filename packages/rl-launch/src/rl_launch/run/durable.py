@@ -26,8 +26,8 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def writing_folder(path: Path) -> Iterator[Path]:
-    """An empty folder to fill, which then takes the place of `path`."""
+def writing_folder(path: Path, *, replace: bool = True) -> Iterator[Path]:
+    """An empty folder to fill, which then takes the place of `path`: without `replace`, if that is empty."""
     # A name that no earlier attempt had: one of its workers may have stalled, and still be about to write.
     partial = _aside(path, f"{secrets.token_hex(4)}.partial")
     partial.mkdir(parents=True)
@@ -35,7 +35,8 @@ def writing_folder(path: Path) -> Iterator[Path]:
         yield partial
         for written in (*partial.rglob("*"), partial):
             flush(written)
-        remove_folder(path)
+        if replace:
+            remove_folder(path)
         partial.rename(path)
         flush(path.parent)
     finally:

@@ -1,0 +1,98 @@
+"""A model's weights where no trainer holds them: its own files, under a checkpoint's master weights."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import torch
+
+from rl_core.builtin.coordinates import Coordinates
+from rl_core.errors import InputError
+from rl_core.interfaces import StoredTensors
+from rl_core.model import ModelSpec
+from rl_core.records import Region, Shard
+from rl_core.weights.geometry import batches, copy_overlap
+from rl_core.weights.reading import ShardFiles
+
+_MASTER = "master/"
+
+
+class RestingWeights:
+    """Only what is asked for is read. What the checkpoint lacks was never trained, and is the model's."""
+
+    def __init__(self, model: ModelSpec, checkpoint: StoredTensors | None = None) -> None:
+        self._model, self._checkpoint = model, checkpoint
+        stored = checkpoint.shapes if checkpoint else {}
+        self._masters = {
+            n.removeprefix(_MASTER): shape for n, shape in stored.items() if n.startswith(_MASTER)
+        }
+        if checkpoint and not self._masters:
+            raise InputError("the checkpoint holds no master weights")
+
+    def read(self, region: Region, device: torch.device) -> Shard:
+        tensor = torch.empty(region.size, dtype=region.dtype, device=device)
+        shard = Shard(region, tensor)
+        if self._checkpoint and region.name in self._masters:
+            self._checkpoint.read_into(shard.renamed(_MASTER + region.name))
+        elif self._files and self._files.shapes.get(region.name) == region.shape:
+            self._files.read_into(shard)
+        elif sum(copy_overlap(s, shard) for s in self._converted[region.name]) != math.prod(region.size):
+            raise InputError(f"model.path: {self._model.folder} lacks the weight {region.name}")
+        return shard
+
+    def buckets(self, wanted: Sequence[Region], device: torch.device, limit: int) -> Iterator[list[Shard]]:
+        """As an engine's `load` takes them, each of at most `limit` bytes unless one region is larger."""
+        for places in batches((region.nbytes for region in wanted), limit):
+            yield [self.read(wanted[place], device) for place in places]
+
+    def regions(self) -> list[Region]:
+        """The whole weights of an export, by name: trained ones in the model's dtype, the rest as stored.
+
+        The model's files may hold more, such as a copy of a tied embedding, which would now be stale.
+        """
+        from transformers import AutoModelForCausalLM
+
+        model, media = self._model, self._model.media
+        with torch.device("meta"):
+            empty = AutoModelForCausalLM.from_config(
+                model.text_config(), trust_remote_code=model.trust_remote_code
+            )
+        coordinates, state = Coordinates(empty, media.naming), empty.state_dict()
+        trained = dict(empty.named_parameters()) if self._masters and media.trains_language else {}
+        shapes = {
+            shard.region.name: shard.region.shape
+            for name in coordinates.names
+            if name not in trained
+            for shard in coordinates.shards(name, state[name])
+        }
+        on_disk = self._files.shapes if self._files else {}
+        shapes |= {name: shape for name, shape in on_disk.items() if name.startswith(media.naming.media)}
+        exact = [pattern.replace("*", ".*") for pattern in empty._keep_in_fp32_modules_strict or ()]
+
+        def dtype(name: str) -> torch.dtype:
+            if self._files and name in on_disk and name not in self._masters:
+                return self._files.dtypes.get(name, model.dtype)
+            return torch.float32 if any(re.search(pattern, name) for pattern in exact) else model.dtype
+
+        return [Region.whole(n, shape, dtype(n)) for n, shape in sorted((shapes | self._masters).items())]
+
+    @cached_property
+    def _files(self) -> ShardFiles | None:
+        return ShardFiles(self._model.folder) if any(self._model.folder.glob("*.safetensors")) else None
+
+    @cached_property
+    def _converted(self) -> Mapping[str, list[Shard]]:
+        """Older checkpoints have other names or another format, and only transformers can read those."""
+        from rl_core.builtin.loading import load_pretrained
+
+        loaded = load_pretrained(self._model, "lm")
+        coordinates, state = Coordinates(loaded, self._model.media.naming), loaded.state_dict()
+        by_name = defaultdict(list)
+        for name in coordinates.names:
+            for shard in coordinates.shards(name, state[name].contiguous()):
+                by_name[shard.region.name].append(shard)
+        return by_name
