@@ -19,7 +19,7 @@ from rl_core.dock import Consumer, Dock, DockError, DockTimeout, LeaseLost, Shar
 from rl_core.records import Batch, Ragged
 from rl_launch.cluster import dock_socket
 from rl_launch.cluster.dock_pages import MOST_SPARES
-from rl_launch.cluster.ray_dock import start_dock, stop_dock
+from rl_launch.cluster.ray_dock import dock_hosts, start_dock, stop_dock
 
 CONSUMERS = [Consumer("make", (), resumes=("y",)), Consumer("use", ("x",))]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="memory is handed over on Linux only")
@@ -255,6 +255,18 @@ def test_a_snapshot_gathers_both_nodes_and_restores_anywhere(dock, far, tmp_path
     for restored in (dock, Dock.local(CONSUMERS)):
         restored.restore(tmp_path)
         assert restored.read(restored.claim("use", "reader"))["x"].to_lists() == [[1, 2], [3]]
+
+
+def test_neither_ledger_nor_shard_imports_torch_even_for_a_snapshot(dock, tmp_path):
+    dock.add(Batch([0], [0], {"x": Ragged(torch.ones(100_000), [100_000])}), ["use"])
+    dock.snapshot(tmp_path)
+    dock.drop([0])
+    dock.restore(tmp_path)
+    assert dock.read(dock.claim("use", "reader", share=Share(0, 1, ("x",))))["x"].lengths == (100_000,)
+    for name, hosted in dock_hosts(dock).items():
+        loaded = ray.get(hosted.actor.__ray_call__.remote(lambda _: set(sys.modules)))
+        assert "rl_launch.cluster.dock_host" in loaded
+        assert "torch" not in loaded, name
 
 
 def test_a_dead_shard_fails_waiters_and_readers(doomed, nodes):

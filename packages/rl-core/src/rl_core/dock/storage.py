@@ -1,14 +1,14 @@
 """Where values are kept, and the way from a batch to a chunk and back."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate, count, pairwise
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from rl_core.dock.table import Kind, Layout, Located, Parcel, Piece
+from rl_core.dock.table import Kind, Layout, Located, Parcel, Piece, chunks_of
 from rl_core.dock.terms import DockError, LeaseLost, list_rows
 from rl_core.records import Batch, Ragged
 
@@ -78,10 +78,6 @@ def _once_per_group(name: str, column: Ragged, groups: Sequence[int]) -> tuple[T
 
 def kind_of(values: Tensor, shared: bool) -> Kind:
     return Kind(str(values.dtype).removeprefix("torch."), tuple(values.shape[1:]), shared)
-
-
-def chunks_of(cells: Iterable[tuple[Piece, ...]]) -> set[str]:
-    return {chunk for pieces in cells for chunk, _, _ in pieces}
 
 
 def fetch(located: Located, storage: Storage) -> Batch:

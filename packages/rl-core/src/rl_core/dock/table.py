@@ -14,6 +14,10 @@ from rl_core.dock.terms import DockError
 Piece = tuple[str, int, int]  # chunk, start, length
 
 
+def chunks_of(cells: Iterable[tuple[Piece, ...]]) -> set[str]:
+    return {chunk for pieces in cells for chunk, _, _ in pieces}
+
+
 class Kind(NamedTuple):
     """What all the live cells of a column agree on."""
 

@@ -1,0 +1,94 @@
+"""What a snapshot says of a dock's rows, and the ledger's part in making and using one.
+
+These functions run in the ledger's process, so this module imports no torch.
+"""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, NonNegativeInt, model_validator
+
+from rl_core.dock.ledger import Ledger
+from rl_core.dock.table import Kind, Layout, Parcel, Piece, chunks_of
+from rl_core.dock.terms import DockError
+
+
+class SavedRow(BaseModel):
+    id: int
+    group: int
+    consumers: list[str] = Field(min_length=1)
+
+
+class SavedCell(BaseModel):
+    row: int  # for a shared cell, the first of its group
+    length: NonNegativeInt
+    complete: bool
+    writer: str | None
+
+
+class SavedColumn(BaseModel):
+    shared: bool
+    cells: list[SavedCell]  # in the order of the column's tensor
+
+
+class Manifest(BaseModel):
+    format: Literal[1]
+    rows: list[SavedRow]  # in the order they were added
+    columns: dict[str, SavedColumn]
+
+    @model_validator(mode="after")
+    def _rows_match(self) -> Self:
+        ids = {row.id for row in self.rows}
+        if len(ids) < len(self.rows):
+            raise ValueError("a row is listed twice")
+        for name, column in self.columns.items():
+            if not ids.issuperset(cell.row for cell in column.cells):
+                raise ValueError(f"column {name} has a cell of a row that is not listed")
+        return self
+
+
+def capture(ledger: Ledger) -> tuple[Manifest, dict[str, list[tuple[Piece, ...]]], set[str]]:
+    """The state at this instant, each column's pieces, and their chunks, pinned while others work on."""
+    table = ledger.table
+    columns: dict[str, SavedColumn] = {}
+    pieces: dict[str, list[tuple[Piece, ...]]] = {}
+    seen: set[int] = set()
+    for row in table.rows.values():
+        for name, cell in (row.cells if row.group.id in seen else row.group.cells | row.cells).items():
+            if name not in columns:
+                columns[name], pieces[name] = SavedColumn(shared=table.kinds[name].shared, cells=[]), []
+            saved = SavedCell(row=row.id, length=cell.length, complete=cell.complete, writer=cell.writer)
+            columns[name].cells.append(saved)
+            pieces[name].append(cell.pieces)
+        seen.add(row.group.id)
+    rows = [SavedRow(id=row.id, group=row.group.id, consumers=row.consumers) for row in table.rows.values()]
+    keys = chunks_of(cell for cells in pieces.values() for cell in cells)
+    for key in keys:
+        table.pin(key)
+    return Manifest(format=1, rows=rows, columns=columns), pieces, keys
+
+
+def unpin(ledger: Ledger, keys: Iterable[str]) -> None:
+    for key in keys:
+        ledger.table.unpin(key)
+
+
+def refill(ledger: Ledger, manifest: Manifest, kinds: dict[str, Kind], chunk: str | None) -> None:
+    table = ledger.table
+    if table.rows:
+        raise DockError(f"only an empty dock can be restored; this one holds {len(table.rows)} rows")
+    if ledger.capacity_rows is not None and len(manifest.rows) > ledger.capacity_rows:
+        raise DockError(
+            f"the snapshot's {len(manifest.rows)} rows exceed the capacity of {ledger.capacity_rows}"
+        )
+    ledger.check_consumers(name for row in manifest.rows for name in row.consumers)
+    for row in manifest.rows:
+        table.insert(row.id, row.group, row.consumers)
+    for name, column in manifest.columns.items():
+        ids, lengths = [cell.row for cell in column.cells], [cell.length for cell in column.cells]
+        layout = Layout(kinds[name], list(accumulate(lengths, initial=0)), lengths)
+        parcel = Parcel(ids, [table.rows[row].group.id for row in ids], {name: layout}, chunk)
+        for place, cell in enumerate(column.cells):
+            table.store(parcel, [place], cell.writer, complete=cell.complete)
+    ledger.enqueue(table.rows)
