@@ -20,6 +20,7 @@ from rl_launch.preflight import Inputs, check_backends, read_inputs
 from rl_launch.run.checkpoints import Checkpoint
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.progress import showing_progress
+from rl_launch.tracking.trackers import check_trackers, tracking
 from rl_launch.workers.crew import Crew
 from rl_launch.workers.inline import inline_crew
 
@@ -28,6 +29,7 @@ _log = logging.getLogger(__name__)
 
 def train(config: Config) -> Path:
     """Train, or resume, to `run.steps`. Returns the run folder."""
+    check_trackers(config)
     inputs = read_inputs(config)
     config = inputs.config
     folder = RunFolder(config)
@@ -41,8 +43,9 @@ def train(config: Config) -> Path:
         def attempt(checkpoint: Checkpoint | None, again: bool) -> None:
             done = checkpoint.step if checkpoint else 0
             with (
+                tracking(config, folder.metrics_file, done + 1 if checkpoint else 0) as track,
                 start_crew(again) as crew,
-                showing_progress(config, done, crew.half_precision) as progress,
+                showing_progress(config, done, crew.half_precision, track) as progress,
                 stop.deferred(),
             ):
                 try:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rl_core.data.config import MediaConfig
-from rl_core.data.media import Expansion
+from rl_core.data.media import Expansion, Preview
 from rl_core.data.table import Row
 from rl_core.errors import InputError
 from rl_core.records import Column
@@ -23,6 +23,7 @@ from rl_multimodal.cells import Item, to_cell
 from rl_multimodal.family import Family
 from rl_multimodal.files.sources import Source
 from rl_multimodal.medium import Medium
+from rl_multimodal.previews import preview
 
 _REMEMBERED_SHAPES = 1024
 
@@ -40,6 +41,7 @@ class _Loaded:
     kind: str
     item: Item
     span: _Span
+    preview: Preview
 
 
 class Reader:
@@ -75,7 +77,7 @@ class Reader:
                 medium, item = files.load(source, self.config, self.family.sample_rate)
                 if reason := self.family.unfit(medium):
                     return reason
-                loaded.append(_Loaded(source.kind, item, self._span(medium)))
+                loaded.append(_Loaded(source.kind, item, self._span(medium), preview(item, self.config)))
             except InputError as error:
                 where = f" ({source.address})" if source.address else ""
                 raise InputError(f"{source.kind} {numbers[source.kind]}{where}: {error}") from None
@@ -131,22 +133,22 @@ class _RowMedia:
                     f"the rendered prompt has {ids.count(token)} of the model's {kind} placeholders for"
                     f" {len(waiting[token])} {kind}s: the text holds one, or the chat template leaves one out"
                 )
-        spans, items, start = [], [], 0
+        spans, placed, start = [], [], 0
         for place in (*(place for place, token in enumerate(ids) if token in waiting), len(ids)):
             if start < place:
                 spans.append(_Span(torch.tensor(ids[start:place]), _counted(place - start, family.axes)))
             if place < len(ids):
                 medium = waiting[ids[place]].popleft()
                 spans.append(medium.span)
-                items.append(medium.item)
+                placed.append(medium)
             start = place + 1
         tokens = torch.cat([span.ids for span in spans])
         cells: dict[str, Tensor] = {
             Column.POSITIONS: _one_after_another([span.positions for span in spans]),
             Column.EMBED_SLOTS: torch.isin(tokens, torch.tensor(list(waiting))).nonzero().squeeze(1),
-            Column.MEDIA: to_cell(items),
+            Column.MEDIA: to_cell([medium.item for medium in placed]),
         }
-        return Expansion(tuple(tokens.tolist()), cells)
+        return Expansion(tuple(tokens.tolist()), cells, previews=tuple(m.preview for m in placed))
 
 
 def _counted(tokens: int, axes: int) -> Tensor:

@@ -32,6 +32,8 @@ class MediaConfig(Section):
     """A prompt with more sounds is dropped and counted."""
     allow_urls: bool = False
     """Fetch the http and https addresses that rows name, in each epoch anew."""
+    thumbnails_per_step: int = Field(64, ge=0)
+    """The most new media of a step, or of an evaluation, of which the run keeps a picture for its report."""
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,10 +14,20 @@ from rl_core.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["MEDIA_COLUMNS", "Expansion", "MediaReader", "RowMedia"]
+__all__ = ["MEDIA_COLUMNS", "Expansion", "MediaReader", "Preview", "RowMedia"]
 
 MEDIA_COLUMNS = {name: kind for kind in ("image", "video", "audio") for name in (kind, f"{kind}s")}
 """The kind of media that a column of each name holds."""
+
+
+@dataclass(frozen=True)
+class Preview:
+    """How a person is shown one medium."""
+
+    name: str
+    """Hexadecimal digits that follow from its content alone."""
+    draw: Callable[[], bytes]
+    """Gives a small JPEG. It may be called from any thread."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,8 @@ class Expansion:
     """The group's columns besides PROMPT and SOURCE."""
     unfit: str | None = None
     """A reason to drop the row."""
+    previews: tuple[Preview, ...] = ()
+    """One for each medium, in the prompt's order."""
 
 
 class RowMedia(Protocol):

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from rl_core.data.config import DataConfig
 from rl_core.data.example import Example, naming, read_example
 from rl_core.data.layout import Layout, detect_layout, known_columns
-from rl_core.data.media import MediaReader, RowMedia, TextOnly
+from rl_core.data.media import MediaReader, Preview, RowMedia, TextOnly
 from rl_core.data.sources import open_tables
 from rl_core.data.table import Row, Table
 from rl_core.data.template import Renderer
@@ -58,6 +58,8 @@ class Prompt:
     """The reason to drop it, such as `too_long`."""
     cells: Mapping[str, Tensor] = field(default_factory=dict, compare=False)
     """What a multimodal model needs beside the ids, by column."""
+    previews: tuple[Preview, ...] = field(default=(), compare=False)
+    """Of its media, for logs."""
 
 
 @dataclass(frozen=True)
@@ -196,6 +198,7 @@ class PromptSet:
             origin=origin,
             unfit=expanded.unfit or (TOO_LONG if too_long else None),
             cells=expanded.cells,
+            previews=expanded.previews,
         )
 
 

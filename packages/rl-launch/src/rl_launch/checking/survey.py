@@ -19,6 +19,7 @@ from rl_core.rewards import ScoringPool
 from rl_launch.checking.gold import GoldReport, GoldTally
 from rl_launch.config import Config, Role
 from rl_launch.preflight import check_backends, open_inputs
+from rl_launch.tracking.trackers import check_trackers
 
 _WHOLE_ROWS = 50_000  # of a larger set, only as many rows are read as one pass over its files gives
 _READING_SECONDS = 30.0
@@ -42,6 +43,7 @@ class SplitReport:
 
 def survey(config: Config, *, every_row: bool) -> dict[str, SplitReport]:
     """By split. Raises `InputError` for whatever would keep a run from starting."""
+    check_trackers(config)
     inputs = open_inputs(config, weights=False)
     if device := _device_kind(config):
         check_backends(inputs.config, inputs.models, device)

@@ -18,7 +18,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dpo": {"advantage": "best_worst", "loss": "dpo"},
 }
 
-_WITHIN_GROUP = ("group", "group_mean", "leave_one_out", "best_worst")
+WITHIN_GROUP = ("group", "group_mean", "leave_one_out", "best_worst")
 
 
 class Function(Section):
@@ -117,7 +117,7 @@ class AlgorithmConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.samples_per_prompt == 1 and (self.advantage in _WITHIN_GROUP or self.filter):
+        if self.samples_per_prompt == 1 and (self.advantage in WITHIN_GROUP or self.filter):
             raise ValueError(
                 f"samples_per_prompt is 1, but {self.name} compares the samples of a prompt: use 2 or more"
             )

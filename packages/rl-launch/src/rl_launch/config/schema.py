@@ -18,6 +18,7 @@ from rl_launch.config.roles import (
     RoleConfig,
     inherit,
 )
+from rl_launch.config.tracking import TrackingConfig
 
 OVERLONG_LABEL = "overlong"
 
@@ -74,6 +75,8 @@ class Config(Section):
     """Workers, devices, and the way between them."""
     run: RunConfig = RunConfig()
     """How long a run is, and what it keeps."""
+    tracking: TrackingConfig = TrackingConfig()
+    """TensorBoard, Weights & Biases and SwanLab."""
     profile: ProfileConfig = ProfileConfig()
     """What a run records about where its time goes."""
     probe: ProbeConfig | None = None

@@ -11,6 +11,7 @@ from rl_core.data import Prompt
 from rl_core.records import Batch, Column, Ragged
 from rl_core.seeds import derive_seed
 from rl_launch.config import Config, Role
+from rl_launch.run.thumbnails import Thumbnails
 from rl_launch.stages.encode import home
 from rl_launch.stages.generate import GENERATE
 from rl_launch.stages.recipe import GAP_CHECK, REVIEW, Purpose
@@ -24,8 +25,9 @@ _GAP_SAMPLES = _GAP_TOKENS = 4
 
 
 class Collector:
-    def __init__(self, config: Config, crew: Crew) -> None:
+    def __init__(self, config: Config, crew: Crew, thumbnails: Thumbnails | None = None) -> None:
         self._config, self._crew, self._recipe = config, crew, crew.recipe
+        self._thumbnails = thumbnails
         self.scoring_seconds = 0.0
         """The wait for rewards after generation had ended, added up."""
 
@@ -51,6 +53,9 @@ class Collector:
         self._crew.dock.add(batch, [c.name for c in self._recipe.consumers(purpose)])
         for stage in self._recipe.encoding:
             self._crew.start(Job(stage.name, groups, homes=[home(prompt) for prompt in prompts.values()]))
+        if self._thumbnails and purpose != "gap_check":
+            previews = (preview for prompt in prompts.values() for preview in prompt.previews)
+            self._thumbnails.keep(previews, (purpose, self._crew.clock.step))
 
     def collect(self, groups: Sequence[int], goal: Goal) -> dict[int, list[Sample]]:
         """Run one pass of generation, and return the groups that it made whole, scored."""
@@ -104,4 +109,6 @@ class Collector:
 
 
 def _source(prompt: Prompt, split: str) -> dict[str, Any]:
-    return {k: v for k, v in vars(prompt).items() if k not in ("ids", "unfit", "cells")} | {"split": split}
+    source = {k: v for k, v in vars(prompt).items() if k not in ("ids", "unfit", "cells", "previews")}
+    names = [preview.name for preview in prompt.previews]
+    return source | {"split": split} | ({"media": names} if names else {})

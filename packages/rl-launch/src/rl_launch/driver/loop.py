@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from rl_core.algorithms import adapt_kl_coef
@@ -19,6 +20,7 @@ from rl_launch.observing.timeline import drivers_lane, span
 from rl_launch.run.checkpoints import Checkpoint
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.progress import Progress
+from rl_launch.run.thumbnails import Thumbnails
 from rl_launch.stages.stage import Goal, Job
 from rl_launch.workers.crew import Crew
 
@@ -26,13 +28,14 @@ from rl_launch.workers.crew import Crew
 class Loop:
     def __init__(self, config: Config, data: Data, crew: Crew, folder: RunFolder) -> None:
         self._config, self._data, self._crew, self._folder = config, data, crew, folder
-        self._collector = Collector(config, crew)
+        self._thumbnails = Thumbnails(folder.path, config.data.media.thumbnails_per_step)
+        self._collector = Collector(config, crew, self._thumbnails)
         self._supply = Supply(config, PromptStream(data.train, config.run.seed), self._collector)
         self._kl_coef = config.algorithm.kl_coef
 
     def run(self, checkpoint: Checkpoint | None, progress: Progress, stop: StopRequest) -> None:
         self._crew.clock.step = checkpoint.step if checkpoint else 0
-        with drivers_lane(self._config, self._crew.clock):
+        with drivers_lane(self._config, self._crew.clock), closing(self._thumbnails):
             self._run(checkpoint, progress, stop)
 
     def _run(self, checkpoint: Checkpoint | None, progress: Progress, stop: StopRequest) -> None:

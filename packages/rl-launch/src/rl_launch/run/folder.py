@@ -49,6 +49,7 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         self.path = Path(config.run.dir).absolute()
         self.checkpoints = Checkpoints(self.path / "checkpoints", config.run.keep_checkpoints)
+        self.metrics_file = self.path / _METRICS
         self._config = config
 
     @contextmanager
@@ -82,9 +83,7 @@ class RunFolder:
         last = checkpoint.step if checkpoint else -1
         if (reached := max((step for step, _ in self._logged()), default=0)) > max(0, last):
             _log.warning("Steps %d to %d were not saved, and will be done again", max(0, last) + 1, reached)
-        durable.write_text(
-            self.path / _METRICS, "".join(line for step, line in self._logged() if step <= last)
-        )
+        durable.write_text(self.metrics_file, "".join(line for step, line in self._logged() if step <= last))
         for name in _SAMPLE_FOLDERS:
             for path in (self.path / name).glob("step-*.jsonl"):
                 if (number := path.stem.removeprefix("step-")).isdigit() and int(number) > last:
@@ -97,7 +96,7 @@ class RunFolder:
 
     def log(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with (self.path / _METRICS).open("a", encoding="utf-8") as file:
+        with self.metrics_file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")
             file.flush()
             os.fsync(file.fileno())
@@ -155,11 +154,12 @@ class RunFolder:
                 + "\n  ".join(changes)
                 + "\nUndo that to resume it, or choose another run.dir"
             )
-        durable.remove_folder(self.path / "checkpoints")  # nothing was trained, so the new run takes over
+        for name in ("checkpoints", "tracking"):  # nothing was trained, so the new run takes over
+            durable.remove_folder(self.path / name)
 
     def _logged(self) -> Iterator[tuple[int, str]]:
         """The whole lines of the metrics file. A crash may have cut off the last."""
-        if (path := self.path / _METRICS).exists():
+        if (path := self.metrics_file).exists():
             for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
                 with suppress(ValueError, KeyError, TypeError):
                     yield int(json.loads(line)["step"]), line + "\n"

@@ -11,7 +11,8 @@ from rl_launch.config import Config, Role
 
 _SAMPLED_BYTES = 2**20
 _DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer.json")
-_MEDIA_GUARDS = ("allow_urls", "limit_bytes", "limit_pixels")  # they only ever stop a run
+# These only ever stop a run, or add to its log.
+_MEDIA_ASIDES = ("allow_urls", "limit_bytes", "limit_pixels", "thumbnails_per_step")
 
 
 def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
         "run": {"seed", "prompts_per_step"},
     }
     found = dict(_flatten(config.model_dump(mode="json", include=binding, exclude_defaults=True)))
-    for harmless in ("algorithm.filter.max_rounds", *(f"data.media.{key}" for key in _MEDIA_GUARDS)):
+    for harmless in ("algorithm.filter.max_rounds", *(f"data.media.{key}" for key in _MEDIA_ASIDES)):
         found.pop(harmless, None)
     found |= {"algorithm.filter": True} if config.algorithm.filter else {}
     found |= {"algorithm.overlong": True} if config.algorithm.overlong else {}

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
@@ -12,6 +12,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from rl_launch.config import Config
+from rl_launch.run.diagnosis import Diagnosis
 from rl_launch.stages.objective import FRESH_GAP
 
 _log = logging.getLogger(__name__)
@@ -29,8 +30,11 @@ _GAP_LIMITS = {False: 0.01, True: 0.25}
 
 
 class Progress:
-    def __init__(self, config: Config, bar: bars.Progress, done: int, half_precision: bool) -> None:
-        self._steps, self._bar = config.run.steps, bar
+    def __init__(
+        self, config: Config, bar: bars.Progress, done: int, half_precision: bool, on_step: Callable[[], None]
+    ) -> None:
+        self._steps, self._bar, self._on_step = config.run.steps, bar, on_step
+        self._diagnosis = Diagnosis(config.run.prompts_per_step, config.algorithm.advantage)
         self._task = bar.add_task("", total=self._steps, completed=done)
         self._gap_limit = _GAP_LIMITS[half_precision]
         self._laps: deque[float] = deque(maxlen=max(20, config.run.eval_every))
@@ -46,8 +50,9 @@ class Progress:
         self._last_time = now
         self._bar.console.print("  ".join(parts), markup=False, soft_wrap=True)
         self._bar.update(self._task, completed=step)
-        for warning in warnings_about(metrics, self._gap_limit):
+        for warning in (*warnings_about(metrics, self._gap_limit), *self._diagnosis.after(metrics)):
             _log.warning("step %d: %s", step, warning)
+        self._on_step()
 
 
 def warnings_about(metrics: Mapping[str, float], gap_limit: float) -> Iterator[str]:
@@ -66,10 +71,12 @@ def warnings_about(metrics: Mapping[str, float], gap_limit: float) -> Iterator[s
 
 
 @contextmanager
-def showing_progress(config: Config, done: int, half_precision: bool) -> Iterator[Progress]:
+def showing_progress(
+    config: Config, done: int, half_precision: bool, on_step: Callable[[], None]
+) -> Iterator[Progress]:
     console = Console(highlight=False)
     columns = (bars.SpinnerColumn(), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
     with bars.Progress(
         *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
     ) as bar:
-        yield Progress(config, bar, done, half_precision)
+        yield Progress(config, bar, done, half_precision, on_step)
