@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from rl_core import InputError
+from rl_launch.observing import timeline
 from rl_launch.observing.clock import Clock
 from rl_launch.observing.compare import compare
 from rl_launch.observing.timeline import drivers_lane, span
@@ -57,6 +58,18 @@ def test_the_timeline_of_two_workers_shows_every_stage_on_its_ranks(train, proje
         {"step", "evaluate", "save", "export"},
     ]
     assert {one["name"] for one in lanes["scorer 0"]} == {"score"}
+    engines = {
+        "generate",
+        "reference",
+        "values",
+        "old_logprobs",
+        "gap_check",
+        "critic_update",
+        "update",
+        "score",
+    }
+    for one in (one for spans in lanes.values() for one in spans):
+        assert (0 < one["args"].get("engine_us", 0) <= one["dur"]) == (one["name"] in engines), one
 
     step = [one for one in lanes["driver"] if one["name"] == "step"][1]
     for lane, name in [("scorer 0", "score"), ("actor rank 0", "update"), ("actor rank 1", "update")]:
@@ -90,6 +103,29 @@ def test_the_timeline_of_a_failed_run_ends_with_the_failure(train, tmp_path):
         train("profile.timeline=true", failing, at="run")
     last = lanes_of(tmp_path / "run")["actor rank 0"][-1]
     assert (last["name"], last["args"]) == ("update", {"step": 1, "failed": True})
+
+
+def test_a_span_adds_up_the_engine_calls_within_it(project, tmp_path, monkeypatch):
+    now = [0]
+
+    def wait(microseconds):
+        now[0] += microseconds
+
+    monkeypatch.setattr(timeline, "_microseconds", lambda: now[0])
+    with drivers_lane(project.config(tmp_path, "profile.timeline=true"), Clock()):
+        for calls in ([20, 300], [], [4000]):
+            with span("step"):
+                for microseconds in calls:
+                    wait(1)
+                    with timeline.in_engine():
+                        wait(microseconds)
+                wait(1)
+    spans = lanes_of(tmp_path)["driver"]
+    assert [(one["dur"], one["args"].get("engine_us")) for one in spans] == [
+        (323, 320),
+        (1, None),
+        (4002, 4000),
+    ]
 
 
 def test_the_timeline_holds_nothing_in_memory(project, tmp_path):

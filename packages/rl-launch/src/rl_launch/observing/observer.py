@@ -128,7 +128,7 @@ class _ObservedTrainer:
 
     def forward(self, batch: Batch, **options: Any) -> dict[str, Ragged]:
         call = self._observer._call
-        with self._probing(call):
+        with self._probing(call), timeline.in_engine():
             outputs = self._trainer.forward(batch, **options)
         self._count(batch, range(len(batch)), passes=1)
         if call.dump and call.leads:
@@ -137,7 +137,7 @@ class _ObservedTrainer:
 
     def step(self, batch: Batch, loss: Loss, **options: Any) -> Update:
         call, seen = self._observer._call, _SeenLoss(loss, keeps=self._observer._call.dump is not None)
-        with self._probing(call):
+        with self._probing(call), timeline.in_engine():
             update = self._trainer.step(batch, seen, **options)
         self._count(batch, seen.places, passes=3)
         if call.dump and self._probe:

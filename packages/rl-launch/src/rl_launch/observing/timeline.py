@@ -24,6 +24,7 @@ _END = b"\n]\n"
 Marker = Callable[[str], AbstractContextManager[object]]
 
 _markers: ContextVar[tuple[Marker, ...]] = ContextVar("markers", default=())
+_engine_time: ContextVar[int] = ContextVar("engine_time", default=0)  # microseconds, in this thread so far
 
 
 @contextmanager
@@ -33,6 +34,14 @@ def span(name: str) -> Iterator[None]:
         for marker in _markers.get():
             marks.enter_context(marker(name))
         yield
+
+
+@contextmanager
+def in_engine() -> Iterator[None]:
+    """A call of a trainer, engine, encoder or scoring pool. The spans around it add these up."""
+    start = _microseconds()
+    yield
+    _engine_time.set(_engine_time.get() + max(0, _microseconds() - start))
 
 
 @contextmanager
@@ -55,13 +64,15 @@ class Lane:
     @contextmanager
     def span(self, name: str, step: int | None = None) -> Iterator[None]:
         start, args = _microseconds(), {} if step is None else {"step": step}
+        before = _engine_time.get()
         try:
             yield
         except Exception:
             with suppress(OSError):  # which must not hide the first cause
                 self._write(name, start, args | {"failed": True})
             raise
-        self._write(name, start, args)
+        inside = _engine_time.get() - before
+        self._write(name, start, args | ({"engine_us": inside} if inside else {}))
 
     def _write(self, name: str, start: int, args: dict[str, Any]) -> None:
         event = {"lane": self._name, "name": name, "ts": start, "dur": max(0, _microseconds() - start)}

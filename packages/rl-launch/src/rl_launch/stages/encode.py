@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rl_core.data import Prompt
 from rl_core.records import Batch, Column, Ragged
 from rl_launch.config import Role
+from rl_launch.observing.timeline import in_engine
 from rl_launch.stages.stage import Job, Kit, Output, Phase, Stage
 
 ATTACHED = (Column.EMBEDS, Column.EMBED_SLOTS, Column.POSITIONS)
@@ -14,9 +15,9 @@ ATTACHED = (Column.EMBEDS, Column.EMBED_SLOTS, Column.POSITIONS)
 
 def encode(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
     members = batch.members()
-    cells, stats = kit.encoders[Role.ENCODER].encode(
-        [batch[Column.MEDIA][own[0]] for own in members.values()]
-    )
+    media = [batch[Column.MEDIA][own[0]] for own in members.values()]
+    with in_engine():
+        cells, stats = kit.encoders[Role.ENCODER].encode(media)
     by_group = dict(zip(members, cells, strict=True))
     embeds = Ragged.from_rows(by_group[group] for group in batch.groups)
     yield Output(Batch(batch.ids, batch.groups, {Column.EMBEDS: embeds}, frozenset({Column.EMBEDS})), stats)

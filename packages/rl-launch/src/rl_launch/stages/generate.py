@@ -10,6 +10,7 @@ from rl_core.records import Attachment, Batch, Column, Completion, Finish, Ragge
 from rl_core.seeds import derive_seed
 from rl_core.stats import Stat
 from rl_launch.config import Role
+from rl_launch.observing.timeline import in_engine
 from rl_launch.stages.encode import ATTACHED
 from rl_launch.stages.stage import Goal, Job, Kit, Output, Phase, Stage
 
@@ -33,13 +34,19 @@ def generate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
         if paused := [c for c in completions if c.finish != Finish.STOP and len(c.tokens) < room[c.id]]:
             yield output_of(paused, group_of, complete=False)
 
-    engine.add(_requests(kit, batch, job.goal, room))
+    requests = _requests(kit, batch, job.goal, room)
+    with in_engine():
+        engine.add(requests)
     while engine.pending:
-        if completions := engine.step():
+        with in_engine():
+            completions = engine.step()
+        if completions:
             yield from outputs(completions)
             # The ranks of a replica see the same completions, so all of them stop at this engine step.
             if engine.pending and _is_met(job.goal, unfinished):
-                yield from outputs(engine.abort())
+                with in_engine():
+                    completions = engine.abort()
+                yield from outputs(completions)
 
 
 def _requests(kit: Kit, batch: Batch, goal: Goal, room: Mapping[int, int]) -> list[Request]:

@@ -14,6 +14,7 @@ from rl_core.records import Batch, Column, Finish, Ragged
 from rl_core.rewards import Attempt, ScoringPool, Verdict
 from rl_launch.config import Config
 from rl_launch.config.schema import OVERLONG_LABEL
+from rl_launch.observing.timeline import in_engine
 from rl_launch.stages.stage import Job, Output, Stage
 
 if TYPE_CHECKING:
@@ -82,7 +83,8 @@ def _rule_verdicts(pool: ScoringPool | None, batch: Batch, attempts: list[Attemp
     if pool is None:
         return [Verdict(0.0)] * len(batch)
     groups = list(batch.members().values())
-    verdicts = pool.score([[attempts[place] for place in places] for places in groups])
+    with in_engine():
+        verdicts = pool.score([[attempts[place] for place in places] for places in groups])
     by_place = {
         p: v
         for places, found in zip(groups, verdicts, strict=True)
