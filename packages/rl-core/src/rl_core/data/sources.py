@@ -80,4 +80,7 @@ def _open_hub(source: str, split: str) -> Table:
 
 def _require(module: str, extra: str, source: object) -> None:
     if find_spec(module) is None:
-        raise InputError(f"reading {source} needs {module}: pip install 'rl-core[{extra}]'")
+        raise InputError(
+            f"reading {source} needs {module}."
+            f" From a DockRL checkout, run: pip install './packages/rl-core[{extra}]'"
+        )

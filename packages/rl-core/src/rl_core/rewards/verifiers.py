@@ -70,7 +70,10 @@ class Verifier:
 
     def __post_init__(self) -> None:
         if self.config.name == "math" and importlib.util.find_spec("math_verify") is None:
-            raise InputError("the math verifier needs math-verify: pip install 'rl-core[math]'")
+            raise InputError(
+                "the math verifier needs math-verify."
+                " From a DockRL checkout, run: pip install './packages/rl-core[math]'"
+            )
 
     def prepare(self, attempts: Sequence[Attempt]) -> None:
         if self.config.name == "math" and any(
