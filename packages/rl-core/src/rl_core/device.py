@@ -26,7 +26,7 @@ __all__ = ["Device", "DeviceKind"]
 
 DeviceKind = Literal["cpu", "cuda", "npu"]
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -168,3 +168,17 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never trim
+
+
+def return_freed_memory() -> None:
+    """For a process that lives on after its work: undo what `activate` told glibc, and empty the caches."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        # The default, and the two values that glibc itself settles on once it has seen large blocks.
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
+    for kind in ("cuda", "npu"):
+        if (module := getattr(torch, kind, None)) and module.is_initialized():
+            module.empty_cache()

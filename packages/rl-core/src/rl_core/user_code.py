@@ -20,10 +20,19 @@ def import_user_module(source: str) -> ModuleType:
         raise InputError(f"cannot import {source}: {type(error).__name__}: {error}") from error
 
 
+def forget_user_file(source: str) -> None:
+    """Have a `.py` file read again when it is next imported. A dotted name stays as Python has it."""
+    sys.modules.pop(_module_name(Path(source).expanduser().resolve()), None)
+
+
+def _module_name(path: Path) -> str:
+    """Two files may share a stem with each other, or with an installed module."""
+    return f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+
+
 def _import_file(path: Path) -> ModuleType:
     path = path.expanduser().resolve()
-    # Two files may share a stem with each other, or with an installed module.
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    name = _module_name(path)
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)

@@ -28,10 +28,17 @@ _DEFAULTS = {
 _KEPT = ("VLLM_", "ASCEND_", "TRITON_")  # vLLM and vllm-ascend set these for kernels that start later
 
 
-@cache
 def prepare_process(device: str) -> None:
     """Import vLLM for this kind of device. Call it before anything else imports vLLM."""
+    # Each time, since a program that trains twice gets its own environment back in between.
     os.environ.update({**_DEFAULTS, **os.environ, **_ENVIRONMENT})
+    os.environ.update(_import_for(device))
+
+
+@cache
+def _import_for(device: str) -> dict[str, str]:
+    """Returns those of vLLM's variables that this has set."""
+    before = dict(os.environ)
     if device == "npu":
         ascend.switch_on()
     if device == "cpu":
@@ -43,6 +50,7 @@ def prepare_process(device: str) -> None:
     keep_in_process()
     leave_collector_alone()
     finish_each_step()
+    return {name: value for name, value in os.environ.items() - before.items() if name.startswith(_KEPT)}
 
 
 def engine_call(device: str) -> AbstractContextManager[None]:

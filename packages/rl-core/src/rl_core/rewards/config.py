@@ -1,15 +1,21 @@
 """Which rewards a run uses, and how they are run."""
 
 import difflib
+import inspect
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PlainSerializer, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from rl_core.config import PATH, Section
+from rl_core.errors import InputError
+from rl_core.rewards.callables import IN_PYTHON, Packed, name_of
 
 VerifierName = Literal["math", "exact", "regex", "format"]
 FormatStyle = Literal["think_answer", "think", "boxed"]
+_Callable = Annotated[Callable[..., Any], PlainSerializer(name_of, when_used="json"), SkipJsonSchema()]
 
 
 class RewardConfig(Section):
@@ -19,8 +25,9 @@ class RewardConfig(Section):
     """A built-in verifier."""
     path: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A `.py` file, or the dotted name of a module."""
-    function: str | None = Field(None, min_length=1)
-    """The function in `path`, with verl's or TRL's signature, or `(response, answer)`."""
+    function: str | _Callable | None = None
+    """The function in `path`, with verl's or TRL's signature, or `(response, answer)`. From Python, also the
+    callable itself, without a `path`."""
     weight: float = 1.0
     """Its factor in the sum. At 0 it is only logged."""
     label: str = ""
@@ -34,10 +41,20 @@ class RewardConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _default_label(cls, data: Any) -> Any:
-        if isinstance(data, dict) and not data.get("label"):
-            return {**data, "label": str(data.get("name") or data.get("function"))}
-        return data
+    def _fill_in(cls, data: Any) -> Any:
+        data = {"function": data} if callable(data) else data
+        if not isinstance(data, dict):
+            return data
+        function = data.get("function")
+        if inspect.isclass(function):
+            raise ValueError(f"{function.__name__} is a class; give a function, or an instance to call")
+        if callable(function):
+            if data.get("name") or data.get("path") not in (None, IN_PYTHON):
+                raise ValueError("function is a callable, so name and path take no effect")
+            data, function = {**data, "path": IN_PYTHON}, name_of(function)
+        elif function is not None and not (function and isinstance(function, str)):
+            raise ValueError(f"function should be a function's name or a callable, but is {function!r:.80}")
+        return data if data.get("label") else {**data, "label": str(data.get("name") or function)}
 
     @field_validator("name", mode="before")
     @classmethod
@@ -74,6 +91,21 @@ class RewardConfig(Section):
             raise ValueError(f"label {self.label!r} holds a '/', which is kept for a reward's extra values")
         return self
 
+    def packed(self) -> Self:
+        """Fit to be pickled for a scorer. Raises `InputError` for a callable that is not, or is missing."""
+        if self.path != IN_PYTHON or isinstance(self.function, Packed):
+            return self
+        if not callable(self.function):
+            raise InputError(
+                f"{self.function} was a callable in the program that began this run, and was not saved. Give"
+                " it again, as in rl_launch.train(config, rewards=[...]), or name its file as path"
+            )
+        return self.model_copy(update={"function": Packed(self.function)})
+
+    @property
+    def function_name(self) -> str | None:
+        return name_of(self.function) if callable(self.function) else self.function
+
     @property
     def needs_answer(self) -> bool:
         """Whether every row must have a gold answer. A user's function gets None where there is none."""
@@ -84,8 +116,8 @@ class RewardConfig(Section):
     @property
     def title(self) -> str:
         """What messages call it."""
-        origin = self.name or f"{self.function} in {self.path}"
-        return origin if self.label in (self.name, self.function) else f"{self.label} ({origin})"
+        origin = self.name or f"{self.function_name} in {self.path}"
+        return origin if self.label in (self.name, self.function_name) else f"{self.label} ({origin})"
 
 
 class ScoringConfig(Section):

@@ -12,6 +12,8 @@ from numbers import Real
 from typing import Any
 
 from rl_core.errors import InputError
+from rl_core.rewards.callables import Packed
+from rl_core.rewards.config import RewardConfig
 from rl_core.rewards.records import Attempt, Failure, Outcome, Score
 from rl_core.seeds import seed_globally
 from rl_core.user_code import import_user_module
@@ -76,8 +78,10 @@ _SIGNATURES = (
 class UserFunction:
     """The `Reward` for a config with a `path`."""
 
-    def __init__(self, path: str, name: str, kwargs: Mapping[str, Any]) -> None:
-        self._function, self._name, self._kwargs = _find_function(path, name), name, kwargs
+    def __init__(self, config: RewardConfig) -> None:
+        path, name, given = str(config.path), str(config.function_name), config.function
+        self._function = given.unpack() if isinstance(given, Packed) else _find_function(path, name)
+        self._name, self._kwargs = name, config.kwargs
         try:
             signature = inspect.signature(self._function)
             self._convention = _convention_of(signature)

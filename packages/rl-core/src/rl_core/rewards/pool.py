@@ -27,7 +27,7 @@ class ScoringPool:
         label, uses = Counter(reward.label for reward in rewards).most_common(1)[0]
         if uses > 1:
             raise InputError(f"rewards: {uses} are labelled {label!r}; give each its own label")
-        self._rewards, self._config = tuple(rewards), config
+        self._rewards, self._config = tuple(reward.packed() for reward in rewards), config
         self._threads = ThreadPoolExecutor(config.processes, thread_name_prefix="scoring")
         self._lock = threading.Lock()  # no scorer starts and no call is queued once the pool is closed
         self._closed = False

@@ -31,11 +31,11 @@ def serve(parent: Connection) -> None:
 
 def _load(index: int, config: RewardConfig) -> Reward:
     try:
-        if config.path is None or config.function is None:
+        if config.path is None:
             return Verifier(config)
         from rl_core.rewards.functions import UserFunction  # verifiers start sooner without asyncio
 
-        return UserFunction(config.path, config.function, config.kwargs)
+        return UserFunction(config)
     except InputError as error:
         raise InputError(f"rewards.{index}: {error}") from error
 

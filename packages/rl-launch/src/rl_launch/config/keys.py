@@ -21,6 +21,7 @@ class Entry:
     section: dict[str, Any]
     key: str
     is_path: bool
+    is_open: bool  # a mapping with any keys and values, such as `kwargs`
 
 
 def entries(raw: dict[str, Any]) -> list[Entry]:
@@ -40,7 +41,8 @@ def _walk(schema: type[BaseModel], raw: dict[str, Any], prefix: str, actor_backe
     for key, value in raw.items():
         if (field := schema.model_fields.get(key)) is None:
             raise InputError(f"{prefix}{key}: unknown key. {_hint(schema, str(key), prefix)}")
-        yield Entry(prefix + key, raw, key, any(marker is PATH for marker in field.metadata))
+        is_path = any(marker is PATH for marker in field.metadata)
+        yield Entry(prefix + key, raw, key, is_path, field.annotation == dict[str, Any])
         if (inner := _section_in(field.annotation)) is None:
             continue
         parts = {prefix + key: value}

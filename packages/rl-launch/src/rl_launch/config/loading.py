@@ -1,15 +1,15 @@
-"""From a YAML file and `key=value` overrides to a `Config`."""
+"""From a YAML file and `key=value` overrides, or from a mapping, to a `Config`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_python
 
 from rl_core import InputError
 from rl_core.data.text import BOM, HeldFile, read_text
@@ -22,7 +22,54 @@ PROVENANCE = "provenance"  # what a run folder's config.yaml holds besides the c
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Paths in the file are relative to it, and paths in overrides to the working directory."""
-    path = Path(path)
+    return _validated(_settings_in(Path(path), overrides))
+
+
+def as_config(given: object, rewards: object = None) -> Config:
+    """From a `Config`, a mapping or a file's path, with `rewards` in place of its own."""
+    if isinstance(given, Config) and rewards is None:
+        config = given
+    else:
+        if isinstance(given, str | os.PathLike):
+            raw = _settings_in(Path(given), ())
+        elif isinstance(given, Mapping | Config):
+            raw = _settings_of(given)
+        else:
+            raise InputError(f"a config is a Config, a mapping or a file's path, but this is {given!r:.80}")
+        config = _validated(raw if rewards is None else raw | _settings_of({"rewards": rewards}))
+    for entry in entries(config.model_dump(warnings=False)):
+        if entry.is_open:
+            try:
+                to_jsonable_python(entry.section[entry.key])
+            except (PydanticSerializationError, ValueError) as error:
+                raise InputError(f"{entry.name}: config.yaml can hold only plain values. {error}") from None
+    return config
+
+
+def _settings_of(given: Mapping[str, Any] | Config) -> dict[str, Any]:
+    try:
+        raw: dict[str, Any] = _plain(dict(given))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {_first_line(error)}") from None
+    except RecursionError:
+        raise InputError("the config contains itself") from None
+    raw = {key: value for key, value in raw.items() if value is not None and key != PROVENANCE}
+    for entry in entries(raw):
+        if entry.is_path:
+            _anchor(entry, Path.cwd(), ())
+    return raw
+
+
+def _plain(value: Any) -> Any:
+    """A copy in dicts, lists and text, which leaves the caller's own unchanged."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | ListConfig):
+        return list(map(_plain, value))
+    return str(Path(value).absolute()) if isinstance(value, os.PathLike) else value
+
+
+def _settings_in(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     tree = read_yaml(path)
     tree.pop(PROVENANCE, None)
     overridden = [key for override in overrides for key in _override(tree, override)]
@@ -37,6 +84,10 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
             _anchor(entry, path.parent, overridden)
     if isinstance(run := raw.setdefault("run", {}), dict):
         run.setdefault("dir", str(Path("runs", path.stem).absolute()))
+    return raw
+
+
+def _validated(raw: dict[str, Any]) -> Config:
     try:
         return Config.model_validate(raw)
     except ValidationError as error:

@@ -23,7 +23,8 @@ class Stopped(Exception):
 
 
 class StopRequest:
-    def __init__(self) -> None:
+    def __init__(self, guest: bool = False) -> None:
+        self._guest = guest
         self._number: int | None = None
         self._deferring = False
 
@@ -52,6 +53,8 @@ class StopRequest:
         for each in _SIGNALS:
             # The default also ends a process that is stuck in native code, but not a container's first.
             signal.signal(each, signal.SIG_DFL if os.getpid() != 1 else lambda n, _: os._exit(128 + n))
+        if self._guest:  # a second interrupt must not end a notebook's kernel
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         _replace_broken_pipes()
         if not self._deferring:
             raise KeyboardInterrupt  # no other exception gets out of a wait in Ray unchanged
@@ -70,8 +73,8 @@ def _replace_broken_pipes() -> None:
 
 
 @contextmanager
-def catching_signals() -> Iterator[StopRequest]:
-    request = StopRequest()
+def catching_signals(guest: bool = False) -> Iterator[StopRequest]:
+    request = StopRequest(guest)
     ours = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, request.handle) for number in ours}
     try:
