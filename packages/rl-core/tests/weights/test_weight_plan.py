@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rl_core.records import Region
-from rl_core.weights import plan_transfer
+from rl_core.weights.plan import plan_transfer
 
 
 def elements(*regions):

@@ -4,7 +4,6 @@ from rl_core.algorithms.advantages import best_and_worst, gae, group_advantages,
 from rl_core.algorithms.kl import adapt_kl_coef, kl_estimate
 from rl_core.algorithms.losses import PolicyLoss, PreferenceLoss, ValueLoss
 from rl_core.algorithms.shaping import at_last_token, overlong_penalty
-from rl_core.algorithms.surrogates import clipped_surrogate
 
 __all__ = [
     "PolicyLoss",
@@ -13,7 +12,6 @@ __all__ = [
     "adapt_kl_coef",
     "at_last_token",
     "best_and_worst",
-    "clipped_surrogate",
     "gae",
     "group_advantages",
     "kl_estimate",

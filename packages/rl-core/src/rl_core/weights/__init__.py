@@ -2,9 +2,8 @@
 
 from rl_core.weights.export import export_model
 from rl_core.weights.geometry import copy_overlap
-from rl_core.weights.plan import Plan, plan_transfer
 from rl_core.weights.reading import ShardFiles
 from rl_core.weights.transfer import Transfer
 from rl_core.weights.writing import write_shards
 
-__all__ = ["Plan", "ShardFiles", "Transfer", "copy_overlap", "export_model", "plan_transfer", "write_shards"]
+__all__ = ["ShardFiles", "Transfer", "copy_overlap", "export_model", "write_shards"]
