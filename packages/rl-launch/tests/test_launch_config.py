@@ -131,3 +131,20 @@ def test_reading_a_config_imports_nothing_heavy(project):
     code = f"import sys, rl_launch; rl_launch.load_config({str(project.config_file)!r}); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert {"torch", "ray", "transformers", "omegaconf"} & set(modules.split()) == {"omegaconf"}
+
+
+@pytest.mark.parametrize(
+    ("command", "key"), [("train", "model.path"), ("train", "data.train"), ("check", "data.eval")]
+)
+def test_a_mistyped_path_is_refused_without_loading_torch(tmp_path, command, key):
+    (tmp_path / "rows.jsonl").touch()
+    config = tmp_path / "config.yaml"
+    config.write_text("{model: {path: .}, data: {train: rows.jsonl}, rewards: [{name: math}]}")
+    program = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules));"
+        " from rl_launch.cli import main; main()"
+    )
+    arguments = [sys.executable, "-c", program, command, config, f"{key}={tmp_path / 'mistyped'}"]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 2 and done.stderr.startswith(f"error: {key}: there is no ")
+    assert {"torch", "transformers", "omegaconf"} & set(done.stdout.split()) == {"omegaconf"}

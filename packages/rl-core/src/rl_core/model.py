@@ -14,6 +14,7 @@ import torch
 from rl_core.config import MEDIA_KEYS, ModelConfig
 from rl_core.device import Device
 from rl_core.errors import InputError
+from rl_core.local_paths import model_folder
 from rl_core.media import Media, NoMedia
 from rl_core.model_overrides import overridden
 from rl_core.registry import media_family
@@ -131,11 +132,7 @@ def _open_media(
 
 
 def _local_folder(path: str, weights: bool) -> Path:
-    if (folder := Path(path).expanduser()).is_dir():
-        return folder
-    if folder.is_absolute() or path.startswith("."):
-        raise InputError(f"model.path: there is no folder {path}")
-    return _downloaded(path, weights)
+    return model_folder(path) or _downloaded(path, weights)
 
 
 @cache  # so that a process asks the Hub once, and all its roles get one revision

@@ -9,6 +9,7 @@ from rl_core.data.delimited import read_delimited
 from rl_core.data.json_rows import read_json
 from rl_core.data.table import DataFile, Table
 from rl_core.errors import InputError
+from rl_core.local_paths import data_path
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITED = (".csv", ".tsv")
@@ -20,13 +21,9 @@ _HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
 
 def open_tables(source: str, split: str, known_columns: Collection[str]) -> Iterator[Table]:
     """The tables of one entry of `data.train` or `data.eval`. `known_columns` mark a CSV file's header."""
-    if "://" in source:
+    if (path := data_path(source, split)) is None:
         yield _open_hub(source, split)
         return
-    path = Path(source).expanduser()
-    if not path.exists():
-        hint = "" if path.suffix else "; a Hub dataset is written hf://OWNER/NAME:CONFIG:SPLIT"
-        raise InputError(f"data.{split}: there is no file or folder {path}{hint}")
     for file in _files_in(path, split) if path.is_dir() else [path]:
         yield _open_file(file, split, known_columns)
 

@@ -20,8 +20,10 @@ def command(
     """Check the config, the data and the rewards, without loading weights."""
     with exit_status(), redirect_stdout(sys.stderr):  # what the user's modules print is no part of the report
         from rl_launch.config import load_config
+        from rl_launch.config.places import check_places
 
         loaded = load_config(config, overrides or ())
+        check_places(loaded)
         os.environ.update(loaded.cluster.env)  # the rewards would have these in a run
         from rl_launch.checking.survey import survey
         from rl_launch.checking.text import describe

@@ -9,8 +9,10 @@ def command(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model. The same command resumes an unfinished run."""
     with exit_status():
         from rl_launch.config import load_config
+        from rl_launch.config.places import check_places
 
         loaded = load_config(config, overrides or ())
+        check_places(loaded)
         if loaded.cluster.inline:
             os.environ.update(loaded.cluster.env)  # some are read when torch is imported
         from rl_launch import launch

@@ -1,0 +1,12 @@
+"""Mistyped paths, found before torch and transformers are imported, which takes seconds."""
+
+from rl_core.local_paths import data_path, model_folder
+from rl_launch.config.schema import Config
+
+
+def check_places(config: Config) -> None:
+    """Opening the model and the data would raise the same errors."""
+    model_folder(config.model.path)
+    for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
+        for source in [sources] if isinstance(sources, str) else sources or ():
+            data_path(source, split)
