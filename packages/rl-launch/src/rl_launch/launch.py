@@ -35,7 +35,7 @@ def train(config: Config) -> Path:
     folder = RunFolder(config)
     data = Data(*inputs.sets)
     with (
-        _placed(config, inputs) as start_crew,
+        placed(config, inputs) as start_crew,
         folder.owned(inputs.fingerprints),
         catching_signals() as stop,
     ):
@@ -60,7 +60,7 @@ def train(config: Config) -> Path:
 
 
 @contextmanager
-def _placed(config: Config, inputs: Inputs) -> Iterator[Callable[[bool], AbstractContextManager[Crew]]]:
+def placed(config: Config, inputs: Inputs) -> Iterator[Callable[[bool], AbstractContextManager[Crew]]]:
     """Find the devices and check the backends against them. Gives the way to (re)start the workers."""
     cluster, tokenizer = config.cluster, inputs.models[Role.ACTOR].tokenizer
     if cluster.inline:  # first, since it may say which devices are visible

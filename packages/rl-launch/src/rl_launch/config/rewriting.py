@@ -36,4 +36,4 @@ def _rewritten(config: Config, change: Callable[[Entry, Any], Any]) -> Config:
         entry.section[entry.key] = (
             [change(entry, v) for v in value] if isinstance(value, list) else change(entry, value)
         )
-    return Config.model_validate(raw)
+    return type(config).model_validate(raw)

@@ -1,7 +1,7 @@
 """From prompts to scored samples, by way of the dock."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,23 @@ class Collector:
         start = time.perf_counter()
         samples = self._review(groups)
         self.scoring_seconds += time.perf_counter() - start
+        return samples
+
+    def complete(self, prompts: Mapping[int, Prompt], goal: Goal) -> dict[int, list[Sample]]:
+        """The scored samples of held-out prompts."""
+        self.add(prompts, "eval")
+        scored = self.collect(list(prompts), goal)
+        self._crew.finish()
+        return scored
+
+    def evaluate(self, batches: Iterable[Mapping[int, Prompt]]) -> list[Sample]:
+        """Each held-out prompt's greedy response, with the prompt's place as its group."""
+        samples = [
+            {**sample, "group": -1 - group}
+            for prompts in batches
+            for group, (sample,) in self.complete(prompts, Goal(greedy=True)).items()
+        ]
+        self.check_failures(samples)
         return samples
 
     def check_gap(self, prompt: Prompt, step: int) -> None:

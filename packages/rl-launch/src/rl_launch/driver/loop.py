@@ -20,8 +20,9 @@ from rl_launch.observing.timeline import drivers_lane, span
 from rl_launch.run.checkpoints import Checkpoint
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.progress import Progress
+from rl_launch.run.template import save_template
 from rl_launch.run.thumbnails import Thumbnails
-from rl_launch.stages.stage import Goal, Job
+from rl_launch.stages.stage import Job
 from rl_launch.workers.crew import Crew
 
 
@@ -66,6 +67,7 @@ class Loop:
                     stop.honour(step)
         with span("export"), self._folder.writing_model() as folder:
             self._crew.export(folder)
+            save_template(folder, self._config.data, self._data.train.chat_template)
 
     @span("step")
     def _train(self, step: int) -> Metrics:
@@ -127,13 +129,7 @@ class Loop:
     @span("evaluate")
     def _evaluate(self, step: int) -> Metrics:
         start = time.perf_counter()
-        scored: dict[int, list[Sample]] = {}
-        for prompts in self._data.evaluation_batches():
-            self._collector.add(prompts, "eval")
-            scored |= self._collector.collect(list(prompts), Goal(greedy=True))
-            self._crew.finish()
-        samples = [{**sample, "group": -1 - group} for group, (sample,) in scored.items()]
-        self._collector.check_failures(samples)
+        samples = self._collector.evaluate(self._data.evaluation_batches())
         self._folder.log_samples("evaluations", step, samples)
         return evaluation_metrics(samples) | {"time/evaluate": time.perf_counter() - start}
 
@@ -143,7 +139,8 @@ class Loop:
             self._crew.save(folder)
             self._crew.dock.snapshot(folder / "dock")
 
-        state = {"kl_coef": self._kl_coef, "supply": self._supply.state()}
+        dtype = "bfloat16" if self._crew.half_precision else "float32"  # what `auto` came to, for an export
+        state = {"kl_coef": self._kl_coef, "supply": self._supply.state(), "dtype": dtype}
         self._folder.checkpoints.save(step, state, eval_reward, write)
 
     @span("load")

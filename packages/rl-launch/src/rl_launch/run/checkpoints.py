@@ -112,10 +112,11 @@ def _read(folder: Path, step: int, checksums: _Checksums) -> Checkpoint:
         if version <= FORMAT:
             if manifest["step"] != step:
                 raise _Damaged(f"it holds step {manifest['step']}")
+            state = (folder / _STATE).read_bytes()  # first, since a live run may prune it meanwhile
             for name, found in checksums(expected).items():
                 if found != expected[name]:
                     raise _Damaged(f"{name} does not match its checksum")
-            return Checkpoint(folder, step, json.loads((folder / _STATE).read_text()))
+            return Checkpoint(folder, step, json.loads(state))
     except FileNotFoundError as error:
         raise _Damaged(f"{Path(error.filename).name} is missing") from None
     except (ValueError, KeyError, TypeError) as error:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_core.config import RolloutConfig
+from rl_core.config import ModelConfig, RolloutConfig
 from rl_launch.config import Config, Role
 
 _SAMPLED_BYTES = 2**20
@@ -37,14 +37,17 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     found |= {"algorithm.overlong": True} if config.algorithm.overlong else {}
     found |= {"rollout.run_ahead": True} if config.runs_ahead else {}
     for role, settings in config.models.items():
-        keys = {"overrides", "processor", "freeze", "reuse_embeddings"}
-        given = settings.model.model_dump(mode="json", include=keys, exclude_defaults=True)
-        found.update(_flatten(given, f"{role.prefix}model"))
+        found |= model_identity(settings.model, f"{role.prefix}model")
         if role in (Role.ACTOR, Role.CRITIC):  # each backend has its own checkpoint format
             found[f"{role.prefix}trainer.backend"] = settings.trainer.backend
     return found | {
         f"the content of {key}": value for key, value in fingerprints.items() if key != "data.eval"
     }
+
+
+def model_identity(model: ModelConfig, name: str) -> dict[str, Any]:
+    keys = {"overrides", "processor", "freeze", "reuse_embeddings"}
+    return dict(_flatten(model.model_dump(mode="json", include=keys, exclude_defaults=True), name))
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Protocol
 from rl_core.dock import Dock, DockError
 from rl_launch.config import Role
 from rl_launch.observing.clock import Clock, Moment
+from rl_launch.run.saved import SavedActor
 from rl_launch.stages.recipe import Recipe
 from rl_launch.stages.stage import Job
 from rl_launch.workers.report import Report
@@ -52,6 +53,11 @@ class Crew:
             self.wait(self._latest[actor])  # or the idle side's time-out would run through all of training
         for group in dict.fromkeys((actor, rollout)):
             self._submit(group, partial(Worker.sync, version=version), "the weight sync")
+
+    def serve(self, saved: SavedActor | None) -> None:
+        """Where there is no actor to sync with, give the engine a checkpoint, or the model's own weights."""
+        self._submit(self.groups[Role.ROLLOUT], partial(Worker.serve, saved=saved), "loading")
+        self.finish()
 
     def save(self, folder: Path) -> None:
         self._on_trained(Worker.save, folder, "saving")

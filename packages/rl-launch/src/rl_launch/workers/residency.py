@@ -11,6 +11,7 @@ from rl_core.device import Device
 from rl_core.interfaces import Memory, Rollout, Trainer
 from rl_core.stats import Stat
 from rl_core.weights import Transfer
+from rl_core.weights.resting import RestingWeights
 from rl_launch.config import Role
 from rl_launch.config.cluster import ClusterConfig
 from rl_launch.stages.stage import Phase
@@ -36,6 +37,7 @@ class Residency:
         self._trainers: dict[Role, Trainer] = {}
         self._rollout: Rollout | None = None
         self._transfer: Transfer | None = None
+        self._resting: RestingWeights | None = None
         self._state: tuple[Phase, Role] | None = None
         self._version: int | None = None  # of the actor's weights; None once they have changed
         self._engine_loaded = False
@@ -49,6 +51,10 @@ class Residency:
         self._rollout = rollout
         if self._sleeps:
             rollout.sleep()
+
+    def admit_resting(self, weights: RestingWeights) -> None:
+        """In place of an actor: whenever the engine wakes, this rank reads its own slices from files."""
+        self._resting = weights
 
     def enter(self, phase: Phase, role: Role) -> Report:
         """Put on the device what `role` needs for `phase`. Staying in a phase costs nothing."""
@@ -108,9 +114,19 @@ class Residency:
 
     def _wake_engine(self) -> None:
         if not self._engine_loaded:
-            self._reshard()
+            if self._resting is None:
+                self._reshard()
+            else:
+                self._read(self._resting)
         if self._rollout is not None:
             self._evict()
+
+    def _read(self, weights: RestingWeights) -> None:
+        assert self._rollout is not None and self._version is not None
+        self._evict()
+        buckets = weights.buckets(self._rollout.wanted(), self._device.torch, self._bucket_bytes)
+        self._rollout.load(buckets, self._version)
+        self._engine_loaded = True
 
     def _reshard(self) -> None:
         actor, rollout, shards = self._trainers.get(Role.ACTOR), self._rollout, []

@@ -18,10 +18,12 @@ from rl_core.model import ModelSpec, load_model_spec
 from rl_core.records import Column
 from rl_core.stats import Stat
 from rl_core.weights import export_model
+from rl_core.weights.resting import RestingWeights
 from rl_launch.config import Config, Role
 from rl_launch.observing.clock import Moment
 from rl_launch.observing.observer import Observer
 from rl_launch.observing.timeline import span
+from rl_launch.run.saved import SavedActor
 from rl_launch.stages.recipe import Recipe
 from rl_launch.stages.stage import Job, Kit, Model, Phase, Stage
 from rl_launch.workers.consumer import Alone, Channel, consume
@@ -116,6 +118,11 @@ class Worker:
     def sync(self, version: int) -> Report:
         with explaining_memory(Phase.GENERATE, Role.ROLLOUT):
             return self._residency.sync(version)
+
+    def serve(self, saved: SavedActor | None) -> Report:
+        weights = RestingWeights(self._kit.models[Role.ACTOR].spec, saved.open() if saved else None)
+        self._residency.admit_resting(weights)
+        return self.sync(version=0)
 
     def save(self, role: Role, folder: Path) -> Report:
         with explaining_memory(Phase.STORE, role):

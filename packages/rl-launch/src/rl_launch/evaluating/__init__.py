@@ -1,0 +1,1 @@
+"""`rl-launch eval`: a model on the held-out prompts, outside any run."""

@@ -1,0 +1,59 @@
+"""A run's config, cut down to what an evaluation needs. Nothing here imports torch."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rl_core import InputError
+from rl_launch.config import Config, Role, load_config
+from rl_launch.run.folder import MARKER
+
+_KEPT = {"model", "data", "rewards", "scoring", "rollout", "reward_model", "encoder", "cluster", "run"}
+_ACROSS_STEPS = {"max_splits", "split", "wait_for_oldest", "max_staleness", "run_ahead"}
+
+
+class EvaluationConfig(Config):
+    """No worker holds the actor, so none builds its trainer. The engine reads the weights from files."""
+
+    @property
+    def roles(self) -> list[Role]:
+        others = (role for role in super().roles if role not in (Role.ACTOR, Role.ROLLOUT))
+        return [Role.ROLLOUT, *others]
+
+
+def load_evaluated(path: Path, overrides: Sequence[str], samples: int | None) -> EvaluationConfig:
+    """A run folder, or the config in it, means that run, wherever it has been moved."""
+    path = path / "config.yaml" if (path / MARKER).is_file() else path
+    if path.name == "config.yaml" and path.with_name(MARKER).is_file():
+        overrides = [f"run.dir={json.dumps(str(path.parent.absolute()), ensure_ascii=False)}", *overrides]
+    config = load_config(path, overrides)
+    if config.data.eval is None:
+        raise InputError("data.eval is not set: name the prompts to evaluate on, as in data.eval=test.jsonl")
+    return for_evaluation(config, samples or config.algorithm.samples_per_prompt)
+
+
+def for_evaluation(config: Config, samples: int) -> EvaluationConfig:
+    raw = config.model_dump(include=_KEPT)
+    raw["rollout"] = {key: value for key, value in raw["rollout"].items() if key not in _ACROSS_STEPS}
+    raw["cluster"] |= _placement(config)
+    step = config.run.prompts_per_step * config.algorithm.samples_per_prompt
+    # A step keeps its number of samples, which the user has found to fit.
+    raw["run"] = {"dir": config.run.dir, "seed": config.run.seed, "prompts_per_step": max(1, step // samples)}
+    # This algorithm takes any number of samples, and has no model beside the actor.
+    raw["algorithm"] = {"name": "reinforce_pp", "samples_per_prompt": samples}
+    return EvaluationConfig.model_validate(raw)
+
+
+def _placement(config: Config) -> dict[str, Any]:
+    """The engine's workers take the place of the actor's. Every layout keeps its number of workers."""
+    cluster = config.cluster
+    workers = cluster.workers_of(Role.ROLLOUT)
+    placement = {r: p for r, p in cluster.placement.items() if r in (Role.REWARD_MODEL, Role.ENCODER)}
+    placed = {role: place.model_dump() for role, place in placement.items()}
+    if config.reward_model and (own := cluster.workers_of(Role.REWARD_MODEL)) != workers:
+        placed[Role.REWARD_MODEL] = {"workers": own}
+    sizes = {
+        stage: size for stage, size in cluster.claim_prompts.items() if stage in ("score", "reward_model")
+    }
+    return {"workers": workers, "placement": placed, "claim_prompts": sizes}

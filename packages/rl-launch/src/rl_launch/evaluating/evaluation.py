@@ -1,0 +1,98 @@
+"""An evaluation from start to end, on the crew and the stages of a run."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from rl_core import InputError
+from rl_core.data import Prompt
+from rl_core.dock import DockError
+from rl_launch.config import Config
+from rl_launch.driver.collector import Collector, Sample
+from rl_launch.driver.data import Data
+from rl_launch.driver.metrics import evaluation_metrics
+from rl_launch.evaluating.config import EvaluationConfig
+from rl_launch.evaluating.estimates import CONFIDENCE
+from rl_launch.evaluating.outcomes import Marking
+from rl_launch.evaluating.subject import choose_subject
+from rl_launch.evaluating.summary import summarise
+from rl_launch.launch import placed
+from rl_launch.preflight import read_inputs
+from rl_launch.run import durable
+from rl_launch.stages.stage import Goal
+
+_PASS_SAMPLES = 512  # at least, since every pass ends by waiting for its longest response
+_log = logging.getLogger(__name__)
+
+
+def evaluate(
+    config: EvaluationConfig,
+    marking: Marking,
+    which: str | None = None,
+    *,
+    sampled: bool = True,
+    responses: Path | None = None,
+) -> dict[str, Any]:
+    """What `--json` prints. Its `eval/` keys are those of a run's metrics."""
+    if responses and (responses.exists() or not responses.parent.is_dir()):
+        raise InputError(f"--responses: {responses} must be a new file in a folder that exists")
+    inputs = read_inputs(config)
+    subject, data = choose_subject(inputs, which), Data(*inputs.sets)
+    _log.info("Evaluating %s", subject.path)
+    with placed(inputs.config, inputs) as start_crew, start_crew(False) as crew:
+        collector = Collector(inputs.config, crew)
+        try:
+            crew.serve(subject.saved)
+            greedy = collector.evaluate(data.evaluation_batches())
+            marking.check(greedy)
+            groups = list(_sampled(config, data, collector, len(greedy))) if sampled else []
+        except DockError:
+            crew.raise_failure()  # the dock only passes on what went wrong elsewhere
+            raise
+    drawn = [sample for group in groups for sample in group]
+    if drawn:
+        collector.check_failures(drawn)
+    for samples, is_greedy in ((greedy, True), (drawn, False)):
+        for sample in samples:
+            sample.update(outcome=marking.outcome(sample), greedy=is_greedy)
+    _warn(marking, everything := [*greedy, *drawn])
+    if responses:
+        durable.write_text(responses, "".join(json.dumps(sample) + "\n" for sample in everything))
+    sampling = config.rollout.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p", "min_p"})
+    return {
+        "weights": {"path": subject.path, "step": subject.step},
+        "sampling": {"samples_per_prompt": len(groups[0]) if groups else 0, **sampling},
+        "correct": {"by": marking.labels, "from": marking.threshold},
+        "confidence": CONFIDENCE,
+        **evaluation_metrics(greedy),
+        **summarise([[sample] for sample in greedy], groups),
+    }
+
+
+def _sampled(config: Config, data: Data, collector: Collector, prompts: int) -> Iterator[list[Sample]]:
+    """A prompt's group is its place in the set, so its samples do not depend on batches or workers."""
+    samples, done = config.algorithm.samples_per_prompt, 0
+    size = max(config.run.prompts_per_step, _PASS_SAMPLES * config.cluster.workers // samples)
+    for batch in data.evaluation_batches():
+        waiting = ((-1 - group, prompt) for group, prompt in batch.items())
+        part: dict[int, Prompt]
+        while part := dict(islice(waiting, size)):
+            _log.info("Sampling prompts %d to %d of %d", done + 1, done := done + len(part), prompts)
+            scored = collector.complete(part, Goal())
+            # Once the whole cannot pass, there is no use in going on.
+            collector.check_failures([s for group in scored.values() for s in group], prompts * samples)
+            yield from scored.values()
+
+
+def _warn(marking: Marking, samples: Sequence[Sample]) -> None:
+    if failed := [sample for sample in samples if "failure" in sample]:
+        _log.warning(
+            "scoring failed for %d responses, which are left out. The first: %s",
+            len(failed),
+            failed[0]["message"],
+        )
+    if doubt := marking.doubt(samples):
+        _log.warning("%s", doubt)

@@ -1,0 +1,73 @@
+"""A checkpoint to a Hugging Face folder, in one process and on the host."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from rl_core import InputError, RunError
+from rl_core.data.template import choose_template
+from rl_core.device import Device
+from rl_core.model import load_model_spec
+from rl_core.weights.export import export_resting
+from rl_core.weights.resting import RestingWeights
+from rl_launch.config import Config, load_config
+from rl_launch.run import durable
+from rl_launch.run.identity import model_fingerprint, text_fingerprint
+from rl_launch.run.saved import SavedRun
+from rl_launch.run.template import save_template
+
+_SETTINGS = ("model.path", "model.dtype", "model.imports", "model.description", "data.chat_template_file")
+_log = logging.getLogger(__name__)
+
+
+def export(run_dir: Path, to: Path, which: str = "last", overrides: Sequence[str] = ()) -> None:
+    """`to` appears whole or not at all."""
+    run, to = SavedRun(run_dir), to.resolve()
+    _check_target(to, run_dir.resolve())
+    config = _model_and_data(run, overrides)
+    checkpoint, _, tensors = run.open(which)
+    model = config.model
+    if model.dtype == "auto":  # as on the run's hardware, not on this; failing that, without loss
+        model = model.model_copy(update={"dtype": checkpoint.state.get("dtype", "float32")})
+    try:
+        spec, tokenizer = load_model_spec(model, Device())
+    except InputError as error:
+        raise InputError(f"{error}. If the model has moved, add model.path=FOLDER") from error
+    run.check_model(model, model_fingerprint(spec.folder))
+    template = choose_template(config.data, tokenizer)
+    if text_fingerprint(template or "") != run.identity["the content of data.chat_template"]:
+        raise InputError(f"the chat template has changed since {run_dir} was trained with it")
+    try:
+        with durable.writing_folder(to, replace=False) as folder:
+            export_resting(folder, RestingWeights(spec, tensors), spec, tokenizer)
+            save_template(folder, config.data, template)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"cannot write {to}: {getattr(error, 'strerror', None) or error}") from error
+    _log.info("Step %d of %s is in %s, as %s", checkpoint.step, run_dir, to, model.dtype)
+
+
+def _check_target(to: Path, run_dir: Path) -> None:
+    if to.exists() and not (to.is_dir() and not any(to.iterdir())):
+        raise InputError(f"--to: {to} exists, and is not an empty folder. Choose another")
+    if to == Path.cwd() or to.is_mount():
+        raise InputError(f"--to: {to} cannot be replaced by the finished export. Name a new folder inside it")
+    for own in ("checkpoints", "model"):
+        if to.is_relative_to(run_dir / own):
+            raise InputError(
+                f"--to: the run itself replaces what is in {run_dir / own}. Choose another folder"
+            )
+    if not (above := next(parent for parent in to.parents if parent.exists())).is_dir():
+        raise InputError(f"--to: {above} is not a folder")
+
+
+def _model_and_data(run: SavedRun, overrides: Sequence[str]) -> Config:
+    """The other sections are left out: their backends and rewards need not be on this machine."""
+    for key in (override.partition("=")[0] for override in overrides):
+        if key not in _SETTINGS:
+            raise InputError(f"{key} takes no effect on an export; these do: {', '.join(_SETTINGS)}")
+    unread = [f"{key}=null" for key in Config.model_fields if key not in ("model", "data")]
+    stand_in = f"rewards={json.dumps([{'name': 'exact'}])}"
+    return load_config(run.path / "config.yaml", [*unread, stand_in, *overrides])

@@ -1,0 +1,131 @@
+"""A run folder as a reader sees it. Nothing here locks it or writes to it, so the run may be live."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rl_core import InputError
+from rl_core.config import ModelConfig
+from rl_core.interfaces import StoredTensors
+from rl_core.registry import trainer_config
+from rl_core.weights.reading import mapped_bytes
+from rl_launch.config import Role
+from rl_launch.run.checkpoints import FORMAT, Checkpoint, Checkpoints
+from rl_launch.run.folder import MARKER
+from rl_launch.run.identity import differences, model_identity
+
+_TRIES = 3
+
+
+@dataclass(frozen=True)
+class SavedActor:
+    """Where a checkpoint's weights are, in a form that can be sent to a worker."""
+
+    folder: Path
+    backend: str
+
+    def open(self) -> StoredTensors:
+        """What it gives stays readable if the run then prunes the checkpoint."""
+        if not self.folder.is_dir():
+            raise InputError(
+                f"{self.folder.parent} is not there: a live run has pruned it, or this node does not see it"
+            )
+        if (tensors := trainer_config(self.backend).open_checkpoint(self.folder)) is None:
+            raise InputError(f"the {self.backend} backend offers no way to read its checkpoints")
+        return tensors
+
+
+class SavedRun:
+    def __init__(self, path: Path) -> None:
+        self.path, self._checkpoints = path, Checkpoints(path / "checkpoints", keep=0)
+        if not (marker := path / MARKER).is_file():
+            raise InputError(f"{path} is not a run folder: it has no {MARKER}")
+        try:
+            stored = json.loads(marker.read_text())
+            version, self.identity = int(stored["format"]), dict(stored["identity"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{marker} is damaged, or is not DockRL's") from None
+        if version > FORMAT:
+            raise InputError(f"{path} was written by a later version of DockRL: upgrade it")
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return bool(self._checkpoints.steps())
+
+    def began_with(self, fingerprint: str) -> bool:
+        return bool(self.identity.get("the content of model") == fingerprint)
+
+    def check_model(self, model: ModelConfig, fingerprint: str) -> None:
+        """A checkpoint holds only what was trained, so the rest must be as it was then."""
+        if not self.began_with(fingerprint):
+            raise InputError(
+                f"model.path: {model.path} is not the model that {self.path} began with, or has changed"
+                " since. A checkpoint needs that model's tokenizer, config and frozen weights"
+            )
+        before = {key: value for key, value in self.identity.items() if key.startswith("model.")}
+        if changes := differences(before, model_identity(model, "model")):
+            raise InputError(f"{self.path} was trained with other settings:\n  " + "\n  ".join(changes))
+
+    def open(self, which: str) -> tuple[Checkpoint, SavedActor, StoredTensors]:
+        """`last`, `best` or a step, with the actor's files checked. A pruned one's successor is taken."""
+        for _ in range(_TRIES):
+            folder = self._checkpoints.path(step := self._step(which))
+            actor = SavedActor(folder / Role.ACTOR, self.identity["trainer.backend"])
+            try:
+                # Every file is mapped before the first is checked, which may take minutes.
+                files = _mapped(folder)
+                try:
+                    tensors = actor.open()
+                except Exception:  # a checksum tells the cause better
+                    self._checkpoints.read(step, partial(_checksums, files))
+                    raise
+                return self._checkpoints.read(step, partial(_checksums, files)), actor, tensors
+            except (InputError, OSError):
+                if folder.exists():
+                    raise
+        raise InputError(f"{self.path} prunes its checkpoints faster than they can be opened")
+
+    def _step(self, which: str) -> int:
+        if not (steps := self._checkpoints.steps()):
+            raise InputError(f"{self.path} has no checkpoint yet")
+        kept = f"It has step {', '.join(map(str, steps))}"
+        if which == "last":
+            return steps[-1]
+        if which == "best":
+            if (best := self._checkpoints.best()) is None:
+                raise InputError(f"--checkpoint best: no checkpoint of {self.path} was evaluated. {kept}")
+            return best
+        with suppress(ValueError):
+            if (step := int(which.removeprefix("step-"))) in steps:
+                return step
+        raise InputError(
+            f"--checkpoint: {self.path} has no checkpoint {which!r}. {kept}, or say last or best"
+        )
+
+
+def _mapped(checkpoint: Path) -> dict[str, memoryview]:
+    paths = {str(path.relative_to(checkpoint)): path for path in checkpoint.rglob("*") if path.is_file()}
+    return {name: mapped_bytes(path) for name, path in paths.items() if _is_read(name)}
+
+
+def _is_read(name: str) -> bool:
+    """The critic's files and the dock's are not."""
+    return name.startswith(f"{Role.ACTOR}/") or "/" not in name
+
+
+def _checksums(files: Mapping[str, memoryview], names: Iterable[str]) -> dict[str, dict[str, int]]:
+    def checksum(name: str) -> dict[str, int]:
+        if name not in files:
+            raise FileNotFoundError(2, "", name)
+        return {"bytes": len(files[name]), "crc32": zlib.crc32(files[name])}
+
+    own = list(filter(_is_read, names))
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(own, threads.map(checksum, own), strict=True))
