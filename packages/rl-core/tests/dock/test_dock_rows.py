@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rl_core.dock import Consumer, Dock, DockError, DockTimeout, LeaseLost
+from rl_core.dock.ledger import Ledger
 from rl_core.records import Batch, Column, Ragged
 
 GENERATE = Consumer("generate", ("prompt",), resumes=("response",))
@@ -68,6 +69,16 @@ def test_no_values_pass_through_the_ledger():
     dock.write(dock.claim("generate", "a"), Batch([0], [0], {"response": megabyte}))
     assert dock.read(dock.claim("train", "b"))["response"].values.nbytes == 2**20
     assert len(sizes) == 5 and max(sizes) < 1000
+
+
+def test_neighbouring_cells_are_located_by_their_lengths_alone():
+    dock = Dock.local([Consumer("c", ("x",))])
+    dock.add(Batch(range(4), range(4), {"x": Ragged(torch.arange(10), [1, 2, 3, 4])}), ["c"])
+    ((key, chunk),) = dock.storage.chunks.items()
+    middle, ends = dock.claim("c", "a", among=[1, 2]), dock.claim("c", "a")
+    assert dock.desk.call(Ledger.locate, middle).columns["x"][1] == (key, 1, [2, 3])
+    assert dock.read(middle)["x"].values.data_ptr() == chunk["x"][1:].data_ptr()
+    assert dock.read(ends)["x"].to_lists() == [[0], [6, 7, 8, 9]]
 
 
 def test_the_dock_keeps_its_own_copy_without_a_graph():

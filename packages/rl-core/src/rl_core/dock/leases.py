@@ -20,7 +20,7 @@ class Lease:
 class Leases:
     def __init__(self) -> None:
         self.open: dict[int, Lease] = {}
-        self.of_row: dict[tuple[str, int], Lease] = {}  # by consumer and row
+        self.of_row: defaultdict[str, dict[int, Lease]] = defaultdict(dict)  # by consumer and row
         # A random start, so that a claim from before a restore is not taken for a new one.
         self._last_id = secrets.randbits(62)
 
@@ -29,21 +29,21 @@ class Leases:
         lease = Lease(self._last_id, consumer, holder, dict.fromkeys(rows))
         if rows:
             self.open[lease.id] = lease
-        for row in rows:
-            self.of_row[consumer, row] = lease
+        self.of_row[consumer].update(dict.fromkeys(rows, lease))
         return lease.id
 
     def end(self, lease: Lease, rows: Sequence[int]) -> None:
+        of_row = self.of_row[lease.consumer]
         for row in rows:
             if row in lease.rows:
-                del lease.rows[row], self.of_row[lease.consumer, row]
+                del lease.rows[row], of_row[row]
             else:
                 lease.dropped.remove(row)
         if not lease.rows and not lease.dropped:
             del self.open[lease.id]
 
     def drop(self, consumer: str, row: int) -> None:
-        if (lease := self.of_row.pop((consumer, row), None)) is not None:
+        if (lease := self.of_row[consumer].pop(row, None)) is not None:
             del lease.rows[row]
             lease.dropped.add(row)
 

@@ -1,9 +1,10 @@
 """The dock's bookkeeping. It has no tensors, locks or clock, and it never waits."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import chain
 
 from rl_core.balancing import balance
 from rl_core.dock.leases import Lease, Leases, Rounds
@@ -69,10 +70,10 @@ class Ledger:
             if self.count() + len(parcel.ids) > self.capacity_rows:
                 return Blocked.BLOCKED
         self.table.check_new(parcel)
-        for row, group in zip(parcel.ids, parcel.groups, strict=True):
-            self.table.insert(row, group, consumers)
-        self.table.store(parcel, range(len(parcel.ids)), None, complete=True)
-        self.enqueue(parcel.ids)
+        rows = self.table.insert(parcel.ids, parcel.groups, consumers)
+        self.table.store(parcel, range(len(rows)), None, complete=True)
+        if rows:
+            self.enqueue(rows)
         return None
 
     def check_consumers(self, names: Iterable[str]) -> None:
@@ -80,13 +81,14 @@ class Ledger:
             if name not in self.consumers:
                 raise DockError(f"the dock has no consumer {name}; it has {', '.join(self.consumers)}")
 
-    def enqueue(self, ids: Iterable[int]) -> None:
-        """Offer rows that are new in the table to their consumers."""
-        for row in map(self.table.rows.__getitem__, ids):
-            for name in row.consumers:
-                state: State = WAITING if row.lacks(self.consumers[name].reads) else READY
-                self._queues[name].enter(row.id, row.group.id, state)
-            self.news.consumers.update(row.consumers)
+    def enqueue(self, rows: Sequence[Row]) -> None:
+        """Offer new rows to their consumers. They all have the same consumers and complete columns."""
+        group_of = {row.id: row.group.id for row in rows}
+        for name in rows[0].consumers:
+            self._queues[name].enter(
+                group_of, WAITING if rows[0].lacks(self.consumers[name].reads) else READY
+            )
+        self.news.consumers.update(rows[0].consumers)
 
     def claim(self, demand: Demand) -> Claim | Blocked | None:
         self.check_consumers([demand.consumer])
@@ -98,7 +100,7 @@ class Ledger:
         if units is None:
             return Blocked.BLOCKED
         leased = self._queues[demand.consumer].scope(demand.among).rows.states
-        holders = (self._leases.of_row[demand.consumer, row].holder for row in leased)
+        holders = (self._leases.of_row[demand.consumer][row].holder for row in leased)
         return Blocked.BLOCKED if any(holder != demand.holder for holder in holders) else None
 
     def _claim_share(self, demand: Demand, share: Share) -> Claim | Blocked | None:
@@ -126,9 +128,9 @@ class Ledger:
         return None if demand.standing and not units else units
 
     def _grant(self, consumer: str, holder: str, units: Iterable[Sequence[int]]) -> Claim:
-        ids = tuple(row for unit in units for row in unit)
+        ids = tuple(chain.from_iterable(units))
         self._move(consumer, ids, LEASED)
-        groups = tuple(self.table.rows[row].group.id for row in ids)
+        groups = tuple([self.table.rows[row].group.id for row in ids])
         return Claim(consumer, self._leases.grant(consumer, holder, ids), ids, groups)
 
     def locate(self, claim: Claim) -> Located:
@@ -143,8 +145,7 @@ class Ledger:
         if any(layout.kind.shared for layout in parcel.columns.values()):
             groups = {row.group.id: row.group for row in rows}.values()
             rows = [self.table.rows[row] for group in groups for row in group.rows]
-        for row in rows:
-            self._advance(row)
+        self._advance(rows)
 
     def append(self, claim: Claim, parcel: Parcel) -> None:
         for name, layout in parcel.columns.items():
@@ -167,19 +168,21 @@ class Ledger:
         self._leases.end(lease, parcel.ids)
         return [self.table.rows[parcel.ids[place]] for place in places]
 
-    def _advance(self, row: Row) -> None:
-        """Pass a row on to those who waited for its new cells, or free it if nobody is left."""
-        for name in row.consumers:
-            if self._queues[name].state(row.id) == WAITING and not row.lacks(self.consumers[name].reads):
-                self._move(name, [row.id], READY)
-        if not row.consumers:
-            self.table.remove(row)
+    def _advance(self, rows: Sequence[Row]) -> None:
+        """Pass rows on to those who waited for their new cells, or free them if nobody is left."""
+        ready: defaultdict[str, list[int]] = defaultdict(list)
+        for row in rows:
+            for name in row.consumers:
+                if self._queues[name].state(row.id) == WAITING and not row.lacks(self.consumers[name].reads):
+                    ready[name].append(row.id)
+        for name, ids in ready.items():
+            self._move(name, ids, READY)
+        if finished := [row for row in rows if not row.consumers]:
+            self.table.remove(finished)
             self.news.room = True
 
-    def _move(self, consumer: str, ids: Iterable[int], state: State | None) -> None:
-        queue = self._queues[consumer]
-        for row in ids:
-            queue.move(row, state)
+    def _move(self, consumer: str, ids: Collection[int], state: State | None) -> None:
+        self._queues[consumer].move(ids, state)
         self.news.consumers.add(consumer)
 
     def _lease(self, claim: Claim) -> Lease:
@@ -214,7 +217,7 @@ class Ledger:
             for name in row.consumers:
                 self._leases.drop(name, row.id)
                 self._move(name, [row.id], None)
-            self.table.remove(row)
+            self.table.remove([row])
             self.news.room = True
 
     def explain(self, request: Admission | Demand) -> str:
@@ -236,10 +239,10 @@ class Ledger:
                 lacking = self.table.rows[row].lacks(self.consumers[consumer].reads)
                 rows[f"{', '.join(lacking)} missing from"].append(row)
                 for other in self.table.rows[row].consumers:
-                    if lease := self._leases.of_row.get((other, row)):
+                    if lease := self._leases.of_row[other].get(row):
                         rows[f"{lease.holder} ({other}) holds"].append(row)
             elif state == LEASED:
-                rows[f"{self._leases.of_row[consumer, row].holder} holds"].append(row)
+                rows[f"{self._leases.of_row[consumer][row].holder} holds"].append(row)
             else:
                 rows["nobody has claimed"].append(row)
         return "; ".join(f"{obstacle} {list_rows(ids)}" for obstacle, ids in rows.items())

@@ -10,7 +10,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from rl_core.dock.ledger import Ledger
-from rl_core.dock.table import Kind, Layout, Parcel, Piece, chunks_of
+from rl_core.dock.table import Cells, Kind, Layout, Parcel, Piece, as_run, chunks_of
 from rl_core.dock.terms import DockError
 
 
@@ -48,7 +48,7 @@ class Manifest(BaseModel):
         return self
 
 
-def capture(ledger: Ledger) -> tuple[Manifest, dict[str, list[tuple[Piece, ...]]], set[str]]:
+def capture(ledger: Ledger) -> tuple[Manifest, dict[str, Cells], set[str]]:
     """The state at this instant, each column's pieces, and their chunks, pinned while others work on."""
     table = ledger.table
     columns: dict[str, SavedColumn] = {}
@@ -63,10 +63,11 @@ def capture(ledger: Ledger) -> tuple[Manifest, dict[str, list[tuple[Piece, ...]]
             pieces[name].append(cell.pieces)
         seen.add(row.group.id)
     rows = [SavedRow(id=row.id, group=row.group.id, consumers=row.consumers) for row in table.rows.values()]
-    keys = chunks_of(cell for cells in pieces.values() for cell in cells)
+    cells = {name: as_run(own) for name, own in pieces.items()}
+    keys = chunks_of(cells.values())
     for key in keys:
         table.pin(key)
-    return Manifest(format=1, rows=rows, columns=columns), pieces, keys
+    return Manifest(format=1, rows=rows, columns=columns), cells, keys
 
 
 def unpin(ledger: Ledger, keys: Iterable[str]) -> None:
@@ -84,11 +85,12 @@ def refill(ledger: Ledger, manifest: Manifest, kinds: dict[str, Kind], chunk: st
         )
     ledger.check_consumers(name for row in manifest.rows for name in row.consumers)
     for row in manifest.rows:
-        table.insert(row.id, row.group, row.consumers)
+        table.insert([row.id], [row.group], row.consumers)
     for name, column in manifest.columns.items():
         ids, lengths = [cell.row for cell in column.cells], [cell.length for cell in column.cells]
         layout = Layout(kinds[name], list(accumulate(lengths, initial=0)), lengths)
         parcel = Parcel(ids, [table.rows[row].group.id for row in ids], {name: layout}, chunk)
         for place, cell in enumerate(column.cells):
             table.store(parcel, [place], cell.writer, complete=cell.complete)
-    ledger.enqueue(table.rows)
+    for restored in table.rows.values():
+        ledger.enqueue([restored])

@@ -1,7 +1,7 @@
 """What one consumer has left to do, kept so that a claim never looks at rows that it does not take."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Final, Literal
@@ -27,26 +27,26 @@ class Line:
         self._places: dict[int, int] = {}
         self._arrivals = 0
 
-    def move(self, key: int, state: State | None) -> State | None:
-        """Set a state, or remove the key with None. Returns the state that it had."""
-        old = self.states.get(key)
-        if old == state:
-            return old
-        if old is None:
-            self._places[key] = self._arrivals = self._arrivals + 1
-        elif old == READY:
-            del self.ready[key]
-        elif old == WAITING:
-            self.waiting -= 1
-        if state is None:
-            del self.states[key], self._places[key]
-            return old
-        self.states[key] = state
-        if state == READY:
-            self.ready[key] = None
-        elif state == WAITING:
-            self.waiting += 1
-        return old
+    def move(self, keys: Iterable[int], state: State | None) -> None:
+        """Set their state, or remove them with None."""
+        states, ready, places = self.states, self.ready, self._places
+        for key in keys:
+            if (old := states.get(key)) == state:
+                continue
+            if old is None:
+                places[key] = self._arrivals = self._arrivals + 1
+            elif old == READY:
+                del ready[key]
+            elif old == WAITING:
+                self.waiting -= 1
+            if state is None:
+                del states[key], places[key]
+                continue
+            states[key] = state
+            if state == READY:
+                ready[key] = None
+            elif state == WAITING:
+                self.waiting += 1
 
     def pick(self, size: int | None, at_least: int | None, order: Iterable[int] | None) -> list[int] | None:
         """Up to `size` ready keys; None while more are to come and `at_least` cannot be had.
@@ -100,7 +100,7 @@ class _Groups:
             members.rows[row] = None
         elif state is None:
             del members.rows[row]
-        self.line.move(group, members.state)
+        self.line.move([group], members.state)
         if not members.rows:
             del self.members[group]
 
@@ -114,10 +114,11 @@ class Scope:
         self._group_of = group_of
         self._groups: _Groups | None = None
 
-    def move(self, row: int, state: State | None) -> None:
-        old = self.rows.move(row, state)
+    def move(self, rows: Collection[int], state: State | None) -> None:
         if self._groups is not None:
-            self._groups.move(row, self._group_of[row], old, state)
+            for row in rows:
+                self._groups.move(row, self._group_of[row], self.rows.states.get(row), state)
+        self.rows.move(rows, state)
 
     def pick(self, demand: Demand) -> list[list[int]] | None:
         """The rows of each row or group to take; None while too few are ready."""
@@ -157,22 +158,25 @@ class Queue:
     def state(self, row: int) -> State | None:
         return self.whole.rows.states.get(row)
 
-    def enter(self, row: int, group: int, state: State) -> None:
-        self._group_of[row] = group
-        self.whole.move(row, state)
-        if self._parts:  # any of them may name the new row
+    def enter(self, group_of: Mapping[int, int], state: State) -> None:
+        """Line up new rows, each given with its group."""
+        self._group_of.update(group_of)
+        self.whole.move(group_of, state)
+        if self._parts:  # any of them may name a new row
             self._parts.clear()
             self._part_of.clear()
 
-    def move(self, row: int, state: State | None) -> None:
-        self.whole.move(row, state)
-        if (part := self._part_of.get(row)) is not None:
-            part.move(row, state)
-            if not part.rows.states:
-                self._discard(part)
-        if state is None:
+    def move(self, rows: Collection[int], state: State | None) -> None:
+        self.whole.move(rows, state)
+        for row in rows if self._part_of else ():
+            if (part := self._part_of.get(row)) is not None:
+                part.move([row], state)
+                if state is None:
+                    del self._part_of[row]
+                if not part.rows.states:
+                    self._discard(part)
+        for row in rows if state is None else ():
             del self._group_of[row]
-            self._part_of.pop(row, None)
 
     def scope(self, among: tuple[int, ...] | None) -> Scope:
         if among is None:
@@ -184,7 +188,7 @@ class Queue:
             if (state := self.state(row)) is not None:
                 if row in self._part_of:
                     self._discard(self._part_of[row])
-                part.move(row, state)
+                part.move([row], state)
                 self._part_of[row] = part
         if part.rows.states:
             self._parts[among] = part

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, count
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from rl_core.dock.table import Kind, Layout, Located, Parcel, Piece, chunks_of
+from rl_core.dock.table import Cells, Kind, Layout, Located, Parcel, Piece, Run, chunks_of
 from rl_core.dock.terms import DockError, LeaseLost, list_rows
 from rl_core.records import Batch, Ragged
 
@@ -82,7 +82,7 @@ def kind_of(values: Tensor, shared: bool) -> Kind:
 
 def fetch(located: Located, storage: Storage) -> Batch:
     """The batch, as views of storage. Only a cell of several pieces is copied, to join them."""
-    keys = chunks_of(pieces for _, cells in located.columns.values() for pieces in cells)
+    keys = chunks_of(cells for _, cells in located.columns.values())
     chunks = storage.get(keys)
     if len(chunks) < len(keys):
         raise LeaseLost(f"some of {list_rows(located.ids)} left the dock while they were being read")
@@ -91,20 +91,15 @@ def fetch(located: Located, storage: Storage) -> Batch:
     return Batch(located.ids, located.groups, columns, shared)
 
 
-def gather(
-    name: str, kind: Kind | None, cells: Sequence[tuple[Piece, ...]], chunks: Mapping[str, Chunk]
-) -> Ragged:
-    """One column's cells. If they lie one after another in a chunk, the flat values are a view too."""
-    pieces = [piece for cell in cells for piece in cell]
-    lengths = [cell[0][2] if len(cell) == 1 else sum(piece[2] for piece in cell) for cell in cells]
-    if pieces and all(a[0] == b[0] and a[1] + a[2] == b[1] for a, b in pairwise(pieces)):
-        chunk, start, _ = pieces[0]
-        return Ragged(chunks[chunk][name].narrow(0, start, sum(lengths)), lengths)
+def gather(name: str, kind: Kind | None, cells: Cells, chunks: Mapping[str, Chunk]) -> Ragged:
+    """One column's cells. The flat values of a run are a view too."""
+    if isinstance(cells, Run):
+        return Ragged(chunks[cells.chunk][name].narrow(0, cells.start, sum(cells.lengths)), cells.lengths)
     # A column that nobody has written has no dtype; bool gives way to any other when it is concatenated.
     dtype, trailing, _ = kind or Kind("bool", (), False)
     empty = torch.empty((0, *trailing), dtype=getattr(torch, dtype))
-    if not pieces:
-        return Ragged(empty, lengths)
+    if not any(cells):
+        return Ragged(empty, [0] * len(cells))
 
     def join(cell: tuple[Piece, ...]) -> Tensor:
         views = [chunks[chunk][name].narrow(0, start, length) for chunk, start, length in cell]

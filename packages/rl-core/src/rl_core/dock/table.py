@@ -6,16 +6,13 @@ A cell is a list of *pieces* of chunks. A chunk is garbage once no cell has a pi
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from rl_core.dock.terms import DockError
 
 Piece = tuple[str, int, int]  # chunk, start, length
-
-
-def chunks_of(cells: Iterable[tuple[Piece, ...]]) -> set[str]:
-    return {chunk for pieces in cells for chunk, _, _ in pieces}
 
 
 class Kind(NamedTuple):
@@ -48,13 +45,48 @@ class Parcel:
     chunk: str | None
 
 
+class Run(NamedTuple):
+    """Cells that lie one after another in a chunk. It is much less to send than their pieces."""
+
+    chunk: str
+    start: int
+    lengths: list[int]
+
+
+Cells = Run | Sequence[tuple[Piece, ...]]
+
+
+def as_run(cells: Sequence[tuple[Piece, ...]]) -> Cells:
+    """The cells as they are, if they form no run."""
+    if not cells or not cells[0]:
+        return cells
+    chunk, first, _ = cells[0][0]
+    end, lengths = first, []
+    for cell in cells:
+        if len(cell) != 1:
+            return cells
+        ((own, start, length),) = cell
+        if start != end or own != chunk:
+            return cells
+        end += length
+        lengths.append(length)
+    return Run(chunk, first, lengths)
+
+
+def chunks_of(columns: Iterable[Cells]) -> set[str]:
+    chunks = set()
+    for cells in columns:
+        chunks |= {cells.chunk} if isinstance(cells, Run) else {piece[0] for cell in cells for piece in cell}
+    return chunks
+
+
 @dataclass(frozen=True)
 class Located:
-    """A batch as pieces. For each column: its kind, unless it was never written, and each row's pieces."""
+    """A batch as pieces. For each column: its kind, unless it was never written, and the rows' cells."""
 
     ids: Sequence[int]
     groups: Sequence[int]
-    columns: Mapping[str, tuple[Kind | None, Sequence[tuple[Piece, ...]]]]
+    columns: Mapping[str, tuple[Kind | None, Cells]]
 
 
 @dataclass(slots=True)
@@ -71,8 +103,8 @@ class Cell:
 @dataclass(slots=True)
 class Group:
     id: int
-    rows: set[int] = field(default_factory=set)
-    cells: dict[str, Cell] = field(default_factory=dict)
+    rows: set[int]
+    cells: dict[str, Cell]
 
 
 @dataclass(slots=True)
@@ -80,7 +112,7 @@ class Row:
     id: int
     group: Group
     consumers: list[str]  # those that have yet to finish it
-    cells: dict[str, Cell] = field(default_factory=dict)
+    cells: dict[str, Cell]
 
     def cell(self, column: str) -> Cell | None:
         return self.cells.get(column) or self.group.cells.get(column)
@@ -127,23 +159,28 @@ class Table:
             if self._live_cells[name] and layout.kind != self.kinds[name]:
                 raise DockError(f"column {name} holds {self.kinds[name]}; got {layout.kind}")
 
-    def insert(self, row: int, group: int, consumers: Iterable[str]) -> None:
-        if group not in self.groups:
-            self.groups[group] = Group(group)
-        self.groups[group].rows.add(row)
-        self.rows[row] = Row(row, self.groups[group], list(consumers))
+    def insert(self, ids: Iterable[int], groups: Iterable[int], consumers: Sequence[str]) -> list[Row]:
+        rows = []
+        for row_id, group_id in zip(ids, groups, strict=True):
+            if (group := self.groups.get(group_id)) is None:
+                group = self.groups[group_id] = Group(group_id, {row_id}, {})
+            else:
+                group.rows.add(row_id)
+            row = self.rows[row_id] = Row(row_id, group, [*consumers], {})
+            rows.append(row)
+        return rows
 
     def store(self, parcel: Parcel, places: Sequence[int], writer: str | None, *, complete: bool) -> None:
         """Add the parcel's pieces for the rows at these places."""
-        if parcel.chunk is None:
+        if (chunk := parcel.chunk) is None:
             return
         rows = [self.rows[parcel.ids[place]] for place in places]
         for name, (kind, starts, lengths) in parcel.columns.items():
             self.kinds[name] = kind
             created = extended = 0
-            for place, row in zip(places, rows, strict=True):
-                cells = row.group.cells if kind.shared else row.cells
-                piece = (parcel.chunk, starts[place], lengths[place])
+            owners = [row.group.cells for row in rows] if kind.shared else [row.cells for row in rows]
+            for place, cells in zip(places, owners, strict=True):
+                piece = (chunk, starts[place], lengths[place])
                 if (cell := cells.get(name)) is None:
                     cells[name] = Cell((piece,), complete, writer)
                     created += 1
@@ -151,28 +188,30 @@ class Table:
                     cells[name] = Cell((*cell.pieces, piece), complete, writer)
                     extended += 1
             self._live_cells[name] += created
-            self._references[parcel.chunk] += created + extended
+            self._references[chunk] += created + extended
 
-    def remove(self, row: Row) -> None:
-        del self.rows[row.id]
-        self._forget(row.cells)
-        row.group.rows.remove(row.id)
-        if not row.group.rows:
-            del self.groups[row.group.id]
-            self._forget(row.group.cells)
-
-    def _forget(self, cells: Mapping[str, Cell]) -> None:
-        for name, cell in cells.items():
-            self._live_cells[name] -= 1
-            for chunk, _, _ in cell.pieces:
-                self.unpin(chunk)
+    def remove(self, rows: Iterable[Row]) -> None:
+        gone = []
+        for row in rows:
+            del self.rows[row.id]
+            gone.append(row.cells)
+            (group := row.group).rows.remove(row.id)
+            if not group.rows:
+                del self.groups[group.id]
+                if group.cells:
+                    gone.append(group.cells)
+        for name, count in Counter(chain.from_iterable(gone)).items():
+            self._live_cells[name] -= count
+        chunks = [piece[0] for cells in gone for cell in cells.values() for piece in cell.pieces]
+        for chunk, count in Counter(chunks).items():
+            self.unpin(chunk, count)
 
     def pin(self, chunk: str) -> None:
         """Keep a chunk in storage, whatever happens to its cells."""
         self._references[chunk] += 1
 
-    def unpin(self, chunk: str) -> None:
-        if (left := self._references[chunk] - 1) > 0:
+    def unpin(self, chunk: str, times: int = 1) -> None:
+        if (left := self._references[chunk] - times) > 0:
             self._references[chunk] = left
         else:
             self._references.pop(chunk, None)
@@ -180,10 +219,10 @@ class Table:
 
     def locate(self, ids: Sequence[int], columns: Iterable[str]) -> Located:
         rows = [self.rows[row] for row in ids]
-        located = {
-            name: (self.kinds.get(name), [cell.pieces if (cell := row.cell(name)) else () for row in rows])
-            for name in columns
-        }
+        located = {}
+        for name in columns:
+            cells = [row.cells.get(name) or row.group.cells.get(name) for row in rows]
+            located[name] = self.kinds.get(name), as_run([cell.pieces if cell else () for cell in cells])
         return Located(ids, [row.group.id for row in rows], located)
 
     def costs(self, units: Sequence[Sequence[int]], columns: Sequence[str]) -> list[int]:
