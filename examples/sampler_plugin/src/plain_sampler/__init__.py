@@ -1,0 +1,1 @@
+"""`rollout.backend: plain`. It reads each whole sequence again for every token: slow, and easy to trust."""

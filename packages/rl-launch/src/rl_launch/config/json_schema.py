@@ -1,0 +1,174 @@
+"""The JSON Schema of a config file, for editors.
+
+pydantic's describes a loaded config. A file is looser: any value may be an interpolation, YAML readers differ
+on what is a number, a role inherits from the actor, and the keys of a backend depend on its name.
+"""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from importlib.metadata import entry_points
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from rl_core import InputError
+from rl_core.config import RolloutConfig, Section, TrainerConfig
+from rl_launch.config.loading import PROVENANCE
+from rl_launch.config.roles import BACKENDS, DEFAULT_BACKEND
+from rl_launch.config.schema import Config
+
+Node = dict[str, Any]
+Backends = Mapping[str, Mapping[str, type[Section]]]
+"""For `trainer` and for `rollout`, each backend's config class by its name."""
+
+_BASES: dict[str, type[Section]] = {"trainer": TrainerConfig, "rollout": RolloutConfig}
+_ROLES = ("reference", "critic", "reward_model")
+_INTERPOLATION = r"\$\{"
+_INTERPOLATED: Node = {"type": "string", "pattern": _INTERPOLATION}
+_NUMBER = r"^\s*[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?\s*$"  # YAML 1.1 reads 1e-6 as text
+_SWITCH = "^([Tt](rue)?|TRUE|[Ff](alse)?|FALSE|[Yy](es)?|YES|[Nn]o?|NO|[Oo]n|ON|[Oo]ff|OFF|0|1)$"
+_AS_TEXT = {"integer": _NUMBER, "number": _NUMBER, "boolean": _SWITCH}
+
+_log = logging.getLogger(__name__)
+
+
+def installed_backends() -> Backends:
+    """Those that load."""
+    found: dict[str, dict[str, type[Section]]] = {section: {} for section in _BASES}
+    for section, base in _BASES.items():
+        for name in sorted(entry_points(group=f"dockrl.{section}s").names):
+            try:
+                found[section][name] = BACKENDS[base](name)
+            except InputError as error:
+                _log.warning("%s. The schema leaves it out", error)
+    return found
+
+
+def definitions(backends: Backends) -> tuple[dict[str, Node], dict[str, dict[str, str]]]:
+    """pydantic's own schema of every section, by name; and the name of each backend's among them."""
+    classes = [Config, *(kind for kinds in backends.values() for kind in kinds.values())]
+    references, schema = models_json_schema(
+        [(kind, "validation") for kind in classes], ref_template="#/definitions/{model}"
+    )
+    names = {
+        section: {name: target(references[kind, "validation"]) for name, kind in kinds.items()}
+        for section, kinds in backends.items()
+    }
+    sections: dict[str, Node] = schema["$defs"]
+    for field in (field for section in sections.values() for field in section.get("properties", {}).values()):
+        if "$ref" in field and "description" in sections[target(field)]:  # pydantic does not repeat it
+            field.setdefault("description", sections[target(field)]["description"])
+    return sections, names
+
+
+def target(reference: Node) -> str:
+    return str(reference["$ref"]).rpartition("/")[2]
+
+
+def schema_text(backends: Backends) -> str:
+    strict, names = definitions(backends)
+    for key in ("address", "env"):  # `cluster` takes numbers for text
+        _take_numbers(strict["ClusterConfig"]["properties"][key])
+    parts = {name: _loosened(node) for name, node in strict.items()}
+    root = parts.pop("Config")
+    for section, base in _BASES.items():
+        parts[base.__name__] = _by_backend(names[section])
+        unnamed = _unless_named(_reference(names[section][DEFAULT_BACKEND]))
+        root["properties"][section]["allOf"].append(unnamed)
+    parts["ModelConfig"].pop("required")  # only the actor's needs a path
+    root["properties"]["model"]["required"] = ["path"]
+    for role in _ROLES:
+        parts[target(strict["Config"]["properties"][role]["anyOf"][0])].pop("required")
+    for key, node in root["properties"].items():  # a heading with nothing under it
+        root["properties"][key] = node if key in ("model", "data") else _or_null(node)
+    root["properties"][PROVENANCE] = {"description": "What a run adds to its config.yaml. It is not read."}
+    del root["pattern"]
+    root |= {
+        "type": "object",
+        "required": ["model", "data"],
+        "allOf": [{"if": {"required": ["reward_model"]}, "else": {"required": ["rewards"]}}],
+    }
+    root["allOf"] += _inherited_backends(names["trainer"])
+    heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "DockRL config"}
+    return json.dumps({**heading, **root, "definitions": parts}, indent=1) + "\n"
+
+
+def _loosened(strict: Node) -> Node:
+    """In draft 7, which editors know best."""
+    node = {key: value for key, value in strict.items() if key != "title"}
+    if "description" in node:
+        node["description"] = " ".join(node["description"].split())
+    if "properties" in node:
+        node["properties"] = {key: _loosened(inner) for key, inner in node["properties"].items()}
+    for key in ("items", "additionalProperties"):
+        if isinstance(node.get(key), dict):
+            node[key] = _loosened(node[key])
+    for key, renamed in (("anyOf", "anyOf"), ("oneOf", "anyOf"), ("prefixItems", "items")):
+        if key in node:
+            node[renamed] = list(map(_loosened, node.pop(key)))
+    if "$ref" in node:  # draft 7 ignores whatever stands beside a reference
+        node.pop("default", None)
+        node["allOf"] = [{"$ref": node.pop("$ref")}]
+    elif "enum" in node or "const" in node:
+        node.pop("type", None)
+        node["anyOf"] = [{"enum": node.pop("enum", None) or [node.pop("const")]}, _INTERPOLATED]
+    elif isinstance(kind := node.get("type"), str) and kind not in ("string", "null"):
+        node["type"] = [kind, "string"]
+        node["pattern"] = "|".join(filter(None, (_INTERPOLATION, _AS_TEXT.get(kind))))
+        if kind == "boolean":
+            node |= {"type": [kind, "string", "integer"], "minimum": 0, "maximum": 1}
+    return node
+
+
+def _take_numbers(node: Node) -> None:
+    for inner in node.get("anyOf") or [node["additionalProperties"]]:
+        if inner["type"] == "string":
+            inner["type"] = ["string", "number"]
+
+
+def _or_null(node: Node) -> Node:
+    if "anyOf" in node:
+        return node
+    described = {"description": node.pop("description")} if "description" in node else {}
+    return {**described, "if": {"type": "null"}, "else": node}
+
+
+def _reference(name: str) -> Node:
+    return {"$ref": f"#/definitions/{name}"}
+
+
+def _named(backend: Node) -> Node:
+    return {"type": "object", "required": ["backend"], "properties": {"backend": backend}}
+
+
+def _unless_named(keys: Node) -> Node:
+    return {"if": {"required": ["backend"]}, "else": keys}
+
+
+def _cases(names: Mapping[str, str]) -> Iterator[tuple[Node, Node]]:
+    """What `backend` may be, and the keys that go with that."""
+    yield from (({"const": backend}, _reference(name)) for backend, name in names.items())
+    yield _INTERPOLATED, {"anyOf": list(map(_reference, names.values()))}
+
+
+def _by_backend(names: Mapping[str, str]) -> Node:
+    return {
+        "type": ["object", "string"],
+        "pattern": _INTERPOLATION,
+        "properties": {"backend": {"anyOf": [{"enum": list(names)}, _INTERPOLATED]}},
+        "allOf": [{"if": _named(backend), "then": keys} for backend, keys in _cases(names)],
+    }
+
+
+def _inherited_backends(names: Mapping[str, str]) -> Iterator[Node]:
+    """A role's trainer that names no backend has the actor's."""
+
+    def actor_has(backend: Node) -> Node:
+        return {"required": ["trainer"], "properties": {"trainer": _named(backend)}}
+
+    def roles_have(keys: Node) -> Node:
+        return {"properties": {role: {"properties": {"trainer": _unless_named(keys)}} for role in _ROLES}}
+
+    yield {"if": actor_has({}), "else": roles_have(_reference(names[DEFAULT_BACKEND]))}
+    yield from ({"if": actor_has(backend), "then": roles_have(keys)} for backend, keys in _cases(names))
