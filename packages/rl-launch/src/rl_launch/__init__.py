@@ -1,4 +1,4 @@
-"""DockRL's launcher: `train(load_config("grpo.yaml"))` does what `rl-launch train grpo.yaml` does."""
+"""DockRL's launcher: `train("grpo.yaml")` does what `rl-launch train grpo.yaml` does."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rl_launch.config import Config, load_config
-    from rl_launch.launch import train
+    from rl_launch.library import train
 
 __all__ = ["Config", "load_config", "train"]
 
@@ -17,5 +17,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(
-        importlib.import_module("rl_launch.launch" if name == "train" else "rl_launch.config"), name
+        importlib.import_module("rl_launch.library" if name == "train" else "rl_launch.config"), name
     )

@@ -27,8 +27,8 @@ from rl_launch.workers.inline import inline_crew
 _log = logging.getLogger(__name__)
 
 
-def train(config: Config) -> Path:
-    """Train, or resume, to `run.steps`. Returns the run folder."""
+def train(config: Config, *, guest: bool = False) -> Path:
+    """Train, or resume, to `run.steps`. Returns the run folder. A `guest` is in another's program."""
     check_trackers(config)
     inputs = read_inputs(config)
     config = inputs.config
@@ -37,7 +37,7 @@ def train(config: Config) -> Path:
     with (
         placed(config, inputs) as start_crew,
         folder.owned(inputs.fingerprints),
-        catching_signals() as stop,
+        catching_signals(guest) as stop,
     ):
 
         def attempt(checkpoint: Checkpoint | None, again: bool) -> None:

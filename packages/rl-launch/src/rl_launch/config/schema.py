@@ -1,12 +1,14 @@
 """The whole config, and the checks that span its sections."""
 
+from collections import Counter
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from rl_core.config import PATH, EncoderConfig, ModelConfig, Section
 from rl_core.data import DataConfig
 from rl_core.rewards import RewardConfig, ScoringConfig
+from rl_core.rewards.callables import name_of
 from rl_launch.config.algorithm import AlgorithmConfig
 from rl_launch.config.cluster import ClusterConfig, Role
 from rl_launch.config.observing import ProbeConfig, ProfileConfig
@@ -95,6 +97,19 @@ class Config(Section):
                 if isinstance(given.get(role), dict):
                     given[role] = inherit(given[role], *actor, reads_media=role != Role.REWARD_MODEL)
         return given
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _number_namesakes(cls, given: Any) -> Any:
+        """Lambdas, and the closures of one factory, have no names of their own to be labelled with."""
+        if not isinstance(given, list | tuple):
+            return given
+        rewards, seen = list(given), Counter[str]()
+        for place, reward in enumerate(given):
+            if callable(reward):
+                seen[name := name_of(reward)] += 1
+                rewards[place] = {"function": reward, "label": name + f"_{seen[name]}" * (seen[name] > 1)}
+        return rewards
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:

@@ -1,0 +1,55 @@
+"""`rl_launch.train`: a run inside someone else's program."""
+
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rl_core import InputError
+from rl_core.rewards import RewardConfig
+from rl_core.user_code import forget_user_file
+from rl_launch.config import Config
+from rl_launch.config.algorithm import Function
+from rl_launch.config.loading import as_config
+from rl_launch.driver.signals import Stopped
+from rl_launch.guest import as_guest
+
+
+def train(
+    config: Config | Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    rewards: Sequence[Callable[..., Any] | Mapping[str, Any] | RewardConfig] | None = None,
+) -> Path:
+    """Train, or resume, to `run.steps`. Returns the run folder.
+
+    `config` is a `Config`, a mapping with a config file's keys, or the path of such a file. `rewards` takes
+    the place of its own. In either place, a reward may be a plain callable.
+
+    Raises `rl_core.InputError` for a bad config or bad data, and `rl_core.RunError` for a failure while
+    running. SIGINT and SIGTERM save the run, and then raise `KeyboardInterrupt` and `SystemExit`.
+    """
+    config = _packed(as_config(config, rewards))
+    try:
+        with as_guest(config.cluster.env if config.cluster.inline else {}):
+            from rl_launch import launch
+
+            for own in (config.algorithm.loss, config.algorithm.advantage):
+                if isinstance(own, Function):  # it may have been edited since the last call
+                    forget_user_file(own.path)
+            return launch.train(config, guest=True)
+    except Stopped as stopped:  # as Python ends on a signal, so that a sweep's `except Exception` lets it by
+        if stopped.status == 128 + signal.SIGINT:
+            raise KeyboardInterrupt(str(stopped)) from None
+        raise SystemExit(stopped.status) from stopped
+
+
+def _packed(config: Config) -> Config:
+    """Callables are taken once, so that a scorer which replaces another gets the same ones."""
+    rewards = []
+    for index, reward in enumerate(config.rewards):
+        try:
+            rewards.append(reward.packed())
+        except InputError as error:
+            raise InputError(f"rewards.{index}: {error}") from None
+    return config.model_copy(update={"rewards": rewards})
