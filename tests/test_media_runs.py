@@ -3,8 +3,10 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import yaml
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from rl_core import InputError
@@ -94,6 +96,16 @@ def test_a_run_answers_as_plain_transformers_does_before_and_after(case, inline)
     assert all(change.any() for change in inline.weight_changes().values())
 
 
+def test_samples_name_a_picture_of_each_of_their_media(case, inline):
+    pictures = {path.stem: Image.open(path) for path in (inline.folder / "media").iterdir()}
+    assert len(pictures) == MEDIA
+    for sample in inline.samples() + inline.samples("evaluations"):
+        for name, medium in zip(sample.get("media", ()), case.media[int(sample["answer"])], strict=True):
+            if medium.ndim == 3:  # an image; of noise, whose colours JPEG does not keep
+                greys = [np.ravel(image.convert("L")) for image in (pictures[name], Image.fromarray(medium))]
+                assert np.corrcoef(*greys)[0, 1] > 0.9
+
+
 def test_the_tower_runs_once_over_all_epochs_and_passes(case, tmp_path):
     found = run(case, tmp_path, KL, "data.eval=null", "algorithm.epochs=2", "run.steps=4")
     assert sum(found.series("perf/tower_media")) == MEDIA < sum(found.series("encoder/media")) / 2
@@ -142,7 +154,10 @@ def test_a_run_with_paused_samples_resumes_bit_for_bit(case, tmp_path):
     unbroken = run(case, tmp_path / "unbroken", *settings)
     assert unbroken.series("prompts/pending")[1]
     shutil.copytree(unbroken.folder, tmp_path / "resumed", ignore=shutil.ignore_patterns("step-4", "model"))
-    assert_identical_runs(run(case, tmp_path / "resumed", *settings), unbroken)
+    shutil.rmtree(tmp_path / "resumed/media")
+    resumed = run(case, tmp_path / "resumed", *settings, "data.media.thumbnails_per_step=0")
+    assert_identical_runs(resumed, unbroken)
+    assert not (resumed.folder / "media").exists()
     with pytest.raises(InputError, match=r"model\.freeze was the default"):
         run(case, tmp_path / "resumed", *settings, "model.freeze=[]")
 

@@ -84,6 +84,13 @@ MEANINGS = {
     "values that switch off": (["generate_config.sampling_config.top_k=-1", "actor_config.clip_grad=0"], {
         "rollout.top_k": None, "trainer.max_grad_norm": None,
     }),
+    "trackers": (["rl_config={use_tensorboard: on, use_wandb: on, wandb_project: p, wandb_exp_name: e}"], {
+        "tracking": {"trackers": ["tensorboard", "wandb"], "project": "p", "name": "e"},
+    }),
+    "a local tracker": (["rl_config={use_swanlab: true, swanlab_mode: local, wandb_project: p}"], {
+        "tracking": {"trackers": ["swanlab"], "offline": True},
+    }),
+    "a disabled tracker": (["rl_config={use_swanlab: true, swanlab_mode: disabled}"], {"tracking": "absent"}),
     "forward micro-batches": (
         ["rl_config={actor_forward_micro_batch_size: 4, ref_forward_micro_batch_size: 7}"],
         {"trainer.forward_batch_tokens": 1200, "reference": {"trainer": {"forward_batch_tokens": 2100}}},

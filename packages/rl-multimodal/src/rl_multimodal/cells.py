@@ -38,5 +38,5 @@ def digest(item: Item) -> bytes:
     found = hashlib.sha256()
     for name in sorted(item):
         found.update(f"{name}{tuple(item[name].shape)}".encode())
-        found.update(item[name].numpy().data)
+        found.update(item[name].contiguous().numpy().data)
     return found.digest()

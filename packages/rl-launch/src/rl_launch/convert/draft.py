@@ -103,6 +103,7 @@ class Draft:
         changed = {key: value for key, value in wanted.items() if self.settings[key].value != value}
         overrides = [f"{key}={shown(value)}" for key, value in changed.items()]
         overrides += ["model.description=null"] * ("model.description" in self.settings)  # for any model
+        overrides += ["tracking=null"] * ("tracking.trackers" in self.settings)  # it needs no account
         # These name steps and ranks that a short run may lack.
         overrides += [
             f"{key}=null" for key in ("profile.trace", "probe") if f"{key}.first_step" in self.settings

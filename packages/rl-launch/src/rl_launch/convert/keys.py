@@ -277,11 +277,9 @@ RL: Table = {
     **_needless("runtime_env_path", "variables of your own, such as HCCL_SOCKET_IFNAME, go in cluster.env"),
     **_needless("rollout_max_tokens", "the overlong penalty ends at rollout.max_new_tokens"),
     **_needless("log_max_throughput", "every step is logged, with its throughput"),
-    **_lacking(
-        """use_tensorboard use_wandb wandb_project wandb_exp_name wandb_save_dir use_swanlab swanlab_mode
-        swanlab_project swanlab_exp_name swanlab_save_dir""",
-        "metrics go to metrics.jsonl in run.dir",
-    ),
+    **_all("use_tensorboard use_wandb use_swanlab", Read(bool, False)),
+    **_all("wandb_project wandb_exp_name swanlab_project swanlab_exp_name swanlab_mode", Read(str, "")),
+    **_needless("wandb_save_dir swanlab_save_dir", "a tracker keeps its files in run.dir"),
     **_lacking("td_status_log enable_sharding_validate", "these checks of releases 2.0 and 2.1 do not run"),
     **_changes("share_backbone", _LORA),
     **_changes("multi_turn_enable", _TOOLS),

@@ -1,4 +1,4 @@
-"""`profiler_config` and `msprobe_config`."""
+"""The trackers, `profiler_config` and `msprobe_config`."""
 
 from rl_launch.convert import keys
 from rl_launch.convert.draft import Draft
@@ -7,11 +7,27 @@ from rl_launch.convert.source import Run, Scope
 
 
 def translate(run: Run, draft: Draft) -> None:
+    _track(run.rl, draft)
     profiler = run.source.scope(keys.PROFILER, "profiler_config.integrated")
     if profiler["profile"]:
         _trace(run, profiler, draft)
     if (probe := run.source.scope(keys.MSPROBE, "msprobe_config"))["msprobe"]:
         _dump(probe, draft)
+
+
+def _track(rl: Scope, draft: Draft) -> None:
+    trackers = [name for name in ("tensorboard", "wandb", "swanlab") if rl[f"use_{name}"]]
+    if "swanlab" in trackers and rl["swanlab_mode"] == "disabled":
+        trackers.remove("swanlab")
+    if trackers:
+        draft.put("tracking.trackers", trackers, *rl.origin(*(f"use_{name}" for name in trackers)))
+    for theirs, ours in (("project", "project"), ("exp_name", "name")):
+        if given := [key for name in trackers if (key := f"{name}_{theirs}") in rl.table and rl[key]]:
+            draft.put(f"tracking.{ours}", rl[given[0]], *rl.origin(given[0]))
+            for key in given[1:]:
+                draft.leave(rl, key, Heading.LACKING, f"all trackers share tracking.{ours}")
+    if "swanlab" in trackers and rl["swanlab_mode"] in ("local", "offline"):
+        draft.put("tracking.offline", True, *rl.origin("swanlab_mode"))
 
 
 def _trace(run: Run, profiler: Scope, draft: Draft) -> None:

@@ -67,6 +67,7 @@ def score(judge: Judge, batch: Batch, job: Job) -> Iterator[Output]:
             "data_source": source["data_source"],
             "tokens": tokens,
             "version": int(batch[Column.VERSIONS][place][0]),
+            **({"media": source["media"]} if "media" in source else {}),
         }
         records.append(
             record | ({"failure": verdict.failure, "message": verdict.message} if verdict.failure else {})

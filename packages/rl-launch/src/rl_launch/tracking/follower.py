@@ -51,8 +51,8 @@ def follow(folder: Path, say: int) -> None:
             )  # the follower of a driver that was killed may still be finishing
             bookmark = _Bookmark(folder, task)
             library = LIBRARIES[task.tracker](task, folder, bookmark.run_id)
-        if library.rewinds:
-            bookmark.move(min(bookmark.step, task.first_step - 1))
+        if library.again_from is not None:
+            bookmark.move(min(bookmark.step, library.again_from - 1))
         if library.url:
             _tell(say, f"the run is at {library.url}")
         news = GROWN

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,9 @@ class Assignment:
 
 
 class Library(Protocol):
-    rewinds: ClassVar[bool]
-    """Whether it can take steps back. If not, a step that is done again keeps its first values."""
+    again_from: int | None
+    """The step from which it wants even those that it was given before: they were taken back, or may not
+    have reached its server."""
     url: str | None
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
@@ -38,7 +39,6 @@ class Library(Protocol):
 class TensorBoard:
     """Through its own writer. torch's would cost this process an import of torch."""
 
-    rewinds: ClassVar[bool] = True
     url: str | None = None
 
     def __init__(self, task: Assignment, folder: Path, run_id: str) -> None:
@@ -49,6 +49,7 @@ class TensorBoard:
         if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)
         self._writer = EventFileWriter(str(folder))
+        self.again_from: int | None = task.first_step
         self._add(task.first_step, session_log=SessionLog(status=SessionLog.START))  # purges later steps
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -65,8 +66,6 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    rewinds: ClassVar[bool] = False
-
     def __init__(self, task: Assignment, folder: Path, run_id: str) -> None:
         if task.offline:
             os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -84,6 +83,7 @@ class WeightsAndBiases:
         )
         self._run.config.update(task.settings, allow_val_change=True)  # a resume may change some
         self.url = None if self._run.offline else self._run.url
+        self.again_from = None if self._run.offline else self._run.step
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log(dict(metrics), step=step, commit=True)
@@ -93,8 +93,6 @@ class WeightsAndBiases:
 
 
 class SwanLab:
-    rewinds: ClassVar[bool] = False
-
     def __init__(self, task: Assignment, folder: Path, run_id: str) -> None:
         import swanlab
 
@@ -109,7 +107,9 @@ class SwanLab:
             on_online_error="raise",  # or it would go offline, and say so only in its log
             config=task.settings,
         )
-        self.url = self._run.url if self._run.mode == "online" else None
+        online = self._run.mode == "online"
+        self.url = self._run.url if online else None
+        self.again_from = 0 if online else None  # it passes over the steps that its server has
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log({key: value for key, value in metrics.items() if math.isfinite(value)}, step=step)

@@ -1,0 +1,1 @@
+"""`rl-launch report`. It only reads run folders, and imports no torch."""

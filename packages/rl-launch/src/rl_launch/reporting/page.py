@@ -1,0 +1,104 @@
+"""One HTML file. What the runs logged is JSON in it, which the page's script only ever sets as text."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from importlib import resources
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import yaml
+
+from rl_core import InputError
+from rl_launch.reporting.curves import Curves
+from rl_launch.reporting.groups import read_groups
+from rl_launch.reporting.values import encoded, objects, text
+from rl_launch.run import durable
+from rl_launch.run.diagnosis import Diagnosis
+from rl_launch.run.shareable import shareable
+
+_MOST_RUNS = 8  # more colours cannot be told apart
+_NOTES_BYTES = 4000
+_SCRIPTS = ("elements.js", "curves.js", "summary.js", "groups.js", "main.js")
+
+
+def write_report(runs: Sequence[Path], path: Path, most_bytes: int) -> None:
+    folders = list(dict.fromkeys(map(_checked, runs)))
+    if len(folders) > _MOST_RUNS:
+        raise InputError(f"a report takes up to {_MOST_RUNS} runs, and {len(folders)} are given")
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"--to: {path} must name a file that ends in .html")
+    made = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
+    room = (most_bytes - len(_page({"made": made, "runs": []}).encode())) // len(folders)
+    parent = Path(os.path.commonpath([folder.parent for folder in folders]))
+    described = [_describe(folder, str(folder.relative_to(parent)), room) for folder in folders]
+    page = _page({"made": made, "runs": described})
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        durable.write_text(path, page)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Name another file with --to") from None
+
+
+def _checked(run: Path) -> Path:
+    if not any((run / name).is_file() for name in ("run.json", "metrics.jsonl")):
+        inside = sorted(str(marker.parent) for marker in run.glob("*/run.json"))
+        hint = f". These are: {' '.join(inside[:_MOST_RUNS])}" if inside else ""
+        raise InputError(f"{run} is not a run folder: it has no run.json or metrics.jsonl{hint}")
+    return Path(os.path.normpath(run.absolute()))
+
+
+def _describe(run: Path, name: str, room: int) -> dict[str, Any]:
+    settings = _settings(run)
+    prompts, steps = settings.get("run.prompts_per_step"), settings.get("run.steps")
+    known = isinstance(prompts, int) and 0 < prompts < 2**31
+    diagnosis = Diagnosis(
+        settings["run.prompts_per_step"] if known else 8, settings.get("algorithm.advantage")
+    )
+    curves = Curves(run / "metrics.jsonl", diagnosis.after)
+    described = {
+        "name": text(name),
+        "step": max(0, curves.last_step),
+        "finished": curves.last_step == steps and (run / "model").is_dir(),
+        "restarts": sum(1 for _ in objects(run / "restarts.jsonl")),
+        "findings": curves.findings,
+        "settings": [[text(k), text(_as_yaml(value), 400)] for k, value in settings.items()],
+    }
+    notes = [] if settings else ["config.yaml is missing or damaged."]
+    if len(encoded(described)) > room // 4:
+        described["settings"], notes = [], ["The settings, for lack of room."]
+    room -= len(encoded(described)) + _NOTES_BYTES
+    drawn, thinned = curves.within(room // 2)
+    groups, lacking = read_groups(run, room - len(encoded(drawn)))
+    return {**described, "curves": drawn, **groups, "notes": notes + thinned + lacking}
+
+
+def _settings(run: Path) -> dict[str, Any]:
+    """As they were written: the run may be of another version, or of backends that are not installed here."""
+    try:
+        stored = yaml.safe_load((run / "config.yaml").read_bytes())
+    except (OSError, ValueError, RecursionError, yaml.YAMLError):
+        return {}
+    return shareable(stored) if isinstance(stored, dict) and stored else {}
+
+
+def _as_yaml(value: object) -> object:
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else value
+
+
+def _page(data: dict[str, Any]) -> str:
+    assets = resources.files(__package__) / "assets"
+    html, style, *scripts = (
+        (assets / name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
+    )
+    script = "\n".join(scripts)
+    # Whatever else might get into the page could neither run nor fetch anything.
+    policy = f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}"
+    return Template(html).substitute(policy=policy, style=style, script=script, data=encoded(data).decode())
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
