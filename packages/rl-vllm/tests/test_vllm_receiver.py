@@ -61,10 +61,14 @@ def test_what_cannot_be_followed_is_refused(loader, message):
 
 
 @pytest.mark.parametrize("prepare", [lambda w: w.t().contiguous(), lambda w: w.flip(0)])
-def test_weights_are_prepared_for_kernels_again_in_the_same_memory(prepare):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_weights_are_prepared_for_kernels_again_in_the_same_memory(prepare, in_place):
     class Method:
         def process_weights_after_loading(self, layer):
-            layer.weight = nn.Parameter(prepare(layer.weight.data))
+            if in_place:
+                layer.weight.data = prepare(layer.weight.data)
+            else:
+                layer.weight = nn.Parameter(prepare(layer.weight.data))
 
     model = Model(
         (14, 8), lambda weight, a, b: (weight[:6].copy_(a), weight[6:12].copy_(b), weight[12:].zero_())
@@ -72,12 +76,12 @@ def test_weights_are_prepared_for_kernels_again_in_the_same_memory(prepare):
     model.quant_method = Method()
     target = receiver(model)
     model.quant_method.process_weights_after_loading(model)
-    kernel, shards = model.weight, cut(STORED, target.regions)
+    kernel, memory, shards = model.weight, model.weight.data, cut(STORED, target.regions)
     with pytest.raises(RunError, match="no weights for b"):
         target.load([shards[:1]])
     for _ in range(2):
         target.load([shard] for shard in shards)
-        assert model.weight is kernel
+        assert model.weight is kernel and kernel.is_set_to(memory)
         assert torch.equal(kernel, prepare(torch.cat([STORED["a"], STORED["b"], torch.zeros(2, 8)])))
 
 

@@ -84,7 +84,7 @@ def test_one_sender_to_many_stages_one_bucket_at_a_time():
         return buckets, transfer.bytes_received, transfer.peak_staging_bytes, largest
 
     shard = filled(rows(0, 64))
-    assert run_ranks(4, work) == [(0, 0, 512, 512)] + [(8, 2048, 1024, 512)] * 3
+    assert run_ranks(4, work) == [(0, 0, 512, 512)] + [(8, 2048, 512, 512)] * 3
 
 
 def test_each_run_carries_the_current_values_and_leaves_earlier_buckets_alone():
@@ -110,6 +110,20 @@ def test_a_region_within_a_local_shard_is_a_view_even_where_others_cut_it():
         return distances, transfer.peak_staging_bytes
 
     assert run_ranks(2, work) == [([(5 * 8 * 4, False)], 0), ([], 0)]
+
+
+def test_a_region_is_copied_after_its_arrival_only_if_it_came_in_pieces():
+    def work():
+        held = [rows(0, 32), rows(32, 32)] if dist.get_rank() == 0 else []
+        wanted = [] if held else [rows(0, 8), rows(40, 8), rows(30, 4)]
+        transfer = Transfer(held, wanted, CPU)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            got = [s for bucket in transfer.run([filled(r) for r in reversed(held)]) for s in bucket]
+        assert [s.tensor.tolist() for s in got] == [filled(region).tensor.tolist() for region in wanted]
+        copies = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
+        return [shape for shape in copies if len(shape) == 2], transfer.peak_staging_bytes
+
+    assert run_ranks(2, work)[1] == ([[2, 8], [2, 8]], (20 + 4) * 8 * 4)
 
 
 def test_a_shard_on_another_device_is_copied_to_the_wanted_one():

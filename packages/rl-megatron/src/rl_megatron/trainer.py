@@ -1,6 +1,7 @@
 """The `Trainer` on megatron-core."""
 
 from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -87,7 +88,7 @@ class MegatronTrainer:
 
     def weights(self) -> list[Shard]:
         self._memory.require(Memory.PARAMETERS)
-        return [shard for placed in self._tensors for shard in placed.shards()]
+        return list(self._shards)
 
     def gradients(self) -> list[Shard]:
         self._memory.require(Memory.GRADIENTS)
@@ -110,6 +111,11 @@ class MegatronTrainer:
     def load(self, folder: Path) -> None:
         self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
         checkpoint.load(folder, self._optimizer)
+
+    @cached_property
+    def _shards(self) -> list[Shard]:
+        """Views, which stay valid: updates, loads and offloading all work on the storage in place."""
+        return [shard for placed in self._tensors for shard in placed.shards()]
 
     @property
     def _optimizer(self) -> Optimizer:

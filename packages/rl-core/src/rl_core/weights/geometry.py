@@ -70,10 +70,14 @@ def slices(outer: Region, inner: Box | Region) -> tuple[slice, ...]:
 
 def view(shard: Shard, part: Box | Region) -> Tensor:
     """The values of `part`, which lies within the shard, in the shard's memory and outside autograd."""
+    check_size(shard)
+    return shard.tensor.detach()[slices(shard.region, part)]
+
+
+def check_size(shard: Shard) -> None:
     if shard.tensor.shape != shard.region.size:
         region, shape = shard.region, tuple(shard.tensor.shape)
         raise ValueError(f"{region.name}: a region of size {region.size} has a tensor of shape {shape}")
-    return shard.tensor.detach()[slices(shard.region, part)]
 
 
 def copy_overlap(source: Shard, target: Shard) -> int:

@@ -3,31 +3,57 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from rl_core.records import Region, Shard
-from rl_core.weights.geometry import batches, contains, view
+from rl_core.weights.geometry import batches, check_size, contains, slices
 from rl_core.weights.peers import Peers
 from rl_core.weights.plan import Bucket, Piece, Plan, plan_transfer
 
 BUCKET_BYTES = 256 * 2**20
 _ALIGNMENT = 8  # a byte buffer can be viewed as another dtype only at a multiple of its size
 
-_Sources = Mapping[str, Sequence[Shard]]
+_Index = tuple[slice, ...] | None  # of a part within a region's values; None for all of them
+
+
+class _Pieces(NamedTuple):
+    sends: list[Piece]
+    receives: list[Piece]
+
+
+class _Move(NamedTuple):
+    """A piece, with where it lies at this rank's end or ends."""
+
+    piece: Piece
+    held: int = -1  # the place of its source among the held regions
+    source: _Index = None
+    target: _Index = None  # within the wanted region
 
 
 @dataclass(frozen=True)
 class _Wave:
-    """One all-to-all: the pieces that leave and arrive, sorted by peer."""
+    """One all-to-all: the pieces that leave and arrive, sorted by peer, and their bytes for each rank."""
 
-    sends: list[Piece]
-    receives: list[Piece]
+    sends: list[_Move]
+    receives: list[_Move]
+    sent: list[int]
+    received: list[int]
+
+
+@dataclass(frozen=True)
+class _Round:
+    """A bucket's work, with all the geometry that is the same in every run."""
+
+    places: range
+    local: list[_Move]
+    waves: list[_Wave]
 
 
 class Transfer:
@@ -54,14 +80,18 @@ class Transfer:
         bucket_bytes: int = BUCKET_BYTES,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self._held, self._wanted = set(held), list(wanted)
+        self._held, self._wanted = list(held), list(wanted)
         self._peers = peers = Peers(device, group)
         if len(sizes := {size for (size,) in peers.gather(bucket_bytes)}) > 1:
             raise ValueError(f"all ranks must use the same bucket_bytes, but they have {sorted(sizes)}")
         self.plan = plan_transfer(
             peers.gather_regions(held), peers.gather_regions(wanted), peers.rank, bucket_bytes
         )
-        self._waves = _agree_on_waves(self.plan.buckets, peers, bucket_bytes)
+        self._places: dict[str, list[int]] = defaultdict(list)
+        for place, region in enumerate(held):
+            self._places[region.name].append(place)
+        waves = _agree_on_waves(self.plan.buckets, peers, bucket_bytes)
+        self._rounds = list(map(self._round, self.plan.buckets, waves))
         self.bytes_received = self.peak_staging_bytes = 0
 
     def run(self, shards: Sequence[Shard]) -> Iterator[list[Shard]]:
@@ -69,55 +99,97 @@ class Transfer:
 
         Every rank must exhaust the iterator, even one that wants nothing. A bucket has at most
         `bucket_bytes`, unless one region is larger, and its memory is never used again. A region within
-        one of `shards`, in the right dtype and on the device already, is a view of that shard.
+        one of `shards`, in the right dtype and on the device already, is a view of that shard. One that
+        arrives in one piece is a view of its message.
         """
-        if changed := self._held ^ {shard.region for shard in shards}:
-            name = min(region.name for region in changed)
-            raise ValueError(f"the shards of {name} are not the regions that this transfer was planned for")
-        sources = defaultdict(list)
+        if [shard.region for shard in shards] != self._held:
+            by_region = {shard.region: shard for shard in shards}
+            if changed := by_region.keys() ^ set(self._held):
+                name = min(region.name for region in changed)
+                raise ValueError(
+                    f"the shards of {name} are not the regions that this transfer was planned for"
+                )
+            shards = [by_region[region] for region in self._held]
         for shard in shards:
-            sources[shard.region.name].append(shard)
+            check_size(shard)
         self.bytes_received = self.peak_staging_bytes = 0
-        return self._buckets(sources)
+        return self._buckets([s.tensor.detach() if s.tensor.requires_grad else s.tensor for s in shards])
 
-    def _buckets(self, sources: _Sources) -> Iterator[list[Shard]]:
-        for bucket, waves in zip(self.plan.buckets, self._waves, strict=True):
-            if bucket.places:
-                yield self._fill(bucket, waves, sources)  # bound to no name here, so the consumer can free it
+    def _round(self, bucket: Bucket, waves: Sequence[_Pieces]) -> _Round:
+        def leaving(piece: Piece) -> _Move:
+            part = piece.region
+            held = next(place for place in self._places[part.name] if contains(self._held[place], part))
+            return _Move(piece, held, _index(self._held[held], part))
+
+        def arriving(move: _Move) -> _Move:
+            return move._replace(target=_index(self._wanted[move.piece.place], move.piece.region))
+
+        def wave(sends: list[Piece], receives: list[Piece]) -> _Wave:
+            sent, received = (_message_bytes(pieces, self._peers.size) for pieces in (sends, receives))
+            return _Wave(list(map(leaving, sends)), [arriving(_Move(p)) for p in receives], sent, received)
+
+        local = [arriving(leaving(piece)) for piece in bucket.receives if piece.peer == self._peers.rank]
+        return _Round(bucket.places, local, [wave(*pieces) for pieces in waves])
+
+    def _buckets(self, sources: Sequence[Tensor]) -> Iterator[list[Shard]]:
+        for work in self._rounds:
+            if work.places:
+                yield self._fill(work, sources)  # bound to no name here, so the consumer can free it
             else:
-                self._fill(bucket, waves, sources)
+                self._fill(work, sources)
 
-    def _fill(self, bucket: Bucket, waves: list[_Wave], sources: _Sources) -> list[Shard]:
-        device = self._peers.device
-        local = [(p, _source(sources, p.region)) for p in bucket.receives if p.peer == self._peers.rank]
-        views = {
-            piece.place: Shard(piece.region, tensor)
-            for piece, tensor in local
-            if piece.region == self._wanted[piece.place] and _is_usable(tensor, piece.region.dtype, device)
-        }
-        fresh = {place: _empty(self._wanted[place], device) for place in bucket.places if place not in views}
-        for piece, tensor in local:
-            if piece.place in fresh:
-                view(fresh[piece.place], piece.region).copy_(tensor)
-        in_flight = [self._exchange(wave, sources, fresh) for wave in waves]
-        staged = sum(shard.tensor.nbytes for shard in fresh.values()) + max(in_flight, default=0)
-        self.peak_staging_bytes = max(self.peak_staging_bytes, staged)
-        return [views[place] if place in views else fresh[place] for place in bucket.places]
+    def _fill(self, work: _Round, sources: Sequence[Tensor]) -> list[Shard]:
+        filling = _Filling(self._wanted, self._peers.device)
+        for move in work.local:
+            filling.take(move, _part(sources[move.held], move.source))
+        for wave in work.waves:
+            self._exchange(wave, sources, filling)
+        shards = [filling.shard(place) for place in work.places]
+        self.peak_staging_bytes = max(self.peak_staging_bytes, filling.nbytes)
+        return shards
 
-    def _exchange(self, wave: _Wave, sources: _Sources, targets: Mapping[int, Shard]) -> int:
-        """Run one wave, and return the bytes that its buffers took."""
-        sent, received = (_message_bytes(pieces, self._peers.size) for pieces in (wave.sends, wave.receives))
-        outgoing = torch.empty(sum(sent), dtype=torch.uint8, device=self._peers.device)
-        for piece, slot in _slots(outgoing, wave.sends):
-            slot.copy_(_source(sources, piece.region))
-        incoming = self._peers.all_to_all(outgoing, sent, received)
-        for piece, slot in _slots(incoming, wave.receives):
-            view(targets[piece.place], piece.region).copy_(slot)
+    def _exchange(self, wave: _Wave, sources: Sequence[Tensor], filling: _Filling) -> None:
+        outgoing = torch.empty(sum(wave.sent), dtype=torch.uint8, device=self._peers.device)
+        for move, slot in _slots(outgoing, wave.sends):
+            slot.copy_(_part(sources[move.held], move.source))
+        incoming = self._peers.all_to_all(outgoing, wave.sent, wave.received)
+        for move, slot in _slots(incoming, wave.receives):
+            filling.take(move, slot)
             self.bytes_received += slot.nbytes
-        return outgoing.nbytes + incoming.nbytes
+        self.peak_staging_bytes = max(
+            self.peak_staging_bytes, filling.nbytes + outgoing.nbytes + incoming.nbytes
+        )
+        if any(move.target is None for move in wave.receives):
+            filling.nbytes += incoming.nbytes
 
 
-def _agree_on_waves(buckets: Sequence[Bucket], peers: Peers, limit: int) -> list[list[_Wave]]:
+class _Filling:
+    """A bucket in the making. Values are copied only to join them, or to change their dtype or device."""
+
+    def __init__(self, wanted: Sequence[Region], device: torch.device) -> None:
+        self._wanted, self._device = wanted, device
+        self._tensors: dict[int, Tensor] = {}
+        self.nbytes = 0
+        """The memory that it keeps, beside that of the held shards."""
+
+    def take(self, move: _Move, values: Tensor) -> None:
+        if move.target is None and _is_usable(values, move.piece.region.dtype, self._device):
+            self._tensors[move.piece.place] = values
+        else:
+            _part(self._tensor(move.piece.place), move.target).copy_(values)
+
+    def shard(self, place: int) -> Shard:
+        return Shard(self._wanted[place], self._tensor(place))
+
+    def _tensor(self, place: int) -> Tensor:
+        if (tensor := self._tensors.get(place)) is None:
+            region = self._wanted[place]
+            tensor = self._tensors[place] = torch.empty(region.size, dtype=region.dtype, device=self._device)
+            self.nbytes += tensor.nbytes
+        return tensor
+
+
+def _agree_on_waves(buckets: Sequence[Bucket], peers: Peers, limit: int) -> list[list[_Pieces]]:
     """Split each round into waves in which no rank sends more than `limit`.
 
     Many ranks may want their whole bucket from the same holder, which could not stage that at once. So each
@@ -134,7 +206,7 @@ def _agree_on_waves(buckets: Sequence[Bucket], peers: Peers, limit: int) -> list
     heard = peers.swap(told)
     rounds = []
     for index, bucket in enumerate(buckets):
-        waves = [_Wave([], []) for _ in range(max(row[2 * index + 1] for row in heard))]
+        waves = [_Pieces([], []) for _ in range(max(row[2 * index + 1] for row in heard))]
         for piece in sorted(bucket.sends, key=attrgetter("peer")):
             waves[told[piece.peer][2 * index]].sends.append(piece)
         for piece in sorted(bucket.receives, key=attrgetter("peer")):
@@ -155,23 +227,23 @@ def _message_bytes(pieces: Iterable[Piece], ranks: int) -> list[int]:
     return sizes
 
 
-def _slots(buffer: Tensor, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Tensor]]:
-    """Each piece with its stretch of a byte buffer, in its own dtype and size."""
+def _slots(buffer: Tensor, moves: Iterable[_Move]) -> Iterator[tuple[_Move, Tensor]]:
+    """Each move with its stretch of a byte buffer, in its own dtype and size."""
     start = 0
-    for piece in pieces:
-        region = piece.region
-        yield piece, buffer[start : start + region.nbytes].view(region.dtype).view(region.size)
-        start += _padded_bytes(piece)
+    for move in moves:
+        region = move.piece.region
+        yield move, buffer[start : start + region.nbytes].view(region.dtype).view(region.size)
+        start += _padded_bytes(move.piece)
 
 
-def _source(sources: _Sources, part: Region) -> Tensor:
-    return next(view(shard, part) for shard in sources[part.name] if contains(shard.region, part))
+def _index(outer: Region, inner: Region) -> _Index:
+    return None if outer.size == inner.size else slices(outer, inner)
+
+
+def _part(values: Tensor, index: _Index) -> Tensor:
+    return values if index is None else values[index]
 
 
 def _is_usable(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> bool:
     on_device = tensor.device.type == device.type and device.index in (None, tensor.device.index)
     return on_device and tensor.dtype == dtype
-
-
-def _empty(region: Region, device: torch.device) -> Shard:
-    return Shard(region, torch.empty(region.size, dtype=region.dtype, device=device))

@@ -64,6 +64,8 @@ class Receiver:
         self._refresh_derived()
 
     def _take(self, bucket: Sequence[Shard], missing: set[Region]) -> None:
+        """The copies run back to back, since each would push the Python around it out of the CPU's cache."""
+        copies, layers = [], {}
         for shard in bucket:
             if shard.region not in missing:
                 raise RunError(f"vLLM did not ask for {shard.region}, or has it already")
@@ -71,7 +73,12 @@ class Receiver:
                 raise RunError(f"{shard.region} came with a tensor of shape {tuple(shard.tensor.shape)}")
             missing.remove(shard.region)
             for layer, leaf, write in self._writes[shard.region]:
-                layer.write(leaf, write, shard.tensor)
+                copies.append((layer.target(leaf, write), write.arrange, shard.tensor))
+                layers[layer.module] = layer
+        for target, arrange, values in copies:
+            target.copy_(arrange(values))
+        for layer in layers.values():
+            layer.close_if_written()
 
     def _refresh_derived(self) -> None:
         """A tied head may keep a packed copy of the embedding, and latent attention one of a projection."""
@@ -94,44 +101,51 @@ class _Layer:
     def __init__(self, module: nn.Module, traces: Mapping[str, Trace]) -> None:
         self.module, self.traces = module, traces
         self._forms = {leaf: torch.empty_like(getattr(module, leaf), device="meta") for leaf in traces}
-        self._kernel: dict[str, Tensor] = {}
+        self._padded = {
+            leaf
+            for leaf, trace in traces.items()
+            if sum(math.prod(write.target.size) for write in trace.writes) < self._forms[leaf].numel()
+        }
+        self._kernel: dict[str, tuple[Tensor, Tensor]] = {}  # the object that the module had, and its memory
+        self._loading: dict[str, Tensor] = {}
         self._writes_left = 0
 
-    def write(self, leaf: str, write: Write, values: Tensor) -> None:
-        if not self._writes_left:
+    def target(self, leaf: str, write: Write) -> Tensor:
+        """Where the caller is to put this write's values."""
+        if not self._loading:
             self._open()
-        write.target.within(getattr(self.module, leaf).data).copy_(write.arrange(values))
         self._writes_left -= 1
-        if not self._writes_left:
-            self._close()
+        return write.target.within(self._loading[leaf])
+
+    def close_if_written(self) -> None:
+        if self._writes_left:
+            return
+        _prepare_for_kernels(self.module)
+        for leaf, (_, memory) in self._kernel.items():
+            if not (prepared := getattr(self.module, leaf)).is_set_to(memory):
+                memory.copy_(prepared)
+        self.restore()
 
     def restore(self) -> None:
-        for leaf, tensor in self._kernel.items():
-            setattr(self.module, leaf, tensor)
-        self._kernel, self._writes_left = {}, 0
+        for leaf, (kernel, memory) in self._kernel.items():
+            kernel.data = memory
+            if getattr(self.module, leaf) is not kernel:
+                setattr(self.module, leaf, kernel)
+        self._kernel, self._loading, self._writes_left = {}, {}, 0
 
     def _open(self) -> None:
         for leaf, trace in self.traces.items():
             form, kernel = self._forms[leaf], getattr(self.module, leaf)
-            self._kernel[leaf], tensor = kernel, kernel.data
+            tensor = kernel.data
+            self._kernel[leaf] = kernel, tensor
             if (tensor.shape, tensor.stride(), tensor.dtype) != (form.shape, form.stride(), form.dtype):
-                tensor = torch.empty_like(form, device=kernel.device)
-            if sum(math.prod(write.target.size) for write in trace.writes) < form.numel():
-                tensor.zero_()  # padding, which sleep leaves undefined
+                kernel.data = tensor = torch.empty_like(form, device=kernel.device)
+            if leaf in self._padded:
+                tensor.zero_()  # sleep leaves padding undefined
             for view, value in trace.fills:
                 view.within(tensor).fill_(value)
-            if isinstance(kernel, nn.Parameter):
-                tensor = nn.Parameter(tensor, requires_grad=False)
-                vars(tensor).update(vars(kernel))
-            setattr(self.module, leaf, tensor)
-        self._writes_left = sum(len(trace.writes) for trace in self.traces.values())
-
-    def _close(self) -> None:
-        _prepare_for_kernels(self.module)
-        for leaf, kernel in self._kernel.items():
-            if not (prepared := getattr(self.module, leaf)).is_set_to(kernel):
-                kernel.data.copy_(prepared)
-        self.restore()
+            self._loading[leaf] = tensor
+            self._writes_left += len(trace.writes)
 
 
 def _prepare_for_kernels(module: nn.Module) -> None:
