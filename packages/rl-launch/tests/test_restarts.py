@@ -135,9 +135,12 @@ def test_a_run_outlives_a_dead_shard_a_stalled_worker_a_stalled_ledger_and_a_los
             struck = [psutil.Process(ray.get(pid))]
             if name == "node":
                 ray.kill(squatter)
-                raylet = struck[0].parent()
-                assert raylet.name() == "raylet"
-                struck = [raylet, *raylet.children(recursive=True)]
+                (raylet,) = (
+                    child
+                    for child in psutil.Process().children()
+                    if child.name() == "raylet" and f"--node_id={nodes[1]}" in child.cmdline()
+                )
+                struck = [raylet, *raylet.children(recursive=True), *struck]
             for process in struck:
                 with suppress(psutil.NoSuchProcess):
                     process.send_signal(number)
