@@ -9,6 +9,9 @@ import ray
 from rl_core import InputError, RunError
 from rl_core.testing import tiny_model
 from rl_launch.cluster.shipping import Shipment
+from rl_launch.evaluating.config import load_evaluated
+from rl_launch.evaluating.evaluation import evaluate
+from rl_launch.evaluating.outcomes import Marking
 from rl_launch.testing import assert_same_run
 
 JOIN = "cluster.address=auto"
@@ -80,7 +83,18 @@ def test_ppo_with_partial_rollout_a_critic_that_shares_devices_and_a_separate_re
     judge = tiny_model(tmp_path / "judge", head="score", seed=1).folder
     settings = ("algorithm.name=ppo", "rollout.max_splits=2", f"reward_model.model.path={judge}")
     placed = "cluster={workers: 2, placement: {critic: {share: 0.3}, reward_model: {workers: 1}}}"
-    assert_same_run(train(*settings, JOIN, placed), train(*settings))
+    assert_same_run(run := train(*settings, JOIN, placed), inline := train(*settings))
+
+    def evaluated(run, *overrides):
+        config = load_evaluated(run.folder, [f"data.eval={run.base.with_name('test.jsonl')}", *overrides], 3)
+        evaluate(config, Marking(config), responses=(path := tmp_path / f"{run.folder.name}.jsonl"))
+        samples = list(map(json.loads, path.read_text().splitlines()))
+        return [sample["response"] for sample in samples], [sample["reward"] for sample in samples]
+
+    # Two engines, each beside a part of the reward model, read the checkpoint that two ranks wrote.
+    found = evaluated(run, "cluster.placement=null", "cluster.placement={}")
+    responses, rewards = evaluated(inline)
+    assert found == (responses, pytest.approx(rewards, abs=1e-4)) and len(responses) == 20
 
 
 def test_the_next_batch_is_generated_while_this_one_trains(train, reward, own_loss, tmp_path):
