@@ -9,7 +9,7 @@ import typer
 from rl_launch.commands import exit_status
 from rl_launch.terminal import inert
 
-Folder = Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write; it is made if need be.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="Where to write; it is made if need be.")]
 
 
 def command(folder: Folder = Path()) -> None:
