@@ -23,6 +23,7 @@ PACKS = {
     "no sharing": [(5, []), (3, []), (9, [])],
     "one group": [(4, [3, 1, 7])],
     "several buckets": [(70, [1, 60, 2, 58]), (1, [5]), (90, []), (6, [80, 3])],
+    "long responses": [(9, [530, 4, 515])],
 }
 # heads, key-value heads, value dim, scale
 SHAPES = [(4, 4, 8, None), (6, 2, 8, 0.2), (4, 1, 4, None)]
@@ -34,7 +35,7 @@ def lay_out(groups):
     for group, (prompt, responses) in enumerate(groups):
         start = len(owners)
         for sample, length in enumerate([prompt, *responses]):
-            segments.append(Segment(len(owners), length, *((start, prompt) if sample else ())))
+            segments.append(Segment(len(owners), length, (range(start, start + prompt),) if sample else ()))
             owners += [(group, sample)] * length
     group, sample = torch.tensor(owners).T
     visible = (group[:, None] == group) & ((sample[:, None] == sample) | (sample == 0))
@@ -149,11 +150,18 @@ def test_output_and_gradients_are_those_of_a_dense_mask(kernel, name, shape):
     check(kernel, *lay_out(PACKS[name]), *shape)
 
 
+def test_a_prefix_may_be_several_runs(kernel):
+    segments = [Segment(0, 4), Segment(4, 3, (range(2),)), Segment(7, 2, (range(2), range(4, 6)))]
+    seen = ["1", "11", "111", "1111", "11001", "110011", "1100111", "11001101", "110011011"]
+    visible = torch.tensor([[flag == "1" for flag in row.ljust(9, "0")] for row in seen])
+    check(kernel, Segments(segments), visible, *SHAPES[1])
+
+
 def test_the_comparison_catches_a_planted_mask(kernel):
     segments, visible = lay_out(PACKS["one group"])
     *others, last = segments.all
     with pytest.raises(AssertionError, match="not close"):
-        check(kernel, Segments([*others, last._replace(prefix_length=5)]), visible, *SHAPES[0])
+        check(kernel, Segments([*others, last._replace(prefix=(range(5),))]), visible, *SHAPES[0])
 
 
 def test_the_comparison_catches_the_top_left_causal_mode(npu, monkeypatch):

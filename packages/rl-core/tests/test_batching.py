@@ -27,9 +27,32 @@ def test_a_group_is_its_prompt_and_then_each_response():
     packed = pack(MIXED)
     assert packed.tokens.tolist() == [1, 2, 5, 7, 20, 21, 9, 30]
     assert packed.positions[:, 0].tolist() == [0, 1, 2, 3, 3, 4, 0, 1]
-    assert packed.segments.all == ((0, 3, 0, 0), (3, 1, 0, 3), (4, 2, 0, 3), (6, 1, 0, 0), (7, 1, 6, 1))
-    assert packed.reads.tolist() == [2, 3, 6, 7, 2, 4, 5]
-    assert (packed.targets.tolist(), packed.lengths) == ([7, 2, 30, 31, 20, 21, 22], (2, 2, 3))
+    first, second = (range(3),), (range(6, 7),)
+    assert packed.segments.all == ((0, 3, ()), (3, 1, first), (4, 2, first), (6, 1, ()), (7, 1, second))
+    assert packed.by_sample(packed.reads).to_lists() == [[2, 3], [6, 7], [2, 4, 5]]
+    assert packed.by_sample(packed.targets).to_lists() == MIXED[Column.RESPONSE].to_lists()
+
+
+def test_what_prompts_or_responses_begin_with_alike_runs_and_is_read_once():
+    packed = pack(batch_of([0, 0, 0, 1], [[1, 2, 3], [1, 2, 4]], [[7, 8, 9], [7, 8, 9], [7, 5, 9], [7, 8]]))
+    assert packed.tokens.tolist() == [1, 2, 3, 7, 8, 5, 4, 7]
+    assert (len(packed.reads), len(packed.outputs)) == (7, 11)
+
+
+@examples
+@given(
+    prompts=st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=4), min_size=3, max_size=3),
+    samples=st.lists(st.tuples(st.integers(0, 2), st.lists(st.integers(0, 1), max_size=5)), min_size=1),
+)
+def test_each_read_sees_just_its_own_sample_and_no_beginning_is_there_twice(prompts, samples):
+    packed = pack(batch_of([group for group, _ in samples], prompts, [tokens for _, tokens in samples]))
+    seen = [s.key_index()[: s.prefix_length + n + 1] for s in packed.segments.all for n in range(s.length)]
+    assert all(packed.positions[places, 0].tolist() == list(range(len(places))) for places in seen)
+    beginnings = [tuple(packed.tokens[places].tolist()) for places in seen]
+    assert len(set(beginnings)) == len(beginnings)
+    assert packed.by_sample(packed.targets).to_lists() == [tokens for _, tokens in samples]
+    for (group, tokens), reads in zip(samples, packed.by_sample(packed.reads).to_lists(), strict=True):
+        assert [beginnings[r] for r in reads] == [(*prompts[group], *tokens[:n]) for n in range(len(tokens))]
 
 
 def test_without_sharing_each_sample_is_a_segment_and_the_score_head_reads_its_end():
@@ -38,7 +61,7 @@ def test_without_sharing_each_sample_is_a_segment_and_the_score_head_reads_its_e
     assert (packed.reads.tolist(), packed.lengths) == ([4, 7, 13], (1, 1, 1))
 
 
-def test_one_text_with_different_images_is_two_groups():
+def test_one_text_with_different_images_is_shared_only_until_the_first():
     batch = batch_of([0, 1], [[1, 4, 5]] * 2, [[7], [7]]).with_columns(
         {
             Column.EMBEDS: Ragged.from_scalars(torch.eye(2)),
@@ -46,8 +69,14 @@ def test_one_text_with_different_images_is_two_groups():
         }
     )
     packed = pack(batch)
-    assert (packed.tokens.tolist(), packed.reads.tolist()) == ([1, 4, 5] * 2, [2, 5])
-    assert (packed.embed_slots.tolist(), torch.cat(packed.embeds).tolist()) == ([1, 4], [[1, 0], [0, 1]])
+    assert (packed.tokens.tolist(), packed.reads.tolist()) == ([1, 4, 5, 4, 5], [2, 4])
+    assert (packed.embed_slots.tolist(), torch.cat(packed.embeds).tolist()) == ([1, 3], [[1, 0], [0, 1]])
+
+
+def test_one_text_at_different_positions_is_shared_only_until_they_differ():
+    positions = Ragged.from_rows([torch.tensor([[0], [1], [2]]), torch.tensor([[0], [2], [3]])])
+    packed = pack(batch_of([0, 1], [[1, 4, 5]] * 2, [[7], [7]]).with_columns({Column.POSITIONS: positions}))
+    assert (packed.tokens.tolist(), packed.positions[:, 0].tolist()) == ([1, 4, 5, 4, 5], [0, 1, 2, 2, 3])
 
 
 def test_a_response_counts_on_from_the_highest_position_of_any_axis():
@@ -87,8 +116,9 @@ def padded_tokens(batch, places):
 def test_each_bundle_lies_whole_in_one_micro_batch_within_the_budget(
     split, cost, samples, bundle_size, budget
 ):
-    prompts = [[1] * length for length in (1, 4, 9, 30)]
-    batch = batch_of([group for group, _ in samples], prompts, [[2] * length for _, length in samples])
+    prompts = [[length] * length for length in (1, 4, 9, 30)]  # nothing begins alike: the worst case
+    responses = [[40 + place] * length for place, (_, length) in enumerate(samples)]
+    batch = batch_of([group for group, _ in samples], prompts, responses)
     places = list(range(len(batch)))
     bundles = [places[start : start + bundle_size] for start in places[::bundle_size]]
     micro_batches = split(batch, bundles, budget)

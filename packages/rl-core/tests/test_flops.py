@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rl_core.batching import pack
 from rl_core.device import Device
 from rl_core.flops import Workload, costs_of
+from rl_core.records import Column
 from rl_core.testing import tiny_model
 from rl_core.testing.samples import random_batch
 from rl_core.tracing import peak_by_name, peak_tflops
@@ -43,9 +44,14 @@ def test_the_formula_equals_torchs_count_of_plain_transformers(family, fields, t
 
 
 @pytest.mark.parametrize("head", ["lm", "score"])
-def test_a_workload_is_what_the_samples_that_run_take_when_packed(head):
+def test_a_workload_is_what_the_samples_that_run_take_when_only_their_prompts_are_alike(head):
     batch, places = random_batch(), [0, 2, 3, 5, 6, 9]
-    packed = pack(batch.take(places), head)
+    prompts, responses = batch[Column.PROMPT], batch[Column.RESPONSE]
+    unlike = {
+        Column.PROMPT: prompts.like(prompts.spread(torch.tensor(batch.groups))),
+        Column.RESPONSE: responses.like(responses.spread(torch.tensor(batch.ids))),
+    }
+    packed = pack(batch.with_columns(unlike).take(places), head)
     pairs = sum(
         int((segment.key_index() <= token).sum())
         for segment in packed.segments.all

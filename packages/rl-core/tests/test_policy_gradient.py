@@ -11,6 +11,7 @@ from rl_core.attention import Segments
 from rl_core.batching import pack
 from rl_core.builtin import TransformersTrainerConfig, trainer
 from rl_core.device import Device
+from rl_core.flops import Workload
 from rl_core.records import Batch, Column, Ragged
 from rl_core.testing import run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
@@ -149,15 +150,16 @@ def test_micro_batches_share_one_denominator(spec, average, expected):
         assert train(spec, Batch([0, 1], [0, 1], columns), loss, tokens=1)[0].loss == expected
 
 
-def test_the_path_under_test_shares_prompts_and_skips_samples(spec, on_policy, monkeypatch):
+def test_the_path_under_test_shares_beginnings_and_skips_samples(spec, on_policy, monkeypatch):
     packs = []
     monkeypatch.setattr(trainer, "pack", lambda *a, **k: (packs.append(pack(*a, **k)), packs[-1])[1])
     train(spec, on_policy, LOSSES["plain"], tokens=4096)
     run = on_policy.take([0, 1, 4, 5, 7, 8, 9])
-    prompts = dict(zip(run.groups, run[Column.PROMPT].lengths, strict=True))
-    assert len(prompts) < len(run)
-    fed = sum(prompts.values()) + sum(length - 1 for length in run[Column.RESPONSE].lengths)
-    assert [len(packed.tokens) for packed in packs] == [fed]
+    prompts, responses = (run[name].to_lists() for name in (Column.PROMPT, Column.RESPONSE))
+    fed = [(*prompt, *response[:-1]) for prompt, response in zip(prompts, responses, strict=True)]
+    beginnings = {tokens[: n + 1] for tokens in fed for n in range(len(tokens))}
+    assert [len(packed.tokens) for packed in packs] == [len(beginnings)]
+    assert len(beginnings) < Workload.of(run, range(len(run)), "lm").tokens  # which shares whole prompts
 
 
 def responses_start_one_position_late(packed):
@@ -167,14 +169,16 @@ def responses_start_one_position_late(packed):
 
 def responses_see_their_siblings(packed):
     wider = (
-        s._replace(prefix_length=s.start - s.prefix_start) if s.prefix_length else s
+        s._replace(prefix=(range(s.prefix[0].start, s.start),)) if s.prefix else s
         for s in packed.segments.all
     )
     return replace(packed, segments=Segments(wider))
 
 
 def responses_miss_a_prompt_token(packed):
-    narrower = (s._replace(prefix_length=max(0, s.prefix_length - 1)) for s in packed.segments.all)
+    narrower = (
+        s._replace(prefix=(*s.prefix[:-1], s.prefix[-1][:-1])) if s.prefix else s for s in packed.segments.all
+    )
     return replace(packed, segments=Segments(narrower))
 
 

@@ -1,6 +1,7 @@
 """The floating-point operations that a pass needs: its matrix products, at two per multiply-add.
 
-Work that an implementation adds does not count: padding, recomputation, a prompt that is repeated.
+Work that an implementation adds does not count: padding, recomputation, a prompt that is repeated. Nor
+does what it saves where different prompts, or different responses, happen to begin alike.
 """
 
 from __future__ import annotations

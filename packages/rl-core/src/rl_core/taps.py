@@ -12,6 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
+from rl_core.attention.segments import places_of
 from rl_core.batching import Pack
 from rl_core.records import Batch, Column
 
@@ -54,13 +55,17 @@ def tapped(samples: Batch, pack: Pack, held: Callable[[], Tensor]) -> Iterator[N
         yield
         return
     (layers, sink), places = listener, held().cpu()
-    keys = _token_keys(samples, pack)[places]
-    real = (places >= 0) & (keys[:, 0] >= 0)
+    keys, wanted = _token_keys(samples, pack)
+    local = torch.full((len(pack.tokens),), -1)
+    local[places[places >= 0]] = torch.arange(len(places))[places >= 0]
+    real = local[wanted] >= 0
     states: dict[tuple[int, str], Tensor] = {}
 
     def keep(number: int, side: str, value: Any) -> None:
         hidden = value if isinstance(value, Tensor) else value[0]
-        states[number, side] = hidden.detach().reshape(len(places), hidden.shape[-1]).cpu()[real]
+        states[number, side] = (
+            hidden.detach().reshape(len(places), hidden.shape[-1]).cpu()[local[wanted[real]]]
+        )
 
     def before(number: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         keep(number, "input", args or kwargs["hidden_states"])
@@ -76,24 +81,20 @@ def tapped(samples: Batch, pack: Pack, held: Callable[[], Tensor]) -> Iterator[N
     sink(keys[real], states)
 
 
-def _token_keys(samples: Batch, pack: Pack) -> Tensor:
-    """int64 [tokens of the pack, 3]; filler has -1."""
-    keys = torch.full((len(pack.tokens), 3), -1)
+def _token_keys(samples: Batch, pack: Pack) -> tuple[Tensor, Tensor]:
+    """int64 [keys, 3], and each one's place in the pack. Samples that begin alike share places."""
+    keys, places, prompts = [torch.empty(0, 3, dtype=torch.int64)], [torch.empty(0, dtype=torch.int64)], set()
 
-    def mark(part: int, owner: int, start: int, length: int) -> None:
-        keys[start : start + length] = torch.tensor([part, owner, 0])
-        keys[start : start + length, 2] = torch.arange(length)
+    def mark(part: int, owner: int, own: Tensor) -> None:
+        keys.append(torch.tensor([part, owner, 0]).repeat(len(own), 1))
+        keys[-1][:, 2] = torch.arange(len(own))
+        places.append(own)
 
-    segments = pack.segments.all
-    starts = torch.tensor([segment.start for segment in segments])
-    for place, reads in enumerate(pack.reads.cpu().split_with_sizes(pack.lengths)):
-        if not len(reads):
-            continue
-        # The head's last read is the last token that the sample feeds.
-        last, prompt = int(reads[-1]), samples[Column.PROMPT].lengths[place]
-        segment = segments[int(torch.searchsorted(starts, last, right=True)) - 1]
-        shared = segment.prefix_length > 0
-        first = segment.start if shared else segment.start + prompt
-        mark(PROMPT, samples.groups[place], segment.prefix_start if shared else segment.start, prompt)
-        mark(RESPONSE, samples.ids[place], first, last + 1 - first)
-    return keys
+    for place, path in enumerate(pack.paths):
+        if pack.lengths[place]:
+            fed, length = places_of(path), samples[Column.PROMPT].lengths[place]
+            if (prompt := (samples.groups[place], path[0].start)) not in prompts:
+                prompts.add(prompt)
+                mark(PROMPT, samples.groups[place], fed[:length])
+            mark(RESPONSE, samples.ids[place], fed[length:])
+    return torch.cat(keys), torch.cat(places)

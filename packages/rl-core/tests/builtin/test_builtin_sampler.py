@@ -1,4 +1,5 @@
 import math
+from itertools import combinations
 
 import pytest
 import torch
@@ -50,16 +51,53 @@ def test_any_causal_model_samples_its_own_distribution(tmp_path, family, fields)
     check_logprobs(Oracle(spec), requests, generate(started(spec), requests))
 
 
-def test_a_prompt_runs_once_and_finished_samples_leave(tmp_path):
-    engine, shapes = started(tiny_model(tmp_path)), []
+def shapes_run(engine, requests):
+    shapes = []
 
     def record(module, inputs):
         if isinstance(module, torch.nn.Embedding):
             shapes.append(tuple(inputs[0].shape))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(record):
-        generate(engine, [Request(i, (5, 6, 7, 8, 9), budget, seed=i) for i, budget in enumerate((2, 4, 3))])
-    assert shapes == [(1, 5), (3, 1), (2, 1), (1, 1)]
+        generate(engine, requests)
+    return shapes
+
+
+def test_a_prompt_runs_once_and_finished_samples_leave(tmp_path):
+    requests = [Request(i, (5, 6, 7, 8, 9), budget, seed=i) for i, budget in enumerate((2, 4, 3))]
+    assert shapes_run(started(tiny_model(tmp_path)), requests) == [(1, 5), (3, 1), (2, 1), (1, 1)]
+
+
+def test_what_prompts_or_samples_begin_with_alike_runs_once(tmp_path):
+    requests = [Request(i, (5, 6, 7, 8 + i // 4), 3, i, Sampling(0)) for i in range(8)]
+    assert shapes_run(started(tiny_model(tmp_path)), requests) == [(1, 5), (2, 1), (2, 1)]
+
+
+@pytest.mark.parametrize("cache_tokens", [65536, 70])
+@pytest.mark.parametrize(("family", "fields"), [("llama", {}), ("deepseek_v3", {"v_head_dim": 4})])
+def test_samples_that_part_late_are_what_each_would_be_alone(tmp_path, family, fields, cache_tokens):
+    spec = tiny_model(tmp_path, family, **fields)
+    prompts = [(5, 6, 7), (5, 6, 9, 9, 9, 3), (8,), (5, 6)]
+    requests = [Request(i, prompts[i // 6], 2 + 5 * i % 7, i, Sampling(top_k=2)) for i in range(24)]
+    engine = started(spec, cache_tokens=cache_tokens)
+    together = generate(engine, requests)
+    check_logprobs(Oracle(spec), requests, together)
+    assert [c.tokens for c in together] == [generate(engine, [r])[0].tokens for r in requests]
+    pairs = combinations((c.tokens for c in together[:6] if len(c.tokens) > 2), 2)
+    assert any(a[:2] == b[:2] and a[: len(b)] != b[: len(a)] for a, b in pairs)
+
+
+@pytest.mark.parametrize("size", [5, 128, 1000])
+def test_a_token_is_picked_where_the_running_sum_passes_its_number(size):
+    weights = torch.rand(3, size, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) + 0.1
+    weights[:, 1::3] = 0
+    weights[1, size // 3 :] = 0
+    probs = weights / weights.sum(1, keepdim=True)
+    rows, tokens = probs.nonzero().T
+    middles = (probs.cumsum(1) - probs / 2)[rows, tokens]
+    assert pick(probs.log().float(), Sampling(), middles.float(), rows)[0].tolist() == tokens.tolist()
+    for edge in (0.0, 1.0):
+        assert pick(probs.log().float(), Sampling(), torch.full((3,), edge))[1].isfinite().all()
 
 
 def test_abort_keeps_the_tokens_so_far(tmp_path):

@@ -54,7 +54,7 @@ class Pipeline:
 
             def loss(hidden: Tensor) -> tuple[Tensor, int, _Value]:
                 outputs = stage.outputs(hidden, inputs, temperature, entropy)
-                value, kept = finish(samples, {n: Ragged(v, inputs.pack.lengths) for n, v in outputs.items()})
+                value, kept = finish(samples, {n: inputs.pack.by_sample(v) for n, v in outputs.items()})
                 return value.clone(), 0, kept  # no view, for Megatron's sake, and no count of tokens
 
             with tapped(samples, inputs.pack, partial(_between_layers, inputs)):

@@ -1,4 +1,4 @@
-"""Causal attention over a pack in which responses share their prompt, for every trainer and device."""
+"""Causal attention over a pack in which sequences share their beginnings, for every trainer and device."""
 
 import importlib
 from typing import Any

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
 
 from rl_core.attention.segments import Block, Segment, Segments
 
 _MAX_PADDING = 1.4  # a bucket's padded scores over its real ones
 _SMALL_SCORES = 4096  # below this, padding costs less than another call
+_LONG_SEGMENT = 512  # from which a causal kernel skips whole blocks
 _BLOCK_QUERIES = 512  # whose scores exist at once
 
 
@@ -119,39 +121,49 @@ def _make_plan(segments: Segments, device: torch.device, dtype: torch.dtype) -> 
     for members in _similar(segments.all):
         buckets.append(_pad(members, device, dtype))
         for segment in members:
-            outputs[segment.start : segment.start + segment.length] = filled + torch.arange(segment.length)
+            first = filled + _queries(segment) - segment.length
+            outputs[segment.start : segment.start + segment.length] = first + torch.arange(segment.length)
             filled += buckets[-1].queries.shape[1]
     queries = torch.cat([bucket.queries.flatten() for bucket in buckets])
     keys = torch.cat([bucket.keys.flatten() for bucket in buckets])
     return _Plan(buckets, queries.to(device), keys.to(device), outputs.to(device))
 
 
+def _queries(segment: Segment) -> int:
+    """A long segment gets idle queries for its prefix. It then needs no mask, and half its scores go."""
+    return segment.keys if segment.length >= max(_LONG_SEGMENT, segment.prefix_length) else segment.length
+
+
+def _is_masked(segment: Segment) -> bool:
+    return _queries(segment) < segment.keys
+
+
 def _similar(segments: tuple[Segment, ...]) -> list[list[Segment]]:
     """Bucket segments, longest first, for as long as padding them to one size wastes little."""
     buckets: list[list[Segment]] = []
     real = keys = 0
-    for segment in sorted(segments, key=lambda s: (s.prefix_length > 0, -s.length, -s.keys)):
-        real, keys = real + segment.length * segment.keys, max(keys, segment.keys)
-        if buckets and bool(buckets[-1][0].prefix_length) == bool(segment.prefix_length):
-            padded = (len(buckets[-1]) + 1) * buckets[-1][0].length * keys
+    for segment in sorted(segments, key=lambda s: (_is_masked(s), -_queries(s), -s.keys)):
+        scores = _queries(segment) * segment.keys
+        real, keys = real + scores, max(keys, segment.keys)
+        if buckets and _is_masked(buckets[-1][0]) == _is_masked(segment):
+            padded = (len(buckets[-1]) + 1) * _queries(buckets[-1][0]) * keys
             if padded <= max(_MAX_PADDING * real, _SMALL_SCORES):
                 buckets[-1].append(segment)
                 continue
         buckets.append([segment])
-        real, keys = segment.length * segment.keys, segment.keys
+        real, keys = scores, segment.keys
     return buckets
 
 
 def _pad(members: list[Segment], device: torch.device, dtype: torch.dtype) -> _Bucket:
     """Padding repeats a segment's last token on the right, where no real query sees it."""
-    start, length, prefix_start, prefix_length = torch.tensor(members).T[:, :, None]
-    query = torch.arange(max(segment.length for segment in members))
-    key = torch.arange(max(segment.keys for segment in members))
-    queries = start + query.minimum(length - 1)
-    keys = torch.where(
-        key < prefix_length, prefix_start + key, start + (key - prefix_length).minimum(length - 1)
-    )
-    if not members[0].prefix_length:
+    sizes = [(s.start, s.length, s.prefix_length, _queries(s) - s.length) for s in members]
+    start, length, prefix_length, idle = torch.tensor(sizes).T[:, :, None]
+    query = torch.arange(_queries(members[0]))
+    queries = start + (query - idle).clamp(min=0).minimum(length - 1)
+    keys = pad_sequence([segment.key_index() for segment in members], batch_first=True, padding_value=-1)
+    keys = keys.where(keys >= 0, start + length - 1)
+    if not _is_masked(members[0]):
         return _Bucket(queries, keys, None)
-    hidden = key.to(device) > (prefix_length + query).to(device)[:, None, :, None]
+    hidden = torch.arange(keys.shape[1], device=device) > (prefix_length + query).to(device)[:, None, :, None]
     return _Bucket(queries, keys, torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf))

@@ -8,14 +8,25 @@ from torch import Tensor
 
 _Plan = TypeVar("_Plan")
 
+Path = tuple[range, ...]
+"""A sequence's places in a pack, as runs."""
+
+
+def places_of(path: Path) -> Tensor:
+    """int64 [tokens]."""
+    return torch.cat([torch.arange(run.start, run.stop) for run in path])
+
 
 class Segment(NamedTuple):
-    """A run of tokens, and the earlier run that it continues: for a response, its prompt."""
+    """A run of tokens, and those that lead up to it: for a response, at least its prompt."""
 
     start: int
     length: int
-    prefix_start: int = 0
-    prefix_length: int = 0
+    prefix: Path = ()
+
+    @property
+    def prefix_length(self) -> int:
+        return sum(map(len, self.prefix))
 
     @property
     def keys(self) -> int:
@@ -23,8 +34,7 @@ class Segment(NamedTuple):
 
     def key_index(self) -> Tensor:
         """int64 [keys]: the prefix, then the segment itself."""
-        prefix = torch.arange(self.prefix_start, self.prefix_start + self.prefix_length)
-        return torch.cat([prefix, torch.arange(self.start, self.start + self.length)])
+        return places_of((*self.prefix, range(self.start, self.start + self.length)))
 
 
 class Block(NamedTuple):

@@ -60,7 +60,7 @@ class TransformersRolloutConfig(RolloutConfig):
     backend: Literal["transformers"] = "transformers"
     """Selects the built-in sampler."""
     cache_tokens: int = Field(65536, ge=1)
-    """The key-value cache of one worker: samples decoded together, times the longest one's limit."""
+    """The key-value cache of one worker. It holds each prompt once, and `max_new_tokens` for each sample."""
 
     def footprint(self, model: ModelSpec, workload: Workload) -> Footprint:
         from rl_core.builtin.footprint import sampler_footprint

@@ -1,169 +1,191 @@
-"""Two ways to advance waiting drafts: continuous batching, and a plain one that suits any causal model."""
+"""Advancing waiting drafts by continuous batching, computing nothing twice that they have in common."""
 
 from collections import deque
-from itertools import accumulate, islice, takewhile
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import PreTrainedModel
 
 from rl_core.attachments import AttachmentEmbedder
-from rl_core.attention import Segment, Segments
+from rl_core.attention import Segments
+from rl_core.attention.segments import Path, places_of
+from rl_core.batching.tree import PrefixTree
 from rl_core.builtin.architecture import head_input
 from rl_core.builtin.kv_cache import KVCache
 from rl_core.builtin.picking import Draft, extend
-from rl_core.errors import InputError
 from rl_core.records import Request
 
 PREFILL_TOKENS = 4096
 
 
-def _next_family(waiting: deque[Draft], cache_tokens: int) -> list[Draft]:
-    """The first waiting draft and those behind it with the same prompt, as many as an empty cache holds."""
-    family = list(takewhile(waiting[0].is_like, islice(waiting, cache_tokens)))
-    return family[: max(1, cache_tokens // max(draft.limit for draft in family))]
+@dataclass
+class _Lane:
+    """Drafts with one prompt and the same tokens so far. They take one row until they part."""
+
+    prompt: int  # its row in the cache
+    drafts: list[Draft]
+
+
+class _Size(NamedTuple):
+    prompts: int
+    prompt_tokens: int
+    responses: int
+    response_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return self.prompts * self.prompt_tokens + self.responses * self.response_tokens
+
+    def with_family(self, family: Sequence[Draft]) -> "_Size":
+        return _Size(
+            self.prompts + 1,
+            max(self.prompt_tokens, len(family[0].request.prompt)),
+            self.responses + len(family),
+            max(self.response_tokens, *(draft.request.max_new_tokens for draft in family)),
+        )
 
 
 class BatchedDecoder:
-    """A prompt is computed once for its samples, and a finished sample leaves the batch at once."""
+    """A prompt is computed and stored once for its samples, and a finished sample leaves at once."""
 
     def __init__(
         self, model: PreTrainedModel, embedder: AttachmentEmbedder, vocab_size: int, cache_tokens: int
     ) -> None:
-        self._model, self._vocab_size, self._cache_tokens = model, vocab_size, cache_tokens
-        self._embedder, self._cache = embedder, KVCache()
-        self.active: list[Draft] = []  # in the order of the cache's rows
+        self._model, self._embedder = model, embedder
+        self._vocab_size, self._cache_tokens = vocab_size, cache_tokens
+        self._device, self._dtype = model.device, model.dtype
+        self.clear()
+
+    @property
+    def active(self) -> list[Draft]:
+        return [draft for lane in self._lanes for draft in lane.drafts]
 
     def step(self, waiting: deque[Draft]) -> list[Draft]:
         """Start what fits, or else decode one token. Returns the drafts that finished."""
-        if families := self._admit(waiting):
+        if waiting and (families := self._admit(waiting)):
             self._prefill(families)
         else:
             self._decode()
-        finished = self._retire()
-        if not self.active and not waiting:
+        finished = [draft for draft in self.active if draft.finish is not None]
+        self._regroup()
+        if not self._lanes and not waiting:
             self.clear()
         return finished
 
     def clear(self) -> None:
-        self.active, self._cache = [], KVCache()
+        self._cache = KVCache(self._device, self._dtype)
+        # Both in the order of the cache's rows.
+        self._lanes: list[_Lane] = []
+        self._prompt_lengths: list[int] = []
 
     def _admit(self, waiting: deque[Draft]) -> list[list[Draft]]:
-        families: list[list[Draft]] = []
-        rows, tokens = len(self.active), 0
-        length = max((draft.limit for draft in self.active), default=0)
-        while waiting and tokens < PREFILL_TOKENS:
-            family = _next_family(waiting, self._cache_tokens)
-            longest = max(length, *(draft.limit for draft in family))
-            if rows and (rows + len(family)) * longest > self._cache_tokens:
+        """Make room for all that fit, and take as many of them as make one pass."""
+        limits = [draft.request.max_new_tokens for draft in self.active]
+        lengths = self._prompt_lengths
+        size = _Size(len(lengths), max(lengths, default=0), len(limits), max(limits, default=0))
+        families, tokens = [], 0
+        for family in self._families(waiting):
+            if (larger := size.with_family(family)).tokens > self._cache_tokens and size.prompts:
                 break
-            families.append([waiting.popleft() for _ in family])
-            rows, length, tokens = rows + len(family), longest, tokens + len(family[0].request.prompt)
-        if rows > self._cache.rows or length > self._cache.length:
-            self._cache.resize(max(rows, min(rows + len(waiting), self._cache_tokens // length)), length)
-        return families
+            size = larger
+            if tokens < PREFILL_TOKENS:
+                families.append(family)
+                tokens += len(family[0].request.prompt)
+        if families:
+            grown = _Size(*map(max, size, self._cache.prompts.shape + self._cache.responses.shape))
+            size = grown if grown.tokens <= self._cache_tokens else size
+            self._cache.prompts.resize(size.prompts, size.prompt_tokens)
+            self._cache.responses.resize(size.responses, size.response_tokens)
+        return [[waiting.popleft() for _ in family] for family in families]
+
+    def _families(self, waiting: deque[Draft]) -> Iterator[list[Draft]]:
+        """Runs of drafts with one prompt, each at most what an empty cache holds."""
+        for _, alike in groupby(waiting, lambda draft: (id(draft.request.attachment), draft.request.prompt)):
+            drafts = list(alike)
+            room = self._cache_tokens - len(drafts[0].request.prompt)
+            most = max(1, room // max(draft.request.max_new_tokens for draft in drafts))
+            yield from (drafts[first : first + most] for first in range(0, len(drafts), most))
 
     def _prefill(self, families: list[list[Draft]]) -> None:
-        requests = [family[0].request for family in families]
-        prompts = [request.prompt for request in requests]
-        ends = list(accumulate(map(len, prompts)))
-        segments = Segments(Segment(end - len(p), len(p)) for p, end in zip(prompts, ends, strict=True))
-        owners = []
-        for family in families:
-            owners.append(range(len(self.active), len(self.active) + len(family)))
-            self.active += family
-        with head_input(self._model, lambda hidden: hidden[:, [end - 1 for end in ends]]):
-            logits = self._logits(**self._packed(requests), attention=self._cache.prefill(segments, owners))
-        extend(
-            self.active[owners[0].start :],
-            logits.repeat_interleave(self._tensor(list(map(len, families))), 0),
-        )
-
-    def _packed(self, requests: list[Request]) -> dict[str, Tensor]:
-        """The model's arguments for these prompts, laid end to end."""
-        tokens = self._tensor([[token for request in requests for token in request.prompt]])
-        rows = [
-            r.attachment.positions_of(len(r.prompt)) if r.attachment else torch.arange(len(r.prompt))[:, None]
+        requests, first = [family[0].request for family in families], len(self._prompt_lengths)
+        tree = PrefixTree(max(r.attachment.positions.shape[1] if r.attachment else 1 for r in requests))
+        paths = [
+            tree.begin(r.prompt, r.attachment.positions_of(len(r.prompt)), r.attachment.slots)
+            if r.attachment
+            else tree.begin(r.prompt)
             for r in requests
         ]
-        axes = max(row.shape[1] for row in rows)
-        positions = torch.cat([row.expand(-1, axes) for row in rows]).T.to(tokens.device)
+        with head_input(self._model, lambda hidden: hidden[:, [path[-1][-1] for path in paths]]):
+            logits = self._logits(
+                **self._inputs(tree.tokens().to(self._device), requests, paths),
+                position_ids=tree.positions().T.to(self._device),
+                attention=self._cache.prefill(Segments(tree.segments), paths, first),
+            )
+        extend(families, logits)
+        self._lanes += [_Lane(row, family) for row, family in enumerate(families, first)]
+        self._prompt_lengths += [len(request.prompt) for request in requests]
+
+    def _inputs(self, tokens: Tensor, requests: list[Request], paths: list[Path]) -> dict[str, Tensor]:
         if not any(request.attachment for request in requests):
-            return {"input_ids": tokens, "position_ids": positions}
+            return {"input_ids": tokens[None]}
         embedded = self._model.get_input_embeddings()(tokens)
-        for request, own in zip(requests, embedded[0].split(list(map(len, rows))), strict=True):
+        for request, path in zip(requests, paths, strict=True):
             if request.attachment:
-                own[request.attachment.slots.to(own.device)] = self._embedder.embed(request.attachment).to(
-                    own
-                )
-        return {"inputs_embeds": embedded, "position_ids": positions}
+                slots = places_of(path)[request.attachment.slots].to(self._device)
+                embedded[slots] = self._embedder.embed(request.attachment).to(embedded)
+        return {"inputs_embeds": embedded[None]}
 
     def _decode(self) -> None:
-        written = self._written()
-        attention = self._cache.decode(self._tensor(written), max(written) + 1, self._model.dtype)
-        tokens = self._tensor([draft.tokens[-1:] for draft in self.active])
-        positions = self._tensor([[n + draft.shift] for n, draft in zip(written, self.active, strict=True)])
-        extend(self.active, self._logits(input_ids=tokens, position_ids=positions, attention=attention))
+        leaders = [lane.drafts[0] for lane in self._lanes]
+        written = [len(draft.tokens) - 1 for draft in leaders]
+        tokens, positions = torch.tensor(
+            [[draft.tokens[-1:] for draft in leaders], [[draft.position] for draft in leaders]],
+            device=self._device,
+        )
+        attention = self._cache.decode(self._prompt_lengths, [lane.prompt for lane in self._lanes], written)
+        logits = self._logits(input_ids=tokens, position_ids=positions, attention=attention)
+        extend([lane.drafts for lane in self._lanes], logits)
 
-    def _retire(self) -> list[Draft]:
-        """Fill the rows of finished drafts from the back, so that few rows move."""
-        done = [draft.finish is not None for draft in self.active]
-        finished = [draft for draft, is_done in zip(self.active, done, strict=True) if is_done]
-        left = len(done) - len(finished)
-        holes = [row for row in range(left) if done[row]]
-        movers = [row for row in range(left, len(done)) if not done[row]]
-        self._cache.move(movers, holes, max(self._written()))
-        for hole, mover in zip(holes, movers, strict=True):
-            self.active[hole] = self.active[mover]
-        del self.active[left:]
-        return finished
+    def _regroup(self) -> None:
+        """Split lanes by their newest token, and drop what has finished."""
+        lanes, sources = [], []
+        for row, lane in enumerate(self._lanes):
+            by_token: dict[int, list[Draft]] = {}
+            for draft in lane.drafts:
+                if draft.finish is None:
+                    by_token.setdefault(draft.tokens[-1], []).append(draft)
+            lanes += [_Lane(lane.prompt, drafts) for drafts in by_token.values()]
+            sources += [row] * len(by_token)
+        order, moved, targets = _packed_in_front(sources)
+        self._lanes = [lanes[index] for index in order]
+        written = max((len(self._lanes[row].drafts[0].tokens) - 1 for row in targets), default=0)
+        self._cache.responses.copy(moved, targets, written)
 
-    def _written(self) -> list[int]:
-        """Cached tokens in each row: all but the newest."""
-        return [len(draft.request.prompt) + len(draft.tokens) - 1 for draft in self.active]
+        live = sorted({lane.prompt for lane in lanes})
+        order, moved, targets = _packed_in_front(live)
+        self._prompt_lengths = [self._prompt_lengths[live[index]] for index in order]
+        self._cache.prompts.copy(moved, targets, max(self._prompt_lengths, default=0))
+        new_rows = dict(zip(moved, targets, strict=True))
+        for lane in lanes:
+            lane.prompt = new_rows.get(lane.prompt, lane.prompt)
 
     def _logits(self, **inputs: Any) -> Tensor:
         output = self._model(**inputs, use_cache=False)
         logits: Tensor = output.logits.flatten(0, 1)[:, : self._vocab_size]
         return logits
 
-    def _tensor(self, values: list[Any]) -> Tensor:
-        return torch.tensor(values, device=self._model.device)
 
+def _packed_in_front(sources: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
+    """Give the leading rows to items that are now in `sources`, so that few move.
 
-class PlainDecoder:
-    """One prompt at a time through `generate`, which knows every kind of cache. We pick the tokens."""
-
-    def __init__(self, model: PreTrainedModel, vocab_size: int, cache_tokens: int) -> None:
-        self._model, self._vocab_size, self._cache_tokens = model, vocab_size, cache_tokens
-        model.generation_config = GenerationConfig()  # the model's own would add its penalties
-        self.active: list[Draft] = []  # always empty: a step runs its drafts to their end
-
-    def step(self, waiting: deque[Draft]) -> list[Draft]:
-        drafts = [waiting.popleft() for _ in _next_family(waiting, self._cache_tokens)]
-        if drafts[0].request.attachment:
-            raise InputError(f"{self._model.config.model_type} runs unpacked, and so can be given no media")
-
-        def pick(_: Tensor, logits: Tensor) -> Tensor:
-            rows = [row for row, draft in enumerate(drafts) if draft.finish is None]
-            extend([drafts[row] for row in rows], logits[rows, : self._vocab_size])
-            picked = torch.tensor([draft.tokens[-1:] for draft in drafts], device=logits.device)
-            return torch.full_like(logits, -torch.inf).scatter_(1, picked, 0.0)
-
-        def is_done(tokens: Tensor, _: Tensor, **__: Any) -> Tensor:
-            return torch.tensor([draft.finish is not None for draft in drafts], device=tokens.device)
-
-        prompts = torch.tensor([drafts[0].request.prompt] * len(drafts), device=self._model.device)
-        model: Any = self._model
-        model.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            max_new_tokens=max(draft.request.max_new_tokens for draft in drafts),
-            logits_processor=LogitsProcessorList([pick]),
-            stopping_criteria=StoppingCriteriaList([is_done]),
-        )
-        return drafts
-
-    def clear(self) -> None:
-        """Nothing is kept between steps."""
+    Returns the item for each row, and the rows to copy from and to.
+    """
+    staying = {row: item for item, row in enumerate(sources) if row < len(sources)}
+    movers = [item for item, row in enumerate(sources) if staying.get(row) != item]
+    free = [row for row in range(len(sources)) if row not in staying]
+    placed = staying | dict(zip(free, movers, strict=True))
+    return [placed[row] for row in range(len(sources))], [sources[item] for item in movers], free

@@ -72,31 +72,44 @@ def trainer_alternatives(config: TransformersTrainerConfig, workload: Workload) 
 
 def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, workload: Workload) -> Footprint:
     refuse_quantised(spec)
-    text, itemsize, length = spec.text_config().get_text_config(), spec.dtype.itemsize, workload.sample_tokens
+    text, itemsize = spec.text_config().get_text_config(), spec.dtype.itemsize
     widths = Widths.of(text)
     embedder = embedder_tensors(spec)
     weights = sum(t.elements * t.itemsize(spec.dtype) for t in (*model_tensors(spec).values(), *embedder))
-    prompts, samples = workload.share(workload.workers)
-    rows = max(1, min(samples, config.cache_tokens // length))
-    prefill = min(min(rows, prompts) * workload.prompt_tokens, PREFILL_TOKENS + workload.prompt_tokens)
+    prompts, rows = _decoded_together(config, workload, _has_plain_cache(text))
+    tokens = prompts * workload.prompt_tokens + rows * workload.response_tokens
+    prefill = min(prompts * workload.prompt_tokens, PREFILL_TOKENS + workload.prompt_tokens)
     step = Activations(widths, itemsize, max(prefill, rows)).without_gradient + 12 * rows * widths.vocabulary
     step += embedder_activations(embedder, itemsize, workload.prompt_tokens, kept=False)
-    cache = rows * length * widths.layers * widths.keys_and_values * itemsize
+    cache = tokens * widths.layers * widths.keys_and_values * itemsize
     memory = RankMemory(weights, cache=cache, forward=step, loading=weights)
     return Footprint(
         "whole",
         workload.workers,
         (memory,) * workload.workers,
         exact=_has_plain_cache(text),
-        cache_tokens=rows * length,
+        cache_tokens=tokens,
         keeps_cache=False,
     )
 
 
 def sampler_alternatives(config: TransformersRolloutConfig, workload: Workload) -> Iterator[dict[str, Any]]:
-    tokens = min(config.cache_tokens, workload.share(workload.workers)[1] * workload.sample_tokens)
+    prompts, samples = workload.share(workload.workers)
+    tokens = min(config.cache_tokens, prompts * workload.prompt_tokens + samples * workload.response_tokens)
     while (tokens := tokens // 2) >= workload.sample_tokens:
         yield {"cache_tokens": tokens}
+
+
+def _decoded_together(config: TransformersRolloutConfig, workload: Workload, shared: bool) -> tuple[int, int]:
+    """How many prompts and how many responses the cache holds."""
+    prompts, samples = workload.share(workload.workers)
+    family = -(-samples // prompts) if shared else 1
+    room = (config.cache_tokens - workload.prompt_tokens) // workload.response_tokens
+    if room < family:
+        return 1, max(1, room)
+    fitting = config.cache_tokens // (workload.prompt_tokens + family * workload.response_tokens)
+    families = min(fitting, prompts if shared else samples)
+    return families, min(samples, families * family)
 
 
 def _activations(

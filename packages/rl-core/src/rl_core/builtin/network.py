@@ -46,7 +46,7 @@ class Network(nn.Module):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def forward(self, pack: Pack, temperature: float, entropy: bool) -> dict[str, Tensor]:
-        """The head's columns, each float32 [outputs]."""
+        """The head's columns, each float32 [reads]."""
         inputs, reads = self._inputs(pack)
         if self._pools:
             return {Column.SCORE: _as_score(self._classify(inputs, pack)[: len(reads)])}

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rl_core.records import Completion, Finish, Request, Sampling
+
+_BLOCK = 128  # divides most vocabularies
 
 
 class Draft:
@@ -17,7 +20,12 @@ class Draft:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.random = np.random.default_rng(request.seed)
-        self.shift = request.attachment.shift if request.attachment else 0
+        self._first_position = len(request.prompt) + (request.attachment.shift if request.attachment else 0)
+
+    @property
+    def position(self) -> int:
+        """Of its newest token."""
+        return self._first_position + len(self.tokens) - 1
 
     @property
     def finish(self) -> Finish | None:
@@ -40,37 +48,60 @@ class Draft:
         return Completion(self.request.id, tuple(self.tokens), tuple(self.logprobs), finish, version)
 
 
-def extend(drafts: Sequence[Draft], logits: Tensor) -> None:
-    """Add one token to each draft, given logits [drafts, real vocabulary]."""
-    by_sampling: dict[Sampling, list[int]] = {}
-    for row, draft in enumerate(drafts):
-        by_sampling.setdefault(draft.request.sampling, []).append(row)
-    for sampling, rows in by_sampling.items():
-        uniforms = torch.tensor([drafts[row].random.random() for row in rows], device=logits.device)
-        tokens, logprobs = pick(logits if len(rows) == len(drafts) else logits[rows], sampling, uniforms)
-        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-            drafts[row].tokens.append(token)
-            drafts[row].logprobs.append(logprob)
+def extend(lanes: Sequence[Sequence[Draft]], logits: Tensor) -> None:
+    """Add one token to each draft, given logits [lanes, real vocabulary]."""
+    by_sampling: dict[Sampling, list[tuple[int, Draft]]] = {}
+    for row, lane in enumerate(lanes):
+        for draft in lane:
+            by_sampling.setdefault(draft.request.sampling, []).append((row, draft))
+    for sampling, members in by_sampling.items():
+        rows = torch.tensor([row for row, _ in members], device=logits.device)
+        uniforms = torch.tensor([draft.random.random() for _, draft in members], device=logits.device)
+        if len(by_sampling) == 1:
+            tokens, logprobs = pick(logits, sampling, uniforms, rows)
+        else:
+            tokens, logprobs = pick(logits[rows], sampling, uniforms)
+        for (_, draft), token, logprob in zip(members, tokens.tolist(), logprobs.tolist(), strict=True):
+            draft.tokens.append(token)
+            draft.logprobs.append(logprob)
 
 
-def pick(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Invert each row's distribution at its uniform number. Returns tokens and their log-probs, [rows]."""
-    logits = logits.float()
-    probs = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).softmax(1)
-    allowed = probs
-    if sampling.banned_ids:
-        banned = torch.tensor(sorted(sampling.banned_ids), device=logits.device)
-        logits, allowed = logits.index_fill(1, banned, -torch.inf), probs.index_fill(1, banned, 0)
+def pick(
+    logits: Tensor, sampling: Sampling, uniforms: Tensor, rows: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Invert a row's distribution at each uniform number; by default, each has a row of its own.
+
+    Returns tokens and their log-probs, [uniforms].
+    """
+    rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
+    tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
+    probs = tempered.softmax(1, dtype=torch.float32)
+    banned = torch.tensor(sorted(sampling.banned_ids), dtype=torch.int64, device=logits.device)
     if sampling.temperature == 0:
-        tokens = logits.argmax(1, keepdim=True)
+        tokens = (logits.index_fill(1, banned, -torch.inf) if len(banned) else logits).argmax(1)[rows]
     else:
-        cumulative = _truncate(allowed, sampling).cumsum(1)
-        total = cumulative[:, -1:]
-        # Strictly below the total, so that rounding cannot select a token of probability 0. This is
-        # `nextafter`, which an NPU would run on the host.
-        drawn = (uniforms[:, None] * total).minimum(total * (1 - 2**-24))
-        tokens = torch.searchsorted(cumulative, drawn, right=True).clamp_(max=probs.shape[1] - 1)
-    return tokens.squeeze(1), probs.gather(1, tokens).log().squeeze(1)
+        tokens = _invert(_truncate(probs.index_fill_(1, banned, 0), sampling), rows, uniforms)
+    return tokens, probs[rows, tokens].log()
+
+
+def _invert(weights: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
+    """First a block, then a token in it: a running sum over the whole vocabulary is slow, and less exact."""
+    size = weights.shape[1]
+    blocks = pad(weights, (0, -size % _BLOCK)) if size % _BLOCK else weights
+    blocks = blocks.unflatten(1, (-1, _BLOCK))
+    ends = blocks.sum(2).cumsum(1)[rows]
+    block, drawn = _locate(ends, uniforms[:, None] * ends[:, -1:])
+    before = pad(ends, (1, 0)).gather(1, block)
+    within, _ = _locate(blocks[rows, block[:, 0]].cumsum(1), drawn - before)
+    return (block * _BLOCK + within).squeeze(1).clamp_(max=size - 1)
+
+
+def _locate(ends: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
+    """The interval of each row that holds its number [rows, 1], and that number as it was taken."""
+    # Strictly below the total, so that rounding cannot select an interval of no width. This is
+    # `nextafter`, which an NPU would run on the host.
+    drawn = drawn.minimum(ends[:, -1:] * (1 - 2**-24))
+    return torch.searchsorted(ends, drawn, right=True).clamp_(max=ends.shape[1] - 1), drawn
 
 
 def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:

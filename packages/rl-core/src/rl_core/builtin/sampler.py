@@ -11,9 +11,10 @@ from rl_core.attachments import AttachmentEmbedder
 from rl_core.builtin.architecture import adopt_attention
 from rl_core.builtin.config import TransformersRolloutConfig
 from rl_core.builtin.coordinates import Coordinates
-from rl_core.builtin.decoding import BatchedDecoder, PlainDecoder
+from rl_core.builtin.decoding import BatchedDecoder
 from rl_core.builtin.loading import load_pretrained, move_to
 from rl_core.builtin.picking import Draft
+from rl_core.builtin.plain_decoding import PlainDecoder
 from rl_core.device import Device
 from rl_core.errors import RunError
 from rl_core.interfaces import Topology

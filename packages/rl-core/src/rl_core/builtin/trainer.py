@@ -166,9 +166,10 @@ class TransformersTrainer:
 
     def _run(self, samples: Batch, temperature: float, entropy: bool) -> dict[str, Ragged]:
         packed = pack(samples, self._network.head, share_prefix=self._network.shares_prefix)
+        moved = packed.to(self._device.torch)
         with tapped(samples, packed, partial(self._network.places, packed)):
-            outputs = self._network(packed.to(self._device.torch), temperature, entropy)
-        return {name: Ragged(values, packed.lengths) for name, values in outputs.items()}
+            outputs = self._network(moved, temperature, entropy)
+        return {name: moved.by_sample(values) for name, values in outputs.items()}
 
     def _over_ranks(self, value: float, operation: dist.ReduceOp.RedOpType) -> float:
         reduced = torch.tensor(value, dtype=torch.float64)

@@ -18,6 +18,7 @@ def random_batch(
 ) -> Batch:
     """Shuffled groups with responses of 1 to 20 tokens, some masked, and zero advantage in every fourth.
 
+    Prompts begin alike, and so do responses.
     With `embed_dim`, prompts have replaced embeddings, and position ids that jump.
     """
     random = torch.Generator().manual_seed(seed)
@@ -26,6 +27,8 @@ def random_batch(
     prompts = [
         torch.randint(100, (2 + 7 * group % 11,), generator=random) for group in range(len(group_sizes))
     ]
+    for prompt in prompts[1:]:
+        prompt[:2] = prompts[0]
     shared = {Column.PROMPT: prompts}
     if embed_dim is not None:
         shared[Column.EMBED_SLOTS] = [
@@ -39,6 +42,10 @@ def random_batch(
         ]
     lengths = [(3, 1, 7, 20, 2)[place % 5] for place in range(len(groups))]
     responses = Ragged(torch.randint(100, (sum(lengths),), generator=random), lengths)
+    for place in range(1, len(groups)):
+        if siblings := [other for other in range(place) if groups[other] == groups[place]]:
+            common = min(lengths[place], lengths[siblings[-1]], 1 + 3 * place % 7)
+            responses[place][:common] = responses[siblings[-1]][:common]
     advantages = torch.randn(len(groups), generator=random) * (torch.arange(len(groups)) % 4 != 2)
     columns: dict[str, Ragged] = {
         **{name: Ragged.from_rows(cells).take(groups) for name, cells in shared.items()},

@@ -69,15 +69,16 @@ class Zigzag:
         size = len(self.held) // 2
 
         local: list[Segment] = []
-        keys, prefixes = [self.held], dict[tuple[range, range], int]()
+        keys, prefixes = [self.held], dict[tuple[range, ...], tuple[range, ...]]()
         start, end_of_keys = 0, len(self.held)
         for first in self.held[::size].tolist():
             for length, seen in _pieces(segments, first, first + size):
                 if seen not in prefixes:
-                    prefixes[seen] = end_of_keys
+                    count = sum(map(len, seen))
+                    prefixes[seen] = (range(end_of_keys, end_of_keys + count),) if count else ()
                     keys += [torch.arange(run.start, run.stop) for run in seen]
-                    end_of_keys += sum(map(len, seen))
-                local.append(Segment(start, length, prefixes[seen], sum(map(len, seen))))
+                    end_of_keys += count
+                local.append(Segment(start, length, prefixes[seen]))
                 start += length
         self._segments, self._group = Segments(local), group
         self._keys = torch.cat(holdings).argsort()[torch.cat(keys)].to(device)
@@ -94,10 +95,9 @@ def zigzag_holdings(tokens: int, ranks: int) -> list[Tensor]:
     return [torch.cat([runs[rank], runs[-1 - rank]]) for rank in range(ranks)]
 
 
-def _pieces(segments: Segments, first: int, end: int) -> Iterator[tuple[int, tuple[range, range]]]:
+def _pieces(segments: Segments, first: int, end: int) -> Iterator[tuple[int, tuple[range, ...]]]:
     """Each segment's length within these tokens, and what comes before: its prefix and its earlier tokens."""
     for segment in segments.all:
         low, high = max(first, segment.start), min(end, segment.start + segment.length)
         if low < high:
-            prefix = range(segment.prefix_start, segment.prefix_start + segment.prefix_length)
-            yield high - low, (prefix, range(segment.start, low))
+            yield high - low, (*segment.prefix, range(segment.start, low))

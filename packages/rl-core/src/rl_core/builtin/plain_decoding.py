@@ -1,0 +1,51 @@
+"""Advancing waiting drafts in a way that suits any causal model."""
+
+from collections import deque
+from itertools import islice, takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+
+from rl_core.builtin.picking import Draft, extend
+from rl_core.errors import InputError
+
+
+class PlainDecoder:
+    """One prompt at a time through `generate`, which knows every kind of cache. We pick the tokens."""
+
+    def __init__(self, model: PreTrainedModel, vocab_size: int, cache_tokens: int) -> None:
+        self._model, self._vocab_size, self._cache_tokens = model, vocab_size, cache_tokens
+        model.generation_config = GenerationConfig()  # the model's own would add its penalties
+        self.active: list[Draft] = []  # always empty: a step runs its drafts to their end
+
+    def step(self, waiting: deque[Draft]) -> list[Draft]:
+        family = list(takewhile(waiting[0].is_like, islice(waiting, self._cache_tokens)))
+        most = max(1, self._cache_tokens // max(draft.limit for draft in family))
+        drafts = [waiting.popleft() for _ in family[:most]]
+        if drafts[0].request.attachment:
+            raise InputError(f"{self._model.config.model_type} runs unpacked, and so can be given no media")
+
+        def pick(_: Tensor, logits: Tensor) -> Tensor:
+            rows = [row for row, draft in enumerate(drafts) if draft.finish is None]
+            extend([[drafts[row]] for row in rows], logits[rows, : self._vocab_size])
+            picked = torch.tensor([draft.tokens[-1:] for draft in drafts], device=logits.device)
+            return torch.full_like(logits, -torch.inf).scatter_(1, picked, 0.0)
+
+        def is_done(tokens: Tensor, _: Tensor, **__: Any) -> Tensor:
+            return torch.tensor([draft.finish is not None for draft in drafts], device=tokens.device)
+
+        prompts = torch.tensor([drafts[0].request.prompt] * len(drafts), device=self._model.device)
+        model: Any = self._model
+        model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=max(draft.request.max_new_tokens for draft in drafts),
+            logits_processor=LogitsProcessorList([pick]),
+            stopping_criteria=StoppingCriteriaList([is_done]),
+        )
+        return drafts
+
+    def clear(self) -> None:
+        """Nothing is kept between steps."""
