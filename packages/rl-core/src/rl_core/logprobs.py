@@ -118,7 +118,8 @@ class _LogProbs(torch.autograd.Function):
         hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
         vocabulary, temperature = ctx.settings
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight, d_bias = torch.zeros_like(weight), None if bias is None else torch.zeros_like(bias)
+        d_weight, d_bias = torch.empty_like(weight), None if bias is None else torch.zeros_like(bias)
+        d_weight[max(0, vocabulary.size - vocabulary.start) :] = 0  # the blocks write the real rows
         d_picked = d_logprobs[:, None] / temperature
         for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, vocabulary, temperature):
             logits -= normaliser[:, None]

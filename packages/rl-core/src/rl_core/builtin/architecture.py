@@ -103,7 +103,7 @@ def _observed_obstacle(model: PreTrainedModel) -> str | None:
         )
         if len(calls) < len(layers_of(model)):
             raise _Unsupported("some of its layers mix tokens without attention")
-        if not _agree(shared[0][0, -len(response) :], alone[0][0, -len(response) :]):
+        if not agree(shared[0][0, -len(response) :], alone[0][0, -len(response) :]):
             raise _Unsupported("a packed trial gave another result")
     except (_Unsupported, TypeError) as error:
         model.set_attn_implementation(original)
@@ -142,6 +142,6 @@ def say_once(message: str) -> None:
     logging.getLogger("rl_core").warning(message)
 
 
-def _agree(actual: Tensor, expected: Tensor) -> bool:
+def agree(actual: Tensor, expected: Tensor) -> bool:
     tolerance = 1e-3 if expected.dtype == torch.float32 else 5e-2
     return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())

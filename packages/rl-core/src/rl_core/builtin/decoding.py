@@ -16,6 +16,7 @@ from rl_core.attention.segments import Path, places_of
 from rl_core.batching.tree import PrefixTree
 from rl_core.builtin.architecture import head_input
 from rl_core.builtin.kv_cache import KVCache
+from rl_core.builtin.lean_step import LeanStep
 from rl_core.builtin.picking import Draft, extend
 from rl_core.records import Request
 
@@ -58,6 +59,7 @@ class BatchedDecoder:
         self._model, self._embedder = model, embedder
         self._vocab_size, self._cache_tokens = vocab_size, cache_tokens
         self._device, self._dtype = model.device, model.dtype
+        self._lean_step = LeanStep.of(model)
         self.clear()
 
     @property
@@ -147,7 +149,10 @@ class BatchedDecoder:
             device=self._device,
         )
         attention = self._cache.decode(self._prompt_lengths, [lane.prompt for lane in self._lanes], written)
-        logits = self._logits(input_ids=tokens, position_ids=positions, attention=attention)
+        if self._lean_step:
+            logits = self._lean_step(tokens, positions, attention)[:, : self._vocab_size]
+        else:
+            logits = self._logits(input_ids=tokens, position_ids=positions, attention=attention)
         extend([lane.drafts for lane in self._lanes], logits)
 
     def _regroup(self) -> None:

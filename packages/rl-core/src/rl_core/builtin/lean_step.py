@@ -1,0 +1,103 @@
+"""One decoding step of a Llama-like model in few operations. With so few rows, each one's overhead counts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad, rms_norm, silu
+from transformers import PreTrainedModel
+
+from rl_core.builtin.architecture import Attention, agree
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_MKL_ROWS = 16  # its kernels take no longer for a multiple of these than for fewer
+
+
+class LeanStep:
+    """It reads the model's own weights, of which it makes those with one input lie side by side."""
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: PreTrainedModel) -> "LeanStep | None":
+        """None unless a trial gives what the model itself gives. Ask after `adopt_attention`."""
+        config = model.config
+        if config.model_type not in _FAMILIES or not type(model).__module__.startswith("transformers."):
+            return None
+        if config.hidden_act != "silu" or any(getattr(config, k, 0) for k in ("attention_bias", "mlp_bias")):
+            return None
+
+        def mix(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            return (query.tanh() * key.tanh().mean(1, keepdim=True) + value.mean(1, keepdim=True)).transpose(1, 2)
+
+        step, tokens = cls(model), torch.tensor([[1], [2], [3]], device=model.device)
+        expected = model(input_ids=tokens, position_ids=5 * tokens, attention=mix, use_cache=False).logits
+        return step if agree(step(tokens, 5 * tokens, mix), expected[:, 0]) else None
+
+    def __init__(self, model: Any) -> None:
+        self._base, self._head = model.base_model, model.get_output_embeddings()
+        self._layers = [_Layer(layer) for layer in self._base.layers]
+
+    @torch.inference_mode()
+    def __call__(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """tokens, positions [rows, 1] -> logits [rows, vocabulary]."""
+        hidden, rows = self._base.embed_tokens(tokens), len(tokens)
+        cos, sin = (wave[:, None] for wave in self._base.rotary_emb(hidden, positions))
+        sin = torch.cat([-sin[..., : sin.shape[-1] // 2], sin[..., sin.shape[-1] // 2 :]], -1)
+        hidden = hidden[:, 0]
+        if _runs_on_mkl(hidden):
+            hidden = pad(hidden, (0, 0, 0, -rows % (_MKL_ROWS if rows > 8 else 4)))
+        for layer in self._layers:
+            hidden = layer(hidden, cos, sin, attention)
+        return _project(_normed(hidden, self._base.norm), self._head.weight)[:rows].contiguous()
+
+
+class _Layer:
+    def __init__(self, layer: Any) -> None:
+        mixer, mlp = layer.self_attn, layer.mlp
+        inputs = mixer.q_proj, mixer.k_proj, mixer.v_proj
+        self._norms = layer.input_layernorm, layer.post_attention_layernorm
+        self._head_norms = [getattr(mixer, name) for name in ("q_norm", "k_norm") if hasattr(mixer, name)]
+        self._heads, self._scale = [p.out_features // mixer.head_dim for p in inputs], mixer.scaling
+        self._qkv = _side_by_side([p.weight for p in inputs])
+        self._bias = None if mixer.q_proj.bias is None else _side_by_side([p.bias for p in inputs])
+        self._gate_up = _side_by_side([mlp.gate_proj.weight, mlp.up_proj.weight])
+        self._out, self._down = mixer.o_proj.weight, mlp.down_proj.weight
+
+    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
+        """hidden [rows and padding, width]; cos, sin [rows, 1, 1, dim], with the rotation's signs in `sin`."""
+        rows, dim, (queries, keys, _) = len(cos), cos.shape[-1], self._heads
+        states = _project(_normed(hidden, self._norms[0]), self._qkv)[:rows].contiguous()
+        states = (states if self._bias is None else states.add_(self._bias)).view(rows, -1, 1, dim)
+        turning, value = states.split_with_sizes([queries + keys, keys], 1)
+        if self._head_norms:
+            turning = torch.cat(list(map(_normed, turning.split(queries, 1), self._head_norms)), 1)
+        turned = (turning * cos).addcmul_(turning.roll(dim // 2, -1), sin)
+        mixed = attention(*turned.split_with_sizes([queries, keys], 1), value, self._scale).reshape(rows, -1)
+        if rows < len(hidden):
+            mixed = pad(mixed, (0, 0, 0, len(hidden) - rows))
+        hidden = _project(mixed, self._out).add_(hidden)
+        gate, up = _project(_normed(hidden, self._norms[1]), self._gate_up).chunk(2, 1)
+        return _project(silu(gate, inplace=True).mul_(up), self._down).add_(hidden)
+
+
+def _normed(states: Tensor, norm: Any) -> Tensor:
+    return rms_norm(states, states.shape[-1:], norm.weight, norm.variance_epsilon)
+
+
+def _project(inputs: Tensor, weight: Tensor) -> Tensor:
+    """MKL is a third faster on few rows when the weights come first, and on very few wants them row-major."""
+    if not _runs_on_mkl(weight):
+        return linear(inputs, weight)
+    return weight.mm((inputs if len(inputs) >= _MKL_ROWS else inputs.contiguous()).T).T
+
+
+def _runs_on_mkl(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkl.is_available()
+
+
+def _side_by_side(parameters: list[nn.Parameter]) -> Tensor:
+    """One tensor, of which the parameters become views."""
+    joined = torch.cat(parameters)
+    for parameter, part in zip(parameters, joined.split_with_sizes(list(map(len, parameters))), strict=True):
+        parameter.data = part
+    return joined
