@@ -33,6 +33,13 @@ def measure(command: Sequence[str], folder: Path, environment: Mapping[str, str]
     return Measured(folder, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
-def train(config: Path, overrides: Sequence[str], folder: Path, environment: Mapping[str, str]) -> Measured:
-    command = [sys.executable, "-m", "rl_launch", "train", str(config), f"run.dir={folder}", *overrides]
-    return measure(command, folder, environment)
+def train(
+    config: Path,
+    overrides: Sequence[str],
+    folder: Path,
+    environment: Mapping[str, str],
+    through: Sequence[str] = (),
+) -> Measured:
+    """`through` is a script that starts the program, with its arguments."""
+    command = [sys.executable, *through, "-m", "rl_launch", "train", str(config), f"run.dir={folder}"]
+    return measure([*command, *overrides], folder, environment)

@@ -1,4 +1,4 @@
-"""TRL's side of benchmarks/grpo_step.py. It runs in TRL's environment, and is given the workload as JSON."""
+"""TRL's side of benchmarks/beside_trl.py, which gives it the workload as JSON."""
 
 import json
 import runpy
@@ -61,14 +61,14 @@ def main() -> None:
         use_cpu=True,
         model_init_kwargs=None if processor else {"dtype": workload["dtype"]},
         bf16=False,  # the weights' own dtype, without autocast
-        gradient_checkpointing=False,
+        gradient_checkpointing=False,  # its faster way
         per_device_train_batch_size=workload["micro_batch_samples"],
         gradient_accumulation_steps=samples // workload["micro_batch_samples"],
         num_generations=workload["samples_per_prompt"],
         max_completion_length=workload["max_new_tokens"],
         learning_rate=workload["lr"],
         lr_scheduler_type="constant",
-        beta=0.0,
+        beta=workload["kl_coef"],
         max_steps=workload["steps"],
         shuffle_dataset=False,
         seed=workload["seed"],

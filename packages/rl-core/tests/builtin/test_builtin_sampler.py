@@ -6,6 +6,9 @@ import torch
 
 from rl_core import RunError
 from rl_core.builtin import TransformersRolloutConfig
+from rl_core.builtin.architecture import adopt_attention
+from rl_core.builtin.lean_step import LeanStep
+from rl_core.builtin.loading import load_pretrained
 from rl_core.builtin.picking import pick
 from rl_core.device import Device
 from rl_core.records import Finish, Request, Sampling
@@ -49,6 +52,38 @@ def started(spec, **settings):
 def test_any_causal_model_samples_its_own_distribution(tmp_path, family, fields):
     spec, requests = tiny_model(tmp_path, family, **fields), some_requests(Sampling(0.7))
     check_logprobs(Oracle(spec), requests, generate(started(spec), requests))
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "lean"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}}, True),
+        ("mistral", {"sliding_window": None}, True),
+        ("qwen2", {"tie_word_embeddings": True}, True),
+        ("qwen3", {}, True),
+        ("llama", {"mlp_bias": True}, False),
+        ("llama", {"hidden_act": "gelu"}, False),
+    ],
+)
+def test_the_lean_step_serves_the_models_that_it_knows(tmp_path, family, fields, lean):
+    spec, requests = tiny_model(tmp_path, family, **fields), some_requests(Sampling(0.7))
+    engine, layers = started(spec), []
+
+    def record(module, inputs):
+        if "DecoderLayer" in type(module).__name__ and inputs[0].shape[1] == 1:
+            layers.append(module)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        completions = generate(engine, requests)
+    check_logprobs(Oracle(spec), requests, completions)
+    assert bool(layers) != lean
+
+
+def test_a_model_that_departs_from_its_family_gets_no_lean_step(tmp_path):
+    model = load_pretrained(tiny_model(tmp_path), "lm")
+    assert adopt_attention(model) and LeanStep.of(model)
+    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: 1.1 * output)
+    assert LeanStep.of(model) is None
 
 
 def shapes_run(engine, requests):

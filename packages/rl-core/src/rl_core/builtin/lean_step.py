@@ -27,7 +27,9 @@ class LeanStep:
             return None
 
         def mix(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            return (query.tanh() * key.tanh().mean(1, keepdim=True) + value.mean(1, keepdim=True)).transpose(1, 2)
+            return (query.tanh() * key.tanh().mean(1, keepdim=True) + value.mean(1, keepdim=True)).transpose(
+                1, 2
+            )
 
         step, tokens = cls(model), torch.tensor([[1], [2], [3]], device=model.device)
         expected = model(input_ids=tokens, position_ids=5 * tokens, attention=mix, use_cache=False).logits

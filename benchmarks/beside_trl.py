@@ -1,0 +1,161 @@
+"""Training steps beside TRL's GRPOTrainer.
+
+Both sides get the same model, prompts in the same order, reward function, dtype, threads and allocator
+settings. A round's number is its seed, and a run's figure is the mean of all its steps.
+"""
+
+import json
+import runpy
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from statistics import fmean, median
+from tempfile import TemporaryDirectory
+
+import torch
+from figures import Row, in_turns
+from training_runs import EXAMPLES, Measured, measure, train
+
+from rl_core.device import Device
+from rl_launch import load_config
+
+HERE = Path(__file__).parent
+QUICKSTART, COUNTING = EXAMPLES / "quickstart.yaml", EXAMPLES / "counting/config.yaml"
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "40000000000"}
+DTYPE = "bfloat16" if Device().has_bfloat16 else "float32"
+COMMON = ("data.eval=null", "data.shuffle=false", "cluster.device=cpu", f"model.dtype={DTYPE}")
+TRL_PASS_SAMPLES = 16
+
+
+def quickstart(rounds: int) -> Iterator[Row]:
+    with TemporaryDirectory() as scratch:
+        ours, theirs = compare(QUICKSTART, ["run.steps=10"], Path(scratch), rounds)
+        yield step_row("Quick-start step, first 10 steps", ours, theirs, 5, 8)
+        yield products_row(ours[0], Path(scratch))
+
+
+def with_kl(rounds: int) -> Iterator[Row]:
+    with TemporaryDirectory() as scratch:
+        sides = compare(QUICKSTART, ["run.steps=10", "algorithm.kl_coef=0.04"], Path(scratch), rounds)
+        yield step_row("The same with KL on", *sides, 4, 6)
+
+
+def gsm8k(rounds: int, file: Path) -> Iterator[Row]:
+    with TemporaryDirectory() as scratch, file.open(encoding="utf-8") as lines:
+        data = Path(scratch, "train.jsonl")
+        problems = map(json.loads, islice(lines, 64))
+        rows = ({"prompt": p["question"], "answer": p["answer"].rpartition("#### ")[2]} for p in problems)
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        settings = [
+            f"data.train={data}",
+            "run.steps=2",
+            "run.prompts_per_step=4",
+            "rollout.max_new_tokens=128",
+        ]
+        sides = compare(QUICKSTART, settings, Path(scratch), rounds)
+        yield step_row("GSM8K, 4 x 8 samples, 128 new tokens", *sides, 3, 5)
+
+
+def counting(rounds: int) -> Iterator[Row]:
+    """No picture comes twice, and both sides freeze the vision tower."""
+    with TemporaryDirectory() as scratch:
+        draw = runpy.run_path(str(COUNTING.with_name("draw.py")))["draw"]
+        draw(Path(scratch), "train", load_config(COUNTING).run.prompts_per_step)
+        sides = compare(COUNTING, [f"data.train={scratch}/train.jsonl", "run.steps=1"], Path(scratch), rounds)
+        yield step_row("Counting task, SmolVLM, unseen pictures", *sides, 8, 15)
+
+
+def memory(rounds: int) -> Iterator[Row]:
+    """The second step is the first with all of Adam's state, and early steps have the longest responses."""
+    through = [] if DTYPE == "bfloat16" else [str(HERE / "watched.py"), "widened"]
+    with TemporaryDirectory() as scratch:
+        sides = compare(QUICKSTART, ["run.steps=3", "model.dtype=bfloat16"], Path(scratch), rounds, through)
+    ours, theirs = ([run.peak_bytes / 1e9 for run in side] for side in sides)
+    note = "bfloat16 products are emulated on both sides" if through else ""
+    yield Row(
+        "Peak memory, quick start", "TRL, bfloat16 weights", "GB", ours, theirs, "multiple", 1, 0.75, note
+    )
+
+
+def compare(
+    task: Path, settings: Sequence[str], scratch: Path, rounds: int, through: Sequence[str] = ()
+) -> tuple[list[Measured], list[Measured]]:
+    overrides = [*COMMON, *settings]
+    config = load_config(task, overrides)
+    workload = {
+        "model": config.model.path,
+        "dtype": config.model.dtype,
+        "processor": config.model.processor,
+        "data": config.data.train,
+        "reward": [config.rewards[0].path, config.rewards[0].function],
+        "prompts_per_step": config.run.prompts_per_step,
+        "samples_per_prompt": config.algorithm.samples_per_prompt,
+        "max_new_tokens": config.rollout.max_new_tokens,
+        "lr": config.trainer.lr,
+        "kl_coef": config.algorithm.kl_coef,
+        "steps": config.run.steps,
+        "micro_batch_samples": TRL_PASS_SAMPLES,
+    }
+
+    def run_ours(seed: int) -> Measured:
+        return train(task, [*overrides, f"run.seed={seed}"], scratch / f"ours-{seed}", ALLOCATOR, through)
+
+    def run_theirs(seed: int) -> Measured:
+        folder, peer = scratch / f"theirs-{seed}", str(HERE / "peers/trl_grpo.py")
+        arguments = [json.dumps({**workload, "seed": seed}), str(folder)]
+        return measure([sys.executable, *through, peer, *arguments], folder, ALLOCATOR)
+
+    ours, theirs = in_turns([run_ours, run_theirs], rounds)
+    return ours, theirs
+
+
+def step_row(workload: str, ours: list[Measured], theirs: list[Measured], reach: float, aim: float) -> Row:
+    def means(runs: list[Measured], key: str) -> list[float]:
+        return [fmean(run.series(key)) for run in runs]
+
+    lengths = (median(means(side, "response/tokens_mean")) for side in (ours, theirs))
+    note = "{:.1f} and {:.1f} tokens a response; {:.0%} of our step is generation".format(
+        *lengths, median(means(ours, "time/generate")) / median(means(ours, "time/step"))
+    )
+    seconds = means(ours, "time/step"), means(theirs, "time/step")
+    return Row(workload, f"TRL, {DTYPE}", "s", *seconds, "speed-up", reach, aim, note)
+
+
+def products_row(timed: Measured, scratch: Path) -> Row:
+    """The first round again, with the same samples, counting the matrix products that really run."""
+    count = scratch / "flops"
+    through = [str(HERE / "watched.py"), f"counted={count}"]
+    again = train(
+        QUICKSTART, [*COMMON, "run.steps=10", "run.seed=0"], scratch / "counted", ALLOCATOR, through
+    )
+    if again.series("response/tokens_mean") != timed.series("response/tokens_mean"):
+        raise SystemExit("the counted run drew other samples than the timed one")
+    seconds, rate = timed.series("time/step"), product_rate()
+    flops = int(count.read_text()) / len(seconds)
+    plain = 1e12 * fmean(map(float.__mul__, timed.series("perf/step/tflops_per_device"), seconds))
+    note = (
+        f"{flops / 1e9:.0f} GFLOP at {rate / 1e9:.0f} a second; sharing only whole prompts, {plain / 1e9:.0f}"
+    )
+    return Row(
+        "The same step",
+        "its matrix products",
+        "s",
+        [fmean(seconds)],
+        [flops / rate],
+        "multiple",
+        2.5,
+        1.6,
+        note,
+    )
+
+
+def product_rate(size: int = 2048) -> float:
+    """The machine's best FLOP/s on a large square product."""
+    matrix, seconds = torch.randn(size, size).to(getattr(torch, DTYPE)), []
+    for _ in range(20):
+        start = time.perf_counter()
+        torch.mm(matrix, matrix.T)
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
