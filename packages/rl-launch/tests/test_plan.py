@@ -93,7 +93,7 @@ def test_each_phase_holds_what_a_real_worker_does(plan, project, tmp_path, offlo
             return sum(rest), sum(copies.values())
 
         spec, found = load_model_spec(config.model, Device())[0], {}
-        residency = Residency(config.cluster, Device(), roles=4, bridge=None)
+        residency = Residency(config.cluster, Device(), 4, None, config.rollout.sleeps_on_cpu)
         for role, head in ((Role.ACTOR, "lm"), (Role.CRITIC, "value"), (Role.REFERENCE, "lm")):
             residency.admit_trainer(
                 role, config.trainer.build(spec, Device(), head=head, frozen=role == "reference")

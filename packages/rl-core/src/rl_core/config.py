@@ -181,6 +181,8 @@ class RolloutConfig(Section):
 
     takes_media: ClassVar[bool] = False
     """Whether the backend honours a request's `attachment` and `banned_ids`."""
+    sleeps_on_cpu: ClassVar[bool] = False
+    """Whether `sleep` frees memory on a CPU too, and is cheap enough to be the default there."""
 
     backend: str
     """The engine: `transformers`, `vllm`, or one that another package adds."""

@@ -56,6 +56,7 @@ class TransformersRolloutConfig(RolloutConfig):
     """Continuous batching on a transformers model; each worker holds a whole copy."""
 
     takes_media = True
+    sleeps_on_cpu = True
 
     backend: Literal["transformers"] = "transformers"
     """Selects the built-in sampler."""

@@ -30,6 +30,16 @@ class _Lane:
     prompt: int  # its row in the cache
     drafts: list[Draft]
 
+    def branches(self) -> Sequence["_Lane"]:
+        """Its unfinished drafts, by their newest token."""
+        if len(self.drafts) == 1:
+            return (self,) if self.drafts[0].finish is None else ()
+        by_token: dict[int, list[Draft]] = {}
+        for draft in self.drafts:
+            if draft.finish is None:
+                by_token.setdefault(draft.tokens[-1], []).append(draft)
+        return [_Lane(self.prompt, drafts) for drafts in by_token.values()]
+
 
 class _Size(NamedTuple):
     prompts: int
@@ -144,10 +154,8 @@ class BatchedDecoder:
     def _decode(self) -> None:
         leaders = [lane.drafts[0] for lane in self._lanes]
         written = [len(draft.tokens) - 1 for draft in leaders]
-        tokens, positions = torch.tensor(
-            [[draft.tokens[-1:] for draft in leaders], [[draft.position] for draft in leaders]],
-            device=self._device,
-        )
+        newest = [draft.tokens[-1] for draft in leaders], [draft.position for draft in leaders]
+        tokens, positions = torch.tensor(newest, device=self._device)[:, :, None]
         attention = self._cache.decode(self._prompt_lengths, [lane.prompt for lane in self._lanes], written)
         if self._lean_step:
             logits = self._lean_step(tokens, positions, attention)[:, : self._vocab_size]
@@ -156,15 +164,12 @@ class BatchedDecoder:
         extend([lane.drafts for lane in self._lanes], logits)
 
     def _regroup(self) -> None:
-        """Split lanes by their newest token, and drop what has finished."""
+        """Split lanes whose drafts have parted, and drop what has finished."""
         lanes, sources = [], []
         for row, lane in enumerate(self._lanes):
-            by_token: dict[int, list[Draft]] = {}
-            for draft in lane.drafts:
-                if draft.finish is None:
-                    by_token.setdefault(draft.tokens[-1], []).append(draft)
-            lanes += [_Lane(lane.prompt, drafts) for drafts in by_token.values()]
-            sources += [row] * len(by_token)
+            for branch in lane.branches():
+                lanes.append(branch)
+                sources.append(row)
         order, moved, targets = _packed_in_front(sources)
         self._lanes = [lanes[index] for index in order]
         written = max((len(self._lanes[row].drafts[0].tokens) - 1 for row in targets), default=0)

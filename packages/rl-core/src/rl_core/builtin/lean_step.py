@@ -66,7 +66,7 @@ class _Layer:
         self._out, self._down = mixer.o_proj.weight, mlp.down_proj.weight
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
-        """hidden [rows and padding, width]; cos, sin [rows, 1, 1, dim], with the rotation's signs in `sin`."""
+        """hidden [rows and padding, width]; cos, sin [rows, 1, 1, dim], the rotation's signs in `sin`."""
         rows, dim, (queries, keys, _) = len(cos), cos.shape[-1], self._heads
         states = _project(_normed(hidden, self._norms[0]), self._qkv)[:rows].contiguous()
         states = (states if self._bias is None else states.add_(self._bias)).view(rows, -1, 1, dim)

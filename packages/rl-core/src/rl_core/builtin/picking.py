@@ -1,5 +1,6 @@
 """Picking the next token of each unfinished sample."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -50,18 +51,18 @@ class Draft:
 
 def extend(lanes: Sequence[Sequence[Draft]], logits: Tensor) -> None:
     """Add one token to each draft, given logits [lanes, real vocabulary]."""
-    by_sampling: dict[Sampling, list[tuple[int, Draft]]] = {}
+    by_sampling: defaultdict[Sampling, dict[Draft, int]] = defaultdict(dict)
     for row, lane in enumerate(lanes):
         for draft in lane:
-            by_sampling.setdefault(draft.request.sampling, []).append((row, draft))
+            by_sampling[draft.request.sampling][draft] = row
     for sampling, members in by_sampling.items():
-        rows = torch.tensor([row for row, _ in members], device=logits.device)
-        uniforms = torch.tensor([draft.random.random() for _, draft in members], device=logits.device)
+        rows = torch.tensor(list(members.values()), device=logits.device)
+        uniforms = torch.tensor([draft.random.random() for draft in members], device=logits.device)
         if len(by_sampling) == 1:
             tokens, logprobs = pick(logits, sampling, uniforms, rows)
         else:
             tokens, logprobs = pick(logits[rows], sampling, uniforms)
-        for (_, draft), token, logprob in zip(members, tokens.tolist(), logprobs.tolist(), strict=True):
+        for draft, token, logprob in zip(members, tokens.tolist(), logprobs.tolist(), strict=True):
             draft.tokens.append(token)
             draft.logprobs.append(logprob)
 

@@ -40,7 +40,7 @@ class Placement(Section):
 
 
 class Offload(Section):
-    """What leaves the device while another role uses it. By default all on accelerators, none on CPUs."""
+    """What leaves the device while another role uses it. By default all of it, on accelerators."""
 
     parameters: bool | None = None
     """Whether a trainer's weights leave."""
@@ -49,11 +49,12 @@ class Offload(Section):
     optimizer: bool | None = None
     """Whether its optimiser's state leaves."""
     rollout: bool | None = None
-    """Whether the engine's weights and cache leave."""
+    """Whether the engine's weights and cache leave. The built-in engine's do on a CPU too."""
 
-    def parts(self, device: str, roles: int) -> frozenset[str]:
+    def parts(self, device: str, roles: int, sleeps_on_cpu: bool = False) -> frozenset[str]:
         """Those that leave a device of this kind, in a process that holds so many roles."""
-        wanted = {part: device != "cpu" if switch is None else switch for part, switch in self}
+        usual = {part: device != "cpu" or (part == "rollout" and sleeps_on_cpu) for part, _ in self}
+        wanted = {part: usual[part] if switch is None else switch for part, switch in self}
         return frozenset(part for part, leaves in wanted.items() if leaves and roles > 1)
 
 
@@ -79,7 +80,7 @@ class ClusterConfig(Section):
     placement: dict[Role, Placement] = Field(default_factory=dict)
     """Roles that run in processes of their own."""
     offload: Offload = Offload()
-    """What leaves the device while another role uses it. By default all on accelerators, none on CPUs."""
+    """What leaves the device while another role uses it. By default all of it, on accelerators."""
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables for every worker."""
     threads: int | None = Field(None, ge=1)

@@ -86,7 +86,7 @@ class _Crew:
         self.team = team
         self._footprints = {role: footprints[role] for role in team.roles if role in footprints}
         self._bucket_bytes = config.cluster.bucket_bytes
-        leaving = config.cluster.offload.parts(machine.device, len(team.roles))
+        leaving = config.cluster.offload.parts(machine.device, len(team.roles), config.rollout.sleeps_on_cpu)
         self._leaves: dict[Role, Collection[str]] = dict.fromkeys(team.roles, leaving.intersection(Memory))
         self._leaves[Role.ROLLOUT] = _ENGINE if "rollout" in leaving else ()
         self._leaves[Role.ENCODER] = () if config.cluster.keeps_encoder(machine.device) else _STATE

@@ -28,9 +28,14 @@ class Residency:
     """
 
     def __init__(
-        self, cluster: ClusterConfig, device: Device, roles: int, bridge: ProcessGroup | None
+        self,
+        cluster: ClusterConfig,
+        device: Device,
+        roles: int,
+        bridge: ProcessGroup | None,
+        sleeps_on_cpu: bool = False,
     ) -> None:
-        leaving = cluster.offload.parts(device.kind, roles)
+        leaving = cluster.offload.parts(device.kind, roles, sleeps_on_cpu)
         self._movable = frozenset(part for part in Memory if part in leaving)
         self._sleeps = "rollout" in leaving
         self._device, self._bridge, self._bucket_bytes = device, bridge, cluster.bucket_bytes

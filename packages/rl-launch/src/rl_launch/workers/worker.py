@@ -63,7 +63,9 @@ class Worker:
         self._config, self._dock, self._device, self._seat = config, dock, device, seat
         self._recipe = Recipe(config)
         roles = [role for role in roles if role != Role.ROLLOUT or self._recipe.has_engine]
-        self._residency = Residency(config.cluster, device, len(roles), seat.bridge)
+        self._residency = Residency(
+            config.cluster, device, len(roles), seat.bridge, config.rollout.sleeps_on_cpu
+        )
         models = {Role.ACTOR: Model(*load_model_spec(config.model, device))}
         trainers: dict[Role, Trainer] = {}
         for role, settings in config.models.items():
