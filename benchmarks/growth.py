@@ -1,7 +1,8 @@
 """What ten times the prompts, and ten times the response length, do to a step's time and memory.
 
-The model is tiny, so that the framework's own costs show, and every response runs to its limit. The work grows
-as the step's FLOPs do, for time, and as its tokens do, for memory. Memory is the peak above a one-token run's.
+The model is tiny, so that the framework's own costs show, and every response runs to its limit. The work
+grows as the step's FLOPs do, for time, and as its tokens do, for memory. Memory is the peak above that of a
+run with one token in a response.
 """
 
 import json
@@ -21,7 +22,7 @@ from rl_launch.testing import TinyProject
 SETTINGS = ["run.steps=2", "algorithm.samples_per_prompt=8", "rollout.stop_ids=[]", "rollout.top_k=20"]
 SETTINGS += ["trainer.lr=0", "algorithm.kl_coef=0.01"]  # nothing is learnt, and nothing skipped
 # Prompts in a step and tokens in a response, before and after.
-CASES = {"the prompts": ((64, 32), (640, 32)), "the response length": ((8, 256), (8, 2560))}
+CASES = {"the prompts": ((64, 32), (640, 32)), "the response length": ((4, 200), (4, 2000))}
 
 
 class Cost(NamedTuple):

@@ -17,7 +17,8 @@ rollout:
   max_new_tokens: 8
 trainer:
   lr: 1.0e-5
+  decay: linear   # at a constant rate, accuracy swings from one evaluation to the next
 run:
   dir: ../../runs/counting
-  steps: 20
+  steps: 40
   prompts_per_step: 8
