@@ -1,36 +1,51 @@
-"""Put and get 4,096 ragged rows through Ray: the dock beside TransferQueue, and at ten times the rows.
-
-    python benchmarks/dock.py [--runs N] [--no-peer]
+"""The dock: put and get through Ray beside TransferQueue, its growth with the rows, and the cost of a claim.
 
 This process is both producer and consumer, on one node. Each side is given its own ragged format ready
 made, and every byte that comes back enters a checksum. The dock's time includes freeing the rows; the peer
 clears its own untimed. The first run of each side is a warm-up. Linux only.
 """
 
-import argparse
 import os
-import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from statistics import median
 from typing import Protocol
 
 import numpy as np
 import psutil
 import torch
+from figures import Row, in_turns
 from peers import transfer_queue
 from torch import Tensor
 
 from rl_core.device import Device
-from rl_core.dock import Consumer, Dock
+from rl_core.dock import Claim, Consumer, Dock, Share
 from rl_core.records import Batch, Ragged
 from rl_launch.cluster.embedded import embedded_ray
 from rl_launch.cluster.ray_dock import start_dock
 
 CALLS, ROWS_PER_CALL, SHORTEST, LONGEST = 16, 256, 256, 8192
 GROWTH = 10
+RUNS_PER_ROUND = 3  # they are short
+HOLDERS, FEW_ROWS, MANY_ROWS, GROUP_ROWS, CLAIM_PASSES = 256, 1_000, 100_000, 2, 10
 TRAIN = Consumer("train", ("tokens", "logprobs"))
 # What `Device.activate` does to glibc's allocator, for the processes of both sides that Ray starts.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "40000000000"}
+
+
+def rows(rounds: int) -> Iterator[Row]:
+    os.environ.update(ALLOCATOR)
+    Device().activate()
+    transfer_queue.set_environment()
+    runs = rounds * RUNS_PER_ROUND
+    yield from claim_rows(runs)
+    batches = make_batches(GROWTH * CALLS)
+    with embedded_ray(cpus=1 + transfer_queue.STORAGE_UNITS):
+        dock = start_dock([TRAIN], capacity_rows=None, timeout=60)
+        growth = list(growth_rows(dock, batches, runs))  # first, while no memory of the peer's is counted
+        yield peer_row(dock, batches[:CALLS], runs)
+        yield from growth
 
 
 class Side(Protocol):
@@ -84,7 +99,7 @@ def checksum(values: Tensor) -> int:
     return int(values.numpy().view(np.uint32).sum(dtype=np.uint32))
 
 
-def put_and_get(side: Side, batches: Sequence[Batch]) -> float:
+def put_and_get(side: Side, batches: Sequence[Batch], _run: int = 0) -> float:
     """The seconds that one run takes."""
     sums: list[int] = []
     start = time.perf_counter()
@@ -97,6 +112,14 @@ def put_and_get(side: Side, batches: Sequence[Batch]) -> float:
     return seconds
 
 
+def peer_row(dock: Dock, batches: Sequence[Batch], runs: int) -> Row:
+    with transfer_queue.started(batches) as peer:
+        sides = [partial(put_and_get, side, batches) for side in (DockSide(dock, batches), peer)]
+        ours, theirs = in_turns(sides, 1 + runs)
+    workload = f"Dock, {megabytes(batches):.0f} MB put + get"
+    return Row(workload, "TransferQueue", "s", ours[1:], theirs[1:], reach=6, aim=10)
+
+
 def resident_megabytes() -> float:
     """The machine's shared memory, and the private memory of this process and all of Ray's."""
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -104,54 +127,70 @@ def resident_megabytes() -> float:
     return float(private + psutil.virtual_memory().shared) / 1e6
 
 
-def spread(seconds: Sequence[float]) -> str:
-    return f"{statistics.median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f})"
-
-
-def measure_growth(dock: Dock, batches: Sequence[Batch], runs: int) -> None:
-    """Memory is what holding all the rows adds to a dock that has seen only one."""
-    first = [batches[0].take([0])]
+def growth_rows(dock: Dock, batches: Sequence[Batch], runs: int) -> Iterator[Row]:
+    """Memory is what holding all the rows adds to a dock that has seen only one, so it is measured once."""
+    first, parts = [batches[0].take([0])], (batches[:CALLS], batches)
     put_and_get(DockSide(dock, first), first)
-    idle, figures = resident_megabytes(), []
-    for part in (batches[:CALLS], batches):
-        side = DockSide(dock, part)
+    idle, memory = resident_megabytes(), []
+    for side in (DockSide(dock, part) for part in parts):
         side.put()
-        memory = resident_megabytes() - idle
+        memory.append(resident_megabytes() - idle)
         side.get(lambda _: None)
-        seconds = [put_and_get(side, part) for _ in range(runs)]
-        figures.append((megabytes(part), statistics.median(seconds), memory))
-        size = f"{len(part) * ROWS_PER_CALL:,} rows, {megabytes(part):,.0f} MB"
-        print(f"{size:<24}{spread(seconds)}, {memory:,.0f} MB of memory")
-    data, duration, memory = (large / small for small, large in zip(*figures, strict=True))
-    print(f"{data:.1f}x the data takes {duration:.1f}x the time and {memory:.1f}x the memory")
+    few, many = in_turns([partial(put_and_get, DockSide(dock, part), part) for part in parts], runs)
+    small, large = (f"{len(part) * ROWS_PER_CALL:,} rows" for part in parts)
+    note = f"{megabytes(parts[1]) / megabytes(parts[0]):.3g}x the data"
+    yield Row(f"Dock, put + get of {large}", small, "s", many, few, "multiple", note=note)
+    gigabytes = [[amount / 1000] for amount in reversed(memory)]
+    yield Row(f"Dock, memory for {large}", small, "GB", gigabytes[0], gigabytes[1], "multiple", note=note)
 
 
-def compare(dock: Dock, batches: Sequence[Batch], runs: int, storage_units: int) -> None:
-    with transfer_queue.started(batches, storage_units) as peer:
-        sides: list[Side] = [DockSide(dock, batches), peer]
-        alternating = [[put_and_get(side, batches) for side in sides] for _ in range(1 + runs)]
-    ours, theirs = zip(*alternating[1:], strict=True)
-    print(f"{'dock':<24}{spread(ours)}\n{'TransferQueue':<24}{spread(theirs)}")
-    ratio = statistics.median(theirs) / statistics.median(ours)
-    print(f"on {megabytes(batches):.0f} MB the dock is {ratio:.1f}x as fast")
+class Crowd:
+    """A dock that is kept at `size` rows, and holders who each claim a group before any finishes its own.
+
+    The dock is in this process, so that no socket's constant cost hides the ledger's.
+    """
+
+    def __init__(self, size: int, as_ranks: bool) -> None:
+        self._dock, self._as_ranks = Dock.local([TRAIN]), as_ranks
+        self._oldest = self._added = 0
+        self._add(size)
+
+    def microseconds_a_claim(self, _run: int) -> float:
+        return median(self._pass() for _ in range(CLAIM_PASSES)) / HOLDERS * 1e6
+
+    def _pass(self) -> float:
+        taken = list(range(self._oldest, self._oldest + HOLDERS * GROUP_ROWS))
+        start = time.perf_counter()
+        claims = [self._claim(number, taken) for number in range(HOLDERS)]
+        seconds = time.perf_counter() - start
+        if sorted(row for claim in claims for row in claim.ids) != taken:
+            raise SystemExit("the holders did not get the oldest rows, each once")
+        for claim in claims:
+            self._dock.write(claim, Batch(claim.ids, claim.groups))
+        self._oldest += len(taken)
+        self._add(len(taken))
+        return seconds
+
+    def _claim(self, number: int, job: Sequence[int]) -> Claim:
+        claim = partial(self._dock.claim, TRAIN.name, f"holder {number}", groups=True)
+        if self._as_ranks:
+            found = claim(size=HOLDERS, among=job, ordered=True, share=Share(number, HOLDERS, ("tokens",)))
+        else:
+            found = claim(size=1)
+        assert found is not None
+        return found
+
+    def _add(self, count: int) -> None:
+        ids = range(self._added, self._added + count)
+        cells = dict.fromkeys(TRAIN.reads, Ragged.from_scalars(torch.zeros(count)))
+        self._dock.add(Batch(ids, [row // GROUP_ROWS for row in ids], cells), [TRAIN.name])
+        self._added += count
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--runs", type=int, default=9)
-    parser.add_argument("--no-peer", action="store_true", help="measure only the dock's growth")
-    parser.add_argument("--peer-storage-units", type=int, default=transfer_queue.STORAGE_UNITS)
-    options = parser.parse_args()
-    os.environ.update(ALLOCATOR)
-    Device().activate()
-    transfer_queue.set_environment()
-    batches = make_batches(GROWTH * CALLS)
-    with embedded_ray(cpus=1 + options.peer_storage_units):
-        dock = start_dock([TRAIN], capacity_rows=None, timeout=60)
-        measure_growth(dock, batches, options.runs)
-        if not options.no_peer:
-            compare(dock, batches[:CALLS], options.runs, options.peer_storage_units)
-
-
-if __name__ == "__main__":
-    main()
+def claim_rows(runs: int) -> Iterator[Row]:
+    notes = {"consumers": "each takes the next group", "ranks": "they split the rows that a job names"}
+    for who, note in notes.items():
+        crowds = [Crowd(size, as_ranks=who == "ranks") for size in (MANY_ROWS, FEW_ROWS)]
+        many, few = in_turns([crowd.microseconds_a_claim for crowd in crowds], runs)
+        workload = f"Dock, a claim by one of {HOLDERS} {who} at {MANY_ROWS:,} rows"
+        yield Row(workload, f"at {FEW_ROWS:,} rows", "µs", many, few, "multiple", reach=1.25, note=note)

@@ -51,10 +51,10 @@ def set_environment() -> None:
 
 
 @contextmanager
-def started(batches: Sequence[Batch], storage_units: int) -> Iterator[TransferQueueSide]:
+def started(batches: Sequence[Batch]) -> Iterator[TransferQueueSide]:
     """Its controller and each storage unit take one of Ray's CPUs."""
     queue = import_module("transfer_queue")
-    queue.init({"backend": {"SimpleStorage": {"num_data_storage_units": storage_units}}})
+    queue.init({"backend": {"SimpleStorage": {"num_data_storage_units": STORAGE_UNITS}}})
     try:
         yield TransferQueueSide(queue.get_client(), batches)
     finally:
