@@ -1,4 +1,5 @@
 import math
+import weakref
 from itertools import combinations
 
 import pytest
@@ -11,7 +12,7 @@ from rl_core.builtin.lean_step import LeanStep
 from rl_core.builtin.loading import load_pretrained
 from rl_core.builtin.picking import pick
 from rl_core.device import Device
-from rl_core.records import Finish, Request, Sampling
+from rl_core.records import Finish, Request, Sampling, Shard
 from rl_core.testing import Oracle, RolloutContract, tiny_model
 from rl_core.testing.rollout_contract import check_logprobs, generate, load_weights, some_requests
 
@@ -35,6 +36,18 @@ def started(spec, **settings):
     engine = TransformersRolloutConfig(**settings).build(spec, Device())
     load_weights(engine, Oracle(spec).weights())
     return engine
+
+
+def test_a_bucket_is_freed_before_the_next_is_made(tmp_path):
+    engine, made = TransformersRolloutConfig().build(tiny_model(tmp_path), Device()), []
+
+    def bucket(region):
+        assert all(earlier() is None for earlier in made)
+        made.append(weakref.ref(values := torch.zeros(region.size)))
+        return [Shard(region, values)]
+
+    engine.load(map(bucket, engine.wanted()), 0)
+    assert len(made) > 1
 
 
 @pytest.mark.parametrize(

@@ -80,11 +80,8 @@ class TransformersRollout:
         self._memory.onload()
         missing = set(self._weights)
         for bucket in self._embedder.taking_own(buckets):
-            for shard in bucket:
-                if shard.region not in missing:
-                    raise RunError(f"the sampler did not ask for {shard.region}, or has it already")
-                missing.remove(shard.region)
-                self._weights[shard.region].copy_(shard.tensor)
+            self._take(bucket, missing)
+            del bucket  # or it would outlive the making of the next
         if missing:
             raise RunError(f"the sampler got no weights for {', '.join(sorted(r.name for r in missing)[:8])}")
         self._version = version
@@ -95,6 +92,13 @@ class TransformersRollout:
         self._memory.offload(keep=False)
         self._embedder.sleep()
         self._device.release_cache()
+
+    def _take(self, bucket: Sequence[Shard], missing: set[Region]) -> None:
+        for shard in bucket:
+            if shard.region not in missing:
+                raise RunError(f"the sampler did not ask for {shard.region}, or has it already")
+            missing.remove(shard.region)
+            self._weights[shard.region].copy_(shard.tensor)
 
     def _loaded_version(self) -> int:
         if self._version is None:
