@@ -61,8 +61,15 @@ def test_a_planted_extra_layer_is_seen(tmp_path):
         check_trainer_footprint(Wrong(), tiny_model(tmp_path))
 
 
-def test_a_windowed_cache_is_not_called_exact(tmp_path):
-    spec = tiny_model(tmp_path, "mistral", sliding_window=4)
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("mistral", {"sliding_window": 4}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}}),
+    ],
+)
+def test_the_cache_of_a_model_that_runs_unpacked_is_not_called_exact(tmp_path, family, fields):
+    spec = tiny_model(tmp_path, family, **fields)
     assert not TransformersRolloutConfig().footprint(spec, Workload(1, "cpu", 8, 8, 1, 1)).exact
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from rl_core.attention import Segments, attend
 from rl_core.batching import pack
@@ -50,7 +50,7 @@ def over_segments(segments: Segments) -> Attention:
 
 def adopt_attention(model: PreTrainedModel) -> bool:
     """Where it gives the same result, make `model` take an `attention=` argument. Otherwise say why not."""
-    obstacle = _declared_obstacle(model) or _observed_obstacle(model)
+    obstacle = declared_obstacle(model.config.get_text_config()) or _observed_obstacle(model)
     if obstacle:
         say_once(
             f"{model.config.model_type} cannot share a prompt among samples: {obstacle}. It runs unpacked."
@@ -58,9 +58,8 @@ def adopt_attention(model: PreTrainedModel) -> bool:
     return obstacle is None
 
 
-def _declared_obstacle(model: PreTrainedModel) -> str | None:
-    """What a short trial would not show."""
-    config = model.config.get_text_config()
+def declared_obstacle(config: PreTrainedConfig) -> str | None:
+    """What a text config says against our attention, and a short trial would not show."""
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds - {"full_attention"}:
         return f"it has {', '.join(sorted(others))} layers"
@@ -68,14 +67,14 @@ def _declared_obstacle(model: PreTrainedModel) -> str | None:
         return "it has a sliding window"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "its rotary embedding changes with the length"
-    if not model._can_set_attn_implementation():
-        return "its token mixing cannot be replaced"
     return None
 
 
 @torch.no_grad()
 def _observed_obstacle(model: PreTrainedModel) -> str | None:
     """Run a response alone and behind another one. Whatever else mixes tokens or counts positions shows."""
+    if not model._can_set_attn_implementation():
+        return "its token mixing cannot be replaced"
     rows = model.config.get_text_config().vocab_size
     prompt, other, response = (torch.arange(a, b) % rows for a, b in ((11, 15), (20, 28), (31, 35)))
     columns: dict[str, Ragged] = {

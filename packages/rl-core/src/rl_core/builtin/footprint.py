@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from rl_core.builtin.architecture import declared_obstacle
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
 from rl_core.builtin.decoding import PREFILL_TOKENS
 from rl_core.builtin.loading import refuse_quantised
@@ -23,7 +24,6 @@ from rl_core.sizing.activations import (
 from rl_core.sizing.tensors import Stored, embedder_tensors, model_tensors
 
 _LAYER = re.compile(r".*?\.\d+\.")
-_WINDOWS = ("sliding_window", "attention_chunk_size")
 
 
 def trainer_footprint(
@@ -158,9 +158,5 @@ def _own_elements(shapes: Counter[tuple[int, ...]], rank: int, ranks: int) -> in
 
 
 def _has_plain_cache(config: Any) -> bool:
-    """Whether every layer keeps every token, as far as the config says."""
-    if not hasattr(config, "num_key_value_heads"):
-        return False
-    if kinds := getattr(config, "layer_types", None):
-        return set(kinds) == {"full_attention"}
-    return not any(getattr(config, key, None) for key in _WINDOWS)
+    """Whether the sampler will decode it in batches on its own cache, as far as the config says."""
+    return hasattr(config, "num_key_value_heads") and declared_obstacle(config) is None
