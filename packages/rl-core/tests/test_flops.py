@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rl_core.batching import pack
 from rl_core.device import Device
-from rl_core.flops import Workload, costs_of
+from rl_core.flops import Work, costs_of
 from rl_core.records import Column
 from rl_core.testing import tiny_model
 from rl_core.testing.samples import random_batch
@@ -38,7 +38,7 @@ def test_the_formula_equals_torchs_count_of_plain_transformers(family, fields, t
         model.model.rotary_emb(logits, tokens)
 
     # Eager attention also multiplies the pairs that it masks.
-    expected = costs_of(spec.text_config()).forward(Workload(length, length**2, length))
+    expected = costs_of(spec.text_config()).forward(Work(length, length**2, length))
     assert forward.get_total_flops() - angles.get_total_flops() == expected
     assert backward.get_total_flops() == 2 * expected
 
@@ -57,7 +57,7 @@ def test_a_workload_is_what_the_samples_that_run_take_when_only_their_prompts_ar
         for segment in packed.segments.all
         for token in range(segment.start, segment.start + segment.length)
     )
-    assert Workload.of(batch, places, head) == Workload(len(packed.tokens), pairs, len(packed.reads))
+    assert Work.of(batch, places, head) == Work(len(packed.tokens), pairs, len(packed.reads))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "mistral"])

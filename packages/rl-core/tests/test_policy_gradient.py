@@ -11,7 +11,7 @@ from rl_core.attention import Segments
 from rl_core.batching import pack
 from rl_core.builtin import TransformersTrainerConfig, trainer
 from rl_core.device import Device
-from rl_core.flops import Workload
+from rl_core.flops import Work
 from rl_core.records import Batch, Column, Ragged
 from rl_core.testing import run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
@@ -159,7 +159,7 @@ def test_the_path_under_test_shares_beginnings_and_skips_samples(spec, on_policy
     fed = [(*prompt, *response[:-1]) for prompt, response in zip(prompts, responses, strict=True)]
     beginnings = {tokens[: n + 1] for tokens in fed for n in range(len(tokens))}
     assert [len(packed.tokens) for packed in packs] == [len(beginnings)]
-    assert len(beginnings) < Workload.of(run, range(len(run)), "lm").tokens  # which shares whole prompts
+    assert len(beginnings) < Work.of(run, range(len(run)), "lm").tokens  # which shares whole prompts
 
 
 def responses_start_one_position_late(packed):

@@ -17,7 +17,7 @@ _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 
 
 @dataclass
-class Workload:
+class Work:
     tokens: int = 0  # that run through the layers
     pairs: int = 0  # of a query and a key that it sees
     outputs: int = 0  # tokens that the head reads
@@ -28,7 +28,7 @@ class Workload:
         self.pairs += tokens * after + tokens * (tokens + 1) // 2
 
     @classmethod
-    def of(cls, batch: Batch, places: Iterable[int], head: Head) -> Workload:
+    def of(cls, batch: Batch, places: Iterable[int], head: Head) -> Work:
         """A trainer's pass over these samples, with each group's prompt computed once."""
         work, groups = cls(), set()
         for place in places:
@@ -49,7 +49,7 @@ class Costs:
     per_pair: int
     per_output: int
 
-    def forward(self, work: Workload) -> int:
+    def forward(self, work: Work) -> int:
         return self.per_token * work.tokens + self.per_pair * work.pairs + self.per_output * work.outputs
 
 

@@ -12,7 +12,7 @@ from decimal import Decimal
 from typing import Any
 
 from rl_core.data.layout import VERL_GOLD, Layout, is_blank, look_up, unpacked
-from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, Row
+from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, OVERSIZED, TOO_DEEP, Row
 from rl_core.errors import InputError
 
 Message = dict[str, Any]
@@ -52,10 +52,10 @@ def naming(origin: str) -> Iterator[None]:
 def _plain(value: Any, depth: int = 0) -> Any:
     """A copy of `value` that strict JSON can hold."""
     if depth > MAX_NESTING:
-        raise InputError(f"nested more than {MAX_NESTING} levels deep")
+        raise InputError(TOO_DEEP)
     match value:
         case str() if len(value) > MAX_ROW_CHARACTERS:
-            raise InputError(f"longer than {MAX_ROW_CHARACTERS:,} characters")
+            raise InputError(OVERSIZED)
         case str() if not value.isascii() and re.search("[\ud800-\udfff]", value):
             raise InputError("the text holds half of a Unicode surrogate pair; was an emoji cut in two?")
         case str() | int() | None:

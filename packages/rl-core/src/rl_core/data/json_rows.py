@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from decimal import Decimal
 from typing import Any, TextIO
 
-from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LONG, DataFile, Row
+from rl_core.data.table import MAX_ROW_CHARACTERS, OVERSIZED, TOO_DEEP, DataFile, Row
 from rl_core.data.text import BOM, is_plain_utf8, lines, read_text
 from rl_core.errors import InputError
 
@@ -34,7 +34,7 @@ class JsonTable:
         self._numbers, self._starts, self._sizes = array("q"), array("q"), array("i")
         for number, text in texts:
             if len(text) > MAX_ROW_CHARACTERS:
-                raise InputError(f"{self.name}, row {number}: {TOO_LONG}")
+                raise InputError(f"{self.name}, row {number}: {OVERSIZED}")
             encoded = text.encode()
             if text.strip(_PADDING):
                 self._numbers.append(number)
@@ -109,7 +109,7 @@ def _split_document(text: TextIO, name: str) -> Iterator[str]:
         except json.JSONDecodeError as error:
             reached = len(window.content) if error.msg.startswith("Unterminated") else error.pos
             if reached - start >= MAX_ROW_CHARACTERS:
-                raise InputError(f"{name}, row {number}: {TOO_LONG}") from None
+                raise InputError(f"{name}, row {number}: {OVERSIZED}") from None
             line = window.lines_before + error.lineno
             raise InputError(f"{name}, row {number} (line {line}): {_cause(error)}") from error
         except (ValueError, ArithmeticError, RecursionError) as error:
@@ -132,7 +132,7 @@ def _parse_row(text: str, origin: str) -> dict[str, Any]:
 
 def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
-        return f"nested more than {MAX_NESTING} levels deep"
+        return TOO_DEEP
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[max(0, error.pos - 15) : error.pos + 15]
         return f"not valid JSON at column {error.colno}, near {near!r}: {error.msg.removesuffix(' at')}"

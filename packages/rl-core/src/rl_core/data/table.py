@@ -10,7 +10,8 @@ from rl_core.errors import InputError
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
-TOO_LONG = f"longer than {MAX_ROW_CHARACTERS:,} characters"
+OVERSIZED = f"longer than {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 
 _BLOCK_BYTES = 2**20
 _DIGEST_BLOCKS = 256

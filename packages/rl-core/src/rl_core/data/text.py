@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TextIO, TypeVar
 
-from rl_core.data.table import MAX_ROW_CHARACTERS, TOO_LONG, DataFile
+from rl_core.data.table import MAX_ROW_CHARACTERS, OVERSIZED, DataFile
 from rl_core.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def lines(text: TextIO, name: str) -> Iterator[str]:
     """The lines of `text`. One that is over the limit is refused before it is read to its end."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{name}, row {number}: {TOO_LONG}")
+            raise InputError(f"{name}, row {number}: {OVERSIZED}")
         yield line
 
 

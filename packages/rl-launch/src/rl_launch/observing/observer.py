@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rl_core import InputError
 from rl_core.config import Head
 from rl_core.device import Device
-from rl_core.flops import Workload, costs_of
+from rl_core.flops import Work, costs_of
 from rl_core.interfaces import Loss, Trainer, Update
 from rl_core.model import ModelSpec
 from rl_core.records import Batch, Column, Ragged
@@ -148,7 +148,7 @@ class _ObservedTrainer:
         return update
 
     def _count(self, batch: Batch, places: Sequence[int], passes: int) -> None:
-        work = Workload.of(batch, places, self._head)
+        work = Work.of(batch, places, self._head)
         flops = passes * self._costs.forward(work) if self._costs else None
         self._observer._count(work.tokens, flops, self._peak)
 

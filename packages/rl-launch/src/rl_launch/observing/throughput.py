@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from rl_core.flops import Costs, Workload
+from rl_core.flops import Costs, Work
 from rl_core.records import Batch, Column
 from rl_core.stats import Stat
 from rl_launch.config import Config
@@ -26,7 +26,7 @@ def work_stats(stage: str, tokens: int, flops: float | None, peak_tflops: float 
 def generation_flops(costs: Costs, before: Batch, outputs: Sequence[Batch]) -> int:
     """Of continuing the samples in `before` by those outputs. A continued response is read again."""
     places = {row: place for place, row in enumerate(before.ids)}
-    work, groups = Workload(), set()
+    work, groups = Work(), set()
     for output in outputs:
         for row, group, new in zip(output.ids, output.groups, output[Column.RESPONSE].lengths, strict=True):
             if not new:
