@@ -11,8 +11,6 @@ from rl_core.model import ModelSpec
 from rl_core.offload import Offloadable
 from rl_core.records import Attachment, Region, Shard
 
-__all__ = ["AttachmentEmbedder"]
-
 
 class AttachmentEmbedder:
     def __init__(self, spec: ModelSpec, device: Device) -> None:

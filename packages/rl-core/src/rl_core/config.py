@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rl_core.model import ModelSpec
     from rl_core.sizing import Footprint, Workload
 
-__all__ = ["PATH", "EncoderConfig", "Head", "ModelConfig", "RolloutConfig", "Section", "TrainerConfig"]
+__all__ = ["PATH", "Head", "ModelConfig", "RolloutConfig", "Section", "TrainerConfig"]
 
 Head = Literal["lm", "value", "score"]
 

@@ -13,8 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import linear
 
-__all__ = ["Vocabulary", "token_logprobs"]
-
 _BLOCK_LOGITS = {"cpu": 1 << 21}  # stays in cache
 _ACCELERATOR_BLOCK_LOGITS = 1 << 26
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from rl_core.device import Device
     from rl_core.stats import Stats
 
-__all__ = ["Embedder", "Encoder", "Media", "Naming"]
+__all__ = ["Embedder", "Media", "Naming"]
 
 _BODY, _HEAD = "model.", "lm_head."
 

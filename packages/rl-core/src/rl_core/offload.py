@@ -9,8 +9,6 @@ from rl_core.device import Device
 from rl_core.errors import RunError
 from rl_core.interfaces import Memory
 
-__all__ = ["Offloadable", "TrainerMemory"]
-
 
 class Offloadable:
     """The storage behind some tensors. Using one of them while it is away is an invalid memory access."""

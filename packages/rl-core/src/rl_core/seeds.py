@@ -4,8 +4,6 @@ import hashlib
 import random
 import sys
 
-__all__ = ["derive_seed"]
-
 
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed, the same on every machine, and unrelated to that of any other parts."""

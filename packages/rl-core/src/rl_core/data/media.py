@@ -14,8 +14,6 @@ from rl_core.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["MEDIA_COLUMNS", "Expansion", "MediaReader", "Preview", "RowMedia"]
-
 MEDIA_COLUMNS = {name: kind for kind in ("image", "video", "audio") for name in (kind, f"{kind}s")}
 """The kind of media that a column of each name holds."""
 
