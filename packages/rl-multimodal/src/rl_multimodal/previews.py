@@ -21,7 +21,9 @@ def preview(item: Item, config: MediaConfig) -> Preview:
 
 def _draw(item: Item, config: MediaConfig) -> bytes:
     medium = decoded(item, config)
-    pixels = {"image": np.asarray, "video": _frames, "audio": _outline}[medium.kind](medium.values.numpy())
+    pixels = medium.values.numpy()
+    if medium.kind != "image":
+        pixels = _frames(pixels) if medium.kind == "video" else _outline(pixels)
     picture, file = Image.fromarray(pixels), io.BytesIO()
     picture.thumbnail((_SIDE, _SIDE))
     picture.save(file, "JPEG", quality=80, optimize=True)

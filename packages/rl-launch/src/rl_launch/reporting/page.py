@@ -18,6 +18,7 @@ from rl_launch.reporting.groups import read_groups
 from rl_launch.reporting.values import encoded, objects, text
 from rl_launch.run import durable
 from rl_launch.run.diagnosis import Diagnosis
+from rl_launch.run.marker import MARKER
 from rl_launch.run.shareable import shareable
 
 _MOST_RUNS = 8  # more colours cannot be told apart
@@ -44,10 +45,10 @@ def write_report(runs: Sequence[Path], path: Path, most_bytes: int) -> None:
 
 
 def _checked(run: Path) -> Path:
-    if not any((run / name).is_file() for name in ("run.json", "metrics.jsonl")):
-        inside = sorted(str(marker.parent) for marker in run.glob("*/run.json"))
+    if not any((run / name).is_file() for name in (MARKER, "metrics.jsonl")):
+        inside = sorted(str(marker.parent) for marker in run.glob(f"*/{MARKER}"))
         hint = f". These are: {' '.join(inside[:_MOST_RUNS])}" if inside else ""
-        raise InputError(f"{run} is not a run folder: it has no run.json or metrics.jsonl{hint}")
+        raise InputError(f"{run} is not a run folder: it has no {MARKER} or metrics.jsonl{hint}")
     return Path(os.path.normpath(run.absolute()))
 
 

@@ -71,7 +71,7 @@ class WeightsAndBiases:
             os.environ["WANDB_ERROR_REPORTING"] = "false"
         import wandb
 
-        self._run = wandb.init(
+        self._run: Any = wandb.init(
             dir=folder,
             id=run_id,
             resume="allow",

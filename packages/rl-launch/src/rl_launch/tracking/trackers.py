@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from rl_core import InputError
 from rl_launch.config import Config
@@ -37,7 +38,7 @@ def check_trackers(config: Config) -> None:
 def tracking(config: Config, metrics_file: Path, first_step: int) -> Iterator[Callable[[], None]]:
     """Gives the function to call when the file has grown. Steps that a tracker lacks are sent first."""
     given, run = config.tracking, metrics_file.parent
-    common = given.model_dump(exclude={"trackers"}) | {"name": given.name or run.name}
+    common: dict[str, Any] = given.model_dump(exclude={"trackers"}) | {"name": given.name or run.name}
     settings = shareable(config.model_dump(mode="json")) if given.trackers else {}
     started: list[_Tracker] = []
 

@@ -34,8 +34,8 @@ function valueTicks(values) {
 }
 
 function tickLabel(value) {
-  const large = Math.abs(value) >= 1e4 && Math.abs(value) < 1e15;
-  return large ? value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 4 }) : figure(value, 5);
+  const large = Math.abs(value) >= 1e3 && Math.abs(value) < 1e15;
+  return large ? value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 5 }) : figure(value, 5);
 }
 
 // The places of a curve's numbers, in stretches that no NaN interrupts.

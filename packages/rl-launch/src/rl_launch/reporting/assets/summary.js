@@ -68,7 +68,8 @@ function showSettings() {
   const keys = distinct(runs.flatMap((run) => [...run.settings.keys()]));
   const values = (key) => runs.map((run) => run.settings.get(key) ?? "–");
   const listed = (some) => table(perRun("Key"), some.map((key) => [key, ...values(key)]));
-  const different = keys.filter((key) => key !== "run.dir" && distinct(values(key)).length > 1);
+  const differs = (key) => distinct(runs.map((run) => run.settings.get(key) ?? "null")).length > 1;
+  const different = keys.filter((key) => key !== "run.dir" && differs(key));
   if (several) byId("settings").append(different.length ? listed(different) : quiet("The runs do not differ in them.", "p"));
   byId("settings").append(html("details", {}, html("summary", {}, `All ${keys.length} settings`), listed(keys)));
 }
