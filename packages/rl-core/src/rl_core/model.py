@@ -98,6 +98,15 @@ def outline_model(config: ModelConfig, has_bfloat16: bool) -> ModelSpec:
     )
 
 
+def position_limit(config: PreTrainedConfig) -> int | None:
+    """The longest sequence that a text config allows, if it says. YaRN stretches it."""
+    limit: int | None = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if limit and rope.get("rope_type") == "yarn" and (factor := rope.get("factor")):
+        return int((rope.get("original_max_position_embeddings") or limit) * factor)
+    return limit
+
+
 def _import_modules(config: ModelConfig) -> None:
     for module in config.imports:
         try:

@@ -14,11 +14,11 @@ from rl_core import InputError
 from rl_core.config import EncoderConfig, RolloutConfig, TrainerConfig
 from rl_core.data import PromptSet
 from rl_core.device import Device
-from rl_core.model import ModelSpec, load_model_spec
+from rl_core.model import ModelSpec, load_model_spec, position_limit
 from rl_launch.config import Config, Role
 from rl_launch.config.algorithm import AlgorithmConfig, Function
 from rl_launch.observing.checks import check_observing, check_profiler
-from rl_launch.run.identity import model_fingerprint, text_fingerprint
+from rl_launch.run.identity import description_fingerprint, model_fingerprint, text_fingerprint
 from rl_launch.stages.objective import user_function
 from rl_launch.stages.recipe import Recipe
 from rl_launch.stages.stage import Model
@@ -62,8 +62,8 @@ def open_inputs(config: Config, *, weights: bool = True) -> Inputs:
     fingerprints = {f"{role.prefix}model": model_fingerprint(m.spec.folder) for role, m in models.items()}
     stop_ids, vocabulary = models[Role.ACTOR].spec.stop_ids, models[Role.ACTOR].tokenizer.get_vocab()
     fingerprints["tokenizer"] = text_fingerprint(json.dumps([sorted(stop_ids), vocabulary], sort_keys=True))
-    if described := config.model.description:
-        fingerprints["model.description"] = text_fingerprint(Path(described).expanduser().read_bytes().hex())
+    if described := description_fingerprint(config.model):
+        fingerprints["model.description"] = described
     tokenizer = models[Role.ACTOR].tokenizer
     media = models[Role.ACTOR].spec.media.reader(config.data.media)
     sets = [PromptSet(config.data, "train", tokenizer, media)]
@@ -151,7 +151,7 @@ def _check_held_out(config: Config, prompts: PromptSet) -> None:
 def _check_positions(config: Config, role: Role, model: Model, sets: Sequence[PromptSet]) -> None:
     """Learned positions end at the model's limit. Rotary ones go on, though no better than guesses."""
     described = model.spec.hf_config().get_text_config()
-    limit, longest = getattr(described, "max_position_embeddings", None), config.data.max_prompt_tokens
+    limit, longest = position_limit(described), config.data.max_prompt_tokens
     if not limit or (room := limit - config.rollout.max_new_tokens) >= longest:
         return
     shortage = (

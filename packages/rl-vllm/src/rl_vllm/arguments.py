@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from rl_core.errors import InputError
-from rl_core.model import ModelSpec
+from rl_core.model import ModelSpec, position_limit
 from rl_vllm import ascend
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.process import prepare_process
@@ -67,15 +67,6 @@ _RESERVED = {
         *_FIXED,
     ): ("DockRL depends on its value"),
 }
-
-
-def position_limit(model: Any) -> int | None:
-    """The longest sequence that a text config allows, if it says. YaRN stretches it."""
-    limit: int | None = getattr(model, "max_position_embeddings", None)
-    rope = getattr(model, "rope_parameters", None) or {}
-    if limit and rope.get("rope_type") == "yarn":
-        return int(rope.get("original_max_position_embeddings", limit) * rope.get("factor", 1))
-    return limit
 
 
 def longest_sequence(config: VllmRolloutConfig, spec: ModelSpec, max_prompt_tokens: int | None) -> int | None:

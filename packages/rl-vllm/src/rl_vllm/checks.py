@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from rl_core.errors import InputError
-from rl_core.model import ModelSpec
-from rl_vllm.arguments import check_engine_args, position_limit
+from rl_core.model import ModelSpec, position_limit
+from rl_vllm.arguments import check_engine_args
 from rl_vllm.ascend import check_ascend
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap

@@ -20,7 +20,7 @@ from rl_launch.cluster.rendezvous import Address, Rendezvous, interface_of, serv
 from rl_launch.cluster.shipping import Shipment
 from rl_launch.cluster.teams import Team, teams
 from rl_launch.config import Config, Role
-from rl_launch.run.folder import MARKER
+from rl_launch.run.marker import MARKER
 from rl_launch.workers.consumer import Alone, Channel
 from rl_launch.workers.crew import Call
 from rl_launch.workers.environment import npu_index

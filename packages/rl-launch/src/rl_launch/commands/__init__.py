@@ -29,6 +29,12 @@ def exit_status() -> Iterator[None]:
         leave("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), 1)
 
 
+def show(text: str) -> None:
+    """Print text from data or a model, also where standard output cannot encode all of it."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
 def leave(message: str, status: int) -> NoReturn:
     print(inert(message), file=sys.stderr)
     raise typer.Exit(status)

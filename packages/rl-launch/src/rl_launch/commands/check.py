@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from rl_launch.commands import AsJson, ConfigFile, Overrides, exit_status
+from rl_launch.commands import AsJson, ConfigFile, Overrides, exit_status, show
 
 EveryRow = Annotated[bool, typer.Option("--all", help="Read and score every row, however long that takes.")]
 
@@ -32,5 +32,4 @@ def command(
     if as_json:
         print(json.dumps({split: asdict(report) for split, report in reports.items()}))
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(describe(loaded, reports).encode(encoding, "backslashreplace").decode(encoding))
+        show(describe(loaded, reports))

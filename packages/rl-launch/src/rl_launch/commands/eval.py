@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from rl_launch.commands import AsJson, Overrides, exit_status, leave
+from rl_launch.commands import AsJson, Overrides, exit_status, leave, show
 
 ConfigOrRun = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file, or a run folder.")]
 Which = Annotated[
@@ -71,12 +71,7 @@ def command(
                 result = evaluate(loaded, marking, checkpoint, sampled=samples != 0, responses=responses)
         except Stopped as stopped:
             leave("stopped", stopped.status)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(
-        json.dumps(result)
-        if as_json
-        else describe(result).encode(encoding, "backslashreplace").decode(encoding)
-    )
+    show(json.dumps(result) if as_json else describe(result))
 
 
 @contextmanager

@@ -131,7 +131,7 @@ class Config(Section):
         labels += [self.reward_model.label] if self.reward_model else []
         labels += [OVERLONG_LABEL] if self.algorithm.overlong else []
         for label in labels:
-            if labels.count(label) > 1 or label in ("mean", "reward"):
+            if labels.count(label) > 1 or label in ("mean", "reward", "uniform_group_share"):
                 raise ValueError(f"rewards: the label {label!r} is taken; give each reward its own")
         metric = self.algorithm.filter.metric if self.algorithm.filter else "reward"
         if metric != "reward" and metric.partition("/")[0] not in labels:

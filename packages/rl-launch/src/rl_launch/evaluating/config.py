@@ -7,7 +7,7 @@ from typing import Any
 
 from rl_core import InputError
 from rl_launch.config import Config, Role, load_config
-from rl_launch.run.folder import MARKER
+from rl_launch.run.marker import MARKER
 
 _KEPT = {"model", "data", "rewards", "scoring", "rollout", "reward_model", "encoder", "cluster", "run"}
 _ACROSS_STEPS = {"max_splits", "split", "wait_for_oldest", "max_staleness", "run_ahead"}

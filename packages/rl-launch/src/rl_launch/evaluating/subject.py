@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rl_launch.preflight import Inputs
-from rl_launch.run.folder import MARKER
+from rl_launch.run.marker import MARKER
 from rl_launch.run.saved import SavedActor, SavedRun
 
 BASE = "base"

@@ -1,14 +1,13 @@
 """What can be found wrong with `profile`, `probe` and `run.replay` before a worker is started."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rl_core import InputError
 from rl_launch.config import Config, Role
-from rl_launch.run.folder import MARKER
 from rl_launch.run.identity import differences, identity
+from rl_launch.run.marker import read_identity
 from rl_launch.stages import replay
 from rl_launch.stages.recipe import GAP_CHECK, Recipe
 from rl_launch.stages.stage import Model
@@ -48,9 +47,9 @@ def _check_replay(config: Config, saved: Path, now: Mapping[str, Any]) -> None:
     if not (saved / replay.FOLDER).is_dir():
         raise InputError(f"run.replay: {saved} has no rollouts. A run saves them with run.save_rollouts=true")
     try:
-        before = dict(json.loads((saved / MARKER).read_text())["identity"])
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"run.replay: {saved / MARKER} is missing or damaged") from None
+        before = read_identity(saved)
+    except InputError as error:
+        raise InputError(f"run.replay: {error}") from None
     sides = ({k: v for k, v in side.items() if k.startswith(_DECIDE_ROLLOUTS)} for side in (before, now))
     if changes := differences(*sides):
         raise InputError(f"run.replay: {saved} has another run's rollouts:\n  " + "\n  ".join(changes))

@@ -22,10 +22,9 @@ from rl_core import InputError
 from rl_launch.config import Config
 from rl_launch.config.loading import PROVENANCE
 from rl_launch.run import durable
-from rl_launch.run.checkpoints import FORMAT, Checkpoint, Checkpoints
+from rl_launch.run.checkpoints import Checkpoint, Checkpoints
 from rl_launch.run.identity import differences, identity
-
-MARKER = "run.json"
+from rl_launch.run.marker import MARKER, read_identity, write_identity
 
 _LOCK, _METRICS = ".lock", "metrics.jsonl"
 _SAMPLE_FOLDERS = ("samples", "evaluations")
@@ -61,7 +60,7 @@ class RunFolder:
                 raise InputError(
                     f"run.steps is {self._config.run.steps}, but {self.path} has reached step {last}"
                 )
-            durable.write_text(self.path / MARKER, json.dumps({"format": FORMAT, "identity": now}, indent=1))
+            write_identity(self.path, now)
             provenance = {"versions": _versions(), "fingerprints": dict(fingerprints)}
             described = {**_escaped(self._config.model_dump(mode="json")), PROVENANCE: provenance}
             durable.write_text(
@@ -135,17 +134,12 @@ class RunFolder:
             yield
 
     def _check_same_run(self, now: Mapping[str, Any]) -> None:
-        if not (marker := self.path / MARKER).exists():
+        if not (self.path / MARKER).exists():
             return
         try:
-            stored = json.loads(marker.read_text())
-            version, before = int(stored["format"]), dict(stored["identity"])
-        except (ValueError, KeyError, TypeError):
-            raise InputError(
-                f"run.dir: {marker} is damaged, or is not DockRL's. Choose another folder"
-            ) from None
-        if version > FORMAT:
-            raise InputError(f"run.dir: {self.path} was written by a later version of DockRL: upgrade it")
+            before = read_identity(self.path)
+        except InputError as error:
+            raise InputError(f"run.dir: {error}. To start afresh, choose another folder") from None
         if not (changes := differences(before, now)):
             return
         if any(self.checkpoints.steps()) or any(step for step, _ in self._logged()):

@@ -88,6 +88,12 @@ def _meaning(description: bytes) -> bytes:
     return json.dumps(fields, sort_keys=True).encode()
 
 
+def description_fingerprint(model: ModelConfig) -> str | None:
+    if not model.description:
+        return None
+    return text_fingerprint(Path(model.description).expanduser().read_bytes().hex())
+
+
 def text_fingerprint(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import zlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +16,9 @@ from rl_core.interfaces import StoredTensors
 from rl_core.registry import trainer_config
 from rl_core.weights.reading import mapped_bytes
 from rl_launch.config import Role
-from rl_launch.run.checkpoints import FORMAT, Checkpoint, Checkpoints
-from rl_launch.run.folder import MARKER
-from rl_launch.run.identity import differences, model_identity
+from rl_launch.run.checkpoints import Checkpoint, Checkpoints
+from rl_launch.run.identity import description_fingerprint, differences, model_identity
+from rl_launch.run.marker import read_identity
 
 _TRIES = 3
 
@@ -45,15 +44,7 @@ class SavedActor:
 class SavedRun:
     def __init__(self, path: Path) -> None:
         self.path, self._checkpoints = path, Checkpoints(path / "checkpoints", keep=0)
-        if not (marker := path / MARKER).is_file():
-            raise InputError(f"{path} is not a run folder: it has no {MARKER}")
-        try:
-            stored = json.loads(marker.read_text())
-            version, self.identity = int(stored["format"]), dict(stored["identity"])
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{marker} is damaged, or is not DockRL's") from None
-        if version > FORMAT:
-            raise InputError(f"{path} was written by a later version of DockRL: upgrade it")
+        self.identity = read_identity(path)
 
     @property
     def has_checkpoints(self) -> bool:
@@ -72,6 +63,8 @@ class SavedRun:
         before = {key: value for key, value in self.identity.items() if key.startswith("model.")}
         if changes := differences(before, model_identity(model, "model")):
             raise InputError(f"{self.path} was trained with other settings:\n  " + "\n  ".join(changes))
+        if description_fingerprint(model) != self.identity.get("the content of model.description"):
+            raise InputError(f"model.description is not what {self.path} was trained with")
 
     def open(self, which: str) -> tuple[Checkpoint, SavedActor, StoredTensors]:
         """`last`, `best` or a step, with the actor's files checked. A pruned one's successor is taken."""

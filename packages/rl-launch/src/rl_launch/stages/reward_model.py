@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from rl_core.model import position_limit
 from rl_core.records import Batch, Column, Ragged
 from rl_launch.config import Role
 from rl_launch.stages.stage import Job, Kit, Model, Output, Phase, Stage
@@ -25,7 +26,7 @@ def _speak_alike(policy: Model, judge: Model) -> bool:
 
 def _translate(batch: Batch, policy: Model, judge: Model) -> Batch:
     texts = policy.tokenizer.batch_decode(batch[Column.RESPONSE].to_lists(), skip_special_tokens=True)
-    positions = getattr(judge.spec.hf_config(), "max_position_embeddings", None) or float("inf")
+    positions = position_limit(judge.spec.hf_config()) or float("inf")
     limit = int(min(positions, judge.tokenizer.model_max_length))
     sources = batch[Column.SOURCE].to_json()
     rows = [

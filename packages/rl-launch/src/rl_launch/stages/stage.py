@@ -99,6 +99,7 @@ class Stage(Generic[Tools]):
     work: Callable[[Tools, Batch, Job], Iterator[Output]]
     reads: tuple[str, ...]
     writes: tuple[str, ...] = ()
+    """The only columns that its outputs may hold."""
     resumes: tuple[str, ...] = ()
     """Columns that it appends to, and is given as far as they go."""
     role: Role = Role.ACTOR

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from rl_core import RunError
 from rl_core.dock import Claim, Dock
 from rl_core.records import Batch
 from rl_launch.stages.stage import Job, Stage, Tools
@@ -47,6 +48,9 @@ def consume(
             break
         with report.timing(stage.name):
             for output in stage.work(tools, batch, job):
+                if undeclared := output.batch.columns.keys() - set(stage.writes):
+                    names = ", ".join(sorted(undeclared))
+                    raise RunError(f"the stage {stage.name} wrote {names}, which it does not declare")
                 if claim is None:
                     continue
                 report.add(output.stats)
