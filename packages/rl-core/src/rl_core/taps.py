@@ -16,8 +16,6 @@ from rl_core.attention.segments import places_of
 from rl_core.batching import Pack
 from rl_core.records import Batch, Column
 
-__all__ = ["Layered", "tapped"]
-
 PROMPT, RESPONSE = 0, 1
 
 Sink = Callable[[Tensor, Mapping[tuple[int, str], Tensor]], None]

@@ -6,9 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from rl_core.attention import plain
-from rl_core.attention.segments import Segment, Segments
-
-__all__ = ["Segment", "Segments", "attend"]
+from rl_core.attention.segments import Segment as Segment
+from rl_core.attention.segments import Segments as Segments
 
 
 def attend(

@@ -5,9 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from rl_core.attention import kernel_for
-from rl_core.attention.segments import Block
-
-__all__ = ["Block", "BlockKernel", "block_kernel"]
+from rl_core.attention.segments import Block as Block
 
 
 class BlockKernel(Protocol):

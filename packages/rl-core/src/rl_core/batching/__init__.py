@@ -1,6 +1,7 @@
-"""Packing samples with shared prompts, and splitting them by tokens."""
+"""Packing samples so that what they begin with alike appears once, and splitting them by tokens."""
 
-from rl_core.batching.budget import in_batch_order, packed_micro_batches, padded_micro_batches
-from rl_core.batching.packing import Pack, pack
-
-__all__ = ["Pack", "in_batch_order", "pack", "packed_micro_batches", "padded_micro_batches"]
+from rl_core.batching.budget import in_batch_order as in_batch_order
+from rl_core.batching.budget import packed_micro_batches as packed_micro_batches
+from rl_core.batching.budget import padded_micro_batches as padded_micro_batches
+from rl_core.batching.packing import Pack as Pack
+from rl_core.batching.packing import pack as pack
