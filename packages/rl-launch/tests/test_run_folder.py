@@ -200,8 +200,10 @@ def test_a_different_run_is_refused_with_the_difference_and_a_harmless_change_pa
 def test_a_finished_run_whose_checkpoints_were_deleted_is_not_overwritten(train):
     run = train(at="run")
     shutil.rmtree(run.folder / "checkpoints")
+    described = (run.folder / "config.yaml").read_text()
     with pytest.raises(InputError, match="holds a finished model, but no checkpoint"):
         train("run.steps=4", at="run")
+    assert (run.folder / "config.yaml").read_text() == described
     assert run.series("step") == [1, 2, 3]
 
 

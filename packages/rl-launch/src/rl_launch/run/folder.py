@@ -50,6 +50,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path / "checkpoints", config.run.keep_checkpoints)
         self.metrics_file = self.path / _METRICS
         self._config = config
+        self._fingerprints: dict[str, str] = {}
 
     @contextmanager
     def owned(self, fingerprints: Mapping[str, str]) -> Iterator[None]:
@@ -61,11 +62,9 @@ class RunFolder:
                     f"run.steps is {self._config.run.steps}, but {self.path} has reached step {last}"
                 )
             write_identity(self.path, now)
-            provenance = {"versions": _versions(), "fingerprints": dict(fingerprints)}
-            described = {**_escaped(self._config.model_dump(mode="json")), PROVENANCE: provenance}
-            durable.write_text(
-                self.path / "config.yaml", yaml.safe_dump(described, sort_keys=False, allow_unicode=True)
-            )
+            self._fingerprints = dict(fingerprints)
+            if not (self.path / "config.yaml").exists():  # an earlier one stays until the run can go on
+                self._write_config()
             yield
 
     def rewind(self) -> Checkpoint | None:
@@ -79,6 +78,7 @@ class RunFolder:
                 f"run.dir: {self.path} holds a finished model, but no checkpoint to go on from."
                 " Choose another folder"
             )
+        self._write_config()
         last = checkpoint.step if checkpoint else -1
         if (reached := max((step for step, _ in self._logged()), default=0)) > max(0, last):
             _log.warning("Steps %d to %d were not saved, and will be done again", max(0, last) + 1, reached)
@@ -113,6 +113,13 @@ class RunFolder:
 
     def writing_model(self) -> AbstractContextManager[Path]:
         return durable.writing_folder(self.path / "model")
+
+    def _write_config(self) -> None:
+        provenance = {"versions": _versions(), "fingerprints": self._fingerprints}
+        described = {**_escaped(self._config.model_dump(mode="json")), PROVENANCE: provenance}
+        durable.write_text(
+            self.path / "config.yaml", yaml.safe_dump(described, sort_keys=False, allow_unicode=True)
+        )
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
