@@ -6,13 +6,14 @@ import time
 import pytest
 import ray
 
+import rl_launch
 from rl_core import InputError, RunError
 from rl_core.testing import tiny_model
 from rl_launch.cluster.shipping import Shipment
 from rl_launch.evaluating.config import load_evaluated
 from rl_launch.evaluating.evaluation import evaluate
 from rl_launch.evaluating.outcomes import Marking
-from rl_launch.testing import assert_same_run
+from rl_launch.testing import FinishedRun, assert_same_run
 
 JOIN = "cluster.address=auto"
 # Three workers share 4 groups, and then the 2 samples of the last mini-batch.
@@ -58,7 +59,7 @@ def test_three_workers_on_two_nodes_that_lack_the_reward_files(train, reward, tm
     assert (tmp_path / "seen").read_text().split() == ["7"]
 
 
-def test_separate_rollout_and_reference_resume_an_inline_run_and_outlive_a_scorer(train, reward, tmp_path):
+def test_separate_rollout_and_reference_resume_an_inline_run_and_outlive_a_scorer(project, reward, tmp_path):
     fuse = tmp_path / "fuse"
     fatal_once = reward(f"""
         import os, signal
@@ -70,8 +71,17 @@ def test_separate_rollout_and_reference_resume_an_inline_run_and_outlive_a_score
                 pass
             return sum(map(str.islower, response))
     """)
+    letter = "e"
+
+    def train(*overrides, at):
+        """From Python, with a closure beside the reward file."""
+        config = project.config(tmp_path / at, *overrides)
+        folder = rl_launch.train(config, rewards=[*config.rewards, lambda response: response.count(letter)])
+        return FinishedRun(folder, project.folder / "model")
+
     settings = (fatal_once, *UNEVEN, "run.steps=4")
-    expected = train(*settings)
+    expected = train(*settings, at="inline")
+    assert any(sample["rewards"]["lambda"] for sample in expected.samples())
     train(*settings, "run.steps=1", at="run")
     fuse.touch()
     apart = "cluster.placement={rollout: {workers: 2}, reference: {workers: 1}}"
