@@ -212,6 +212,7 @@ def test_the_last_checkpoint_s_export_is_the_run_s_own_model(run, tmp_path):
     assert found == expected
     assert {"tokenizer.json", "generation_config.json"} < found.keys()
     assert AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1, "all as the umask says"
     assert contents(run.folder) == before
 
 

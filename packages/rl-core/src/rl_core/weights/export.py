@@ -113,6 +113,7 @@ def _write_weights(folder: Path, weights: list[Region], arriving: Iterator[Shard
         save_tensors(
             folder / name, {s.region.name: s.tensor.cpu() for s in islice(arriving, len(places))}, {}
         )
+        (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it
         weight_map.update((weights[place].name, name) for place in places)
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(r.nbytes for r in weights)}, "weight_map": weight_map}

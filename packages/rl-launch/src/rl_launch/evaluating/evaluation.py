@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -37,8 +38,8 @@ def evaluate(
     responses: Path | None = None,
 ) -> dict[str, Any]:
     """What `--json` prints. Its `eval/` keys are those of a run's metrics."""
-    if responses and (responses.exists() or not responses.parent.is_dir()):
-        raise InputError(f"--responses: {responses} must be a new file in a folder that exists")
+    if responses and (responses.exists() or not os.access(f"{responses.parent}/", os.W_OK)):
+        raise InputError(f"--responses: {responses} must be a new file in a folder that you can write to")
     inputs = read_inputs(config)
     subject, data = choose_subject(inputs, which), Data(*inputs.sets)
     _log.info("Evaluating %s", subject.path)
