@@ -1,7 +1,6 @@
 """Rows with none, one and two media, as DockRL reads them and as plain transformers does."""
 
 import json
-import wave
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -20,25 +17,12 @@ from rl_core.device import Device
 from rl_core.interfaces import Rollout
 from rl_core.model import load_model_spec
 from rl_core.records import Attachment, Batch, Column, Completion, Ragged, Request, Sampling
-from rl_core.testing import Oracle, check_trainer
+from rl_core.testing import check_trainer
 from rl_core.testing.generating import generate, load_weights
 from rl_core.testing.samples import random_batch
 from rl_multimodal.testing.models import tiny_media_model
-
-_FRAMES_PER_SECOND = 3.0  # so that a step of the grid is no whole number of positions
-# Sizes that no processor has to round. The second and the last row have one text, and media of one size.
-_PICTURES = [[], [(16, 40)], [(32, 24), (8, 16)], [(16, 40)]]
-_SHAPES: dict[str, list[list[tuple[int, ...]]]] = {
-    "qwen2_vl": [*_PICTURES[:3], [(4, 16, 24), (24, 8)], _PICTURES[3]],  # type: ignore[list-item]
-    "idefics3": [*_PICTURES],  # type: ignore[list-item]
-    "qwen2_audio": [[], [(5000,)], [(16000,), (2100,)], [(5000,)]],
-}
-_SHAPES["qwen2_5_vl"] = _SHAPES["qwen2_vl"]
-_KINDS = {1: "audio", 2: "image", 3: "video"}
-_TOWERS, _PROJECTORS = (
-    ("visual", "vision_model", "audio_tower"),
-    ("merger", "connector", "multi_modal_projector"),
-)
+from rl_multimodal.testing.oracle import MediaOracle
+from rl_multimodal.testing.rows import SHAPES, random_medium, saved_row
 
 
 class MediaCase:
@@ -53,9 +37,9 @@ class MediaCase:
         )
         self.spec, self.tokenizer = load_model_spec(self.config, Device())
         random = np.random.default_rng(0)
-        self.media = [[_random_medium(shape, random) for shape in shapes] for shapes in _SHAPES[family]]
+        self.media = [[random_medium(shape, random) for shape in shapes] for shapes in SHAPES[family]]
         self.data = DataConfig(train=str(folder / "rows.jsonl"))
-        rows = (_saved_row(folder, number, media) for number, media in enumerate(self.media))
+        rows = (saved_row(folder, number, media) for number, media in enumerate(self.media))
         Path(str(self.data.train)).write_text("".join(json.dumps(row) + "\n" for row in rows))
         self.prompts = list(
             PromptSet(self.data, "train", self.tokenizer, self.spec.media.reader(self.data.media))
@@ -75,7 +59,7 @@ class MediaCase:
         config.num_labels = 1
         config.save_pretrained(self.spec.folder)
 
-    def oracle(self, head: Head = "lm") -> "MediaOracle":
+    def oracle(self, head: Head = "lm") -> MediaOracle:
         return MediaOracle(self, head)
 
     def batch(self, rows: Sequence[int] | None = None) -> Batch:
@@ -117,17 +101,16 @@ class MediaCase:
                         attachment,
                     )
                 )
-        return sorted(
-            requests, key=lambda request: request.id % 10 == 2
-        )  # rows that look alike, side by side
+        # Rows that look alike, side by side.
+        return sorted(requests, key=lambda request: request.id % 10 == 2)
 
-    def check_rollout(self, engine: Rollout, oracle: "MediaOracle") -> list[Completion]:
+    def check_rollout(self, engine: Rollout, oracle: MediaOracle) -> list[Completion]:
         completions = generate(engine, self.requests())
         self.check_completions(completions, oracle)
         return completions
 
     @torch.no_grad()
-    def check_completions(self, completions: Sequence[Completion], oracle: "MediaOracle") -> None:
+    def check_completions(self, completions: Sequence[Completion], oracle: MediaOracle) -> None:
         """Those of `requests` must have the log-probs of the oracle's current weights."""
         for request, completion in zip(self.requests(), completions, strict=True):
             row = request.id // 10
@@ -169,128 +152,3 @@ class MediaCase:
         sampled = [bool({first, second} & {t for c in each for t in c.tokens}) for each in found]
         if sampled != [True, False, False]:
             raise AssertionError(f"placeholders when free, greedy and sampled: {sampled}")
-
-
-class MediaOracle(Oracle):
-    """The whole model, given its own processor's output for the media as they were before they were saved."""
-
-    def __init__(self, case: MediaCase, head: Head) -> None:
-        folder, config = case.spec.folder, case.spec.hf_config()
-        whole = getattr(transformers, (config.architectures or [""])[0])
-        self.model = whole.from_pretrained(folder, dtype=torch.float32).eval()
-        self._head, self._vocab_size, self._frozen = head, case.spec.vocab_size, case.config.frozen
-        self._absent = {"tower"} & self._frozen if case.config.reuse_embeddings is not False else set()
-        for name, parameter in self.model.named_parameters():
-            if not self._is_trained(name):
-                parameter.requires_grad_(False)
-        if head != "lm":
-            self.model.score = torch.nn.Linear(config.get_text_config().hidden_size, 1, bias=False)
-            self.model.score.weight.data = load_file(folder / "model.safetensors")["score.weight"].clone()
-        processor = transformers.AutoProcessor.from_pretrained(folder, **case.config.processor)
-        self.inputs = [_processed(processor, media) for media in case.media]
-
-    def weights(self) -> dict[str, Tensor]:
-        """Those that a trainer holds."""
-        return {name: t for name, t in super().weights().items() if self._is_held(name)}
-
-    def gradients(self) -> dict[str, Tensor]:
-        found = super().gradients().items()
-        return {name: t for name, t in found if self._is_held(name) and self._is_trained(name)}
-
-    def row_outputs(self, row: int, response: Tensor, temperature: float) -> dict[str, Tensor]:
-        inputs = dict(self.inputs[row])
-        predictors = slice(inputs["input_ids"].shape[1] - 1, -1)
-        later = {
-            "input_ids": response,
-            "attention_mask": torch.ones_like(response),
-            "mm_token_type_ids": torch.zeros_like(response),
-        }
-        for name in later.keys() & inputs.keys():
-            inputs[name] = torch.cat([inputs[name], later[name][None]], 1)
-        self.model.model.rope_deltas = None  # or a text row would be shifted as the row before it was
-        if self._head != "lm":
-            scores = self.model.score(self.model.model(**inputs, use_cache=False)[0])[0, :, 0]
-            return (
-                {Column.VALUES: scores[predictors]} if self._head == "value" else {Column.SCORE: scores[-1:]}
-            )
-        logits = self.model(**inputs, use_cache=False).logits[0, predictors, : self._vocab_size]
-        distribution = torch.distributions.Categorical(logits=logits / temperature)
-        return {Column.LOGPROBS: distribution.log_prob(response), Column.ENTROPY: distribution.entropy()}
-
-    def _sample(self, sample: Batch, temperature: float) -> dict[str, Tensor]:
-        return self.row_outputs(sample.groups[0], sample[Column.RESPONSE][0], temperature)
-
-    def _is_trained(self, name: str) -> bool:
-        """Whisper's position table is fixed, though `from_pretrained` forgets that."""
-        return _part(name) not in self._frozen and "embed_positions" not in name
-
-    def _is_held(self, name: str) -> bool:
-        return _part(name) not in self._absent and not (self._head != "lm" and "lm_head" in name)
-
-
-def _part(name: str) -> str:
-    words = set(name.split("."))
-    found = (
-        part
-        for part, marks in (("projector", _PROJECTORS), ("tower", _TOWERS), ("score", ["score"]))
-        if words.intersection(marks)
-    )
-    return next(found, "language")
-
-
-def _random_medium(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
-    if len(shape) == 1:
-        return random.integers(-8000, 8000, shape, dtype=np.int16)
-    return random.integers(0, 256, (*shape, 3), dtype=np.uint8)
-
-
-def _kind(medium: np.ndarray) -> str:
-    return _KINDS[max(1, medium.ndim - 1)]
-
-
-def _text(media: Sequence[np.ndarray]) -> list[dict[str, Any]]:
-    parts = [part for medium in media for part in ({"type": _kind(medium)}, {"type": "text", "text": " and"})]
-    return [{"type": "text", "text": "Q "}, *parts, {"type": "text", "text": "?"}]
-
-
-def _saved_row(folder: Path, number: int, media: Sequence[np.ndarray]) -> dict[str, Any]:
-    row: dict[str, Any] = {
-        "prompt": "".join(p.get("text") or f"<{p['type']}>" for p in _text(media)),
-        "answer": str(number),
-    }
-    for place, medium in enumerate(media):
-        kind, stem = _kind(medium), f"{number}-{place}"
-        if kind == "audio":
-            with wave.open(str(folder / (name := f"{stem}.wav")), "wb") as file:
-                file.setparams((1, 2, 16000, 0, "NONE", ""))
-                file.writeframes(medium.tobytes())
-            row.setdefault("audios", []).append(name)
-            continue
-        names = [f"{stem}-{index}.png" for index in range(len(medium) if kind == "video" else 1)]
-        for name, frame in zip(names, medium if kind == "video" else [medium], strict=True):
-            Image.fromarray(frame).save(folder / name)
-        row.setdefault(f"{kind}s", []).append(
-            {"video": names, "fps": _FRAMES_PER_SECOND} if kind == "video" else names[0]
-        )
-    return row
-
-
-def _processed(processor: Any, media: Sequence[np.ndarray]) -> Mapping[str, Tensor]:
-    text = processor.apply_chat_template(
-        [{"role": "user", "content": _text(media)}], add_generation_prompt=True, tokenize=False
-    )
-    given: dict[str, Any] = {}
-    if images := [Image.fromarray(medium) for medium in media if _kind(medium) == "image"]:
-        given["images"] = images
-    if sounds := [medium.astype(np.float32) / 32768 for medium in media if _kind(medium) == "audio"]:
-        given |= {"audio": sounds, "sampling_rate": 16000}
-    if videos := [medium for medium in media if _kind(medium) == "video"]:
-        metadata = [
-            {"fps": _FRAMES_PER_SECOND, "total_num_frames": len(v), "frames_indices": list(range(len(v)))}
-            for v in videos
-        ]
-        given |= {"videos": videos, "video_metadata": metadata}
-    found: Mapping[str, Tensor] = processor(
-        text=[text], add_special_tokens=False, return_tensors="pt", **given
-    )
-    return found

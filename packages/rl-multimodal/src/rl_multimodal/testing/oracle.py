@@ -1,0 +1,112 @@
+"""What plain transformers makes of a case's model and media."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file
+from torch import Tensor
+
+from rl_core.config import Head
+from rl_core.records import Batch, Column
+from rl_core.testing import Oracle
+from rl_multimodal.testing.rows import FRAMES_PER_SECOND, kind_of, message_parts
+
+if TYPE_CHECKING:
+    from rl_multimodal.testing.case import MediaCase
+
+_TOWERS = ("visual", "vision_model", "audio_tower")
+_PROJECTORS = ("merger", "connector", "multi_modal_projector")
+
+
+class MediaOracle(Oracle):
+    """The whole model, given its own processor's output for the media as they were before they were saved."""
+
+    def __init__(self, case: MediaCase, head: Head) -> None:
+        folder, config = case.spec.folder, case.spec.hf_config()
+        whole = getattr(transformers, (config.architectures or [""])[0])
+        self.model = whole.from_pretrained(folder, dtype=torch.float32).eval()
+        self._head, self._vocab_size, self._frozen = head, case.spec.vocab_size, case.config.frozen
+        self._absent = {"tower"} & self._frozen if case.config.reuse_embeddings is not False else set()
+        for name, parameter in self.model.named_parameters():
+            if not self._is_trained(name):
+                parameter.requires_grad_(False)
+        if head != "lm":
+            self.model.score = torch.nn.Linear(config.get_text_config().hidden_size, 1, bias=False)
+            self.model.score.weight.data = load_file(folder / "model.safetensors")["score.weight"].clone()
+        processor = transformers.AutoProcessor.from_pretrained(folder, **case.config.processor)
+        self.inputs = [_processed(processor, media) for media in case.media]
+
+    def weights(self) -> dict[str, Tensor]:
+        """Those that a trainer holds."""
+        return {name: t for name, t in super().weights().items() if self._is_held(name)}
+
+    def gradients(self) -> dict[str, Tensor]:
+        found = super().gradients().items()
+        return {name: t for name, t in found if self._is_held(name) and self._is_trained(name)}
+
+    def row_outputs(self, row: int, response: Tensor, temperature: float) -> dict[str, Tensor]:
+        inputs = dict(self.inputs[row])
+        predictors = slice(inputs["input_ids"].shape[1] - 1, -1)
+        later = {
+            "input_ids": response,
+            "attention_mask": torch.ones_like(response),
+            "mm_token_type_ids": torch.zeros_like(response),
+        }
+        for name in later.keys() & inputs.keys():
+            inputs[name] = torch.cat([inputs[name], later[name][None]], 1)
+        self.model.model.rope_deltas = None  # or a text row would be shifted as the row before it was
+        if self._head != "lm":
+            scores = self.model.score(self.model.model(**inputs, use_cache=False)[0])[0, :, 0]
+            return (
+                {Column.VALUES: scores[predictors]} if self._head == "value" else {Column.SCORE: scores[-1:]}
+            )
+        logits = self.model(**inputs, use_cache=False).logits[0, predictors, : self._vocab_size]
+        distribution = torch.distributions.Categorical(logits=logits / temperature)
+        return {Column.LOGPROBS: distribution.log_prob(response), Column.ENTROPY: distribution.entropy()}
+
+    def _sample(self, sample: Batch, temperature: float) -> dict[str, Tensor]:
+        return self.row_outputs(sample.groups[0], sample[Column.RESPONSE][0], temperature)
+
+    def _is_trained(self, name: str) -> bool:
+        """Whisper's position table is fixed, though `from_pretrained` forgets that."""
+        return _part(name) not in self._frozen and "embed_positions" not in name
+
+    def _is_held(self, name: str) -> bool:
+        return _part(name) not in self._absent and not (self._head != "lm" and "lm_head" in name)
+
+
+def _part(name: str) -> str:
+    words = set(name.split("."))
+    found = (
+        part
+        for part, marks in (("projector", _PROJECTORS), ("tower", _TOWERS), ("score", ["score"]))
+        if words.intersection(marks)
+    )
+    return next(found, "language")
+
+
+def _processed(processor: Any, media: Sequence[np.ndarray]) -> Mapping[str, Tensor]:
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": message_parts(media)}], add_generation_prompt=True, tokenize=False
+    )
+    given: dict[str, Any] = {}
+    if images := [Image.fromarray(medium) for medium in media if kind_of(medium) == "image"]:
+        given["images"] = images
+    if sounds := [medium.astype(np.float32) / 32768 for medium in media if kind_of(medium) == "audio"]:
+        given |= {"audio": sounds, "sampling_rate": 16000}
+    if videos := [medium for medium in media if kind_of(medium) == "video"]:
+        metadata = [
+            {"fps": FRAMES_PER_SECOND, "total_num_frames": len(v), "frames_indices": list(range(len(v)))}
+            for v in videos
+        ]
+        given |= {"videos": videos, "video_metadata": metadata}
+    found: Mapping[str, Tensor] = processor(
+        text=[text], add_special_tokens=False, return_tensors="pt", **given
+    )
+    return found
