@@ -14,6 +14,7 @@ def models(tmp_path_factory):
     return {
         "dense": tiny_model(tmp_path_factory.mktemp("dense"), **sizes),
         "experts": tiny_model(tmp_path_factory.mktemp("experts"), "qwen3_moe"),
+        "dense layers": tiny_model(tmp_path_factory.mktemp("layers"), "qwen3_moe", mlp_only_layers=[0, 1]),
     }
 
 
@@ -47,6 +48,8 @@ def test_settings_that_contradict_each_other_are_refused(settings, message):
         ("dense", 3, {"pipeline_parallel": 3}, "exceeds 2 layers"),
         ("dense", 2, {"expert_parallel": 2}, "expert_parallel: the model has no experts"),
         ("dense", 1, {"record_expert_loads": "loads"}, "record_expert_loads: the model has no experts"),
+        ("dense layers", 2, {"expert_parallel": 2}, "expert_parallel: the model has no experts"),
+        ("dense layers", 1, {"record_expert_loads": "loads"}, "the model has no experts"),
         ("experts", 3, {"expert_parallel": 3}, "divide the 4 experts"),
         ("experts", 2, {"expert_parallel": 2, "expert_map": "absent.json"}, "absent.json is no expert map"),
         ("dense", 1, {"mode": "graph"}, "rollout.mode"),

@@ -18,7 +18,7 @@ class LoadRecorder:
     """Adds to the counts that are in the folder already, so a resumed run continues them."""
 
     def __init__(self, folder: Path, rank: int, spec: ModelSpec) -> None:
-        shape = expert_shape(spec.hf_config().get_text_config())
+        shape = expert_shape(spec.text_config().get_text_config())
         assert shape is not None, "the config's check refuses a dense model"
         self._path, self._layers = folder / f"loads-{rank}.json", list(shape.layers)
         self._loads = np.zeros((len(shape.layers), shape.experts), np.int64)

@@ -15,4 +15,5 @@ def expert_shape(model: Any) -> ExpertShape | None:
         return None
     dense, every = getattr(model, "mlp_only_layers", None) or (), getattr(model, "decoder_sparse_step", 1)
     layers = range(getattr(model, "first_k_dense_replace", 0), model.num_hidden_layers)
-    return ExpertShape(tuple(i for i in layers if i not in dense and (i + 1) % every == 0), experts)
+    sparse = tuple(i for i in layers if i not in dense and (i + 1) % every == 0)
+    return ExpertShape(sparse, experts) if sparse else None
