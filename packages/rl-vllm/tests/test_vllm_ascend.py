@@ -67,7 +67,7 @@ def test_an_option_without_effect_is_refused(settings, message):
     ("settings", "message"),
     [
         ({"pipeline_parallel": 2}, "no pipeline stages"),
-        ({"expert_parallel": 2, "expert_map": "map.txt"}, "ends in .json"),
+        ({"expert_parallel": 2, "expert_map": "map.txt"}, "must end in .json"),
         (
             {"engine_args": {"additional_config": {"weight_nz_mode": 2}}},
             "config.weight_nz_mode cannot be set",

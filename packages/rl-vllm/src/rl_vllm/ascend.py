@@ -72,8 +72,6 @@ def check_ascend(config: VllmRolloutConfig) -> None:
             "rollout.pipeline_parallel: vllm-ascend has no pipeline stages inside another program's workers. "
             "Raise rollout.tensor_parallel or rollout.expert_parallel instead"
         )
-    if config.expert_map and not config.expert_map.endswith(".json"):
-        raise InputError("rollout.expert_map: vllm-ascend wants a file name that ends in .json")
     for key in _set_in_both(engine_arguments(config), config.engine_args):
         raise InputError(
             f"rollout.engine_args.{key} cannot be set on an npu: rollout.ascend sets it, "

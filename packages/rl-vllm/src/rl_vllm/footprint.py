@@ -2,20 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
-from itertools import product
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rl_core.errors import InputError
 from rl_core.model import ModelSpec
 from rl_core.sizing import Footprint, RankMemory, Workload
 from rl_core.sizing.activations import Activations, Widths, embedder_activations
 from rl_core.sizing.tensors import Stored, embedder_tensors, model_tensors
 from rl_vllm.arguments import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES, MEMORY_FRACTION, longest_sequence
-from rl_vllm.checks import check_rollout
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.experts.shape import expert_shape
@@ -26,8 +23,6 @@ _BLOCK_TOKENS = {"cpu": CPU_BLOCK_TOKENS, "cuda": 16, "npu": 128}
 _VOCABULARY_ALIGNMENT = 64
 _LAYER = re.compile(r".*?\.(\d+)\.(.*)")
 _WHOLE = re.compile(r"norm|(^|\.)(gate|q_a_proj|kv_a_proj_with_mqa)\.|(o|down)_proj\.bias")
-_FRACTIONS = (0.5, 0.7, 0.85)
-_USEFUL_SAMPLES = 16  # of the greatest length: an engine whose cache holds fewer is slow
 
 
 def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) -> Footprint:
@@ -81,40 +76,6 @@ def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) ->
     )
 
 
-def alternatives(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) -> Iterator[dict[str, Any]]:
-    """Small replicas first, since they exchange least, but those with a cramped cache last."""
-    sizes = [size for size in range(1, workload.workers + 1) if workload.workers % size == 0]
-    tensor = [size for size in sizes if size <= workload.devices_per_node]
-    if expert_shape(spec.text_config().get_text_config()) is None:
-        layouts = [(tp, pp, 1) for tp, pp in product(tensor, sizes) if pp == 1 or tp > 1]
-    else:
-        layouts = [(tp, 1, ep) for tp, ep in product(tensor, sizes) if ep % tp == 0]
-    fractions = [config.memory_fraction]
-    if workload.device != "cpu":
-        present = config.memory_fraction or MEMORY_FRACTION
-        fractions += [size for size in _FRACTIONS if size > present]
-        if present > _FRACTIONS[0]:  # it may be what leaves the others no room
-            yield {"memory_fraction": _FRACTIONS[0]}
-    cramped = []
-    for tp, pp, ep in sorted(
-        layouts, key=lambda sizes: (max(sizes[0] * sizes[1], sizes[2]), sizes[1], sizes[0])
-    ):
-        changes: dict[str, Any] = {"tensor_parallel": tp, "pipeline_parallel": pp, "expert_parallel": ep}
-        try:
-            check_rollout(config.model_copy(update=changes), spec, workload.workers, workload.device)
-        except InputError:
-            continue
-        for fraction in fractions:
-            changes = {**changes, "memory_fraction": fraction}
-            found = footprint(config.model_copy(update=changes), spec, workload)
-            if found.cache_tokens >= min(_USEFUL_SAMPLES, config.max_sequences) * workload.sample_tokens:
-                yield changes
-                break
-            elif not found.obstacle:
-                cramped.append(changes)
-    yield from cramped
-
-
 def _stage_layers(layers: int, stages: int) -> list[range]:
     """Spare layers go to the stages before the last, from the back."""
     each, spare = divmod(layers, stages)
@@ -131,9 +92,8 @@ def _layer_bytes(
         if place := _LAYER.match(name):
             layer, inner = int(place[1]), place[2]
             held, of = shares.get(inner) or shares.setdefault(inner, _share(config, text, inner))
-            itemsize = (
-                tensor.itemsize(dtype) if tensor.buffer else dtype.itemsize
-            )  # a router's bias is float32
+            # A router's bias is a float32 buffer.
+            itemsize = tensor.itemsize(dtype) if tensor.buffer else dtype.itemsize
             found[layer] = found.get(layer, 0) + tensor.elements * held // of * itemsize
     return found
 

@@ -1,4 +1,4 @@
-"""Where the supported versions of vLLM differ. 0.23 and 0.30 are tested; each test here is of the feature."""
+"""Where the supported versions of vLLM differ. It goes by features, not by version numbers."""
 
 from typing import Any
 
