@@ -1,0 +1,52 @@
+"""docs/metrics.md against the keys that runs write, in both directions."""
+
+import json
+import re
+from pathlib import Path
+
+from rl_core.testing import tiny_model
+from rl_launch.testing import TinyProject
+from rl_multimodal.testing import MediaCase
+
+PAGE = (Path(__file__).parent.parent / "docs/metrics.md").read_text()
+
+
+def documented():
+    """Each key of the tables, and the pattern that it stands for."""
+    patterns = {"LABEL": ".+", "SOURCE": ".+"}
+    for word, meaning in re.findall(r"^\| (REASON|STAGE|PHASE) \|(.*)", PAGE, re.MULTILINE):
+        patterns[word] = "({})".format("|".join(re.findall(r"`(\w+)`", meaning)))
+    keys = re.findall(r"`(.+?)`", " ".join(re.findall(r"^\| (`.*?) \|", PAGE, re.MULTILINE)))
+    return {key: re.sub("[A-Z]+", lambda word: patterns[word[0]], key) for key in keys}
+
+
+def test_the_page_has_every_key_of_a_run_and_no_other(tmp_path):
+    project = TinyProject(tmp_path)
+    rows = ({"prompt": name, "answer": "1", "data_source": name} for name in "ab")
+    (tmp_path / "sources.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    judge = tiny_model(tmp_path / "judge", head="score").folder
+    (media := tmp_path / "media").mkdir()
+    runs = [
+        [
+            "algorithm={name: ppo, kl_coef: 0.1, kl_target: 0.01, entropy_coef: 0.01}",
+            "rollout={max_splits: 2}",
+            f"reward_model.model.path={judge}",
+            f"data.eval={tmp_path / 'sources.jsonl'}",
+            "profile.peak_tflops=1",
+        ],
+        ["algorithm.name=dpo", "run.steps=1"],
+        [
+            f"model.path={MediaCase(media).spec.folder}",
+            f"data={{train: {media / 'rows.jsonl'}, max_prompt_tokens: 500}}",
+            "rollout.stop_ids=[]",
+            "run.steps=1",
+        ],
+    ]
+    written = set()
+    for number, settings in enumerate(runs):
+        lines = (project.train(tmp_path / f"run-{number}", *settings).folder / "metrics.jsonl").read_text()
+        written.update(*map(json.loads, lines.splitlines()))
+
+    matches = {key: {one for one in written if re.fullmatch(form, one)} for key, form in documented().items()}
+    assert written - set().union(*matches.values()) == set()
+    assert [key for key, found in matches.items() if not found] == []
