@@ -97,12 +97,10 @@ def main() -> None:
     import_libraries()
     client = next_client(listener)
     request, streams, _, _ = socket.recv_fds(client, LONGEST_REQUEST, 3)
-    child = os.fork()
     for number, stream in enumerate(streams):
-        if not child:
-            os.dup2(stream, number)
+        os.dup2(stream, number)
         os.close(stream)
-    if child:
+    if child := os.fork():
         mind(client, child)
     client.close()
     become(*marshal.loads(request))
