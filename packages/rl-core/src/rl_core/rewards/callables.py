@@ -22,7 +22,7 @@ class Packed:
     """A callable, with all that it refers to, as it is now. Only a scorer unpacks it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        import cloudpickle
+        import cloudpickle  # type: ignore[import-untyped]
 
         self.__name__ = name_of(function)
         self._search_path = list(sys.path)  # a Ray worker has a shorter one

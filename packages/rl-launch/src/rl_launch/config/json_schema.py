@@ -47,7 +47,7 @@ def installed_backends() -> Backends:
 
 def definitions(backends: Backends) -> tuple[dict[str, Node], dict[str, dict[str, str]]]:
     """pydantic's own schema of every section, by name; and the name of each backend's among them."""
-    classes = [Config, *(kind for kinds in backends.values() for kind in kinds.values())]
+    classes: list[type[Section]] = [Config, *(kind for kinds in backends.values() for kind in kinds.values())]
     references, schema = models_json_schema(
         [(kind, "validation") for kind in classes], ref_template="#/definitions/{model}"
     )
