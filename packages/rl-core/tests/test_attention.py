@@ -12,9 +12,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_core.attention import Segment, Segments, cuda, kernel_for, plain
 from rl_core.attention.blockwise import Block
+from rl_core.attention.copies import copies_of
 from rl_core.testing import npu_kernels
 
 # Each pack is groups of (prompt length, response lengths).
@@ -148,6 +150,26 @@ def check(kernel, segments, visible, heads, kv_heads, value_dim, scale):
 @pytest.mark.parametrize("name", PACKS)
 def test_output_and_gradients_are_those_of_a_dense_mask(kernel, name, shape):
     check(kernel, *lay_out(PACKS[name]), *shape)
+
+
+class RoundingEachAddition(TorchDispatchMode):
+    """As a GPU's atomic additions do, and a CPU's kernel does not."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket not in (torch.ops.aten.index_add, torch.ops.aten.index_add_):
+            return func(*args, **kwargs or {})
+        total, _, index, rows = args
+        for place, row in zip(index.tolist(), rows, strict=True):
+            total[place] += row
+        return total
+
+
+@pytest.mark.parametrize(("gather", "total"), [(copies_of, 320), (lambda x, i: x.index_select(0, i), 256)])
+def test_the_gradients_of_many_copies_add_up_beyond_bfloat16(gather, total):
+    states = torch.ones(2, 3, 4, dtype=torch.bfloat16, requires_grad=True)
+    with RoundingEachAddition():
+        gather(states, torch.tensor([1] + [0] * 320)).sum().backward()
+    assert states.grad[:, 0, 0].tolist() == [total, 1]
 
 
 def test_a_prefix_may_be_several_runs(kernel):

@@ -1,6 +1,7 @@
 """Packing, prefix sharing, skipping and splitting must leave the gradient of the textbook objective."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -167,12 +168,13 @@ def responses_start_one_position_late(packed):
     return replace(packed, positions=packed.positions + torch.tensor(late)[:, None])
 
 
-def responses_see_their_siblings(packed):
-    wider = (
-        s._replace(prefix=(range(s.prefix[0].start, s.start),)) if s.prefix else s
-        for s in packed.segments.all
-    )
-    return replace(packed, segments=Segments(wider))
+def one_segment_sees_its_neighbour(packed):
+    segments = list(packed.segments.all)
+    for place, (other, own) in enumerate(pairwise(packed.segments.all), 1):
+        if own.prefix and own.prefix[-1].stop <= other.start:
+            segments[place] = own._replace(prefix=(*own.prefix, range(other.start, own.start)))
+            break
+    return replace(packed, segments=Segments(segments))
 
 
 def responses_miss_a_prompt_token(packed):
@@ -183,7 +185,8 @@ def responses_miss_a_prompt_token(packed):
 
 
 @pytest.mark.parametrize(
-    "fault", [responses_start_one_position_late, responses_see_their_siblings, responses_miss_a_prompt_token]
+    "fault",
+    [responses_start_one_position_late, one_segment_sees_its_neighbour, responses_miss_a_prompt_token],
 )
 def test_the_comparison_catches_a_planted_position_or_mask(spec, model, on_policy, monkeypatch, fault):
     monkeypatch.setattr(trainer, "pack", lambda *args, **kwargs: fault(pack(*args, **kwargs)))

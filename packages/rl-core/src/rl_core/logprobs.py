@@ -117,7 +117,8 @@ class _LogProbs(torch.autograd.Function):
         vocabulary, temperature = ctx.settings
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight, d_bias = torch.empty_like(weight), None if bias is None else torch.zeros_like(bias)
-        d_weight[max(0, vocabulary.size - vocabulary.start) :] = 0  # the blocks write the real rows
+        # The blocks write the real rows; but not every device's empty product can be trusted to.
+        d_weight[max(0, vocabulary.size - vocabulary.start) if len(hidden) else 0 :] = 0
         d_picked = d_logprobs[:, None] / temperature
         for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, vocabulary, temperature):
             logits -= normaliser[:, None]

@@ -1,9 +1,11 @@
 import math
 import weakref
+from dataclasses import replace
 from itertools import combinations
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from rl_core import RunError
 from rl_core.builtin import TransformersRolloutConfig
@@ -165,6 +167,29 @@ def test_logits_that_are_not_finite_are_an_error(tmp_path):
     load_weights(engine, weights, 7)
     with pytest.raises(RunError, match="not finite under weight version 7"):
         generate(engine, some_requests(Sampling()))
+
+
+def test_a_banned_token_may_take_all_the_probability():
+    sampling = Sampling(0.2, banned_ids=frozenset({0}))
+    tokens, logprobs = pick(torch.tensor([[30.0, 0, 1, 2]]), sampling, torch.tensor([0.5]))
+    assert (tokens.item(), logprobs.item()) == (3, pytest.approx(-140))
+
+
+@pytest.mark.parametrize(("family", "fields"), [("qwen2", {}), ("deepseek_v3", {"v_head_dim": 4})])
+def test_bfloat16_logprobs_are_off_by_about_what_plain_transformers_are(tmp_path, family, fields):
+    spec, requests = tiny_model(tmp_path, family, **fields), some_requests(Sampling())
+    half = replace(spec, dtype=torch.bfloat16)
+    engine, weights = TransformersRolloutConfig().build(half, Device()), Oracle(spec).weights()
+    engine.load([[Shard(r, weights[r.name].to(r.dtype)) for r in engine.wanted()]], 0)
+    models = [AutoModelForCausalLM.from_pretrained(tmp_path, dtype=s.dtype) for s in (spec, half)]
+    errors = []
+    for request, made in zip(requests, generate(engine, requests), strict=True):
+        tokens = torch.tensor([[*request.prompt, *made.tokens]])
+        logits = [m(tokens).logits[0, len(request.prompt) - 1 : -1, : spec.vocab_size] for m in models]
+        exact, plain = (x.float().log_softmax(1)[range(len(x)), made.tokens] for x in logits)
+        errors.append(torch.stack([torch.tensor(made.logprobs), plain]) - exact)
+    ours, theirs = torch.cat(errors, 1).abs().median(1).values
+    assert 0 < ours < 1.5 * theirs
 
 
 def test_the_logprob_is_tempered():

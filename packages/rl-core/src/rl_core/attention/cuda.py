@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad
 
+from rl_core.attention.copies import copies_of
 from rl_core.attention.segments import Block, Segments
 
 _flash_forward = torch.ops.aten._flash_attention_forward.default
@@ -34,8 +35,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale:
     index, block = segments.plan(Segments.as_block, query.device)
     output = varlen_attn(
         query.contiguous(),
-        key.index_select(0, index),
-        _widened(value, key).index_select(0, index),
+        copies_of(key, index),
+        copies_of(_widened(value, key), index),
         *_lengths(block, query.device),
         scale=scale,
         window_size=(-1, 0),

@@ -10,6 +10,7 @@ import torch_npu
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rl_core.attention.copies import copies_of
 from rl_core.attention.segments import Block, Segments
 
 _UNMASKED, _BOTTOM_RIGHT_CAUSAL = 0, 3  # values of `sparse_mode`
@@ -26,7 +27,7 @@ def supports(query: Tensor) -> bool:
 def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
     """Each segment gets its own copy of its prefix's keys."""
     index, block = segments.plan(Segments.as_block, query.device)
-    keys, values = key.index_select(0, index), _widened(value, key).index_select(0, index)
+    keys, values = copies_of(key, index), copies_of(_widened(value, key), index)
     outputs = [results[0] for results in _forward(query, keys, values, block, scale)]
     return _joined(outputs)[..., : value.shape[-1]]
 

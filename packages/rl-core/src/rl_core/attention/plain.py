@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
+from rl_core.attention.copies import copies_of
 from rl_core.attention.segments import Block, Segment, Segments
 
 _MAX_PADDING = 1.4  # a bucket's padded scores over its real ones
@@ -107,7 +108,7 @@ def _scores(query: Tensor, key: Tensor, block: Block, scale: float) -> Iterator[
 
 def _gather(states: Tensor, index: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
     """[tokens, heads, dim] -> for each bucket, [segments, heads, length, dim]."""
-    parts = states.flatten(1).index_select(0, index).split_with_sizes([shape.numel() for shape in shapes])
+    parts = copies_of(states.flatten(1), index).split_with_sizes([shape.numel() for shape in shapes])
     return [
         part.view(*shape, *states.shape[1:]).transpose(1, 2)
         for part, shape in zip(parts, shapes, strict=True)

@@ -110,8 +110,7 @@ class BatchedDecoder:
         if families:
             grown = _Size(*map(max, size, self._cache.prompts.shape + self._cache.responses.shape))
             size = grown if grown.tokens <= self._cache_tokens else size
-            self._cache.prompts.resize(size.prompts, size.prompt_tokens)
-            self._cache.responses.resize(size.responses, size.response_tokens)
+            self._cache.resize(size[:2], size[2:])
         return [[waiting.popleft() for _ in family] for family in families]
 
     def _families(self, waiting: deque[Draft]) -> Iterator[list[Draft]]:

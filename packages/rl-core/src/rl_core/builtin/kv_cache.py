@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
+from math import prod
 
 import torch
 from torch import Tensor
@@ -54,6 +55,12 @@ class KVCache:
         self._device, self._dtype = device, dtype
         self.prompts, self.responses = Rows(), Rows()
 
+    def resize(self, prompts: Sequence[int], responses: Sequence[int]) -> None:
+        """Each is rows and tokens. What shrinks goes first, so that the whole never exceeds both sizes."""
+        changes = (self.prompts, prompts), (self.responses, responses)
+        for rows, shape in sorted(changes, key=lambda change: prod(change[1]) - prod(change[0].shape)):
+            rows.resize(*shape)
+
     def prefill(self, segments: Segments, paths: Sequence[Path], first: int) -> Attention:
         """Attention over a pack of prompts, which also stores them, in the rows from `first`."""
         attention, layer_numbers = over_segments(segments), count()
@@ -94,7 +101,8 @@ class KVCache:
                 part.reshape(len(seated), -1, *part.shape[2:]).index_select(0, seat_of)
                 for part in _attend(together, *next(prompt_layers), prompt_mask, scale)
             )
-            output = own.lerp(seen, (seen_sum - own_sum).sigmoid_()[..., None].to(own.dtype))
+            # The prompt's share is often near 1, where bfloat16 would round the rest badly.
+            output = own.float().lerp(seen.float(), (seen_sum - own_sum).sigmoid_()[..., None]).to(own.dtype)
             return output.transpose(1, 2).reshape(len(rows), 1, query.shape[1], -1)
 
         return store_and_attend
@@ -128,7 +136,7 @@ def _attend(
         fused = torch._scaled_dot_product_flash_attention_for_cpu
         output, log_sum = fused(query, keys, values, attn_mask=mask, scale=scale)
     else:
-        scores = (query.float() @ keys.float().mT) * (scale or query.shape[-1] ** -0.5)
+        scores = (query @ keys.mT).float() * (scale or query.shape[-1] ** -0.5)
         scores = scores if mask is None else scores + mask
         output, log_sum = scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)
     return output.transpose(1, 2), log_sum.transpose(1, 2)

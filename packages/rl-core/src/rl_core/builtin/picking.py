@@ -76,12 +76,15 @@ def pick(
     """
     rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
     tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
-    probs = tempered.softmax(1, dtype=torch.float32)
-    banned = torch.tensor(sorted(sampling.banned_ids), dtype=torch.int64, device=logits.device)
-    if sampling.temperature == 0:
-        tokens = (logits.index_fill(1, banned, -torch.inf) if len(banned) else logits).argmax(1)[rows]
-    else:
-        tokens = _invert(_truncate(probs.index_fill_(1, banned, 0), sampling), rows, uniforms)
+    allowed = tempered
+    if sampling.banned_ids:
+        banned = torch.tensor(sorted(sampling.banned_ids), device=logits.device)
+        allowed = tempered.index_fill(1, banned, -torch.inf)
+    probs = allowed.softmax(1, dtype=torch.float32)
+    greedy = sampling.temperature == 0
+    tokens = allowed.argmax(1)[rows] if greedy else _invert(_truncate(probs, sampling), rows, uniforms)
+    if sampling.banned_ids:  # which keep their share, as in the trainer
+        return tokens, tempered.log_softmax(1, dtype=torch.float32)[rows, tokens]
     return tokens, probs[rows, tokens].log()
 
 

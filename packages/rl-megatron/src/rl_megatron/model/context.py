@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from rl_core.attention import Segment, Segments, attend
+from rl_core.attention.copies import copies_of
 
 
 class Context(Protocol):
@@ -85,7 +86,7 @@ class Zigzag:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         both = gather_from_sequence_parallel_region(torch.cat([key, value], -1), group=self._group)
-        key, value = both.index_select(0, self._keys).split([key.shape[-1], value.shape[-1]], -1)
+        key, value = copies_of(both, self._keys).split([key.shape[-1], value.shape[-1]], -1)
         return attend(query, key, value, self._segments, scale)
 
 
