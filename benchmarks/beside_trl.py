@@ -139,7 +139,7 @@ def products_row(timed: Measured, scratch: Path) -> Row:
         f"{flops / 1e9:.0f} GFLOP at {rate / 1e9:.0f} a second; sharing only whole prompts, {plain / 1e9:.0f}"
     )
     return Row(
-        "The same step",
+        "The same step, in the first round",
         "its matrix products",
         "s",
         [fmean(seconds)],

@@ -47,6 +47,7 @@ def rows(rounds: int) -> Iterator[Row]:
                 [work * each for each in seconds],
                 "multiple",
                 reach=1,
+                note=f"{median(run.seconds for run in large) / median(seconds):.3g} times its time",
             )
             work = large[0].tokens / small[0].tokens
             yield Row(
@@ -57,7 +58,7 @@ def rows(rounds: int) -> Iterator[Row]:
                 [work * (run.megabytes - floor) for run in small],
                 "multiple",
                 reach=1,
-                note=f"{large[0].tokens:,.0f} tokens; the smaller step takes {median(seconds):.2g} s",
+                note=f"{large[0].tokens:,.0f} tokens",
             )
 
 
