@@ -77,7 +77,7 @@ def test_an_option_without_effect_is_refused(settings, message):
 )
 def test_what_vllm_ascend_cannot_do_is_refused(spec, settings, message):
     with pytest.raises(InputError, match=message):
-        VllmRolloutConfig(**settings).check(spec, 2, "npu")
+        VllmRolloutConfig(max_new_tokens=8, **settings).check(spec, 2, "npu")
 
 
 def test_an_engine_names_what_keeps_it_from_an_npu(spec, monkeypatch):
