@@ -61,7 +61,8 @@ def main() -> None:
     (_, _, file), program = sys.argv[1].partition("="), sys.argv[2:]
     is_module = program[0] == "-m"
     sys.argv = program[is_module:]
-    mode = Counted() if file else Widened()
+    kind: Any = Counted if file else Widened
+    mode = kind()
     try:
         with mode:
             (runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")

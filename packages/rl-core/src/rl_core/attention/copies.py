@@ -24,4 +24,4 @@ class _Copies(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         total = upstream.new_zeros(ctx.shape, dtype=torch.float32)
-        return total.index_add_(0, *ctx.saved_tensors, upstream.float()).to(upstream.dtype), None
+        return total.index_add_(0, ctx.saved_tensors[0], upstream.float()).to(upstream.dtype), None

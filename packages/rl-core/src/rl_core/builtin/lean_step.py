@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import linear, pad, rms_norm, silu
 from transformers import PreTrainedModel
 
@@ -74,7 +74,8 @@ class _Layer:
         if self._head_norms:
             turning = torch.cat(list(map(_normed, turning.split(queries, 1), self._head_norms)), 1)
         turned = (turning * cos).addcmul_(turning.roll(dim // 2, -1), sin)
-        mixed = attention(*turned.split_with_sizes([queries, keys], 1), value, self._scale).reshape(rows, -1)
+        query, key = turned.split_with_sizes([queries, keys], 1)
+        mixed = attention(query, key, value, self._scale).reshape(rows, -1)
         if rows < len(hidden):
             mixed = pad(mixed, (0, 0, 0, len(hidden) - rows))
         hidden = _project(mixed, self._out).add_(hidden)
@@ -97,7 +98,7 @@ def _runs_on_mkl(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkl.is_available()
 
 
-def _side_by_side(parameters: list[nn.Parameter]) -> Tensor:
+def _side_by_side(parameters: list[Tensor]) -> Tensor:
     """One tensor, of which the parameters become views."""
     joined = torch.cat(parameters)
     for parameter, part in zip(parameters, joined.split_with_sizes(list(map(len, parameters))), strict=True):
