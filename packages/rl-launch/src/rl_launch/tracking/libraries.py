@@ -71,7 +71,7 @@ class WeightsAndBiases:
             os.environ["WANDB_ERROR_REPORTING"] = "false"
         import wandb
 
-        self._run: Any = wandb.init(
+        self._run = wandb.init(
             dir=folder,
             id=run_id,
             resume="allow",
@@ -81,7 +81,8 @@ class WeightsAndBiases:
             mode="offline" if task.offline else None,
             settings=wandb.Settings(console="off"),
         )
-        self._run.config.update(task.settings, allow_val_change=True)  # a resume may change some
+        # A resume may change some settings.
+        self._run.config.update(task.settings, allow_val_change=True)  # type: ignore[no-untyped-call]
         self.url = None if self._run.offline else self._run.url
         self.again_from = None if self._run.offline else self._run.step
 
