@@ -82,7 +82,7 @@ class WeightsAndBiases:
             settings=wandb.Settings(console="off"),
         )
         # A resume may change some settings.
-        self._run.config.update(task.settings, allow_val_change=True)  # type: ignore[no-untyped-call]
+        self._run.config.update(task.settings, allow_val_change=True)
         self.url = None if self._run.offline else self._run.url
         self.again_from = None if self._run.offline else self._run.step
 
