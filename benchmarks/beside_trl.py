@@ -16,6 +16,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 from figures import Row, in_turns
+from savings import TECHNIQUES, savings
 from training_runs import EXAMPLES, Measured, measure, train
 
 from rl_core.device import Device
@@ -119,6 +120,9 @@ def step_row(workload: str, ours: list[Measured], theirs: list[Measured], reach:
     note = "{:.1f} and {:.1f} tokens a response; {:.0%} of our step is generation".format(
         *lengths, median(means(ours, "time/generate")) / median(means(ours, "time/step"))
     )
+    if not load_config(ours[0].folder / "config.yaml").model.processor:
+        found = [savings(run.folder) for run in ours]
+        note += "; " + ", ".join(f"{name} {median(one[name] for one in found):.2f}x" for name in TECHNIQUES)
     seconds = means(ours, "time/step"), means(theirs, "time/step")
     return Row(workload, f"TRL, {DTYPE}", "s", *seconds, "speed-up", reach, aim, note)
 
