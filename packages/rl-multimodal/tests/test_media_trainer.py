@@ -109,7 +109,9 @@ def test_a_group_computes_its_image_tokens_once(tmp_path):
         )
     ):
         trainer.forward(batch)
-    assert set(seen) == {len(case.prompts[2].ids) + sum(batch[Column.RESPONSE].lengths) - len(batch)}
+    responses = [row.tolist() for row in batch[Column.RESPONSE]]
+    beginnings = {tuple(row[:end]) for row in responses for end in range(1, len(row))}
+    assert len(responses) > 1 and set(seen) == {len(case.prompts[2].ids) + len(beginnings)}
 
 
 @pytest.mark.parametrize("freeze", [["tower"], ["language"]], ids=str)

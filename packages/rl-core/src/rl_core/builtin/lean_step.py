@@ -31,9 +31,10 @@ class LeanStep:
                 1, 2
             )
 
-        step, tokens = cls(model), torch.tensor([[1], [2], [3]], device=model.device)
-        expected = model(input_ids=tokens, position_ids=5 * tokens, attention=mix, use_cache=False).logits
-        return step if agree(step(tokens, 5 * tokens, mix), expected[:, 0]) else None
+        step, positions = cls(model), torch.tensor([[5], [10], [15]], device=model.device)
+        tokens = positions // 5 % config.vocab_size
+        expected = model(input_ids=tokens, position_ids=positions, attention=mix, use_cache=False).logits
+        return step if agree(step(tokens, positions, mix), expected[:, 0]) else None
 
     def __init__(self, model: Any) -> None:
         self._base, self._head = model.base_model, model.get_output_embeddings()
