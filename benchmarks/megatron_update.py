@@ -1,8 +1,9 @@
-"""Time one update on the Megatron trainer against the built-in one, on one CPU worker in bfloat16.
+"""Time one update on the Megatron trainer against the built-in one, on one CPU worker.
 
     python benchmarks/megatron_update.py
 
-The batch has the quick start's shape. The two trainers take turns, so that a noisy machine slows both.
+The batch has the quick start's shape, and compute is bfloat16 where the CPU has it.
+The two trainers take turns, so that a noisy machine slows both.
 On a busy machine, pass `--threads 1 --clock cpu`: waiting threads spin, and that counts as CPU time.
 """
 
@@ -55,7 +56,7 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     device = Device()
     device.activate()
-    spec, _ = load_model_spec(ModelConfig(path=arguments.model, dtype="bfloat16"), device)
+    spec, _ = load_model_spec(ModelConfig(path=arguments.model), device)
     batch = quick_start_batch(spec.vocab_size)
     trainers = {
         "transformers": TransformersTrainerConfig().build(spec, device),
