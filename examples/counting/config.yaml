@@ -17,7 +17,7 @@ rollout:
   max_new_tokens: 8
 trainer:
   lr: 1.0e-5
-  decay: linear   # at a constant rate, accuracy swings from one evaluation to the next
+  decay: linear   # accuracy swings between evaluations, so the last steps are small
 run:
   dir: ../../runs/counting
   steps: 40
