@@ -28,7 +28,7 @@ def test_the_outside_package_installs_adds_its_backend_and_passes_its_tests(tmp_
     package, site = shutil.copytree(EXAMPLES / "sampler_plugin", tmp_path / "package"), tmp_path / "site"
 
     def python(*arguments):
-        environment = {**os.environ, "PYTHONPATH": str(site)}
+        environment = {**os.environ, "PYTHONPATH": str(site), "PYTEST_ADDOPTS": ""}
         done = subprocess.run(
             [sys.executable, "-m", *arguments], cwd=package, env=environment, capture_output=True, text=True
         )
