@@ -31,8 +31,8 @@ class LeanStep:
                 1, 2
             )
 
-        step, positions = cls(model), torch.tensor([[5], [10], [15]], device=model.device)
-        tokens = positions // 5 % config.vocab_size
+        step, numbers = cls(model), torch.tensor([[1], [2], [3]], device=model.device)
+        tokens, positions = numbers % config.vocab_size, 5 * numbers
         expected = model(input_ids=tokens, position_ids=positions, attention=mix, use_cache=False).logits
         return step if agree(step(tokens, positions, mix), expected[:, 0]) else None
 
