@@ -1,9 +1,7 @@
 """Running a transformers model with our own attention, and finding out whether that is sound for it."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from rl_core.attention import Segments, attend
 from rl_core.batching import pack
 from rl_core.builtin.loading import layers_of
+from rl_core.notices import say_once
 from rl_core.records import Batch, Column, Ragged
 
 Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
@@ -134,11 +133,6 @@ def head_input(model: PreTrainedModel, change: Callable[[Tensor], Tensor]) -> It
     """Within this, the output layer is given `change(hidden)`: a way to pick positions in any model."""
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (change(inputs[0]),)):
         yield
-
-
-@cache
-def say_once(message: str) -> None:
-    logging.getLogger("rl_core").warning(message)
 
 
 def agree(actual: Tensor, expected: Tensor) -> bool:
