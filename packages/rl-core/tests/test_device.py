@@ -1,3 +1,7 @@
+import re
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -25,3 +29,12 @@ def test_peak_memory_follows_what_the_process_held():
         return device.peak_bytes() - before
 
     assert 2**26 < run_ranks(1, peaks)[0] < 2**29
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
+def test_a_cpus_free_memory_is_what_the_kernel_calls_available():
+    def available():
+        return 1024 * int(re.search(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[1])
+
+    before, free, after = available(), Device("cpu").free_bytes(), available()
+    assert min(before, after) - 2**26 < free < max(before, after) + 2**26

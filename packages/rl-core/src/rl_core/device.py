@@ -141,6 +141,16 @@ class Device:
             else self.peak_bytes()
         )
 
+    def free_bytes(self) -> int:
+        """How much more this process can allocate. On a CPU, the machine's available memory."""
+        if self.kind == "cpu":
+            import psutil
+
+            return int(psutil.virtual_memory().available)
+        module = torch.get_device_module(self.kind)
+        unused = module.memory_reserved(self.index) - module.memory_allocated(self.index)
+        return int(module.mem_get_info(self.index)[0] + unused)
+
     def peak_bytes(self) -> int:
         """The most memory that this process has held on the device."""
         if self.kind != "cpu":
