@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from rl_core import InputError
-from rl_core.data import DataConfig, PromptSet, sources
+from rl_core.data import DataConfig, PromptSet, sources, table
 
 
 def rows(*texts):
@@ -130,3 +130,37 @@ def test_a_datasets_loading_script_is_never_run(hub_dataset, write, load, tmp_pa
 def test_settings_that_cannot_take_effect_are_refused(settings, message):
     with pytest.raises(ValidationError, match=message):
         DataConfig(**{"train": "a", **settings})
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"a/test.jsonl": "test", "b/hard.jsonl": "hard"},
+        {"a/test.jsonl": "a/test", "b/test.jsonl": "b/test", "b/hard.jsonl": "hard"},
+        {"a/x/test.jsonl": "a/x/test", "b/x/test.json": "b/x/test", "test.jsonl": "test"},
+        {"a/test.jsonl": "test.jsonl", "a/test.json": "test.json"},
+    ],
+)
+def test_files_of_one_name_are_different_sources(write, load, names):
+    files = [write(rows("a"), name) for name in names]
+    assert [prompt.data_source for prompt in load(files)] == list(names.values())
+    assert [prompt.data_source for prompt in load(files[:1] * 2)] == ["test", "test"]
+
+
+def test_two_configs_of_a_hub_dataset_are_different_sources(hub_dataset, load):
+    name = hub_dataset.removeprefix("hf://")
+    assert load(f"{hub_dataset}:hard")[0].data_source == name
+    both = load([f"{hub_dataset}:hard", f"{hub_dataset}:main:test"])
+    assert [prompt.data_source for prompt in both] == [f"{name}:hard:train", f"{name}:main:test"]
+
+
+def test_a_change_anywhere_in_a_large_file_is_noticed(write, load, monkeypatch):
+    monkeypatch.setattr(table, "QUICK_DIGEST_BYTES", 16)
+    before = load(write(rows("a", "b")))
+    content = before.content_fingerprint
+    os.utime(path := write(rows("a", "c")), (0, 0))
+    after = load(path)
+    assert after.fingerprint == before.fingerprint  # the change lies between its samples
+    assert after.content_fingerprint != content
+    with pytest.raises(InputError, match="changed while it was in use"):
+        before[0]

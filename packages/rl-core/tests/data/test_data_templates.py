@@ -1,3 +1,5 @@
+import datetime
+
 import pytest
 from tokenizers.processors import TemplateProcessing
 
@@ -94,3 +96,18 @@ def test_a_model_without_a_template_takes_raw_text_only(render):
 def test_a_template_that_would_lose_something_is_refused(render, settings, message):
     with pytest.raises(InputError, match=message):
         render(chat(system="a", user="b"), **settings)
+
+
+@pytest.mark.parametrize("form", ["%d %b %Y", "%A, %B %-d, %y", "100%%d %H:%M"])
+def test_a_template_writes_the_configured_day_as_today(render, form):
+    template = (
+        "\n{% set form = '" + form + "' %}{% if strftime_now is defined %}{{ strftime_now(form) }}{% endif %}"
+    )
+    text = render("hi", chat_template=template + CONTENTS, template_date="2021-03-07").text
+    assert text == f"\n{datetime.date(2021, 3, 7).strftime(form)}hi|"
+
+
+def test_without_a_configured_day_a_template_writes_today(render):
+    before = datetime.date.today()
+    text = render("hi", chat_template="{{ strftime_now('%F') }}" + CONTENTS).text
+    assert text in (f"{before}hi|", f"{datetime.date.today()}hi|")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,13 @@ from rl_core.data.media import Expansion, Preview
 from rl_core.data.table import Row
 from rl_core.errors import InputError
 from rl_core.records import Column
-from rl_multimodal import files, rows
+from rl_multimodal import files
 from rl_multimodal.cells import Item, to_cell
 from rl_multimodal.family import Family
 from rl_multimodal.files.sources import Source
 from rl_multimodal.medium import Medium
 from rl_multimodal.previews import preview
+from rl_multimodal.rows import detach, pieces
 
 _REMEMBERED_SHAPES = 1024
 
@@ -53,18 +55,24 @@ class Reader:
         self._spans: dict[tuple[Any, ...], _Span] = {}
 
     def detach(self, row: Row, prompt_key: str, folder: Path) -> tuple[Row, _RowMedia]:
-        columns, sources = rows.detach(row.columns, prompt_key, folder, self.family.placeholders)
+        columns, sources = detach(row.columns, prompt_key, folder, self.family.placeholders)
         for source in sources:
             source.check(self.config)
         return Row(row.origin, columns), _RowMedia(self, sources)
 
+    def files(self, rows: Iterable[Row], prompt_key: str, folder: Path) -> Iterator[Path]:
+        for row in rows:
+            with suppress(InputError):
+                for source in detach(row.columns, prompt_key, folder, self.family.placeholders)[1]:
+                    yield from source.files
+
     def content(self, text: str, *, typed: bool) -> str | list[dict[str, Any]]:
-        pieces = rows.pieces(text, self.family.placeholders)
+        split = pieces(text, self.family.placeholders)
         if not typed:
-            return "".join(self.family.markers[kind] if kind else piece for kind, piece in pieces)
+            return "".join(self.family.markers[kind] if kind else piece for kind, piece in split)
         # Some templates go by a part's type, and some by its keys.
         parts = [
-            {"type": kind, kind: ""} if kind else {"type": "text", "text": piece} for kind, piece in pieces
+            {"type": kind, kind: ""} if kind else {"type": "text", "text": piece} for kind, piece in split
         ]
         return parts or [{"type": "text", "text": ""}]
 

@@ -25,6 +25,8 @@ class ParquetTable:
 
     def __init__(self, file: DataFile) -> None:
         self.name, self.digest = str(file.path), file.digest
+        self.path: Path | None = file.path
+        self.stored_in: Sequence[Path] = [file.path]
         self._file = file
         with self._open() as parquet:
             groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
@@ -74,19 +76,19 @@ class HubTable:
             dataset = datasets.load_dataset(name, config, split=split)
         except Exception as error:  # the Hub client raises its transport's errors as well as its own
             raise InputError(f"cannot load split {split!r} of the dataset {name}: {error}") from error
-        self.name = name
-        self._label = ":".join([f"hf://{name}", config or "", split])
+        self.name = ":".join([f"hf://{name}", config or "", split])
+        self.path: Path | None = None
+        self.stored_in: Sequence[Path] = [Path(cached["filename"]) for cached in dataset.cache_files]
         self._table = dataset.data.table  # below the layer that would decode media
         self.size_bytes: int = self._table.nbytes
         # The library's own fingerprint follows paths and times, so digest the cached files instead.
-        digests = [DataFile(Path(cached["filename"])).digest for cached in dataset.cache_files]
-        self.digest = "".join([*digests, split])
+        self.digest = "".join([*(DataFile(path).digest for path in self.stored_in), split])
 
     def __len__(self) -> int:
         return len(self._table)
 
     def rows(self, indices: Sequence[int]) -> Iterator[Row]:
-        return _pick(self._table.to_batches(_BATCH_ROWS), 0, indices, self._label)
+        return _pick(self._table.to_batches(_BATCH_ROWS), 0, indices, self.name)
 
 
 def _pick(batches: Iterable[Any], start: int, indices: Sequence[int], name: str) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """The `data` section of a config."""
 
+from datetime import date
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -65,6 +66,9 @@ class DataConfig(Section):
     """A file that holds the Jinja template."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`. One that it never reads is refused."""
+    template_date: date | None = None
+    """The day, as in `2025-03-01`, that a chat template writes where it asks for today's. By default it is
+    today, and a run keeps the day on which it began."""
     shuffle: bool = True
     """Draw training prompts in a new seeded order each epoch, rather than in file order."""
     bad_rows: Literal["stop", "drop"] = "stop"

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, TextIO
 
 from rl_core.data.table import MAX_ROW_CHARACTERS, OVERSIZED, TOO_DEEP, DataFile, Row
@@ -27,6 +28,8 @@ class JsonTable:
     def __init__(self, file: DataFile, texts: Iterable[tuple[int, str]], *, copy: bool) -> None:
         """`texts` pairs row numbers with rows. Without a copy, they must add up to the file's bytes."""
         self.name, self.digest, self.size_bytes = str(file.path), file.digest, 0
+        self.path: Path | None = file.path
+        self.stored_in: Sequence[Path] = [file.path]
         self._file = file
         self._copy = tempfile.SpooledTemporaryFile(_SPOOL_MEMORY_BYTES) if copy else None  # noqa: SIM115
         if self._copy is not None:

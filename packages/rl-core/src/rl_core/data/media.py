@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -61,6 +61,10 @@ class MediaReader(Protocol):
         """The row with markers in place of its media, and those. Their paths are relative to `folder`."""
         ...
 
+    def files(self, rows: Iterable[Row], prompt_key: str, folder: Path) -> Iterable[Path]:
+        """The files that the rows name, without opening any. A bad row names none."""
+        ...
+
     def content(self, text: str, *, typed: bool) -> str | list[dict[str, Any]]:
         """A message's text with markers, for a chat template that may or may not take `typed` parts."""
         ...
@@ -74,6 +78,9 @@ class TextOnly:
             if canonical(column) in MEDIA_COLUMNS and not is_blank(unpacked(value)):
                 raise InputError(f"{column!r} holds media, and the model takes only text prompts")
         return row, self
+
+    def files(self, rows: Iterable[Row], prompt_key: str, folder: Path) -> Iterable[Path]:
+        return ()
 
     def content(self, text: str, *, typed: bool) -> str:
         return text

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rl_core.data.config import DataConfig
 from rl_core.data.example import Example, naming, read_example
+from rl_core.data.fingerprint import combined, files_fingerprint
 from rl_core.data.layout import Layout, detect_layout, known_columns
 from rl_core.data.media import MediaReader, Preview, RowMedia, TextOnly
-from rl_core.data.sources import open_tables
+from rl_core.data.sources import open_tables, source_names
 from rl_core.data.table import Row, Table
 from rl_core.data.template import Renderer
 from rl_core.errors import InputError
@@ -34,6 +34,7 @@ _SMALL_BYTES = 2**26
 _SAMPLE_ROWS = 1000
 _READ_AHEAD_ROWS = 8192
 _REPORTED_ROWS = 10
+_SEARCHED_BYTES = 2**30
 _log = logging.getLogger(__name__)
 
 
@@ -92,10 +93,18 @@ class PromptSet:
         """How many scattered rows to ask `read` for at once: a call may cost a pass over a Parquet file."""
         small = len(self) <= _SMALL_ROWS and size_bytes <= _SMALL_BYTES
         checked_rows = len(self) if small else min(_SAMPLE_ROWS, self.read_ahead)
-        self._parts = [self._inspect(table, checked_rows) for table in tables]
+        named = zip(tables, source_names(tables), strict=True)
+        self._parts = [self._inspect(table, source, checked_rows) for table, source in named]
         self.has_answers = _has_answers(self._parts)
-        self.fingerprint = hashlib.sha256(" ".join(t.digest for t in tables).encode()).hexdigest()[:32]
-        """Of the files' content and order; not of their paths or times, nor of the config."""
+        self.fingerprint = combined(table.digest for table in tables)
+        """Of the data files' order and up to 256 MiB of each; not of paths, times or the config."""
+
+    @cached_property
+    def content_fingerprint(self) -> str:
+        """As `fingerprint`, but also of the rest of large data files, and of the media that rows name."""
+        stored = [path for part in self._parts for path in part.table.stored_in]
+        named = dict.fromkeys(path for part in self._parts for path in self._media_files(part))
+        return combined([self.fingerprint, files_fingerprint(stored), files_fingerprint(list(named))])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -129,14 +138,21 @@ class PromptSet:
                 kept.append(prompt)
         return kept, dropped
 
-    def _inspect(self, table: Table, count: int) -> _Part:
+    def _media_files(self, part: _Part) -> Iterable[Path]:
+        def named(count: int) -> Iterable[Path]:
+            return self._media.files(part.table.rows(range(count)), part.layout.prompt_key, part.folder)
+
+        # A huge file whose first rows name no file holds its media itself, and would take minutes to search.
+        if part.table.size_bytes > _SEARCHED_BYTES and not any(named(min(_SAMPLE_ROWS, len(part.table)))):
+            return ()
+        return named(len(part.table))
+
+    def _inspect(self, table: Table, source: str, count: int) -> _Part:
         rows, strict = list(table.rows(range(min(count, len(table))))), self.config.bad_rows == "stop"
         for error in (row.error for row in rows if row.error and strict):
             raise error
         layout = detect_layout([row.columns for row in rows], self.config, table.name)
-        path = Path(table.name)
-        source = Path(path.name.removesuffix(".gz")).stem if path.is_file() else table.name
-        part = _Part(table, layout, source, path.parent if path.is_file() else Path())
+        part = _Part(table, layout, source, table.path.parent if table.path else Path())
         for row in rows if strict else ():
             self._renderer.check(self._example(part, row)[0].messages, row.origin)
         return part

@@ -1,7 +1,9 @@
 """From the names in a config to tables: files, folders and Hub datasets."""
 
+import os
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,6 +28,28 @@ def open_tables(source: str, split: str, known_columns: Collection[str]) -> Iter
         return
     for file in _files_in(path, split) if path.is_dir() else [path]:
         yield _open_file(file, split, known_columns)
+
+
+def source_names(tables: Sequence[Table]) -> list[str]:
+    """Each table's default `data_source`: its bare name, with more of its address where two share one."""
+    namesakes = defaultdict[str, list[Table]](list)
+    for table in tables:
+        bare = _stem(table.path).name if table.path else table.name.removeprefix("hf://").partition(":")[0]
+        namesakes[bare].append(table)
+    names = {}
+    for bare, group in namesakes.items():
+        paths = {table.name: Path(os.path.abspath(table.path)) for table in group if table.path}  # noqa: PTH100
+        datasets = {table.name: table.name.removeprefix("hf://") for table in group if not table.path}
+        names |= datasets if len(datasets) > 1 else dict.fromkeys(datasets, bare)
+        stems_differ = len(set(map(_stem, paths.values()))) == len(set(paths.values()))
+        root = os.path.commonpath([path.parent for path in paths.values()]) if paths else ""
+        for name, path in paths.items():
+            names[name] = (_stem(path) if stems_differ else path).relative_to(root).as_posix()
+    return [names[table.name] for table in tables]
+
+
+def _stem(path: Path) -> Path:
+    return path.with_name(Path(path.name.removesuffix(".gz")).stem)
 
 
 def _suffix(path: Path) -> str:

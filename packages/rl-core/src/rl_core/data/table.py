@@ -13,8 +13,8 @@ MAX_NESTING = 64
 OVERSIZED = f"longer than {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 
+QUICK_DIGEST_BYTES = 2**28
 _BLOCK_BYTES = 2**20
-_DIGEST_BLOCKS = 256
 
 
 class Row(NamedTuple):
@@ -27,11 +27,15 @@ class Row(NamedTuple):
 
 class Table(Protocol):
     name: str
-    """The path, or the name on the Hub."""
+    """The path, or the `hf://` address."""
     size_bytes: int
     """Roughly what the rows take uncompressed."""
     digest: str
-    """Changes with the content."""
+    """Changes with the content, of which it covers `QUICK_DIGEST_BYTES` in each file."""
+    path: Path | None
+    """None for a Hub dataset."""
+    stored_in: Sequence[Path]
+    """Its file, or those of a Hub dataset in the cache."""
 
     def __len__(self) -> int: ...
 
@@ -46,13 +50,15 @@ class DataFile:
         self.path = path
         with self._reading() as file:
             self._stamp = self._current_stamp()
-            self.digest = _digest(file, self._stamp[0])
+            self.digest = digest_of(file, self._stamp[0], QUICK_DIGEST_BYTES)
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         with self._reading() as file:
             if (stamp := self._current_stamp()) != self._stamp:
-                if _digest(file, stamp[0]) != self.digest:
+                # The digest of a larger file has gaps, so it cannot show that the file was only touched.
+                size = stamp[0]
+                if size > QUICK_DIGEST_BYTES or digest_of(file, size, QUICK_DIGEST_BYTES) != self.digest:
                     raise InputError(f"{self.path} changed while it was in use")
                 self._stamp = stamp
                 file.seek(0)
@@ -71,13 +77,15 @@ class DataFile:
         return status.st_size, status.st_mtime_ns
 
 
-def _digest(file: BinaryIO, size: int) -> str:
-    """Of all bytes up to 256 MiB; past that, of the size and of evenly spread blocks, both ends included."""
+def digest_of(file: BinaryIO, size: int, most_bytes: int) -> str:
+    """Of all bytes up to `most_bytes`; past that, of the size and of blocks spread from end to end."""
     digest = hashlib.sha256(str(size).encode())
-    starts: Sequence[int] = range(0, size, _BLOCK_BYTES)
-    if len(starts) > _DIGEST_BLOCKS:
-        starts = [i * (size - _BLOCK_BYTES) // (_DIGEST_BLOCKS - 1) for i in range(_DIGEST_BLOCKS)]
+    block = min(_BLOCK_BYTES, most_bytes // 4)
+    starts: Sequence[int] = range(0, size, block)
+    if size > most_bytes:
+        blocks = most_bytes // block
+        starts = [i * (size - block) // (blocks - 1) for i in range(blocks)]
     for start in starts:
         file.seek(start)
-        digest.update(file.read(_BLOCK_BYTES))
+        digest.update(file.read(block))
     return digest.hexdigest()

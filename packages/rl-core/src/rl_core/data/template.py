@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,6 +27,7 @@ class Renderer:
     def __init__(self, config: DataConfig, tokenizer: PreTrainedTokenizerBase, media: MediaReader) -> None:
         self._config, self._tokenizer, self._media = config, tokenizer, media
         self.template = choose_template(config, tokenizer)
+        self._dated = self.template and with_date(self.template, config.template_date)
         self._prefix = _added_prefix(tokenizer)
         self._checked_roles: set[tuple[str, ...]] = set()
         if self.template is None and config.system_prompt:
@@ -99,7 +102,7 @@ class Renderer:
         try:
             text = self._tokenizer.apply_chat_template(
                 messages,
-                chat_template=self.template,
+                chat_template=self._dated,
                 add_generation_prompt=True,
                 tokenize=False,
                 **self._config.chat_template_kwargs,
@@ -127,6 +130,19 @@ def choose_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> s
         return tokenizer.get_chat_template(tools=config.chat_template_kwargs.get("tools"))
     except ValueError as error:
         raise InputError(f"data.chat_template: {error}") from error
+
+
+def with_date(template: str, day: date | None) -> str:
+    """A template whose `strftime_now` gives the start of `day`.
+
+    transformers lets no function into a template, so a macro of that name fills in the format's codes.
+    """
+    if day is None or "strftime_now" not in template:
+        return template
+    codes = sorted(set(re.findall("%[-_^]?[A-Za-z]", template)))
+    replacements = [("%%", "\0"), *((code, day.strftime(code)) for code in codes), ("\0", "%")]
+    filters = "".join(f"|replace({json.dumps(old)}, {json.dumps(new)})" for old, new in replacements)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
 
 
 def _added_prefix(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -60,6 +60,12 @@ class Source:
     def address(self) -> str | None:
         return str(self.content) if isinstance(self.content, Path | str) else None
 
+    @property
+    def files(self) -> list[Path]:
+        if isinstance(self.content, tuple):
+            return [path for frame in self.content for path in frame.files]
+        return [self.content] if isinstance(self.content, Path) else []
+
     def check(self, config: MediaConfig) -> None:
         """What can be told without reading it."""
         if isinstance(self.content, tuple):
