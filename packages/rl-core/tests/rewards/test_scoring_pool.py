@@ -99,6 +99,38 @@ def test_the_limit_grows_with_the_group_of_a_trl_function(user_reward):
         assert [v.reward for v in run(pool, *"a" * 40)] == [1] * 40
 
 
+MOODY = """
+    import time
+
+    def score(response, place):
+        action = response.split()[place]
+        return time.sleep(100) if action == "hang" else float(action)
+"""
+
+
+def test_a_time_out_is_reported_before_another_rewards_error(user_reward):
+    rewards = [user_reward(MOODY, label=f"at_{place}", kwargs={"place": place}) for place in (0, 1)]
+    with ScoringPool(rewards, ScoringConfig(timeout_seconds=1)) as pool:
+        [verdict] = run(pool, "raise hang")
+    assert (verdict.reward, verdict.failure) == (None, "timeout")
+    assert "at_1" in verdict.message
+
+
+def test_a_reward_can_set_its_own_value_for_failures(user_reward):
+    lenient = user_reward(MOODY, label="lenient", kwargs={"place": 0}, on_failure=-1, weight=2)
+    strict = user_reward(MOODY, label="strict", kwargs={"place": 1})
+    with ScoringPool([lenient, strict], ScoringConfig(timeout_seconds=1)) as pool:
+        verdicts = run(pool, "1 5", "raise 5", "hang 5", "hang raise")
+    assert [(v.reward, v.failure) for v in verdicts] == [
+        (7, None),
+        (3, "error"),
+        (3, "timeout"),
+        (None, "error"),
+    ]
+    assert verdicts[1].parts == {"lenient": -1, "strict": 5}
+    assert "lenient" in verdicts[1].message and "strict" in verdicts[3].message
+
+
 def test_an_import_that_hangs_is_refused(user_reward):
     with pytest.raises(InputError, match="startup_timeout_seconds"):
         ScoringPool([user_reward("import time; time.sleep(100)")], ScoringConfig(startup_timeout_seconds=0.5))

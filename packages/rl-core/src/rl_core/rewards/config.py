@@ -30,6 +30,9 @@ class RewardConfig(Section):
     callable itself, without a `path`."""
     weight: float = 1.0
     """Its factor in the sum. At 0 it is only logged."""
+    on_failure: float | None = None
+    """Its value, before `weight`, for a sample on which it raises an error or times out. By default that
+    sample has no reward. The failure is counted either way."""
     label: str = ""
     """Its name in metrics and samples; by default `name` or `function`. Labels must differ."""
     pattern: str | None = Field(None, min_length=1)

@@ -134,18 +134,25 @@ class ScoringPool:
 
 
 def _verdict(rewards: Sequence[RewardConfig], outcomes: Sequence[Outcome]) -> Verdict:
-    total, parts = 0.0, {}
+    total, parts, failed = 0.0, {}, []
     for reward, outcome in zip(rewards, outcomes, strict=True):
-        if isinstance(outcome, Score):
+        if isinstance(outcome, Failure):
+            failed.append((reward, outcome))
+            outcome = None if reward.on_failure is None else Score(reward.on_failure)
+        if outcome is not None:
             total += reward.weight * outcome.value
             parts[reward.label] = outcome.value
             parts.update({f"{reward.label}/{key}": value for key, value in outcome.extras.items()})
-    for reward, outcome in zip(rewards, outcomes, strict=True):
-        if isinstance(outcome, Failure):
-            return Verdict(None, parts, outcome.kind, f"the reward {reward.title} {outcome.cause}")
+    kind, message = None, ""
+    if failed:
+        # An error in another reward must not spare a response what its time-out costs.
+        reward, failure = min(failed, key=lambda f: (f[0].on_failure is not None, f[1].kind != "timeout"))
+        kind, message = failure.kind, f"the reward {reward.title} {failure.cause}"
+        if reward.on_failure is None:
+            return Verdict(None, parts, kind, message)
     if not parts:  # a 0 would count against a sample that nothing has judged
         titles = ", ".join(reward.title for reward in rewards)
         return Verdict(None, parts, "error", f"no reward applies: None was returned by {titles}")
     if not math.isfinite(total):
         return Verdict(None, parts, "error", f"the weighted sum of {parts} overflows")
-    return Verdict(total, parts)
+    return Verdict(total, parts, kind, message)

@@ -29,10 +29,12 @@ class Verdict:
     """What all rewards together made of one attempt."""
 
     reward: float | None
-    """The weighted sum of the rewards that apply; None when one failed, or none applies."""
+    """The weighted sum of the rewards that apply. None if none does, or one without `on_failure` failed."""
     parts: dict[str, float] = field(default_factory=dict)
     """Each reward by label, unweighted, and its extra values as `label/key`."""
     failure: FailureKind | None = None
+    """Set even where `on_failure` supplied the value. Of several failures, it is one that left the attempt
+    without a reward, and a time-out before an error."""
     message: str = ""
     """Which reward failed, and why."""
 

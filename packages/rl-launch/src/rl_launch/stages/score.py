@@ -96,6 +96,8 @@ def _rule_verdicts(pool: ScoringPool | None, batch: Batch, attempts: list[Attemp
 
 def _plus(verdict: Verdict, label: str, value: float, weight: float) -> Verdict:
     if not math.isfinite(value):
+        if verdict.reward is None:  # it failed before, perhaps by a time-out, which must stay one
+            return verdict
         return Verdict(None, verdict.parts, "error", f"the reward {label} is {value}")
     reward = None if verdict.reward is None else verdict.reward + weight * value
     return replace(verdict, reward=reward, parts={**verdict.parts, label: value})
