@@ -113,7 +113,19 @@ def test_a_time_out_is_reported_before_another_rewards_error(user_reward):
     with ScoringPool(rewards, ScoringConfig(timeout_seconds=1)) as pool:
         [verdict] = run(pool, "raise hang")
     assert (verdict.reward, verdict.failure) == (None, "timeout")
-    assert "at_1" in verdict.message
+    assert "at_1" in verdict.message and verdict.failed == ("at_0", "at_1")
+
+
+def test_of_a_group_only_the_response_that_hangs_times_out(user_reward):
+    reward = user_reward("""
+        import time
+        def score(completions):
+            time.sleep(100 * ("hang" in completions))
+            return [len(completions)] * len(completions)
+    """)
+    with ScoringPool([reward], ScoringConfig(timeout_seconds=0.5)) as pool:
+        verdicts = run(pool, "a", "hang", "b")
+    assert [(v.reward, v.failure) for v in verdicts] == [(2, None), (None, "timeout"), (2, None)]
 
 
 def test_a_reward_can_set_its_own_value_for_failures(user_reward):

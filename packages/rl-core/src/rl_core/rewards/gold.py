@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from rl_core.rewards.config import RewardConfig
 from rl_core.rewards.extraction import final_answer, stated_answer
-from rl_core.rewards.records import Attempt, Failure, Outcome, Score
+from rl_core.rewards.records import Attempt, Outcome, Score, is_timeout
 
 FULL = 1.0
 """What a verifier gives at most. A user's function is taken to have the same scale."""
@@ -60,8 +60,8 @@ class GoldTrials:
             if trial.is_full:
                 self._forms.sort(key=lambda other: other != trial.form)
                 break
-            if isinstance(trial.outcome, Failure) and trial.outcome.kind == "timeout":
-                break
+            if is_timeout(trial.outcome):  # a lower score in another form must not hide it
+                return trial
         return max(trials, key=_merit)
 
     def _try(self, form: str, answer: str, row: Attempt) -> Trial:

@@ -11,7 +11,7 @@ from typing import Self
 
 from rl_core.errors import InputError, RunError
 from rl_core.rewards.config import RewardConfig, ScoringConfig
-from rl_core.rewards.records import Attempt, Failure, Outcome, Score, Verdict
+from rl_core.rewards.records import Attempt, Failure, Outcome, Score, Verdict, is_timeout
 from rl_core.rewards.scorer import Scorer, ScorerLost
 
 _Calls = list[Future[list[Outcome]]]
@@ -99,7 +99,19 @@ class ScoringPool:
         else:  # verifiers read nothing else, and a row may hold images
             sent = [Attempt("", attempt.response, answer=attempt.answer) for attempt in group]
         batches = [sent] if sent and self._per_group[index] else [[attempt] for attempt in sent]
-        return [self._threads.submit(self._call, index, batch) for batch in batches]
+        return [self._threads.submit(self._outcomes, index, batch) for batch in batches]
+
+    def _outcomes(self, index: int, attempts: Sequence[Attempt]) -> list[Outcome]:
+        """If a whole group times out, the attempts that do so alone take the blame, and the rest go again."""
+        outcomes = self._call(index, attempts)
+        if len(attempts) == 1 or not is_timeout(outcomes[0]):
+            return outcomes
+        outcomes = [self._call(index, [attempt])[0] for attempt in attempts]
+        # Together, since a reward may compare the responses of a group.
+        if rest := [place for place, outcome in enumerate(outcomes) if not is_timeout(outcome)]:
+            for place, outcome in zip(rest, self._call(index, [attempts[p] for p in rest]), strict=True):
+                outcomes[place] = outcome
+        return outcomes
 
     def _call(self, index: int, attempts: Sequence[Attempt]) -> list[Outcome]:
         seconds = self._config.timeout_seconds * len(attempts)
@@ -143,16 +155,16 @@ def _verdict(rewards: Sequence[RewardConfig], outcomes: Sequence[Outcome]) -> Ve
             total += reward.weight * outcome.value
             parts[reward.label] = outcome.value
             parts.update({f"{reward.label}/{key}": value for key, value in outcome.extras.items()})
-    kind, message = None, ""
+    kind, message, labels = None, "", tuple(reward.label for reward, _ in failed)
     if failed:
         # An error in another reward must not spare a response what its time-out costs.
         reward, failure = min(failed, key=lambda f: (f[0].on_failure is not None, f[1].kind != "timeout"))
         kind, message = failure.kind, f"the reward {reward.title} {failure.cause}"
         if reward.on_failure is None:
-            return Verdict(None, parts, kind, message)
+            return Verdict(None, parts, kind, message, labels)
     if not parts:  # a 0 would count against a sample that nothing has judged
         titles = ", ".join(reward.title for reward in rewards)
         return Verdict(None, parts, "error", f"no reward applies: None was returned by {titles}")
     if not math.isfinite(total):
-        return Verdict(None, parts, "error", f"the weighted sum of {parts} overflows")
-    return Verdict(total, parts, kind, message)
+        return Verdict(None, parts, "error", f"the weighted sum of {parts} overflows", labels)
+    return Verdict(total, parts, kind, message, labels)

@@ -37,6 +37,8 @@ class Verdict:
     without a reward, and a time-out before an error."""
     message: str = ""
     """Which reward failed, and why."""
+    failed: tuple[str, ...] = ()
+    """The labels of all rewards that failed."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Failure:
 
 Outcome = Score | Failure | None
 """What one reward made of one attempt; None when it does not apply."""
+
+
+def is_timeout(outcome: Outcome) -> bool:
+    return isinstance(outcome, Failure) and outcome.kind == "timeout"
 
 
 class Reward(Protocol):

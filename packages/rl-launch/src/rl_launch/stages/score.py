@@ -69,9 +69,9 @@ def score(judge: Judge, batch: Batch, job: Job) -> Iterator[Output]:
             "version": int(batch[Column.VERSIONS][place][0]),
             **({"media": source["media"]} if "media" in source else {}),
         }
-        records.append(
-            record | ({"failure": verdict.failure, "message": verdict.message} if verdict.failure else {})
-        )
+        if verdict.failure:
+            record |= {"failure": verdict.failure, "message": verdict.message, "failed": list(verdict.failed)}
+        records.append(record)
     rewards = torch.tensor(
         [math.nan if r["reward"] is None else r["reward"] for r in records], dtype=torch.float64
     )
@@ -96,8 +96,9 @@ def _rule_verdicts(pool: ScoringPool | None, batch: Batch, attempts: list[Attemp
 
 def _plus(verdict: Verdict, label: str, value: float, weight: float) -> Verdict:
     if not math.isfinite(value):
+        failed = (*verdict.failed, label)
         if verdict.reward is None:  # it failed before, perhaps by a time-out, which must stay one
-            return verdict
-        return Verdict(None, verdict.parts, "error", f"the reward {label} is {value}")
+            return replace(verdict, failed=failed)
+        return Verdict(None, verdict.parts, "error", f"the reward {label} is {value}", failed)
     reward = None if verdict.reward is None else verdict.reward + weight * value
     return replace(verdict, reward=reward, parts={**verdict.parts, label: value})
