@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -23,6 +24,18 @@ _FIXED = {
     "enable_reduce_sample": False,  # the sampler would see only its rank's part of the vocabulary
 }
 _CAPTURES = {"piecewise": "PIECEWISE", "decode": "FULL_DECODE_ONLY"}
+
+
+def register_kernels() -> None:
+    """CANN looks for kernels once, at the process's first operator, which may be a trainer's.
+
+    vllm-ascend adds its own only when vLLM is imported, so this does it earlier, without an import.
+    """
+    if (spec := find_spec("vllm_ascend")) and spec.origin:
+        folder = Path(spec.origin).parent / "_cann_ops_custom/vendors/custom_transformer"
+        known = [path for path in os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(":") if path]
+        if folder.is_dir() and str(folder) not in known:
+            os.environ["ASCEND_CUSTOM_OPP_PATH"] = ":".join([str(folder), *known])
 
 
 def switch_on() -> None:

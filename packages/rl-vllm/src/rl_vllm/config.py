@@ -127,6 +127,12 @@ class VllmRolloutConfig(RolloutConfig):
             found["npugraph_ex"] = {"ascend": {"capture": "decode", "npugraph_ex": True}}
         return found
 
+    def set_environment(self, device: str) -> None:
+        if device == "npu":
+            from rl_vllm.ascend import register_kernels
+
+            register_kernels()
+
     def preload(self, device: str) -> None:
         from rl_vllm.process import prepare_process
 
