@@ -150,6 +150,9 @@ class TrainerConfig(Section):
         """Settings that run kernels of their own on that kind of device, by a name for the doctor to show."""
         return {}
 
+    def set_environment(self, device: str) -> None:
+        """Set the environment variables that a worker needs before it first uses that kind of device."""
+
     def preload(self, device: str) -> None:
         """Import what `build` needs on that kind of device, so that processes forked later need not."""
 
@@ -183,6 +186,8 @@ class RolloutConfig(Section):
     """Whether the backend honours a request's `attachment` and `banned_ids`."""
     sleeps_on_cpu: ClassVar[bool] = False
     """Whether `sleep` frees memory on a CPU too, and is cheap enough to be the default there."""
+    has_own_models: ClassVar[bool] = False
+    """Whether the engine implements models itself. A run then starts only if it agrees with the trainer."""
 
     backend: str
     """The engine: `transformers`, `vllm`, or one that another package adds."""
@@ -233,6 +238,16 @@ class RolloutConfig(Section):
     def variants(cls, device: str) -> dict[str, dict[str, Any]]:
         """Settings that run kernels of their own on that kind of device, by a name for the doctor to show."""
         return {}
+
+    def set_environment(self, device: str) -> None:
+        """Set the environment variables that a worker needs before it first uses that kind of device."""
+
+    def check_device(self, device: Device) -> None:
+        """Raise `InputError` if this process cannot run the engine there. No trainer has been built yet."""
+
+    def alone_on(self, device: str) -> Self:
+        """These settings for an engine that shares that kind of device with no other role."""
+        return self
 
     def preload(self, device: str) -> None:
         """Import what `build` needs on that kind of device, so that processes forked later need not."""
