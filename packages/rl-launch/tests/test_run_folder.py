@@ -70,6 +70,16 @@ def test_a_seed_repeats_a_run_and_another_changes_it(train):
         assert_same_run(train("run.steps=1", "trainer.eps=0.00101"), train("run.steps=1"))
 
 
+def test_runs_that_both_lack_a_metric_are_not_the_same(train):
+    run = train("algorithm={name: ppo, kl_coef: 0.1}", "run.steps=1")
+    metrics = (run.folder / "metrics.jsonl").read_text()
+    assert_same_run(run, run)
+    for key in ("actor/grad_norm", "critic/grad_norm", "actor/kl", "actor/lr", "prompts/drawn"):
+        (run.folder / "metrics.jsonl").write_text(metrics.replace(f'"{key}"', '"renamed"'))
+        with pytest.raises(AssertionError, match=f"has the metric {key}"):
+            assert_same_run(run, run)
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -83,8 +83,10 @@ def assert_same_run(found: FinishedRun, expected: FinishedRun, tolerance: float 
         if one != other:
             raise AssertionError(f"the sample {one} is not {other}")
         torch.testing.assert_close(numbers[0], numbers[1], rtol=tolerance, atol=tolerance / 10)
-    for key in ("actor/grad_norm", "critic/grad_norm", "actor/kl", "actor/lr", "prompts/drawn"):
+    for key, required in _compared_metrics(found).items():
         series = [{key: run.series(key)} for run in (found, expected)]
+        if required and not series[0][key]:
+            raise AssertionError(f"no step of {found.folder} has the metric {key}")
         torch.testing.assert_close(series[0], series[1], rtol=tolerance, atol=tolerance / 100)
     changes = found.weight_changes()
     for name, change in expected.weight_changes().items():
@@ -98,6 +100,15 @@ def assert_identical_runs(found: FinishedRun, expected: FinishedRun) -> None:
     ours, theirs = _contents(found.folder), _contents(expected.folder)
     if different := sorted(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name)):
         raise AssertionError(f"{len(different)} things differ: {', '.join(different[:8])}")
+
+
+def _compared_metrics(run: FinishedRun) -> dict[str, bool]:
+    """Each with whether this run's algorithm must have logged it."""
+    algorithm = yaml.safe_load((run.folder / "config.yaml").read_bytes())["algorithm"]
+    return dict.fromkeys(("actor/grad_norm", "actor/lr", "prompts/drawn"), True) | {
+        "critic/grad_norm": algorithm["advantage"] == "gae",
+        "actor/kl": algorithm["kl_coef"] > 0,
+    }
 
 
 def _contents(folder: Path) -> dict[str, Any]:
@@ -124,4 +135,6 @@ def _lines(path: Path) -> list[dict[str, Any]]:
 
 
 def _weights(folder: Path) -> dict[str, Tensor]:
-    return {name: t for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
+    if not (files := list(folder.glob("*.safetensors"))):
+        raise AssertionError(f"{folder} holds no weights")
+    return {name: tensor for path in files for name, tensor in load_file(path).items()}
