@@ -1,6 +1,5 @@
 """A config gives the clean file's settings however it was saved, and one over a limit is refused."""
 
-import gzip
 import os
 
 import pytest
@@ -19,8 +18,6 @@ SAVED = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
-    "windows-1252": CLEAN.encode("cp1252"),
-    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "blank lines": "\n \n" + CLEAN.replace("\n", " \n\n"),
     "tabs after colons": CLEAN.replace(": ", ":\t"),
     "document marks": f"---\n{CLEAN}...\n",
@@ -60,7 +57,7 @@ def test_a_config_as_people_save_it(how, load):
 def test_a_config_may_come_through_a_pipe():
     reading, writing = os.pipe()
     with os.fdopen(writing, "wb") as file:
-        file.write(CLEAN.encode("cp1252"))
+        file.write(CLEAN.encode("utf-16"))
     with os.fdopen(reading, "rb"):
         assert load_config(f"/dev/fd/{reading}").data.suffix == "Café, 2 €"
 
@@ -102,7 +99,7 @@ REFUSED = {
     "an interpolation of itself": (free("a: ['${model}']"), "model.overrides.a.0: refers to itself"),
     "another resolver": (free("a: ${oc.select:run}"), r"overrides.a: an interpolation is \${KEY} or"),
     "a formula": (free("a: Solve for ${x}$"), r"overrides.a: there is no key x; write \\\${"),
-    "gzip": (gzip.compress(b"#" * 2**21 + LEAST.encode(), mtime=0), "too large for a config"),
+    "too large": ("#" * 2**20 + LEAST, "too large for a config"),
     "a key twice": (free("a: 1", "'a': 2"), "line 9: found duplicate key a"),
     "a number twice as a key": (free("a: {0: x, 0: y}"), "line 8: found duplicate key 0"),
     "octal": (LEAST + "run: {steps: 010}", "line 5: YAML would read this number in base 8"),
@@ -110,7 +107,8 @@ REFUSED = {
     "a backspace": (CLEAN.replace("Café, 2 €", r'"Use \boxed{}"'), "line 3: .*use single quotes"),
     "a false space": (LEAST.replace("train: ", "train:\xa0"), "line 3: a non-breaking space"),
     "endless digits": (LEAST + "run: {seed: " + "9" * 5000 + "}", "demo.yaml: .*digits"),
-    "another code page": (free("a: 请回答问题").encode("gbk"), "demo.yaml, row 8: not UTF-8"),
+    "another code page": (free("a: 请回答问题").encode("gbk"), "demo.yaml, line 8: not UTF-8"),
+    "polish": (free("a: Oblicz sumę").encode("cp1250"), "demo.yaml, line 8: not UTF-8; save it as UTF-8"),
 }
 
 
@@ -135,3 +133,29 @@ def test_a_config_is_refused_with_the_place_and_the_cause(fault, load):
 def test_overrides_have_the_same_limits(override, message, load):
     with pytest.raises(InputError, match=message):
         load(LEAST, override)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "run.prompts_per_step",
+        "algorithm.samples_per_prompt",
+        "algorithm.filter.prompts_per_round",
+        "algorithm.epochs",
+        "rollout.max_new_tokens",
+        "rollout.max_splits",
+        "scoring.processes",
+        "cluster.workers",
+        "cluster.placement.rollout.workers",
+        "cluster.threads",
+    ],
+)
+def test_a_size_of_a_billion_is_refused(key, load):
+    with pytest.raises(InputError, match=rf"{key} (is |\()1,000,000,000"):
+        load(LEAST, f"{key}=1000000000")
+
+
+def test_the_limit_on_a_step_is_on_its_samples(load):
+    load(LEAST, "run.prompts_per_step=16384", "algorithm.samples_per_prompt=64")
+    with pytest.raises(InputError, match="1,048,640 samples at once, and the limit is 1,048,576"):
+        load(LEAST, "run.prompts_per_step=16385", "algorithm.samples_per_prompt=64")

@@ -51,7 +51,7 @@ def test_overrides_reach_into_lists_and_interpolations(load):
     assert (config.rewards[0].weight, config.run.save_every) == (2, 7)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("rate", ["1e-6", "1E-6", "0.000001"])
 def test_files_as_editors_save_them(encoding, rate, load):
     text = f"# café\n{LEAST}trainer:\n  lr: {rate}\ncluster:\n".replace("\n", "\r\n")

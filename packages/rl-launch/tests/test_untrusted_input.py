@@ -109,10 +109,11 @@ def test_a_traceback_stays_text(stderr_of, tmp_path):
 
 def test_a_files_name_stays_text_in_a_warning_and_in_an_error(stderr_of, tmp_path):
     (tmp_path / "rows").mkdir()
-    (tmp_path / "rows/\x1b[31m.csv").write_bytes("prompt,answer\ncafé,1\nmore,".encode("cp1252"))
-    warning, error = stderr_of(f"data.train={tmp_path / 'rows'}").splitlines()
-    assert r"\x1b[31m.csv is not UTF-8" in warning
-    assert r"\x1b[31m.csv, row 3: no answer" in error
+    (tmp_path / "rows/\x1b[31m.csv").write_text("prompt,answer\nsome,1\nmore,")
+    data = f"data.train={tmp_path / 'rows'}"
+    assert r"\x1b[31m.csv, row 3: no answer" in stderr_of(data)
+    warning = stderr_of(data.replace("train", "eval", 1), "data.bad_rows=drop", "data.max_prompt_tokens=1")
+    assert r"\x1b[31m.csv, row 3: no answer" in warning.partition("error:")[0]
 
 
 def test_ordinary_text_is_left_as_it_is():

@@ -1,5 +1,6 @@
 """From a YAML file and `key=value` overrides, or from a mapping, to a `Config`."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,6 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_python
 
 from rl_core import InputError
-from rl_core.data.text import BOM, HeldFile, read_text
 from rl_launch.config.keys import Entry, entries
 from rl_launch.config.limits import MAX_BYTES, check_interpolations, check_yaml
 from rl_launch.config.schema import Config
@@ -126,11 +126,13 @@ def _read(path: Path) -> str:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from None
-    if len(content) <= MAX_BYTES:
-        text = read_text(HeldFile(path, content), lambda text: text.read(MAX_BYTES + 1))
-        if len(text) <= MAX_BYTES:
-            return text.lstrip(BOM).rstrip("\x1a")  # DOS tools end a file with 0x1a
-    raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config")
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config")
+    try:
+        return content.decode(json.detect_encoding(content)).rstrip("\x1a")  # DOS tools end a file with 0x1a
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not {error.encoding.upper()}; save it as UTF-8") from None
 
 
 def _override(tree: DictConfig, override: str) -> list[str]:

@@ -1,6 +1,8 @@
 """The whole config, and the checks that span its sections."""
 
+import math
 from collections import Counter
+from operator import attrgetter
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
@@ -23,6 +25,19 @@ from rl_launch.config.roles import (
 from rl_launch.config.tracking import TrackingConfig
 
 OVERLONG_LABEL = "overlong"
+
+# Far above any real run's. Past these, a mistyped size would fill the memory before anything else noticed.
+_MAX_SAMPLES_IN_FLIGHT = 2**20
+_MAX_SIZES = {
+    "algorithm.samples_per_prompt": 2**16,
+    "algorithm.epochs": 2**10,
+    "rollout.max_new_tokens": 2**24,
+    "rollout.max_staleness": 2**16,
+    "scoring.processes": 2**10,
+    "cluster.workers": 2**16,
+    "cluster.threads": 2**12,
+    "run.steps": 10**10,
+}
 
 
 class RunConfig(Section):
@@ -139,6 +154,30 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_limits(self) -> Self:
+        sizes = [(key, attrgetter(key)(self), most) for key, most in _MAX_SIZES.items()]
+        for role, place in self.cluster.placement.items():
+            sizes.append((f"cluster.placement.{role}.workers", place.workers, _MAX_SIZES["cluster.workers"]))
+        for key, size, most in sizes:
+            if size and size > most:
+                raise ValueError(f"{key} is {size:,}, and may be at most {most:,}")
+        factors = {"run.prompts_per_step": self.run.prompts_per_step}
+        if (
+            self.algorithm.filter
+            and (drawn := self.algorithm.filter.prompts_per_round or 0) > self.run.prompts_per_step
+        ):
+            factors = {"algorithm.filter.prompts_per_round": drawn}
+        factors["algorithm.samples_per_prompt"] = self.algorithm.samples_per_prompt
+        if self.rollout.max_splits > 1:
+            factors["rollout.max_splits"] = self.rollout.max_splits
+        if (samples := math.prod(factors.values())) > _MAX_SAMPLES_IN_FLIGHT:
+            product = " times ".join(f"{key} ({size:,})" for key, size in factors.items())
+            raise ValueError(
+                f"{product} is {samples:,} samples at once, and the limit is {_MAX_SAMPLES_IN_FLIGHT:,}"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         if (self.algorithm.prompts_per_update or 0) > self.run.prompts_per_step:
             raise ValueError("algorithm.prompts_per_update is more than run.prompts_per_step")
@@ -179,6 +218,12 @@ class Config(Section):
         if self.rollout.run_ahead is not None:
             return self.rollout.run_ahead
         return Role.ROLLOUT in self.cluster.placement and self.rollout.staleness >= self.rollout.max_splits
+
+    @property
+    def rollout_is_alone(self) -> bool:
+        """Whether no other role uses the engine's devices."""
+        apart = {role for role, placement in self.cluster.placement.items() if placement.workers}
+        return Role.ROLLOUT in apart or set(self.roles) - apart == {Role.ROLLOUT}
 
     @property
     def updates_once(self) -> bool:
