@@ -33,5 +33,5 @@ def test_weights_without_the_projector_are_refused(tmp_path):
     case = MediaCase(tmp_path)
     engine = TransformersRolloutConfig().build(case.spec, Device())
     regions = [region for region in engine.wanted() if "merger" not in region.name]
-    with pytest.raises(RunError, match=r"no weights for visual\.merger"):
+    with pytest.raises(RunError, match=r"no weights for (model\.)?visual\.merger"):
         engine.load([cut(case.oracle().weights(), regions)], 0)

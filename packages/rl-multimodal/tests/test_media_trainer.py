@@ -15,8 +15,9 @@ from rl_core.records import Column, Ragged
 from rl_core.testing.oracle import assemble, assert_agree, copied
 from rl_core.testing.samples import ProbeLoss
 from rl_core.testing.training import TEST_SETTINGS
-from rl_core.weights import export_model
+from rl_core.weights import ShardFiles, export_model
 from rl_multimodal.testing import MediaCase
+from rl_multimodal.testing.oracle import PLACES_VIDEOS, qwen_positions
 
 FAMILIES = ["qwen2_5_vl", "qwen2_vl", "idefics3", "qwen2_audio"]
 
@@ -179,17 +180,35 @@ def test_bfloat16_differs_by_rounding_alone(tmp_path, freeze):
     assert all(shard.tensor.any() for shard in trainer.gradients() if "visual" in shard.region.name)
 
 
-def test_a_checkpoint_with_the_later_names_is_read_and_keeps_them(tmp_path):
-    case = MediaCase(tmp_path)
+@pytest.mark.parametrize("freeze", [["tower"], []], ids=str)
+@pytest.mark.parametrize(
+    ("body", "tower"),
+    [("model.", "visual."), ("model.language_model.", "model.visual."), ("model.", "model.visual.")],
+    ids=["published", "as in memory", "saved by transformers 5.5"],
+)
+def test_a_checkpoint_is_read_and_exported_under_its_own_names(tmp_path, body, tower, freeze):
+    case = MediaCase(tmp_path, freeze=freeze)
     expected = case.oracle().outputs(case.batch())[Column.LOGPROBS].values
     path = tmp_path / "model" / "model.safetensors"
-    renamed = {
-        name.replace("model.", "model.language_model.").replace("visual.", "model.visual."): tensor.clone()
-        for name, tensor in load_file(path).items()
+    stored = {
+        tower + name.partition("visual.")[2] if "visual." in name else name.replace("model.", body): t.clone()
+        for name, t in load_file(path).items()
     }
-    save_file(renamed, path, {"format": "pt"})
-    trainer = config().build(load_model_spec(case.config, Device())[0], Device())
+    save_file(stored, path, {"format": "pt"})
+    spec, tokenizer = load_model_spec(case.config, Device())
+    trainer = config().build(spec, Device())
     torch.testing.assert_close(
         trainer.forward(case.batch())[Column.LOGPROBS].values, expected, rtol=1e-5, atol=1e-5
     )
-    assert {shard.region.name for shard in trainer.weights()} < renamed.keys()
+    export_model(tmp_path / "export", copied(trainer.weights()), spec, tokenizer, torch.device("cpu"))
+    assert_agree(assemble([ShardFiles(tmp_path / "export").shards()]), stored, 0)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen2_vl"])
+def test_the_oracles_formula_for_positions_is_that_of_transformers(tmp_path, family):
+    """The formula takes its place for videos, in the versions that misplace them."""
+    oracle = MediaCase(tmp_path, family).oracle()
+    for inputs in oracle.inputs[1:]:
+        if PLACES_VIDEOS or "video_grid_thw" not in inputs:
+            expected = oracle.model.model.get_rope_index(**inputs)[0]
+            assert torch.equal(qwen_positions(oracle.model.config, inputs), expected)

@@ -33,6 +33,7 @@ class Qwen2VL(Family):
     checkpoints = (
         Prefixes("model.", "lm_head.", "visual.", "visual.merger."),
         Prefixes("model.language_model.", "lm_head.", "model.visual.", "model.visual.merger."),
+        Prefixes("model.", "lm_head.", "model.visual.", "model.visual.merger."),  # saved by transformers 5.5
     )
     axes = 3
     _tower: Any = qwen2_vl.Qwen2VisionTransformerPretrainedModel

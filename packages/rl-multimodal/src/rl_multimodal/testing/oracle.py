@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby, product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 _TOWERS = ("visual", "vision_model", "audio_tower")
 _PROJECTORS = ("merger", "connector", "multi_modal_projector")
+PLACES_VIDEOS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+"""Whether transformers is known to give a Qwen video its positions. 5.5 puts all frames at one time."""
 
 
 class MediaOracle(Oracle):
@@ -60,7 +63,10 @@ class MediaOracle(Oracle):
         }
         for name in later.keys() & inputs.keys():
             inputs[name] = torch.cat([inputs[name], later[name][None]], 1)
-        self.model.model.rope_deltas = None  # or a text row would be shifted as the row before it was
+        if "video_grid_thw" in inputs and not PLACES_VIDEOS:
+            inputs["position_ids"] = qwen_positions(self.model.config, inputs)
+        # Or a text row would be shifted as the row before it was.
+        self.model.base_model.rope_deltas = None
         if self._head != "lm":
             scores = self.model.score(self.model.model(**inputs, use_cache=False)[0])[0, :, 0]
             return (
@@ -79,6 +85,28 @@ class MediaOracle(Oracle):
 
     def _is_held(self, name: str) -> bool:
         return _part(name) not in self._absent and not (self._head != "lm" and "lm_head" in name)
+
+
+def qwen_positions(config: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    """[3, 1, tokens]: time, height and width. Each text or medium starts after the largest position so far."""
+    vision = config.vision_config
+    grids = {1: iter(inputs.get("image_grid_thw", ())), 2: iter(inputs.get("video_grid_thw", ()))}
+    seconds = iter(inputs.get("second_per_grid_ts", ()))
+    positions: list[tuple[int, int, int]] = []
+    for kind, tokens in groupby(inputs["mm_token_type_ids"][0].tolist()):
+        start = 1 + max(map(max, positions), default=-1)
+        if kind == 0:
+            positions += [(start + n,) * 3 for n, _ in enumerate(tokens)]
+            continue
+        steps, height, width = next(grids[kind]).tolist()
+        follows_clock = kind == 2 and config.model_type == "qwen2_5_vl"
+        interval = vision.tokens_per_second * next(seconds) if follows_clock else 1
+        rows, columns = (range(side // vision.spatial_merge_size) for side in (height, width))
+        positions += [
+            (start + int(step * interval), start + row, start + column)
+            for step, row, column in product(range(steps), rows, columns)
+        ]
+    return torch.tensor(positions).T[:, None]
 
 
 def _part(name: str) -> str:
