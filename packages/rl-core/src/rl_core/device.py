@@ -28,6 +28,7 @@ DeviceKind = Literal["cpu", "cuda", "npu"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_unmapped = _earlier_peak = 0  # see `Device.note_unmapped`
 
 
 @dataclass(frozen=True)
@@ -154,8 +155,18 @@ class Device:
     def peak_bytes(self) -> int:
         """The most memory that this process has held on the device."""
         if self.kind != "cpu":
-            return int(torch.get_device_module(self.kind).max_memory_allocated(self.index))
+            allocated = int(torch.get_device_module(self.kind).max_memory_allocated(self.index))
+            return max(_earlier_peak, allocated - _unmapped)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def note_unmapped(self, nbytes: int) -> None:
+        """From now on, this much of what torch counts as allocated is not on the accelerator.
+
+        A sleeping vLLM engine gives its memory back without telling torch's allocator.
+        """
+        global _unmapped, _earlier_peak
+        _earlier_peak, _unmapped = self.peak_bytes(), nbytes
+        torch.get_device_module(self.kind).reset_peak_memory_stats(self.index)
 
 
 def _is_available(kind: DeviceKind) -> bool:
