@@ -60,6 +60,28 @@ def test_rows_drops_lengths_and_the_first_prompt(report, project):
     assert found["eval"]["first"] == {"prompt": "<s>u:40?????\na:", "answer": "40"}
 
 
+def test_evaluation_prompts_that_are_also_trained_on_are_named(check, report, tmp_path, monkeypatch):
+    rows = [{"prompt": prompt} for prompt in ("1 + 2", "x" * 40, "3 + 4", "1 + 2", "56")]
+    held_out = [
+        {"prompt": prompt} for prompt in ("5 6", "3+4 ", "x" * 40, [{"role": "user", "content": "1 + 2"}])
+    ]
+    (tmp_path / "held.jsonl").write_text("".join(json.dumps(row) + "\n" for row in held_out))
+    setting = f"data.eval={tmp_path / 'held.jsonl'}"
+    assert report(setting, rows=rows)["eval"]["also_in_train"] == {
+        "rows": 2,
+        "examples": [
+            {"eval": f"{tmp_path}/held.jsonl, row {own}", "train": f"{tmp_path}/rows.jsonl, row {other}"}
+            for own, other in ((2, 3), (4, 1))
+        ],
+    }
+    assert "  prompts that are also in data.train: 2\n" in check(setting, rows=rows).stdout
+    monkeypatch.setattr(survey, "_READING_SECONDS", 0)
+    assert (
+        "also in data.train: 0 among the rows read; --all"
+        in check(f"data.eval={tmp_path / 'rows.jsonl'}").stdout
+    )
+
+
 def test_math_golds_that_no_boxed_result_matches_are_named(check):
     good = [
         "1,000",

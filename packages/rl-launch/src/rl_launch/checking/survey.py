@@ -17,6 +17,7 @@ from rl_core.data import Prompt, PromptSet
 from rl_core.device import Device
 from rl_core.rewards import ScoringPool
 from rl_launch.checking.gold import GoldReport, GoldTally
+from rl_launch.checking.overlap import Overlap, OverlapReport
 from rl_launch.config import Config, Role
 from rl_launch.preflight import check_backends, open_inputs
 from rl_launch.tracking.trackers import check_trackers
@@ -39,6 +40,8 @@ class SplitReport:
     first: dict[str, str | None]
     """The first prompt that is kept, as the model reads it, and its answer."""
     rewards: dict[str, GoldReport]
+    also_in_train: OverlapReport | None
+    """Only for the evaluation set."""
 
 
 def survey(config: Config, *, every_row: bool) -> dict[str, SplitReport]:
@@ -49,6 +52,7 @@ def survey(config: Config, *, every_row: bool) -> dict[str, SplitReport]:
         check_backends(inputs.config, inputs.models, device)
     encode = partial(inputs.models[Role.ACTOR].tokenizer.encode, add_special_tokens=False, verbose=False)
     seconds = math.inf if every_row else _SCORING_SECONDS
+    overlap = Overlap(inputs.train) if config.data.eval else None
     reports = {}
     with ExitStack() as stack:
         pool = None
@@ -60,7 +64,7 @@ def survey(config: Config, *, every_row: bool) -> dict[str, SplitReport]:
                 GoldTally(config, i, pool, encode, seconds) for i in range(len(config.rewards)) if pool
             ]
             rows = enumerate(prompts) if every_row else _sample(prompts)
-            reports[str(prompts.split)] = _survey_split(prompts, rows, tallies)
+            reports[str(prompts.split)] = _survey_split(prompts, rows, tallies, overlap)
     return reports
 
 
@@ -90,7 +94,10 @@ def _sample(prompts: PromptSet) -> Iterator[tuple[int, Prompt]]:
 
 
 def _survey_split(
-    prompts: PromptSet, rows: Iterator[tuple[int, Prompt]], tallies: Sequence[GoldTally]
+    prompts: PromptSet,
+    rows: Iterator[tuple[int, Prompt]],
+    tallies: Sequence[GoldTally],
+    overlap: Overlap | None,
 ) -> SplitReport:
     lengths = array("i")
     reasons: Counter[str] = Counter()
@@ -101,6 +108,8 @@ def _survey_split(
             continue
         for tally in tallies:
             tally.add(index, prompt)
+        if overlap:
+            overlap.add(prompts.split, index, prompt)
     if reasons.total() == len(lengths):
         raise InputError(
             f"data.{prompts.split}: all {len(lengths):,} rows read are dropped ({', '.join(reasons)})."
@@ -118,4 +127,5 @@ def _survey_split(
         prompt_tokens=dict(zip(_PERCENTILES, map(int, tokens), strict=True)),
         first={"prompt": first.text, "answer": first.answer},
         rewards={tally.reward.label: tally.report() for tally in tallies},
+        also_in_train=overlap.report() if overlap and prompts.split == "eval" else None,
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from rl_launch.checking.gold import GoldReport, Miss
+from rl_launch.checking.overlap import OverlapReport
 from rl_launch.checking.survey import SplitReport
 from rl_launch.config import Config
 from rl_launch.terminal import inert
@@ -11,7 +12,7 @@ _QUOTED_CHARACTERS = 100
 
 
 def describe(config: Config, reports: Mapping[str, SplitReport]) -> str:
-    lines = [line for split, report in reports.items() for line in (*_split(config, split, report), "")]
+    lines = [line for split in reports for line in (*_split(config, split, reports), "")]
     first = reports["train"].first
     lines += ["The first prompt, as the model reads it:"]
     lines += [f"  | {line}" for line in str(first["prompt"]).split("\n")]
@@ -21,7 +22,8 @@ def describe(config: Config, reports: Mapping[str, SplitReport]) -> str:
     return inert("\n".join(lines))
 
 
-def _split(config: Config, split: str, report: SplitReport) -> Iterator[str]:
+def _split(config: Config, split: str, reports: Mapping[str, SplitReport]) -> Iterator[str]:
+    report = reports[split]
     about = "" if report.checked == report.rows else "about "
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in report.dropped_by_reason.items())
     yield f"data.{split}: {report.rows:,} rows, {about}{report.dropped:,} dropped" + (
@@ -33,9 +35,19 @@ def _split(config: Config, split: str, report: SplitReport) -> Iterator[str]:
         yield f"  a run evaluates on the first {config.data.max_eval_prompts:,} that are kept"
     tokens = ", ".join(f"{name} {count:,}" for name, count in report.prompt_tokens.items())
     yield f"  prompt tokens: {tokens} (data.max_prompt_tokens is {config.data.max_prompt_tokens:,})"
+    if overlap := report.also_in_train:
+        yield from _overlap(overlap, whole=all(own.checked == own.rows for own in reports.values()))
     for label, gold in report.rewards.items():
         yield f"  reward {label}: {_summary(gold)}"
         yield from (f"    {_miss(miss)}" for miss in gold.misses)
+
+
+def _overlap(overlap: OverlapReport, whole: bool) -> Iterator[str]:
+    count = (
+        f"{overlap.rows:,}" if whole else f"{overlap.rows:,} among the rows read; --all compares every row"
+    )
+    yield f"  prompts that are also in data.train: {count}"
+    yield from (f"    {pair['eval']} is {pair['train']}" for pair in overlap.examples)
 
 
 def _summary(gold: GoldReport) -> str:

@@ -30,6 +30,8 @@ def command(
 
         reports = survey(loaded, every_row=every_row)
     if as_json:
-        print(json.dumps({split: asdict(report) for split, report in reports.items()}))
+        found = {split: asdict(report) for split, report in reports.items()}
+        del found["train"]["also_in_train"]
+        print(json.dumps(found))
     else:
         show(describe(loaded, reports))
