@@ -155,6 +155,18 @@ def test_bad_usage_is_refused(tmp_path, arguments, message):
     assert result.exit_code == 2 and message in result.stderr
 
 
+def test_a_report_replaces_an_earlier_report_and_no_other_page(tmp_path):
+    write(tmp_path / "report.html", "<title>My thesis</title>")
+    write(tmp_path / "run.json", "{}")
+    result = report(tmp_path)
+    assert result.exit_code == 2 and "is not a DockRL report" in result.stderr
+    assert (tmp_path / "report.html").read_text() == "<title>My thesis</title>"
+    (tmp_path / "report.html").unlink()
+    for step in (1, 2):
+        write(tmp_path / "metrics.jsonl", [{"step": step}])
+        assert described(tmp_path)["step"] == step
+
+
 def test_the_command_needs_no_torch(tmp_path):
     write(tmp_path / "run.json", "{}")
     command = [sys.executable, "-X", "importtime", "-m", "rl_launch", "report", "."]

@@ -23,6 +23,7 @@ from rl_launch.run.shareable import shareable
 
 _MOST_RUNS = 8  # more colours cannot be told apart
 _NOTES_BYTES = 4000
+_TITLE, _HEAD_BYTES = b"<title>DockRL report</title>", 1000  # how a report is told from another page
 _SCRIPTS = ("elements.js", "curves.js", "summary.js", "groups.js", "main.js")
 
 
@@ -38,10 +39,18 @@ def write_report(runs: Sequence[Path], path: Path, most_bytes: int) -> None:
     described = [_describe(folder, str(folder.relative_to(parent)), room) for folder in folders]
     page = _page({"made": made, "runs": described})
     try:
+        _check_replaceable(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         durable.write_text(path, page)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Name another file with --to") from None
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.exists():
+        with path.open("rb") as file:
+            if (head := file.read(_HEAD_BYTES)) and _TITLE not in head:
+                raise InputError(f"{path} exists, and is not a DockRL report. Name another file with --to")
 
 
 def _checked(run: Path) -> Path:
