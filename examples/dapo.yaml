@@ -10,7 +10,7 @@ algorithm:
   name: dapo
   samples_per_prompt: 8
   prompts_per_update: 4  # the clips act from a step's second update
-  filter: {metric: math, prompts_per_round: 4}  # by correctness, which the length penalty would blur
+  filter: {prompts_per_round: 4}
   overlong: {buffer_tokens: 8, penalty: 0.5}
 rollout:
   max_new_tokens: 32

@@ -114,7 +114,7 @@ def test_the_greedy_figures_are_the_run_s(which, project, run, tmp_path, monkeyp
     assert contents(run.folder) == before
 
 
-def test_sampled_figures_follow_from_the_responses_and_leave_out_a_failed_scorer(run, tmp_path, monkeypatch):
+def test_sampled_figures_follow_from_the_responses_and_count_a_failed_scorer(run, tmp_path, monkeypatch):
     arguments = [run.folder, "rewards.0={function: fails_on_41, label: digit}", "--checkpoint", "base"]
     found = evaluated(*arguments, "--responses", tmp_path / "all.jsonl")
     drawn = [sample for sample in lines(tmp_path / "all.jsonl") if not sample["greedy"]]
@@ -124,8 +124,8 @@ def test_sampled_figures_follow_from_the_responses_and_leave_out_a_failed_scorer
         marks = [any(map(str.isdigit, sample["response"])) for sample in own]
         groups = [marks[first : first + 4] for first in range(0, len(marks), 4)]
         figures = found["sources"][name]["sampled"]
-        assert 0 < figures["mean@4"]["value"] == pytest.approx(fmean(marks))
-        pairs = fmean(any(pair) for group in groups for pair in combinations(group, 2))
+        assert 0 < figures["mean@4"]["value"] == pytest.approx(sum(marks) / (4 * prompts))
+        pairs = sum(fmean(map(any, combinations(group, 2))) for group in groups) / prompts
         assert figures["pass@2"]["value"] == pytest.approx(pairs)
         cut = sum(s["finish_reason"] == "length" and not mark for s, mark in zip(own, marks, strict=True))
         expected = {"correct": sum(marks), "truncated": cut, "wrong": len(own) - sum(marks) - cut}
@@ -137,9 +137,7 @@ def test_sampled_figures_follow_from_the_responses_and_leave_out_a_failed_scorer
     assert "Sampling" not in shown.stdout
     figure = found["all"]["sampled"]["pass@2"]
     numbers = f"{figure['value']:.3f}  [{figure['low']:.3f}, {figure['high']:.3f}]"
-    assert (
-        f"pass@2    {numbers}  from 7 of the prompts" in shown.stdout.partition("All sources: 8 prompts")[2]
-    )
+    assert f"pass@2    {numbers}\n" in shown.stdout.partition("All sources: 8 prompts")[2]
 
     failure = command("eval", *arguments, "scoring.max_failure_share=0", status=1)
     assert "ZeroDivisionError" in failure.stderr and not failure.stdout
@@ -156,7 +154,7 @@ def test_a_reward_model_takes_turns_with_an_engine_that_reads_its_weights_again(
     ids = AutoTokenizer.from_pretrained(judge).encode(whole["prompt"] + whole["response"])
     score = AutoModelForSequenceClassification.from_pretrained(judge)(torch.tensor([ids])).logits.item()
     assert whole["reward"] == pytest.approx(score, abs=1e-5)
-    assert found["correct"]["by"] == ["reward_model"]
+    assert "reward_model gives graded rewards" in found["correct"]["doubt"]
 
 
 def test_a_base_model_in_an_older_format_is_read_through_transformers(project, run, tmp_path):
@@ -198,6 +196,7 @@ def test_every_layout_keeps_its_workers_and_training_s_roles_go(project, tmp_pat
         (["--correct-from", "nan"], "finite"),
         (["--responses", __file__], "must be a new file"),
         (["-k", "-1"], "--samples"),
+        (["-k", "1000000000"], "--samples"),
         (["model.overrides.rms_norm_eps=0.1"], "model.overrides.rms_norm_eps was the default"),
     ],
 )

@@ -21,6 +21,7 @@ def marking(*rewards, **options):
 def sample(response="", finish="stop", answer="7", **rewards):
     total = sum(rewards.values()) if rewards else None
     return {
+        **({} if rewards else {"failure": "error"}),
         "response": response,
         "finish_reason": finish,
         "answer": answer,
@@ -32,8 +33,12 @@ def sample(response="", finish="stop", answer="7", **rewards):
 def group(marks, source="a"):
     """1 is correct, 0 wrong, and x a failure of the scorer."""
     kinds = {"1": (1.0, "correct"), "0": (0.0, "wrong"), "x": (None, "unscored")}
-    common = {"data_source": source, "finish_reason": "stop", "tokens": 1}
-    return [{**common, "reward": kinds[mark][0], "outcome": kinds[mark][1]} for mark in marks]
+    common = {"data_source": source, "finish_reason": "stop", "tokens": 1, "rewards": {}}
+    failed = {"x": {"failure": "error"}}
+    return [
+        {**common, "reward": kinds[mark][0], "outcome": kinds[mark][1], **failed.get(mark, {})}
+        for mark in marks
+    ]
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_correct_sample():
@@ -75,7 +80,7 @@ def test_intervals_cover_the_truth_however_alike_a_prompt_s_samples_are(a, b):
     assert 0.92 < fmean(covered) < 0.99
 
 
-def test_a_failed_scorer_is_left_out_and_sources_are_apart():
+def test_an_unscored_response_is_not_correct_and_sources_are_apart():
     sampled = [group("1x0x"), group("xxxx"), group("0000", "b"), group("1000", "b")]
     found = summarise([group("1"), group("x"), group("0", "b"), group("0", "b")], sampled)
 
@@ -84,10 +89,10 @@ def test_a_failed_scorer_is_left_out_and_sources_are_apart():
         return {name: (figure["value"], figure["prompts"]) for name, figure in figures if "@" in name}
 
     a, b = found["sources"]["a"], found["sources"]["b"]
-    assert values(a) == {"mean@4": (0.5, 1), "pass@1": (0.5, 1), "pass@2": (1, 1), "pass@4": (None, 0)}
+    assert values(a) == values(b)
     assert values(b) == {"mean@4": (1 / 8, 2), "pass@1": (1 / 8, 2), "pass@2": (1 / 4, 2), "pass@4": (0.5, 2)}
-    assert values(found["all"])["mean@4"] == (0.25, 3)
-    assert (a["greedy"]["accuracy"]["value"], a["greedy"]["reward"]["value"]) == (1, 1)
+    assert values(found["all"])["mean@4"] == (1 / 8, 4)
+    assert (a["greedy"]["accuracy"]["value"], a["greedy"]["reward"]["value"]) == (0.5, 0.5)
     assert a["sampled"]["outcomes"] == {
         "correct": 1,
         "wrong": 1,
@@ -118,19 +123,38 @@ OWN, OTHER = ({"path": "own.py", "function": name} for name in ("own", "other"))
         ([PATTERN], sample("7", regex=0), "bad_format"),
         ([{"name": "exact"}], sample(" ", exact=0), "bad_format"),
         ([BOXED, OWN], sample(r"\boxed{8}", format=1, own=0), "wrong"),
-        ([OWN, OTHER], sample(own=0.5, other=1), "wrong"),
+        ([OWN, MATH], sample("It is 8", own=1, math=0), "wrong"),
+        ([{**OTHER, "weight": -1}, OWN], sample(other=1, own=0), "wrong"),
+        ([OWN, OTHER], {**sample(other=1), "failure": "error", "failed": ["other"]}, "unscored"),
+        ([OWN, MATH], {**sample("7", own=0, math=1), "failure": "error", "failed": ["own"]}, "correct"),
         ([OWN, OTHER], sample(other=1), "correct"),
     ],
 )
 def test_each_response_has_one_outcome(rewards, response, outcome):
-    assert marking(*rewards).outcome(response) == outcome
+    assert marking(*rewards).mark([response]).doubt is None
+    assert response["outcome"] == outcome
+
+
+@pytest.mark.parametrize(
+    ("rewards", "options", "response", "advice"),
+    [
+        ([OWN, OTHER], {}, sample(own=1, other=0), "any of own, other"),
+        ([OWN, OTHER], {"threshold": 1}, sample(own=1, other=0), "any of own, other"),
+        ([MATH, {"name": "exact"}], {}, sample(math=1, exact=0), "any of math, exact"),
+        ([BOXED], {}, sample(format=1), "no reward checks the answer"),
+        ([OWN], {}, sample(own=1.5), "--correct-from"),
+        ([OWN, OTHER], {"label": "reward"}, sample(own=1, other=1), "--correct-from"),
+    ],
+)
+def test_nothing_is_correct_while_the_deciding_reward_is_in_doubt(rewards, options, response, advice):
+    assert advice in marking(*rewards, **options).mark([response]).doubt
+    assert response["outcome"] == "scored"
 
 
 def test_the_user_can_say_what_is_correct():
     graded = sample(own=0.5, other=0.25)
-    assert "--correct-from" in marking(OWN, OTHER).doubt([graded])
-    assert marking(OWN, OTHER, threshold=0.5).doubt([graded]) is None
     for label, outcome in (("own", "wrong"), ("reward", "correct"), ("own/acc", "unscored")):
-        assert marking(OWN, OTHER, label=label, threshold=0.75).outcome(graded) == outcome
+        marking(OWN, OTHER, label=label, threshold=0.75).mark([graded])
+        assert graded["outcome"] == outcome
     with pytest.raises(InputError, match="no response has a 'own/acc'"):
         marking(OWN, label="own/acc").check([graded])

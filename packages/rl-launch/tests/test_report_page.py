@@ -213,6 +213,17 @@ def test_tables_pictures_and_a_gap_for_nan(show, tmp_path):
     assert "it needs algorithm.kl_coef" in page.each(".plot")[4]
 
 
+def test_unscored_responses_are_counted_and_raise_no_group_s_mean(show, tmp_path):
+    run = made_run(tmp_path / "run")
+    failures = {"scoring/timeouts": 1, "scoring/errors": 1, "eval/scoring_timeouts": 8}
+    write_lines(run / "metrics.jsonl", [{"step": 5, "reward/mean": 0.5, "eval/reward": 0.8, **failures}])
+    samples = [{"reward": 1}, {"reward": None, "failure": "timeout"}, {"reward": None, "failure": "error"}]
+    write_lines(run / "samples/step-000005.jsonl", samples)
+    page = show(run)
+    assert page.each("#runs td .warn")[1:] == [" 2 unscored in all", " 8 unscored in all"]
+    assert page.each("#list b") == ["0.5"]
+
+
 def test_model_text_stays_text(show, tmp_path):
     run = made_run(tmp_path / "<b>run")
     write_lines(

@@ -28,6 +28,7 @@ Samples = Annotated[
         "-k",
         metavar="K",
         min=0,
+        max=2**16,
         help="Per prompt, beside the greedy response; by default algorithm.samples_per_prompt.",
     ),
 ]
@@ -36,7 +37,8 @@ Judge = Annotated[
     typer.Option("--correct-by", metavar="LABEL", help="The reward that says whether a response is correct."),
 ]
 Threshold = Annotated[
-    float | None, typer.Option("--correct-from", metavar="X", help="What it must reach; by default 1.")
+    float | None,
+    typer.Option("--correct-from", metavar="X", help="What it must reach; 1 for a yes-or-no reward."),
 ]
 Responses = Annotated[
     Path | None, typer.Option("--responses", metavar="FILE", help="A new JSON Lines file for every response.")

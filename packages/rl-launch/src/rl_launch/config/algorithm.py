@@ -36,7 +36,8 @@ class Filter(Section):
     """Dynamic sampling: groups whose samples all agree are dropped, and others are generated instead."""
 
     metric: str = "reward"
-    """What must vary in a group: `reward`, or the label of a part, such as `math` or `score/acc`."""
+    """What must vary in a group: `reward`, which is taken before the overlong penalty, or the label of a
+    part, such as `math` or `score/acc`."""
     prompts_per_round: int | None = Field(None, ge=1)
     """The fewest prompts that a round draws; by default `run.prompts_per_step`."""
     max_rounds: int = Field(10, ge=1)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from rl_core import RunError
 from rl_core.data import Prompt
 from rl_core.records import Batch, Column, Ragged
 from rl_core.seeds import derive_seed
 from rl_launch.config import Config, Role
+from rl_launch.driver.unscored import FailureTally
 from rl_launch.run.thumbnails import Thumbnails
 from rl_launch.stages.encode import home
 from rl_launch.stages.generate import GENERATE
@@ -88,7 +88,9 @@ class Collector:
             for prompts in batches
             for group, (sample,) in self.complete(prompts, Goal(greedy=True)).items()
         ]
-        self.check_failures(samples)
+        failures = FailureTally()
+        failures.add(samples)
+        failures.check(self._config.scoring.max_failure_share)
         return samples
 
     def check_gap(self, prompt: Prompt, step: int) -> None:
@@ -101,18 +103,6 @@ class Collector:
 
     def discard(self, groups: Sequence[int]) -> None:
         self._crew.dock.drop(self._recipe.rows(groups))
-
-    def check_failures(self, samples: Sequence[Sample], at_least: int = 0) -> None:
-        """Stop the run if too large a share of these samples, or of `at_least`, could not be scored."""
-        failed = [sample for sample in samples if "failure" in sample]
-        allowed = self._config.scoring.max_failure_share
-        if len(failed) > allowed * max(len(samples), at_least):
-            timeouts = sum(sample["failure"] == "timeout" for sample in failed)
-            raise RunError(
-                f"scoring failed for {len(failed)} of {len(samples)} samples"
-                f" ({len(failed) - timeouts} errors, {timeouts} time-outs),"
-                f" and scoring.max_failure_share is {allowed}. The first: {failed[0]['message']}"
-            )
 
     def _review(self, groups: Sequence[int]) -> dict[int, list[Sample]]:
         dock, timeout = self._crew.dock, self._config.cluster.timeout_seconds

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rl_launch.driver.collector import Sample
+from rl_launch.driver.unscored import with_lowest_rewards
 from rl_launch.observing.throughput import is_work
 from rl_launch.workers.report import Report
 
@@ -13,14 +14,13 @@ Metrics = dict[str, float]
 
 def training_metrics(step: int, samples: Sequence[Sample], report: Report) -> Metrics:
     """Rewards and lengths cover dropped groups too: the filter would otherwise hide what the model learns."""
-    rewards = defaultdict(set)
-    for sample in samples:
-        rewards[sample["group"]].add(sample["reward"])
+    # Training leaves out a sample whose reward raised an error, and so does its mean.
+    counted = [s for s in samples if s["reward"] is not None or s["failure"] == "timeout"]
     trained = [sample for sample in samples if "dropped" not in sample]
     staleness = [step - 1 - sample["version"] for sample in trained]
     return {
-        **_rewards(samples, "reward/mean", "reward/"),
-        "reward/uniform_group_share": fmean(len(found - {None}) < 2 for found in rewards.values()),
+        **_rewards(with_lowest_rewards(counted), "reward/mean", "reward/"),
+        **_uniform_groups(samples),
         **_lengths(samples, "response/"),
         **_failures(samples, "scoring/"),
         "rollout/staleness_mean": fmean(staleness),
@@ -32,6 +32,8 @@ def training_metrics(step: int, samples: Sequence[Sample], report: Report) -> Me
 
 
 def evaluation_metrics(samples: Sequence[Sample]) -> Metrics:
+    """Every prompt counts, so that no failure can make a checkpoint the best."""
+    samples = with_lowest_rewards(samples)
     metrics = _rewards(samples, "eval/reward", "eval/reward/") | _lengths(samples, "eval/")
     metrics |= _failures(samples, "eval/scoring_") | {"eval/prompts": len(samples)}
     if len(sources := {sample["data_source"] for sample in samples}) > 1:
@@ -41,14 +43,26 @@ def evaluation_metrics(samples: Sequence[Sample]) -> Metrics:
 
 
 def _rewards(samples: Sequence[Sample], total: str, parts: str | None = None) -> Metrics:
-    """A sample whose scoring failed is no wrong answer, and enters no mean."""
     values = defaultdict(list)
     for sample in samples:
         if sample["reward"] is not None:
             values[total].append(sample["reward"])
-            for label, value in sample["rewards"].items() if parts else ():
-                values[f"{parts}{label}"].append(value)
+        for label, value in sample["rewards"].items() if parts else ():
+            values[f"{parts}{label}"].append(value)
     return {name: fmean(found) for name, found in values.items()}
+
+
+def _uniform_groups(samples: Sequence[Sample]) -> Metrics:
+    """A group that failures leave with nothing to compare is neither uniform nor varied."""
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[sample["group"]].append(sample["reward"])
+    uniform = [
+        len(set(scored)) == 1
+        for rewards in groups.values()
+        if len(scored := [reward for reward in rewards if reward is not None]) >= min(2, len(rewards))
+    ]
+    return {"reward/uniform_group_share": fmean(uniform)} if uniform else {}
 
 
 def _lengths(samples: Sequence[Sample], prefix: str) -> Metrics:

@@ -10,6 +10,7 @@ from rl_core import RunError
 from rl_core.data import PromptStream
 from rl_launch.config import Config
 from rl_launch.driver.collector import Collector, Sample
+from rl_launch.driver.unscored import FailureTally
 from rl_launch.stages.stage import Goal
 
 
@@ -38,8 +39,7 @@ class Supply:
         self._trained = 0
         self._dropped: Counter[str] = Counter()
         self._dropped_samples: list[Sample] = []  # not yet logged
-        self._rounds = 0
-        self._scored: list[Sample] = []  # for the next batch
+        self._rounds, self._scored = 0, FailureTally()  # so far, for the next batch
 
     def fill(self, step: int, version: int) -> bool:
         """Generate with weights `version` until `step` has its batch. False at the round limit."""
@@ -52,11 +52,12 @@ class Supply:
             )
             for group in unscored:
                 group.samples = whole.get(group.id)
-                self._scored += group.samples or []
-            self._collector.check_failures(
-                self._scored, self._size * self._config.algorithm.samples_per_prompt
+                self._scored.add(group.samples or ())
+            config = self._config
+            self._scored.check(
+                config.scoring.max_failure_share, self._size * config.algorithm.samples_per_prompt
             )
-            self._drop([g for g in unscored if g.samples and not self._passes_filter(g.samples)], "filtered")
+            self._filter(unscored)
         return True
 
     def take(self, step: int) -> tuple[list[int], list[Sample]]:
@@ -68,7 +69,7 @@ class Supply:
         self._trained += len(batch)
         self._drop([group for group in self._pending if group.deadline <= step], "stale")
         samples = [sample for group in batch for sample in group.samples or ()] + self._dropped_samples
-        self._dropped_samples, self._scored, self._rounds = [], [], 0
+        self._dropped_samples, self._scored, self._rounds = [], FailureTally(), 0
         return [group.id for group in batch], samples
 
     def accounts(self) -> dict[str, float]:
@@ -89,6 +90,8 @@ class Supply:
             "trained": self._trained,
             "dropped": dict(self._dropped),
             "dropped_samples": self._dropped_samples,
+            "rounds": self._rounds,
+            "scored": asdict(self._scored),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -96,6 +99,8 @@ class Supply:
         self._pending = [Group(**group) for group in state["pending"]]
         self._trained, self._dropped = state["trained"], Counter(state["dropped"])
         self._dropped_samples = list(state["dropped_samples"])
+        # Older checkpoints lack these two.
+        self._rounds, self._scored = state.get("rounds", 0), FailureTally(**state.get("scored", {}))
 
     def _ready(self) -> list[Group]:
         return [group for group in self._pending if group.samples is not None]
@@ -122,7 +127,7 @@ class Supply:
         if count <= 0:
             return True
         if rules:
-            if self._rounds == rules.max_rounds:
+            if self._rounds >= rules.max_rounds:
                 return len(self._pending) >= self._size
             self._rounds += 1
             count = max(count, rules.prompts_per_round or self._size)
@@ -140,15 +145,35 @@ class Supply:
             return Goal(tokens=math.ceil(rollout.max_new_tokens / rollout.max_splits))
         return Goal(share=share, groups=frozenset(group.id for group in self._due(step)))
 
-    def _passes_filter(self, samples: Sequence[Sample]) -> bool:
+    def _filter(self, groups: Sequence[Group]) -> None:
+        """Drop the whole groups that have nothing to compare."""
         if (rules := self._config.algorithm.filter) is None:
-            return True
-        scored = [sample for sample in samples if "failure" not in sample]
-        values = {s["reward"] if rules.metric == "reward" else s["rewards"].get(rules.metric) for s in scored}
-        if values == {None} and "/" in rules.metric:
-            found = ", ".join(scored[0]["rewards"])
-            raise RunError(f"algorithm.filter.metric is {rules.metric}, but the rewards give only {found}")
-        return len(values - {None}) > 1
+            return
+        dropped: dict[str, list[Group]] = {"filtered": [], "scoring_failed": []}
+        for group in groups:
+            if group.samples and not self._varies(group.samples, rules.metric):
+                judged = sum("failure" not in sample for sample in group.samples)
+                dropped["filtered" if judged > 1 else "scoring_failed"].append(group)
+        for reason, own in dropped.items():
+            self._drop(own, reason)
+
+    def _varies(self, samples: Sequence[Sample], metric: str) -> bool:
+        """A time-out will take the lowest of the other rewards, so it makes no group vary."""
+        parts = [sample["rewards"] for sample in samples if sample["reward"] is not None]
+        if metric == "reward":
+            return len(set(map(self._without_overlong, parts))) > 1
+        values = {own[metric] for own in parts if metric in own}
+        judged = [sample for sample in samples if "failure" not in sample]
+        if judged and not values and "/" in metric:
+            found = ", ".join(judged[0]["rewards"])
+            raise RunError(f"algorithm.filter.metric is {metric}, but the rewards give only {found}")
+        return len(values) > 1
+
+    def _without_overlong(self, parts: Mapping[str, float]) -> float:
+        """Summed anew: subtracting the penalty would leave rounding residue, which looks like variation."""
+        model = self._config.reward_model
+        total = sum(reward.weight * parts.get(reward.label, 0.0) for reward in self._config.rewards)
+        return total + model.weight * parts[model.label] if model else total
 
     def _drop(self, groups: Sequence[Group], reason: str) -> None:
         if groups:
@@ -165,10 +190,12 @@ class Supply:
 
     def _shortfall(self, step: int) -> str:
         rules = self._config.algorithm.filter
-        scored = len(self._scored) // self._config.algorithm.samples_per_prompt
+        scored = self._scored.samples // self._config.algorithm.samples_per_prompt
+        failed = self._scored.errors + self._scored.timeouts
+        failures = f" Scoring failed for {failed} of their samples." if failed else ""
         return (
             f"step {step} needs {self._size} groups whose {rules and rules.metric} varies, but has"
             f" {len(self._ready())} after {self._rounds} rounds, in which {scored} groups were scored."
-            " The run's samples folder shows whether the prompts are too easy or too hard."
+            f"{failures} The run's samples folder shows whether the prompts are too easy or too hard."
             " To go on as it is, raise algorithm.filter.max_rounds"
         )

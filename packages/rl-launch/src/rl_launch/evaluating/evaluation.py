@@ -15,6 +15,7 @@ from rl_launch.config import Config
 from rl_launch.driver.collector import Collector, Sample
 from rl_launch.driver.data import Data
 from rl_launch.driver.metrics import evaluation_metrics
+from rl_launch.driver.unscored import FailureTally
 from rl_launch.evaluating.config import EvaluationConfig
 from rl_launch.evaluating.estimates import CONFIDENCE
 from rl_launch.evaluating.outcomes import Marking
@@ -54,28 +55,27 @@ def evaluate(
             crew.raise_failure()  # the dock only passes on what went wrong elsewhere
             raise
     drawn = [sample for group in groups for sample in group]
-    if drawn:
-        collector.check_failures(drawn)
+    criterion = marking.mark(everything := [*greedy, *drawn])
     for samples, is_greedy in ((greedy, True), (drawn, False)):
         for sample in samples:
-            sample.update(outcome=marking.outcome(sample), greedy=is_greedy)
-    _warn(marking, everything := [*greedy, *drawn])
+            sample["greedy"] = is_greedy
+    _warn(everything)
     if responses:
         durable.write_text(responses, "".join(json.dumps(sample) + "\n" for sample in everything))
     sampling = config.rollout.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p", "min_p"})
     return {
         "weights": {"path": subject.path, "step": subject.step},
         "sampling": {"samples_per_prompt": len(groups[0]) if groups else 0, **sampling},
-        "correct": {"by": marking.labels, "from": marking.threshold},
+        "correct": {"by": list(criterion.labels), "from": criterion.threshold, "doubt": criterion.doubt},
         "confidence": CONFIDENCE,
         **evaluation_metrics(greedy),
-        **summarise([[sample] for sample in greedy], groups),
+        **summarise([[sample] for sample in greedy], groups, decided=not criterion.doubt),
     }
 
 
 def _sampled(config: Config, data: Data, collector: Collector, prompts: int) -> Iterator[list[Sample]]:
     """A prompt's group is its place in the set, so its samples do not depend on batches or workers."""
-    samples, done = config.algorithm.samples_per_prompt, 0
+    samples, done, failures = config.algorithm.samples_per_prompt, 0, FailureTally()
     size = max(config.run.prompts_per_step, _PASS_SAMPLES * config.cluster.workers // samples)
     for batch in data.evaluation_batches():
         waiting = ((-1 - group, prompt) for group, prompt in batch.items())
@@ -83,17 +83,17 @@ def _sampled(config: Config, data: Data, collector: Collector, prompts: int) -> 
         while part := dict(islice(waiting, size)):
             _log.info("Sampling prompts %d to %d of %d", done + 1, done := done + len(part), prompts)
             scored = collector.complete(part, Goal())
+            failures.add(sample for group in scored.values() for sample in group)
             # Once the whole cannot pass, there is no use in going on.
-            collector.check_failures([s for group in scored.values() for s in group], prompts * samples)
+            failures.check(config.scoring.max_failure_share, prompts * samples)
             yield from scored.values()
 
 
-def _warn(marking: Marking, samples: Sequence[Sample]) -> None:
+def _warn(samples: Sequence[Sample]) -> None:
     if failed := [sample for sample in samples if "failure" in sample]:
         _log.warning(
-            "scoring failed for %d responses, which are left out. The first: %s",
+            "scoring failed for %d of %d responses. The first: %s",
             len(failed),
+            len(samples),
             failed[0]["message"],
         )
-    if doubt := marking.doubt(samples):
-        _log.warning("%s", doubt)

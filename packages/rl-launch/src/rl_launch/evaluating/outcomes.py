@@ -1,46 +1,98 @@
-"""What became of a response. It has exactly one outcome, the first of these that fits."""
+"""What became of a response, and whether the rewards can say that it is correct."""
 
 import difflib
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 
 from rl_core import InputError
 from rl_core.rewards.verifiers import is_well_formed
 from rl_launch.config import Config
 from rl_launch.driver.collector import Sample
+from rl_launch.driver.unscored import has_failed
 
 _SUM = "reward"
+_YES_OR_NO = {-1.0, 0.0, 1.0}
 
 
 class Outcome(StrEnum):
-    UNSCORED = "unscored"  # it enters no figure
     CORRECT = "correct"
+    WRONG = "wrong"
     TRUNCATED = "truncated"
     BAD_FORMAT = "bad_format"
-    WRONG = "wrong"
+    SCORED = "scored"  # in place of those four, where it is in doubt what is correct
+    UNSCORED = "unscored"  # it counts as not correct
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """A response is correct if the one of the `labels` that applies to it reaches the `threshold`."""
+
+    labels: Sequence[str] = ()
+    threshold: float | None = None
+    doubt: str | None = None
+    """Why there are no labels and no threshold, and how to choose them."""
 
 
 class Marking:
-    """A response is correct if the first of the `labels` that applies to it reaches the `threshold`."""
-
     def __init__(self, config: Config, label: str | None = None, threshold: float | None = None) -> None:
+        """`label` and `threshold` are the user's choices, if any."""
         if threshold is not None and not math.isfinite(threshold):
             raise InputError(f"--correct-from must be a finite number, not {threshold}")
-        self.threshold, self._chosen = (1.0, False) if threshold is None else (threshold, True)
-        self._rewards = config.rewards
+        self._rewards, self._threshold = config.rewards, threshold
         model = [config.reward_model.label] if config.reward_model else []
         known = [*(reward.label for reward in config.rewards), *model, _SUM]
         if label is not None and label.partition("/")[0] not in known:
             raise InputError(f"--correct-by: {label!r} is none of {', '.join(known)}")
-        answers = [reward.label for reward in config.rewards if reward.needs_answer]
-        functions = [reward.label for reward in config.rewards if reward.name is None]
-        self.labels = [label] if label else answers[:1] or functions or model or known[:1]
+        verifiers = [reward.label for reward in config.rewards if reward.needs_answer]
+        # A verifier of formats, or a penalty, gives 1 for something other than a right answer.
+        functions = [reward.label for reward in config.rewards if reward.name is None and reward.weight >= 0]
+        self._labels = [label] if label else verifiers or functions + model
 
-    def outcome(self, sample: Sample) -> Outcome:
-        if (mark := self._mark(sample)) is None:
+    def check(self, samples: Sequence[Sample]) -> None:
+        """A reward's extra values have names that only a call can tell."""
+        seen = {label for sample in samples if "failure" not in sample for label in sample["rewards"]}
+        for label in self._labels:
+            if "/" in label and seen and label not in seen:
+                close = difflib.get_close_matches(label, seen, n=5, cutoff=0)
+                raise InputError(f"--correct-by: no response has a {label!r}; there are {', '.join(close)}")
+
+    def mark(self, samples: Sequence[Sample]) -> Criterion:
+        """Give each sample its `outcome`, and return the criterion by which that was done."""
+        if doubt := self._doubt(samples):
+            criterion = Criterion(doubt=doubt)
+        else:
+            criterion = Criterion(self._labels, 1.0 if self._threshold is None else self._threshold)
+        for sample in samples:
+            sample["outcome"] = self._outcome(sample, criterion.threshold)
+        return criterion
+
+    def _doubt(self, samples: Sequence[Sample]) -> str | None:
+        if not self._labels:
+            return "no reward checks the answer. To count one as if it did, name it with --correct-by"
+        for sample in samples:
+            applying = [
+                name for name in self._labels if name in sample["rewards"] or has_failed(sample, name)
+            ]
+            if len(applying) > 1:
+                return (
+                    f"any of {', '.join(applying)} could be the reward that says whether a response is"
+                    " correct. Name it with --correct-by"
+                )
+        if self._threshold is None and {self._value(sample) for sample in samples} - {None, *_YES_OR_NO}:
+            return (
+                f"{' or '.join(self._labels)} gives graded rewards. Say what a correct response reaches with"
+                " --correct-from, or name another reward with --correct-by"
+            )
+        return None
+
+    def _outcome(self, sample: Sample, threshold: float | None) -> Outcome:
+        if threshold is None:
+            return Outcome.UNSCORED if "failure" in sample else Outcome.SCORED
+        if (value := self._value(sample)) is None:
             return Outcome.UNSCORED
-        if mark >= self.threshold:
+        if value >= threshold:
             return Outcome.CORRECT
         if sample["finish_reason"] == "length":
             return Outcome.TRUNCATED
@@ -48,25 +100,10 @@ class Marking:
             return Outcome.WRONG
         return Outcome.BAD_FORMAT
 
-    def check(self, samples: Sequence[Sample]) -> None:
-        """A reward's extra values have names that only a call can tell."""
-        seen = {label for sample in samples if sample["reward"] is not None for label in sample["rewards"]}
-        if "/" in (label := self.labels[0]) and seen and label not in seen:
-            close = difflib.get_close_matches(label, seen, n=5, cutoff=0)
-            raise InputError(f"--correct-by: no response has a {label!r}; there are {', '.join(close)}")
-
-    def doubt(self, samples: Sequence[Sample]) -> str | None:
-        """The default threshold suits only a reward that says yes or no."""
-        marks = {self._mark(sample) for sample in samples} - {None}
-        if self._chosen or marks <= {-1.0, 0.0, 1.0}:
-            return None
-        return (
-            f"{' or '.join(self.labels)} gives graded rewards, and only 1 or more counts as correct."
-            " Choose with --correct-by and --correct-from"
-        )
-
-    def _mark(self, sample: Sample) -> float | None:
+    def _value(self, sample: Sample) -> float | None:
+        """Of the deciding reward. The value that a reward sets for its failures decides nothing."""
         if sample["reward"] is None:
             return None
-        marks = {**sample["rewards"], _SUM: sample["reward"]}
-        return next((float(marks[label]) for label in self.labels if label in marks), None)
+        values = {name: value for name, value in sample["rewards"].items() if not has_failed(sample, name)}
+        values |= {} if "failure" in sample else {_SUM: sample["reward"]}
+        return next((float(values[label]) for label in self._labels if label in values), None)

@@ -4,18 +4,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rl_launch.evaluating.estimates import Estimate
-from rl_launch.evaluating.outcomes import Outcome
 from rl_launch.terminal import inert
-
-_OUTCOMES = (Outcome.CORRECT, Outcome.WRONG, Outcome.TRUNCATED, Outcome.BAD_FORMAT, Outcome.UNSCORED)
 
 
 def describe(result: Mapping[str, Any]) -> str:
     weights, sampling, correct = result["weights"], result["sampling"], result["correct"]
     lines = [
         f"{'Model' if weights['step'] is None else 'Checkpoint'} {weights['path']}",
-        f"Correct means {' or '.join(correct['by'])} >= {correct['from']:g}."
-        f" In brackets: {result['confidence']:.0%} intervals over prompts.",
+        f"No response is called correct: {correct['doubt']}."
+        if correct["doubt"]
+        else f"Correct means {' or '.join(correct['by'])} >= {correct['from']:g}.",
+        f"In brackets: {result['confidence']:.0%} intervals over prompts.",
     ]
     titles = {
         "greedy": "greedy",
@@ -31,16 +30,21 @@ def describe(result: Mapping[str, Any]) -> str:
 
 
 def _side(title: str, figures: Mapping[str, Any], prompts: int) -> Iterator[str]:
-    counts = (f"{figures['outcomes'][outcome]:,} {outcome.replace('_', ' ')}" for outcome in _OUTCOMES)
+    counts = (f"{count:,} {outcome.replace('_', ' ')}" for outcome, count in figures["outcomes"].items())
     yield f"  {title}: {', '.join(counts)}"
-    for name, figure in figures.items():
-        if name in ("reward", "accuracy") or "@" in name:
-            yield f"    {name:<9} {_estimate(figure, prompts)}"
+    rows = [
+        ("reward", figures["reward"]),
+        *((f"  {label}", figure) for label, figure in figures["rewards"].items()),
+        *((name, figure) for name, figure in figures.items() if name == "accuracy" or "@" in name),
+    ]
+    width = max(9, *(len(name) for name, _ in rows))
+    for name, figure in rows:
+        yield f"    {name:<{width}} {_estimate(figure, prompts)}"
 
 
 def _estimate(estimate: Estimate, prompts: int) -> str:
     if estimate["value"] is None:
-        return "too few responses were scored"
+        return "no response was scored"
     interval = "" if estimate["low"] is None else f"  [{estimate['low']:.3f}, {estimate['high']:.3f}]"
     fewer = "" if estimate["prompts"] == prompts else f"  from {estimate['prompts']:,} of the prompts"
     return f"{estimate['value']:.3f}{interval}{fewer}"

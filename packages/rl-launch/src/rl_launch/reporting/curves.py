@@ -10,7 +10,17 @@ from typing import Any
 from rl_launch.reporting.values import encoded, number, objects, rounded, text
 
 _MOST_KEYS, _MOST_POINTS, _FEWEST_POINTS = 300, 600, 8
-_MAIN = ("reward/mean", "eval/reward", "response/", "rollout/", "actor/", "prompts/", "time/")
+_MAIN = (
+    "reward/mean",
+    "eval/reward",
+    "scoring/",
+    "eval/scoring_",
+    "response/",
+    "rollout/",
+    "actor/",
+    "prompts/",
+    "time/",
+)
 
 
 @dataclass

@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import chain
 from statistics import fmean
 
 from rich import progress as bars
 from rich.console import Console
 
+from rl_core.data.prompts import TOO_LONG
 from rl_launch.config import Config
 from rl_launch.run.diagnosis import Diagnosis
 from rl_launch.stages.objective import FRESH_GAP
@@ -25,6 +27,9 @@ _SHOWN = {
     "time/step": "{:.1f} s",
     "eval/reward": "eval reward {:.3f}",
 }
+_FAILURES = {"reward/mean": "scoring/", "eval/reward": "eval/scoring_"}
+_DROPPED = "prompts/dropped/"
+_DROPPED_BY_DESIGN = ("filtered", "stale")
 # Rounding alone gives about 1e-6 in float32 and 0.06 in bfloat16; weights one large step old give 0.7.
 _GAP_LIMITS = {False: 0.01, True: 0.25}
 
@@ -39,20 +44,52 @@ class Progress:
         self._gap_limit = _GAP_LIMITS[half_precision]
         self._laps: deque[float] = deque(maxlen=max(20, config.run.eval_every))
         self._last_time = time.monotonic()
+        self._prompt_limit = config.data.max_prompt_tokens
+        self._drops_told: dict[str, float] = {}
 
     def show(self, metrics: Mapping[str, float]) -> None:
         step, now = int(metrics["step"]), time.monotonic()
         parts = [f"step {step:{len(str(self._steps))}}/{self._steps}"]
-        parts += [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
+        parts += [_figure(metrics, name) for name in _SHOWN if name in metrics]
         if 0 < step < self._steps:
             self._laps.append(now - self._last_time)
             parts.append(f"{timedelta(seconds=round(fmean(self._laps) * (self._steps - step)))} left")
         self._last_time = now
         self._bar.console.print("  ".join(parts), markup=False, soft_wrap=True)
         self._bar.update(self._task, completed=step)
-        for warning in (*warnings_about(metrics, self._gap_limit), *self._diagnosis.after(metrics)):
+        warnings = (
+            warnings_about(metrics, self._gap_limit),
+            self._drops(metrics),
+            self._diagnosis.after(metrics),
+        )
+        for warning in chain(*warnings):
             _log.warning("step %d: %s", step, warning)
         self._on_step()
+
+    def _drops(self, metrics: Mapping[str, float]) -> Iterator[str]:
+        """Each reason when it first occurs, whenever its count has grown tenfold, and at the last step."""
+        last = metrics["step"] == self._steps
+        for key, count in metrics.items():
+            reason = key.removeprefix(_DROPPED)
+            if not count or reason == key or reason in _DROPPED_BY_DESIGN:
+                continue
+            if last or count >= 10 * self._drops_told.get(reason, 0):
+                self._drops_told[reason] = count
+                limit = f" (data.max_prompt_tokens is {self._prompt_limit})" if reason == TOO_LONG else ""
+                yield (
+                    f"{count:,} of the {metrics['prompts/drawn']:,} training prompts drawn so far were"
+                    f" dropped: {reason.replace('_', ' ')}{limit}"
+                )
+
+
+def _failures(metrics: Mapping[str, float], mean: str) -> tuple[float, float]:
+    """The errors and the time-outs behind a mean reward."""
+    return metrics.get(f"{_FAILURES[mean]}errors", 0), metrics.get(f"{_FAILURES[mean]}timeouts", 0)
+
+
+def _figure(metrics: Mapping[str, float], name: str) -> str:
+    failed = sum(_failures(metrics, name)) if name in _FAILURES else 0
+    return _SHOWN[name].format(metrics[name]) + (f" ({failed:g} unscored)" if failed else "")
 
 
 def warnings_about(metrics: Mapping[str, float], gap_limit: float) -> Iterator[str]:
@@ -65,9 +102,10 @@ def warnings_about(metrics: Mapping[str, float], gap_limit: float) -> Iterator[s
     for role in ("actor", "critic"):
         if skipped := metrics.get(f"{role}/skipped_updates"):
             yield f"{skipped:g} of the {role}'s updates were skipped, since their gradient was not finite"
-    errors, timeouts = (metrics.get(f"scoring/{kind}", 0) for kind in ("errors", "timeouts"))
-    if errors or timeouts:
-        yield f"scoring had {errors:g} errors and {timeouts:g} time-outs; those samples were left out"
+    for mean, folder in (("reward/mean", "samples"), ("eval/reward", "evaluations")):
+        errors, timeouts = _failures(metrics, mean)
+        if errors or timeouts:
+            yield f"scoring had {errors:g} errors and {timeouts:g} time-outs; see the run's {folder} folder"
 
 
 @contextmanager

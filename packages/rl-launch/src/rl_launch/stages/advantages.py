@@ -1,5 +1,6 @@
 """Advantages, computed by one rank over the whole of a step's batch."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -11,7 +12,7 @@ from rl_core.records import Batch, Column, Ragged
 from rl_core.stats import Stat
 from rl_launch.config import Config
 from rl_launch.config.algorithm import AlgorithmConfig, Function
-from rl_launch.stages.objective import user_function, without_unscored
+from rl_launch.stages.objective import TRAINING_REWARD, user_function, without_unscored
 from rl_launch.stages.stage import Job, Kit, Output, Stage
 
 _WITHIN_GROUP = {
@@ -24,11 +25,11 @@ _WITHIN_GROUP = {
 
 def advantages_stage(config: Config) -> Stage[Kit]:
     critic = config.algorithm.advantage == "gae"
-    reads = [Column.REWARD, Column.LOSS_MASK]
+    reads = [Column.REWARD, Column.VERDICT, Column.LOSS_MASK]
     reads += [Column.OLD_LOGPROBS, Column.REF_LOGPROBS] if has_kl_in_reward(config.algorithm) else []
     reads += [Column.OLD_VALUES] if critic else []
     writes = (Column.ADVANTAGES, Column.RETURNS) if critic else (Column.ADVANTAGES,)
-    return Stage("advantages", estimate, tuple(reads), writes, split="nothing")
+    return Stage("advantages", estimate, tuple(reads), (TRAINING_REWARD, *writes), split="nothing")
 
 
 def has_kl_in_reward(algorithm: AlgorithmConfig) -> bool:
@@ -37,16 +38,17 @@ def has_kl_in_reward(algorithm: AlgorithmConfig) -> bool:
 
 def estimate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
     algorithm = kit.config.algorithm
-    mask = without_unscored(batch)[Column.LOSS_MASK]
+    rewards = _training_rewards(batch)
+    columns = {TRAINING_REWARD: Ragged.from_scalars(rewards)}
+    mask = without_unscored(batch.with_columns(columns))[Column.LOSS_MASK]
     zeros = mask.like(torch.zeros(len(mask.values)))
-    rewards, penalties, stats = batch[Column.REWARD].values, zeros, {}
+    penalties, stats = zeros, {}
     if has_kl_in_reward(algorithm):
         old, reference = batch[Column.OLD_LOGPROBS].values, batch[Column.REF_LOGPROBS].values
         kl = algorithms.kl_estimate(old, reference, algorithm.kl_estimator).where(mask.values, 0)
         penalties = mask.like(job.kl_coef * kl)
         stats["actor/kl"] = Stat("mean", kl.double().sum().item(), int(mask.values.sum()))
 
-    columns: dict[str, Ragged] = {}
     if algorithm.advantage in ("gae", "return"):
         per_token = mask.like(algorithms.at_last_token(rewards, mask).values - penalties.values)
         values, lam = (
@@ -61,6 +63,27 @@ def estimate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
     if algorithm.whiten:
         advantages = algorithms.whiten(advantages, mask.values)
     yield Output.of(batch, {**columns, Column.ADVANTAGES: mask.like(advantages)}, stats)
+
+
+def _training_rewards(batch: Batch) -> Tensor:
+    """[samples]: a response that made a reward time out takes its group's lowest reward. Errors stay NaN.
+
+    Left out, it would fare better than a wrong answer. If its group has no reward at all, as always with one
+    sample a prompt, it takes the lowest of the batch.
+    """
+    rewards = batch[Column.REWARD].values.clone()
+    unscored = rewards.isnan().nonzero().flatten().tolist()
+    if len(unscored) in (0, len(batch)):
+        return rewards
+    lowest: dict[int, float] = {}
+    for group, reward in zip(batch.groups, rewards.tolist(), strict=True):
+        if not math.isnan(reward):
+            lowest[group] = min(reward, lowest.get(group, math.inf))
+    of_batch = min(lowest.values())
+    for place, verdict in zip(unscored, batch[Column.VERDICT].take(unscored).to_json(), strict=True):
+        if verdict["failure"] == "timeout":
+            rewards[place] = lowest.get(batch.groups[place], of_batch)
+    return rewards
 
 
 def _per_sample(estimator: str | Function, rewards: Tensor, groups: Sequence[int]) -> Tensor:

@@ -17,6 +17,8 @@ from rl_launch.config import Config
 from rl_launch.config.algorithm import Function
 
 FRESH_GAP, STALE_GAP = "rollout/logprob_gap", "rollout/stale_logprob_gap"
+TRAINING_REWARD = "training_reward"
+"""A column: the reward that each sample is trained with, or NaN for one that is left out."""
 
 
 def actor_loss(config: Config, kl_coef: float) -> Loss:
@@ -46,9 +48,9 @@ def user_function(named: Function) -> partial[Any]:
 
 
 def without_unscored(batch: Batch) -> Batch:
-    """Mask the samples whose scoring failed, so that they add to neither a loss nor its denominator."""
+    """Mask the samples that have no reward, so that they add to neither a loss nor its denominator."""
     mask = batch[Column.LOSS_MASK]
-    scored = mask.spread(~batch[Column.REWARD].values.isnan())
+    scored = mask.spread(~batch[TRAINING_REWARD].values.isnan())
     return batch.with_columns({Column.LOSS_MASK: mask.like(mask.values.bool() & scored)})
 
 

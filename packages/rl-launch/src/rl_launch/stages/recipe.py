@@ -12,6 +12,7 @@ from rl_launch.stages import passes
 from rl_launch.stages.advantages import advantages_stage, has_kl_in_reward
 from rl_launch.stages.encode import ATTACHED, ENCODE
 from rl_launch.stages.generate import GENERATE
+from rl_launch.stages.objective import TRAINING_REWARD
 from rl_launch.stages.replay import REPLAY
 from rl_launch.stages.reward_model import REWARD_MODEL
 from rl_launch.stages.score import score_stage
@@ -108,7 +109,7 @@ def _old_logprobs(*reads: str) -> Stage[Kit]:
 def _updates(config: Config, before: Sequence[Stage[Kit]]) -> list[Stage[Kit]]:
     written = {column for stage in before for column in stage.writes}
     logprobs = [column for column in (Column.OLD_LOGPROBS, Column.REF_LOGPROBS) if column in written]
-    reads, epochs = (*_TOKENS, Column.LOSS_MASK, Column.REWARD), config.algorithm.epochs
+    reads, epochs = (*_TOKENS, Column.LOSS_MASK, TRAINING_REWARD), config.algorithm.epochs
     actor = Stage(
         "update",
         passes.update_actor,

@@ -44,7 +44,9 @@ function entry(group, place) {
   const [low, high] = view.range;
   const mark = ({ reward }) =>
     html("i", reward == null ? { class: "bad" } : { style: { "--share": `${(100 * (reward - low)) / (high - low || 1)}%` } });
-  const rewards = rewardsOf(group);
+  // As in the metrics, an unscored response counts as the lowest reward, but training leaves out an error.
+  const counts = (sample) => sample.reward != null || sample.failure === "timeout" || byId("kind").value === "evaluations";
+  const rewards = group.samples.filter(counts).map(({ reward }) => reward ?? low);
   const about = group.dropped ? `· dropped: ${group.dropped}` : group.answer != null ? `· answer: ${group.answer}` : "";
   const node = html(
     "div",

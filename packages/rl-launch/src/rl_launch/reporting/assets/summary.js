@@ -13,6 +13,10 @@ function meter(run, amount, share) {
 
 function showRuns() {
   const change = (curve) => (curve ? [quiet(`${figure(curve.first)} → `), html("b", {}, figure(curve.last))] : "–");
+  const unscored = (run, prefix) => {
+    const count = ["errors", "timeouts"].reduce((sum, kind) => sum + (run.curves.get(prefix + kind)?.sum ?? 0), 0);
+    return count ? html("span", { class: "quiet warn" }, ` ${figure(count)} unscored in all`) : "";
+  };
   const row = (run) => [
     named(run),
     run.settings.get("model.path")?.split("/").slice(-2).join("/") ?? "–",
@@ -22,8 +26,8 @@ function showRuns() {
       html("span", { class: `quiet ${run.finished ? "good" : "warn"}` }, run.finished ? "finished" : "unfinished"),
       run.restarts ? quiet(`, restarts: ${run.restarts}`) : "",
     ],
-    change(run.curves.get("reward/mean")),
-    change(run.curves.get("eval/reward")),
+    [change(run.curves.get("reward/mean")), unscored(run, "scoring/")].flat(),
+    [change(run.curves.get("eval/reward")), unscored(run, "eval/scoring_")].flat(),
     figure(meanOf(run.curves.get("time/step"))),
   ];
   byId("runs").append(table(["Run", "Model", "Algorithm", "Step", "Reward", "Evaluation", "Seconds a step"], runs.map(row)));
