@@ -60,6 +60,38 @@ def test_a_trl_function_is_called_once_per_group_with_columns(user_reward, capfd
     ]
 
 
+def test_a_verl_batch_function_is_called_once_per_group(user_reward, capfd):
+    reward = user_reward(
+        """
+        def score(data_sources, solution_strs, ground_truths, extra_infos, **kwargs):
+            print((data_sources, solution_strs, ground_truths, extra_infos, kwargs))
+            return [{"score": s == g, "size": len(s)} for s, g in zip(solution_strs, ground_truths)]
+        """
+    )
+    group = [Attempt(CHAT, text, [], "4", {"extra_info": {"index": 7}}, "sums") for text in ("4", "55")]
+    assert score([reward], [group])[0] == [
+        Verdict(1.0, {"score": 1.0, "score/size": 1.0}),
+        Verdict(0.0, {"score": 0.0, "score/size": 2.0}),
+    ]
+    expected = (["sums"] * 2, ["4", "55"], ["4", "4"], [{"index": 7}] * 2, {})
+    assert capfd.readouterr().err.splitlines() == [str(expected)]
+
+
+def test_what_a_trl_function_logs_is_reported(user_reward):
+    reward = user_reward("""
+        def score(completions, log_metric=None, log_extra=None):
+            if log_metric and log_extra:
+                log_metric("size", len(completions))
+                log_extra("letters", list(map(len, completions)))
+                log_extra("text", completions)
+            return [1, 0]
+    """)
+    assert [v.parts for v in score([reward], [responses("a", "bcd")])[0]] == [
+        {"score": 1, "score/size": 2, "score/letters": 1},
+        {"score": 0, "score/size": 2, "score/letters": 3},
+    ]
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -155,7 +187,8 @@ def test_a_row_that_cannot_be_sent_fails_only_its_sample(user_reward):
         ("import os; os._exit(7)", {}, "exited with status 7"),
         ("def score(text, gold): ...", {}, r"it takes \(text, gold\)"),
         ("def score(solution_str, method): ...", {}, "missing a required argument: 'method'"),
-        ("def score(completions, trainer_state, **_): ...", {}, "argument: 'trainer_state'"),
+        ("def score(completions, environments, **_): ...", {}, "argument: 'environments'"),
+        ("def score(solution_strs, method): ...", {}, "missing a required argument: 'method'"),
         ("def score(completions): ...", {"scale": 2}, "unexpected keyword argument 'scale'"),
         ("def score(response, answer): ...", {"answer": 2}, "kwargs may not set answer"),
     ],

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from rl_core.errors import InputError
+from rl_core.rewards.fingerprints import callable_fingerprint
 
 IN_PYTHON = "<python>"
 """The `path` of such a reward. A saved config holds only this and the function's name."""
@@ -33,6 +34,7 @@ class Packed:
                 f"{self.__name__} cannot be sent to a scorer's process: {error}. Open locks, files and"
                 " connections inside the function, or put it in a file and name that as path"
             ) from None
+        self.fingerprint = callable_fingerprint(function)
         # What a module defines is pickled as its name, but another node may not have that module.
         module = sys.modules.get(getattr(_inner(function), "__module__", ""))
         if module and module.__name__ not in ("__main__", *cloudpickle.list_registry_pickle_by_value()):

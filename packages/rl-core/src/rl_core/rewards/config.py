@@ -12,6 +12,8 @@ from pydantic.json_schema import SkipJsonSchema
 from rl_core.config import PATH, Section
 from rl_core.errors import InputError
 from rl_core.rewards.callables import IN_PYTHON, Packed, name_of
+from rl_core.rewards.fingerprints import callable_fingerprint
+from rl_core.user_code import fingerprint
 
 VerifierName = Literal["math", "exact", "regex", "format"]
 FormatStyle = Literal["think_answer", "think", "boxed"]
@@ -104,6 +106,14 @@ class RewardConfig(Section):
                 " it again, as in rl_launch.train(config, rewards=[...]), or name its file as path"
             )
         return self.model_copy(update={"function": Packed(self.function)})
+
+    def fingerprint(self) -> str:
+        """Of its code, and not of its settings. Another process gets the same for the same code."""
+        if isinstance(self.function, Packed):
+            return self.function.fingerprint
+        if callable(self.function):
+            return callable_fingerprint(self.function)
+        return "" if self.path in (None, IN_PYTHON) else fingerprint(str(self.path))
 
     @property
     def function_name(self) -> str | None:

@@ -14,9 +14,9 @@ from typing import Any
 from rl_core.errors import InputError
 from rl_core.rewards.callables import Packed
 from rl_core.rewards.config import RewardConfig
-from rl_core.rewards.records import Attempt, Failure, Outcome, Score
+from rl_core.rewards.records import Attempt, Failure, Outcome, Score, TrainerState
 from rl_core.seeds import seed_globally
-from rl_core.user_code import import_user_module
+from rl_core.user_code import import_user_module, own_imports
 
 # One loop for all calls: a client that a function keeps between them is bound to its loop.
 _LOOP = asyncio.Runner()
@@ -49,6 +49,11 @@ def _verl_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
     }
 
 
+def _verl_batch_arguments(group: Sequence[Attempt]) -> dict[str, Any]:
+    rows = [_verl_arguments([attempt]) for attempt in group]
+    return {f"{name}s": [row[name] for row in rows] for name in rows[0]}
+
+
 def _plain_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
     (attempt,) = attempts
     return {"response": attempt.response, "answer": attempt.answer}
@@ -62,15 +67,34 @@ class _Convention:
     per_group: bool = False
 
 
+class _Log:
+    """TRL's `log_metric` and `log_extra` for one call. Numbers are reported like those of a returned dict."""
+
+    def __init__(self, count: int) -> None:
+        self.extras: list[dict[str, float]] = [{} for _ in range(count)]
+
+    def metric(self, name: str, value: Any) -> None:
+        self.extra(name, [value] * len(self.extras))
+
+    def extra(self, column: str, values: Sequence[Any]) -> None:
+        for extras, value in zip(self.extras, values, strict=False):
+            if (number := _finite(value)) is not None:
+                extras[column] = number
+
+
+_TRL = _Convention(frozenset({"completions", "completion_ids", "prompts"}), _trl_arguments, per_group=True)
 _CONVENTIONS = (
-    _Convention(frozenset({"completions", "completion_ids", "prompts"}), _trl_arguments, per_group=True),
+    _TRL,
     _Convention(frozenset({"response"}), _plain_arguments),
     _Convention(frozenset({"solution_str", "ground_truth", "data_source", "extra_info"}), _verl_arguments),
+    _Convention(
+        frozenset({"solution_strs", "ground_truths", "data_sources", "extra_infos"}),
+        _verl_batch_arguments,
+        per_group=True,
+    ),
 )
-# What TRL's trainer passes of itself. A function that cannot do without them is refused.
-_TRL_TRAINER_ONLY = ("trainer_state", "log_extra", "log_metric", "environments")
 _SIGNATURES = (
-    "A reward takes (data_source, solution_str, ground_truth, extra_info) as in verl, "
+    "A reward takes (data_source, solution_str, ground_truth, extra_info) as in verl, or their plurals, "
     "(prompts, completions, **columns) as in TRL, or (response, answer)"
 )
 
@@ -80,12 +104,13 @@ class UserFunction:
 
     def __init__(self, config: RewardConfig) -> None:
         path, name, given = str(config.path), str(config.function_name), config.function
-        self._function = given.unpack() if isinstance(given, Packed) else _find_function(path, name)
-        self._name, self._kwargs = name, config.kwargs
+        with own_imports(path):
+            self._function = given.unpack() if isinstance(given, Packed) else _find_function(path, name)
+        self._path, self._name, self._kwargs = path, name, config.kwargs
         try:
             signature = inspect.signature(self._function)
             self._convention = _convention_of(signature)
-            self._accepted = _accepted_names(signature)
+            self._parameters = signature.parameters
             self._check_arguments(signature)
         except (TypeError, ValueError) as error:
             raise InputError(f"cannot call {name} in {path}: {error}. {_SIGNATURES}") from error
@@ -100,22 +125,37 @@ class UserFunction:
     def score(self, attempts: Sequence[Attempt]) -> list[Outcome]:
         if attempts and attempts[0].seed is not None:
             seed_globally(attempts[0].seed, self._name)
-        result = self._function(**{**self._arguments(attempts), **self._kwargs})
-        if inspect.isawaitable(result):
-            result = _LOOP.run(_awaited(result))
-        return _read_list(result, len(attempts)) if self.per_group else [_read_value(result)]
+        log = _Log(len(attempts))
+        with own_imports(self._path):
+            result = self._function(**{**self._arguments(attempts, log), **self._kwargs})
+            if inspect.isawaitable(result):
+                result = _LOOP.run(_awaited(result))
+        outcomes = _read_list(result, len(attempts)) if self.per_group else [_read_value(result)]
+        return [
+            Score(outcome.value, extras | outcome.extras) if isinstance(outcome, Score) else outcome
+            for outcome, extras in zip(outcomes, log.extras, strict=True)
+        ]
 
-    def _arguments(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
-        offered = self._convention.arguments(attempts)
-        return {name: offered[name] for name in offered if self._accepted is None or name in self._accepted}
+    def _arguments(self, attempts: Sequence[Attempt], log: _Log) -> dict[str, Any]:
+        offered, named = self._convention.arguments(attempts), self._parameters
+        states = [attempt.trainer_state for attempt in attempts if attempt.trainer_state]
+        # With partial rollout, the responses of a group may have ended at different steps.
+        state = max(states, key=lambda state: state.global_step, default=TrainerState())
+        of_trainer = {"trainer_state": state, "log_metric": log.metric, "log_extra": log.extra}
+        as_in_trl = self._convention is _TRL and states
+        offered |= {name: value for name, value in of_trainer.items() if as_in_trl or name in named}
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
+        return {name: value for name, value in offered.items() if takes_any or name in named}
 
     def _check_arguments(self, signature: inspect.Signature) -> None:
-        arguments = self._arguments([Attempt("", "")])
+        arguments = self._arguments([Attempt("", "")], _Log(1))
         if taken := sorted(arguments.keys() & self._kwargs.keys()):
             raise ValueError(f"kwargs may not set {', '.join(taken)}")
-        if self.per_group:  # its other parameters are dataset columns, which only a call can tell
+        if self._convention is _TRL:  # its other parameters are dataset columns, which only a call can tell
             columns = (name for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD)
-            arguments = {name: [] for name in columns if name not in _TRL_TRAINER_ONLY}
+            arguments = {
+                name: [] for name in columns if name != "environments"
+            }  # TRL's own, and we have none
         signature.bind(**{**arguments, **self._kwargs})
 
 
@@ -138,13 +178,6 @@ def _convention_of(signature: inspect.Signature) -> _Convention:
         if convention.signs & signature.parameters.keys():
             return convention
     raise ValueError(f"it takes ({', '.join(signature.parameters)})")
-
-
-def _accepted_names(signature: inspect.Signature) -> frozenset[str] | None:
-    """None if it takes any keyword."""
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-        return None
-    return frozenset(signature.parameters)
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from rl_core.rewards.config import RewardConfig
 from rl_core.rewards.extraction import final_answer, stated_answer
-from rl_core.rewards.records import Attempt, Outcome, Score, is_timeout
+from rl_core.rewards.records import Attempt, Outcome, Score, TrainerState, is_timeout
 
 FULL = 1.0
 """What a verifier gives at most. A user's function is taken to have the same scale."""
@@ -66,7 +66,8 @@ class GoldTrials:
 
     def _try(self, form: str, answer: str, row: Attempt) -> Trial:
         response = form.replace(_GOLD, answer)
-        attempt = replace(row, response=response, response_ids=self._encode(response))
+        state = row.trainer_state or TrainerState()
+        attempt = replace(row, response=response, response_ids=self._encode(response), trainer_state=state)
         return Trial(form, response, self._judge(attempt))
 
 

@@ -8,6 +8,15 @@ FailureKind = Literal["error", "timeout"]
 
 
 @dataclass(frozen=True)
+class TrainerState:
+    """What a function gets as `trainer_state`, with the names that TRL gives these."""
+
+    global_step: int = 0
+    """The steps that the weights which wrote the response had been trained for."""
+    max_steps: int = 1
+
+
+@dataclass(frozen=True)
 class Attempt:
     """One response to one prompt."""
 
@@ -22,6 +31,8 @@ class Attempt:
     data_source: str = ""
     seed: int | None = None
     """For the global random generators, while a user's function scores it."""
+    trainer_state: TrainerState | None = None
+    """None outside a run."""
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import os
 import pickle
 import sys
 import traceback
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 
 from rl_core.errors import InputError
@@ -35,7 +35,8 @@ def _load(index: int, config: RewardConfig) -> Reward:
             return Verifier(config)
         from rl_core.rewards.functions import UserFunction  # verifiers start sooner without asyncio
 
-        return UserFunction(config)
+        with _ending_forks():
+            return UserFunction(config)
     except InputError as error:
         raise InputError(f"rewards.{index}: {error}") from error
 
@@ -46,9 +47,30 @@ def _call(rewards: Sequence[Reward], request: bytes, parent: Connection) -> list
         reward: Reward = rewards[index]
         reward.prepare(attempts)
         parent.send(None)
-        return reward.score(attempts)
+        with _ending_forks():
+            return reward.score(attempts)
     except BaseException as error:  # a reward may also call sys.exit, or be cancelled
         return Failure("error", f"raised {type(error).__name__}: {error}{_place(error)}")
+
+
+@contextmanager
+def _ending_forks() -> Iterator[None]:
+    """A child that a reward forks must not go on as a second scorer. It ends as a program would have."""
+    scorer, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        if os.getpid() == scorer:
+            raise
+        cause = error.__cause__ if isinstance(error, InputError) else error
+        if isinstance(cause, SystemExit) and isinstance(cause.code, int | None):
+            status = cause.code or 0
+        else:
+            status = 1
+            with suppress(OSError, ValueError):  # it may have closed standard error
+                traceback.print_exc()
+    if os.getpid() != scorer:
+        os._exit(status)
 
 
 def _place(error: BaseException) -> str:
@@ -62,5 +84,7 @@ def _place(error: BaseException) -> str:
 if __name__ == "__main__":
     descriptor = int(sys.argv.pop())
     os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    os.register_at_fork(after_in_child=connection.close)  # or a child would hide the scorer's crash
     with suppress(EOFError, ConnectionError):  # the parent is gone
-        serve(Connection(descriptor))
+        serve(connection)

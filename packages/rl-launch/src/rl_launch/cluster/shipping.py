@@ -3,59 +3,53 @@
 Ray's own way is a job-wide runtime environment, which would clash with that of `ray job submit`.
 """
 
-import ast
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import ray
 
+from rl_core.user_sources import Sources
 from rl_launch.config import Config
 from rl_launch.config.rewriting import user_files, with_paths
 
 
 @dataclass(frozen=True)
 class Shipment:
-    """For each file that a config names: it and the modules beside it that it imports, by relative path."""
+    """The files that a config names, and the user's own modules that they import."""
 
-    files: Mapping[str, Mapping[str, bytes]]
+    named: Mapping[str, Path]
+    """By the config's name for it, which may be a link."""
+    files: Mapping[Path, bytes]
 
     @classmethod
     def of(cls, config: Config) -> "Shipment":
-        return cls({name: _with_imports(Path(name)) for name in user_files(config) if Path(name).is_file()})
+        found = {name: Sources(Path(name)) for name in user_files(config) if Path(name).is_file()}
+        files = {path: data for sources in found.values() for path, data in _with_packages(sources).items()}
+        return cls({name: sources.file for name, sources in found.items()}, files)
 
     def unpack(self, config: Config) -> Config:
-        """The config for this node. Files that it has already are used in place, beside their data."""
-        moved = {}
-        for name, sources in self.files.items():
-            if not all(_holds(Path(name).parent / relative, data) for relative, data in sources.items()):
-                moved[name] = str(_written(sources) / Path(name).name)
-        return with_paths(config, moved)
+        """The config for this node. If it has all the files, they are used in place, beside their data."""
+        in_place = all(_holds(Path(name), self.files[file]) for name, file in self.named.items())
+        if in_place and all(_holds(path, data) for path, data in self.files.items()):
+            return config
+        folder = _new_folder()
+        # Under their whole paths, so that each finds the others where it did.
+        copies = {path: folder / path.relative_to(path.anchor) for path in self.files}
+        for path, copy in copies.items():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(self.files[path])
+        return with_paths(config, {name: str(copies[file]) for name, file in self.named.items()})
 
 
-def _with_imports(file: Path) -> dict[str, bytes]:
-    sources: dict[str, bytes] = {}
-    waiting = [file]
-    while waiting:
-        path = waiting.pop()
-        if (relative := str(path.relative_to(file.parent))) not in sources:
-            sources[relative] = path.read_bytes()
-            for name in _imported_names(sources[relative]):
-                waiting += [*file.parent.glob(f"{name}.py"), *file.parent.glob(f"{name}/**/*.py")]
-    return sources
-
-
-def _imported_names(source: bytes) -> Iterator[str]:
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # importing it will say so
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+def _with_packages(sources: Sources) -> dict[Path, bytes]:
+    """A package goes whole, since it may import its modules by names that it computes."""
+    packages = [home / top for top, home in sources.homes.items()]
+    if sources.package and (sources.package / "__init__.py").is_file():
+        packages.append(sources.package)
+    files = (file for package in packages for file in package.glob("**/*.py") if file.is_file())
+    return {file: file.read_bytes() for file in files} | sources.files
 
 
 def _holds(path: Path, data: bytes) -> bool:
@@ -65,11 +59,7 @@ def _holds(path: Path, data: bytes) -> bool:
         return False
 
 
-def _written(sources: Mapping[str, bytes]) -> Path:
+def _new_folder() -> Path:
     """Beside Ray's own files for this session: a worker is killed, and cannot clean up."""
     context = ray.get_runtime_context()
-    folder = Path(tempfile.mkdtemp("", "dockrl-", Path(context.get_temp_dir(), context.get_session_name())))
-    for relative, data in sources.items():
-        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-        (folder / relative).write_bytes(data)
-    return folder
+    return Path(tempfile.mkdtemp("", "dockrl-", Path(context.get_temp_dir(), context.get_session_name())))
