@@ -36,7 +36,6 @@ SAVED = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 FORMS = {
@@ -65,6 +64,71 @@ def test_every_form_gives_the_same_rows_however_it_was_saved(write, load, name):
 @pytest.mark.parametrize(("name", "text"), [("rows.jsonl.gz", JSONL), ("rows.csv.gz", table())])
 def test_compressed_files_joined_end_to_end(write, load, name, text):
     assert pairs(load(write(gzip.compress(text.encode("utf-8-sig")) * 2, name))) == PAIRS * 2
+
+
+LEGACY = {
+    "cp1252": "Café, 2 €?",
+    "cp1250": "Ile to pięć?",
+    "cp1254": "Beş kaç?",
+    "shift_jis": "表は何",
+    "gbk": "多少",
+}
+
+
+@pytest.mark.parametrize("encoding", LEGACY)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("rows.jsonl", '{"prompt": "a"}\n{"prompt": "%s"}'),
+        ("rows.json", '[{"prompt": "a"}, {"prompt": "%s"}]'),
+        ("rows.csv", 'prompt\n"%s"'),
+    ],
+    ids=["lines", "array", "table"],
+)
+def test_an_encoding_is_never_guessed(write, load, name, form, encoding):
+    path = write((form % LEGACY[encoding]).encode(encoding), name)
+    with pytest.raises(InputError, match=rf"{name}, row 2: not UTF-8 .* data\.encoding"):
+        load(path, bad_rows="drop")
+    assert load(path, encoding=encoding)[-1].prompt == LEGACY[encoding]
+
+
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_counts_for_more_than_the_configured_encoding(write, load, marked):
+    assert pairs(load(write(JSONL.encode(marked)), encoding="cp1250")) == PAIRS
+
+
+def test_a_bad_byte_is_named_by_its_row_wherever_it_is(write, load):
+    with pytest.raises(InputError, match="row 3002: not CP1252"):
+        load(write(b"prompt\n" + b'"a\nb"\n' * 3000 + b"\x81", "rows.csv"), encoding="Windows-1252")
+    with pytest.raises(InputError, match="row 1: not UTF-8"):
+        load(write(b"prompt,r\xe9sum\xe9\na,b", "rows.csv"))
+    with pytest.raises(InputError, match="row 2: not UTF-16"):
+        load(write("prompt\nab".encode("utf-16")[:-1], "rows.csv"))
+
+
+@pytest.mark.parametrize("inner", [",", ";", "\t", " | "])
+@pytest.mark.parametrize("title", ["", "Week 3\n\n"])
+def test_a_table_within_a_cell_is_no_header(write, load, inner, title):
+    cell = "Sum it:\n" + inner.join(["input", "label", "target"]) + "\n" + inner.join("123") + "\nNow."
+    path = write(f'{title}id,question,answer\n1,First,1\n2,"{cell}",6\n3,Last,3\n', "rows.csv")
+    assert pairs(load(path)) == [("First", "1"), (cell, "6"), ("Last", "3")]
+    path = write(f'{title}id,task,result\n1,"{cell}",6\n', "rows.csv")
+    with pytest.raises(InputError, match="no prompt column; its columns are 'id', 'task', 'result'"):
+        load(path)
+    assert pairs(load(path, prompt_key="task", answer_key="result")) == [(cell, "6")]
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.tsv", "rows.txt"])
+@pytest.mark.parametrize(
+    "second", ["Define these: bias, label, target", "question, answer", "input;label;gold"]
+)
+def test_a_prompt_in_a_file_of_one_column_is_no_header(write, load, name, second):
+    texts = ["First", second, "Last"]
+    assert [prompt.prompt for prompt in load(write("\n".join(["prompt", *texts]), name))] == texts
+
+
+def test_a_header_cell_may_have_two_lines(write, load):
+    assert pairs(load(write('question,"final\nanswer"\na,1\n', "rows.csv"))) == [("a", "1")]
 
 
 def test_numeric_answers_keep_their_digits(write, load):
@@ -111,6 +175,9 @@ BROKEN = [
     ("rows.csv", "prompt," + ",".join(map(str, range(100_000))) + ",7\na", "the column '7' appears twice"),
     ("rows.csv", "prompt,answer\na,1\nb, c,2\n", "row 3: more cells than the header"),
     ("rows.csv", 'prompt,answer\n"a,1\nb,2\n', "row 2: .*a quoted cell must end"),
+    ("rows.csv", "prompt\na,1\nb,2\n", "row 2: more cells than the header in row 1"),
+    ("rows.csv", "Question\nprompt;answer\na;1\n", "row 2: more cells than the header in row 1 has"),
+    ("rows.csv", "id,kind,text\n1,question,Why?\n2,order,Go.\n", "its columns are 'id', 'kind', 'text'"),
     ("rows.csv", "prompt,prompt\na,b\n", "row 1: the column 'prompt' appears twice"),
     ("rows.csv", "prompt;answer\na;1\nb;2,5\n", "row 3: '2,5' in 'answer' may have a decimal comma"),
     ("rows.csv", "prompt;answer\na;1.250,75\n", "row 2: '1.250,75' in 'answer' may have a decimal comma"),

@@ -124,6 +124,8 @@ def test_a_datasets_loading_script_is_never_run(hub_dataset, write, load, tmp_pa
         ({"chat_template": "chatml.jinja"}, "a path goes in chat_template_file"),
         ({"chat_template": "none", "chat_template_file": "a"}, "not both"),
         ({"chat_template": "none", "system_prompt": "a"}, "take no effect"),
+        ({"encoding": "ansi?"}, "is no text encoding"),
+        ({"encoding": "base64"}, "is no text encoding"),
         ({"max_eval_prompts": 5}, "only with eval"),
     ],
 )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,14 @@ from rl_core.records import Column
 from rl_multimodal import files
 from rl_multimodal.cells import Item, to_cell
 from rl_multimodal.family import Family
+from rl_multimodal.files.limits import RowBudget
 from rl_multimodal.files.sources import Source
 from rl_multimodal.medium import Medium
 from rl_multimodal.previews import preview
 from rl_multimodal.rows import detach, pieces
 
 _REMEMBERED_SHAPES = 1024
+_LARGE_PIXELS = 2**24  # such media are decoded one at a time, as each may take a gigabyte
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Reader:
     def __init__(self, family: Family, config: MediaConfig) -> None:
         self.family, self.config = family, config
         self.threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), thread_name_prefix="media")
+        self._one_large = threading.Lock()
         self._spans: dict[tuple[Any, ...], _Span] = {}
 
     def detach(self, row: Row, prompt_key: str, folder: Path) -> tuple[Row, _RowMedia]:
@@ -78,18 +82,23 @@ class Reader:
 
     def load(self, sources: Sequence[Source]) -> list[_Loaded] | str:
         """The media, or the reason to drop their row."""
-        loaded, numbers = [], Counter[str]()
-        for source in sources:
-            numbers[source.kind] += 1
-            try:
-                medium, item = files.load(source, self.config, self.family.sample_rate)
-                if reason := self.family.unfit(medium):
-                    return reason
-                loaded.append(_Loaded(source.kind, item, self._span(medium), preview(item, self.config)))
-            except InputError as error:
-                where = f" ({source.address})" if source.address else ""
-                raise InputError(f"{source.kind} {numbers[source.kind]}{where}: {error}") from None
+        budget, fetched, loaded = RowBudget(self.config), [], []
+        for place, source in enumerate(sources):
+            with _naming(sources, place):
+                fetched.append(files.fetch(source, budget))
+        for place, (source, pixels) in enumerate(fetched):
+            with _naming(sources, place), self._one_large if pixels > _LARGE_PIXELS else nullcontext():
+                if isinstance(medium := self._load_one(source), str):
+                    return medium
+                budget.keep(sum(tensor.nbytes for tensor in medium.item.values()))
+                loaded.append(medium)
         return loaded
+
+    def _load_one(self, source: Source) -> _Loaded | str:
+        medium, item = files.load(source, self.config, self.family.sample_rate)
+        if reason := self.family.unfit(medium):
+            return reason
+        return _Loaded(source.kind, item, self._span(medium), preview(item, self.config))
 
     def _span(self, medium: Medium) -> _Span:
         """Only the processor knows it. It follows from the shape, and many sets have few of those."""
@@ -157,6 +166,17 @@ class _RowMedia:
             Column.MEDIA: to_cell([medium.item for medium in placed]),
         }
         return Expansion(tuple(tokens.tolist()), cells, previews=tuple(m.preview for m in placed))
+
+
+@contextmanager
+def _naming(sources: Sequence[Source], place: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        source = sources[place]
+        number = sum(other.kind == source.kind for other in sources[: place + 1])
+        where = f" ({source.address})" if source.address else ""
+        raise InputError(f"{source.kind} {number}{where}: {error}") from None
 
 
 def _counted(tokens: int, axes: int) -> Tensor:

@@ -13,6 +13,8 @@ from rl_multimodal.files.sources import Source, source_of
 _PART_KINDS = {
     name: kind for kind in ("image", "video", "audio") for name in (kind, f"{kind}_url", f"input_{kind}")
 }
+_MAX_MEDIA = 4096
+_TOO_MANY = f"the row has more than {_MAX_MEDIA:,} media"
 
 
 def pieces(text: str, kinds: Collection[str]) -> Iterator[tuple[str | None, str]]:
@@ -55,6 +57,8 @@ class _Finder:
         """A list in the column `video` is one video's frames."""
         self._require(kind)
         entries = value if isinstance(value, list) and not (singular and kind == "video") else [value]
+        if len(entries) > _MAX_MEDIA:
+            raise InputError(_TOO_MANY)
         sources = [source_of(kind, entry, self._folder) for entry in entries]
         self._listed[kind] += sources
         return sources
@@ -74,6 +78,8 @@ class _Finder:
                 self.found += [piece for piece in content if isinstance(piece, Source)]
                 content = "".join(f"<{p.kind}>" if isinstance(p, Source) else p for p in content)
             marked.append({**message, "content": content})
+        if len(self.found) > _MAX_MEDIA:
+            raise InputError(_TOO_MANY)
         return marked
 
     def _content(self, content: Any) -> list[str | Source] | Any:

@@ -1,67 +1,153 @@
 """Parquet files and Hub datasets. Imported only when one is used, since pyarrow is an extra."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
+from rl_core.data.arrow_values import VALUE_BYTES, dictionary_entries, python_values, sizes
 from rl_core.data.table import DataFile, Row
 from rl_core.errors import InputError
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 2**24
 _MAX_ROW_BYTES = 2**28  # more than a row of text may have, since a video may be stored in it
-_MAX_ROW_VALUES = 2**24
+_MAX_ROW_VALUES = _MAX_ROW_BYTES // VALUE_BYTES
 _TOO_LARGE = f"more than {_MAX_ROW_BYTES:,} bytes or {_MAX_ROW_VALUES:,} values"
+_MEASURED_AT_START_BYTES = 2**26
+# What a file may unpack to. A system prompt that each row repeats is stored once, so each row has a share.
+_MAX_RATIO = 1000
+_FREE_BYTES = 2**28
+_FREE_BYTES_A_ROW = 2**14
+_MAX_VALUES_A_BYTE = 1000
+_FREE_VALUES = 2**26
 
 
 class ParquetTable:
-    """Decodes only the row groups that are asked for, a batch at a time: one may hold a million rows."""
+    """Decodes only the row groups that are asked for, a batch at a time: one may hold a million rows.
+
+    A few bytes of Parquet can stand for any size, so a group is measured before it is first decoded.
+    """
 
     def __init__(self, file: DataFile) -> None:
         self.name, self.digest = str(file.path), file.digest
         self.path: Path | None = file.path
         self.stored_in: Sequence[Path] = [file.path]
         self._file = file
+        self._footer: Any = None
         with self._open() as parquet:
-            groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
-            self._bounds: list[int] = [0, *accumulate(group.num_rows for group in groups)]
-            for start, group in zip(self._bounds, groups, strict=False):
-                self._check_group(group, start)
-            # The stored sizes count a repeated value once, so the first row is a second guess at the rest.
-            first = next(parquet.iter_batches(1, use_threads=False), None) if len(self) else None
-        stored = sum(group.total_byte_size for group in groups)
-        self.size_bytes: int = max(stored, first.nbytes * len(self) if first else 0)
+            self._footer = parquet.metadata
+            self._groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
+            _check_names(parquet.schema_arrow.names, self.name)
+        self._bounds: list[int] = [0, *accumulate(group.num_rows for group in self._groups)]
+        self._batch_rows: dict[int, int] = {}
+        self._measured_rows = self._measured_bytes = 0
+        self._spare_bytes = _FREE_BYTES + _MAX_RATIO * file.size
+        self._check_footer()
+        for number, group in enumerate(self._groups):
+            if group.num_rows and self._measured_bytes < _MEASURED_AT_START_BYTES:
+                self._measure(number)
+        stored = sum(group.total_byte_size for group in self._groups)
+        self.size_bytes: int = max(stored, self._measured_bytes * len(self) // max(1, self._measured_rows))
 
     def __len__(self) -> int:
         return self._bounds[-1]
 
     def rows(self, indices: Sequence[int]) -> Iterator[Row]:
-        batch_rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * len(self) // max(1, self.size_bytes))
         with self._open() as parquet:
             for group, (start, end) in enumerate(pairwise(self._bounds)):
                 if wanted := indices[bisect_left(indices, start) : bisect_left(indices, end)]:
-                    batches = parquet.iter_batches(batch_rows, row_groups=[group], use_threads=False)
+                    if group not in self._batch_rows:
+                        self._measure(group)
+                    count = self._batch_rows[group]
+                    batches = parquet.iter_batches(count, row_groups=[group], use_threads=False)
                     yield from _pick(batches, start, wanted, self.name)
 
-    def _check_group(self, group: Any, start: int) -> None:
-        """From the file's footer, since a row is decoded whole, and a few bytes can stand for any size."""
-        values = max((group.column(i).num_values for i in range(group.num_columns)), default=0)
-        rows = group.num_rows
-        if rows and (group.total_byte_size > _MAX_ROW_BYTES * rows or values > _MAX_ROW_VALUES * rows):
-            raise InputError(f"{self.name}: one of the rows {start + 1} to {start + rows} has {_TOO_LARGE}")
+    def _check_footer(self) -> None:
+        values = 0
+        for start, group in zip(self._bounds, self._groups, strict=False):
+            counts, rows = [group.column(i).num_values for i in range(group.num_columns)], group.num_rows
+            longest = max(counts, default=0)
+            if rows and (group.total_byte_size > _MAX_ROW_BYTES * rows or longest > _MAX_ROW_VALUES * rows):
+                raise InputError(
+                    f"{self.name}: one of the rows {start + 1} to {start + rows} has {_TOO_LARGE}"
+                )
+            values += sum(counts)
+        stored = sum(group.total_byte_size for group in self._groups)
+        if values > _FREE_VALUES + _MAX_VALUES_A_BYTE * self._file.size or stored > 4 * self._spare_bytes:
+            raise self._packed_too_tightly()
+
+    def _measure(self, number: int) -> None:
+        """Refuse the group, or find how many of its rows can be decoded at once."""
+        group = self._groups[number]
+        found = np.zeros(group.num_rows, np.int64)
+        for column in range(group.num_columns):
+            found += self._column_sizes(number, column)
+        _check_sizes(found, range(self._bounds[number], self._bounds[number + 1]), self.name)
+        excess = int((found - _FREE_BYTES_A_ROW).clip(0).sum())
+        if excess > self._spare_bytes:
+            raise self._packed_too_tightly()
+        self._spare_bytes -= excess
+        count, most = _BATCH_ROWS, _BATCH_BYTES + 2 * found.max()
+        while np.add.reduceat(found, np.arange(0, len(found), count)).max() > most:
+            count //= 2
+        self._batch_rows[number] = count
+        self._measured_rows += len(found)
+        self._measured_bytes += int(found.sum())
+
+    def _column_sizes(self, number: int, column: int) -> NDArray[np.int64]:
+        """By row. The footer tells the mean, but counts a dictionary's text once for all its uses."""
+        chunk, rows = self._groups[number].column(column), self._groups[number].num_rows
+        stored = chunk.total_uncompressed_size
+        described = self._footer.schema.column(column)
+        mean = max(stored, chunk.num_values * max(described.length, VALUE_BYTES)) // rows
+        found = np.full(rows, mean, np.int64)
+        if chunk.physical_type != "BYTE_ARRAY":
+            return found
+        if described.logical_type.type == "JSON" or any(name.startswith("DELTA") for name in chunk.encodings):
+            # Arrow gives these only written out, so the tightness of the packing is all there is to go by.
+            if stored > _MAX_RATIO * chunk.total_compressed_size and stored * chunk.num_values > _FREE_BYTES:
+                raise self._packed_too_tightly()
+        elif any(name.endswith("DICTIONARY") for name in chunk.encodings):
+            done, entries = 0, 0
+            with self._open(read_dictionary=[column]) as parquet:
+                count = 1 + 2**20 // max(1, mean)
+                for batch in parquet.reader.iter_batches(count, [number], [column], use_threads=False):
+                    found[done : done + len(batch)] = sizes(batch.column(0))
+                    done += len(batch)
+                    # Once its dictionary is full, a writer stores the rest as it is, and Arrow adds entries.
+                    now = dictionary_entries(batch.column(0))
+                    if 0 < entries < now:
+                        break
+                    entries = max(entries, now)
+        return found
+
+    def _packed_too_tightly(self) -> InputError:
+        return InputError(
+            f"{self.name} unpacks to more than {_MAX_RATIO:,} times its size, since it repeats long values; "
+            "if it is meant to, write it with use_dictionary=False and compression='none'"
+        )
 
     @contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self, read_dictionary: Sequence[int] | None = None) -> Iterator[Any]:
         with self._file.open() as file:
             try:
                 # Without a buffer size, a column's whole row group is read into memory at once.
-                yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+                yield pq.ParquetFile(
+                    file,
+                    metadata=self._footer,
+                    read_dictionary=read_dictionary,
+                    buffer_size=2**20,
+                    pre_buffer=False,
+                )
             except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
                 raise InputError(f"{self.name} is not a readable Parquet file: {error}") from error
 
@@ -97,11 +183,9 @@ def _pick(batches: Iterable[Any], start: int, indices: Sequence[int], name: str)
     for batch in batches:
         end = start + len(batch)
         if wanted := indices[done : bisect_left(indices, end)]:
-            taken = batch.take([index - start for index in wanted])
-            for place, index in enumerate(wanted) if taken.nbytes > _MAX_ROW_BYTES else ():
-                if taken.slice(place, 1).nbytes > _MAX_ROW_BYTES:
-                    raise InputError(f"{name}, row {index + 1}: {_TOO_LARGE}")
-            columns = [_values(column) for column in taken.columns]
+            taken = [_take(column, [index - start for index in wanted]) for column in batch.columns]
+            _check_sizes(sum(map(sizes, taken), np.zeros(len(wanted), np.int64)), wanted, name)
+            columns = [_values(*pair, name) for pair in zip(taken, batch.schema.names, strict=True)]
             for index, *values in zip(wanted, *columns, strict=True):
                 yield Row(f"{name}, row {index + 1}", dict(zip(batch.schema.names, values, strict=True)))
         start, done = end, done + len(wanted)
@@ -109,8 +193,25 @@ def _pick(batches: Iterable[Any], start: int, indices: Sequence[int], name: str)
             return
 
 
-def _values(column: Any) -> list[Any]:
-    if pa.types.is_float32(column.type):  # through text, or 0.1 would widen to 0.10000000149
-        column = column.cast(pa.string()).cast(pa.float64())
-    values: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
-    return values
+def _take(column: Any, places: list[int]) -> Any:
+    try:
+        return column.take(places)
+    except pa.ArrowNotImplementedError:  # as for string_view, at any depth
+        return pa.concat_arrays([column.slice(place, 1) for place in places])
+
+
+def _values(column: Any, column_name: str, name: str) -> list[Any]:
+    try:
+        return python_values(column)
+    except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
+        raise InputError(f"{name}: cannot read the column {column_name!r}: {error}") from error
+
+
+def _check_sizes(found: NDArray[np.int64], indices: Sequence[int], name: str) -> None:
+    if (too_large := found > _MAX_ROW_BYTES).any():
+        raise InputError(f"{name}, row {indices[int(too_large.argmax())] + 1}: {_TOO_LARGE}")
+
+
+def _check_names(columns: Sequence[str], name: str) -> None:
+    if twice := [column for column, count in Counter(columns).items() if count > 1]:
+        raise InputError(f"{name}: the column {twice[0]!r} appears twice")

@@ -1,5 +1,6 @@
 """The `data` section of a config."""
 
+import codecs
 from datetime import date
 from typing import Annotated, Any, Literal, Self
 
@@ -19,8 +20,10 @@ class MediaConfig(Section):
     """A larger frame of a video is shrunk to this."""
     limit_pixels: int = Field(80_000_000, ge=1)
     """An image or frame that is larger as it is stored is refused, and not decoded."""
+    limit_row_pixels: int = Field(500_000_000, ge=1)
+    """A row whose images and sampled frames have more pixels together is refused, and none is decoded."""
     limit_bytes: int = Field(2**30, ge=1)
-    """A larger file is refused, and not decoded."""
+    """A larger file is refused, and not decoded. So is a row whose media take more together."""
     frames_per_second: float = Field(2.0, gt=0)
     """How densely a video is sampled. Frames are spaced evenly."""
     max_frames: int = Field(32, ge=2)
@@ -50,6 +53,9 @@ class DataConfig(Section):
     """A file, a folder, a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`, or a list of these."""
     eval: Annotated[str | list[str] | None, PATH] = None
     """Held-out prompts, given in the same way as `train`."""
+    encoding: str | None = None
+    """The encoding of text files that are not UTF-8, such as `cp1252` or `gb18030`. It holds for every data
+    file that has no byte-order mark."""
     prompt_key: str | None = Field(None, min_length=1)
     """The prompt's column, or a dotted path such as `task.text`; detected by default."""
     answer_key: str | None = Field(None, min_length=1)
@@ -66,6 +72,10 @@ class DataConfig(Section):
     """A file that holds the Jinja template."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`. One that it never reads is refused."""
+    ignore_columns: list[Literal["system", "system_prompt", "chat_template_kwargs", "tools"]] = Field(
+        default_factory=list
+    )
+    """Columns that are not meant for the chat template, despite their names. Rewards still get them."""
     template_date: date | None = None
     """The day, as in `2025-03-01`, that a chat template writes where it asks for today's. By default it is
     today, and a run keeps the day on which it began."""
@@ -85,6 +95,17 @@ class DataConfig(Section):
         if sources is not None and not (sources and all(sources)):
             raise ValueError("name at least one file, folder or Hub dataset, and leave no name empty")
         return sources
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        if encoding is None:
+            return None
+        try:
+            "a".encode(encoding, "replace")  # unlike a look-up, this refuses codecs such as base64
+        except (LookupError, ValueError):
+            raise ValueError(f"{encoding!r} is no text encoding; examples are cp1252 and gb18030") from None
+        return codecs.lookup(encoding).name
 
     @field_validator("chat_template")
     @classmethod

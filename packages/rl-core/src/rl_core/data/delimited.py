@@ -9,57 +9,92 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple, TextIO
 
+from rl_core.data.config import DataConfig
 from rl_core.data.json_rows import JsonTable
-from rl_core.data.layout import canonical
+from rl_core.data.layout import answer_columns, canonical, prompt_columns
 from rl_core.data.table import MAX_ROW_CHARACTERS, DataFile
-from rl_core.data.text import BOM, lines, read_text
+from rl_core.data.text import BOM, check_decoded, lines, open_text
 from rl_core.errors import InputError
 
 _HEADER_SEARCH_LINES = 50
+_NO_DELIMITER = "\x1f"
 _DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+(?:[.\s]\d{3})*,\d+")  # 1,000 is a thousand
 
 _Records = Iterator[tuple[int, dict[str, str]]]
 
 
-class _Header(NamedTuple):
+class _HeadRow(NamedTuple):
+    """One of the first rows, as it reads with one delimiter."""
+
     delimiter: str
     number: int
+    lines: range
     cells: list[str]
 
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
 
-def read_delimited(file: DataFile, known_columns: Collection[str]) -> JsonTable:
-    """The header is the first line with the most `known_columns`; what stands above it is a title."""
+    def count_of(self, columns: Collection[str]) -> int:
+        return len({canonical(cell) for cell in self.cells}.intersection(columns))
+
+
+def read_delimited(file: DataFile, config: DataConfig) -> JsonTable:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     name = str(file.path)
-    delimiters = "\t,;|" if ".tsv" in name.lower() else ",;\t|"
-
-    def parse(text: TextIO) -> JsonTable:
+    delimiters = "\t,;|" if ".tsv" in file.path.name.lower() else ",;\t|"
+    with open_text(file, config.encoding) as text:
         rest = (line.lstrip(BOM).rstrip("\r\n\x1a") + "\n" for line in lines(text, name))
         head = list(islice(rest, _HEADER_SEARCH_LINES))
-        header = _find_header(head, delimiters, known_columns)
-        records = _records(chain(head[header.number :], rest), header, name)
+        header = _find_header({delimiter: _head_rows(head, delimiter) for delimiter in delimiters}, config)
+        for number, line in enumerate(head[: header.lines.stop], 1):
+            check_decoded(line, text, f"{name}, row {min(number, header.number)}")
+        records = _records(chain(head[header.lines.stop :], rest), header, text, name)
         if header.delimiter == ";":
-            records = _without_decimal_commas(records, known_columns, name)
+            records = _without_decimal_commas(records, answer_columns(config), name)
         return JsonTable(file, ((n, json.dumps(row, ensure_ascii=False)) for n, row in records), copy=True)
 
-    return read_text(file, parse)
+
+def _head_rows(head: list[str], delimiter: str) -> list[_HeadRow]:
+    """Those that are not blank."""
+    reader, rows, start = csv.reader(head, delimiter=delimiter, skipinitialspace=True), [], 0
+    with suppress(csv.Error):
+        for number, cells in enumerate(reader, 1):
+            rows.append(
+                _HeadRow(delimiter, number, range(start, reader.line_num), [c.strip() for c in cells])
+            )
+            start = reader.line_num
+    return [row for row in rows if row.filled]
 
 
-def _find_header(head: list[str], delimiters: str, known_columns: Collection[str]) -> _Header:
-    def merit(header: _Header) -> tuple[int, int]:
-        known = {canonical(cell) for cell in header.cells}.intersection(known_columns)
-        return len(known), sum(bool(cell.strip()) for cell in header.cells)
+def _find_header(readings: dict[str, list[_HeadRow]], config: DataConfig) -> _HeadRow:
+    """The first row that names the prompt's column. What stands above it is a title."""
+    prompts = prompt_columns(config)
+    known = prompts | answer_columns(config)
+    quoted = {line for rows in readings.values() for row in rows for line in row.lines[1:]}
+    candidates = [row for rows in readings.values() for row in rows if row.lines.start not in quoted]
 
-    candidates = []
-    for number, line in enumerate(head, 1):
-        for delimiter in delimiters:
-            with suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                candidates.append(_Header(delimiter, number, [cell.strip() for cell in cells]))
-    return max(candidates, key=merit, default=_Header(delimiters[0], 0, []))
+    def is_data(row: _HeadRow) -> bool:
+        """As is `1,question,Why?` under `id,kind,text`: one word is all that speaks for it."""
+        above = (other for other in readings[row.delimiter] if other.number == row.number - 1)
+        return row.count_of(known) == 1 < row.filled and any(other.filled >= row.filled for other in above)
+
+    naming = [row for row in candidates if row.count_of(prompts) and not is_data(row)]
+    if not naming:  # it serves only to list the columns in a message
+        return max(candidates, key=lambda row: row.filled, default=_HeadRow(",", 0, range(0), []))
+    header = min(naming, key=lambda row: (row.lines.start, -row.count_of(known), -len(row.cells)))
+    if len(header.cells) > 1:
+        return header
+    # One column shows no delimiter. Where one splits every row, the rows are refused as too wide.
+    for delimiter, rows in readings.items():
+        below = [row for row in rows if row.lines.start >= header.lines.stop]
+        splits_all = below and all(len(row.cells) > 1 for row in below)
+        if splits_all and (delimiter == header.delimiter or below[0].count_of(prompts)):
+            return header._replace(delimiter=delimiter)
+    return header._replace(delimiter=_NO_DELIMITER) if header.delimiter == "," else header
 
 
-def _records(body: Iterator[str], header: _Header, name: str) -> _Records:
+def _records(body: Iterator[str], header: _HeadRow, text: TextIO, name: str) -> _Records:
     """Each record, numbered as a spreadsheet would show it."""
     named = [cell for cell in header.cells if cell]
     if twice := [cell for cell, count in Counter(named).items() if count > 1]:
@@ -68,6 +103,7 @@ def _records(body: Iterator[str], header: _Header, name: str) -> _Records:
     try:
         reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
         for number, cells in enumerate(reader, header.number + 1):
+            check_decoded("".join(cells), text, f"{name}, row {number}")
             stripped = [cell.strip() for cell in cells]
             if not any(stripped) or stripped == header.cells:  # files joined end to end repeat the header
                 continue
@@ -75,7 +111,7 @@ def _records(body: Iterator[str], header: _Header, name: str) -> _Records:
                 raise InputError(f"{name}: no header in the first {_HEADER_SEARCH_LINES} lines")
             if any(stripped[width:]):
                 raise InputError(
-                    f"{name}, row {number}: more cells than the header has; "
+                    f"{name}, row {number}: more cells than the header in row {header.number} has; "
                     f"put quotes around text that holds {header.delimiter!r}"
                 )
             cells += [""] * (width - len(cells))
@@ -86,11 +122,11 @@ def _records(body: Iterator[str], header: _Header, name: str) -> _Records:
         ) from error
 
 
-def _without_decimal_commas(records: _Records, known_columns: Collection[str], name: str) -> _Records:
+def _without_decimal_commas(records: _Records, answers: Collection[str], name: str) -> _Records:
     """Spreadsheets that save with semicolons also write 2.5 as 2,5, which no right response would match."""
     for number, row in records:
         for column, cell in row.items():
-            if canonical(column) in known_columns and _DECIMAL_COMMA.fullmatch(cell.strip()):
+            if canonical(column) in answers and _DECIMAL_COMMA.fullmatch(cell.strip()):
                 raise InputError(
                     f"{name}, row {number}: {cell!r} in {column!r} may have a decimal comma; "
                     "write a number with a point, or a list with a space after each comma"

@@ -11,7 +11,7 @@ from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
-from rl_core.data.layout import VERL_GOLD, Layout, is_blank, look_up, unpacked
+from rl_core.data.layout import SYSTEM_COLUMNS, VERL_GOLD, Layout, canonical, is_blank, look_up, unpacked
 from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, OVERSIZED, TOO_DEEP, Row
 from rl_core.errors import InputError
 
@@ -28,6 +28,9 @@ class Example:
     prompt: str | list[Message]
     messages: list[Message]
     """The prompt as a conversation whose contents are strings."""
+    systems: list[str]
+    """From the row's system columns, unless its messages say the same."""
+    template_kwargs: dict[str, Any]
     answer: str | None
     fields: dict[str, Any]
 
@@ -37,8 +40,16 @@ def read_example(row: Row, layout: Layout) -> Example:
         fields = _plain(row.columns)
         prompt = _prompt(look_up(fields, layout.prompt_key), layout.prompt_key)
         messages = _conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-        key = layout.answer_key
-        return Example(prompt, messages, None if key is None else _answer(row.columns, key), fields)
+        answer = None if layout.answer_key is None else _answer(row.columns, layout.answer_key)
+        filled = {canonical(column): value for column, value in fields.items() if not is_blank(value)}
+        given = {
+            name: filled[canonical(name)] for name in layout.template_columns if canonical(name) in filled
+        }
+        return Example(prompt, messages, _systems(given, messages), _template_kwargs(given), answer, fields)
+
+
+def how_to_ignore(column: str) -> str:
+    return f"If the column is not meant for the chat template, add {column} to data.ignore_columns"
 
 
 @contextmanager
@@ -116,6 +127,38 @@ def _content(message: Message) -> str:
         if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
             raise InputError(f"a message has the part {part!r:.60}, and the model takes only text prompts")
     return "".join(part["text"] for part in content)
+
+
+def _systems(given: dict[str, Any], messages: list[Message]) -> list[str]:
+    """Many sets keep the columns that their messages were built from."""
+    systems, opening = [], messages[0]["content"]
+    for column in SYSTEM_COLUMNS:
+        if not isinstance(system := given.get(column, ""), str):
+            raise InputError(f"{column!r} must be text, not {system!r:.60}. {how_to_ignore(column)}")
+        said = (
+            system.strip() in opening if messages[0]["role"] != "user" else opening.startswith(system.strip())
+        )
+        if not said and system not in systems:
+            systems.append(system)
+    return systems
+
+
+def _template_kwargs(given: dict[str, Any]) -> dict[str, Any]:
+    column = "chat_template_kwargs"
+    if not isinstance(variables := unpacked(given.get(column, {})), dict):
+        raise InputError(f"{column!r} must be a mapping, not {variables!r:.60}. {how_to_ignore(column)}")
+    tools = unpacked(given.get("tools"))
+    if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):  # not mere names
+        variables = {"tools": tools, **variables}
+    found: dict[str, Any] = _without_nulls(_plain(variables))
+    return found
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every mapping the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _answer(columns: dict[str, Any], key: str) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rl_core.data.table import MAX_ROW_CHARACTERS, OVERSIZED, TOO_DEEP, DataFile, Row
-from rl_core.data.text import BOM, is_plain_utf8, lines, read_text
+from rl_core.data.text import BOM, check_decoded, is_plain_utf8, lines, open_text
 from rl_core.errors import InputError
 
 _SPOOL_MEMORY_BYTES = 2**20
@@ -62,17 +62,20 @@ class JsonTable:
                 yield row
 
 
-def read_json(file: DataFile) -> JsonTable:
+def read_json(file: DataFile, encoding: str | None) -> JsonTable:
     """The content decides between one row a line and one document, whatever the file is called."""
-
-    def parse(text: TextIO) -> JsonTable:
+    with open_text(file, encoding) as text:
         first_line = re.split("[\r\n]", text.read(2**16).lstrip(_PADDING), maxsplit=1)[0].rstrip()
         text.seek(0)
         if first_line.startswith("[") or (len(first_line) < 2**15 and first_line.endswith(("{", "[", ","))):
             return JsonTable(file, enumerate(_split_document(text, str(file.path)), 1), copy=True)
-        return JsonTable(file, enumerate(lines(text, str(file.path)), 1), copy=not is_plain_utf8(text))
+        return JsonTable(file, enumerate(_split_lines(text, str(file.path)), 1), copy=not is_plain_utf8(text))
 
-    return read_text(file, parse)
+
+def _split_lines(text: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(lines(text, name), 1):
+        check_decoded(line, text, f"{name}, row {number}")
+        yield line
 
 
 class _Window:
@@ -110,6 +113,7 @@ def _split_document(text: TextIO, name: str) -> Iterator[str]:
         try:
             window.position = _DECODER.raw_decode(window.content, start)[1]
         except json.JSONDecodeError as error:
+            check_decoded(window.content[start : error.pos + 1], text, f"{name}, row {number}")
             reached = len(window.content) if error.msg.startswith("Unterminated") else error.pos
             if reached - start >= MAX_ROW_CHARACTERS:
                 raise InputError(f"{name}, row {number}: {OVERSIZED}") from None
@@ -117,7 +121,9 @@ def _split_document(text: TextIO, name: str) -> Iterator[str]:
             raise InputError(f"{name}, row {number} (line {line}): {_cause(error)}") from error
         except (ValueError, ArithmeticError, RecursionError) as error:
             raise InputError(f"{name}, row {number}: {_cause(error)}") from error
-        yield window.content[start : window.position]
+        row = window.content[start : window.position]
+        check_decoded(row, text, f"{name}, row {number}")
+        yield row
         number += 1
     if is_array:
         raise InputError(f"{name}, row {number}: the array has no closing ]; is the file cut short?")

@@ -1,10 +1,10 @@
-"""Which columns of a file hold the prompt and the gold answer."""
+"""Which columns of a file hold the prompt, what else the chat template reads, and the gold answer."""
 
 import ast
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,6 +18,9 @@ _PROMPTS = ("prompt", "question", "problem", "messages", "query", "instruction",
 _ANSWERS = ("answer", "ground_truth", "final_answer", "expected_answer", "gold", "target", "label")
 # These often hold a worked solution, so they are the gold only where nothing else is.
 _LAST_RESORTS = ("solution", "extra_info.answer")
+SYSTEM_COLUMNS = ("system", "system_prompt")
+_TEMPLATE_COLUMNS = (*SYSTEM_COLUMNS, "chat_template_kwargs", "tools")
+_MAX_LITERAL_ITEMS = 200_000
 
 _Rows = Sequence[dict[str, Any]]
 
@@ -26,6 +29,8 @@ _Rows = Sequence[dict[str, Any]]
 class Layout:
     prompt_key: str
     answer_key: str | None
+    template_columns: Collection[str]
+    """Those that go to the chat template, in any row that has them."""
 
 
 def detect_layout(rows: _Rows, config: DataConfig, name: str) -> Layout:
@@ -34,15 +39,24 @@ def detect_layout(rows: _Rows, config: DataConfig, name: str) -> Layout:
         if key not in (None, "none") and not _filled(rows, [key]):
             raise InputError(f"data.{setting}: {name} has no values in {key!r}; {_columns(rows)}")
     prompt_key = config.prompt_key or _detect_prompt(rows, name)
+    answer_key = config.answer_key or _detect_answer(rows, prompt_key, name)
+    taken = {canonical(key or "") for key in (prompt_key, answer_key, *config.ignore_columns)}
+    for_template = [column for column in _TEMPLATE_COLUMNS if canonical(column) not in taken]
+    return Layout(prompt_key, None if answer_key == "none" else answer_key, for_template)
+
+
+def prompt_columns(config: DataConfig) -> set[str]:
+    """The canonical names of the columns that may hold the prompt."""
+    key = config.prompt_key
+    return set(map(canonical, (key, key.partition(".")[0]) if key else _PROMPTS))
+
+
+def answer_columns(config: DataConfig) -> set[str]:
+    """The canonical names of the columns that may hold the gold answer."""
     if config.answer_key == "none":
-        return Layout(prompt_key, None)
-    return Layout(prompt_key, config.answer_key or _detect_answer(rows, prompt_key, name))
-
-
-def known_columns(config: DataConfig) -> set[str]:
-    """Names that mark a line as a header."""
-    keys = [key for key in (config.prompt_key, config.answer_key) if key]
-    return {canonical(key) for key in (*keys, *_PROMPTS, *_ANSWERS, *_LAST_RESORTS, VERL_GOLD)}
+        return set()
+    keys = [config.answer_key] if config.answer_key else [VERL_GOLD, *_ANSWERS, *_LAST_RESORTS]
+    return set(map(canonical, keys))
 
 
 @lru_cache(maxsize=1024)
@@ -70,7 +84,9 @@ def look_up(value: Any, key: str) -> Any:
 def unpacked(value: Any) -> Any:
     """The list or mapping that an export wrote into a text cell, as JSON or as Python; else `value`."""
     if isinstance(value, str) and value.startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        # Python's parser takes about a kilobyte for each item.
+        few_items = value.count(",") <= _MAX_LITERAL_ITEMS
+        for parse in (json.loads, ast.literal_eval) if few_items else (json.loads,):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value)
     return value

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from rl_core.data.config import DataConfig
 from rl_core.data.example import Example, naming, read_example
 from rl_core.data.fingerprint import combined, files_fingerprint
-from rl_core.data.layout import Layout, detect_layout, known_columns
-from rl_core.data.media import MediaReader, Preview, RowMedia, TextOnly
+from rl_core.data.layout import Layout, detect_layout
+from rl_core.data.media import Expansion, MediaReader, Preview, RowMedia, TextOnly
 from rl_core.data.sources import open_tables, source_names
 from rl_core.data.table import Row, Table
 from rl_core.data.template import Renderer
@@ -34,6 +34,7 @@ _SMALL_BYTES = 2**26
 _SAMPLE_ROWS = 1000
 _READ_AHEAD_ROWS = 8192
 _REPORTED_ROWS = 10
+_ALWAYS_TOKENISED_CHARACTERS = 2**18
 _SEARCHED_BYTES = 2**30
 _log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Prompt:
     ids: tuple[int, ...]
-    """With as many placeholders as its media take."""
+    """With as many placeholders as its media take. Of a prompt that is far too long, only the first."""
     text: str
     """After the chat template, system prompt and suffix."""
     prompt: str | list[dict[str, Any]]
@@ -154,7 +155,7 @@ class PromptSet:
         layout = detect_layout([row.columns for row in rows], self.config, table.name)
         part = _Part(table, layout, source, table.path.parent if table.path else Path())
         for row in rows if strict else ():
-            self._renderer.check(self._example(part, row)[0].messages, row.origin)
+            self._renderer.check(self._example(part, row)[0], row.origin)
         return part
 
     def _example(self, part: _Part, row: Row) -> tuple[Example, RowMedia]:
@@ -199,15 +200,15 @@ class PromptSet:
         return Prompt((), "", "", [], None, {}, part.data_source, origin, unfit="bad_row")
 
     def _prompt(self, part: _Part, origin: str, example: Example, media: RowMedia) -> Prompt:
-        text = self._renderer.render(example.messages, origin)
+        text, messages = self._renderer.render(example, origin)
         with naming(origin):
-            expanded = media.expand(self._renderer.encode(text))
+            expanded = self._expanded(text, media)
         too_long = len(expanded.ids) > self.config.max_prompt_tokens
         return Prompt(
             ids=expanded.ids,
             text=text,
             prompt=example.prompt,
-            messages=self._renderer.completed(example.messages),
+            messages=messages,
             answer=example.answer,
             fields=example.fields,
             data_source=str(example.fields.get("data_source") or part.data_source),
@@ -217,6 +218,14 @@ class PromptSet:
             previews=expanded.previews,
         )
 
+    def _expanded(self, text: str, media: RowMedia) -> Expansion:
+        """Megabytes of text take gigabytes to tokenise, so its start is tried first."""
+        limit = self.config.max_prompt_tokens
+        start = text[: max(_ALWAYS_TOKENISED_CHARACTERS, 16 * limit)]
+        if len(start) < len(text) and len(ids := self._renderer.encode(start)) > 2 * limit:
+            return Expansion(ids, unfit=TOO_LONG)
+        return media.expand(self._renderer.encode(text))
+
 
 def _open_split(config: DataConfig, split: Literal["train", "eval"]) -> list[Table]:
     sources = config.train if split == "train" else config.eval
@@ -224,7 +233,7 @@ def _open_split(config: DataConfig, split: Literal["train", "eval"]) -> list[Tab
         raise InputError("data.eval is not set")
     tables: list[Table] = []
     for source in [sources] if isinstance(sources, str) else sources:
-        filled = [table for table in open_tables(source, split, known_columns(config)) if len(table)]
+        filled = [table for table in open_tables(source, split, config) if len(table)]
         if not filled:
             raise InputError(f"data.{split}: {source} has no rows")
         tables += filled

@@ -3,10 +3,11 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from rl_core.data.config import DataConfig
 from rl_core.data.delimited import read_delimited
 from rl_core.data.json_rows import read_json
 from rl_core.data.table import DataFile, Table
@@ -21,13 +22,13 @@ _HUB = re.compile(r"hf://(?P<name>[^:]+)(?::(?P<config>[^:]*)(?::(?P<split>.+))?
 _HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
 
 
-def open_tables(source: str, split: str, known_columns: Collection[str]) -> Iterator[Table]:
-    """The tables of one entry of `data.train` or `data.eval`. `known_columns` mark a CSV file's header."""
+def open_tables(source: str, split: str, config: DataConfig) -> Iterator[Table]:
+    """The tables of one entry of `data.train` or `data.eval`."""
     if (path := data_path(source, split)) is None:
         yield _open_hub(source, split)
         return
     for file in _files_in(path, split) if path.is_dir() else [path]:
-        yield _open_file(file, split, known_columns)
+        yield _open_file(file, split, config)
 
 
 def source_names(tables: Sequence[Table]) -> list[str]:
@@ -72,12 +73,12 @@ def _files_in(folder: Path, split: str) -> list[Path]:
     return [folder / path for path in files]
 
 
-def _open_file(path: Path, split: str, known_columns: Collection[str]) -> Table:
+def _open_file(path: Path, split: str, config: DataConfig) -> Table:
     suffix = _suffix(path)
     if suffix in _JSON:
-        return read_json(DataFile(path))
+        return read_json(DataFile(path), config.encoding)
     if suffix in (*_DELIMITED, ".txt"):  # Excel saves tab-separated text as .txt
-        return read_delimited(DataFile(path), known_columns)
+        return read_delimited(DataFile(path), config)
     if suffix not in _PARQUET:
         raise InputError(f"data.{split}: {path} does not end in one of {', '.join(_SUFFIXES)}")
     _require("pyarrow", "data", path)

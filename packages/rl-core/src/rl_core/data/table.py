@@ -50,7 +50,8 @@ class DataFile:
         self.path = path
         with self._reading() as file:
             self._stamp = self._current_stamp()
-            self.digest = digest_of(file, self._stamp[0], QUICK_DIGEST_BYTES)
+            self.size = self._stamp[0]
+            self.digest = digest_of(file, self.size, QUICK_DIGEST_BYTES)
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import re
+from collections.abc import Sequence
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rl_core.data.config import DataConfig
-from rl_core.data.example import Message
+from rl_core.data.example import Example, Message, how_to_ignore, naming
+from rl_core.data.layout import is_blank
+from rl_core.data.markup import ChatMarkup
 from rl_core.data.media import MediaReader
-from rl_core.data.table import DataFile
-from rl_core.data.text import BOM, read_text
 from rl_core.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_MAX_TEMPLATE_CHARACTERS = 2**20
-_SET_BY_US = {"messages", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
+_MAX_TEMPLATE_BYTES = 2**20
+_SET_BY_US = {"messages", "conversations", "self"}
+_PLACEHOLDER = re.compile(r"7\d{6}7")
 
 
 class Renderer:
@@ -30,32 +33,29 @@ class Renderer:
         self._dated = self.template and with_date(self.template, config.template_date)
         self._prefix = _added_prefix(tokenizer)
         self._checked_roles: set[tuple[str, ...]] = set()
+        self._words = set(re.findall(r"\w+", self.template or ""))
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = (_SET_BY_US | arguments.keys()) - {"tools", "documents"}
         if self.template is None and config.system_prompt:
             raise InputError("data.system_prompt: the model has no chat template; set data.chat_template")
         for name in config.chat_template_kwargs:
-            if name in _SET_BY_US:
-                raise InputError(f"data.chat_template_kwargs: {name} cannot be set")
-            if not re.search(rf"\b{re.escape(name)}\b", self.template or ""):
-                raise InputError(f"data.chat_template_kwargs: no chat template in use reads {name!r}")
+            if fault := self._unusable(name):
+                raise InputError(f"data.chat_template_kwargs: {fault}")
 
-    def check(self, messages: list[Message], origin: str) -> None:
-        """Refuse a conversation that the template rejects or shortens. Tried once per sequence of roles."""
-        roles = tuple(message["role"] for message in messages)
-        if roles in self._checked_roles:
-            return
-        marked = [{**m, "content": f"7{i:06}7"} for i, m in enumerate(self.completed(messages))]
-        text = self._apply(marked, origin)
-        for message in marked:
-            if message["role"] in ("system", "user") and message["content"] not in text:
-                raise InputError(
-                    f"{origin}: the chat template leaves out a {message['role']} message; "
-                    "set data.chat_template to one that writes it"
-                )
-        self._checked_roles.add(roles)
+    def check(self, example: Example, origin: str) -> None:
+        """Refuse a row of which the template would lose or misread a part. It is quicker than rendering."""
+        with naming(origin):
+            if self._already_rendered(example) is None:
+                self._conversation(example)
 
-    def render(self, messages: list[Message], origin: str) -> str:
-        self.check(messages, origin)
-        return self._apply(self.completed(messages), origin)
+    def render(self, example: Example, origin: str) -> tuple[str, list[Message]]:
+        """The model's text, and the conversation that it stands for."""
+        with naming(origin):
+            if (text := self._already_rendered(example)) is not None:
+                plain = [{"role": "user", "content": self._markup.stripped(text)}]
+                return str(self._media.content(text, typed=False)), plain
+            messages = self._conversation(example)
+            return self._apply(messages, example.template_kwargs), messages
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Ids that start with one BOS if the tokenizer adds one or the text has any, and get no EOS."""
@@ -66,38 +66,101 @@ class Renderer:
             del ids[0]
         return tuple(ids)
 
-    def completed(self, messages: list[Message]) -> list[Message]:
-        """With the configured suffix and system prompt."""
-        messages = [dict(message) for message in messages]
+    def _unusable(self, variable: str) -> str | None:
+        if variable in self._reserved:
+            return f"{variable} cannot be set"
+        return None if variable in self._words else f"no chat template in use reads {variable!r:.60}"
+
+    def _already_rendered(self, example: Example) -> str | None:
+        if self.template is None or len(example.messages) > 1:
+            return None
+        if (text := self._markup.rendered(example.messages[0]["content"])) is None:
+            return None
+        additions = {
+            "data.system_prompt": self._config.system_prompt,
+            "data.suffix": self._config.suffix,
+            "data.chat_template_kwargs": self._config.chat_template_kwargs,
+            "its system column (see data.ignore_columns)": any(
+                s.strip() not in text for s in example.systems
+            ),
+            "its variables or tools (see data.ignore_columns)": example.template_kwargs,
+        }
+        for name in filter(additions.get, additions):
+            raise InputError(f"the prompt has been through the chat template already, so {name} cannot apply")
+        return text
+
+    def _conversation(self, example: Example) -> list[Message]:
+        """Checked, and with the system messages and the suffix."""
+        for name, value in example.template_kwargs.items():
+            if (name in self._reserved or not is_blank(value)) and (fault := self._unusable(name)):
+                column = "tools" if name == "tools" else "chat_template_kwargs"
+                raise InputError(f"{column!r}: {fault}. {how_to_ignore(column)}")
+        if self.template is None and example.systems:
+            raise InputError(
+                "its system column needs a chat template; "
+                "set data.chat_template, or add the column to data.ignore_columns"
+            )
+        for text in (*example.systems, *(m["content"] for m in example.messages)) if self.template else ():
+            if token := self._markup.found_in(text):
+                raise InputError(
+                    f"the prompt holds the chat markup {token}, and the chat template would add its own. "
+                    "Remove the markup, or set data.chat_template to none to use prompts as they are"
+                )
+        messages = [dict(message) for message in example.messages]
         if suffix := self._config.suffix:
             last = next(message for message in reversed(messages) if message["role"] == "user")
             last["content"] += suffix if suffix[0].isspace() else f" {suffix}"
-        if system := self._config.system_prompt:
+        if systems := [text for text in (self._config.system_prompt, *example.systems) if text]:
             if messages[0]["role"] == "system":
-                system += "\n\n" + messages.pop(0)["content"]
-            messages.insert(0, {"role": "system", "content": system})
+                systems.append(messages.pop(0)["content"])
+            messages.insert(0, {"role": "system", "content": "\n\n".join(systems)})
+        self._check_roles(messages, example.template_kwargs)
         return messages
+
+    def _check_roles(self, messages: list[Message], variables: dict[str, Any]) -> None:
+        """Refuse a conversation that the template rejects or shortens. Tried once per sequence of roles."""
+        roles = tuple(message["role"] for message in messages)
+        if roles in self._checked_roles:
+            return
+        marked = _with_placeholders(messages)
+        text = self._apply(marked, variables)
+        for message in marked:
+            if message["role"] in ("system", "user") and message["content"] not in text:
+                raise InputError(
+                    f"the chat template leaves out a {message['role']} message; "
+                    "set data.chat_template to one that writes it"
+                )
+        self._checked_roles.add(roles)
+
+    @cached_property
+    def _markup(self) -> ChatMarkup:
+        def around(roles: Sequence[str]) -> list[str]:
+            return _PLACEHOLDER.split(self._apply(_with_placeholders([{"role": r} for r in roles]), {}))
+
+        tokenizer = self._tokenizer
+        bos, eos = str(tokenizer.bos_token or ""), str(tokenizer.eos_token or "")
+        return ChatMarkup(around, tokenizer.get_added_vocab().keys(), bos, eos)
 
     @cached_property
     def _takes_parts(self) -> bool:
         """A template that expects plain text would write a list of parts as Python does."""
         trial = [{"role": "user", "content": [{"type": "text", "text": "7070707"}]}]
         try:
-            text = self._run_template(trial, "")
+            text = self._run_template(trial, {})
         except InputError:
             return False
         return "7070707" in text and "'7070707'" not in text
 
-    def _apply(self, messages: list[Message], origin: str) -> str:
+    def _apply(self, messages: list[Message], variables: dict[str, Any]) -> str:
         shaped = [
             {**m, "content": self._media.content(m["content"], typed=self._takes_parts)} for m in messages
         ]
-        return self._run_template(shaped, origin)
+        return self._run_template(shaped, variables)
 
-    def _run_template(self, messages: list[Message], origin: str) -> str:
+    def _run_template(self, messages: list[Message], variables: dict[str, Any]) -> str:
         if self.template is None:
             if len(messages) > 1:
-                raise InputError(f"{origin}: several messages need a chat template; set data.chat_template")
+                raise InputError("several messages need a chat template; set data.chat_template")
             return str(messages[0]["content"])
         try:
             text = self._tokenizer.apply_chat_template(
@@ -105,23 +168,20 @@ class Renderer:
                 chat_template=self._dated,
                 add_generation_prompt=True,
                 tokenize=False,
-                **self._config.chat_template_kwargs,
+                **self._config.chat_template_kwargs | variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise InputError(f"{origin}: the chat template (data.chat_template) failed: {error}") from error
+            raise InputError(f"the chat template (data.chat_template) failed: {error}") from error
         return str(text)
+
+
+def _with_placeholders(messages: list[Message]) -> list[Message]:
+    return [{**message, "content": f"7{place:06}7"} for place, message in enumerate(messages)]
 
 
 def choose_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> str | None:
     if config.chat_template_file is not None:
-        try:
-            file = DataFile(Path(config.chat_template_file).expanduser())
-            template = read_text(file, lambda text: text.read(_MAX_TEMPLATE_CHARACTERS + 1))
-            if len(template) > _MAX_TEMPLATE_CHARACTERS:
-                raise InputError(f"{file.path} is longer than {_MAX_TEMPLATE_CHARACTERS:,} characters")
-            return template.lstrip(BOM)
-        except InputError as error:
-            raise InputError(f"data.chat_template_file: {error}") from error
+        return _read_template(Path(config.chat_template_file).expanduser())
     if config.chat_template != "auto":
         return None if config.chat_template == "none" else config.chat_template
     if not tokenizer.chat_template:
@@ -130,6 +190,20 @@ def choose_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> s
         return tokenizer.get_chat_template(tools=config.chat_template_kwargs.get("tools"))
     except ValueError as error:
         raise InputError(f"data.chat_template: {error}") from error
+
+
+def _read_template(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_TEMPLATE_BYTES + 1)
+        if len(content) > _MAX_TEMPLATE_BYTES:
+            raise InputError(f"data.chat_template_file: {path} is longer than {_MAX_TEMPLATE_BYTES:,} bytes")
+        return content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise InputError(f"data.chat_template_file: cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"data.chat_template_file: {path}, line {line}: not UTF-8; save it so") from error
 
 
 def with_date(template: str, day: date | None) -> str:

@@ -2,7 +2,8 @@
 
 import io
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -23,10 +24,22 @@ def decode_image(data: bytes, config: MediaConfig, least: float, most: float) ->
 
 
 def open_image(data: bytes, config: MediaConfig) -> Image.Image:
+    with _opened(data, config) as image:
+        return _visible(ImageOps.exif_transpose(image))
+
+
+def stored_pixels(data: bytes, config: MediaConfig) -> int:
+    """From the file's header alone."""
+    with _opened(data, config) as image:
+        return image.width * image.height
+
+
+@contextmanager
+def _opened(data: bytes, config: MediaConfig) -> Iterator[Image.Image]:
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         check_size(*image.size, config)
-        return _visible(ImageOps.exif_transpose(image))
+        yield image
     except InputError:
         raise
     except UnidentifiedImageError:
@@ -44,10 +57,15 @@ def check_size(width: int, height: int, config: MediaConfig) -> None:
         )
 
 
+def bounded_pixels(pixels: int, least: float, most: float) -> float:
+    """A bound of 0 is none."""
+    return min(max(pixels, min(least, _MOST_ENLARGED_PIXELS)), most or math.inf)
+
+
 def bounded(image: Image.Image, least: float, most: float) -> Image.Image:
-    """With that many pixels, in its own proportions. A bound of 0 is none."""
+    """With that many pixels, in its own proportions."""
     pixels = image.width * image.height
-    wanted = min(max(pixels, min(least, _MOST_ENLARGED_PIXELS)), most or math.inf)
+    wanted = bounded_pixels(pixels, least, most)
     if wanted == pixels:
         return image
     sides = [side * math.sqrt(wanted / pixels) for side in image.size]

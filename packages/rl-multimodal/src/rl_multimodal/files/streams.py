@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import av
@@ -12,7 +13,15 @@ from PIL import Image
 
 from rl_core.data.config import MediaConfig
 from rl_core.errors import InputError
-from rl_multimodal.files.images import as_tensor, bounded, check_size, open_image
+from rl_multimodal.files.images import (
+    as_tensor,
+    bounded,
+    bounded_pixels,
+    check_size,
+    open_image,
+    stored_pixels,
+)
+from rl_multimodal.files.limits import RowBudget
 from rl_multimodal.files.sources import Samples, Source
 from rl_multimodal.medium import Medium
 
@@ -21,10 +30,32 @@ _SLACK_SECONDS = 0.5
 _UNKNOWN_SIZE = 2**31 - 2**16  # a writer that cannot seek leaves at least this, or 0, in a RIFF header
 
 
+def fetch_video(source: Source, budget: RowBudget) -> tuple[Source, float]:
+    """With the files that it needs read, and the pixels that decoding it will hold at once."""
+    config = budget.config
+    wanted = _sampling(source, config)
+    bounds = wanted["min_pixels"], wanted["max_pixels"]
+    if isinstance(source.content, tuple):
+        frames, kept, largest = list(source.content), 0.0, 0
+        for place in _picked(len(frames), wanted["fps"], wanted):
+            frames[place] = budget.read(frames[place])
+            pixels = stored_pixels(frames[place].read(config), config)
+            budget.add_pixels(max(pixels, bounded_pixels(pixels, *bounds)))
+            kept, largest = kept + bounded_pixels(pixels, *bounds), max(largest, pixels)
+        return replace(source, content=tuple(frames)), largest + kept
+    source = budget.read(source)
+    with _opened(source.read(config), "video") as (container, stream):
+        check_size(stream.width, stream.height, config)
+        pixels = stream.width * stream.height
+        count = len(_picked(*_length(container, stream, wanted), wanted))
+    held = pixels + count * bounded_pixels(pixels, *bounds)
+    budget.add_pixels(held)
+    return source, held
+
+
 def read_video(source: Source, config: MediaConfig) -> Medium:
     """Evenly spaced frames. A list of images is taken to have been sampled at the wanted rate."""
-    wanted = {"fps": config.frames_per_second, "min_frames": 2, "max_frames": config.max_frames}
-    wanted |= {"min_pixels": 0, "max_pixels": config.max_frame_pixels, **source.options}
+    wanted = _sampling(source, config)
     if isinstance(source.content, tuple):
         total, rate = len(source.content), wanted["fps"]
         picked = _picked(total, rate, wanted)
@@ -33,8 +64,7 @@ def read_video(source: Source, config: MediaConfig) -> Medium:
         data = source.read(config)
         with _opened(data, "video") as (container, stream):
             check_size(stream.width, stream.height, config)
-            total = _count_frames(container, stream)
-            rate = float(stream.average_rate or stream.guessed_rate or wanted["fps"])
+            total, rate = _length(container, stream, wanted)
         picked = _picked(total, rate, wanted)
         with _opened(data, "video") as (container, stream):
             chosen = (frame for i, frame in enumerate(container.decode(stream)) if i in picked)
@@ -73,6 +103,18 @@ def _opened(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
             yield container, streams[0]
     except av.FFmpegError as error:
         raise InputError(f"it is damaged, or is no {kind} file: {error.strerror}") from error
+
+
+def _sampling(source: Source, config: MediaConfig) -> dict[str, float]:
+    frames = {"fps": config.frames_per_second, "min_frames": 2, "max_frames": config.max_frames}
+    return frames | {"min_pixels": 0, "max_pixels": config.max_frame_pixels, **source.options}
+
+
+def _length(container: Any, stream: Any, wanted: Mapping[str, float]) -> tuple[int, float]:
+    """In frames, and their number a second."""
+    return _count_frames(container, stream), float(
+        stream.average_rate or stream.guessed_rate or wanted["fps"]
+    )
 
 
 def _count_frames(container: Any, stream: Any) -> int:

@@ -1,0 +1,61 @@
+"""Telling whether a prompt has been through a chat template already, from what the template writes."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+
+from rl_core.errors import InputError
+
+_OTHER_MODELS = re.compile(
+    r"\s*(?:<s>|<bos>)?\s*(\[INST\]|<start_of_turn>|<[|\uff5c]"
+    r"(?:im_start|start|start_header_id|begin_of_text|begin\u2581of\u2581sentence|system|user)[|\uff5c]>)",
+    re.IGNORECASE,
+)
+_FIRST_WORD = re.compile(r"<[^<>]+>|\S+")
+
+
+class ChatMarkup:
+    def __init__(
+        self, around: Callable[[Sequence[str]], list[str]], added_tokens: Collection[str], bos: str, eos: str
+    ) -> None:
+        """`around` gives what the template writes before, between and after messages of the given roles."""
+        self._bos, self._writes_bos, self._ending = bos, False, ""
+        self._openings: set[str] = set()
+        between = ""
+        for roles in (["user"], ["system", "user"], ["user", "assistant", "user"]):
+            with suppress(InputError):  # not every template takes every role
+                before, *rest = around(roles)
+                if not rest:
+                    continue
+                self._writes_bos = self._writes_bos or bool(bos and before.startswith(bos))
+                self._openings.update(_FIRST_WORD.findall(before.removeprefix(bos))[:1])
+                self._ending = self._ending or rest[-1].lstrip()
+                between += "".join(rest)
+        # Prompts often ask for tags that come in pairs, such as <think>, and those end no turn.
+        paired = {tag for token in added_tokens if token[:2] == "</" for tag in (token, f"<{token[2:]}")}
+        tokens = {token for token in added_tokens if token.startswith(("<", "[")) and token in between}
+        self._turn_tokens = sorted(
+            token for token in tokens if len(token) > 2 and token not in paired - {eos}
+        )
+
+    def rendered(self, text: str) -> str | None:
+        """The text for the model, if it is a whole conversation up to the model's turn, or into it."""
+        body, openings = text.lstrip().removeprefix(self._bos).lstrip(), tuple(self._openings)
+        if not self._ending or not body.startswith(openings):
+            return None
+        turns, ending, reply = body.rpartition(self._ending.rstrip())
+        if not ending or any(mark in reply for mark in (*openings, *self._turn_tokens)):
+            return None
+        bos = self._bos if self._writes_bos or text.lstrip().startswith(self._bos) else ""
+        return bos + (body if reply.strip() else turns + self._ending)
+
+    def found_in(self, text: str) -> str | None:
+        """A token that opens or ends a turn: for this model anywhere, or for another at the start."""
+        if own := next((token for token in self._turn_tokens if token in text), None):
+            return own
+        return other[1] if (other := _OTHER_MODELS.match(text)) else None
+
+    def stripped(self, text: str) -> str:
+        for token in filter(None, (self._bos, *self._turn_tokens)):
+            text = text.replace(token, "")
+        return text
