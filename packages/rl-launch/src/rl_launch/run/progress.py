@@ -15,7 +15,7 @@ from rich.console import Console
 from rl_core.data.prompts import TOO_LONG
 from rl_launch.config import Config
 from rl_launch.run.diagnosis import Diagnosis
-from rl_launch.stages.objective import FRESH_GAP
+from rl_launch.stages.objective import FRESH_GAP, GAP_LIMITS
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +30,6 @@ _SHOWN = {
 _FAILURES = {"reward/mean": "scoring/", "eval/reward": "eval/scoring_"}
 _DROPPED = "prompts/dropped/"
 _DROPPED_BY_DESIGN = ("filtered", "stale")
-# Rounding alone gives about 1e-6 in float32 and 0.06 in bfloat16; weights one large step old give 0.7.
-_GAP_LIMITS = {False: 0.01, True: 0.25}
 
 
 class Progress:
@@ -41,7 +39,7 @@ class Progress:
         self._steps, self._bar, self._on_step = config.run.steps, bar, on_step
         self._diagnosis = Diagnosis(config.run.prompts_per_step, config.algorithm.advantage)
         self._task = bar.add_task("", total=self._steps, completed=done)
-        self._gap_limit = _GAP_LIMITS[half_precision]
+        self._gap_limit = GAP_LIMITS[half_precision]
         self._laps: deque[float] = deque(maxlen=max(20, config.run.eval_every))
         self._last_time = time.monotonic()
         self._prompt_limit = config.data.max_prompt_tokens

@@ -12,11 +12,14 @@ from rl_core.algorithms import PolicyLoss, PreferenceLoss
 from rl_core.interfaces import Loss
 from rl_core.records import Batch, Column
 from rl_core.stats import Stat, Stats
-from rl_core.user_code import import_user_module
+from rl_core.user_code import import_user_module, own_imports
 from rl_launch.config import Config
 from rl_launch.config.algorithm import Function
 
 FRESH_GAP, STALE_GAP = "rollout/logprob_gap", "rollout/stale_logprob_gap"
+# Rounding alone gives about 1e-6 in float32 and 0.06 in bfloat16; weights one large step old give 0.7.
+GAP_LIMITS = {False: 0.01, True: 0.25}
+"""The most that rounding explains of a mean log-prob gap, by whether the model runs in bfloat16."""
 TRAINING_REWARD = "training_reward"
 """A column: the reward that each sample is trained with, or NaN for one that is left out."""
 
@@ -44,7 +47,7 @@ def user_function(named: Function) -> partial[Any]:
     function = getattr(import_user_module(named.path), named.function, None)
     if not callable(function):
         raise InputError(f"algorithm: {named.path} has no function {named.function}")
-    return partial(function, **named.kwargs)
+    return partial(own_imports(named.path)(function), **named.kwargs)
 
 
 def without_unscored(batch: Batch) -> Batch:
