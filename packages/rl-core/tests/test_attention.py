@@ -3,8 +3,9 @@
 A fused one needs its device, so a plain implementation of its documented meaning gets the arguments.
 """
 
-import importlib
+import importlib.util
 import inspect
+import logging
 import sys
 from itertools import pairwise
 from types import SimpleNamespace
@@ -14,9 +15,10 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_core.attention import Segment, Segments, cuda, kernel_for, plain
+from rl_core.attention import Segment, Segments, cached, cuda, kernel_for, plain
 from rl_core.attention.blockwise import Block
 from rl_core.attention.copies import copies_of
+from rl_core.notices import say_once
 from rl_core.testing import npu_kernels
 
 # Each pack is groups of (prompt length, response lengths).
@@ -59,7 +61,7 @@ def documented_varlen_attn(*arguments, **options):
     assert (queries[-1], keys[-1]) == (len(query), len(key))
     assert (max_q, max_k) == (queries.diff().max(), keys.diff().max())
     assert key.shape == value.shape and query.shape[-1] == key.shape[-1]
-    assert bound.kwargs["enable_gqa"] or query.shape[1] == key.shape[1]
+    assert bound.kwargs.get("enable_gqa", True) or query.shape[1] == key.shape[1]
     left, right = bound.kwargs["window_size"]
     outputs = []
     for (q0, q1), (k0, k1) in zip(pairwise(queries.tolist()), pairwise(keys.tolist()), strict=True):
@@ -118,13 +120,15 @@ def npu(monkeypatch):
     del sys.modules["rl_core.attention.npu"]
 
 
-@pytest.fixture(params=["plain", "cuda", "npu"])
+@pytest.fixture(params=["plain", "plain on a GPU", "cuda", "npu"])
 def module(request, monkeypatch, npu):
+    if request.param == "plain on a GPU":
+        monkeypatch.setattr(plain, "_takes_grouped_heads", lambda device: False)
     monkeypatch.setattr(cuda, "varlen_attn", documented_varlen_attn)
     monkeypatch.setattr(cuda, "_flash_forward", documented_flash_forward)
     monkeypatch.setattr(cuda, "_flash_backward", documented_flash_backward)
     monkeypatch.setattr(plain, "_BLOCK_QUERIES", 3)
-    return {"plain": plain, "cuda": cuda, "npu": npu}[request.param]
+    return {"cuda": cuda, "npu": npu}.get(request.param, plain)
 
 
 @pytest.fixture
@@ -222,6 +226,82 @@ def test_an_npus_tensor_gets_its_kernel_though_mindspeed_calls_it_cuda(npu):
         return SimpleNamespace(device=device, is_cuda=True, dtype=torch.bfloat16, shape=(5, 4, dim))
 
     assert (kernel_for(query(128)), kernel_for(query(1024))) == (npu, plain)
+
+
+def test_torch_2_11_gets_the_fused_kernel_though_it_has_no_switch_for_grouped_heads(monkeypatch):
+    def as_in_2_11(query, key, value, queries, keys, max_q, max_k, *, scale=None, window_size=(-1, -1)):
+        options = {"scale": scale, "window_size": window_size, **cuda._GROUPED}
+        return documented_varlen_attn(query, key, value, queries, keys, max_q, max_k, **options)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", as_in_2_11)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    older = importlib.util.module_from_spec(cuda.__spec__)
+    cuda.__spec__.loader.exec_module(older)
+    assert older.obstacle(torch.zeros(5, 4, 8, dtype=torch.bfloat16)) is None
+    check(older.attend, *lay_out(PACKS["one group"]), *SHAPES[1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "capability", "cause"),
+    [
+        (torch.float32, 128, 9, "does not take torch.float32"),
+        (torch.bfloat16, 100, 9, "are 100 wide"),
+        (torch.bfloat16, 128, 7, "needs an Ampere GPU"),
+        (torch.bfloat16, 128, 8, None),
+    ],
+)
+def test_a_gpu_that_gets_the_plain_kernel_says_why_once(monkeypatch, caplog, dtype, dim, capability, cause):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
+    query = SimpleNamespace(device=torch.device("cuda", capability), dtype=dtype, shape=(5, 4, dim))
+    say_once.cache_clear()
+    with caplog.at_level(logging.WARNING, "rl_core"):
+        assert {kernel_for(query), kernel_for(query)} == {plain if cause else cuda}
+    assert [cause in message for message in caplog.messages] == ([True] if cause else [])
+
+
+def documented_flash_on_a_cache(*arguments, seqused_k, **options):
+    """A sequence's keys are the first `seqused_k` from its start."""
+    on_meta(torch.ops.aten._flash_attention_forward, arguments, {**options, "seqused_k": seqused_k})
+    query, key, value, queries, starts, max_q, max_k = arguments
+    assert seqused_k.dtype == starts.dtype == torch.int32 and key.stride(-1) == value.stride(-1) == 1
+    assert (seqused_k <= starts.diff()).all() and seqused_k.max() <= max_k and starts[-1] <= len(key)
+    used = torch.cat([start + torch.arange(n) for start, n in zip(starts, seqused_k, strict=False)])
+    ends = torch.tensor([0, *seqused_k.cumsum(0)], dtype=torch.int32)
+    options["scale"] = options["scale"] or query.shape[-1] ** -0.5
+    lengths = queries, ends, max_q, int(seqused_k.max())
+    return documented_flash_forward(query, key[used], value[used], *lengths, **options)
+
+
+@pytest.mark.parametrize("spare_rows", [0, 2])
+@pytest.mark.parametrize("scale", [None, 0.2])
+@pytest.mark.parametrize(("kernel", "value_dim"), [(cuda, 8), (cuda, 4), (plain, 8), (plain, 4)])
+def test_cached_keys_are_read_up_to_each_rows_length(monkeypatch, kernel, value_dim, scale, spare_rows):
+    monkeypatch.setattr(cuda, "_flash_forward", documented_flash_on_a_cache)
+    monkeypatch.setattr(cached, "kernel_for", lambda query: kernel)
+    random, lengths = torch.Generator().manual_seed(0), [5, 1, 7]
+    query = torch.randn(3, 2, 4, 8, generator=random).transpose(1, 2)
+    keys, values = (torch.randn(3 + spare_rows, 2, 9, dim, generator=random) for dim in (8, value_dim))
+    attention = cached.CachedAttention(torch.tensor(lengths), 8, torch.float32)
+    for row, (output, log_sum) in enumerate(zip(*attention(query, keys, values, scale), strict=True)):
+        key, value = (stored[row, :, : lengths[row]].transpose(0, 1) for stored in (keys, values))
+        visible = torch.ones(4, lengths[row], dtype=torch.bool)
+        torch.testing.assert_close(output, dense(query[row], key, value, visible, scale))
+        scores = torch.einsum("qhd,khd->qhk", query[row], key) * (scale or 8**-0.5)
+        torch.testing.assert_close(log_sum, scores.logsumexp(2))
+
+
+@pytest.mark.parametrize("offset", [0, 10, 100])
+def test_an_offset_common_to_all_keys_costs_bfloat16_decoding_no_accuracy(offset):
+    """Narrower values take the path of a device without a fused kernel."""
+    random = torch.Generator().manual_seed(0)
+    query, keys, values = (
+        torch.randn(*shape, generator=random) for shape in [(1, 4, 2, 64), (1, 2, 200, 64), (1, 2, 200, 32)]
+    )
+    query, keys, values = query.bfloat16(), (keys + offset).bfloat16(), values.bfloat16()
+    found, _ = cached.CachedAttention(torch.tensor([200]), 200, torch.bfloat16)(query, keys, values, None)
+    wide = query[0].double(), keys[0].transpose(0, 1).double(), values[0].transpose(0, 1).double()
+    expected = dense(*wide, torch.ones(4, 200, dtype=torch.bool), None)
+    assert (found[0] - expected).norm() < 0.005 * expected.norm()
 
 
 def check_blocks(module, shape, own_causal=True):

@@ -139,7 +139,7 @@ def test_roles_apart_and_with_a_share(plan, large):
     assert phases["sync", "actor"]["parts"]["optimizer"] == actor["parts"]["optimizer"]
     assert phases["forward", "reference"]["parts"]["parameters"] == 2 * LLAMA_7B // 8
     assert phases["generate", "rollout"]["parts"]["parameters"] == 2 * LLAMA_7B
-    assert (actor["host_bytes"], phases["generate", "rollout"]["host_bytes"]) == ((16 + 2) * LLAMA_7B, 0)
+    assert (actor["host_bytes"], phases["generate", "rollout"]["host_bytes"]) == ((12 + 2) * LLAMA_7B, 0)
     notes = " ".join(found["notes"])
     assert "more than its share of 0.1" in notes and "needs cluster.address" in notes
 

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 import torch
 
+from rl_core import adamw
 from rl_core.device import Device
 from rl_core.errors import InputError
 from rl_core.interfaces import Memory
@@ -17,7 +18,7 @@ from rl_core.testing import check_trainer, npu_kernels, run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
 from rl_core.testing.samples import ProbeLoss, random_batch, replica_share
 from rl_core.testing.training import LR, TEST_SETTINGS
-from rl_megatron import MegatronTrainerConfig, swap
+from rl_megatron import MegatronTrainerConfig
 from rl_megatron.config import AscendTrainerOptions
 
 KERNELS = {"fused_rmsnorm": "npu_rms_norm", "fused_swiglu": "npu_swiglu", "fused_rotary": "npu_rotary_mul"}
@@ -32,7 +33,7 @@ class OnAnyDevice(MegatronTrainerConfig):
 @pytest.fixture(autouse=True)
 def kernels(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     monkeypatch.setitem(sys.modules, "torch_npu", npu_kernels)
-    monkeypatch.setattr(swap, "_PIECE", 700)
+    monkeypatch.setattr(adamw, "PIECE_ELEMENTS", 700)
     yield
     sys.modules.pop("rl_megatron.model.ascend", None)
 

@@ -99,11 +99,14 @@ class Trainer(Protocol):
         ...
 
     def gradients(self) -> list[Shard]:
-        """The last step's gradient, after clipping. Together the ranks cover every trainable weight."""
+        """The last step's gradient, after clipping. Together the ranks cover every trainable weight.
+
+        Ask before it is offloaded.
+        """
         ...
 
     def offload(self, parts: Collection[Memory]) -> None:
-        """Move these parts to the host and free their device storage. Idempotent."""
+        """Free these parts' device storage. The host keeps them, but may drop gradients. Idempotent."""
         ...
 
     def onload(self, parts: Collection[Memory]) -> None: ...

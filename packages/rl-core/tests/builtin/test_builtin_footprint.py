@@ -9,7 +9,7 @@ from rl_core.builtin.config import TransformersRolloutConfig, TransformersTraine
 from rl_core.device import Device
 from rl_core.records import Batch, Column, Ragged
 from rl_core.sizing import Workload
-from rl_core.testing import tiny_model
+from rl_core.testing import Oracle, tiny_model
 from rl_core.testing.samples import ProbeLoss
 from rl_core.testing.storage import check_rollout_footprint, check_trainer_footprint
 
@@ -50,6 +50,26 @@ def test_a_sampler_holds_what_was_planned(tmp_path, family, fields, dtype, ranks
     check_rollout_footprint(
         TransformersRolloutConfig(max_new_tokens=16, cache_tokens=cache_tokens), spec, ranks
     )
+
+
+@pytest.mark.parametrize(("dtype", "ranks", "each"), [(HALF, 1, 12), (FULL, 1, 8), (HALF, 2, 8)])
+def test_an_optimiser_on_the_host_is_planned_there(tmp_path, dtype, ranks, each):
+    spec = replace(tiny_model(tmp_path), dtype=dtype)
+    config = TransformersTrainerConfig(optimizer_on_host=True)
+    check_trainer_footprint(config, spec, ranks)
+    planned = config.footprint(spec, Workload(ranks, "cuda", 8, 8, 1, 1)).ranks
+    assert sum(rank.host for rank in planned) == each * Oracle(spec).model.num_parameters()
+
+
+def test_on_an_accelerator_the_cache_takes_what_the_samples_need_within_the_memory(tmp_path):
+    spec, config = tiny_model(tmp_path), TransformersRolloutConfig(max_new_tokens=1024)
+
+    def planned(device, size):
+        return config.footprint(spec, Workload(1, device, 100, 1024, 64, 8, device_bytes=size))
+
+    assert planned("cuda", 2**30).cache_tokens == 64 * 100 + 512 * 1024
+    assert planned("cpu", 2**30).cache_tokens == 7 * (100 + 8 * 1024)  # of 65,536
+    assert 0.7 * 2**25 < planned("cuda", 2**25).ranks[0].cache < 0.8 * 2**25
 
 
 def test_a_planted_extra_layer_is_seen(tmp_path):

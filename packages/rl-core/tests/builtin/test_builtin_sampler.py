@@ -1,4 +1,5 @@
 import math
+import re
 import weakref
 from dataclasses import replace
 from itertools import combinations
@@ -14,6 +15,7 @@ from rl_core.builtin.lean_step import LeanStep
 from rl_core.builtin.loading import load_pretrained
 from rl_core.builtin.picking import pick
 from rl_core.device import Device
+from rl_core.notices import say_once
 from rl_core.records import Finish, Request, Sampling, Shard
 from rl_core.testing import Oracle, RolloutContract, tiny_model
 from rl_core.testing.rollout_contract import check_logprobs, generate, load_weights, some_requests
@@ -80,9 +82,13 @@ def test_any_causal_model_samples_its_own_distribution(tmp_path, family, fields)
         ("llama", {"hidden_act": "gelu"}, False),
     ],
 )
-def test_the_lean_step_serves_the_models_that_it_knows(tmp_path, family, fields, lean):
+def test_the_lean_step_serves_the_models_that_it_knows(tmp_path, caplog, family, fields, lean):
     spec, requests = tiny_model(tmp_path, family, **fields), some_requests(Sampling(0.7))
+    say_once.cache_clear()
     engine, layers = started(spec), []
+    assert (
+        len(re.findall("lean step: it has mlp_bias|lean step: its activation is gelu", caplog.text)) != lean
+    )
 
     def record(module, inputs):
         if "DecoderLayer" in type(module).__name__ and inputs[0].shape[1] == 1:
@@ -94,11 +100,23 @@ def test_the_lean_step_serves_the_models_that_it_knows(tmp_path, family, fields,
     assert bool(layers) != lean
 
 
-def test_a_model_that_departs_from_its_family_gets_no_lean_step(tmp_path):
-    model = load_pretrained(tiny_model(tmp_path), "lm")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("part", "factor", "cause"), [("model.layers.1.mlp", 1.02, "layer 1"), ("model.norm", 1.1, "around")]
+)
+def test_a_model_that_departs_from_its_family_gets_no_lean_step(tmp_path, caplog, dtype, part, factor, cause):
+    model = load_pretrained(replace(tiny_model(tmp_path), dtype=dtype), "lm")
     assert adopt_attention(model) and LeanStep.of(model)
-    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: 1.1 * output)
-    assert LeanStep.of(model) is None
+    model.get_submodule(part).register_forward_hook(lambda module, inputs, output: factor * output)
+    say_once.cache_clear()
+    assert LeanStep.of(model) is None and cause in caplog.text
+
+
+def test_a_deep_bfloat16_model_gets_the_lean_step(tmp_path):
+    """As in a published model, rounding grows from layer to layer."""
+    spec = tiny_model(tmp_path, num_hidden_layers=30, initializer_range=0.5)
+    model = load_pretrained(replace(spec, dtype=torch.bfloat16), "lm")
+    assert adopt_attention(model) and LeanStep.of(model)
 
 
 def shapes_run(engine, requests):
@@ -148,6 +166,16 @@ def test_a_token_is_picked_where_the_running_sum_passes_its_number(size):
     assert pick(probs.log().float(), Sampling(), middles.float(), rows)[0].tolist() == tokens.tolist()
     for edge in (0.0, 1.0):
         assert pick(probs.log().float(), Sampling(), torch.full((3,), edge))[1].isfinite().all()
+
+
+def test_a_running_sum_that_rounds_unevenly_picks_no_token_without_probability(monkeypatch):
+    """As one that adds in a tree does."""
+    cumsum = torch.Tensor.cumsum
+    monkeypatch.setattr(
+        torch.Tensor, "cumsum", lambda x, dim: cumsum(x, dim) + 1e-6 * torch.arange(x.shape[1])
+    )
+    logits, uniforms = torch.tensor([[0.5, 0, 0, 0.5]]).log(), torch.linspace(0.49999, 0.50001, 200)
+    assert set(pick(logits, Sampling(), uniforms, torch.zeros(200).long())[0].tolist()) == {0, 3}
 
 
 def test_abort_keeps_the_tokens_so_far(tmp_path):

@@ -4,12 +4,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rl_core import InputError, RunError
+from rl_core import InputError, RunError, adamw
 from rl_core.attention import Segment, Segments
 from rl_core.batching import pack
-from rl_core.builtin import TransformersTrainerConfig, architecture, trainer
+from rl_core.builtin import TransformersTrainerConfig, trainer
 from rl_core.device import Device
 from rl_core.interfaces import Memory
+from rl_core.notices import say_once
 from rl_core.records import Column
 from rl_core.testing import Oracle, TrainerContract, check_trainer, run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
@@ -47,7 +48,7 @@ class TestSharded(TestOneProcess):
 def test_any_causal_model_trains_and_says_once_if_unpacked(tmp_path, caplog, family, fields, shares):
     spec = tiny_model(tmp_path, family, **fields)
     check_trainer(CONFIG, spec)
-    architecture.say_once.cache_clear()
+    say_once.cache_clear()
     with caplog.at_level(logging.WARNING, "rl_core"):
         CONFIG.build(spec, Device())
         CONFIG.build(spec, Device(), frozen=True)
@@ -146,6 +147,38 @@ def test_offloading_frees_storage_and_use_is_refused(tmp_path):
     assert sum(tensor.untyped_storage().nbytes() for tensor in tensors) == 0
     with pytest.raises(RunError, match="parameters must be onloaded"):
         built.forward(random_batch())
+
+
+def test_gradients_that_were_dropped_are_not_given_out(tmp_path):
+    built = CONFIG.build(tiny_model(tmp_path), Device())
+    built.step(random_batch(), ProbeLoss(), lr=0.01)
+    built.offload({Memory.GRADIENTS})
+    built.onload({Memory.GRADIENTS})
+    with pytest.raises(RunError, match="were dropped"):
+        built.gradients()
+    built.step(random_batch(), ProbeLoss(), lr=0.01)
+    assert all(shard.tensor.isfinite().all() for shard in built.gradients())
+
+
+@pytest.mark.parametrize(("dtype", "ranks"), [(torch.bfloat16, 1), (torch.float32, 1), (torch.bfloat16, 2)])
+def test_an_optimiser_on_the_host_changes_no_bit_and_shares_checkpoints(tmp_path, monkeypatch, dtype, ranks):
+    monkeypatch.setattr(adamw, "PIECE_ELEMENTS", 704)
+    spec = replace(tiny_model(tmp_path / "model", "qwen3_moe"), dtype=dtype)
+
+    def train(*on_host):
+        for step, wanted in enumerate(on_host):
+            trainer = CONFIG.model_copy(update={"optimizer_on_host": wanted}).build(spec, Device())
+            if step:
+                trainer.load(tmp_path / "saved")
+            for seed in (2 * step, 2 * step + 1):
+                trainer.step(replica_share(random_batch(seed=seed), trainer.topology), ProbeLoss(), lr=0.01)
+            trainer.save(tmp_path / "saved")
+        return copied(trainer.weights())
+
+    mixed, plain = zip(
+        *run_ranks(ranks, lambda: (train(True, False, True), train(*[False] * 3))), strict=True
+    )
+    assert_agree(assemble(mixed), assemble(plain), 0)
 
 
 def test_an_empty_response_has_no_outputs(tmp_path):

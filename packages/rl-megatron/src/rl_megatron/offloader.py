@@ -15,7 +15,7 @@ class Offloader(TrainerMemory):
     """Storage is freed in place, so the views that Megatron's buffers and optimisers hold stay valid."""
 
     def __init__(self, tensors: Sequence[Placed], optimizer: Optimizer | None, device: Device) -> None:
-        parts = {Memory.PARAMETERS: [placed.tensor for placed in tensors]}
+        parts = {Memory.PARAMETERS: [placed.tensor for placed in tensors if placed.tensor.requires_grad]}
         if optimizer:
             # In float32 the masters are the parameters.
             taken = {placed.tensor.untyped_storage().data_ptr() for placed in tensors}
@@ -23,7 +23,7 @@ class Offloader(TrainerMemory):
             own = (tensor for tensor in state if tensor.untyped_storage().data_ptr() not in taken)
             parts[Memory.GRADIENTS] = list(optimizer.gradient_buffers())
             parts[Memory.OPTIMIZER] = [] if optimizer.swapped else list(own)
-        super().__init__(parts, device)
+        super().__init__(parts, [p.tensor for p in tensors if not p.tensor.requires_grad], device)
 
     def offload(self, parts: Collection[Memory]) -> None:
         parallel_state.get_global_memory_buffer().buffer.clear()  # scratch space, which grows back

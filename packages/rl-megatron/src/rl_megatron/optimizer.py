@@ -12,14 +12,12 @@ from megatron.core.distributed import DistributedDataParallel, finalize_model_gr
 from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from rl_megatron import swap
+from rl_core import adamw
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.coordinates import Placed
 from rl_megatron.cpu import cuda_type_names
 from rl_megatron.model.stage import Stage
 from rl_megatron.settings import data_parallel_config
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -78,6 +76,8 @@ class Optimizer:
             for part in self._megatron.chained_optimizers
             for parameter, start, master in _masters(part, parameters)
         ]
+        if self.swapped:
+            self._move_state_to_host()
         self.steps = 0
 
     def gradient_buffers(self) -> list[Tensor]:
@@ -123,10 +123,18 @@ class Optimizer:
             slot.weights.copy_(slot.state["master"])
         self._gather_weights()
 
+    def _move_state_to_host(self) -> None:
+        """Megatron's own masters are freed, unless they are the parameters."""
+        on_host = adamw.state_on_host([slot.weights.detach() for slot in self.slots])
+        for slot, state in zip(self.slots, on_host, strict=True):
+            if slot.weights.dtype != torch.float32:
+                slot.state["master"].untyped_storage().resize_(0)
+            slot.state.update(state)
+
     def _step_swapped(self, lr: float) -> None:
         for slot in self.slots:
-            swap.update(
-                slot.weights, slot.gradient, slot.state, self._config, self.steps, lr, slot.weight_decay
+            adamw.update_from_host(
+                slot.weights, slot.state, slot.gradient, self._config, self.steps, lr, slot.weight_decay
             )
         torch.get_device_module(self._device).synchronize()
         self._gather_weights()
@@ -139,12 +147,11 @@ class Optimizer:
     def _slot(
         self, placed: Placed, start: int, master: Tensor, adam: dict[Tensor, Any], decay: float
     ) -> Slot:
-        if self.swapped:
-            state = swap.state_on_host(master.detach(), placed.tensor)
-        else:
-            moments = {name: torch.zeros_like(master) for name in MOMENTS}
+        state = {"master": master.detach().view(-1)}
+        if not self.swapped:
+            moments = {name: torch.zeros_like(master) for name in adamw.MOMENTS}
             adam[master].update(moments, step=master.new_zeros(()))
-            state = {name: values.view(-1) for name, values in {"master": master.detach(), **moments}.items()}
+            state |= {name: values.view(-1) for name, values in moments.items()}
         marks = vars(placed.tensor)
         primary = (
             (self._sharded or _holders(placed.weight.expert).rank() == 0)

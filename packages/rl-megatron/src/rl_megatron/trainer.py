@@ -75,7 +75,7 @@ class MegatronTrainer:
             value, stats = loss(samples.with_columns(outputs))
             return value / weight, (value.item() / weight, stats)
 
-        self._memory.require(*Memory)
+        self._memory.begin_step()
         self._optimizer.zero_grad()
         weight = over_replicas(loss.weight(batch), dist.ReduceOp.SUM) or 1.0
         split = self._pipeline.split(batch, loss.bundles(batch), self._config.micro_batch_tokens)
@@ -91,7 +91,7 @@ class MegatronTrainer:
         return list(self._shards)
 
     def gradients(self) -> list[Shard]:
-        self._memory.require(Memory.GRADIENTS)
+        self._memory.require_gradients()
         slots = self._optimizer.slots
         return [shard for slot in slots for shard in slot.placed.shards(slot.gradient, slot.start)]
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from rl_core.attention import plain
 from rl_core.attention.segments import Segment as Segment
 from rl_core.attention.segments import Segments as Segments
+from rl_core.notices import say_once
 
 
 def attend(
@@ -27,6 +28,7 @@ def kernel_for(query: Tensor) -> Any:
     # Not `is_cuda`, which MindSpeed makes true of an NPU's tensors. Importing either module takes seconds.
     if (kind := query.device.type) in ("cuda", "npu"):
         fused = importlib.import_module(f"{__name__}.{kind}")
-        if fused.supports(query):
+        if (obstacle := fused.obstacle(query)) is None:
             return fused
+        say_once(f"Attention runs without the fused kernel, which is slower: {obstacle}.")
     return plain

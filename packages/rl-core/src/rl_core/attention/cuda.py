@@ -3,6 +3,7 @@
 import inspect
 from functools import cache, lru_cache
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,19 +16,25 @@ from rl_core.attention.segments import Block, Segments
 _flash_forward = torch.ops.aten._flash_attention_forward.default
 _flash_backward = torch.ops.aten._flash_attention_backward.default
 
+_ARGUMENTS = inspect.signature(varlen_attn).parameters
+# torch 2.11 has no such switch, and gives the kernel fewer key heads without being asked.
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in _ARGUMENTS else {}
 
-def supports(query: Tensor) -> bool:
+
+def obstacle(query: Tensor) -> str | None:
+    """Why the kernel cannot take this query, if it cannot."""
     if query.dtype not in (torch.bfloat16, torch.float16):
-        return False
-    return query.shape[-1] <= 256 and query.shape[-1] % 8 == 0 and _has_kernel(query.device)
+        return f"FlashAttention does not take {query.dtype}"
+    if (dim := query.shape[-1]) > 256 or dim % 8:
+        return f"FlashAttention takes heads of up to 256 in steps of 8, and this model's are {dim} wide"
+    if "window_size" not in _ARGUMENTS:
+        return "FlashAttention for packed samples needs torch 2.11 or later"
+    return None if _is_ampere_or_later(query.device) else "FlashAttention needs an Ampere GPU or a later one"
 
 
 @cache
-def _has_kernel(device: torch.device) -> bool:
-    return (
-        "enable_gqa" in inspect.signature(varlen_attn).parameters
-        and torch.cuda.get_device_capability(device)[0] >= 8
-    )
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
@@ -40,10 +47,51 @@ def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale:
         *_lengths(block, query.device),
         scale=scale,
         window_size=(-1, 0),
-        enable_gqa=True,
+        **_GROUPED,
     )
     assert isinstance(output, Tensor)
     return output[..., : value.shape[-1]]
+
+
+def cache_offsets(query: Tensor, keys: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+    """For `attend_to_cache`: where each row's queries start, where its keys start, and how many it uses."""
+    (rows, queries), (heads, capacity) = query.shape[:2], keys.shape[1:3]
+    numbers = torch.arange(rows + 1, dtype=torch.int32, device=query.device)
+    return numbers * queries, (numbers * (heads * capacity)).clamp_(max=_cache_tokens(keys)), lengths.int()
+
+
+def attend_to_cache(
+    query: Tensor, keys: Tensor, values: Tensor, offsets: tuple[Tensor, ...], span: int, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """`CachedAttention`, on the cache as it lies. The lengths stay on the device."""
+
+    def as_tokens(stored: Tensor) -> Tensor:
+        # The kernel wants [tokens, heads, dim] with any strides. A row's other heads pose as unused tokens.
+        _, heads, capacity, dim = stored.shape
+        return stored.as_strided((_cache_tokens(stored), heads, dim), (dim, capacity * dim, 1))
+
+    query_starts, key_starts, lengths = offsets
+    output, log_sum, *_ = _flash_forward(
+        query.flatten(0, 1).contiguous(),
+        as_tokens(keys),
+        as_tokens(values),
+        query_starts,
+        key_starts,
+        query.shape[1],
+        span,
+        dropout_p=0.0,
+        is_causal=False,
+        return_debug_mask=False,
+        scale=scale,
+        seqused_k=lengths,
+    )
+    return output.view(query.shape), log_sum.T.unflatten(0, query.shape[:2])
+
+
+def _cache_tokens(stored: Tensor) -> int:
+    """Up to the end of the last row's first head."""
+    rows, heads, capacity, _ = stored.shape
+    return ((rows - 1) * heads + 1) * capacity
 
 
 def block_forward(

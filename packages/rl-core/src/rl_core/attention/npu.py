@@ -19,9 +19,14 @@ _MAX_SEQUENCES, _MAX_TOKENS = 1024, 1_000_000  # in one call
 _STATISTIC_COPIES = 8  # of each row's maximum and sum
 
 
-def supports(query: Tensor) -> bool:
+def obstacle(query: Tensor) -> str | None:
+    """Why the kernel cannot take this query, if it cannot."""
     heads, dim = query.shape[1:]
-    return query.dtype in (torch.bfloat16, torch.float16, torch.float32) and heads <= 256 and dim <= 768
+    if query.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        return f"npu_fusion_attention does not take {query.dtype}"
+    if heads > 256 or dim > 768:
+        return f"npu_fusion_attention takes up to 256 heads of 768, and this model has {heads} of {dim}"
+    return None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:

@@ -33,12 +33,15 @@ class _Plan:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
+    if not _takes_grouped_heads(query.device):
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
     plan = segments.plan(_make_plan, query.device, query.dtype)
+    grouped = query.shape[1] != key.shape[1]
     query_shapes = [bucket.queries.shape for bucket in plan.buckets]
     key_shapes = [bucket.keys.shape for bucket in plan.buckets]
     outputs = [
         scaled_dot_product_attention(
-            q, k, v, attn_mask=bucket.mask, is_causal=bucket.mask is None, scale=scale, enable_gqa=True
+            q, k, v, attn_mask=bucket.mask, is_causal=bucket.mask is None, scale=scale, enable_gqa=grouped
         )
         .transpose(1, 2)
         .flatten(0, 1)
@@ -85,6 +88,11 @@ def block_backward(
         of_key[keys] += torch.einsum("qghk,qghd->kgd", of_scores, own)
         of_value[keys] += torch.einsum("qghk,qghd->kgd", weights, given)
     return of_query, of_key, of_value
+
+
+def _takes_grouped_heads(device: torch.device) -> bool:
+    """Given a mask and fewer key heads, torch on a GPU has only the kernel that keeps all its scores."""
+    return device.type != "cuda"
 
 
 def _scores(query: Tensor, key: Tensor, block: Block, scale: float) -> Iterator[tuple[slice, slice, Tensor]]:

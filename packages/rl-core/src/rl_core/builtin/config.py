@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from rl_core.config import Head, RolloutConfig, TrainerConfig
+from rl_core.errors import InputError
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -27,6 +28,9 @@ class TransformersTrainerConfig(TrainerConfig):
     """Selects the built-in trainer."""
     recompute: Literal["none", "full"] = "none"
     """`full` keeps only each layer's input, and runs the layer again in the backward pass."""
+    optimizer_on_host: bool = False
+    """Keep the master weights and Adam's moments in the host's memory, and update them a piece at a time.
+    A bfloat16 model then needs 6 bytes a parameter on the device, and not 18."""
 
     def footprint(
         self, model: ModelSpec, workload: Workload, *, head: Head = "lm", frozen: bool = False
@@ -60,8 +64,22 @@ class TransformersRolloutConfig(RolloutConfig):
 
     backend: Literal["transformers"] = "transformers"
     """Selects the built-in sampler."""
-    cache_tokens: int = Field(65536, ge=1)
-    """The key-value cache of one worker. It holds each prompt once, and `max_new_tokens` for each sample."""
+    cache_tokens: int | None = Field(None, ge=1)
+    """The most that one worker's key-value cache holds: each prompt once, and `max_new_tokens` for each
+    sample. By default, what fits in an accelerator's free memory; 65,536 on a CPU, and with
+    `cluster.deterministic`."""
+    decoding: Literal["auto", "dynamic", "static", "graph"] = "auto"
+    """`dynamic` fits each decoding step to its samples. `static` runs steps of a few fixed shapes, and picks
+    tokens on the device. `graph` also captures those as CUDA graphs. `auto` is `dynamic` on a CPU, `graph`
+    on a GPU and `static` on an NPU."""
+
+    def decoding_on(self, device: str) -> str:
+        usual = {"cpu": "dynamic", "cuda": "graph"}.get(device, "static")
+        return usual if self.decoding == "auto" else self.decoding
+
+    def check(self, model: ModelSpec, workers: int, device: str) -> None:
+        if self.decoding == "graph" and device != "cuda":
+            raise InputError(f"rollout.decoding: graph needs a cuda device, and this is {device}. Use static")
 
     def footprint(self, model: ModelSpec, workload: Workload) -> Footprint:
         from rl_core.builtin.footprint import sampler_footprint

@@ -1,7 +1,7 @@
 """Advancing waiting drafts by continuous batching, computing nothing twice that they have in common."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -12,10 +12,11 @@ from transformers import PreTrainedModel
 
 from rl_core.attachments import AttachmentEmbedder
 from rl_core.attention import Segments
+from rl_core.attention.cached import CachedAttention
 from rl_core.attention.segments import Path, places_of
 from rl_core.batching.tree import PrefixTree
-from rl_core.builtin.architecture import head_input
-from rl_core.builtin.kv_cache import KVCache
+from rl_core.builtin.architecture import Attention, head_input
+from rl_core.builtin.kv_cache import KVCache, seat_table
 from rl_core.builtin.lean_step import LeanStep
 from rl_core.builtin.picking import Draft, extend
 from rl_core.records import Request
@@ -24,24 +25,14 @@ PREFILL_TOKENS = 4096
 
 
 @dataclass
-class _Lane:
+class Lane:
     """Drafts with one prompt and the same tokens so far. They take one row until they part."""
 
     prompt: int  # its row in the cache
     drafts: list[Draft]
 
-    def branches(self) -> Sequence["_Lane"]:
-        """Its unfinished drafts, by their newest token."""
-        if len(self.drafts) == 1:
-            return (self,) if self.drafts[0].finish is None else ()
-        by_token: dict[int, list[Draft]] = {}
-        for draft in self.drafts:
-            if draft.finish is None:
-                by_token.setdefault(draft.tokens[-1], []).append(draft)
-        return [_Lane(self.prompt, drafts) for drafts in by_token.values()]
 
-
-class _Size(NamedTuple):
+class CacheSize(NamedTuple):
     prompts: int
     prompt_tokens: int
     responses: int
@@ -51,8 +42,8 @@ class _Size(NamedTuple):
     def tokens(self) -> int:
         return self.prompts * self.prompt_tokens + self.responses * self.response_tokens
 
-    def with_family(self, family: Sequence[Draft]) -> "_Size":
-        return _Size(
+    def with_family(self, family: Sequence[Draft]) -> "CacheSize":
+        return CacheSize(
             self.prompts + 1,
             max(self.prompt_tokens, len(family[0].request.prompt)),
             self.responses + len(family),
@@ -61,13 +52,20 @@ class _Size(NamedTuple):
 
 
 class BatchedDecoder:
-    """A prompt is computed and stored once for its samples, and a finished sample leaves at once."""
+    """A prompt is computed and stored once for its samples, and a finished sample leaves at once.
+
+    `cache_tokens` is asked whenever generation starts on an empty cache.
+    """
 
     def __init__(
-        self, model: PreTrainedModel, embedder: AttachmentEmbedder, vocab_size: int, cache_tokens: int
+        self,
+        model: PreTrainedModel,
+        embedder: AttachmentEmbedder,
+        vocab_size: int,
+        cache_tokens: Callable[[], int],
     ) -> None:
         self._model, self._embedder = model, embedder
-        self._vocab_size, self._cache_tokens = vocab_size, cache_tokens
+        self._vocab_size, self._ask_cache_tokens = vocab_size, cache_tokens
         self._device, self._dtype = model.device, model.dtype
         self._lean_step = LeanStep.of(model)
         self.clear()
@@ -77,7 +75,7 @@ class BatchedDecoder:
         return [draft for lane in self._lanes for draft in lane.drafts]
 
     def step(self, waiting: deque[Draft]) -> list[Draft]:
-        """Start what fits, or else decode one token. Returns the drafts that finished."""
+        """Start what fits, or else decode. Returns the drafts that finished."""
         if waiting and (families := self._admit(waiting)):
             self._prefill(families)
         else:
@@ -89,16 +87,21 @@ class BatchedDecoder:
         return finished
 
     def clear(self) -> None:
-        self._cache = KVCache(self._device, self._dtype)
+        self._cache, self._cache_tokens = KVCache(self._device), 0
         # Both in the order of the cache's rows.
-        self._lanes: list[_Lane] = []
+        self._lanes: list[Lane] = []
         self._prompt_lengths: list[int] = []
+
+    @property
+    def _cache_size(self) -> CacheSize:
+        return CacheSize(*self._cache.prompts.shape, *self._cache.responses.shape)
 
     def _admit(self, waiting: deque[Draft]) -> list[list[Draft]]:
         """Make room for all that fit, and take as many of them as make one pass."""
+        self._cache_tokens = self._cache_tokens or self._ask_cache_tokens()
         limits = [draft.request.max_new_tokens for draft in self.active]
         lengths = self._prompt_lengths
-        size = _Size(len(lengths), max(lengths, default=0), len(limits), max(limits, default=0))
+        size = CacheSize(len(lengths), max(lengths, default=0), len(limits), max(limits, default=0))
         families, tokens = [], 0
         for family in self._families(waiting):
             if (larger := size.with_family(family)).tokens > self._cache_tokens and size.prompts:
@@ -108,10 +111,12 @@ class BatchedDecoder:
                 families.append(family)
                 tokens += len(family[0].request.prompt)
         if families:
-            grown = _Size(*map(max, size, self._cache.prompts.shape + self._cache.responses.shape))
-            size = grown if grown.tokens <= self._cache_tokens else size
-            self._cache.resize(size[:2], size[2:])
+            grown = CacheSize(*map(max, size, self._cache_size))
+            self._resize(grown if grown.tokens <= self._cache_tokens else size)
         return [[waiting.popleft() for _ in family] for family in families]
+
+    def _resize(self, size: CacheSize) -> None:
+        self._cache.resize(size[:2], size[2:])
 
     def _families(self, waiting: deque[Draft]) -> Iterator[list[Draft]]:
         """Runs of drafts with one prompt, each at most what an empty cache holds."""
@@ -137,7 +142,7 @@ class BatchedDecoder:
                 attention=self._cache.prefill(Segments(tree.segments), paths, first),
             )
         extend(families, logits)
-        self._lanes += [_Lane(row, family) for row, family in enumerate(families, first)]
+        self._lanes += [Lane(row, family) for row, family in enumerate(families, first)]
         self._prompt_lengths += [len(request.prompt) for request in requests]
 
     def _inputs(self, tokens: Tensor, requests: list[Request], paths: list[Path]) -> dict[str, Tensor]:
@@ -153,20 +158,52 @@ class BatchedDecoder:
     def _decode(self) -> None:
         leaders = [lane.drafts[0] for lane in self._lanes]
         written = [len(draft.tokens) - 1 for draft in leaders]
-        newest = [draft.tokens[-1] for draft in leaders], [draft.position for draft in leaders]
-        tokens, positions = torch.tensor(newest, device=self._device)[:, :, None]
-        attention = self._cache.decode(self._prompt_lengths, [lane.prompt for lane in self._lanes], written)
-        if self._lean_step:
-            logits = self._lean_step(tokens, positions, attention)[:, : self._vocab_size]
-        else:
-            logits = self._logits(input_ids=tokens, position_ids=positions, attention=attention)
+        tokens = self._tensor([draft.tokens[-1] for draft in leaders])
+        positions = self._tensor([draft.position for draft in leaders])
+        seats, seated = seat_table(
+            [lane.prompt for lane in self._lanes], len(self._prompt_lengths), self._widest()
+        )
+        attention = self._cache.decode(
+            self._tensor(written),
+            self._tensor(seats),
+            self._tensor(seated),
+            self._attention_to(self._prompt_lengths),
+            self._attention_to([length + 1 for length in written]),
+        )
+        logits = self._next_logits(tokens[:, None], positions[:, None], attention)
         extend([lane.drafts for lane in self._lanes], logits)
+
+    def _next_logits(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """tokens, positions [rows, 1] -> [rows, real vocabulary]."""
+        if self._lean_step:
+            return self._lean_step(tokens, positions, attention)[:, : self._vocab_size]
+        return self._logits(input_ids=tokens, position_ids=positions, attention=attention)
+
+    def _widest(self) -> int:
+        """The most rows that one prompt has."""
+        return max(Counter(lane.prompt for lane in self._lanes).values())
+
+    def _attention_to(self, lengths: list[int]) -> CachedAttention:
+        return CachedAttention(self._tensor(lengths), max(lengths), self._dtype, full=len(set(lengths)) == 1)
+
+    def _tensor(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, device=self._device)
+
+    def _branches(self, lane: Lane) -> Sequence[Lane]:
+        """Its unfinished drafts, by their newest token."""
+        if len(lane.drafts) == 1:
+            return (lane,) if lane.drafts[0].finish is None else ()
+        by_token: dict[int, list[Draft]] = {}
+        for draft in lane.drafts:
+            if draft.finish is None:
+                by_token.setdefault(draft.tokens[-1], []).append(draft)
+        return [Lane(lane.prompt, drafts) for drafts in by_token.values()]
 
     def _regroup(self) -> None:
         """Split lanes whose drafts have parted, and drop what has finished."""
         lanes, sources = [], []
         for row, lane in enumerate(self._lanes):
-            for branch in lane.branches():
+            for branch in self._branches(lane):
                 lanes.append(branch)
                 sources.append(row)
         order, moved, targets = _packed_in_front(sources)

@@ -4,9 +4,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
+import torch
+
+from rl_core.adamw import PIECE_ELEMENTS
 from rl_core.builtin.architecture import declared_obstacle
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
 from rl_core.builtin.decoding import PREFILL_TOKENS
@@ -23,6 +28,9 @@ from rl_core.sizing.activations import (
 )
 from rl_core.sizing.tensors import Stored, embedder_tensors, model_tensors
 
+USUAL_CACHE_TOKENS = 65536
+_CACHE_SHARE = 0.8  # of the free memory; the rest is for prefill, and for a cache that is being resized
+_PICKING_BYTES = 12  # for each logit
 _LAYER = re.compile(r".*?\.\d+\.")
 
 
@@ -42,7 +50,8 @@ def trainer_footprint(
         # A gradient exists in the compute dtype until it has been added to the float32 one.
         train = train + itemsize * max(tensor.elements for tensor in trained) if trained else 0
         state = loaded, 4 * elements, 8 * elements + 4 * masters
-        return Footprint("whole", 1, (RankMemory(*state, forward=forward, train=train, loading=loaded),))
+        memory = RankMemory(*state, forward=forward, train=train, loading=loaded)
+        return Footprint("whole", 1, (_with_optimizer_placed(config, memory),))
 
     # FSDP2 keeps the weights outside the layers gathered for a whole pass, and two layers at a time.
     outside, layer = _units(named)
@@ -56,18 +65,32 @@ def trainer_footprint(
         if frozen:
             return RankMemory(itemsize * padded, forward=forward, loading=loaded)
         own, cast = _own_elements(trained_shapes, number, workers), itemsize * padded if itemsize < 4 else 0
-        return RankMemory(
+        memory = RankMemory(
             4 * padded, 4 * own, 8 * own, forward=forward, train=train, sync=cast, loading=loaded
         )
+        return _with_optimizer_placed(config, memory)
 
     return Footprint("FSDP2", workers, tuple(map(rank, range(workers))))
 
 
 def trainer_alternatives(config: TransformersTrainerConfig, workload: Workload) -> Iterator[dict[str, Any]]:
-    for recompute in ("none", "full"):
-        yield {"recompute": recompute}
+    on_host: list[dict[str, Any]] = [] if workload.device == "cpu" else [{"optimizer_on_host": True}]
+    for optimizer, recompute in product([{}, *on_host], ("none", "full")):
+        yield {**optimizer, "recompute": recompute}
         if config.micro_batch_tokens > workload.sample_tokens:
-            yield {"recompute": recompute, "micro_batch_tokens": workload.sample_tokens}
+            yield {**optimizer, "recompute": recompute, "micro_batch_tokens": workload.sample_tokens}
+
+
+def cache_tokens_within(
+    config: TransformersRolloutConfig, widths: Widths, dtype: torch.dtype, free_bytes: int | None
+) -> int:
+    """The limit of the sampler's cache. Without `free_bytes`, its default does not depend on memory."""
+    if config.cache_tokens or free_bytes is None:
+        return config.cache_tokens or USUAL_CACHE_TOKENS
+    # Each sample also has a row of logits: once in a graph's own memory, and once outside it.
+    logits = 2 * _PICKING_BYTES * widths.vocabulary / config.max_new_tokens
+    each = widths.layers * widths.keys_and_values * dtype.itemsize + logits
+    return max(1, int(_CACHE_SHARE * free_bytes / each))
 
 
 def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, workload: Workload) -> Footprint:
@@ -76,10 +99,15 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
     widths = Widths.of(text)
     embedder = embedder_tensors(spec)
     weights = sum(t.elements * t.itemsize(spec.dtype) for t in (*model_tensors(spec).values(), *embedder))
-    prompts, rows = _decoded_together(config, workload, _has_plain_cache(text))
+    free = None
+    if workload.device != "cpu" and workload.device_bytes and _has_plain_cache(text):
+        free = max(0, workload.device_bytes - weights)
+    limit = cache_tokens_within(config, widths, spec.dtype, free)
+    prompts, rows = _decoded_together(limit, workload, _has_plain_cache(text))
     tokens = prompts * workload.prompt_tokens + rows * workload.response_tokens
     prefill = min(prompts * workload.prompt_tokens, PREFILL_TOKENS + workload.prompt_tokens)
-    step = Activations(widths, itemsize, max(prefill, rows)).without_gradient + 12 * rows * widths.vocabulary
+    step = Activations(widths, itemsize, max(prefill, rows)).without_gradient
+    step += (1 + (config.decoding_on(workload.device) == "graph")) * _PICKING_BYTES * rows * widths.vocabulary
     step += embedder_activations(embedder, itemsize, workload.prompt_tokens, kept=False)
     cache = tokens * widths.layers * widths.keys_and_values * itemsize
     memory = RankMemory(weights, cache=cache, forward=step, loading=weights)
@@ -95,19 +123,27 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
 
 def sampler_alternatives(config: TransformersRolloutConfig, workload: Workload) -> Iterator[dict[str, Any]]:
     prompts, samples = workload.share(workload.workers)
-    tokens = min(config.cache_tokens, prompts * workload.prompt_tokens + samples * workload.response_tokens)
+    tokens = prompts * workload.prompt_tokens + samples * workload.response_tokens
+    tokens = min(tokens, config.cache_tokens or (USUAL_CACHE_TOKENS if workload.device == "cpu" else tokens))
     while (tokens := tokens // 2) >= workload.sample_tokens:
         yield {"cache_tokens": tokens}
 
 
-def _decoded_together(config: TransformersRolloutConfig, workload: Workload, shared: bool) -> tuple[int, int]:
+def _with_optimizer_placed(config: TransformersTrainerConfig, memory: RankMemory) -> RankMemory:
+    if not config.optimizer_on_host:
+        return memory
+    visiting = min(memory.optimizer, 2 * 12 * PIECE_ELEMENTS)  # a piece comes before the last one has gone
+    return replace(memory, optimizer=0, host=memory.optimizer, train=max(memory.train, visiting))
+
+
+def _decoded_together(cache_tokens: int, workload: Workload, shared: bool) -> tuple[int, int]:
     """How many prompts and how many responses the cache holds."""
     prompts, samples = workload.share(workload.workers)
     family = -(-samples // prompts) if shared else 1
-    room = (config.cache_tokens - workload.prompt_tokens) // workload.response_tokens
+    room = (cache_tokens - workload.prompt_tokens) // workload.response_tokens
     if room < family:
         return 1, max(1, room)
-    fitting = config.cache_tokens // (workload.prompt_tokens + family * workload.response_tokens)
+    fitting = cache_tokens // (workload.prompt_tokens + family * workload.response_tokens)
     families = min(fitting, prompts if shared else samples)
     return families, min(samples, families * family)
 

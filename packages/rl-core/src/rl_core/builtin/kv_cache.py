@@ -1,7 +1,6 @@
 """The sampler's keys and values: a row for each prompt and one for each response, the live ones in front."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import count
 from math import prod
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rl_core.attention import Segments
+from rl_core.attention.cached import CachedAttention
 from rl_core.attention.segments import Path, places_of
 from rl_core.builtin.architecture import Attention, over_segments
 
@@ -42,17 +42,14 @@ class Rows:
             self._layers.append([self._allocate(key), self._allocate(value)])
         return self._layers[number]
 
-    def leading(self, rows: int, length: int) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((keys[:rows, :, :length], values[:rows, :, :length]) for keys, values in self._layers)
-
     def _allocate(self, like: Tensor) -> Tensor:
         # Zeros, since a masked NaN would still spoil the sum.
         return like.new_zeros(self.shape[0], like.shape[1], self.shape[1], like.shape[3])
 
 
 class KVCache:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self.prompts, self.responses = Rows(), Rows()
 
     def resize(self, prompts: Sequence[int], responses: Sequence[int]) -> None:
@@ -76,67 +73,39 @@ class KVCache:
         return store_and_attend
 
     def decode(
-        self, prompt_lengths: Sequence[int], prompts: Sequence[int], written: Sequence[int]
+        self, written: Tensor, seats: Tensor, seated: Tensor, prompts: CachedAttention, own: CachedAttention
     ) -> Attention:
-        """Attention for one new token in each leading response, given its prompt's row and its length so far.
+        """Attention for one new token in each leading response, which it stores after the `written` ones.
 
         All the queries that see a key head's keys are put side by side, so that those are read once: the
-        heads that share it, and for a prompt, all its responses too.
+        heads that share it, and for a prompt, all its responses too, by the `seat_table`.
         """
-        rows, places = torch.arange(len(written), device=self._device), self._tensor(written)
-        prompt_mask, own_mask = self._mask(prompt_lengths), self._mask([length + 1 for length in written])
-        prompt_layers = self.prompts.leading(len(prompt_lengths), max(prompt_lengths))
-        own_layers = self.responses.leading(len(written), max(written) + 1)
-        width, seats = _seats(prompts)
-        seat_of = self._tensor(seats)
-        seated = rows.new_zeros(len(prompt_lengths) * width).index_copy_(0, seat_of, rows)
+        rows, layer_numbers = torch.arange(len(written), device=self._device), count()
 
         def store_and_attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            keys, values = next(own_layers)
-            keys[rows, :, places], values[rows, :, places] = key[:, :, 0], value[:, :, 0]
+            number = next(layer_numbers)
+            keys, values = self.responses.layer(number, key, value)
+            keys[rows, :, written], values[rows, :, written] = key[:, :, 0], value[:, :, 0]
             grouped = query.reshape(len(rows), keys.shape[1], -1, query.shape[-1]).transpose(1, 2)
-            own, own_sum = _attend(grouped, keys, values, own_mask, scale)
-            together = grouped.index_select(0, seated).view(len(prompt_lengths), -1, *grouped.shape[2:])
+            later, later_sum = own(grouped, keys, values, scale)
+            together = grouped.index_select(0, seated).view(prompts.rows, -1, *grouped.shape[2:])
+            keys, values = self.prompts.layer(number, key, value)
             seen, seen_sum = (
-                part.reshape(len(seated), -1, *part.shape[2:]).index_select(0, seat_of)
-                for part in _attend(together, *next(prompt_layers), prompt_mask, scale)
+                part.reshape(len(seated), -1, *part.shape[2:]).index_select(0, seats)
+                for part in prompts(together, keys, values, scale)
             )
             # The prompt's share is often near 1, where bfloat16 would round the rest badly.
-            output = own.float().lerp(seen.float(), (seen_sum - own_sum).sigmoid_()[..., None]).to(own.dtype)
-            return output.transpose(1, 2).reshape(len(rows), 1, query.shape[1], -1)
+            output = later.float().lerp(seen.float(), (seen_sum - later_sum).sigmoid_()[..., None])
+            return output.to(later.dtype).transpose(1, 2).reshape(len(rows), 1, query.shape[1], -1)
 
         return store_and_attend
 
-    def _mask(self, lengths: Sequence[int]) -> Tensor | None:
-        if min(lengths) == max(lengths):
-            return None
-        beyond = torch.arange(max(lengths), device=self._device) >= self._tensor(lengths)[:, None, None, None]
-        return torch.zeros_like(beyond, dtype=self._dtype).masked_fill_(beyond, -torch.inf)
 
-    def _tensor(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, device=self._device)
-
-
-def _seats(prompts: Sequence[int]) -> tuple[int, list[int]]:
-    """A table with a line for each prompt: its width, and each response's place in it."""
-    taken = Counter(prompts)
-    width, seats = max(taken.values()), []
-    for prompt in prompts:
-        taken[prompt] -= 1
+def seat_table(prompt_of: Sequence[int], prompts: int, width: int) -> tuple[list[int], list[int]]:
+    """A table with `width` seats for each prompt: each response's seat, and each seat's response, or 0."""
+    seats, seated, taken = [], [0] * (prompts * width), [0] * prompts
+    for response, prompt in enumerate(prompt_of):
         seats.append(prompt * width + taken[prompt])
-    return width, seats
-
-
-def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    """query [rows, queries, kv_heads, dim] -> the output, alike, and the log of its softmax's denominator."""
-    query = query.transpose(1, 2)
-    if query.device.type == "cpu" and keys.shape[-1] == values.shape[-1]:
-        fused = torch._scaled_dot_product_flash_attention_for_cpu
-        output, log_sum = fused(query, keys, values, attn_mask=mask, scale=scale)
-    else:
-        scores = (query @ keys.mT).float() * (scale or query.shape[-1] ** -0.5)
-        scores = scores if mask is None else scores + mask
-        output, log_sum = scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)
-    return output.transpose(1, 2), log_sum.transpose(1, 2)
+        seated[seats[-1]] = response
+        taken[prompt] += 1
+    return seats, seated

@@ -1,5 +1,6 @@
 """One decoding step of a Llama-like model in few operations. With so few rows, each one's overhead counts."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn.functional import linear, pad, rms_norm, silu
 from transformers import PreTrainedModel
 
 from rl_core.builtin.architecture import Attention, agree
+from rl_core.notices import say_once
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _MKL_ROWS = 16  # its kernels take no longer for a multiple of these than for fewer
@@ -19,22 +21,11 @@ class LeanStep:
     @classmethod
     @torch.no_grad()
     def of(cls, model: PreTrainedModel) -> "LeanStep | None":
-        """None unless a trial gives what the model itself gives. Ask after `adopt_attention`."""
-        config = model.config
-        if config.model_type not in _FAMILIES or not type(model).__module__.startswith("transformers."):
+        """None, with a notice, unless a trial gives what the model gives. Ask after `adopt_attention`."""
+        if obstacle := _declared_obstacle(model) or _observed_obstacle(model):
+            say_once(f"{model.config.model_type} decodes without the faster, lean step: {obstacle}.")
             return None
-        if config.hidden_act != "silu" or any(getattr(config, k, 0) for k in ("attention_bias", "mlp_bias")):
-            return None
-
-        def mix(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            return (query.tanh() * key.tanh().mean(1, keepdim=True) + value.mean(1, keepdim=True)).transpose(
-                1, 2
-            )
-
-        step, numbers = cls(model), torch.tensor([[1], [2], [3]], device=model.device)
-        tokens, positions = numbers % config.vocab_size, 5 * numbers
-        expected = model(input_ids=tokens, position_ids=positions, attention=mix, use_cache=False).logits
-        return step if agree(step(tokens, positions, mix), expected[:, 0]) else None
+        return cls(model)
 
     def __init__(self, model: Any) -> None:
         self._base, self._head = model.base_model, model.get_output_embeddings()
@@ -44,8 +35,7 @@ class LeanStep:
     def __call__(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """tokens, positions [rows, 1] -> logits [rows, vocabulary]."""
         hidden, rows = self._base.embed_tokens(tokens), len(tokens)
-        cos, sin = (wave[:, None] for wave in self._base.rotary_emb(hidden, positions))
-        sin = torch.cat([-sin[..., : sin.shape[-1] // 2], sin[..., sin.shape[-1] // 2 :]], -1)
+        cos, sin = _rotation(*self._base.rotary_emb(hidden, positions))
         hidden = hidden[:, 0]
         if _runs_on_mkl(hidden):
             hidden = pad(hidden, (0, 0, 0, -rows % (_MKL_ROWS if rows > 8 else 4)))
@@ -67,7 +57,7 @@ class _Layer:
         self._out, self._down = mixer.o_proj.weight, mlp.down_proj.weight
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
-        """hidden [rows and padding, width]; cos, sin [rows, 1, 1, dim], the rotation's signs in `sin`."""
+        """hidden [rows and padding, width]; cos, sin as `_rotation` gives them."""
         rows, dim, (queries, keys, _) = len(cos), cos.shape[-1], self._heads
         states = _project(_normed(hidden, self._norms[0]), self._qkv)[:rows].contiguous()
         states = (states if self._bias is None else states.add_(self._bias)).view(rows, -1, 1, dim)
@@ -82,6 +72,45 @@ class _Layer:
         hidden = _project(mixed, self._out).add_(hidden)
         gate, up = _project(_normed(hidden, self._norms[1]), self._gate_up).chunk(2, 1)
         return _project(silu(gate, inplace=True).mul_(up), self._down).add_(hidden)
+
+
+def _declared_obstacle(model: PreTrainedModel) -> str | None:
+    config = model.config
+    if config.model_type not in _FAMILIES or not type(model).__module__.startswith("transformers."):
+        return f"that is written for transformers' {', '.join(_FAMILIES)}"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    return next((f"it has {key}" for key in ("attention_bias", "mlp_bias") if getattr(config, key, 0)), None)
+
+
+def _observed_obstacle(model: Any) -> str | None:
+    """Each layer is tried alone, on a float32 copy. Over a whole model, bfloat16's rounding adds up."""
+    base, numbers = model.base_model, torch.tensor([[1], [2], [3]], device=model.device)
+    tokens, positions = numbers % model.config.vocab_size, 5 * numbers
+    hidden = base.embed_tokens(tokens)
+    waves = base.rotary_emb(hidden, positions)
+    cos, sin = (wave.float() for wave in waves)
+    for number, layer in enumerate(base.layers):
+        wide, given = deepcopy(layer).float(), hidden.float()
+        expected = wide(given, position_embeddings=(cos, sin), attention=_mix)
+        found = _Layer(wide)(given[:, 0], *_rotation(cos, sin), _mix)
+        if not agree(found - given[:, 0], (expected - given)[:, 0]):
+            return f"a trial of layer {number} gave another result"
+        hidden = layer(hidden, position_embeddings=waves, attention=_mix)
+    expected = model(input_ids=tokens, position_ids=positions, attention=_mix, use_cache=False).logits
+    found = linear(_normed(hidden, base.norm), model.get_output_embeddings().weight)
+    return None if agree(found, expected) else "a trial of the parts around its layers gave another result"
+
+
+def _mix(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Stands in for attention in a trial. With one token, the real one would ignore queries and keys."""
+    return (query.tanh() * key.tanh().mean(1, keepdim=True) + value.mean(1, keepdim=True)).transpose(1, 2)
+
+
+def _rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """[rows, 1, dim] -> [rows, 1, 1, dim], with the rotation's signs in `sin`."""
+    first, second = sin.chunk(2, -1)
+    return cos[:, None], torch.cat([-first, second], -1)[:, None]
 
 
 def _normed(states: Tensor, norm: Any) -> Tensor:

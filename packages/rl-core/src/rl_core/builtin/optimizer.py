@@ -1,44 +1,40 @@
-"""AdamW over float32 master weights, with clipping by the global norm."""
+"""The built-in trainer's optimiser: AdamW over float32 master weights, with clipping by the global norm."""
 
 import math
 from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
+from rl_core import adamw
+from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.builtin.parameters import Slot
-from rl_core.config import TrainerConfig
+from rl_core.device import Device
 
 
 class Optimizer:
     """All state exists from the start, so that it can be offloaded and loaded before the first step."""
 
-    def __init__(self, slots: Mapping[str, Slot], config: TrainerConfig, sharded: bool) -> None:
-        self._slots, self._max_norm, self._sharded = slots, config.max_grad_norm, sharded
-        self.gradients = {
-            name: slot.master.grad for name, slot in slots.items() if slot.master.grad is not None
-        }
-        masters = [slot.master for slot in slots.values()]
-        self._adam = torch.optim.AdamW(
-            [
-                {"params": [m for m in masters if m.ndim > 1], "weight_decay": config.weight_decay},
-                {"params": [m for m in masters if m.ndim <= 1], "weight_decay": 0.0},
-            ],
-            betas=config.betas,
-            eps=config.eps,
-            fused=True,
-        )
-        for master in masters:
-            moments = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
-            self._adam.state[master] = {"step": master.new_zeros(()), **moments}
+    def __init__(
+        self, slots: Mapping[str, Slot], config: TransformersTrainerConfig, device: Device, sharded: bool
+    ) -> None:
+        self._config, self._device, self._sharded = config, device, sharded
+        self.gradients = {name: slot.gradient for name, slot in slots.items() if slot.gradient is not None}
+        self._weights = {name: slots[name].weights for name in self.gradients}
+        initial = adamw.state_on_host if config.optimizer_on_host else adamw.state_on_device
+        self.states = dict(zip(self._weights, initial(list(self._weights.values())), strict=True))
+        self.steps = 0
 
-    def state(self, kind: str) -> dict[str, Tensor]:
-        """Each parameter's `exp_avg`, `exp_avg_sq` or `step`."""
-        return {name: self._adam.state[slot.master][kind] for name, slot in self._slots.items()}
+    def device_state(self) -> list[torch.Tensor]:
+        """What it holds on the device, besides the parameters and their gradients."""
+        if self._config.optimizer_on_host:
+            return []
+        return [
+            t for name, state in self.states.items() for t in state.values() if t is not self._weights[name]
+        ]
 
     def zero_grad(self) -> None:
-        self._adam.zero_grad(set_to_none=False)
+        torch._foreach_zero_(list(self.gradients.values()))
 
     def step(self, lr: float) -> tuple[float, bool]:
         """The gradient's norm before clipping, and whether it was finite and so was applied."""
@@ -48,19 +44,36 @@ class Optimizer:
         total = square.cpu().double().sum()
         if self._sharded:
             dist.all_reduce(total)
-        norm = math.sqrt(total)
+        norm, limit = math.sqrt(total), self._config.max_grad_norm
         if not math.isfinite(norm):
             return norm, False
-        if self._max_norm is not None and norm > self._max_norm:
-            torch._foreach_mul_(list(self.gradients.values()), self._max_norm / (norm + 1e-6))
-        for group in self._adam.param_groups:
-            group["lr"] = lr
-        self._adam.step()
-        self.publish()
+        if limit is not None and norm > limit:
+            torch._foreach_mul_(list(self.gradients.values()), limit / (norm + 1e-6))
+        self.steps += 1
+        if self._config.optimizer_on_host:
+            self._update_from_host(lr)
+        else:
+            self._update(lr)
         return norm, True
 
     def publish(self) -> None:
         """Bring the forward pass's weights up to date with the masters."""
-        for slot in self._slots.values():
-            if slot.compute is not slot.master:
-                slot.compute.copy_(slot.master)
+        for name, weights in self._weights.items():
+            if (master := self.states[name]["master"]) is not weights:
+                weights.copy_(master)
+
+    def _update(self, lr: float) -> None:
+        for decay in {0.0, self._config.weight_decay}:
+            names = [name for name in self.states if self._weight_decay(name) == decay]
+            states, gradients = [self.states[n] for n in names], [self.gradients[n] for n in names]
+            adamw.update(states, gradients, self._config, self.steps, lr, decay)
+        self.publish()
+
+    def _update_from_host(self, lr: float) -> None:
+        for name, state in self.states.items():
+            weights, gradient, decay = self._weights[name], self.gradients[name], self._weight_decay(name)
+            adamw.update_from_host(weights, state, gradient, self._config, self.steps, lr, decay)
+        self._device.synchronize()
+
+    def _weight_decay(self, name: str) -> float:
+        return self._config.weight_decay if self._weights[name].ndim > 1 else 0.0

@@ -13,10 +13,10 @@ from rl_core.device import Device
 
 @dataclass(frozen=True)
 class Slot:
-    """This rank's rows of one parameter. If it is trained, `master` is float32 and has a `grad`."""
+    """This rank's rows of one parameter."""
 
-    master: Tensor
-    compute: Tensor  # what the forward pass reads; often the master itself
+    weights: Tensor
+    gradient: Tensor | None  # float32; None if the parameter is frozen
     first_row: int = 0
 
 
@@ -24,11 +24,11 @@ def keep_whole(network: Network) -> dict[str, Slot]:
     """The network is on its device already. Half-precision gradients are summed in float32 as they come."""
     slots = {}
     for name, parameter in network.entries().items():
-        master = parameter.detach().float() if parameter.requires_grad else parameter.detach()
-        slots[name] = Slot(master, master if master.dtype == parameter.dtype else parameter.detach())
+        gradient = None
         if parameter.requires_grad:
-            master.grad = torch.zeros_like(master)
-            _accumulate_into(master.grad, parameter)
+            gradient = torch.zeros_like(parameter, dtype=torch.float32)
+            _accumulate_into(gradient, parameter)
+        slots[name] = Slot(parameter.detach(), gradient)
     return slots
 
 
@@ -67,10 +67,11 @@ def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) ->
 
     slots = {}
     for name, parameter in network.entries().items():
-        local = local_rows(parameter.detach())
+        gradient = None
         if parameter.requires_grad:
             parameter.grad = torch.zeros_like(parameter)
-            local.grad = local_rows(parameter.grad)
+            gradient = local_rows(parameter.grad)
         rows_per_rank = -(-len(parameter) // ranks)
-        slots[name] = Slot(local, local, min(len(parameter), rows_per_rank * dist.get_rank()))
+        first_row = min(len(parameter), rows_per_rank * dist.get_rank())
+        slots[name] = Slot(local_rows(parameter.detach()), gradient, first_row)
     return slots

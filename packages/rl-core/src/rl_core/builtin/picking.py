@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -33,6 +34,14 @@ class Draft:
         if self.tokens and self.tokens[-1] in self.request.sampling.stop_ids:
             return Finish.STOP
         return Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else None
+
+    def take(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        """Append these, up to its first stop id or the end of its budget."""
+        stop_ids = self.request.sampling.stop_ids
+        end = next((place + 1 for place, token in enumerate(tokens) if token in stop_ids), len(tokens))
+        end = min(end, self.request.max_new_tokens - len(self.tokens))
+        self.tokens += tokens[:end]
+        self.logprobs += logprobs[:end]
 
     def is_like(self, other: "Draft") -> bool:
         """Whether the two have one prompt."""
@@ -78,8 +87,7 @@ def pick(
     tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
     allowed = tempered
     if sampling.banned_ids:
-        banned = torch.tensor(sorted(sampling.banned_ids), device=logits.device)
-        allowed = tempered.index_fill(1, banned, -torch.inf)
+        allowed = tempered.index_fill(1, _on_device(sampling.banned_ids, logits.device), -torch.inf)
     probs = allowed.softmax(1, dtype=torch.float32)
     greedy = sampling.temperature == 0
     tokens = allowed.argmax(1)[rows] if greedy else _invert(_truncate(probs, sampling), rows, uniforms)
@@ -88,16 +96,26 @@ def pick(
     return tokens, probs[rows, tokens].log()
 
 
+@cache  # a captured step cannot upload, and keeps this tensor's address
+def _on_device(ids: frozenset[int], device: torch.device) -> Tensor:
+    return torch.tensor(sorted(ids), device=device)
+
+
 def _invert(weights: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
     """First a block, then a token in it: a running sum over the whole vocabulary is slow, and less exact."""
     size = weights.shape[1]
     blocks = pad(weights, (0, -size % _BLOCK)) if size % _BLOCK else weights
     blocks = blocks.unflatten(1, (-1, _BLOCK))
-    ends = blocks.sum(2).cumsum(1)[rows]
+    ends = _running_sum(blocks.sum(2))[rows]
     block, drawn = _locate(ends, uniforms[:, None] * ends[:, -1:])
     before = pad(ends, (1, 0)).gather(1, block)
-    within, _ = _locate(blocks[rows, block[:, 0]].cumsum(1), drawn - before)
+    within, _ = _locate(_running_sum(blocks[rows, block[:, 0]]), drawn - before)
     return (block * _BLOCK + within).squeeze(1).clamp_(max=size - 1)
+
+
+def _running_sum(weights: Tensor) -> Tensor:
+    """An accelerator adds in a tree, whose rounding could give a weight of zero an interval."""
+    return weights.cumsum(1).where(weights > 0, 0).cummax(1).values
 
 
 def _locate(ends: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:

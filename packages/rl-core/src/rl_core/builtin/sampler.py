@@ -6,21 +6,26 @@ from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
+from transformers import PreTrainedModel
 
 from rl_core.attachments import AttachmentEmbedder
 from rl_core.builtin.architecture import adopt_attention
 from rl_core.builtin.config import TransformersRolloutConfig
 from rl_core.builtin.coordinates import Coordinates
 from rl_core.builtin.decoding import BatchedDecoder
+from rl_core.builtin.footprint import USUAL_CACHE_TOKENS, cache_tokens_within
+from rl_core.builtin.graphs import CudaRecorder
 from rl_core.builtin.loading import load_pretrained, move_to
 from rl_core.builtin.picking import Draft
 from rl_core.builtin.plain_decoding import PlainDecoder
+from rl_core.builtin.static_decoding import StaticDecoder
 from rl_core.device import Device
-from rl_core.errors import RunError
+from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Topology
 from rl_core.model import ModelSpec
 from rl_core.offload import Offloadable
 from rl_core.records import Completion, Region, Request, Shard
+from rl_core.sizing.activations import Widths
 
 
 class TransformersRollout:
@@ -31,11 +36,7 @@ class TransformersRollout:
         model = load_pretrained(spec, "lm").requires_grad_(False)
         move_to(model, device.torch)
         self._embedder = AttachmentEmbedder(spec, device)
-        self._decoder = (
-            BatchedDecoder(model, self._embedder, spec.vocab_size, config.cache_tokens)
-            if adopt_attention(model)
-            else PlainDecoder(model, spec.vocab_size, config.cache_tokens)
-        )
+        self._decoder = _decoder(config, spec, device, model, self._embedder)
         coordinates, state = Coordinates(model, spec.media.naming), model.state_dict()
         self._weights = {
             s.region: s.tensor for name in coordinates.names for s in coordinates.shards(name, state[name])
@@ -108,3 +109,30 @@ class TransformersRollout:
     def _require_idle(self, action: str) -> None:
         if self.pending:
             raise RunError(f"the sampler cannot {action} while {self.pending} requests are pending")
+
+
+def _decoder(
+    config: TransformersRolloutConfig,
+    spec: ModelSpec,
+    device: Device,
+    model: PreTrainedModel,
+    embedder: AttachmentEmbedder,
+) -> BatchedDecoder | PlainDecoder:
+    if not adopt_attention(model):
+        if config.decoding in ("static", "graph"):
+            raise InputError(
+                f"rollout.decoding: {model.config.model_type} runs unpacked, through transformers' generate,"
+                f" and so cannot be {config.decoding}"
+            )
+        return PlainDecoder(model, spec.vocab_size, config.cache_tokens or USUAL_CACHE_TOKENS)
+    widths = Widths.of(model.config.get_text_config())
+
+    def cache_tokens() -> int:
+        # The cache decides which samples share a batch, and so their rounding.
+        fixed = device.kind == "cpu" or torch.are_deterministic_algorithms_enabled()
+        return cache_tokens_within(config, widths, spec.dtype, None if fixed else device.free_bytes())
+
+    if (decoding := config.decoding_on(device.kind)) == "dynamic":
+        return BatchedDecoder(model, embedder, spec.vocab_size, cache_tokens)
+    recorder = CudaRecorder(device.torch) if decoding == "graph" else None
+    return StaticDecoder(model, embedder, spec.vocab_size, cache_tokens, recorder)

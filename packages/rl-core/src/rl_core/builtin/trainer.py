@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rl_core.adamw import MOMENTS
 from rl_core.batching import in_batch_order, pack, packed_micro_batches, padded_micro_batches
 from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.builtin.coordinates import Coordinates
@@ -25,8 +26,6 @@ from rl_core.records import Batch, Ragged, Region, Shard
 from rl_core.stats import merge
 from rl_core.taps import tapped
 from rl_core.weights import ShardFiles, write_shards
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class TransformersTrainer:
@@ -55,16 +54,14 @@ class TransformersTrainer:
         else:
             self._slots = keep_whole(self._network)
         self._buffers = {name: b for name, b in model.named_buffers() if name in self._coordinates.names}
-        self._trained = {name: slot for name, slot in self._slots.items() if slot.master.grad is not None}
-        self._adam = None if frozen else Optimizer(self._trained, config, self._sharded)
+        self._adam = None if frozen else Optimizer(self._slots, config, device, self._sharded)
 
-        parts = {Memory.PARAMETERS: [slot.compute for slot in self._slots.values()]}
+        parts = {Memory.PARAMETERS: [s.weights for s in self._slots.values() if s.gradient is not None]}
         if self._adam:
-            masters = [slot.master for slot in self._slots.values() if slot.master is not slot.compute]
-            moments = [tensor for kind in _MOMENTS for tensor in self._adam.state(kind).values()]
             parts[Memory.GRADIENTS] = list(self._adam.gradients.values())
-            parts[Memory.OPTIMIZER] = [*masters, *moments]
-        self._memory = TrainerMemory(parts, device)
+            parts[Memory.OPTIMIZER] = self._adam.device_state()
+        untrained = [slot.weights for slot in self._slots.values() if slot.gradient is None]
+        self._memory = TrainerMemory(parts, untrained, device)
 
     @torch.no_grad()
     def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> dict[str, Ragged]:
@@ -81,7 +78,7 @@ class TransformersTrainer:
         return in_batch_order(micro_batches, outputs)
 
     def step(self, batch: Batch, loss: Loss, *, lr: float, temperature: float = 1.0) -> Update:
-        self._memory.require(*Memory)
+        self._memory.begin_step()
         self._optimizer.zero_grad()
         weight = self._over_ranks(loss.weight(batch), dist.ReduceOp.SUM) or 1.0
         total, stats = 0.0, []
@@ -102,12 +99,12 @@ class TransformersTrainer:
         self._memory.require(Memory.PARAMETERS)
         # Under FSDP only the masters exist between passes.
         current = {
-            name: s.compute.to(self._dtype) if self._sharded else s.compute for name, s in self._slots.items()
+            name: s.weights.to(self._dtype) if self._sharded else s.weights for name, s in self._slots.items()
         }
         return self._shards({**current, **self._buffers})
 
     def gradients(self) -> list[Shard]:
-        self._memory.require(Memory.GRADIENTS)
+        self._memory.require_gradients()
         return self._shards(self._optimizer.gradients)
 
     def layers(self) -> dict[int, nn.Module]:
@@ -128,8 +125,7 @@ class TransformersTrainer:
         files, state = ShardFiles(folder), self._state()
         for piece in state:
             files.read_into(piece)
-        for steps in self._optimizer.state("step").values():
-            steps.copy_(state[0].tensor)
+        self._optimizer.steps = int(state[0].tensor)
         self._optimizer.publish()
 
     @property
@@ -141,11 +137,12 @@ class TransformersTrainer:
     def _state(self) -> list[Shard]:
         """Adam's step count, then the masters and moments."""
         self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
-        steps = next(iter(self._optimizer.state("step").values()))
+        steps = torch.tensor(self._optimizer.steps, dtype=torch.float32)
         state = [Shard(Region.whole("step", (), steps.dtype), steps)]
-        state += self._shards({name: slot.master for name, slot in self._trained.items()}, "master/")
-        for kind in _MOMENTS:
-            state += self._shards(self._optimizer.state(kind), f"{kind}/")
+        for kind in ("master", *MOMENTS):
+            state += self._shards(
+                {name: own[kind] for name, own in self._optimizer.states.items()}, f"{kind}/"
+            )
         return state
 
     def _shards(self, tensors: Mapping[str, Tensor], prefix: str = "") -> list[Shard]:

@@ -17,6 +17,8 @@ class Workload:
     device_bytes: int | None = None
     """One device's memory, if it is known. On a CPU, the host's."""
     devices_per_node: int = 8
+    alone: bool = False
+    """Whether an engine shares its devices with no other role."""
 
     @property
     def sample_tokens(self) -> int:

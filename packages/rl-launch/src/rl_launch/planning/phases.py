@@ -105,12 +105,17 @@ class _Crew:
         return self._peaks[self._kind[rank]]
 
     def host(self, rank: int, starting: bool = False) -> int:
-        """A part's copy on the host is made when it is first offloaded, and is kept."""
+        """A part's copy on the host is made when it is first offloaded, and is kept.
+
+        Gradients, and an engine's weights and cache, are dropped instead.
+        """
         ranks = self._ranks[self._kind[rank]]
-        copied = {
-            role: memory for role, memory in ranks.items() if role != Role.ROLLOUT
-        }  # an engine's are dropped
-        copies = (getattr(memory, part) for role, memory in copied.items() for part in self._leaves[role])
+        copies = (
+            getattr(memory, part)
+            for role, memory in ranks.items()
+            for part in self._leaves[role]
+            if role != Role.ROLLOUT and part != Memory.GRADIENTS
+        )
         loading = max((m.loading for m in ranks.values()), default=0) if starting else 0
         return int(sum(copies)) + sum(memory.host for memory in ranks.values()) + loading
 

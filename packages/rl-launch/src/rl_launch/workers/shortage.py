@@ -8,6 +8,7 @@ import torch
 from rl_core import RunError
 from rl_launch.config import Role
 from rl_launch.stages.stage import Phase
+from rl_launch.workers.residency import TRAINED
 
 # The CPU allocator, torch_npu and the CUDA libraries raise a plain RuntimeError.
 _SIGNS = ("can't allocate memory", "out of memory", "alloc_failed")
@@ -25,7 +26,10 @@ def advice(phase: Phase | None, role: Role) -> str:
         return f"lower {trainer}.forward_batch_tokens"
     if phase == Phase.TRAIN:
         return f"lower {trainer}.micro_batch_tokens, or set {trainer}.recompute"
-    return "raise cluster.workers, turn on cluster.offload, or move a role with cluster.placement"
+    elsewhere = "raise cluster.workers, turn on cluster.offload, or move a role with cluster.placement"
+    if role in TRAINED:  # offloading makes room only for other roles
+        return f"with the built-in trainer, set {trainer}.optimizer_on_host; or {elsewhere}"
+    return elsewhere
 
 
 @contextmanager

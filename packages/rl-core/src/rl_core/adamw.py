@@ -1,0 +1,85 @@
+"""AdamW on float32 master weights, whose state is on the device or visits it from the host in pieces."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from rl_core.config import TrainerConfig
+from rl_core.offload import host_buffers
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+PIECE_ELEMENTS = 2**25  # a piece's master weights and moments take 384 MiB
+
+State = Mapping[str, Tensor]
+"""One parameter's `master`, `exp_avg` and `exp_avg_sq`. In float32 the master is the parameter itself."""
+
+
+def state_on_device(weights: Sequence[Tensor]) -> list[State]:
+    def initial(master: Tensor) -> State:
+        return {"master": master, **{name: torch.zeros_like(master) for name in MOMENTS}}
+
+    return [initial(tensor.float()) for tensor in weights]
+
+
+def state_on_host(weights: Sequence[Tensor]) -> list[State]:
+    """In pinned memory, but for masters that are the parameters themselves."""
+    states = [{"master": tensor} if tensor.dtype == torch.float32 else {} for tensor in weights]
+    wanted = [
+        (i, name) for i, state in enumerate(states) for name in ("master", *MOMENTS) if name not in state
+    ]
+    sizes = [4 * weights[i].numel() for i, _ in wanted]
+    buffers = host_buffers(sizes, pinned=not all(tensor.is_cpu for tensor in weights))
+    for (i, name), buffer in zip(wanted, buffers, strict=True):
+        values = buffer.view(torch.float32).view(weights[i].shape)
+        states[i][name] = values.copy_(weights[i]) if name == "master" else values.zero_()
+    return list(states)
+
+
+def update(
+    states: Sequence[State],
+    gradients: Sequence[Tensor],
+    config: TrainerConfig,
+    step: int,
+    lr: float,
+    weight_decay: float,
+) -> None:
+    """Step number `step`, from 1, on tensors of one device."""
+    if not states:
+        return
+    masters, means, squares = ([state[name] for state in states] for name in ("master", *MOMENTS))
+    torch._fused_adamw_(
+        masters,
+        list(gradients),
+        means,
+        squares,
+        [],
+        [gradients[0].new_full((), step)] * len(states),
+        lr=lr,
+        beta1=config.betas[0],
+        beta2=config.betas[1],
+        weight_decay=weight_decay,
+        eps=config.eps,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+def update_from_host(
+    weights: Tensor,
+    state: State,
+    gradient: Tensor,
+    config: TrainerConfig,
+    step: int,
+    lr: float,
+    weight_decay: float,
+) -> None:
+    """The same for `state_on_host`. It also writes `weights`. Synchronise before reading `state`."""
+    for first in range(0, gradient.numel(), PIECE_ELEMENTS):
+        piece = slice(first, first + PIECE_ELEMENTS)
+        stored = {name: values.view(-1)[piece] for name, values in state.items()}
+        here = {name: x.to(gradient.device, non_blocking=True, copy=True) for name, x in stored.items()}
+        update([here], [gradient.view(-1)[piece]], config, step, lr, weight_decay)
+        weights.view(-1)[piece].copy_(here["master"])
+        for name, values in here.items():
+            stored[name].copy_(values, non_blocking=True)

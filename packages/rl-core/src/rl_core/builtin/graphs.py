@@ -1,0 +1,113 @@
+"""Capturing a step as a CUDA graph, so that one launch runs all of its kernels. It has not run on a GPU."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rl_core.notices import say_once
+
+Step = Callable[[], None]
+"""It reads and writes tensors that stay where they are, and takes no decision from their values."""
+
+
+class Recorder(Protocol):
+    def record(self, step: Step) -> Step:
+        """Run `step` once as it is, and then capture it without running it. Returns the replay."""
+        ...
+
+    def reset(self) -> None:
+        """All earlier replays have been dropped."""
+        ...
+
+
+class CudaRecorder:
+    """Its graphs share one pool of memory, which is safe since none leaves a result there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._pool: Any = None
+
+    def record(self, step: Step) -> Step:
+        if self._pool is None:
+            torch.cuda.empty_cache()  # during a capture, the allocator cannot make room
+            self._pool = torch.cuda.graph_pool_handle()
+        current = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._stream):
+                # This also sets up cuBLAS for the stream, which cannot be done during a capture.
+                with _refusing_to_wait():
+                    step()
+                return self._capture(step)
+        finally:
+            current.wait_stream(self._stream)
+
+    def reset(self) -> None:
+        self._pool = None  # a pool ends with its last graph
+
+    def _capture(self, step: Step) -> Step:
+        """Not with `torch.cuda.graph`, which empties the allocator's caches for each graph."""
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            step()
+        finally:
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                with suppress(RuntimeError):  # torch 2.11 would go on allocating from the pool
+                    torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+                raise
+        return graph.replay
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """A step that waits for the device cannot be captured. It fails more cleanly here than in a capture."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+class CheckedGraphs:
+    """Holds each capture against the uncaptured step. After one failure, steps run uncaptured."""
+
+    def __init__(self, recorder: Recorder | None) -> None:
+        self._recorder = recorder
+
+    def run_and_capture(self, step: Step, state: Sequence[Tensor]) -> Step:
+        """Run `step` once, and return the fastest way to run it again. `state` is all that it advances."""
+        if self._recorder is not None:
+            before = [tensor.clone() for tensor in state]
+            try:
+                replay = self._recorder.record(step)
+                expected = [tensor.clone() for tensor in state]
+                _restore(state, before)
+                replay()
+                if all(map(torch.equal, state, expected)):
+                    return replay
+                cause = "a replay gave another result than the uncaptured step"
+            except Exception as error:  # a model's own code may raise anything while it is captured
+                cause = str(error).strip().partition("\n")[0]
+            say_once(f"The sampler decodes without CUDA graphs, which is slower: {cause}")
+            self._recorder = None
+            _restore(state, before)
+        step()
+        return step
+
+    def reset(self) -> None:
+        if self._recorder is not None:
+            self._recorder.reset()
+
+
+def _restore(state: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+    for tensor, values in zip(state, saved, strict=True):
+        tensor.copy_(values)

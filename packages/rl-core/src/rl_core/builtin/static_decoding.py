@@ -1,0 +1,173 @@
+"""Decoding for accelerators: steps of a few fixed shapes, which run in bursts without the host.
+
+A step reads its inputs from buffers on the device, picks its tokens there, and writes them back as the next
+step's inputs. The host uploads the buffers before a burst and downloads its tokens after it. A sample that
+ends within a burst keeps its row until then, and its further tokens are discarded.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from rl_core.attachments import AttachmentEmbedder
+from rl_core.attention.cached import CachedAttention
+from rl_core.builtin.decoding import BatchedDecoder, CacheSize, Lane
+from rl_core.builtin.graphs import CheckedGraphs, Recorder, Step
+from rl_core.builtin.kv_cache import seat_table
+from rl_core.builtin.picking import Draft, pick
+from rl_core.records import Request, Sampling
+
+BURST_TOKENS = 16
+FEWEST_ROWS = 8
+SHORTEST_SPAN = 256
+
+
+class _Shape(NamedTuple):
+    """All that a step fixes, besides the addresses of the cache and the weights."""
+
+    rows: int
+    prompts: int
+    width: int  # seats for each prompt
+    span: int  # response tokens that attention reads
+    samplings: tuple[Sampling, ...]
+
+
+class _Buffers:
+    """A step's inputs and outputs. The integers are views of one tensor, so that one copy uploads them."""
+
+    def __init__(self, shape: _Shape, device: torch.device) -> None:
+        self._sizes = [shape.rows] * 6 + [shape.prompts * shape.width, shape.prompts]
+        self.integers = torch.zeros(sum(self._sizes), dtype=torch.int64, device=device)
+        (
+            self.tokens,
+            self.positions,
+            self.written,  # tokens of the response that are in the cache
+            self.last,  # the most that `written` may reach
+            self.sampling,  # an index into the shape's samplings
+            self.seats,
+            self.seated,
+            self.prompt_lengths,
+        ) = self.integers.split_with_sizes(self._sizes)
+        self.uniforms = torch.zeros(shape.rows, dtype=torch.float32, device=device)
+        self.logprobs = torch.zeros_like(self.uniforms)
+
+    def upload(self, *columns: Sequence[int]) -> None:
+        """In the order of the views. The rest are zeros: rows that stand still at their first token."""
+        padded = [[*own, *[0] * (size - len(own))] for own, size in zip(columns, self._sizes, strict=True)]
+        self.integers.copy_(torch.from_numpy(np.concatenate(padded)))
+
+
+class StaticDecoder(BatchedDecoder):
+    """With a `recorder`, each shape's step is captured when it is first needed.
+
+    A graph holds the addresses of the cache and the weights, so it is dropped with the cache.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        embedder: AttachmentEmbedder,
+        vocab_size: int,
+        cache_tokens: Callable[[], int],
+        recorder: Recorder | None,
+    ) -> None:
+        self._graphs = CheckedGraphs(recorder)
+        self._steps: dict[_Shape, tuple[_Buffers, Step]] = {}
+        super().__init__(model, embedder, vocab_size, cache_tokens)
+        if recorder is not None:
+            self._try_a_capture()
+
+    def clear(self) -> None:
+        self._drop_steps()
+        super().clear()
+
+    @torch.no_grad()
+    def _try_a_capture(self) -> None:
+        """So that a model which cannot be captured says so at start-up."""
+        waiting = deque(Draft(Request(i, (0, i), max_new_tokens=2, seed=i)) for i in range(2))
+        while waiting or self.active:
+            self.step(waiting)
+
+    def _resize(self, size: CacheSize) -> None:
+        if size != self._cache_size:
+            self._drop_steps()
+        super()._resize(size)
+
+    def _drop_steps(self) -> None:
+        self._steps.clear()
+        self._graphs.reset()
+        self._width = 1
+
+    def _branches(self, lane: Lane) -> Sequence[Lane]:
+        """A row for each sample, since the host does not see where samples part."""
+        return [Lane(lane.prompt, [draft]) for draft in lane.drafts if draft.finish is None]
+
+    def _decode(self) -> None:
+        drafts = self.active
+        written = [len(draft.tokens) - 1 for draft in drafts]
+        last = [draft.request.max_new_tokens - 2 for draft in drafts]
+        # Bursts grow with the responses, so that short ones are not held up for long.
+        turns = min(BURST_TOKENS, max(written) + 1, max(map(int.__sub__, last, written)) + 1)
+        shape = self._shape(drafts, max(written) + turns)
+        buffers, step = self._steps.get(shape) or (_Buffers(shape, self._device), None)
+        buffers.upload(
+            [draft.tokens[-1] for draft in drafts],
+            [draft.position for draft in drafts],
+            written,
+            last,
+            [shape.samplings.index(draft.request.sampling) for draft in drafts],
+            *seat_table([lane.prompt for lane in self._lanes], shape.prompts, shape.width),
+            self._prompt_lengths + [1] * (shape.prompts - len(self._prompt_lengths)),
+        )
+        drawn = np.zeros((turns, shape.rows), dtype=np.float32)
+        drawn[:, : len(drafts)] = np.transpose([draft.random.random(turns) for draft in drafts])
+        tokens, logprobs = [], []
+        for uniforms in torch.from_numpy(drawn).to(self._device):
+            buffers.uniforms.copy_(uniforms)
+            if step is None:
+                advance = partial(self._advance, shape, buffers)
+                step = self._graphs.run_and_capture(advance, [buffers.integers, buffers.logprobs])
+                self._steps[shape] = buffers, step
+            else:
+                step()
+            tokens.append(buffers.tokens.clone())
+            logprobs.append(buffers.logprobs.clone())
+        by_row = (torch.stack(made, 1)[: len(drafts)].tolist() for made in (tokens, logprobs))
+        for draft, *made in zip(drafts, *by_row, strict=True):
+            draft.take(*made)
+
+    def _shape(self, drafts: Sequence[Draft], longest: int) -> _Shape:
+        """Sizes are powers of two, up to the cache's own."""
+        size = self._cache_size
+        rows = min(size.responses, _power_of_two(max(len(drafts), FEWEST_ROWS)))
+        self._width = max(self._width, self._widest())  # it only grows, which saves captures
+        samplings = {draft.request.sampling for draft in drafts}
+        span = min(size.response_tokens, _power_of_two(max(longest, SHORTEST_SPAN)))
+        return _Shape(rows, min(size.prompts, rows), self._width, span, tuple(samplings))
+
+    def _advance(self, shape: _Shape, buffers: _Buffers) -> None:
+        attention = self._cache.decode(
+            buffers.written,
+            buffers.seats,
+            buffers.seated,
+            CachedAttention(buffers.prompt_lengths, self._cache_size.prompt_tokens, self._dtype),
+            CachedAttention(buffers.written + 1, shape.span, self._dtype),
+        )
+        logits = self._next_logits(buffers.tokens[:, None], buffers.positions[:, None], attention)
+        for number, sampling in enumerate(shape.samplings):
+            picked, chosen = pick(logits, sampling, buffers.uniforms), buffers.sampling == number
+            for buffer, values in zip((buffers.tokens, buffers.logprobs), picked, strict=True):
+                buffer.copy_(values.where(chosen, buffer))
+        # A row at the end of its budget stands still, within the cache and the model's positions.
+        going = buffers.written < buffers.last
+        buffers.written.add_(going)
+        buffers.positions.add_(going)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
