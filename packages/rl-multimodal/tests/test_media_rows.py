@@ -272,3 +272,17 @@ def test_settings_that_take_no_effect_are_refused(model, tmp_path):
         load_model_spec(ModelConfig(path=str(tmp_path), freeze=[]), Device())
     with pytest.raises(InputError, match=r"data\.media\.max_images takes no effect"):
         spec.media.reader(DataConfig(train="x", media={"max_images": 1}).media)
+
+
+@pytest.mark.parametrize(("saved", "named"), [("\u00e9", "e\u0301"), ("e\u0301", "\u00e9")])
+def test_a_file_is_found_however_its_accents_are_spelt(prompt_set, png, tmp_path, saved, named):
+    (tmp_path / f"{saved}.png").write_bytes(png())
+    assert images_of(prompt_set([{"prompt": "Q", "image": f"{named}.png"}])[0]) == [png()]
+
+
+def test_a_rendered_prompt_takes_its_media_at_the_markers(prompt_set, png, tmp_path):
+    (tmp_path / "a.png").write_bytes(png())
+    plain = prompt_set([{"prompt": "<image>Q", "image": "a.png"}])[0]
+    rendered = plain.text.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>")
+    assert rendered != plain.text
+    assert prompt_set([{"prompt": rendered, "image": "a.png"}])[0].ids == plain.ids

@@ -74,6 +74,13 @@ def test_text_that_only_looks_like_markup_is_wrapped(write, load, chatml, text):
     assert load(write([{"prompt": text}]), chatml)[0].text == expected
 
 
+def test_a_bos_that_opens_every_turn_is_markup_like_any_other(write, load):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"})
+    [prompt] = load(write([{"prompt": RENDERED}]), tokenizer, chat_template=TEMPLATES["chatml"])
+    assert prompt.text == RENDERED
+
+
 def test_worked_examples_in_a_plain_templates_own_words_are_wrapped(write, load):
     path, template = write([{"prompt": "Q: 1\nA: 2\nQ: 3"}]), "Q: {{ messages[0].content }}\nA:"
     assert load(path, chat_template=template)[0].text == "Q: Q: 1\nA: 2\nQ: 3\nA:"

@@ -50,6 +50,7 @@ FORMS = {
     "tabs.tsv": table("\t"),
     "excel.txt": table("\t"),
     "title.CSV": "Sums, week 3, with answers\n,\n" + table(),
+    "markdown.csv": f"```csv\n{table()}```\n",
     "hint.csv": "sep=;\n" + table(";"),
     "header.csv": table(", ", (" Question ", "FINAL ANSWER")),
 }
@@ -148,8 +149,16 @@ def test_numeric_answers_in_parquet(tmp_path, load, value, kind, text):
 
 
 def test_commas_that_are_no_decimal_commas_pass_among_semicolons(write, load):
-    path = write("prompt;answer;weight\na;1,000;0,5\nb;1, 2;0,5\n", "rows.csv")
-    assert pairs(load(path)) == [("a", "1,000"), ("b", "1, 2")]
+    path = write("prompt;answer;weight\na;1,000;0,5\nb;1, 2;0,5\nc;0.5;1\n", "rows.csv")
+    assert pairs(load(path)) == [("a", "1,000"), ("b", "1, 2"), ("c", "0.5")]
+
+
+@pytest.mark.parametrize(
+    "answers", [["1,2", "0.5"], ["1,2", "1,2,3"], ["1,2", r"\pi"], ["(1)", "(2)"], ["(1)", "3", "-7"]]
+)
+def test_other_answers_can_show_that_a_list_or_a_label_is_meant(write, load, answers):
+    path = write("prompt\tanswer\n" + "".join(f"?\t{answer}\n" for answer in answers), "rows.tsv")
+    assert [prompt.answer for prompt in load(path)] == answers
 
 
 GOOD = '{"prompt": "?"}\n'
@@ -181,6 +190,13 @@ BROKEN = [
     ("rows.csv", "prompt,prompt\na,b\n", "row 1: the column 'prompt' appears twice"),
     ("rows.csv", "prompt;answer\na;1\nb;2,5\n", "row 3: '2,5' in 'answer' may have a decimal comma"),
     ("rows.csv", "prompt;answer\na;1.250,75\n", "row 2: '1.250,75' in 'answer' may have a decimal comma"),
+    ("rows.csv", "prompt;answer\na;2,125\n", "row 2: '2,125' in 'answer' may be thousands or a fraction"),
+    ("rows.csv", "prompt;answer\na;1.000\n", "row 2: '1.000' in 'answer' may be thousands or a fraction"),
+    ("rows.tsv", "prompt\tanswer\na\t1\nb\t2,5\n", "row 3: '2,5' in 'answer' may have a decimal"),
+    ("rows.csv", 'prompt,answer\na,1.000\nb,"0,25"\n', "row 3: '0,25' in 'answer' may have a decimal"),
+    ("rows.csv", "prompt,answer\na,1\nb,(7)\n", "row 3: .* may be a negative number"),
+    ("rows.csv", "prompt,answer\na,7.5-\nb,1\n", "row 2: .* may be a negative number"),
+    ("rows.csv", "prompt,answer\na,1\nb,2\nTotal,3\n", "row 4: it looks like a total"),
     ("rows.csv", "prompt,answer\na,#DIV/0!\n", "row 2: 'answer' holds the spreadsheet error #DIV/0!"),
     ("rows.csv", b"PK\x03\x04", "is a workbook"),
     ("rows.xlsx", b"PK\x03\x04", "does not end in one of"),

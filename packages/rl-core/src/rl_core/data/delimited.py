@@ -18,9 +18,37 @@ from rl_core.errors import InputError
 
 _HEADER_SEARCH_LINES = 50
 _NO_DELIMITER = "\x1f"
-_DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+(?:[.\s]\d{3})*,\d+")  # 1,000 is a thousand
+_FENCE = "```"  # around a table that was copied from Markdown
+_NUMBER = re.compile(r"[\d.,]+")
+_TOTAL = re.compile(r"\s*(?:(?:grand |sub)?totals?|sum|average):?\s*", re.IGNORECASE)
 
 _Records = Iterator[tuple[int, dict[str, str]]]
+
+
+class _Spelling(NamedTuple):
+    """A way to write numbers that could also mean something else."""
+
+    doubtful: re.Pattern[str]
+    usual: re.Pattern[str]
+    """An answer like this shows that the file does not write its numbers in that way."""
+    advice: str
+
+
+_DECIMAL_COMMA = _Spelling(
+    re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+(?:[.\s]\d{3})*,\d+"),  # 1,000 is a thousand
+    re.compile(r"\d\.(?!\d{3}\b)\d|\d,\d+,\d|\\"),  # a decimal point, a longer list, or LaTeX
+    "may have a decimal comma; write a number with a point, or a list with a space after each comma",
+)
+_THOUSANDS = _Spelling(
+    re.compile(r"-?[1-9]\d{0,2}(?:,\d{3}|(?:\.\d{3})+)"),
+    _DECIMAL_COMMA.usual,
+    "may be thousands or a fraction; write it without separators, or save the file with commas between cells",
+)
+_ACCOUNTANTS_MINUS = _Spelling(
+    re.compile(r"\(\d+(?:,\d{3})*(?:\.\d+)?\)|\d[\d,.]*-"),
+    re.compile(r"[-\u2212]\d|\\"),
+    "may be a negative number; write it with a minus sign in front, or else as a plain number",
+)
 
 
 class _HeadRow(NamedTuple):
@@ -50,8 +78,7 @@ def read_delimited(file: DataFile, config: DataConfig) -> JsonTable:
         for number, line in enumerate(head[: header.lines.stop], 1):
             check_decoded(line, text, f"{name}, row {min(number, header.number)}")
         records = _records(chain(head[header.lines.stop :], rest), header, text, name)
-        if header.delimiter == ";":
-            records = _without_decimal_commas(records, answer_columns(config), name)
+        records = _without_doubts(records, header.delimiter, config, name)
         return JsonTable(file, ((n, json.dumps(row, ensure_ascii=False)) for n, row in records), copy=True)
 
 
@@ -105,7 +132,8 @@ def _records(body: Iterator[str], header: _HeadRow, text: TextIO, name: str) -> 
         for number, cells in enumerate(reader, header.number + 1):
             check_decoded("".join(cells), text, f"{name}, row {number}")
             stripped = [cell.strip() for cell in cells]
-            if not any(stripped) or stripped == header.cells:  # files joined end to end repeat the header
+            # Files that were joined end to end repeat the header.
+            if not any(stripped) or stripped in (header.cells, [_FENCE]):
                 continue
             if not named:
                 raise InputError(f"{name}: no header in the first {_HEADER_SEARCH_LINES} lines")
@@ -122,13 +150,30 @@ def _records(body: Iterator[str], header: _HeadRow, text: TextIO, name: str) -> 
         ) from error
 
 
-def _without_decimal_commas(records: _Records, answers: Collection[str], name: str) -> _Records:
-    """Spreadsheets that save with semicolons also write 2.5 as 2,5, which no right response would match."""
+def _without_doubts(records: _Records, delimiter: str, config: DataConfig, name: str) -> _Records:
+    """Refuse what a spreadsheet may have written: numbers that no right response would match, and a total."""
+    prompts, answers = prompt_columns(config), answer_columns(config)
+    doubts: dict[_Spelling, str] = {}
+    cleared: set[_Spelling] = set()
+    number, row, has_numbers = 0, dict[str, str](), False
     for number, row in records:
-        for column, cell in row.items():
-            if canonical(column) in answers and _DECIMAL_COMMA.fullmatch(cell.strip()):
-                raise InputError(
-                    f"{name}, row {number}: {cell!r} in {column!r} may have a decimal comma; "
-                    "write a number with a point, or a list with a space after each comma"
-                )
+        for column, cell in ((c, text.strip()) for c, text in row.items() if canonical(c) in answers):
+            has_numbers = has_numbers or bool(_NUMBER.fullmatch(cell))
+            for spelling in (_DECIMAL_COMMA, _THOUSANDS, _ACCOUNTANTS_MINUS):
+                if spelling.doubtful.fullmatch(cell):
+                    doubts.setdefault(spelling, f"row {number}: {cell!r} in {column!r} {spelling.advice}")
+                elif spelling not in cleared and spelling.usual.search(cell):
+                    cleared.add(spelling)
         yield number, row
+    if delimiter == ";":  # which spreadsheets use just where they write decimal commas
+        cleared.discard(_DECIMAL_COMMA)
+    else:
+        cleared.add(_THOUSANDS)
+    if not has_numbers:  # so (1) and (2) are the labels of choices
+        cleared.add(_ACCOUNTANTS_MINUS)
+    for doubt in (doubt for spelling, doubt in doubts.items() if spelling not in cleared):
+        raise InputError(f"{name}, {doubt}")
+    if has_numbers and any(canonical(c) in prompts and _TOTAL.fullmatch(cell) for c, cell in row.items()):
+        raise InputError(
+            f"{name}, row {number}: it looks like a total; delete it, or move it up if it is a prompt"
+        )

@@ -28,7 +28,9 @@ class ChatMarkup:
                 if not rest:
                     continue
                 self._writes_bos = self._writes_bos or bool(bos and before.startswith(bos))
-                self._openings.update(_FIRST_WORD.findall(before.removeprefix(bos))[:1])
+                # Some models open every turn with their BOS, also that of a default system message.
+                for turn in before.split(bos) if bos else [before]:
+                    self._openings.update(_FIRST_WORD.findall(turn)[:1])
                 self._ending = self._ending or rest[-1].lstrip()
                 between += "".join(rest)
         # Prompts often ask for tags that come in pairs, such as <think>, and those end no turn.

@@ -13,6 +13,7 @@ from decimal import Decimal
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote_to_bytes, urlparse
 
 from rl_core.data.config import MediaConfig
@@ -141,7 +142,12 @@ def _located(text: str, folder: Path) -> bytes | Path | str:
         address = urlparse(text)
         text = urllib.request.url2pathname(address.netloc.removeprefix("localhost") + address.path)
     path = folder / text if not text.startswith("~/") else Path.home() / text[2:]
-    return folder / text.replace("\\", "/") if "\\" in text and not _is_file(path) else path
+    if (text.isascii() and "\\" not in text) or _is_file(path):
+        return path
+    # Windows writes backslashes, and macOS may write an accent as a character of its own.
+    slashed = text.replace("\\", "/")
+    others = [folder / slashed, folder / normalize("NFC", slashed), folder / normalize("NFD", slashed)]
+    return next(filter(_is_file, others), others[0])
 
 
 def _is_file(path: Path) -> bool:
