@@ -109,6 +109,7 @@ def workload(config: Config, machine: Machine, role: Role) -> Workload:
         samples_per_prompt=sizes.samples_per_prompt,
         device_bytes=machine.host_bytes if machine.device == "cpu" else machine.device_bytes,
         devices_per_node=machine.devices_per_node or workers,
+        alone=role == Role.ROLLOUT and config.rollout_is_alone,
     )
 
 
