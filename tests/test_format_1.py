@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from rl_core import InputError
 from rl_launch import launch, load_config
 from rl_launch.testing import FinishedRun, assert_same_run
 
@@ -42,3 +43,35 @@ def test_a_run_of_format_1_goes_on_in_another_layout(backend, resume, tmp_path):
     expected = FinishedRun(FIXTURE / "expected", run.base)
     assert_same_run(run, expected)
     assert run.series("actor/kl_coef") == pytest.approx(expected.series("actor/kl_coef"))
+
+
+def test_a_run_of_format_1_takes_the_keys_that_it_could_not_have_had(tmp_path):
+    run = FinishedRun(shutil.copytree(FIXTURE / "transformers", tmp_path / "run"), FIXTURE / "model")
+    in_this_process(f"run.dir={run.folder}", "data={encoding: cp1252, ignore_columns: [system]}")
+    assert_same_run(run, FinishedRun(FIXTURE / "expected", run.base))
+
+
+def test_a_finished_run_of_format_1_is_left_as_it_is_and_can_be_continued(tmp_path):
+    folder = shutil.copytree(FIXTURE / "transformers", tmp_path / "run")
+    shutil.copytree(FIXTURE / "model", folder / "model")
+    (folder / "model/README.md").write_text("mine")
+    (config := folder / "config.yaml").write_text(config.read_text().replace("  steps: 5", "  steps: 2"))
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    in_this_process(f"run.dir={folder}", "run.steps=2")
+    with pytest.raises(InputError, match=r"trainer\.lr was 0\.01, and is now 0\.1\nChoose"):
+        in_this_process(f"run.dir={folder}", "run.steps=2", "trainer.lr=0.1")
+    assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
+
+    in_this_process(f"run.dir={folder}")
+    assert_same_run(
+        FinishedRun(folder, FIXTURE / "model"), FinishedRun(FIXTURE / "expected", FIXTURE / "model")
+    )
+    assert (folder / "model/README.md").read_text() == "mine"
+    earlier = folder / "kept/outdated-model-step-2/model.safetensors"  # nothing says whether it was edited
+    assert earlier.read_bytes() == (FIXTURE / "model/model.safetensors").read_bytes()
+
+
+def test_the_config_in_a_copy_of_a_run_of_format_1_means_the_copy(tmp_path):
+    folder = shutil.copytree(FIXTURE / "transformers", tmp_path / "copy")
+    assert load_config(folder / "config.yaml").run.dir == str(folder)

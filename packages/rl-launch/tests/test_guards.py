@@ -10,8 +10,8 @@ from rl_core.config import ModelConfig
 from rl_core.dock import Dock
 from rl_core.records import Batch, Column, Ragged
 from rl_launch.preflight import open_inputs
-from rl_launch.run.identity import description_fingerprint
-from rl_launch.run.marker import MARKER, read_identity, write_identity
+from rl_launch.run.fingerprints import description_fingerprint
+from rl_launch.run.marker import MARKER, Record, read_record
 from rl_launch.run.saved import SavedRun
 from rl_launch.stages.stage import Job, Output, Stage
 from rl_launch.workers.consumer import Alone, consume
@@ -42,7 +42,7 @@ def test_a_checkpoint_needs_the_description_that_it_was_trained_with(tmp_path):
     (file := tmp_path / "model.json").write_text('{"freeze": true}')
     model = ModelConfig(path="base", description=str(file))
     contents = {"model": "abc", "model.description": description_fingerprint(model)}
-    write_identity(tmp_path, {f"the content of {key}": value for key, value in contents.items()})
+    Record({f"the content of {key}": value for key, value in contents.items()}).write(tmp_path)
     SavedRun(tmp_path).check_model(model, "abc")
     file.write_text('{"freeze": false}')
     for other in (model, ModelConfig(path="base")):
@@ -56,7 +56,7 @@ def test_a_checkpoint_needs_the_description_that_it_was_trained_with(tmp_path):
 def test_a_marker_that_cannot_be_read_says_why(text, message, tmp_path):
     (tmp_path / MARKER).write_text(text)
     with pytest.raises(InputError, match=message):
-        read_identity(tmp_path)
+        read_record(tmp_path)
 
 
 def test_a_label_cannot_take_the_name_of_a_metric(project, tmp_path):

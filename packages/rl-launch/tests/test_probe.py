@@ -156,8 +156,10 @@ def test_dumps_that_cannot_be_compared_give_status_2(first, tmp_path):
 
 def test_a_resume_replaces_the_dumps_of_the_steps_that_it_does_again(first, train):
     folder = train(*PROBED, "run.save_every=1", "trainer.micro_batch_tokens=20", at="run").folder
-    shutil.rmtree(folder / "checkpoints/step-2")
+    for unsaved in ("checkpoints/step-2", "model"):
+        shutil.rmtree(folder / unsaved)
     train(*PROBED, at="run")
+    assert not (folder / "kept").exists()
     files = [sorted(p.name for p in run.glob("probe/step-000002/*/*")) for run in (folder, first.folder)]
     assert files[0] == files[1]
     assert not compare(folder, first.folder).divergences

@@ -129,7 +129,7 @@ def test_raising_the_steps_continues_a_finished_run_into_the_next_epoch(project,
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(Crew, "save"), (checkpoints, "_checksums"), (durable, "flush"), (Path, "rename")]
+    ("owner", "name"), [(Crew, "save"), (checkpoints, "checksums"), (durable, "flush"), (Path, "rename")]
 )
 def test_a_full_disk_at_any_stage_of_a_save_leaves_the_earlier_checkpoint(owner, name, train, monkeypatch):
     settings = ("run.keep_checkpoints=1", "run.save_every=1")
@@ -173,7 +173,7 @@ def test_a_later_format_is_refused_and_left_alone(train):
     manifest = train(at="run").folder / "checkpoints/step-3/manifest.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 99}))
     with pytest.raises(InputError, match="format 99"):
-        train(at="run")
+        train("run.steps=4", at="run")
     assert manifest.exists()
 
 

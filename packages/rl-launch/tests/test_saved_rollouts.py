@@ -37,7 +37,7 @@ def test_a_replay_is_the_same_run_and_neither_builds_nor_syncs(settings, train, 
     again = train(*settings, f"run.replay={first.folder}")
     assert_same_run(again, first, tolerance=0)
     for key in ("actor/tokens", "rollout/staleness_mean", "prompts/dropped/filtered"):
-        assert again.series(key) == first.series(key)
+        assert again.series(key) == first.series(key) != []
     assert bool(first.series("prompts/dropped/filtered")[-1]) == ("dapo" in settings[0])
     finishes = [load_file(path)["finish"] for path in first.folder.glob("rollouts/*/*/*")]
     assert any(Finish.ABORTED in finish.tolist() for finish in finishes) == ("max_splits" in settings[-1])
@@ -46,7 +46,8 @@ def test_a_replay_is_the_same_run_and_neither_builds_nor_syncs(settings, train, 
 
 def test_both_the_saving_run_and_the_replay_can_be_resumed(train):
     first = train(SAVE, "run.save_every=1", at="first")
-    shutil.rmtree(first.folder / "checkpoints/step-3")
+    for unsaved in ("checkpoints/step-3", "model"):
+        shutil.rmtree(first.folder / unsaved)
     (first.folder / "rollouts/step-000003/generate-1/rank-7.safetensors").write_text("cut off by a kill")
     train(SAVE, at="first")
     train(f"run.replay={first.folder}", "run.steps=1", at="again")

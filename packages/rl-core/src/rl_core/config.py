@@ -48,6 +48,8 @@ class ModelConfig(Section):
 
     path: Annotated[str, PATH] = Field(min_length=1)
     """A Hugging Face folder or Hub id."""
+    revision: str | None = Field(None, min_length=1)
+    """A Hub model's branch, tag or commit; by default `main`. A run keeps the commit that it began with."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The compute dtype; `auto` is bfloat16 where the hardware has it. Master weights are float32."""
     overrides: dict[str, Any] = {}

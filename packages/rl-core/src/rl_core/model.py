@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +59,7 @@ def load_model_spec(
     from transformers import AutoTokenizer
 
     _import_modules(config)
-    folder = _local_folder(config.path, weights)
+    folder = local_folder(config, weights=weights)
     config, whole = _settled(config, folder)
     hf_config = whole.get_text_config()
     try:
@@ -84,7 +84,7 @@ def load_model_spec(
 def outline_model(config: ModelConfig, has_bfloat16: bool) -> ModelSpec:
     """The model as far as its `config.json` tells: enough for its shapes. No weights are downloaded."""
     _import_modules(config)
-    folder = _local_folder(config.path, weights=False)
+    folder = local_folder(config, weights=False)
     config, whole = _settled(config, folder)
     if not (rows := getattr(whole.get_text_config(), "vocab_size", None)):
         raise InputError(f"model.path: {folder} is no language model: its config.json has no vocab_size")
@@ -140,20 +140,49 @@ def _open_media(
     return NoMedia()
 
 
-def _local_folder(path: str, weights: bool) -> Path:
-    return model_folder(path) or _downloaded(path, weights)
+def local_folder(model: ModelConfig, *, weights: bool = True) -> Path:
+    """Where the model's files are. A Hub model is downloaded first."""
+    if (folder := model_folder(model.path)) is None:
+        return _downloaded(model.path, model.revision, weights)
+    if model.revision:
+        raise InputError(f"model.revision takes effect only on a Hub model, and {folder} is a folder")
+    return folder
+
+
+def hub_commit(model: ModelConfig, folder: Path) -> str | None:
+    """The commit that a Hub model's folder holds. None for a local model."""
+    return folder.name if model_folder(model.path) is None and folder.parent.name == "snapshots" else None
 
 
 @cache  # so that a process asks the Hub once, and all its roles get one revision
-def _downloaded(path: str, weights: bool) -> Path:
+def _downloaded(path: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
+    download = partial(snapshot_download, revision=revision) if revision else snapshot_download
     ignored = ["*/*"] if weights else ["*/*", "*.safetensors"]
     try:
-        return Path(snapshot_download(path, allow_patterns=_HUB_FILES, ignore_patterns=ignored))
+        return Path(download(path, allow_patterns=_HUB_FILES, ignore_patterns=ignored))
     except Exception as error:  # the Hub client raises its transport's errors as well as its own
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"model.path: {path} is no folder, nor a Hub model that loads: {cause}") from error
+        raise InputError(_hub_failure(error, path, revision)) from error
+
+
+def _hub_failure(error: Exception, path: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    log_in = "log in with `hf auth login`, or set HF_TOKEN"
+    if isinstance(error, errors.GatedRepoError):
+        return f"model.path: {path} is gated. Ask for access on its page on the Hub, and then {log_in}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"model.revision: {path} has no branch, tag or commit {revision}"
+    # To someone who is not logged in, the Hub answers 401 for a private model and for none at all.
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403):
+        return (
+            f"model.path: {path} is no folder, and the Hub has no model of that name that you may read."
+            f" Check the spelling. If it is private or gated, {log_in}"
+        )
+    cause = str(error).strip().partition("\n")[0]
+    return f"model.path: {path} is no folder, nor a Hub model that loads: {cause}"
 
 
 def _read_config(folder: Path, overrides: Mapping[str, Any], trust_remote_code: bool) -> PreTrainedConfig:

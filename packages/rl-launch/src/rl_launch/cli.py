@@ -9,6 +9,7 @@ import traceback
 import typer
 
 from rl_launch import commands
+from rl_launch.redaction import hidden
 from rl_launch.terminal import inert
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -28,7 +29,9 @@ for _module in pkgutil.iter_modules(commands.__path__):
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = "warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
-        print(inert(message), file=sys.stderr)  # looked up each time, since the progress bar replaces it
+        print(
+            inert(hidden(message)), file=sys.stderr
+        )  # looked up each time, since the progress bar replaces it
 
 
 def main() -> None:
@@ -39,4 +42,4 @@ def main() -> None:
     try:
         app(prog_name="rl-launch")
     except Exception:  # its message may quote a prompt or a response
-        sys.exit(inert(traceback.format_exc().rstrip()))
+        sys.exit(inert(hidden(traceback.format_exc().rstrip())))

@@ -18,6 +18,7 @@ from rl_launch.driver.restarts import restarting
 from rl_launch.driver.signals import catching_signals
 from rl_launch.preflight import Inputs, check_backends, read_inputs
 from rl_launch.run.checkpoints import Checkpoint
+from rl_launch.run.fingerprints import training_fingerprints
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.progress import showing_progress
 from rl_launch.tracking.trackers import check_trackers, tracking
@@ -33,10 +34,18 @@ def train(config: Config, *, guest: bool = False) -> Path:
     inputs = read_inputs(config)
     config = inputs.config
     folder = RunFolder(config)
+    models = {role: model.spec.folder for role, model in inputs.models.items()}
+    fingerprints = {**inputs.fingerprints, **training_fingerprints(config, models, inputs.sets)}
+    if folder.is_finished(fingerprints):
+        if config.tracking.trackers:
+            with folder.locked(), tracking(config, folder.metrics_file, config.run.steps + 1):
+                pass  # each is sent the steps that it lacks
+        _log.info("The run has finished already. Its model is in %s", folder.path / "model")
+        return folder.path
     data = Data(*inputs.sets)
     with (
         placed(config, inputs) as start_crew,
-        folder.owned(inputs.fingerprints),
+        folder.owned(fingerprints, inputs.revisions),
         catching_signals(guest) as stop,
     ):
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl_core import InputError
+from rl_core import InputError, RunError
 from rl_core.rewards import RewardConfig
 from rl_core.user_code import forget_user_file
 from rl_launch.config import Config
@@ -14,6 +14,7 @@ from rl_launch.config.algorithm import Function
 from rl_launch.config.loading import as_config
 from rl_launch.driver.signals import Stopped
 from rl_launch.guest import as_guest
+from rl_launch.redaction import hidden
 
 
 def train(
@@ -38,6 +39,9 @@ def train(
                 if isinstance(own, Function):  # it may have been edited since the last call
                     forget_user_file(own.path)
             return launch.train(config, guest=True)
+    except (InputError, RunError) as error:
+        error.args = (hidden(str(error)),)
+        raise
     except Stopped as stopped:  # as Python ends on a signal, so that a sweep's `except Exception` lets it by
         if stopped.status == 128 + signal.SIGINT:
             raise KeyboardInterrupt(str(stopped)) from None

@@ -13,12 +13,14 @@ from pathlib import Path
 from rl_core import InputError
 from rl_core.config import EncoderConfig, RolloutConfig, TrainerConfig
 from rl_core.data import PromptSet
+from rl_core.data.template import choose_template
 from rl_core.device import Device
 from rl_core.model import ModelSpec, load_model_spec, position_limit
 from rl_launch.config import Config, Role
 from rl_launch.config.algorithm import AlgorithmConfig, Function
 from rl_launch.observing.checks import check_observing, check_profiler
-from rl_launch.run.identity import description_fingerprint, model_fingerprint, text_fingerprint
+from rl_launch.run.fingerprints import description_fingerprint, model_fingerprint, text_fingerprint
+from rl_launch.run.pins import Pins
 from rl_launch.stages.objective import user_function
 from rl_launch.stages.recipe import Recipe
 from rl_launch.stages.stage import Model
@@ -31,11 +33,13 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Inputs:
     config: Config
-    """With the roles that the model implies."""
+    """With the roles that the model implies, and with each Hub model's commit and the template's date."""
     models: Mapping[Role, Model]
     sets: Sequence[PromptSet]
     """The training set, and the evaluation set if there is one."""
     fingerprints: Mapping[str, str]
+    revisions: Mapping[str, str]
+    """The commit that each Hub model's `NAME@REVISION` stands for."""
 
     @property
     def train(self) -> PromptSet:
@@ -56,7 +60,11 @@ def open_inputs(config: Config, *, weights: bool = True) -> Inputs:
         raise InputError("run.dir lies in a Ray job's copy of its working directory: give an absolute path")
     if config.critic_or_default.warmup_steps >= config.run.steps:
         _log.warning("critic.warmup_steps covers all of run.steps, so the actor will not be trained")
-    models = _read_models(config, weights)
+    pins = Pins(config)
+    models = _read_models(pins.recorded(), weights)
+    templates = [choose_template(config.data, models[Role.ACTOR].tokenizer)]
+    templates += [str(models[Role.REWARD_MODEL].tokenizer.chat_template)] if config.reward_model else []
+    config, revisions = pins.settled({role: model.spec.folder for role, model in models.items()}, templates)
     config = with_encoder(config, models[Role.ACTOR].spec)
     Recipe(config)
     fingerprints = {f"{role.prefix}model": model_fingerprint(m.spec.folder) for role, m in models.items()}
@@ -80,8 +88,10 @@ def open_inputs(config: Config, *, weights: bool = True) -> Inputs:
     for role in models.keys() - {Role.REWARD_MODEL}:
         if role == Role.ACTOR or models[role] is not models[Role.ACTOR]:
             _check_positions(config, role, models[role], sets)
+    if config.run.replay:
+        fingerprints["the files of data.train"] = sets[0].content_fingerprint
     check_observing(config, models, fingerprints)
-    return Inputs(config, models, sets, fingerprints)
+    return Inputs(config, models, sets, fingerprints, revisions)
 
 
 def with_encoder(config: Config, actor: ModelSpec) -> Config:

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from rl_core import InputError, RunError
+from rl_launch.redaction import hidden
 from rl_launch.terminal import inert
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
@@ -36,5 +37,5 @@ def show(text: str) -> None:
 
 
 def leave(message: str, status: int) -> NoReturn:
-    print(inert(message), file=sys.stderr)
+    print(inert(hidden(message)), file=sys.stderr)
     raise typer.Exit(status)

@@ -22,6 +22,8 @@ class Entry:
     key: str
     is_path: bool
     is_open: bool  # a mapping with any keys and values, such as `kwargs`
+    is_text: bool  # it may hold any text, and is no path
+    is_section: bool  # it may hold keys of the schema
 
 
 def entries(raw: dict[str, Any]) -> list[Entry]:
@@ -42,8 +44,10 @@ def _walk(schema: type[BaseModel], raw: dict[str, Any], prefix: str, actor_backe
         if (field := schema.model_fields.get(key)) is None:
             raise InputError(f"{prefix}{key}: unknown key. {_hint(schema, str(key), prefix)}")
         is_path = any(marker is PATH for marker in field.metadata)
-        yield Entry(prefix + key, raw, key, is_path, field.annotation == dict[str, Any])
-        if (inner := _section_in(field.annotation)) is None:
+        is_open, inner = field.annotation == dict[str, Any], _section_in(field.annotation)
+        is_text = not is_path and _takes_text(field.annotation)
+        yield Entry(prefix + key, raw, key, is_path, is_open, is_text, inner is not None)
+        if inner is None:
             continue
         parts = {prefix + key: value}
         if get_origin(field.annotation) in (list, dict) and isinstance(value, list | dict):
@@ -52,6 +56,11 @@ def _walk(schema: type[BaseModel], raw: dict[str, Any], prefix: str, actor_backe
         for name, part in parts.items():
             if isinstance(part, dict):
                 yield from _walk(inner, part, f"{name}.", actor_backend)
+
+
+def _takes_text(annotation: Any) -> bool:
+    parts = get_args(annotation)[1:] if get_origin(annotation) is dict else get_args(annotation)
+    return annotation is str or annotation is Any or any(map(_takes_text, parts))
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:

@@ -19,7 +19,7 @@ _NOT_DECIMAL = re.compile(r"[-+]?(?:0[0-7_]*[0-7]{2}|\d[\d_]*(?::[0-5]?\d)+(?:\.
 _FALSE_SPACE = re.compile("^-?\xa0|:\xa0")
 _LOST_BACKSLASH = re.compile("[\a\b\f\v][a-z]")
 # An odd number of backslashes escapes it.
-_INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(?:(?P<env>oc\.env\s*:)|(?P<key>[\w.\[\]/-]+)\s*\})?")
+INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(?:(?P<env>oc\.env\s*:)|(?P<key>[\w.\[\]/-]+)\s*\})?")
 _ESCAPE = r"write \${ for the text ${"
 
 _Path = tuple[str, ...]
@@ -130,7 +130,7 @@ def _parts(tree: Any, path: _Path, value: Any) -> Iterator[tuple[_Path, Any]]:
     """What a value holds, or refers to."""
     for key, item in _children(value).items():
         yield (*path, key), item
-    for found in _INTERPOLATION.finditer(value) if isinstance(value, str) else ():
+    for found in INTERPOLATION.finditer(value) if isinstance(value, str) else ():
         if found["key"]:
             yield _target(tree, path, found["key"])
         elif not found["env"]:  # what other resolvers give cannot be told beforehand

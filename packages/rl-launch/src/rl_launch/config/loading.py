@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,31 +14,38 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_python
 
 from rl_core import InputError
+from rl_core.user_code import local_module
 from rl_launch.config.keys import Entry, entries
 from rl_launch.config.limits import MAX_BYTES, check_interpolations, check_yaml
-from rl_launch.config.schema import Config
+from rl_launch.config.references import among_texts, find_pasted_keys, find_references, leaves
+from rl_launch.config.roles import INHERITING
+from rl_launch.config.schema import Config, Reference
+from rl_launch.redaction import hidden
 
 PROVENANCE = "provenance"  # what a run folder's config.yaml holds besides the config
+MARKER = "run.json"
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Paths in the file are relative to it, and paths in overrides to the working directory."""
-    return _validated(_settings_in(Path(path), overrides))
+    return _validated(*_settings_in(Path(path), overrides))
 
 
 def as_config(given: object, rewards: object = None) -> Config:
     """From a `Config`, a mapping or a file's path, with `rewards` in place of its own."""
     if isinstance(given, Config) and rewards is None:
-        config = given
+        config = given.model_copy()
     else:
         if isinstance(given, str | os.PathLike):
-            raw = _settings_in(Path(given), ())
+            raw, references = _settings_in(Path(given), ())
         elif isinstance(given, Mapping | Config):
-            raw = _settings_of(given)
+            raw, references = _settings_of(given), _references_in(given)
         else:
             raise InputError(f"a config is a Config, a mapping or a file's path, but this is {given!r:.80}")
-        config = _validated(raw if rewards is None else raw | _settings_of({"rewards": rewards}))
-    for entry in entries(config.model_dump(warnings=False)):
+        config = _validated(raw if rewards is None else raw | _settings_of({"rewards": rewards}), references)
+    plain = config.model_dump(warnings=False)  # sections may have been given as objects
+    config._references = among_texts(find_pasted_keys(plain), plain) | config._references
+    for entry in entries(plain):
         if entry.is_open:
             try:
                 to_jsonable_python(entry.section[entry.key])
@@ -60,6 +68,13 @@ def _settings_of(given: Mapping[str, Any] | Config) -> dict[str, Any]:
     return raw
 
 
+def _references_in(given: Mapping[str, Any] | Config) -> dict[str, Reference]:
+    if isinstance(given, DictConfig):
+        with suppress(OmegaConfBaseException):  # it refers to the rest of a larger config
+            return find_references(OmegaConf.to_container(given), _plain(given))
+    return given._references if isinstance(given, Config) else {}
+
+
 def _plain(value: Any) -> Any:
     """A copy in dicts, lists and text, which leaves the caller's own unchanged."""
     if isinstance(value, Mapping):
@@ -69,13 +84,16 @@ def _plain(value: Any) -> Any:
     return str(Path(value).absolute()) if isinstance(value, os.PathLike) else value
 
 
-def _settings_in(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+def _settings_in(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Reference]]:
     tree = read_yaml(path)
-    tree.pop(PROVENANCE, None)
+    _follow_run_folder(tree, path)
+    as_written = OmegaConf.to_container(tree)
     overridden = [key for override in overrides for key in _override(tree, override)]
-    check_interpolations(OmegaConf.to_container(tree))
+    _drop_other_models_revisions(tree, as_written, overridden)
+    check_interpolations(written := OmegaConf.to_container(tree))
     try:
         raw = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+        references = find_references(written, raw)
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {_first_line(error)}") from None
     raw = {key: value for key, value in raw.items() if value is not None}  # a heading with nothing under it
@@ -84,14 +102,36 @@ def _settings_in(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
             _anchor(entry, path.parent, overridden)
     if isinstance(run := raw.setdefault("run", {}), dict):
         run.setdefault("dir", str(Path("runs", path.stem).absolute()))
-    return raw
+    return raw, references
 
 
-def _validated(raw: dict[str, Any]) -> Config:
+def _follow_run_folder(tree: DictConfig, path: Path) -> None:
+    """The config that a run stored means that run, wherever its folder has been moved or copied."""
+    written = dict(leaves(OmegaConf.to_container(tree)))
+    stored = tree.pop(PROVENANCE, None) is not None and path.with_name(MARKER).is_file()
+    edited = written.get("run.dir") != written.get(f"{PROVENANCE}.dir", written.get("run.dir"))
+    if stored and not edited:
+        OmegaConf.update(tree, "run.dir", ".")
+
+
+def _drop_other_models_revisions(tree: DictConfig, before: Any, overridden: Sequence[str]) -> None:
+    """A revision belongs to the path that it was written beside."""
+    was, now = dict(leaves(before)), dict(leaves(OmegaConf.to_container(tree)))
+    for model in ("model", *(f"{role}.model" for role in INHERITING)):
+        path, revision = f"{model}.path", f"{model}.revision"
+        if now.get(revision) and revision not in overridden and was.get(path) != now.get(path):
+            OmegaConf.update(tree, revision, None)
+
+
+def _validated(raw: dict[str, Any], references: Mapping[str, Reference]) -> Config:
+    texts = among_texts(find_pasted_keys(raw) | dict(references), raw)
     try:
-        return Config.model_validate(raw)
+        config = Config.model_validate(raw)
     except ValidationError as error:
-        raise InputError("\n".join(dict.fromkeys(map(_describe, error.errors())))) from None
+        problems = (_describe(problem, references) for problem in error.errors())
+        raise InputError(hidden("\n".join(dict.fromkeys(problems)))) from None
+    config._references = texts
+    return config
 
 
 def read_yaml(path: Path) -> DictConfig:
@@ -147,14 +187,14 @@ def _override(tree: DictConfig, override: str) -> list[str]:
         raise InputError(f"{key:.80}: the key has too many parts") from None
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
         raise InputError(f"{key}: cannot apply {override!r:.200}: {_first_line(error)}") from None
-    return list(_leaves(OmegaConf.to_container(OmegaConf.from_dotlist([override]))))
+    return list(_keys_set_by(OmegaConf.to_container(OmegaConf.from_dotlist([override]))))
 
 
-def _leaves(value: Any, *path: str) -> Iterator[str]:
+def _keys_set_by(value: Any, *path: str) -> Iterator[str]:
     """A mapping is merged key by key; anything else replaces what was there."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _leaves(item, *path, str(key))
+            yield from _keys_set_by(item, *path, str(key))
     else:
         yield ".".join(path)
 
@@ -165,6 +205,9 @@ def _anchor(entry: Entry, config_folder: Path, overridden: Sequence[str]) -> Non
             return value
         base = Path.cwd() if any(f"{name}.".startswith(f"{key}.") for key in overridden) else config_folder
         path = os.path.normpath((base / os.path.expanduser(value)).absolute())  # noqa: PTH111
+        is_code = entry.key == "imports" or "function" in entry.section
+        if is_code and (file := local_module(value, base.absolute())):
+            return os.path.normpath(file)
         # `path` and `imports` also take Hub ids and module names.
         may_be_name = entry.key in ("path", "imports") and value[0] not in "./~" and not value.endswith(".py")
         return value if may_be_name and not any(map(os.path.exists, (path, value))) else path
@@ -176,7 +219,7 @@ def _anchor(entry: Entry, config_folder: Path, overridden: Sequence[str]) -> Non
         entry.section[entry.key] = absolute(entry.name, value)
 
 
-def _describe(error: ErrorDetails) -> str:
+def _describe(error: ErrorDetails, references: Mapping[str, Reference]) -> str:
     # Within a union, pydantic puts the name of the member that it tried into the location.
     parts = [str(part) for part in error["loc"]]
     key = ".".join(p for p in parts if "[" not in p and p not in ("str", "int", "float", "Function"))
@@ -186,7 +229,8 @@ def _describe(error: ErrorDetails) -> str:
         message = error["msg"].removeprefix("Value error, ")
         return f"{key}: {message}" if key else message
     expected = "Input should be a mapping of keys" if error["type"] == "model_type" else error["msg"]
-    return f"{key}: {expected.removeprefix('Input ')}, but is {error['input']!r:.80}"
+    given = f"what {references[key].text} gives" if key in references else hidden(repr(error["input"]))[:80]
+    return f"{key}: {expected.removeprefix('Input ')}, but is {given}"
 
 
 def _first_line(error: BaseException) -> str:

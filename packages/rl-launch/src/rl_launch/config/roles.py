@@ -8,7 +8,9 @@ from pydantic import BeforeValidator, Field, SerializeAsAny
 from rl_core import InputError
 from rl_core.config import MEDIA_KEYS, ModelConfig, RolloutConfig, Section, TrainerConfig
 from rl_core.registry import rollout_config, trainer_config
+from rl_launch.config.cluster import Role
 
+INHERITING = (Role.REFERENCE, Role.CRITIC, Role.REWARD_MODEL)
 DEFAULT_BACKEND = "transformers"
 BACKENDS: dict[type[Section], Callable[[str], type[Section]]] = {
     TrainerConfig: trainer_config,

@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 from operator import attrgetter
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, PrivateAttr, field_validator, model_validator
 
 from rl_core.config import PATH, EncoderConfig, ModelConfig, Section
 from rl_core.data import DataConfig
@@ -15,6 +15,7 @@ from rl_launch.config.algorithm import AlgorithmConfig
 from rl_launch.config.cluster import ClusterConfig, Role
 from rl_launch.config.observing import ProbeConfig, ProfileConfig
 from rl_launch.config.roles import (
+    INHERITING,
     AnyRollout,
     AnyTrainer,
     CriticConfig,
@@ -38,6 +39,14 @@ _MAX_SIZES = {
     "cluster.threads": 2**12,
     "run.steps": 10**10,
 }
+
+
+class Reference(NamedTuple):
+    """A value that was taken from the environment."""
+
+    text: str
+    """As a config file has it, such as `Bearer ${oc.env:KEY}`."""
+    value: Any
 
 
 class RunConfig(Section):
@@ -99,6 +108,8 @@ class Config(Section):
     probe: ProbeConfig | None = None
     """A dump of some steps' tensors, for `rl-launch compare`. `{}` turns it on."""
 
+    _references: dict[str, Reference] = PrivateAttr(default_factory=dict)  # by dotted key
+
     @model_validator(mode="before")
     @classmethod
     def _inherit(cls, given: Any) -> Any:
@@ -108,7 +119,7 @@ class Config(Section):
         actor = [given.get(key, {}) for key in ("model", "trainer")]
         actor = [part.model_dump() if isinstance(part, BaseModel) else part for part in actor]
         if all(isinstance(part, dict) for part in actor):
-            for role in (Role.REFERENCE, Role.CRITIC, Role.REWARD_MODEL):
+            for role in INHERITING:
                 if isinstance(given.get(role), dict):
                     given[role] = inherit(given[role], *actor, reads_media=role != Role.REWARD_MODEL)
         return given

@@ -58,6 +58,7 @@ class Loop:
                 raise
             if self._data.held_out and _is_due(step, run.eval_every, run.steps):
                 metrics |= self._evaluate(step)
+            self._folder.set_model_aside()
             progress.show(self._folder.log(metrics))
             reward = metrics.get("eval/reward")
             best = run.save_every > 0 and self._folder.checkpoints.would_be_best(reward)

@@ -7,12 +7,12 @@ from typing import Any
 from rl_core import InputError
 from rl_launch.config import Config, Role
 from rl_launch.run.identity import differences, identity
-from rl_launch.run.marker import read_identity
+from rl_launch.run.marker import read_record
 from rl_launch.stages import replay
 from rl_launch.stages.recipe import GAP_CHECK, Recipe
 from rl_launch.stages.stage import Model
 
-_DECIDE_ROLLOUTS = ("data.", "rollout.", "run.", "the content of data.")
+_DECIDE_ROLLOUTS = ("data.", "rollout.", "run.", "the content of data.", "the files of data.")
 
 
 def check_observing(config: Config, models: Mapping[Role, Model], fingerprints: Mapping[str, str]) -> None:
@@ -47,7 +47,7 @@ def _check_replay(config: Config, saved: Path, now: Mapping[str, Any]) -> None:
     if not (saved / replay.FOLDER).is_dir():
         raise InputError(f"run.replay: {saved} has no rollouts. A run saves them with run.save_rollouts=true")
     try:
-        before = read_identity(saved)
+        before = read_record(saved).identity
     except InputError as error:
         raise InputError(f"run.replay: {error}") from None
     sides = ({k: v for k, v in side.items() if k.startswith(_DECIDE_ROLLOUTS)} for side in (before, now))

@@ -5,8 +5,10 @@ import logging
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,8 +37,10 @@ class _Damaged(Exception):
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: Path, keep: int, rescored_after: Sequence[int] = ()) -> None:
         self._folder, self._keep = folder, keep
+        self.rescored_after = rescored_after
+        """The steps, in order, after which the evaluation changed. Scores are not compared across one."""
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self._folder.glob("step-*"))
@@ -51,7 +55,7 @@ class Checkpoints:
         with durable.writing_folder(self.path(step)) as folder:
             write(folder)
             (folder / _STATE).write_text(json.dumps(state))
-            files = _checksums(folder, (str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()))
+            files = checksums(folder, durable.files_in(folder))
             manifest = {"format": FORMAT, "step": step, "eval_reward": eval_reward, "files": files}
             (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
         self.prune()
@@ -61,7 +65,7 @@ class Checkpoints:
         damaged: dict[Path, str] = {}
         for step in reversed(self.steps()):
             try:
-                checkpoint = _read(self.path(step), step, partial(_checksums, self.path(step)))
+                checkpoint = _read(self.path(step), step, partial(checksums, self.path(step)))
             except _Damaged as damage:
                 damaged[self.path(step)] = f"{self.path(step)} is damaged: {damage}"
                 continue
@@ -73,27 +77,44 @@ class Checkpoints:
             raise InputError("; ".join(damaged.values()) + ". To start afresh, choose another run.dir")
         return None
 
-    def read(self, step: int, checksums: _Checksums) -> Checkpoint:
+    def read(self, step: int, measure: _Checksums) -> Checkpoint:
         """For a reader that does not own the run: a damaged one is refused, and left where it is."""
         try:
-            return _read(self.path(step), step, checksums)
+            return _read(self.path(step), step, measure)
         except _Damaged as damage:
             raise InputError(f"{self.path(step)} is damaged: {damage}") from None
 
     def would_be_best(self, eval_reward: float | None) -> bool:
-        kept = (reward for step in self.steps() if (reward := self._eval_reward(step)) is not None)
-        return eval_reward is not None and all(eval_reward > reward for reward in kept)
+        kept = self._scores().get(len(self.rescored_after), {})
+        return eval_reward is not None and all(eval_reward > reward for reward in kept.values())
 
     def best(self) -> int | None:
-        """The step that evaluated best; of equal ones, the latest."""
-        rewards = {step: reward for step in self.steps() if (reward := self._eval_reward(step)) is not None}
-        return max(reversed(rewards), key=rewards.__getitem__, default=None)
+        """The step that scored best on the latest evaluation; of equal ones, the latest."""
+        return max(self._bests(), default=None)
 
     def prune(self) -> None:
-        best = self.best()
+        bests = self._bests()
         for step in self.steps()[: -self._keep]:
-            if step != best:
-                durable.remove_folder(self.path(step))
+            if step not in bests:
+                self.remove(step)
+
+    def remove(self, step: int) -> None:
+        own = {_MANIFEST}
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            own.update(json.loads((self.path(step) / _MANIFEST).read_text())["files"])
+        durable.remove_own(self.path(step), own.__contains__, self._folder.parent)
+
+    def _bests(self) -> list[int]:
+        """One for each version of the evaluation."""
+        return [max(reversed(scores), key=scores.__getitem__) for scores in self._scores().values()]
+
+    def _scores(self) -> dict[int, dict[int, float]]:
+        """By version of the evaluation, and then by step."""
+        scores: dict[int, dict[int, float]] = {}
+        for step in self.steps():
+            if (reward := self._eval_reward(step)) is not None:
+                scores.setdefault(bisect_left(self.rescored_after, step), {})[step] = reward
+        return scores
 
     def _eval_reward(self, step: int) -> float | None:
         try:
@@ -105,7 +126,7 @@ class Checkpoints:
         return self._folder / f"step-{step}"
 
 
-def _read(folder: Path, step: int, checksums: _Checksums) -> Checkpoint:
+def _read(folder: Path, step: int, measure: _Checksums) -> Checkpoint:
     try:
         manifest = json.loads((folder / _MANIFEST).read_text())
         version, expected = int(manifest["format"]), manifest["files"]
@@ -113,7 +134,7 @@ def _read(folder: Path, step: int, checksums: _Checksums) -> Checkpoint:
             if manifest["step"] != step:
                 raise _Damaged(f"it holds step {manifest['step']}")
             state = (folder / _STATE).read_bytes()  # first, since a live run may prune it meanwhile
-            for name, found in checksums(expected).items():
+            for name, found in measure(expected).items():
                 if found != expected[name]:
                     raise _Damaged(f"{name} does not match its checksum")
             return Checkpoint(folder, step, json.loads(state))
@@ -126,7 +147,7 @@ def _read(folder: Path, step: int, checksums: _Checksums) -> Checkpoint:
     )
 
 
-def _checksums(folder: Path, names: Iterable[str]) -> dict[str, dict[str, int]]:
+def checksums(folder: Path, names: Iterable[str]) -> dict[str, dict[str, int]]:
     def checksum(name: str) -> dict[str, int]:
         crc = 0
         with (folder / name).open("rb") as file:

@@ -1,11 +1,23 @@
-"""Writing so that a crash leaves the old contents or the new, never a part."""
+"""Writing so that a crash leaves the old contents or the new, and deleting only what a run wrote itself."""
 
+import logging
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
+
+KEPT = "kept"
+"""The folder of a run that takes the user's files out of the folders that the run deletes."""
+
+_LEFT_BY_A_CRASH = re.compile(
+    r"\.(model|outdated-model[\w-]*|step-\d+(\.jsonl)?|config\.yaml|run\.json|metrics\.jsonl)"
+    r"(\.[0-9a-f]{8})?\.(partial|removed)"
+)
+_log = logging.getLogger(__name__)
 
 
 def flush(path: Path) -> None:
@@ -26,8 +38,10 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def writing_folder(path: Path, *, replace: bool = True) -> Iterator[Path]:
-    """An empty folder to fill, which then takes the place of `path`: without `replace`, if that is empty."""
+def writing_folder(
+    path: Path, *, replace: bool = False, commit: Callable[[Path], None] | None = None
+) -> Iterator[Path]:
+    """An empty folder to fill. Once on the disk it goes to `commit`, or becomes `path` if that is empty."""
     # A name that no earlier attempt had: one of its workers may have stalled, and still be about to write.
     partial = _aside(path, f"{secrets.token_hex(4)}.partial")
     partial.mkdir(parents=True)
@@ -35,26 +49,52 @@ def writing_folder(path: Path, *, replace: bool = True) -> Iterator[Path]:
         yield partial
         for written in (*partial.rglob("*"), partial):
             flush(written)
-        if replace:
-            remove_folder(path)
-        partial.rename(path)
+        commit(partial) if commit else partial.rename(path)
         flush(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def remove_folder(path: Path) -> None:
+def files_in(folder: Path) -> list[str]:
+    """At any depth, by relative path. A link counts as a file."""
+    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(str(path.relative_to(folder)) for path in found)
+
+
+def remove_own(folder: Path, is_own: Callable[[str], object], run: Path) -> None:
+    """Delete a folder of this run. Files that `is_own` does not know move to the run's `kept/`."""
+    if folder.is_symlink():  # the user has moved it elsewhere
+        folder.unlink()
+    kept = run / KEPT / folder.relative_to(run)
+    if others := [name for name in files_in(folder) if not is_own(name)]:
+        for name in others:
+            move_without_loss(folder / name, kept / name)
+        _log.warning("%s is removed, but files in it that may be yours are now in %s", folder, kept)
+    remove_folder(folder)
+
+
+def remove_folder(folder: Path) -> None:
     """It loses its name first, so that half of it is never taken for the whole."""
-    doomed = _aside(path, "removed")
+    doomed = _aside(folder, "removed")
     shutil.rmtree(doomed, ignore_errors=True)
-    if path.exists():
-        shutil.rmtree(path.rename(doomed))
+    if folder.exists():
+        shutil.rmtree(folder.rename(doomed))
+
+
+def move_without_loss(source: Path, target: Path) -> Path:
+    """If `target` is taken, a number is added to it. Returns where the file is."""
+    names = (target.with_name(f"{target.name}.{number}") if number else target for number in count())
+    free = next(path for path in names if not os.path.lexists(path))
+    free.parent.mkdir(parents=True, exist_ok=True)
+    shutil.move(source, free)
+    return free
 
 
 def sweep(folder: Path) -> None:
-    """Delete what a crash left aside in this folder."""
-    for path in (*folder.glob(".*.partial"), *folder.glob(".*.removed")):
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+    """Delete what a crash of a run left aside in this folder."""
+    for path in folder.glob(".*"):
+        if _LEFT_BY_A_CRASH.fullmatch(path.name):
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
 def _aside(path: Path, purpose: str) -> Path:

@@ -13,12 +13,14 @@ from pathlib import Path
 from rl_core import InputError
 from rl_core.config import ModelConfig
 from rl_core.interfaces import StoredTensors
+from rl_core.model import local_folder
 from rl_core.registry import trainer_config
 from rl_core.weights.reading import mapped_bytes
 from rl_launch.config import Role
 from rl_launch.run.checkpoints import Checkpoint, Checkpoints
-from rl_launch.run.identity import description_fingerprint, differences, model_identity
-from rl_launch.run.marker import read_identity
+from rl_launch.run.fingerprints import description_fingerprint, whole_model_fingerprint
+from rl_launch.run.identity import differences, model_identity
+from rl_launch.run.marker import read_record
 
 _TRIES = 3
 
@@ -43,8 +45,9 @@ class SavedActor:
 
 class SavedRun:
     def __init__(self, path: Path) -> None:
-        self.path, self._checkpoints = path, Checkpoints(path / "checkpoints", keep=0)
-        self.identity = read_identity(path)
+        record = read_record(path)
+        self.path, self.identity = path, record.identity
+        self._checkpoints = Checkpoints(path / "checkpoints", keep=0, rescored_after=record.rescored_after)
 
     @property
     def has_checkpoints(self) -> bool:
@@ -55,7 +58,10 @@ class SavedRun:
 
     def check_model(self, model: ModelConfig, fingerprint: str) -> None:
         """A checkpoint holds only what was trained, so the rest must be as it was then."""
-        if not self.began_with(fingerprint):
+        files = self.identity.get("the files of model")
+        if not self.began_with(fingerprint) or (
+            files and files != whole_model_fingerprint(local_folder(model), model)
+        ):
             raise InputError(
                 f"model.path: {model.path} is not the model that {self.path} began with, or has changed"
                 " since. A checkpoint needs that model's tokenizer, config and frozen weights"

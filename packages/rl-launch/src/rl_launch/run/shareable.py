@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-_PRIVATE = ("env", "kwargs")  # where tokens and keys are put
+from rl_launch.config.references import is_private
+
 _MOST_KEYS, _MOST_DEPTH, _MOST_CHARACTERS = 500, 8, 200
 
 
@@ -18,12 +19,14 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict | list):
         if not value:
             yield name, None
-        elif len(path) == _MOST_DEPTH or (path and path[-1] in _PRIVATE):
+        elif len(path) == _MOST_DEPTH or is_private(f"{name}."):
             yield name, "(not shown)"
         else:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 yield from _leaves(item, (*path, str(key)))
     elif value is None or isinstance(value, int | float):
         yield name, value
+    elif is_private(name):
+        yield name, "(not shown)"
     else:
         yield name, str(value)[:_MOST_CHARACTERS] + "…" * (len(str(value)) > _MOST_CHARACTERS)

@@ -19,7 +19,7 @@ from typing import BinaryIO
 from rl_launch.run import durable
 from rl_launch.tracking.libraries import LIBRARIES, Assignment
 
-ASSIGNMENT = "assignment.json"
+ASSIGNMENT, BOOKMARK = "assignment.json", "sent.json"
 GROWN, FINISHED, FAILED = b".", b"0", b"1"
 
 
@@ -27,8 +27,12 @@ class _Bookmark:
     """The tracker's id for this run, and the last step that it has. Another project starts with none."""
 
     def __init__(self, folder: Path, task: Assignment) -> None:
-        self._path, self._place = folder / "sent.json", f"{task.team or ''}/{task.project}"
+        self._path, self._place = folder.resolve() / BOOKMARK, f"{task.team or ''}/{task.project}"
         stored = json.loads(self._path.read_text()) if self._path.exists() else {}
+        original = Path(stored.get("path", self._path))
+        # A copy of a run folder must not write into the original's run on a server.
+        if task.tracker != "tensorboard" and original != self._path and original.exists():
+            stored = {}
         self.run_id: str = stored.get("id") or secrets.token_hex(8)
         self._steps: dict[str, int] = stored.get("steps", {})
         self.move(self.step)
@@ -39,7 +43,9 @@ class _Bookmark:
 
     def move(self, step: int) -> None:
         self._steps[self._place] = step
-        durable.write_text(self._path, json.dumps({"id": self.run_id, "steps": self._steps}))
+        durable.write_text(
+            self._path, json.dumps({"id": self.run_id, "steps": self._steps, "path": str(self._path)})
+        )
 
 
 def follow(folder: Path, say: int) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 
 from rl_core import InputError
 from rl_launch.config import Config
+from rl_launch.config.references import as_stored
 from rl_launch.run import durable
 from rl_launch.run.shareable import shareable
 from rl_launch.tracking import follower
@@ -39,7 +40,7 @@ def tracking(config: Config, metrics_file: Path, first_step: int) -> Iterator[Ca
     """Gives the function to call when the file has grown. Steps that a tracker lacks are sent first."""
     given, run = config.tracking, metrics_file.parent
     common: dict[str, Any] = given.model_dump(exclude={"trackers"}) | {"name": given.name or run.name}
-    settings = shareable(config.model_dump(mode="json")) if given.trackers else {}
+    settings = shareable(as_stored(config)) if given.trackers else {}
     started: list[_Tracker] = []
 
     def grown() -> None:
@@ -64,6 +65,13 @@ def tracking(config: Config, metrics_file: Path, first_step: int) -> Iterator[Ca
                 tracker.send(outcome)
             for tracker in started:
                 tracker.wait(deadline)
+
+
+def forget_trackers(run: Path) -> None:
+    """Have each tracker begin a new run, for another run that takes over the folder."""
+    for pattern in (f"*/{follower.BOOKMARK}", "tensorboard/events.out.tfevents.*"):
+        for path in (run / "tracking").glob(pattern):
+            path.unlink()
 
 
 class _Tracker:

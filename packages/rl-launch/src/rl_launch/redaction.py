@@ -1,0 +1,21 @@
+"""Keeping the keys that a config took from the environment out of messages."""
+
+import os
+
+SHORTEST_KEY = 8  # hiding a value such as `1` or `true` would garble every message
+
+_variables: dict[str, str] = {}
+
+
+def hide_variable(name: str) -> None:
+    """From now on, `hidden` replaces the value that this environment variable has."""
+    value = os.environ.get(name, "").strip()
+    if len(value) >= SHORTEST_KEY and not value.startswith("/"):
+        _variables[value] = name
+
+
+def hidden(text: str) -> str:
+    """With `${oc.env:NAME}` in place of each such value."""
+    for value in sorted(_variables, key=len, reverse=True):
+        text = text.replace(value, f"${{oc.env:{_variables[value]}}}")
+    return text

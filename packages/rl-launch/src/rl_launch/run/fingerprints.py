@@ -1,0 +1,128 @@
+"""Digests of what a run reads besides its config: models, data and the user's code."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from rl_core import user_code
+from rl_core.config import ModelConfig
+from rl_core.data import PromptSet
+from rl_launch.config import Config, Role
+from rl_launch.config.algorithm import Function
+
+_SAMPLED_BYTES = 2**20
+_REMEMBERED_BYTES = 2**26  # a smaller file is hashed in no time
+_DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer.json")
+
+
+def training_fingerprints(
+    config: Config, models: Mapping[Role, Path], sets: Sequence[PromptSet]
+) -> dict[str, str]:
+    """Those that only a run has use for. Some read a great deal."""
+    found = {
+        f"the files of {role.prefix}model": whole_model_fingerprint(models[role], settings.model)
+        for role, settings in config.models.items()
+    }
+    found |= {f"the files of data.{prompts.split}": prompts.content_fingerprint for prompts in sets}
+    for place, reward in enumerate(config.rewards):
+        if reward.path:
+            found[f"the code of rewards.{place}"] = reward.fingerprint()
+    for key in ("advantage", "loss"):
+        if isinstance(own := getattr(config.algorithm, key), Function):
+            found[f"the code of algorithm.{key}"] = user_code.fingerprint(own.path)
+    imports = dict.fromkeys(source for role in config.models.values() for source in role.model.imports)
+    found["the code of model.imports"] = text_fingerprint(" ".join(map(user_code.fingerprint, imports)))
+    return found
+
+
+def model_fingerprint(folder: Path) -> str:
+    """A quick one: of its configs and tokenizer, and each weight file's size, start, middle and end."""
+    digest = hashlib.sha256()
+    for name in _DESCRIPTIONS:
+        if (path := folder / name).is_file():
+            digest.update(_meaning(path.read_bytes()) if "config" in name else path.read_bytes())
+    for path in _weight_files(folder):
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8))
+        with path.open("rb") as file:
+            for start in (0, size // 2, max(0, size - _SAMPLED_BYTES)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLED_BYTES))
+    return digest.hexdigest()[:32]
+
+
+def whole_model_fingerprint(folder: Path, model: ModelConfig) -> str:
+    """Of what `model_fingerprint` leaves out: every byte of the weights, further configs, and remote code."""
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*processor_config.json"), *folder.glob("tokenizer_config.json")]):
+        digest.update(_meaning(path.read_bytes()))
+    code = sorted(folder.glob("*.py")) if model.trust_remote_code else []
+    with ThreadPoolExecutor() as threads:
+        digest.update(" ".join(threads.map(_sha256, [*_weight_files(folder), *code])).encode())
+    return digest.hexdigest()[:32]
+
+
+def description_fingerprint(model: ModelConfig) -> str | None:
+    if not model.description:
+        return None
+    return text_fingerprint(Path(model.description).expanduser().read_bytes().hex())
+
+
+def text_fingerprint(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.bin"))
+
+
+def _sha256(path: Path) -> str:
+    """A large file is read only once, until it changes."""
+    file, status = path.resolve(), path.stat()
+    # The Hub's cache names a file by its hash, and links to it once it is written.
+    if (
+        path.is_symlink()
+        and file.parent.name == "blobs"
+        and _is_hash(file.name)
+        and status.st_mtime_ns <= path.lstat().st_mtime_ns
+    ):
+        return file.name
+    if status.st_size < _REMEMBERED_BYTES:
+        return _read_sha256(file)
+    # No program can set the ctime back.
+    state = (str(file), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 - pathlib raises without a home
+    note = Path(cache, "dockrl", "hashes", text_fingerprint(repr(state)))
+    with suppress(OSError, ValueError):
+        if _is_hash(known := note.read_text()):
+            return known
+    found = _read_sha256(file)
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(found)
+    return found
+
+
+def _read_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_hash(text: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{64}", text))
+
+
+def _meaning(description: bytes) -> bytes:
+    """Without what only says how the file was saved."""
+    try:
+        fields = dict(json.loads(description))
+    except (ValueError, TypeError):
+        return description
+    for incidental in ("transformers_version", "_name_or_path"):
+        fields.pop(incidental, None)
+    return json.dumps(fields, sort_keys=True).encode()

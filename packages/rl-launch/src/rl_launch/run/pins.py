@@ -1,0 +1,62 @@
+"""What a run fixes when it begins, since it would differ later: each Hub model's commit, and today's date."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import date
+from pathlib import Path
+
+from rl_core import InputError
+from rl_core.config import ModelConfig
+from rl_core.model import hub_commit
+from rl_launch.config import Config, Role
+from rl_launch.config.roles import INHERITING
+from rl_launch.run.marker import Record, read_record
+
+
+class Pins:
+    """Those of the run in `run.dir`, or else of the one that it replays."""
+
+    def __init__(self, config: Config) -> None:
+        self._record = Record({})
+        for run in filter(None, (config.run.replay, config.run.dir)):
+            with suppress(InputError):  # it is new, or whoever opens it will say what is wrong
+                self._record = read_record(Path(run))
+        self._config = config
+
+    def recorded(self) -> Config:
+        """The config with the commits that the run began with."""
+        return _with_revisions(self._config, self._record.revisions.get)
+
+    def settled(
+        self, folders: Mapping[Role, Path], templates: Iterable[object]
+    ) -> tuple[Config, dict[str, str]]:
+        """The config with all pins, given each model's folder and chat template. Also the commits by name."""
+        commits = {
+            _name(own.model): hub_commit(own.model, folders[role])
+            for role, own in self._config.models.items()
+        }
+        config = _with_revisions(self._config, commits.get)
+        if config.data.template_date is None:
+            day = self._record.identity.get("data.template_date")
+            if day or any("strftime_now" in str(template) for template in templates):
+                data = config.data.model_copy(
+                    update={"template_date": date.fromisoformat(day) if day else date.today()}
+                )
+                config = config.model_copy(update={"data": data})
+        return config, {name: commit for name, commit in commits.items() if commit}
+
+
+def _name(model: ModelConfig) -> str:
+    return f"{model.path}@{model.revision or 'main'}"
+
+
+def _with_revisions(config: Config, commit_of: Callable[[str], str | None]) -> Config:
+    def pinned(model: ModelConfig) -> ModelConfig:
+        return model.model_copy(update={"revision": commit_of(_name(model)) or model.revision})
+
+    roles = {
+        role.value: own.model_copy(update={"model": pinned(own.model)})
+        for role in INHERITING
+        if (own := getattr(config, role))
+    }
+    return config.model_copy(update={"model": pinned(config.model), **roles})
