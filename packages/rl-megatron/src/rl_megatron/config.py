@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
@@ -115,6 +116,10 @@ class MegatronTrainerConfig(TrainerConfig):
         splits = {name: {"context_parallel": 2, "context_split": name} for name in ("ring", "ulysses")}
         options = AscendTrainerOptions.model_fields if device == "npu" else {}
         return splits | {name: {"ascend": {name: True}} for name in options}
+
+    def set_environment(self, device: str) -> None:
+        if device != "cpu":  # Megatron orders its kernels and collectives by this
+            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
     def preload(self, device: str) -> None:
         from rl_megatron.devices import prepare
