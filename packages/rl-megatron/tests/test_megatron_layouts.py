@@ -88,9 +88,11 @@ LAYOUTS: dict[str, tuple[str, int, dict[str, Any]]] = {
 
 
 def check(folder: Path, model: str, ranks: int, layout: dict[str, Any], head: Head = "lm") -> None:
-    spec = tiny_model(folder, head=head, **MODELS[model])
+    batch = random_batch((4, 1, 3, 2, 3), embed_dim=32)
+    pad = int(batch[Column.PROMPT][0][0])  # every prompt begins with it, and its embedding is not trained
+    spec = tiny_model(folder, head=head, pad_token_id=None if head == "score" else pad, **MODELS[model])
     config = MegatronTrainerConfig(**TEST_SETTINGS, **layout)
-    check_trainer(config, spec, ranks, head=head, batch=random_batch((4, 1, 3, 2, 3), embed_dim=32))
+    check_trainer(config, spec, ranks, head=head, batch=batch)
 
 
 @pytest.mark.parametrize("model", [model for model in MODELS if model not in ("llama", "tied", "deep")])

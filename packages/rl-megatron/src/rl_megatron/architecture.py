@@ -64,6 +64,7 @@ class Architecture:
     attention: GroupedQuery | Latent
     experts: Experts | None = None
     labels: int = 1  # a classifier's outputs
+    pad_id: int | None = None
     prefix: str = "model."  # of the stored names of all but the head
     lm_head: str = "lm_head.weight"
     embedder: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # its stored tensors' shapes
@@ -92,6 +93,7 @@ def _llama(config: Any, **attention: bool) -> Architecture:
         rotary=Rotary.of(config, head_dim),
         attention=GroupedQuery(config.num_key_value_heads, head_dim, **attention),
         labels=config.num_labels,
+        pad_id=config.pad_token_id,
     )
 
 

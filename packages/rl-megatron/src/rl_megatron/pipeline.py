@@ -50,7 +50,7 @@ class Pipeline:
 
         def forward(remaining: Iterator[Batch], stage: Stage) -> tuple[Tensor, Callable[[Tensor], Any]]:
             samples = next(remaining)
-            inputs = self._packer(samples)
+            inputs = self._packer(samples, stage.pad_id)
 
             def loss(hidden: Tensor) -> tuple[Tensor, int, _Value]:
                 outputs = stage.outputs(hidden, inputs, temperature, entropy)

@@ -22,7 +22,7 @@ class Pack:
     positions: Tensor  # int64 [tokens, axes]; each response's count on from its prompt's end
     segments: Segments
     paths: tuple[Path, ...]  # the tokens that each sample feeds, its prompt's first
-    reads: Tensor  # int64 [reads], the tokens whose hidden states the head reads, in ascending order
+    reads: Tensor  # int64 [reads], the tokens whose hidden states the head reads
     targets: Tensor  # int64 [reads], the response tokens that they predict; empty for the score head
     outputs: Tensor  # int64 [outputs], which read gives each output, in the batch's order
     lengths: tuple[int, ...]  # outputs per sample
@@ -33,6 +33,20 @@ class Pack:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         moved = {name: value.to(device) for name, value in values.items() if isinstance(value, Tensor)}
         return replace(self, **moved)  # type: ignore[arg-type]
+
+    def scored_before_padding(self, pad_id: int | None) -> Pack:
+        """For the score head: read each sample's last token that is not `pad_id`, as transformers does.
+
+        Many classifiers pad with their end token, and were therefore trained on the token before it.
+        """
+        if pad_id is None:
+            return self
+        reads = self.reads.clone()
+        for path, read in zip(self.paths, self.outputs.tolist(), strict=True):
+            places = places_of(path).to(reads.device)
+            real = places[self.tokens[places] != pad_id]
+            reads[read] = real[-1] if len(real) else places[0]
+        return replace(self, reads=reads)
 
     def by_sample(self, values: Tensor) -> Ragged:
         """[reads] -> each sample's outputs."""

@@ -52,11 +52,13 @@ class Packer:
     dtype: torch.dtype
     device: torch.device
 
-    def __call__(self, samples: Batch) -> Inputs:
+    def __call__(self, samples: Batch, pad_id: int | None) -> Inputs:
         ranks = self.config.context_parallel
         runs = 2 * ranks if ranks > 1 and self.config.context_split != "ulysses" else ranks
         multiple = runs * self.config.tensor_parallel
         packed = pack(samples, self.head, share_prefix=self.config.shares_prompts, multiple_of=multiple)
+        if self.head == "score":
+            packed = packed.scored_before_padding(pad_id)
         context = self._context(packed)
         places = torch.full_like(packed.tokens, -1)
         places[context.held] = torch.arange(len(context.held))

@@ -46,6 +46,9 @@ class Stage(nn.Module):
         interleaved = config.virtual_pipeline_model_parallel_size is not None
         self.vp_stage = number // config.pipeline_model_parallel_size if interleaved else None
         self._head, self.first_layer = head, sum(layer_counts[:number])
+        self.pad_id = model.pad_id
+        # torch counts a negative `padding_idx` from the end, and some published configs have -1.
+        self._pad_row = None if model.pad_id is None else model.pad_id % model.vocabulary
 
         group = parallel_state.get_tensor_model_parallel_group()
         rows = -(-model.vocabulary // group.size())
@@ -118,7 +121,12 @@ class Stage(nn.Module):
 
     def _embed(self, inputs: Inputs) -> Tensor:
         """Each rank replaces only its own tokens, so that the embedder's gradients add up over the ranks."""
-        own = tensor_parallel.scatter_to_sequence_parallel_region(self.embedding(inputs.tokens)[:, None])
+        embedded = self.embedding(inputs.tokens)
+        if (
+            self._pad_row is not None
+        ):  # as in transformers, looking up the pad token gives its row no gradient
+            embedded = embedded.where(inputs.tokens[:, None] != self._pad_row, embedded.detach())
+        own = tensor_parallel.scatter_to_sequence_parallel_region(embedded[:, None])
         if len((slots := inputs.embed_slots).tokens):
             embeds = self.embedder.embed(inputs.pack.embeds, len(inputs.pack.embed_slots)).to(own)
             own = own.index_copy(0, slots.tokens, embeds[slots.entries, None])
