@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from rl_core.batching import Pack
 from rl_core.builtin.architecture import adopt_attention, has_plain_head, head_input, over_segments
 from rl_core.builtin.loading import layers_of, rope_sections, scores_each_token
+from rl_core.builtin.rotary import RotaryByRow
 from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.logprobs import Vocabulary, token_logprobs
@@ -32,6 +33,8 @@ class Network(nn.Module):
         self._plain_head = head != "lm" or has_plain_head(model)
         self._pools = head == "score" and not scores_each_token(model)
         self.shares_prefix = not self._pools and adopt_attention(model)
+        self._rotary = RotaryByRow(model)
+        self._pad_id: int | None = getattr(model.config.get_text_config(), "pad_token_id", None)
 
     def entries(self) -> dict[str, nn.Parameter]:
         """All parameters, by their names in `Coordinates`."""
@@ -47,6 +50,8 @@ class Network(nn.Module):
 
     def forward(self, pack: Pack, temperature: float, entropy: bool) -> dict[str, Tensor]:
         """The head's columns, each float32 [reads]."""
+        if self.head == "score":
+            pack = pack.scored_before_padding(self._pad_id)
         inputs, reads = self._inputs(pack)
         if self._pools:
             return {Column.SCORE: _as_score(self._classify(inputs, pack)[: len(reads)])}
@@ -81,6 +86,8 @@ class Network(nn.Module):
         counted = torch.cat([torch.arange(length) for length in lengths]).to(values.device)
         if (pack.positions != counted[:, None]).any():
             raise InputError(f"{self.model.config.model_type} runs unpacked, and so takes no position ids")
+        # Only the score head is fed a sample's last token.
+        self._rotary.set_lengths([length + (self.head != "score") for length in lengths])
         rows = torch.repeat_interleave(torch.tensor(lengths))
         places = rows.to(values.device) * max(lengths) + counted
         padded = pad_sequence(list(values.split_with_sizes(lengths)), batch_first=True)
@@ -97,8 +104,7 @@ class Network(nn.Module):
         """[samples, labels]. An encoder does see padding, unless it is masked."""
         lengths = torch.tensor([segment.length for segment in pack.segments.all], device=pack.tokens.device)
         mask = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
-        padding = getattr(self.model.config, "pad_token_id", None) or 0  # some models count positions by it
-        ids = inputs["input_ids"].masked_fill(~mask, padding)
+        ids = inputs["input_ids"].masked_fill(~mask, self._pad_id or 0)  # some models count positions by it
         logits: Tensor = self.model(input_ids=ids, attention_mask=mask.long()).logits
         return logits
 

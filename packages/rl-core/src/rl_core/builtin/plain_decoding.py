@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from rl_core.builtin.picking import Draft, extend
+from rl_core.builtin.rotary import RotaryByRow
 from rl_core.errors import InputError
 
 
@@ -18,6 +19,7 @@ class PlainDecoder:
     def __init__(self, model: PreTrainedModel, vocab_size: int, cache_tokens: int) -> None:
         self._model, self._vocab_size, self._cache_tokens = model, vocab_size, cache_tokens
         model.generation_config = GenerationConfig()  # the model's own would add its penalties
+        self._longrope_switch = RotaryByRow(model).thresholds.get("longrope")
         self.active: list[Draft] = []  # always empty: a step runs its drafts to their end
 
     def step(self, waiting: deque[Draft]) -> list[Draft]:
@@ -26,6 +28,15 @@ class PlainDecoder:
         drafts = [waiting.popleft() for _ in family[:most]]
         if drafts[0].request.attachment:
             raise InputError(f"{self._model.config.model_type} runs unpacked, and so can be given no media")
+        while unfinished := [draft for draft in drafts if draft.finish is None]:
+            self._generate(unfinished)
+        return drafts
+
+    def clear(self) -> None:
+        """Nothing is kept between steps."""
+
+    def _generate(self, drafts: list[Draft]) -> None:
+        """Continue drafts of one length to their end, or to where LongRoPE makes the cached keys stale."""
 
         def pick(_: Tensor, logits: Tensor) -> Tensor:
             rows = [row for row, draft in enumerate(drafts) if draft.finish is None]
@@ -36,16 +47,15 @@ class PlainDecoder:
         def is_done(tokens: Tensor, _: Tensor, **__: Any) -> Tensor:
             return torch.tensor([draft.finish is not None for draft in drafts], device=tokens.device)
 
-        prompts = torch.tensor([drafts[0].request.prompt] * len(drafts), device=self._model.device)
+        prompts = torch.tensor([[*d.request.prompt, *d.tokens] for d in drafts], device=self._model.device)
+        end = max(draft.limit for draft in drafts)
+        if self._longrope_switch and prompts.shape[1] <= self._longrope_switch:
+            end = min(end, self._longrope_switch + 1)
         model: Any = self._model
         model.generate(
             prompts,
             attention_mask=torch.ones_like(prompts),
-            max_new_tokens=max(draft.request.max_new_tokens for draft in drafts),
+            max_new_tokens=end - prompts.shape[1],
             logits_processor=LogitsProcessorList([pick]),
             stopping_criteria=StoppingCriteriaList([is_done]),
         )
-        return drafts
-
-    def clear(self) -> None:
-        """Nothing is kept between steps."""
