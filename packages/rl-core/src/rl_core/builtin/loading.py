@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
@@ -24,11 +26,7 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
     """The model on the host, in evaluation mode for good: dropout would make trainer and rollout disagree."""
     config = spec.text_config()
     refuse_quantised(spec)
-    auto: Any = AutoModelForCausalLM
-    if head != "lm":
-        auto = AutoModelForSequenceClassification
-    if head == "value":
-        config.num_labels = 1
+    auto = _auto_class(spec, config, head)
     logging.disable_progress_bar()
     verbosity = logging.get_verbosity()
     if head == "value":  # it would report the new head as missing, and advise training it
@@ -39,10 +37,15 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
         raise InputError(f"model.path: cannot load the weights in {spec.folder}: {error}") from error
     finally:
         logging.set_verbosity(verbosity)
-    if head == "value" and not scores_each_token(model):
-        raise InputError(f"{type(model).__name__} has no linear `score` layer to serve as a value head")
     missing = set(report["missing_keys"])
-    if head == "value":
+    if head == "value" and auto is AutoModelForCausalLM:
+        _swap_in_value_head(model)
+        missing &= model.state_dict().keys()
+        if "score.weight" in report["unexpected_keys"]:
+            ShardFiles(spec.folder).fill({"score.weight": model.score.weight})
+    elif head == "value":
+        if not scores_each_token(model):
+            raise InputError(f"{type(model).__name__} has no linear `score` layer to serve as a value head")
         for name in {name for name in missing if name.startswith("score.")}:
             nn.init.zeros_(model.get_parameter(name))
             missing.remove(name)
@@ -52,6 +55,57 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
         model.base_model.rotary_emb.register_forward_hook(partial(_by_axis, sections))
     loaded: PreTrainedModel = model.eval()
     return loaded
+
+
+def empty_model(spec: ModelSpec, head: Head) -> PreTrainedModel:
+    """The same model in float32 on the meta device, for its names and shapes."""
+    config = spec.text_config()
+    auto = _auto_class(spec, config, head)
+    if auto is AutoModelForCausalLM and loads_language_part(config):
+        config = config.get_text_config()  # transformers 5.5 does this only in `from_pretrained`
+    with torch.device("meta"):
+        model: PreTrainedModel = auto.from_config(
+            config, dtype=torch.float32, trust_remote_code=spec.trust_remote_code
+        )
+    if head == "value" and auto is AutoModelForCausalLM:
+        _swap_in_value_head(model)
+    return model
+
+
+def loads_language_part(config: PreTrainedConfig) -> bool:
+    """Whether the causal class is only the language model of a larger one, as for Qwen3.5 and Llama 4."""
+    if (text := config.get_text_config()) is config or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].config_class is type(text)
+
+
+def _auto_class(spec: ModelSpec, config: PreTrainedConfig, head: Head) -> Any:
+    """A critic is the family's classifier with one label, or its language model if it has no classifier."""
+    if head != "value":
+        return AutoModelForCausalLM if head == "lm" else AutoModelForSequenceClassification
+    config.num_labels = 1
+    own_code = getattr(config, "auto_map", {}) if spec.trust_remote_code else {}
+    if (
+        type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        or "AutoModelForSequenceClassification" in own_code
+    ):
+        return AutoModelForSequenceClassification
+    return AutoModelForCausalLM
+
+
+def _swap_in_value_head(model: Any) -> None:
+    """Give a language model the form of a classifier: its body, and a `score` layer of zeros."""
+    output = model.get_output_embeddings()
+    bodies = [name for name, child in model.named_children() if isinstance(child, PreTrainedModel)]
+    if len(bodies) != 1 or not isinstance(output, nn.Linear):
+        raise InputError(f"{type(model).__name__} has no linear output layer that a value head could replace")
+    model.base_model_prefix = bodies[0]  # a model that is published inside a larger one names its place there
+    for name, child in list(model.named_children()):
+        if name not in bodies and output in child.modules():
+            delattr(model, name)
+    weight = output.weight
+    model.score = nn.Linear(output.in_features, 1, bias=False, device=weight.device, dtype=weight.dtype)
+    nn.init.zeros_(model.score.weight)
 
 
 def refuse_quantised(spec: ModelSpec) -> None:
