@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from rl_core.errors import InputError
@@ -18,28 +19,49 @@ def overridden(
     config: PreTrainedConfig, stored: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> PreTrainedConfig:
     """Built anew from the file's `stored` fields, so that those derived from the changed ones follow them."""
-    fields = _changed_fields(config, stored, overrides)
+    fields = _changed_fields(config, stored, overrides, old_rope=False)
     try:
-        return type(config).from_dict(fields)
+        return type(config).from_dict(deepcopy(fields))
     except Exception as error:  # each config class validates in its own way
         raise InputError(f"model.overrides: {error}") from error
 
 
-def _changed_fields(
+def overridden_fields(
     config: PreTrainedConfig, stored: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The same as a file's fields. RoPE keeps the file's spelling, unless that cannot express the change."""
+    fields = _changed_fields(config, stored, overrides, old_rope=True)
+    read, wanted = type(config).from_dict(deepcopy(fields)), overridden(config, stored, overrides)
+    if _rope_of(read) == _rope_of(wanted):
+        return fields
+    return _changed_fields(config, stored, overrides, old_rope=False)
+
+
+def _rope_of(config: PreTrainedConfig) -> Any:
+    return getattr(config.get_text_config(), "rope_parameters", None)
+
+
+def _changed_fields(
+    config: PreTrainedConfig, stored: Mapping[str, Any], overrides: Mapping[str, Any], *, old_rope: bool
 ) -> dict[str, Any]:
     fields = dict(stored)
     rope = getattr(config, "rope_parameters", None) or {}
     if "rope_theta" in rope and overrides.keys() & _ROPE_FIELDS:
         fields = {key: value for key, value in fields.items() if key not in _ROPE_FIELDS}
-        fields["rope_parameters"] = _changed_rope(rope, overrides)
+        if old_rope and "rope_parameters" not in stored:
+            spelt = {**(stored.get("rope_scaling") or {}), "rope_theta": rope["rope_theta"]}
+            scaling = _changed_rope(spelt, overrides)
+            fields |= {name: scaling.pop(name) for name in _UNSCALED_ROPE if name in scaling}
+            fields["rope_scaling"] = scaling or None
+        else:
+            fields["rope_parameters"] = _changed_rope(rope, overrides)
         overrides = {key: value for key, value in overrides.items() if key not in _ROPE_FIELDS}
     if unknown := [key for key in overrides if key not in stored and not hasattr(config, key)]:
         raise InputError(f"model.overrides: {type(config).__name__} has no field {', '.join(unknown)}")
     for key, value in overrides.items():
         if isinstance(value, dict) and isinstance(old := stored.get(key), dict):
             part = getattr(config, key) if key in config.sub_configs else None
-            value = {**old, **value} if part is None else _changed_fields(part, old, value)
+            value = {**old, **value} if part is None else _changed_fields(part, old, value, old_rope=old_rope)
         fields[config.attribute_map.get(key, key)] = value
     return fields
 

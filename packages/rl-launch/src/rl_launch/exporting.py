@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from omegaconf import OmegaConf
 from safetensors import SafetensorError
 
 from rl_core import InputError, RunError
@@ -12,8 +13,10 @@ from rl_core.data.template import choose_template
 from rl_core.device import Device
 from rl_core.model import load_model_spec
 from rl_core.weights.export import export_resting
+from rl_core.weights.model_files import add_stop_ids
 from rl_core.weights.resting import RestingWeights
 from rl_launch.config import Config, load_config
+from rl_launch.config.loading import read_yaml
 from rl_launch.run import durable
 from rl_launch.run.identity import model_fingerprint, text_fingerprint
 from rl_launch.run.saved import SavedRun
@@ -40,10 +43,12 @@ def export(run_dir: Path, to: Path, which: str = "last", overrides: Sequence[str
     template = choose_template(config.data, tokenizer)
     if text_fingerprint(template or "") != run.identity["the content of data.chat_template"]:
         raise InputError(f"the chat template has changed since {run_dir} was trained with it")
+    stop_ids = OmegaConf.select(read_yaml(run.path / "config.yaml"), "rollout.stop_ids", default=[])
     try:
         with durable.writing_folder(to, replace=False) as folder:
             export_resting(folder, RestingWeights(spec, tensors), spec, tokenizer)
             save_template(folder, config.data, template)
+            add_stop_ids(folder, stop_ids)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {to}: {getattr(error, 'strerror', None) or error}") from error
     _log.info("Step %d of %s is in %s, as %s", checkpoint.step, run_dir, to, model.dtype)

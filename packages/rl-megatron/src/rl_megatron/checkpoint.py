@@ -20,8 +20,9 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from rl_core.errors import InputError, RunError
 from rl_core.records import Region, Shard
+from rl_core.tied_head import is_head
 from rl_megatron.optimizer import Optimizer, Slot
-from rl_megatron.stored import INDEX, read_index
+from rl_megatron.stored import INDEX, StoredCheckpoint, read_index
 
 
 def save(folder: Path, optimizer: Optimizer) -> None:
@@ -43,13 +44,31 @@ def save(folder: Path, optimizer: Optimizer) -> None:
 def load(folder: Path, optimizer: Optimizer) -> None:
     """Collective."""
     steps = _step_count(0)
-    state = mcore_to_pyt_state_dict(_by_key([steps, *_shards(optimizer.slots)]), is_loading=True)
+    shards = _after_tied_head(folder, list(_shards(optimizer.slots)))
+    state = mcore_to_pyt_state_dict(_by_key([steps, *shards]), is_loading=True)
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)  # type: ignore[attr-defined]
     try:
         dcp.load(state, storage_reader=_Reader(folder), planner=planner)  # type: ignore[attr-defined]
     except CheckpointException as error:
         raise InputError(f"{folder} is damaged, or is another model's: {_first_cause(error)}") from error
     optimizer.resume(int(steps.tensor))
+
+
+def _after_tied_head(folder: Path, shards: list[Shard]) -> list[Shard]:
+    """The shards that are left to load, once a head that the checkpoint had tied has the embedding's state.
+
+    In format 1, a head was tied whenever the config said so, even if the model stored one that differed.
+    """
+    names = read_index(folder).state_dict_metadata.keys()
+    heads = {shard.region.name for shard in shards if is_head(shard.region.name)} - names
+    embeddings = {name.partition("/")[0]: name for name in names if name.endswith(".embed_tokens.weight")}
+    if not heads or not embeddings:
+        return shards
+    stored = StoredCheckpoint(folder)
+    for shard in shards:
+        if shard.region.name in heads:
+            stored.read_into(shard.renamed(embeddings[shard.region.name.partition("/")[0]]))
+    return [shard for shard in shards if shard.region.name not in heads]
 
 
 def _step_count(steps: int) -> Shard:

@@ -17,7 +17,7 @@ def open_pretrained(folder: Path, model: Architecture, head: Head) -> ShardFiles
     files = ShardFiles(folder)
     needed = {name: shape for w in weight_map(model, head).values() for name, shape in w.stored.items()}
     missing = needed.keys() - files.shapes.keys() - ({SCORE} if head == "value" else set())
-    spare = files.shapes.keys() - needed.keys() - {model.lm_head}  # tied, or replaced by another head
+    spare = files.shapes.keys() - needed.keys() - {model.lm_head}  # a tied copy, or replaced by another head
     unused = {name for name in spare if not any(fnmatchcase(name, pattern) for pattern in model.ignored)}
     misshapen = {
         f"{name} is {files.shapes[name]}, not {shape}"

@@ -1,9 +1,11 @@
 """Tiny random models and a tokenizer for them, made without a download."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -92,3 +94,22 @@ def tiny_model(
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return load_model_spec(ModelConfig(path=str(folder), dtype="float32"), Device())[0]
+
+
+def store_tied_head(folder: Path, *, differs: bool = False) -> None:
+    """Add `lm_head.weight` to a tied model's file: a copy, as Qwen3-0.6B has, or one that differs."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    head = tensors["model.embed_tokens.weight"].clone()
+    if differs:
+        head += 0.1 * torch.randn(head.shape, generator=torch.Generator().manual_seed(0))
+    save_file({**tensors, "lm_head.weight": head}, folder / "model.safetensors", {"format": "pt"})
+
+
+def use_old_spelling(folder: Path) -> None:
+    """Rewrite `config.json` as transformers 4 wrote it, and as most published models have it."""
+    fields = json.loads((folder / "config.json").read_text())
+    rope = fields.pop("rope_parameters")
+    fields |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    fields["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    fields |= {"torch_dtype": fields.pop("dtype"), "transformers_version": "4.51.0"}
+    (folder / "config.json").write_text(json.dumps(fields, indent=2))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-import shutil
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,21 +15,33 @@ import torch
 
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
+from rl_core.notices import say_once
 from rl_core.records import Region, Shard
+from rl_core.tied_head import is_head
 from rl_core.weights.geometry import batches
+from rl_core.weights.model_files import write_model_files
 from rl_core.weights.peers import Peers
 from rl_core.weights.reading import HF_INDEX, HF_WEIGHTS, ShardFiles
 from rl_core.weights.transfer import BUCKET_BYTES, Transfer
 from rl_core.weights.writing import save_tensors
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase
 
     from rl_core.weights.resting import RestingWeights
 
 FILE_BYTES = 2 * 2**30
 
-_COPIED = ("generation_config.json", "*processor_config.json")
+_LAYER = re.compile(r"(.*\.layers\.)\d+\.")
+
+
+@dataclass(frozen=True)
+class _Completion:
+    """What makes the trained weights a whole model of the class that the base model's config names."""
+
+    untrained: Sequence[Shard] = ()
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    text_only: bool = False  # they cannot be completed, so the config must name the language model's class
 
 
 def export_model(
@@ -43,24 +56,20 @@ def export_model(
     """Write a folder that plain transformers loads, replacing any model there. Collective.
 
     Rank 0 writes, and holds about one file's weights at a time, on the host. Each weight has the dtype of
-    its regions. A frozen tower that no trainer holds comes from the model's own files. `config.json` comes
+    its regions. A tower that no trainer holds comes from the model's own files. `config.json` comes
     last, so a folder that has one is complete.
     """
     if folder.resolve() == model.folder.resolve():
         raise InputError(f"cannot export to {folder}: it is the folder that the model was loaded from")
     peers = Peers(device)
     weights = _whole_weights(peers.gather_regions([shard.region for shard in shards]))
-    if peers.rank == 0:
-        left_out = _left_out(model, {region.name for region in weights})
-        shards, weights = [*shards, *left_out], [*weights, *(shard.region for shard in left_out)]
     held = [shard.region for shard in shards]
     wanted = weights if peers.rank == 0 else []
     transfer = Transfer(held, wanted, device, bucket_bytes=min(file_bytes, BUCKET_BYTES))
     arriving = (shard for bucket in transfer.run(shards) for shard in bucket)
     if peers.rank == 0:
         _clear(folder)
-        _write_weights(folder, weights, arriving, file_bytes)
-        _write_rest(folder, model, tokenizer, _main_dtype(weights))
+        _write(folder, weights, arriving, model, tokenizer, file_bytes)
     for _ in arriving:  # the other ranks do their sending here
         pass
     peers.gather(0)  # so that every rank can read the folder on return
@@ -71,8 +80,23 @@ def export_resting(
 ) -> None:
     """The same from files into an empty folder, in this process alone. It holds one file's weights."""
     regions, host = weights.regions(), torch.device("cpu")
-    _write_weights(folder, regions, (weights.read(region, host) for region in regions), FILE_BYTES)
-    _write_rest(folder, model, tokenizer, model.dtype)
+    _write(folder, regions, (weights.read(region, host) for region in regions), model, tokenizer, FILE_BYTES)
+
+
+def _write(
+    folder: Path,
+    weights: list[Region],
+    arriving: Iterator[Shard],
+    model: ModelSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    file_bytes: int,
+) -> None:
+    rest = _completion(model, {region.name for region in weights})
+    regions = [replace(region, name=rest.renamed.get(region.name, region.name)) for region in weights]
+    shards = (next(arriving).renamed(region.name) for region in regions)
+    everything = [*regions, *(shard.region for shard in rest.untrained)]
+    _write_weights(folder, everything, chain(shards, rest.untrained), file_bytes)
+    write_model_files(folder, model, tokenizer, _main_dtype(weights), text_only=rest.text_only)
 
 
 def _whole_weights(held: Iterable[Sequence[Region]]) -> list[Region]:
@@ -83,10 +107,31 @@ def _whole_weights(held: Iterable[Sequence[Region]]) -> list[Region]:
     return [Region.whole(name, by_name[name].shape, by_name[name].dtype) for name in sorted(by_name)]
 
 
-def _left_out(model: ModelSpec, held: set[str]) -> list[Shard]:
-    prefixes = model.media.naming.media
-    stored = ShardFiles(model.folder).shards() if prefixes else []
-    return [s for s in stored if s.region.name.startswith(prefixes) and s.region.name not in held]
+def _completion(model: ModelSpec, held: Collection[str]) -> _Completion:
+    from rl_core.builtin.loading import loads_language_part  # which imports transformers, and this package
+
+    if prefixes := model.media.naming.media:
+        stored = ShardFiles(model.folder).shards()
+        return _Completion(
+            [s for s in stored if s.region.name.startswith(prefixes) and s.region.name not in held]
+        )
+    if not loads_language_part(model.hf_config()):
+        return _Completion()
+    files = ShardFiles(model.folder) if any(model.folder.glob("*.safetensors")) else None
+    renamed = {name: found for name in held if files and (found := files.find(name))}
+    if files is None or len(renamed) < len(held):
+        say_once(
+            f"{model.folder} does not hold the language model as safetensors under known names, so the export"
+            " is the language model alone, without the parts that read media."
+        )
+        return _Completion(text_only=True)
+    trained = set(renamed.values())
+    layers = tuple({found[1] for name in trained if (found := _LAYER.match(name))})
+    # A copy of a tied head would be stale, and the language model's other layers were cut off on purpose.
+    rest = {
+        name for name in files.shapes.keys() - trained if not is_head(name) and not name.startswith(layers)
+    }
+    return _Completion([shard for shard in files.shards() if shard.region.name in rest], renamed)
 
 
 def _main_dtype(weights: Iterable[Region]) -> torch.dtype:
@@ -118,24 +163,3 @@ def _write_weights(folder: Path, weights: list[Region], arriving: Iterator[Shard
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(r.nbytes for r in weights)}, "weight_map": weight_map}
         (folder / HF_INDEX).write_text(json.dumps(index, indent=2) + "\n")
-
-
-def _write_rest(
-    folder: Path, model: ModelSpec, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype
-) -> None:
-    for pattern in (*_COPIED, "*.py") if model.trust_remote_code else _COPIED:
-        for source in model.folder.glob(pattern):
-            shutil.copyfile(source, folder / source.name)
-    tokenizer.save_pretrained(folder)
-    model.media.save(folder)
-    config = model.hf_config()
-    _describe_plain_weights(config, dtype)
-    config.save_pretrained(folder)
-
-
-def _describe_plain_weights(config: PreTrainedConfig, dtype: torch.dtype) -> None:
-    config.dtype = dtype
-    vars(config).pop("quantization_config", None)
-    for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            _describe_plain_weights(part, dtype)

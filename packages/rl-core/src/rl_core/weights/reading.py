@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -22,6 +24,8 @@ from rl_core.weights.writing import REGIONS_KEY, SHARD_INDEX
 
 HF_WEIGHTS = "model.safetensors"
 HF_INDEX = "model.safetensors.index.json"
+
+_LANGUAGE_PART = re.compile(r"\b(language|text)_model\.")
 
 
 class ShardFiles:
@@ -48,6 +52,10 @@ class ShardFiles:
         self.dtypes = {
             n: shards[0].region.dtype for n, shards in self._stored.items() if n not in self._scales
         }
+
+    def find(self, name: str) -> str | None:
+        """The stored name of a language model's tensor, which may lie here within a larger model."""
+        return name if name in self.shapes else self._by_bare_name.get(name)
 
     def read_into(self, shard: Shard) -> None:
         """Fill `shard.tensor` in place, whatever its dtype, device and strides."""
@@ -80,6 +88,10 @@ class ShardFiles:
         if self._scales:
             raise InputError(f"{self._folder} holds FP8 weights, which only `read_into` dequantises")
         return [shard for shards in self._stored.values() for shard in shards]
+
+    @cached_property
+    def _by_bare_name(self) -> dict[str, str]:
+        return {_LANGUAGE_PART.sub("", name, count=1): name for name in self.shapes}
 
     def _add(self, shards: Iterator[Shard]) -> None:
         for shard in shards:

@@ -27,19 +27,25 @@ class RestingWeights:
     def __init__(self, model: ModelSpec, checkpoint: StoredTensors | None = None) -> None:
         self._model, self._checkpoint = model, checkpoint
         stored = checkpoint.shapes if checkpoint else {}
-        self._masters = {
-            n.removeprefix(_MASTER): shape for n, shape in stored.items() if n.startswith(_MASTER)
-        }
+        self._masters = {name.removeprefix(_MASTER): name for name in stored if name.startswith(_MASTER)}
         if checkpoint and not self._masters:
             raise InputError("the checkpoint holds no master weights")
+        embedding, head = map(model.media.naming.stored, ("model.embed_tokens.weight", "lm_head.weight"))
+        if embedding in self._masters and head not in self._masters and self._stores_own(head):
+            self._masters[head] = self._masters[embedding]  # in format 1, Megatron tied such a head
+        self._master_shapes = {name: stored[key] for name, key in self._masters.items()}
 
     def read(self, region: Region, device: torch.device) -> Shard:
         tensor = torch.empty(region.size, dtype=region.dtype, device=device)
         shard = Shard(region, tensor)
         if self._checkpoint and region.name in self._masters:
-            self._checkpoint.read_into(shard.renamed(_MASTER + region.name))
-        elif self._files and self._files.shapes.get(region.name) == region.shape:
-            self._files.read_into(shard)
+            self._checkpoint.read_into(shard.renamed(self._masters[region.name]))
+        elif (
+            (files := self._files)
+            and (name := files.find(region.name))
+            and files.shapes[name] == region.shape
+        ):
+            files.read_into(shard.renamed(name))
         elif sum(copy_overlap(s, shard) for s in self._converted[region.name]) != math.prod(region.size):
             raise InputError(f"model.path: {self._model.folder} lacks the weight {region.name}")
         return shard
@@ -54,13 +60,10 @@ class RestingWeights:
 
         The model's files may hold more, such as a copy of a tied embedding, which would now be stale.
         """
-        from transformers import AutoModelForCausalLM
+        from rl_core.builtin.loading import empty_model
 
         model, media = self._model, self._model.media
-        with torch.device("meta"):
-            empty = AutoModelForCausalLM.from_config(
-                model.text_config(), trust_remote_code=model.trust_remote_code
-            )
+        empty = empty_model(model, "lm")
         coordinates, state = Coordinates(empty, media.naming), empty.state_dict()
         trained = dict(empty.named_parameters()) if self._masters and media.trains_language else {}
         shapes = {
@@ -78,7 +81,13 @@ class RestingWeights:
                 return self._files.dtypes.get(name, model.dtype)
             return torch.float32 if any(re.search(pattern, name) for pattern in exact) else model.dtype
 
-        return [Region.whole(n, shape, dtype(n)) for n, shape in sorted((shapes | self._masters).items())]
+        return [
+            Region.whole(n, shape, dtype(n)) for n, shape in sorted((shapes | self._master_shapes).items())
+        ]
+
+    def _stores_own(self, head: str) -> bool:
+        tied = getattr(self._model.text_config(), "tie_word_embeddings", False)
+        return not tied and self._files is not None and head in self._files.shapes
 
     @cached_property
     def _files(self) -> ShardFiles | None:
