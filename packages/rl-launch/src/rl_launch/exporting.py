@@ -18,7 +18,7 @@ from rl_core.weights.resting import RestingWeights
 from rl_launch.config import Config, load_config
 from rl_launch.config.loading import read_yaml
 from rl_launch.run import durable
-from rl_launch.run.identity import model_fingerprint, text_fingerprint
+from rl_launch.run.fingerprints import model_fingerprint, text_fingerprint
 from rl_launch.run.saved import SavedRun
 from rl_launch.run.template import save_template
 
@@ -45,7 +45,7 @@ def export(run_dir: Path, to: Path, which: str = "last", overrides: Sequence[str
         raise InputError(f"the chat template has changed since {run_dir} was trained with it")
     stop_ids = OmegaConf.select(read_yaml(run.path / "config.yaml"), "rollout.stop_ids", default=[])
     try:
-        with durable.writing_folder(to, replace=False) as folder:
+        with durable.writing_folder(to) as folder:
             export_resting(folder, RestingWeights(spec, tensors), spec, tokenizer)
             save_template(folder, config.data, template)
             add_stop_ids(folder, stop_ids)
