@@ -110,6 +110,16 @@ def test_other_text_from_the_environment_must_match_on_resume(train, monkeypatch
         train(*settings, at="run")
 
 
+def test_a_rewards_number_from_the_environment_must_match_on_resume(train, reward, monkeypatch):
+    source = reward("def score(response, answer, scale): return float(scale)")
+    settings = (source, "rewards.0.kwargs.scale=${oc.env:SCALE}", "run.steps=1")
+    monkeypatch.setenv("SCALE", "0.5")
+    train(*settings, at="run")
+    monkeypatch.setenv("SCALE", "2")
+    with pytest.raises(InputError, match=r"rewards\.0\.kwargs\.scale was text from the environment"):
+        train(*settings, at="run")
+
+
 @pytest.mark.parametrize("form", ["os.environ", "OmegaConf", "Config"])
 def test_a_key_that_python_passes_is_not_stored(form, project, tmp_path, monkeypatch):
     monkeypatch.chdir(project.folder)

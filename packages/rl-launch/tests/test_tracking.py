@@ -18,6 +18,8 @@ from rl_core import InputError
 from rl_launch import launch
 from rl_launch.checking.survey import survey
 from rl_launch.testing import assert_identical_runs
+from rl_launch.tracking.follower import _Bookmark
+from rl_launch.tracking.libraries import Assignment
 from rl_launch.tracking.trackers import tracking
 
 TENSORBOARD = "tracking.trackers=[tensorboard]"
@@ -100,8 +102,10 @@ def assert_holds(stored, lines):
         assert [value for _, value in stored[key]] == pytest.approx(expected, rel=1e-6), key
 
 
-def test_a_resumed_run_goes_on_in_the_same_run_of_each_tracker(train, project, caplog):
+def test_a_resumed_run_goes_on_in_the_same_run_of_each_tracker(train, project, caplog, monkeypatch):
     settings = [f"data.eval={project.folder / 'test.jsonl'}", "run.save_every=2", "cluster.env.TOKEN=hunter2"]
+    monkeypatch.setenv("SUFFIX", "hunter2")
+    settings.append("data.suffix=${oc.env:SUFFIX}")
     tracked = ["tracking={trackers: [tensorboard, wandb, swanlab], offline: true, project: sums}", *settings]
     run = train(*tracked, at="first").folder
     before = lines_of(run)
@@ -134,6 +138,16 @@ def test_a_tracker_that_fails_changes_nothing_and_one_added_later_gets_every_ste
 
     run = train(TENSORBOARD, "run.steps=4", at="run").folder
     assert_holds(in_tensorboard(run), lines_of(run))
+
+
+def test_a_copied_run_folder_gets_a_tracker_run_of_its_own_and_a_moved_one_does_not(tmp_path):
+    task = Assignment("wandb", "metrics.jsonl", 0, "sums", "first", None, True, 1, {})
+    (tmp_path / "first").mkdir()
+    (first := _Bookmark(tmp_path / "first", task)).move(3)
+    copy = _Bookmark(shutil.copytree(tmp_path / "first", tmp_path / "copy"), task)
+    assert copy.run_id != first.run_id and copy.step == -1
+    moved = _Bookmark((tmp_path / "first").rename(tmp_path / "moved"), task)
+    assert (moved.run_id, moved.step) == (first.run_id, 3)
 
 
 @pytest.fixture

@@ -30,6 +30,7 @@ _ONLY_SPEED = re.compile(
 _AFFECTS_SCORES = re.compile(
     r"the \w+ of data\.eval|the code of rewards\..*|data\.max_eval_prompts|scoring\.timeout_seconds"
 )
+_NO_CREDENTIAL = re.compile(r"-?\d{1,6}|-?\d*\.\d+|-?[\d.]{1,4}e-?\d\d?|true|false", re.IGNORECASE)
 _DIGEST = "text from the environment with the digest "
 _REFERENCE = "${oc.env:"
 
@@ -82,11 +83,14 @@ def settings(described: Mapping[str, Any], fingerprints: Mapping[str, str]) -> d
 def stand_ins(config: Config) -> dict[str, Any]:
     """What is recorded for text from the environment.
 
-    A credential may change, so it is only the reference. Other text, such as a system prompt, is a digest.
+    A credential may change, so it is only the reference. Other text, such as a system prompt or a reward's
+    threshold, must not change unnoticed, so it is a digest.
     """
     values = dict(_flatten(config.model_dump(mode="json")))
     return {
-        key: stored if is_private(key) else _digest(values[key])
+        key: stored
+        if is_private(key) and not _NO_CREDENTIAL.fullmatch(str(values[key]))
+        else _digest(values[key])
         for key, stored in _flatten(as_stored(config))
         if stored != values[key]
     }
@@ -145,9 +149,10 @@ def _agree(key: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     was, new = before.get(key), now.get(key)
     if key not in before or key not in now:
         return was == new or bool(_NOT_ALWAYS_KNOWN.fullmatch(key))
-    if is_private(key) and _is_stand_in(was) != _is_stand_in(new):  # a key has moved to the environment
-        return True
-    if is_private(key) and _is_stand_in(was):  # or to another variable
+    referring = [_REFERENCE in str(value) for value in (was, new)]
+    if is_private(key) and any(referring):
+        if not all(referring):  # a credential may move to the environment, or to another variable
+            return True
         was, new = (re.sub(r"\$\{oc\.env:[^}]*\}", "", str(value)) for value in (was, new))
     return bool(was == new or was == _digest(new) or new == _digest(was))
 
