@@ -18,6 +18,7 @@ from rl_core.local_paths import model_folder
 from rl_core.media import Media, NoMedia
 from rl_core.model_overrides import overridden
 from rl_core.registry import media_family
+from rl_core.tied_head import untie_stored_head
 from rl_core.user_code import import_user_module
 
 if TYPE_CHECKING:
@@ -41,8 +42,10 @@ class ModelSpec:
     media: Media = field(default_factory=NoMedia)
 
     def hf_config(self) -> PreTrainedConfig:
-        """A fresh copy of the model's config, with the overrides applied."""
-        return _read_config(self.folder, self.overrides, self.trust_remote_code)
+        """A fresh copy of the model's config, with the overrides, and tied only if its weights are."""
+        config = _read_config(self.folder, self.overrides, self.trust_remote_code)
+        untie_stored_head(config, self.folder, self.overrides)
+        return config
 
     def text_config(self) -> PreTrainedConfig:
         """The same for the causal language model, which is all that a backend builds by itself."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from rl_core.algorithms import adapt_kl_coef
 from rl_core.data import PromptStream
 from rl_core.seeds import derive_seed
+from rl_core.weights.model_files import add_stop_ids
 from rl_launch.config import Config, Role
 from rl_launch.driver.collector import Collector, Sample
 from rl_launch.driver.data import Data
@@ -69,6 +70,7 @@ class Loop:
         with span("export"), self._folder.writing_model() as folder:
             self._crew.export(folder)
             save_template(folder, self._config.data, self._data.train.chat_template)
+            add_stop_ids(folder, self._config.rollout.stop_ids)
 
     @span("step")
     def _train(self, step: int) -> Metrics:
