@@ -38,9 +38,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def writing_folder(
-    path: Path, *, replace: bool = False, commit: Callable[[Path], None] | None = None
-) -> Iterator[Path]:
+def writing_folder(path: Path, *, commit: Callable[[Path], None] | None = None) -> Iterator[Path]:
     """An empty folder to fill. Once on the disk it goes to `commit`, or becomes `path` if that is empty."""
     # A name that no earlier attempt had: one of its workers may have stalled, and still be about to write.
     partial = _aside(path, f"{secrets.token_hex(4)}.partial")

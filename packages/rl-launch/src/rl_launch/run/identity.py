@@ -9,8 +9,7 @@ from typing import Any
 from rl_core.config import ModelConfig, RolloutConfig
 from rl_launch.config import Config, Role
 from rl_launch.config.references import as_stored, is_private
-from rl_launch.run.fingerprints import model_fingerprint as model_fingerprint
-from rl_launch.run.fingerprints import text_fingerprint as text_fingerprint
+from rl_launch.run.fingerprints import text_fingerprint
 
 # These only ever stop a run, or add to its log.
 _MEDIA_ASIDES = ("allow_urls", "limit_bytes", "limit_pixels", "limit_row_pixels", "thumbnails_per_step")
