@@ -11,6 +11,7 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from rl_core.attention import Segments, attend
 from rl_core.batching import pack
 from rl_core.builtin.loading import layers_of
+from rl_core.builtin.rotary import scaling_thresholds
 from rl_core.notices import say_once
 from rl_core.records import Batch, Column, Ragged
 
@@ -64,7 +65,7 @@ def declared_obstacle(config: PreTrainedConfig) -> str | None:
         return f"it has {', '.join(sorted(others))} layers"
     if not kinds and any(getattr(config, name, None) for name in _WINDOW_FIELDS):
         return "it has a sliding window"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+    if scaling_thresholds(config):
         return "its rotary embedding changes with the length"
     return None
 

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from rl_core.builtin.loading import empty_model
 from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
@@ -34,14 +34,8 @@ def model_tensors(spec: ModelSpec, head: Head = "lm") -> Mapping[str, Stored]:
     """The language model's, under their names in transformers' memory, and a tied weight once."""
     config, trains = spec.text_config(), spec.media.trains_language
     if (key := (config.to_json_string(use_diff=False), head, trains)) not in _known:
-        auto: Any = AutoModelForCausalLM if head == "lm" else AutoModelForSequenceClassification
-        if head == "value":
-            config.num_labels = 1
         try:
-            with torch.device("meta"):
-                model = auto.from_config(
-                    config, dtype=torch.float32, trust_remote_code=spec.trust_remote_code
-                )
+            model = empty_model(spec, head)
         except Exception as error:  # each model class fails in its own way
             cause = str(error).partition("\n")[0]
             raise InputError(f"model.path: cannot build the model in {spec.folder}: {cause}") from error

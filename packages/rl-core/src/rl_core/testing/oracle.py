@@ -59,9 +59,14 @@ class Oracle:
         predictors = slice(len(prompt) - 1, -1)
         if self._head != "lm":
             scores = self.model.score(self.model.base_model(**inputs)[0])[0, :, 0]
-            return (
-                {Column.VALUES: scores[predictors]} if self._head == "value" else {Column.SCORE: scores[-1:]}
+            if self._head == "value":
+                return {Column.VALUES: scores[predictors]}
+            pad, tokens = (
+                getattr(self.model.config, "pad_token_id", None),
+                [*prompt.tolist(), *response.tolist()],
             )
+            last = max((place for place, token in enumerate(tokens) if token != pad), default=0)
+            return {Column.SCORE: scores[last, None]}
         logits = self.model(**inputs).logits[0, predictors, : self._vocab_size]
         distribution = torch.distributions.Categorical(logits=logits / temperature)
         return {Column.LOGPROBS: distribution.log_prob(response), Column.ENTROPY: distribution.entropy()}
