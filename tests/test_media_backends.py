@@ -115,7 +115,8 @@ def test_vllm_follows_a_change_of_the_media_weights_alone(tmp_path, family, mode
     run_ranks(1, lambda: case.check_follows(vllm(case, engine_args={"block_size": 32}), changed))
 
 
-def test_vllm_takes_the_published_form_of_config_and_preempts_without_harm(tmp_path):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_vllm_takes_the_published_form_of_config_and_preempts_without_harm(tmp_path, ahead):
     """That form is flat, with tied embeddings. The cache is too small for all the requests at once."""
     case = MediaCase(tmp_path, fields={"tie_word_embeddings": True})
     stored = json.loads((path := case.spec.folder / "config.json").read_text())
@@ -125,7 +126,8 @@ def test_vllm_takes_the_published_form_of_config_and_preempts_without_harm(tmp_p
     path.write_text(json.dumps({**text, **stored, "rope_theta": rope["rope_theta"], "rope_scaling": scaling}))
 
     def check():
-        settings = {"max_new_tokens": 32, "engine_args": {"block_size": 32, "num_gpu_blocks_override": 6}}
+        passed = {"block_size": 32, "num_gpu_blocks_override": 6, "async_scheduling": ahead}
+        settings = {"max_new_tokens": 32, "engine_args": passed}
         engine, oracle = (
             VllmRolloutConfig(**settings).build(case.spec, Device(), max_prompt_tokens=64),
             case.oracle(),

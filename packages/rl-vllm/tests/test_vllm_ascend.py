@@ -1,6 +1,7 @@
 """What an NPU's engine is given, and what is refused. The engine itself needs the device."""
 
 import sys
+from importlib.machinery import ModuleSpec
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from rl_core import InputError
 from rl_core.device import Device
+from rl_core.sizing import Workload
 from rl_core.testing import tiny_model
 from rl_vllm import VllmRolloutConfig, ascend
 from rl_vllm.arguments import engine_arguments
@@ -80,21 +82,37 @@ def test_what_vllm_ascend_cannot_do_is_refused(spec, settings, message):
         VllmRolloutConfig(max_new_tokens=8, **settings).check(spec, 2, "npu")
 
 
-def test_an_engine_names_what_keeps_it_from_an_npu(spec, monkeypatch):
-    from rl_vllm.engine import Engine
-
-    def start():
-        Engine(VllmRolloutConfig(), spec, Device("npu"), 16)
-
+def test_a_worker_learns_what_keeps_vllm_from_an_npu_before_it_builds_a_trainer(tmp_path, monkeypatch):
+    config = VllmRolloutConfig()
     monkeypatch.setitem(sys.modules, "vllm_ascend", None)
     with pytest.raises(InputError, match="needs vllm-ascend"):
-        start()
-    monkeypatch.setattr(ascend, "find_spec", lambda name: True)
-    with pytest.raises(InputError, match="did not load vllm-ascend"):
-        start()
+        config.check_device(Device("npu"))
+    monkeypatch.setattr(ascend, "find_spec", lambda name: ModuleSpec(name, None, origin=str(tmp_path)))
     monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
     with pytest.raises(InputError, match="expandable_segments"):
-        start()
+        config.check_device(Device("npu"))
+
+
+def test_an_engine_needs_vllm_to_have_taken_the_npu(spec):
+    from rl_vllm.engine import Engine
+
+    with pytest.raises(InputError, match="did not load vllm-ascend"):
+        Engine(VllmRolloutConfig(), spec, Device("npu"), 16)
+
+
+def test_a_build_for_another_generation_is_refused(tmp_path):
+    (tmp_path / "_build_info.py").write_text("__device_type__ = 'A2'\n")
+    ascend.check_build(tmp_path, 223)
+    with pytest.raises(InputError, match="built for Atlas A2, but this NPU is Atlas A3"):
+        ascend.check_build(tmp_path, 253)
+
+
+@pytest.mark.parametrize(("family", "level"), [("qwen2", 2), ("qwen3_moe", 1), ("deepseek_v3", 1)])
+def test_a_dense_model_sleeps_without_a_copy_on_the_host(tmp_path, family, level):
+    spec = tiny_model(tmp_path, family)
+    (rank,) = VllmRolloutConfig(max_new_tokens=8).footprint(spec, Workload(1, "npu", 8, 8, 1, 1)).ranks
+    assert rank.host == (rank.parameters if level == 1 else 0)
+    assert ascend.sleep_level(spec.text_config()) == level
 
 
 def test_parameters_that_are_swapped_on_waking_are_put_back():

@@ -1,7 +1,9 @@
 import pytest
+import torch
 from pydantic import ValidationError
 
 from rl_core import InputError
+from rl_core.notices import say_once
 from rl_core.registry import rollout_config
 from rl_core.testing import tiny_model
 from rl_vllm import VllmRolloutConfig
@@ -30,6 +32,11 @@ def test_the_backend_is_registered():
         ({"pipeline_parallel": 2, "record_expert_loads": "loads"}, "pipeline_parallel"),
         ({"expert_map": "map.json"}, "expert_parallel above 1"),
         ({"max_batch_tokens": 100}, "at least max_sequences"),
+        (
+            {"pipeline_parallel": 2, "engine_args": {"async_scheduling": True}},
+            "not work with pipeline_parallel",
+        ),
+        ({"expert_parallel": 2, "engine_args": {"async_scheduling": True}}, "not work with expert_parallel"),
         ({"temperature": 0.001}, "temperature"),
     ],
 )
@@ -99,3 +106,42 @@ def test_an_accelerator_gets_graphs_sleep_and_the_expert_map(models, mode, eager
     given = arguments.additional_config
     assert (given["weight_nz_mode"], given["enable_prefill_mc2"]) == (0, True)
     assert given["eplb_config"]["expert_map_path"] == "map.json"
+
+
+def on_a_gpu(spec, **settings):
+    from vllm import EngineArgs
+
+    return EngineArgs(**engine_arguments(VllmRolloutConfig(**settings), spec, "cuda", 16))
+
+
+def test_a_gpu_keeps_flashinfers_all_reduce_off_beside_the_users_passes(models):
+    passed = {"compilation_config": {"pass_config": {"eliminate_noops": False}}}
+    passes = on_a_gpu(models["dense"], engine_args=passed).compilation_config.pass_config
+    assert (passes.fuse_allreduce_rms, passes.eliminate_noops) == (False, False)
+
+
+def test_in_deterministic_mode_a_gpu_times_no_kernels(models):
+    assert "combo_kernels" not in on_a_gpu(models["dense"]).compilation_config.inductor_compile_config
+    torch.use_deterministic_algorithms(True)
+    try:
+        inductor = on_a_gpu(models["dense"]).compilation_config.inductor_compile_config
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (inductor["combo_kernels"], inductor["benchmark_combo_kernel"]) == (False, False)
+
+
+def test_a_gpu_schedules_ahead_or_says_why_not(models, caplog):
+    say_once.cache_clear()
+    assert on_a_gpu(models["experts"], tensor_parallel=2).async_scheduling is None  # vLLM's default is on
+    assert not caplog.messages
+    for key in ("pipeline_parallel", "expert_parallel"):
+        assert on_a_gpu(models["experts"], **{key: 2}).async_scheduling is False
+        assert f"because of rollout.{key}" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize(
+    ("device", "given", "fraction"),
+    [("cuda", None, 0.85), ("npu", None, 0.85), ("cuda", 0.3, 0.3), ("cpu", None, None)],
+)
+def test_an_engine_takes_most_of_an_accelerator_that_it_has_alone(device, given, fraction):
+    assert VllmRolloutConfig(memory_fraction=given).alone_on(device).memory_fraction == fraction

@@ -24,3 +24,11 @@ class TestExpertsInSmallSteps(TestDefaults):
 
     def model(self, folder):
         return tiny_model(folder, "qwen3_moe", vocab_size=112, max_position_embeddings=256)
+
+
+class TestSchedulingAhead(TestDefaults):
+    """As on an accelerator, a step is in flight when requests stop, are preempted or are aborted."""
+
+    def config(self, **settings):
+        passed = {"num_gpu_blocks_override": 9, "async_scheduling": True}
+        return VllmRolloutConfig(max_sequences=16, max_batch_tokens=24, engine_args=passed, **settings)

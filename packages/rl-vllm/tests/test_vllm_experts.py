@@ -47,7 +47,14 @@ def routed_by_transformers(oracle, completions):
     return loads
 
 
-@pytest.mark.parametrize("layout", [{"tensor_parallel": 2}, {"expert_parallel": 2}])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"tensor_parallel": 2},
+        {"tensor_parallel": 2, "engine_args": {"async_scheduling": True}},
+        {"expert_parallel": 2},
+    ],
+)
 def test_recorded_loads_are_the_routers(spec, oracle, tmp_path, layout):
     weights = oracle.weights()
     config = VllmRolloutConfig(max_new_tokens=16, record_expert_loads=str(tmp_path), **layout)

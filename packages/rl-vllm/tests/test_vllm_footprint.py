@@ -9,6 +9,7 @@ from rl_core.sizing import Workload
 from rl_core.testing import tiny_model
 from rl_core.testing.storage import check_rollout_footprint
 from rl_vllm import VllmRolloutConfig
+from rl_vllm.arguments import engine_arguments
 
 FULL, HALF = torch.float32, torch.bfloat16
 TP, PP = {"tensor_parallel": 2}, {"pipeline_parallel": 2}
@@ -48,6 +49,14 @@ def test_on_a_gpu_the_cache_takes_what_the_fraction_leaves(tmp_path):
     assert 0 <= 2**22 - (rank.parameters + rank.forward + rank.cache) < block
     assert (rank.claim, found.obstacle) == (2**22, None)
     assert "memory_fraction" in config.footprint(spec, replace(load, device_bytes=2**21)).obstacle
+
+
+def test_alone_on_a_gpu_the_plan_counts_what_the_engine_will_be_given(tmp_path):
+    spec, config = tiny_model(tmp_path), VllmRolloutConfig(max_new_tokens=400, max_batch_tokens=256)
+    load = Workload(1, "cuda", 100, 400, 1, 1, device_bytes=2**23, alone=True)
+    given = engine_arguments(config.alone_on("cuda"), spec, "cuda", 100)["gpu_memory_utilization"]
+    assert config.footprint(spec, load).ranks[0].claim == int(given * 2**23) == int(0.85 * 2**23)
+    assert {change["memory_fraction"] for change in config.alternatives(spec, load)} == {0.5, None}
 
 
 def test_another_family_is_not_called_exact(tmp_path):

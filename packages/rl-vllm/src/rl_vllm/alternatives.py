@@ -7,9 +7,8 @@ from typing import Any
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
 from rl_core.sizing import Workload
-from rl_vllm.arguments import MEMORY_FRACTION
 from rl_vllm.checks import check_rollout
-from rl_vllm.config import VllmRolloutConfig
+from rl_vllm.config import MEMORY_FRACTION, VllmRolloutConfig
 from rl_vllm.experts.shape import expert_shape
 from rl_vllm.footprint import footprint
 
@@ -27,7 +26,8 @@ def alternatives(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload)
         layouts = [(tp, 1, ep) for tp, ep in product(tensor, sizes) if ep % tp == 0]
     fractions = [config.memory_fraction]
     if workload.device != "cpu":
-        present = config.memory_fraction or MEMORY_FRACTION
+        settled = config.alone_on(workload.device) if workload.alone else config
+        present = settled.memory_fraction or MEMORY_FRACTION
         fractions += [size for size in _FRACTIONS if size > present]
         if present > _FRACTIONS[0]:  # it may be what leaves the others no room
             yield {"memory_fraction": _FRACTIONS[0]}

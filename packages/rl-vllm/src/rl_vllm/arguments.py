@@ -2,20 +2,22 @@
 
 import dataclasses
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatch
 from typing import Any
 
+import torch
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec, position_limit
+from rl_core.notices import say_once
 from rl_vllm import ascend
-from rl_vllm.config import VllmRolloutConfig
+from rl_vllm.config import MEMORY_FRACTION, VllmRolloutConfig
 from rl_vllm.process import prepare_process
+from rl_vllm.same_model import check_config, config_changes
 
 LOAD_FORMAT = "dockrl"
-MEMORY_FRACTION = 0.5
 CPU_CACHE_BYTES = 2**30
 CPU_BLOCK_TOKENS = 32  # the smallest that vLLM allows there: only whole blocks of a prompt are shared
 
@@ -26,13 +28,9 @@ _FIXED: dict[str, Any] = {
     "generation_config": "vllm",  # not the model's, which would add its own top-k or penalty
     "logprobs_mode": "raw_logprobs",  # before top-k and top-p; see `sampling`
     "enable_sleep_mode": True,
-    "async_scheduling": False,  # no step may be in flight when requests are aborted or weights change
     "disable_custom_all_reduce": True,  # it must see its peers' GPUs, and a worker sees only its own
     "disable_log_stats": True,
 }
-
-# Built into transformers' models, while vLLM reads them from fields that only the published configs have.
-_IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
 
 # Patterns of the fields that a user may not pass, each with the reason.
 _RESERVED = {
@@ -80,11 +78,12 @@ def engine_arguments(
     length = longest_sequence(config, spec, max_prompt_tokens)
     if not config.chunked_prefill and length and config.max_batch_tokens < length:
         raise InputError(f"rollout.max_batch_tokens must be at least {length} without chunked_prefill")
+    check_config(spec.text_config().get_text_config(), length)
     arguments = {
         **_FIXED,
         "model": str(spec.folder),
         "dtype": str(spec.dtype).removeprefix("torch."),
-        "hf_overrides": _config_changes(spec),
+        "hf_overrides": config_changes(spec),
         "trust_remote_code": spec.trust_remote_code,
         "tensor_parallel_size": config.tensor_parallel,
         "pipeline_parallel_size": config.pipeline_parallel,
@@ -103,6 +102,12 @@ def engine_arguments(
     if config.pipeline_parallel > 1:
         # Each stage runs its own scheduler, and all must count cache blocks alike.
         arguments["disable_hybrid_kv_cache_manager"] = True
+    if layout := config.lockstep_layout:
+        arguments["async_scheduling"] = False
+        if device != "cpu":
+            say_once(f"vLLM waits for each step before it schedules the next, because of rollout.{layout}")
+    if device == "cuda":
+        arguments["compilation_config"] = _cuda_compilation()
     if device == "cpu":
         from rl_vllm.cpu.worker import cpu_arguments
 
@@ -110,6 +115,14 @@ def engine_arguments(
     if device == "npu":
         arguments |= ascend.engine_arguments(config)
     return _merged(arguments, config.engine_args)
+
+
+def _cuda_compilation() -> dict[str, Any]:
+    # This pass would turn on FlashInfer's all-reduce, which takes every worker's one GPU for the same.
+    settings: dict[str, Any] = {"pass_config": {"fuse_allreduce_rms": False}}
+    if torch.are_deterministic_algorithms_enabled():  # Inductor then refuses to choose kernels by timing them
+        settings["inductor_compile_config"] = {"combo_kernels": False, "benchmark_combo_kernel": False}
+    return settings
 
 
 def check_engine_args(arguments: Mapping[str, Any], device: str) -> None:
@@ -149,25 +162,3 @@ def _merged(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any
         nested = isinstance(value, dict) and isinstance(ours.get(key), dict)
         merged[key] = _merged(ours[key], value) if nested else value
     return merged
-
-
-def _config_changes(spec: ModelSpec) -> Callable[[Any], Any]:
-    """Applies `model.overrides` with the fields derived from them, and forgets how the files are quantised:
-    the engine gets its weights from the trainer. Of a multimodal model, it leaves the language model."""
-    wanted, stored = spec.hf_config(), dataclasses.replace(spec, overrides={}).hf_config().to_dict()
-    changed = {
-        key: getattr(wanted, key) for key, value in wanted.to_dict().items() if value != stored.get(key)
-    }
-    changed |= {
-        key: getattr(wanted, key, value) for key, value in _IMPLIED.get(wanted.model_type, {}).items()
-    }
-
-    def change(config: Any) -> Any:
-        config.update(changed)
-        if config.model_type == wanted.model_type:  # vLLM first tries this function on an empty config
-            config = spec.media.text_config(config)
-        for part in (config, config.get_text_config()):
-            vars(part).pop("quantization_config", None)
-        return config
-
-    return change

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import runpy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -13,15 +14,17 @@ from torch import nn
 from rl_core.errors import InputError
 from rl_vllm.config import VllmRolloutConfig
 
-# Level 2 would lose tensors that are neither parameters nor buffers, like latent attention's rotary tables.
-# The weights that level 1 brings back are stale, but nothing generates until new ones are loaded.
-SLEEP_LEVEL = 1
+# Of all that these keep on the device, a step reads only parameters and buffers.
+_DROPPABLE = ("llama", "qwen2", "qwen3")
+# The chips that each build of vllm-ascend is for, by `get_soc_version`.
+_BUILDS = {"_310P": range(200, 206), "A2": range(220, 226), "A3": range(250, 256), "A5": range(260, 261)}
 
 _ENVIRONMENT = {"VLLM_ASCEND_ENABLE_NZ": "0"}
 _FIXED = {
     "weight_nz_mode": 0,  # weights in the NZ format cannot be updated in place
     "enable_fused_mc2": 0,  # it puts the experts in that format regardless
     "enable_reduce_sample": False,  # the sampler would see only its rank's part of the vocabulary
+    "enable_async_exponential": False,  # it would draw noise that our sampling does not use
 }
 _CAPTURES = {"piecewise": "PIECEWISE", "decode": "FULL_DECODE_ONLY"}
 
@@ -48,18 +51,52 @@ def switch_on() -> None:
         importlib.import_module("torch_npu")
 
 
-def require_platform() -> None:
-    if not find_spec("vllm_ascend"):
+def check_installation() -> None:
+    """It imports neither vLLM nor vllm-ascend, which must come after a trainer's MindSpeed."""
+    if not (spec := find_spec("vllm_ascend")) or not spec.origin:
         raise InputError("cluster.device is npu, so the vllm backend needs vllm-ascend. See docs/ascend.md")
     if "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", ""):
         raise InputError(
             "vllm-ascend cannot put its memory to sleep with expandable_segments:True in "
             "PYTORCH_NPU_ALLOC_CONF: remove it from the environment, or from cluster.env"
         )
+    import torch_npu
+
+    check_build(Path(spec.origin).parent, torch_npu.npu.get_soc_version())
+
+
+def check_build(package: Path, chip: int) -> None:
+    """vllm-ascend's kernels are for one generation of NPUs, which it asserts only when an engine starts."""
+    built = runpy.run_path(str(package / "_build_info.py"))["__device_type__"]
+    if chip not in _BUILDS[built]:
+        found = next((name for name, chips in _BUILDS.items() if chip in chips), f"chip {chip}")
+        raise InputError(
+            f"the installed vllm-ascend is built for Atlas {built.lstrip('_')}, but this NPU is Atlas "
+            f"{found.lstrip('_')}. Install a build for it: see docs/ascend.md"
+        )
+
+
+def require_platform() -> None:
     from vllm.platforms import current_platform
 
     if current_platform.device_type != "npu":
         raise InputError("vLLM did not load vllm-ascend: unset VLLM_PLUGINS, and see docs/ascend.md")
+
+
+def ignore_stored_quantisation() -> None:
+    """vllm-ascend reads the model's folder again, and would switch on the quantisation that we took out."""
+    from vllm_ascend.quantization import utils
+
+    utils.maybe_auto_detect_quantization = lambda vllm_config: None
+
+
+def sleep_level(model: Any) -> int:
+    """For a text config. Level 2 drops the weights, and level 1 copies them to the host and back.
+
+    Level 2 would lose tensors that are neither parameters nor buffers, like latent attention's rotary tables.
+    The weights that level 1 brings back are stale, but nothing generates until new ones are loaded.
+    """
+    return 2 if model.model_type in _DROPPABLE else 1
 
 
 def engine_arguments(config: VllmRolloutConfig) -> dict[str, Any]:

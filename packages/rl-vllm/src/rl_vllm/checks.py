@@ -1,4 +1,4 @@
-"""Refusing what cannot run, before any worker starts. vLLM is imported only to check `engine_args`."""
+"""Refusing what cannot run, before any model is built. vLLM is imported only to check `engine_args`."""
 
 from pathlib import Path
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec, position_limit
 from rl_vllm.arguments import check_engine_args
-from rl_vllm.ascend import check_ascend
+from rl_vllm.ascend import check_ascend, check_installation
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.experts.shape import expert_shape
+from rl_vllm.memory import can_free_pool, require_free_pool
+from rl_vllm.same_model import check_config
 
 
 def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, device: str) -> None:
@@ -26,9 +28,18 @@ def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, devi
         raise InputError(
             f"rollout.max_new_tokens leaves no room for a prompt in the model's {limit} positions"
         )
+    check_config(model, config.max_new_tokens + 1)  # the prompts' length is known only to `build`
     _check_split(config, model)
     _check_experts(config, model, device)
     check_engine_args(config.engine_args, device)
+
+
+def check_process(device: str) -> None:
+    """In a worker, before it builds its trainers."""
+    if device == "npu":
+        check_installation()
+    if not can_free_pool():
+        require_free_pool()
 
 
 def _check_device(config: VllmRolloutConfig, device: str) -> None:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from rl_vllm.rollout import VllmRollout
 
 MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this, and the trainer would not
+MEMORY_FRACTION = 0.5
+_MEMORY_FRACTION_ALONE = 0.85  # the rest is for the runtime, collectives and the buckets of a weight sync
 
 
 class AscendRolloutOptions(Section):
@@ -38,6 +40,7 @@ class VllmRolloutConfig(RolloutConfig):
     """vLLM in the workers' own processes. The workers are divided into replicas of one layout."""
 
     takes_media = True
+    has_own_models = True
 
     backend: Literal["vllm"] = "vllm"
     """Selects the engine of rl-vllm."""
@@ -57,8 +60,8 @@ class VllmRolloutConfig(RolloutConfig):
     mode: Literal["auto", "eager", "graph"] = "auto"
     """`graph` compiles the model and replays captured graphs; `auto` does so on an accelerator."""
     memory_fraction: float | None = Field(None, gt=0, le=1)
-    """The most of a device's memory that the awake engine takes; by default half. On a CPU it bounds each
-    worker's key-value cache, which by default has at most 1 GiB."""
+    """The most of a device's memory that the awake engine takes: by default 0.5, or 0.85 where no other
+    role uses the device. On a CPU it bounds each worker's key-value cache, by default to 1 GiB."""
     max_sequences: int = Field(256, ge=1)
     """Samples that one tensor-parallel group decodes together."""
     max_batch_tokens: int = Field(8192, ge=1)
@@ -87,6 +90,8 @@ class VllmRolloutConfig(RolloutConfig):
             raise ValueError("expert_map takes effect only with expert_parallel above 1")
         if self.max_batch_tokens < self.max_sequences:
             raise ValueError(f"max_batch_tokens must be at least max_sequences ({self.max_sequences})")
+        if self.engine_args.get("async_scheduling") and self.lockstep_layout:
+            raise ValueError(f"engine_args.async_scheduling does not work with {self.lockstep_layout}")
         return self
 
     @model_validator(mode="after")
@@ -113,6 +118,23 @@ class VllmRolloutConfig(RolloutConfig):
     @property
     def replica_workers(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel * self.attention_groups
+
+    @property
+    def lockstep_layout(self) -> str | None:
+        """The setting, if any, under which ranks must end a step together, so that none may run ahead."""
+        if self.pipeline_parallel > 1:
+            return "pipeline_parallel"
+        return "expert_parallel above tensor_parallel" if self.attention_groups > 1 else None
+
+    def alone_on(self, device: str) -> Self:
+        if device == "cpu" or self.memory_fraction:
+            return self
+        return self.model_copy(update={"memory_fraction": _MEMORY_FRACTION_ALONE})
+
+    def check_device(self, device: Device) -> None:
+        from rl_vllm.checks import check_process
+
+        check_process(device.kind)
 
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         from rl_vllm.checks import check_rollout
@@ -152,6 +174,7 @@ class VllmRolloutConfig(RolloutConfig):
     def build(self, model: ModelSpec, device: Device, *, max_prompt_tokens: int | None = None) -> VllmRollout:
         from rl_vllm.process import prepare_process
 
+        self.check_device(device)
         prepare_process(device.kind)  # vLLM settles on a platform while it is imported
         from rl_vllm.rollout import VllmRollout
 

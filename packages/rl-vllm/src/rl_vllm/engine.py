@@ -1,5 +1,6 @@
 """One rank's vLLM engine: starting it beside a trainer, its memory, and its end."""
 
+import gc
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from vllm import EngineArgs, LLMEngine
 from vllm.distributed import parallel_state
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.v1.engine import FinishReason
 from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
 from rl_core.attachments import AttachmentEmbedder
@@ -21,15 +23,16 @@ from rl_core.device import Device
 from rl_core.errors import InputError, RunError
 from rl_core.model import ModelSpec
 from rl_core.records import Region, Shard
-from rl_vllm import ascend
+from rl_vllm import ascend, memory
 from rl_vllm.arguments import LOAD_FORMAT, engine_arguments
 from rl_vllm.attachments import Prompts
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.process import engine_call, same_random_state, variables
-from rl_vllm.sampling import temper_logits
+from rl_vllm.same_model import check_all_used, check_rotation
+from rl_vllm.sampling import adapt_sampler
 from rl_vllm.versions import gather_lone_tokens
-from rl_vllm.weights.checkpoint import checkpoint_shapes
+from rl_vllm.weights.checkpoint import checkpoint_shapes, empty_model
 from rl_vllm.weights.receiver import Receiver
 
 _WEIGHTS, _CACHE = "weights", "kv_cache"  # vLLM's tags for the memory that sleeps
@@ -45,8 +48,12 @@ class Engine:
         self, config: VllmRolloutConfig, spec: ModelSpec, device: Device, max_prompt_tokens: int | None
     ) -> None:
         self._device, self._on_npu = device, device.kind == "npu"
+        self._sleep_level = 2  # it drops the weights, where level 1 keeps a stale copy on the host
         if self._on_npu:
             ascend.require_platform()
+            ascend.ignore_stored_quantisation()
+            self._sleep_level = ascend.sleep_level(spec.text_config().get_text_config())
+        memory.require_free_pool()
         self._asleep: list[str] = []
         self._owns_world = not dist.is_initialized()
         self._embedder = AttachmentEmbedder(spec, device)  # first, since vLLM sizes its cache by what is free
@@ -57,15 +64,16 @@ class Engine:
                 seconds = math.ceil(device.world_timeout().total_seconds())
                 for name in ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds"):
                     arguments.setdefault(name, seconds)
-                self.llm = LLMEngine(_engine_config(arguments), _Executor, log_stats=False)
+                self.llm = LLMEngine(_engine_config(arguments, device), _Executor, log_stats=False)
         except BaseException:
             self._leave_groups()
             raise
         self._worker: Any = self.llm.model_executor.driver_worker
-        temper_logits(self._worker.model_runner.sampler, spec.vocab_size)
+        adapt_sampler(self._worker.model_runner, spec.vocab_size)
         if config.ascend.balance_scheduling:
             ascend.share_loads(self.llm)
         self.prompts = Prompts(self._worker.model_runner, self._embedder.embed)
+        self.wanted: list[Region] = [*self.weights.regions, *self._embedder.wanted()]
         self.sleep()
 
     @property
@@ -73,11 +81,18 @@ class Engine:
         model: nn.Module = self._worker.get_model()
         return model
 
-    def wanted(self) -> list[Region]:
-        return [*self.weights.regions, *self._embedder.wanted()]
+    def abort(self) -> list[Any]:
+        """End this rank's requests, and return vLLM's outputs for them. A step in flight is thrown away."""
+        with engine_call(self._device.kind):
+            # vLLM's own abort returns nothing.
+            states = list(self.llm.output_processor.request_states.values())
+            outputs: list[Any] = [s.make_request_output([], None, FinishReason.ABORT, None) for s in states]
+            self.llm.abort_request([output.request_id for output in outputs])
+        return outputs
 
     def load(self, buckets: Iterable[Sequence[Shard]]) -> None:
         """The cache sleeps on, so that the trainer's weights can leave the device before it wakes."""
+        self._drain()
         self._wake(_WEIGHTS)
         self.weights.load(self._embedder.taking_own(buckets))
         with engine_call(self._device.kind):
@@ -93,27 +108,58 @@ class Engine:
     def sleep(self) -> None:
         if _WEIGHTS in self._asleep:
             return
+        self._drain()
         self.wake_cache()  # vLLM ignores the call while any part is asleep
-        with engine_call(self._device.kind):
-            # Level 2 drops the weights, where level 1 keeps a stale copy on the host.
-            self.llm.sleep(level=ascend.SLEEP_LEVEL if self._on_npu else 2)
-        self._asleep = [_WEIGHTS, _CACHE]
+        with engine_call(self._device.kind), memory.collecting_young_objects():
+            self.llm.sleep(level=self._sleep_level)
+        self._note_asleep([_WEIGHTS, _CACHE])
         self._embedder.sleep()
         self._device.release_cache()
 
     def close(self) -> None:
+        """Where vLLM cannot free its pool for another engine, this one sleeps for good."""
         try:
-            self.sleep()
+            self.abort()
+            if memory.can_free_pool():
+                self._shut_down()
+            else:
+                self.sleep()
         finally:
             self._leave_groups()
+
+    def _drain(self) -> None:
+        """Asynchronous scheduling leaves a step in flight after its requests have stopped or been aborted."""
+        core: Any = self.llm.engine_core
+        with engine_call(self._device.kind):
+            while core.engine_core.batch_queue:
+                self.llm.step()
 
     def _wake(self, part: str) -> None:
         if part in self._asleep:
             self._device.release_cache()  # vLLM maps its memory past torch's allocator
             unchanged = ascend.same_parameters(self.model) if self._on_npu else nullcontext()
-            with engine_call(self._device.kind), unchanged:
+            with engine_call(self._device.kind), memory.collecting_young_objects(), unchanged:
                 self.llm.wake_up([part])
-            self._asleep.remove(part)
+            self._note_asleep([other for other in self._asleep if other != part])
+
+    def _note_asleep(self, parts: list[str]) -> None:
+        self._asleep = parts
+        if self._device.kind != "cpu":
+            self._device.note_unmapped(memory.pool_bytes(parts))
+
+    def _shut_down(self) -> None:
+        self._drain()
+        for part in (_WEIGHTS, _CACHE):
+            self._wake(part)  # freeing a block unmaps it, which fails if it is asleep
+        self._embedder.sleep()
+        memory.keep_allocators()
+        del self.llm, self.weights, self.prompts
+        with engine_call(self._device.kind):
+            self._worker.shutdown()
+        del self._worker
+        if self._device.kind != "cpu":
+            gc.collect()
+            self._device.release_cache()
 
     def _leave_groups(self) -> None:
         if self._on_npu:
@@ -127,17 +173,27 @@ class Engine:
 
     def _trace_while_loading(self, config: VllmRolloutConfig, spec: ModelSpec) -> None:
         """Only a model loader sees the parameters before vLLM rearranges them for its kernels."""
-        engine, shapes = self, checkpoint_shapes(spec)
+        engine, naming = self, spec.media.naming
+        reference, shapes = empty_model(spec), checkpoint_shapes(spec)
 
         @register_model_loader(LOAD_FORMAT)
         class Loader(DummyModelLoader):
+            def load_model(self, *args: Any, **kwargs: Any) -> Any:
+                try:
+                    return super().load_model(*args, **kwargs)
+                except (AssertionError, NotImplementedError) as error:  # how its models refuse a config
+                    raise InputError(f"rollout: vLLM cannot build this model: {error!r}") from error
+
             def load_weights(self, model: nn.Module, model_config: Any) -> None:
                 if config.expert_map and engine._device.kind == "cpu":
                     from rl_vllm.cpu.experts import place_experts
 
                     place_experts(model, ExpertMap.read(Path(config.expert_map)))
                 gather_lone_tokens(model)
-                engine.weights = Receiver(model, shapes, spec.dtype, spec.media.naming)
+                engine.weights = Receiver(model, shapes, spec.dtype, naming)
+                held, world = {r.name for r in engine.weights.regions}, parallel_state.get_world_group()
+                check_all_used([naming.stored(name) for name in shapes], held, world.cpu_group)
+                check_rotation(model, reference, model_config.max_model_len)
                 super().load_weights(model, model_config)
 
 
@@ -146,16 +202,21 @@ def _in_world(config: VllmRolloutConfig, device: Device) -> Iterator[None]:
     """vLLM makes its groups from the world that exists, so it needs no address to meet at."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     values = {"RANK": str(rank % config.replica_workers), "LOCAL_RANK": str(device.index)}
+    values |= memory.allocator_variables() if device.kind == "cuda" else {}
     # It silences stdout meanwhile by file descriptor, which a notebook's or a captured one lacks.
     with variables(**values), device.in_world(), redirect_stdout(sys.__stdout__):
         yield
 
 
-def _engine_config(arguments: dict[str, Any]) -> Any:
+def _engine_config(arguments: dict[str, Any], device: Device) -> Any:
     try:
-        return EngineArgs(**arguments).create_engine_config()
+        config = EngineArgs(**arguments).create_engine_config()
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"rollout: vLLM refuses this model or these settings: {error}") from error
+    if device.kind == "cpu" and arguments.get("async_scheduling"):
+        # vLLM turns it off there, where it gains nothing. It still rehearses what an accelerator does.
+        config.scheduler_config.async_scheduling = True
+    return config
 
 
 class _Executor(ExecutorWithExternalLauncher):

@@ -12,8 +12,9 @@ from rl_core.model import ModelSpec
 from rl_core.sizing import Footprint, RankMemory, Workload
 from rl_core.sizing.activations import Activations, Widths, embedder_activations
 from rl_core.sizing.tensors import Stored, embedder_tensors, model_tensors
-from rl_vllm.arguments import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES, MEMORY_FRACTION, longest_sequence
-from rl_vllm.config import VllmRolloutConfig
+from rl_vllm.arguments import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES, longest_sequence
+from rl_vllm.ascend import sleep_level
+from rl_vllm.config import MEMORY_FRACTION, VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.experts.shape import expert_shape
 
@@ -26,6 +27,7 @@ _WHOLE = re.compile(r"norm|(^|\.)(gate|q_a_proj|kv_a_proj_with_mqa)\.|(o|down)_p
 
 
 def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) -> Footprint:
+    config = config.alone_on(workload.device) if workload.alone else config
     text, tensors = spec.text_config().get_text_config(), model_tensors(spec)
     stages = _stage_layers(text.num_hidden_layers, config.pipeline_parallel)
     layers = _layer_bytes(config, text, tensors, spec.dtype)
@@ -53,7 +55,7 @@ def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) ->
         obstacle = "rollout.memory_fraction leaves too little for the key-value cache of the longest sample"
 
     claim = 0 if workload.device == "cpu" else _allowance(config, workload) or 0
-    asleep = workload.device == "npu"  # where a sleeping engine's weights wait on the host
+    asleep = workload.device == "npu" and sleep_level(text) == 1  # the weights then wait on the host
     by_stage = [
         RankMemory(
             taken + beside,

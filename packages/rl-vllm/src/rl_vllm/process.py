@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ _ENVIRONMENT = {
 _DEFAULTS = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it needs nvcc at start-up, and seeded requests never use it
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it needs nvcc at start-up, and our sampling never uses it
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # these two would take every worker's one GPU for the same
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     "VLLM_DISABLE_COMPILE_CACHE": "1",  # the replicas on a node would write the same files at once
@@ -45,11 +46,13 @@ def _import_for(device: str) -> dict[str, str]:
         from rl_vllm.cpu.platform import adapt_to_cpu
 
         adapt_to_cpu()
-    from rl_vllm.patches import finish_each_step, keep_in_process, leave_collector_alone
+    from rl_vllm import patches
 
-    keep_in_process()
-    leave_collector_alone()
-    finish_each_step()
+    patches.keep_in_process()
+    patches.leave_collector_alone()
+    patches.finish_pipeline_steps()
+    patches.keep_head_tied()
+    patches.spare_transformers_models()
     return {name: value for name, value in os.environ.items() - before.items() if name.startswith(_KEPT)}
 
 
@@ -59,7 +62,19 @@ def engine_call(device: str) -> AbstractContextManager[None]:
         from rl_vllm.cpu.platform import torch_as_vllm_needs_it
 
         return torch_as_vllm_needs_it()
-    return nullcontext()
+    return same_stream(torch.cuda) if device == "cuda" else nullcontext()
+
+
+@contextmanager
+def same_stream(streams: Any) -> Iterator[None]:
+    """vLLM may move the thread to a new stream for good, away from that of Megatron's gradient hooks."""
+    ours = streams.current_stream()
+    try:
+        yield
+    finally:
+        if (theirs := streams.current_stream()) != ours:
+            ours.wait_stream(theirs)
+            streams.set_stream(ours)  # vLLM watches this function, and stays on our stream from now on
 
 
 @contextmanager

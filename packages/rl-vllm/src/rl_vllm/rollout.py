@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -23,17 +22,13 @@ from rl_vllm.process import engine_call
 from rl_vllm.sampling import sampling_params
 
 
-@dataclass
-class _Draft:
-    request: Request
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-
-    def completion(self, version: int) -> Completion:
-        finish = Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else Finish.ABORTED
-        if self.tokens and self.tokens[-1] in self.request.sampling.stop_ids:
-            finish = Finish.STOP
-        return Completion(self.request.id, tuple(self.tokens), tuple(self.logprobs), finish, version)
+def _completion(
+    request: Request, tokens: Sequence[int], logprobs: Sequence[float], version: int
+) -> Completion:
+    finish = Finish.LENGTH if len(tokens) >= request.max_new_tokens else Finish.ABORTED
+    if tokens and tokens[-1] in request.sampling.stop_ids:
+        finish = Finish.STOP
+    return Completion(request.id, tuple(tokens), tuple(logprobs), finish, version)
 
 
 class VllmRollout:
@@ -63,8 +58,8 @@ class VllmRollout:
         self._groups = get_dp_group()
         self._version: int | None = None
         self._pending: set[int] = set()
-        self._running: dict[str, _Draft] = {}  # this group's share
-        self._spent: list[_Draft] = []  # requests that came with no budget left
+        self._running: dict[str, Request] = {}  # this group's share
+        self._spent: list[Request] = []  # those that came with no budget left
         self._turn = 0
         VllmRollout._current = self
 
@@ -77,10 +72,10 @@ class VllmRollout:
         self._check(requests)
         self._engine.wake_cache()
         self._pending.update(request.id for request in requests)
-        self._spent += [_Draft(request) for request in requests if request.max_new_tokens <= 0]
+        self._spent += [request for request in requests if request.max_new_tokens <= 0]
         with engine_call(self._device):
             for request in self._share([request for request in requests if request.max_new_tokens > 0]):
-                self._running[str(request.id)] = _Draft(request)
+                self._running[str(request.id)] = request
                 prompt: Any = self._engine.prompts.of(request)
                 own_id = self._engine.llm.add_request(str(request.id), prompt, sampling_params(request))
                 self._engine.prompts.added(request, own_id)
@@ -91,18 +86,13 @@ class VllmRollout:
         with engine_call(self._device):
             # Asking also makes a group without requests run an empty batch, to lend the others its experts.
             outputs = self._engine.llm.step() if self._engine.llm.has_unfinished_requests() else []
-        return self._complete([draft for output in outputs if (draft := self._advance(output))])
+        return self._complete(outputs)
 
     def abort(self) -> list[Completion]:
-        if not self._pending:
-            return []
-        with engine_call(self._device):
-            self._engine.llm.abort_request(list(self._running))
-        drafts, self._running = list(self._running.values()), {}
-        return self._complete(drafts)
+        return self._complete(self._engine.abort()) if self._pending else []
 
     def wanted(self) -> list[Region]:
-        return self._engine.wanted()
+        return self._engine.wanted
 
     def load(self, buckets: Iterable[Sequence[Shard]], version: int) -> None:
         self._require_idle("take new weights")
@@ -144,28 +134,23 @@ class VllmRollout:
         place = (self._groups.rank_in_group + self._turn) % size
         return requests[len(requests) * place // size : len(requests) * (place + 1) // size]
 
-    def _advance(self, output: Any) -> _Draft | None:
-        """Note a request's new tokens, and return its draft if they are the last."""
-        draft, (new,) = self._running[output.request_id], output.outputs
-        draft.tokens += new.token_ids
-        draft.logprobs += [
-            table[token].logprob for token, table in zip(new.token_ids, new.logprobs, strict=True)
-        ]
-        if not output.finished:
-            return None
-        if new.finish_reason not in ("stop", "length"):
-            raise RunError(f"vLLM ended request {draft.request.id} for the reason {new.finish_reason!r}")
-        if self._recorder:
-            self._recorder.add(new.routed_experts)
-        return self._running.pop(output.request_id)
+    def _ended(self, output: Any, version: int) -> Completion:
+        request, (sample,) = self._running.pop(output.request_id), output.outputs
+        if sample.finish_reason not in ("stop", "length", "abort"):
+            raise RunError(f"vLLM ended request {request.id} for the reason {sample.finish_reason!r}")
+        if self._recorder and sample.finish_reason != "abort":
+            self._recorder.add(sample.routed_experts)
+        logprobs = [sample.logprobs.logprobs[start] for start in sample.logprobs.start_indices]
+        return _completion(request, sample.token_ids, logprobs, version)
 
-    def _complete(self, drafts: Sequence[_Draft]) -> list[Completion]:
-        """This group's finished drafts -> the completions of the whole replica."""
+    def _complete(self, outputs: Sequence[Any]) -> list[Completion]:
+        """vLLM's outputs for this group's ended requests -> the completions of the whole replica."""
         version = self._loaded_version()
-        shares: list[Any] = [[draft.completion(version) for draft in drafts]] * self._groups.world_size
+        shares: list[Any] = [[self._ended(output, version) for output in outputs]] * self._groups.world_size
         if len(shares) > 1:
             dist.all_gather_object(shares, shares[0], self._groups.cpu_group)
-        done = [draft.completion(version) for draft in self._spent] + [c for share in shares for c in share]
+        done = [_completion(request, (), (), version) for request in self._spent]
+        done += [completion for share in shares for completion in share]
         self._spent = []
         self._pending -= {completion.id for completion in done}
         if not self._pending:

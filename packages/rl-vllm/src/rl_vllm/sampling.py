@@ -1,18 +1,26 @@
-"""Sampling such that vLLM's log-probs are the policy's.
+"""Sampling such that vLLM's log-probs are the policy's, and a sample depends on its own seed alone.
 
 vLLM gives log-probs either before the temperature or after top-k and top-p. So we mask and temper the logits
 on their way into its sampler, let that sample at temperature 1, and take its raw log-probs.
+
+For a seeded request vLLM launches a kernel of its own at every token. So it is given no seeds, and the whole
+batch is drawn at once, from one uniform number for each request.
 """
 
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor, nn
 from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
-from rl_core.records import Request
+from rl_core.builtin.picking import pick
+from rl_core.records import Request, Sampling
+from rl_core.seeds import derive_seed
 
 
 def sampling_params(request: Request) -> SamplingParams:
@@ -23,18 +31,46 @@ def sampling_params(request: Request) -> SamplingParams:
         top_p=sampling.top_p,
         min_p=sampling.min_p,
         logit_bias=dict.fromkeys(sampling.banned_ids, -torch.inf) or None,
-        seed=request.seed,
+        extra_args={"seed": derive_seed(request.seed)},
         max_tokens=request.max_new_tokens,
         stop_token_ids=sorted(sampling.stop_ids),
         ignore_eos=True,  # the request names every stop id
         logprobs=0,  # the sampled token's alone
         detokenize=False,
-        output_kind=RequestOutputKind.DELTA,  # vLLM returns nothing for a request that is aborted
+        # Otherwise vLLM builds several objects for each token of each request.
+        flat_logprobs=True,
+        output_kind=RequestOutputKind.FINAL_ONLY,
     )
 
 
-def temper_logits(sampler: nn.Module, vocab_size: int) -> None:
-    sampler.register_forward_pre_hook(partial(_temper, vocab_size), with_kwargs=True)
+def adapt_sampler(runner: Any, vocab_size: int) -> None:
+    runner.sampler.register_forward_pre_hook(partial(_temper, vocab_size), with_kwargs=True)
+    drawing = runner.sampler.topk_topp_sampler
+    truncate = getattr(drawing, "apply_top_k_top_p", apply_top_k_top_p)  # vllm-ascend has its own kernel
+
+    def draw(logits: Tensor, generators: Any, top_k: Any, top_p: Any) -> tuple[Tensor, None]:
+        """[requests, vocabulary] -> [requests]. Nothing here waits for the device."""
+        requests = (runner.requests[own_id] for own_id in runner.input_batch.req_ids)
+        seeds = np.array([request.sampling_params.extra_args["seed"] for request in requests], np.uint64)
+        lengths = runner.optimistic_seq_lens_cpu[: len(seeds)].numpy()  # with the tokens still in flight
+        numbers = torch.from_numpy(uniforms(seeds, lengths.astype(np.uint64)))
+        if logits.device.type != "cpu":
+            numbers = numbers.pin_memory().to(logits.device, non_blocking=True)
+        return pick(truncate(logits, top_k, top_p), Sampling(), numbers)[0], None
+
+    drawing.forward = draw
+
+
+def uniforms(seeds: NDArray[np.uint64], places: NDArray[np.uint64]) -> NDArray[np.float32]:
+    """The number in [0, 1) at each place of each seed's SplitMix64 stream.
+
+    With no state to advance, a chunked prompt, a preemption or a step that is thrown away changes no token,
+    and the ranks of a replica draw alike.
+    """
+    bits = seeds + places * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return (bits >> np.uint64(40)).astype(np.float32) / np.float32(2**24)
 
 
 def _temper(vocab_size: int, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from rl_core.builtin.picking import pick
 from rl_core.errors import InputError
-from rl_core.records import Sampling
-from rl_core.seeds import derive_seed
 from rl_vllm.versions import window_tokens
 
 # Bounds on the temporary memory of attention, unless one request alone is larger.
@@ -151,33 +148,6 @@ def mix_experts(
         tokens, choices = torch.nonzero(slots == slot, as_tuple=True)
         output.index_add_(0, tokens, expert(slot, hidden[tokens]).float() * shares[tokens, choices, None])
     return output.to(hidden.dtype)
-
-
-class CountingGenerator:
-    """Uniform numbers that depend on a seed and an offset, which each draw advances by 4, as on a GPU."""
-
-    def __init__(self, device: Any = None) -> None:
-        self._seed = self._offset = 0
-
-    def manual_seed(self, seed: int) -> CountingGenerator:
-        self._seed, self._offset = seed, 0
-        return self
-
-    def get_offset(self) -> int:
-        return self._offset
-
-    def set_offset(self, offset: int) -> None:
-        self._offset = offset
-
-    def draw(self) -> float:
-        self._offset += 4
-        return derive_seed(self._seed, self._offset) / 2**63
-
-
-def sample(logits: Tensor, generators: Mapping[int, CountingGenerator]) -> Tensor:
-    """[rows, vocabulary] -> [rows]. A row without a generator is greedy, and its result is not used."""
-    uniforms = [generators[row].draw() if row in generators else 0.0 for row in range(len(logits))]
-    return pick(logits, Sampling(), torch.tensor(uniforms))[0]
 
 
 def all_gather_uneven(group: Any, tensors: Sequence[Tensor], dim: int, sizes: Sequence[int]) -> list[Tensor]:

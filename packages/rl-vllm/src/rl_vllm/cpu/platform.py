@@ -5,7 +5,6 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -61,7 +60,6 @@ def adapt_to_cpu() -> None:
         from rl_vllm.cpu.experts import use_plain_experts
 
         use_plain_experts()
-        _sample_by_counter()
         _communicate_over_gloo()
 
 
@@ -82,24 +80,6 @@ def _install_kernels() -> None:
     }
     vars(ops).update(replacements)
     linear.check_cpu_sgl_kernel = lambda n, k, dtype: False  # true on any CPU with AMX, kernels or not
-
-
-def _sample_by_counter() -> None:
-    """vLLM rewinds a request's generator after each chunk of its prompt, which torch's CPU one cannot do."""
-    from vllm.v1.sample.ops import topk_topp_sampler as sampler
-    from vllm.v1.worker import gpu_model_runner
-
-    class Torch(ModuleType):
-        Generator = kernels.CountingGenerator
-
-        def __getattr__(self, name: str) -> Any:
-            return getattr(torch, name)
-
-    def sample(_: Any, logits: torch.Tensor, generators: Any, k: Any, p: Any) -> tuple[torch.Tensor, None]:
-        return kernels.sample(sampler.apply_top_k_top_p(logits, k, p), generators), None
-
-    vars(gpu_model_runner)["torch"] = Torch("torch")
-    sampler.TopKTopPSampler.forward_cpu = sample  # type: ignore[method-assign,assignment]
 
 
 def _communicate_over_gloo() -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import psutil
 from torch.utils._pytree import tree_leaves
 from vllm.distributed.parallel_state import get_pp_group
+from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rl_core.offload import Offloadable
@@ -50,3 +51,8 @@ class SleepingWorker(CPUWorker):
     def wake_up(self, tags: list[str] | None = None) -> None:
         for tag in tags or self._memory:
             self._memory[tag].onload()
+
+    def shutdown(self) -> None:
+        """vLLM's own frees the memory by a full garbage collection, which is slow."""
+        self.sleep()
+        _ROPE_DICT.clear()  # or the next engine would be given this one's rotary modules

@@ -1,0 +1,108 @@
+"""Making vLLM run the model that transformers makes of a config, and refusing where it cannot.
+
+These checks are exact. In bfloat16, rounding would hide the smaller differences from a probe.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from rl_core.errors import InputError
+from rl_core.model import ModelSpec, position_limit
+
+# Built into transformers' models, while vLLM reads them from the config.
+_IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
+# vLLM honours these in any config, and transformers only in a family that declares them.
+_STRAY = ("sliding_window", "logit_scale")
+_ROTARY_TABLES = ("cos_sin_cache", "long_short_cos_sin_cache")  # the second starts with the short factors
+_ADVICE = "Use rollout.backend: transformers for this model"
+
+
+def config_changes(spec: ModelSpec) -> Callable[[Any], Any]:
+    """Applies `model.overrides` with the fields derived from them, and forgets how the files are quantised:
+    the engine gets its weights from the trainer. Of a multimodal model, it leaves the language model."""
+    wanted, stored = spec.hf_config(), dataclasses.replace(spec, overrides={}).hf_config().to_dict()
+    changed = {
+        key: getattr(wanted, key) for key, value in wanted.to_dict().items() if value != stored.get(key)
+    }
+    text, stray = wanted.get_text_config(), []
+    if type(text).__module__.startswith("transformers."):
+        changed |= _IMPLIED.get(wanted.model_type, {})
+        stray = [name for name in _STRAY if not hasattr(type(text), name)]
+
+    def change(config: Any) -> Any:
+        config.update(changed)
+        for part, ours in ((config, wanted), (config.get_text_config(), text)):
+            if hasattr(ours, "tie_word_embeddings"):  # the weights decide it too, and not config.json alone
+                part.tie_word_embeddings = ours.tie_word_embeddings
+        if config.model_type == wanted.model_type:  # vLLM first tries this function on an empty config
+            config = spec.media.text_config(config)
+        for part in (config, config.get_text_config()):
+            for name in ("quantization_config", *stray):
+                vars(part).pop(name, None)
+        _spell_out_yarn(config.get_text_config())
+        return config
+
+    return change
+
+
+def _spell_out_yarn(config: Any) -> None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and (limit := position_limit(config)):
+        config.rope_parameters = {"truncate": True, **rope}  # transformers' default, but not vllm-ascend's
+        # Qwen's recipe leaves this at the unscaled length, which vLLM 0.30 takes for the limit.
+        config.max_position_embeddings = max(config.max_position_embeddings, limit)
+
+
+def check_config(config: Any, longest: int | None) -> None:
+    """Refuse a text config that vLLM reads differently, given the most tokens that a sample may have."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings", 0)
+    if rope.get("rope_type") == "longrope" and longest and longest > original:
+        raise InputError(
+            f"rollout: this model's LongRoPE changes its factors after {original} tokens. If a sample may be "
+            "longer, vLLM uses the long factors for all of them, and the trainer does not. "
+            f"Keep data.max_prompt_tokens plus rollout.max_new_tokens within {original}"
+        )
+    if getattr(config, "kv_lora_rank", None) and not getattr(config, "rope_interleave", True):
+        raise InputError(f"rollout: vLLM ignores this model's rope_interleave: false. {_ADVICE}")
+
+
+def check_all_used(names: Sequence[str], held: Collection[str], group: dist.ProcessGroup) -> None:
+    """Some rank must hold a part of each of the trainer's tensors. vLLM skips a bias that it lacks."""
+    used = torch.tensor([name in held for name in names], dtype=torch.uint8, device="cpu")
+    dist.all_reduce(used, dist.ReduceOp.MAX, group)
+    # A model's own code may store its rotary frequencies, which vLLM computes.
+    unused = [name for name, is_used in zip(names, used.tolist(), strict=True) if not is_used]
+    if unused := [name for name in unused if not name.endswith("inv_freq")]:
+        raise InputError(
+            f"rollout: vLLM would leave out {len(unused)} of the trainer's tensors, such as "
+            f"{', '.join(unused[:3])}, and so run another model. {_ADVICE}"
+        )
+
+
+def check_rotation(model: nn.Module, reference: nn.Module, longest: int) -> None:
+    """vLLM's rotary tables must be those of transformers' `reference`, if that has one for all layers."""
+    found: list[Any] = [
+        m for m in reference.modules() if hasattr(m, "inv_freq") and hasattr(m, "attention_scaling")
+    ]
+    if len(found) != 1 or not type(found[0]).__module__.startswith("transformers."):
+        return
+    with torch.device("cpu"):
+        rotary = type(found[0])(found[0].config)  # the reference's own has no values
+        positions = 2 ** torch.arange(max(longest - 1, 1).bit_length())
+    rope, angles = rotary.config.rope_parameters, positions[:, None] * rotary.inv_freq.double()
+    scale = rope.get("short_mscale") if rotary.config.model_type == "phimoe" else None
+    expected = torch.cat([angles.cos(), angles.sin()], 1) * (scale or rotary.attention_scaling)
+    rounding = 0.01 + 1e-6 * positions[:, None]  # of a bfloat16 table, and of its float32 angles
+    for name, table in model.named_buffers():
+        if name.rpartition(".")[2] in _ROTARY_TABLES:
+            rows = table[positions.to(table.device)].cpu()
+            if rows.shape != expected.shape or ((rows - expected).abs() > rounding).any():
+                raise InputError(
+                    f"rollout: vLLM computes other rotary positions than transformers from {rope}. {_ADVICE}"
+                )

@@ -1,0 +1,123 @@
+"""vLLM on this machine's device, in its default mode: with graphs and scheduling ahead on an accelerator."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from rl_core import InputError
+from rl_core.records import Sampling
+from rl_core.testing import Oracle, tiny_model
+from rl_core.testing.generating import generate, load_weights, some_requests
+from rl_launch.config.cluster import ClusterConfig
+from rl_launch.workers.environment import device_environment, kernels_for
+
+if not find_spec("vllm"):  # otherwise the first to import it must be the backend, which chooses its platform
+    pytest.importorskip("vllm")
+pytestmark = pytest.mark.accelerator
+
+REQUESTS = some_requests(Sampling(0.7, top_p=0.95, stop_ids=frozenset(range(4, 14))))
+# Of the mean gap. An accelerator's float32 attention may round to TF32.
+LIMITS = {torch.float32: 2e-3, torch.bfloat16: 0.05}
+FEW_GRAPHS = {"max_sequences": 16, "max_batch_tokens": 256, "max_new_tokens": 16}
+
+
+@pytest.fixture(scope="module")
+def spec(tmp_path_factory):
+    """Heads of a width that every attention kernel takes."""
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+    return tiny_model(tmp_path_factory.mktemp("model"), "qwen3", tie_word_embeddings=True, **sizes)
+
+
+@pytest.fixture
+def build(device):
+    from rl_vllm import VllmRolloutConfig
+    from rl_vllm.memory import can_free_pool, pool_bytes
+
+    if pool_bytes(["weights"]) and not can_free_pool():
+        pytest.skip("this vLLM runs one engine in a process: run each of these tests by itself")
+    engines = []
+
+    def build(spec, **settings):
+        config = VllmRolloutConfig(**{**FEW_GRAPHS, **settings})
+        engines.append(config.build(spec, device, max_prompt_tokens=160))
+        return engines[-1]
+
+    yield build
+    for engine in engines:
+        engine.close()
+
+
+@torch.no_grad()
+def gap(oracle, completions):
+    gaps = []
+    for request, completion in zip(REQUESTS, completions, strict=True):
+        table = oracle.next_logprobs(request.prompt, completion.tokens, request.sampling.temperature)
+        gaps.append(table[range(len(table)), list(completion.tokens)] - torch.tensor(completion.logprobs))
+    return float(torch.cat(gaps).abs().mean())
+
+
+def test_it_agrees_with_transformers_after_each_load(spec, build, device, dtype):
+    spec = replace(spec, dtype=getattr(torch, dtype))
+    streams = torch.get_device_module(device.kind)
+    oracle, stream, engine = Oracle(spec), streams.current_stream(), build(spec)
+    random = torch.Generator().manual_seed(0)
+    for version in range(2):
+        load_weights(engine, oracle.weights(), version)
+        completions = generate(engine, REQUESTS)
+        assert gap(oracle, completions) < LIMITS[spec.dtype]
+        engine.add(REQUESTS)
+        engine.step(), engine.step(), engine.abort()  # which leaves a step in flight
+        for parameter in oracle.model.parameters():
+            parameter.data += 0.1 * torch.randn(parameter.shape, generator=random)
+        assert gap(oracle, completions) > 4 * LIMITS[spec.dtype]  # so stale weights would show
+    assert streams.current_stream() == stream
+
+
+def test_sleep_frees_the_cache_and_the_peak_leaves_it_out(spec, build, device, monkeypatch):
+    blocks = 2**11
+    engine = build(spec, mode="eager", engine_args={"num_gpu_blocks_override": blocks})
+    oracle = Oracle(spec)
+    load_weights(engine, oracle.weights())
+    generate(engine, REQUESTS)
+    cache = engine._engine.model.model.layers[0].self_attn.attn.kv_cache
+    size = blocks * 16 * 2 * 2 * 64 * 4  # at least: tokens, layers, key and value, width, bytes
+    awake = device.used_bytes()
+    engine.sleep()
+    if device.kind == "cpu":  # whose allocator keeps what is freed
+        assert cache.untyped_storage().nbytes() == 0
+    else:
+        assert awake - device.used_bytes() >= size
+        monkeypatch.setattr("rl_core.device._earlier_peak", 0)  # so that only the sleep counts
+        assert device.peak_bytes() <= torch.get_device_module(device.kind).memory_allocated() - size
+    load_weights(engine, oracle.weights())
+    assert gap(oracle, generate(engine, REQUESTS)) < LIMITS[spec.dtype]
+
+
+def test_a_second_engine_takes_over_the_process_or_is_refused_where_vllm_allows_none(spec, build):
+    from rl_vllm.memory import can_free_pool
+
+    oracle = Oracle(spec)
+    load_weights(first := build(spec, mode="eager"), oracle.weights())
+    generate(first, REQUESTS)
+    if can_free_pool():
+        load_weights(second := build(spec, mode="eager"), oracle.weights())
+        assert gap(oracle, generate(second, REQUESTS)) < LIMITS[spec.dtype]
+    else:
+        with pytest.raises(InputError, match="Start a new process"):
+            build(spec, mode="eager")
+
+
+def test_deterministic_mode_starts_and_repeats_to_the_bit(spec, build, device, monkeypatch):
+    cluster, spec = ClusterConfig(deterministic=True), replace(spec, dtype=torch.bfloat16)
+    for name, value in device_environment(cluster, device.kind).items():
+        monkeypatch.setenv(name, value)
+    oracle, runs = Oracle(spec), []
+    with kernels_for(cluster):
+        engine = build(spec)
+        for _ in range(2):
+            load_weights(engine, oracle.weights())
+            runs.append(generate(engine, REQUESTS))
+            engine.sleep()
+    assert runs[0] == runs[1] and gap(oracle, runs[0]) < LIMITS[spec.dtype]
