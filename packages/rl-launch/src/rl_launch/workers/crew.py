@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Protocol
 
 from rl_core.dock import Dock, DockError
-from rl_launch.config import Role
+from rl_launch.config import Config, Role
 from rl_launch.observing.clock import Clock, Moment
 from rl_launch.run.saved import SavedActor
 from rl_launch.stages.recipe import Recipe
 from rl_launch.stages.stage import Job
+from rl_launch.workers.agreement import check_gaps
 from rl_launch.workers.report import Report
 from rl_launch.workers.residency import TRAINED
 from rl_launch.workers.worker import Worker
@@ -54,9 +55,19 @@ class Crew:
         for group in dict.fromkeys((actor, rollout)):
             self._submit(group, partial(Worker.sync, version=version), "the weight sync")
 
-    def serve(self, saved: SavedActor | None) -> None:
+    def check_agreement(self, config: Config) -> None:
+        """After a sync, refuse an engine that does not give the actor's log-probs."""
+        if self.recipe.has_engine and config.rollout.has_own_models:
+            self._submit(self.groups[Role.ROLLOUT], partial(Worker.sample_probe), "the start-up probe")
+            score = partial(Worker.score_probe, samples=list(self.finish().probe))
+            self._submit(self.groups[Role.ACTOR], score, "the start-up probe")
+            check_gaps(self.finish().stats, config.rollout.backend, self.half_precision)
+
+    def serve(self, saved: SavedActor | None, version: int = 0) -> None:
         """Where there is no actor to sync with, give the engine a checkpoint, or the model's own weights."""
-        self._submit(self.groups[Role.ROLLOUT], partial(Worker.serve, saved=saved), "loading")
+        self._submit(
+            self.groups[Role.ROLLOUT], partial(Worker.serve, saved=saved, version=version), "loading"
+        )
         self.finish()
 
     def save(self, folder: Path) -> None:

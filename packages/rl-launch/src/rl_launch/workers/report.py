@@ -12,12 +12,22 @@ from rl_core.stats import Stat, Stats, merge
 from rl_launch.observing.timeline import span
 
 
+@dataclass(frozen=True)
+class ProbeSample:
+    """What an engine generated at start-up from the first `prompt_tokens` of the probe's text."""
+
+    prompt_tokens: int
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
+
+
 @dataclass
 class Report:
     stats: dict[str, Stat] = field(default_factory=dict)
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     paused_groups: set[int] = field(default_factory=set)
     """Those with a response that has yet to be continued."""
+    probe: set[ProbeSample] = field(default_factory=set)
 
     def add(self, stats: Stats) -> None:
         self.stats = merge([self.stats, stats])
@@ -44,6 +54,7 @@ def _combine(reports: Iterable[Report], seconds: Callable[[float, float], float]
     for report in reports:
         total.add(report.stats)
         total.paused_groups |= report.paused_groups
+        total.probe |= report.probe
         for name, value in report.seconds.items():
             total.seconds[name] = seconds(total.seconds[name], value)
     return total

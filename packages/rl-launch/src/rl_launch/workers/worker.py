@@ -1,7 +1,7 @@
 """One rank of a worker group: some roles on one device."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,10 +26,11 @@ from rl_launch.observing.timeline import span
 from rl_launch.run.saved import SavedActor
 from rl_launch.stages.recipe import Recipe
 from rl_launch.stages.stage import Job, Kit, Model, Phase, Stage
+from rl_launch.workers.agreement import probe_gaps, sample_probe
 from rl_launch.workers.consumer import Alone, Channel, consume
 from rl_launch.workers.environment import collecting_seldom
 from rl_launch.workers.randomness import seed_job, seed_start_up
-from rl_launch.workers.report import Report
+from rl_launch.workers.report import ProbeSample, Report
 from rl_launch.workers.residency import TRAINED, Residency
 from rl_launch.workers.shortage import explaining_memory
 
@@ -63,6 +64,8 @@ class Worker:
         self._config, self._dock, self._device, self._seat = config, dock, device, seat
         self._recipe = Recipe(config)
         roles = [role for role in roles if role != Role.ROLLOUT or self._recipe.has_engine]
+        if Role.ROLLOUT in roles:
+            config.rollout.check_device(device)
         self._residency = Residency(
             config.cluster, device, len(roles), seat.bridge, config.rollout.sleeps_on_cpu
         )
@@ -82,8 +85,9 @@ class Worker:
         rollouts: dict[Role, Rollout] = {}
         if Role.ROLLOUT in roles:  # last, since an engine sizes its cache by the memory that is free
             longest = config.data.max_prompt_tokens
+            engine = config.rollout.alone_on(device.kind) if config.rollout_is_alone else config.rollout
             with explaining_memory(None, Role.ROLLOUT):
-                rollouts[Role.ROLLOUT] = config.rollout.build(
+                rollouts[Role.ROLLOUT] = engine.build(
                     models[Role.ACTOR].spec, device, max_prompt_tokens=longest
                 )
             self._residency.admit_rollout(rollouts[Role.ROLLOUT])
@@ -121,10 +125,20 @@ class Worker:
         with explaining_memory(Phase.GENERATE, Role.ROLLOUT):
             return self._residency.sync(version)
 
-    def serve(self, saved: SavedActor | None) -> Report:
+    def sample_probe(self) -> Report:
+        with explaining_memory(Phase.GENERATE, Role.ROLLOUT):
+            self._residency.enter(Phase.GENERATE, Role.ROLLOUT)
+            return Report(probe=sample_probe(self._kit))
+
+    def score_probe(self, samples: Sequence[ProbeSample]) -> Report:
+        with explaining_memory(Phase.FORWARD, Role.ACTOR):
+            self._residency.enter(Phase.FORWARD, Role.ACTOR)
+            return Report(dict(probe_gaps(self._kit, samples)))
+
+    def serve(self, saved: SavedActor | None, version: int = 0) -> Report:
         weights = RestingWeights(self._kit.models[Role.ACTOR].spec, saved.open() if saved else None)
         self._residency.admit_resting(weights)
-        return self.sync(version=0)
+        return self.sync(version)
 
     def save(self, role: Role, folder: Path) -> Report:
         with explaining_memory(Phase.STORE, role):
