@@ -17,6 +17,7 @@ _MAX_DEPTH = 32
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NOT_DECIMAL = re.compile(r"[-+]?(?:0[0-7_]*[0-7]{2}|\d[\d_]*(?::[0-5]?\d)+(?:\.\d*)?)")
 _FALSE_SPACE = re.compile("^-?\xa0|:\xa0")
+_CURLY_QUOTES = re.compile("[\u201c\u201e][^\u201c\u201d]*[\u201c\u201d]|\u2018[^\u2018]*\u2019")
 _LOST_BACKSLASH = re.compile("[\a\b\f\v][a-z]")
 # An odd number of backslashes escapes it.
 INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(?:(?P<env>oc\.env\s*:)|(?P<key>[\w.\[\]/-]+)\s*\})?")
@@ -72,6 +73,7 @@ def check_yaml(text: str) -> None:
     """Raises `yaml.YAMLError` at the first place that is over a limit, or that YAML would misread."""
     stack: list[_Open] = []
     anchors: dict[str | None, _Size] = {}
+    lines = text.splitlines()
     for event in yaml.parse(text, _LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
             stack.append(_Open(event))
@@ -81,7 +83,7 @@ def check_yaml(text: str) -> None:
             closed = stack.pop()
             size = anchors[closed.start.anchor] = closed.size
         elif isinstance(event, yaml.ScalarEvent):
-            _refuse(event, _misreading(event))
+            _refuse(event, _misreading(event, lines))
             size = anchors[event.anchor] = _Size(1 + event.value.count("${"), len(event.value))
         elif isinstance(event, yaml.AliasEvent):
             size = anchors.get(event.anchor, _Size())  # the loader refuses an unknown or recursive one
@@ -91,11 +93,17 @@ def check_yaml(text: str) -> None:
             stack[-1].take(event, size)
 
 
-def _misreading(scalar: yaml.ScalarEvent) -> str | None:
+def _misreading(scalar: Any, lines: list[str]) -> str | None:
     if not scalar.style and _NOT_DECIMAL.fullmatch(scalar.value):
         return "YAML would read this number in base 8 or 60; write it plainly, or put text in quotes"
     if not scalar.style and _FALSE_SPACE.search(scalar.value):
         return "a non-breaking space, as text copied from a web page has, is no space to YAML"
+    if not scalar.style and _CURLY_QUOTES.fullmatch(scalar.value):
+        return "curly quotes would be part of the text; use straight ones"
+    if not scalar.style and " " in scalar.value:
+        end = scalar.end_mark
+        if "".join(lines[end.line : end.line + 1]).startswith(" ####", end.column):
+            return "#### would begin a comment, and the text would end before it; put the text in quotes"
     if scalar.style == '"' and _LOST_BACKSLASH.search(scalar.value):
         return r"in double quotes, the \b of \boxed or the \f of \frac is an escape; use single quotes"
     return None

@@ -229,6 +229,7 @@ def _describe(error: ErrorDetails, references: Mapping[str, Reference]) -> str:
         message = error["msg"].removeprefix("Value error, ")
         return f"{key}: {message}" if key else message
     expected = "Input should be a mapping of keys" if error["type"] == "model_type" else error["msg"]
+    expected = "should be a date as YYYY-MM-DD" if error["type"].startswith("date_") else expected
     given = f"what {references[key].text} gives" if key in references else hidden(repr(error["input"]))[:80]
     return f"{key}: {expected.removeprefix('Input ')}, but is {given}"
 
