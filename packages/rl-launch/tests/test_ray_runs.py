@@ -46,11 +46,22 @@ def test_three_workers_on_two_nodes_that_lack_the_reward_files(train, reward, tm
             print(os.getenv("FLAVOUR"), file=open({str(tmp_path / "seen")!r}, "w"))
             return letters.count(response)
     """)
+    others = {
+        "own_units/__init__.py": "",
+        "own_units/sizes.py": "HALF = 0.5",
+        "more/letters.py": "from own_units.sizes import HALF\ndef count(text): return HALF * len(text)",
+        "more/upper.py": "from . import letters\ndef length(response): return letters.count(response)",
+    }
+    for name, text in others.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    scoring = scoring.replace("}]", f"}}, {{path: {tmp_path / 'more/upper.py'}, function: length}}]")
     expected = train(scoring, *UNEVEN)
+    assert all(sample["rewards"]["length"] == len(sample["response"]) / 2 for sample in expected.samples())
 
     def taken_away(config, of=Shipment.of):
         shipment = of(config)
-        for file in tmp_path.glob("*.py"):
+        for file in tmp_path.rglob("*.py"):
             file.unlink()
         return shipment
 

@@ -58,8 +58,8 @@ class Sources:
     def _follow_absolute(self, found: _Import) -> None:
         if is_installed(top := found.module[0]):
             return
-        # Anyone can put a module into a folder such as /tmp.
-        above = (folder for folder in self.file.parents[1:] if not folder.stat().st_mode & stat.S_IWOTH)
+        # Anyone can put a module into a sticky folder, such as /tmp.
+        above = (folder for folder in self.file.parents[1:] if not folder.stat().st_mode & stat.S_ISVTX)
         for folder in [self.homes[top]] if top in self.homes else [self.file.parent, *self._added, *above]:
             if files := _files_of(found, folder):
                 self._waiting += files

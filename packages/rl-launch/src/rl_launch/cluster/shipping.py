@@ -17,30 +17,31 @@ from rl_launch.config.rewriting import user_files, with_paths
 
 @dataclass(frozen=True)
 class Shipment:
-    """The files that a config names, and the user's own modules that they import."""
+    """For each file that a config names: it and the user's own modules that it imports."""
 
-    named: Mapping[str, Path]
-    """By the config's name for it, which may be a link."""
-    files: Mapping[Path, bytes]
+    targets: Mapping[str, Path]
+    """The file itself, since the name may be a link."""
+    files: Mapping[str, Mapping[Path, bytes]]
 
     @classmethod
     def of(cls, config: Config) -> "Shipment":
         found = {name: Sources(Path(name)) for name in user_files(config) if Path(name).is_file()}
-        files = {path: data for sources in found.values() for path, data in _with_packages(sources).items()}
-        return cls({name: sources.file for name, sources in found.items()}, files)
+        return cls(
+            {name: sources.file for name, sources in found.items()},
+            {name: _with_packages(sources) for name, sources in found.items()},
+        )
 
     def unpack(self, config: Config) -> Config:
-        """The config for this node. If it has all the files, they are used in place, beside their data."""
-        in_place = all(_holds(Path(name), self.files[file]) for name, file in self.named.items())
-        if in_place and all(_holds(path, data) for path, data in self.files.items()):
+        """The config for this node. Files that it has already are used in place, beside their data."""
+        lacking = [
+            name
+            for name, files in self.files.items()
+            if not (Path(name).exists() and all(_holds(path, data) for path, data in files.items()))
+        ]
+        if not lacking:
             return config
-        folder = _new_folder()
-        # Under their whole paths, so that each finds the others where it did.
-        copies = {path: folder / path.relative_to(path.anchor) for path in self.files}
-        for path, copy in copies.items():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(self.files[path])
-        return with_paths(config, {name: str(copies[file]) for name, file in self.named.items()})
+        folder = _written({path: data for name in lacking for path, data in self.files[name].items()})
+        return with_paths(config, {name: str(_under(folder, self.targets[name])) for name in lacking})
 
 
 def _with_packages(sources: Sources) -> dict[Path, bytes]:
@@ -59,7 +60,16 @@ def _holds(path: Path, data: bytes) -> bool:
         return False
 
 
-def _new_folder() -> Path:
+def _written(files: Mapping[Path, bytes]) -> Path:
     """Beside Ray's own files for this session: a worker is killed, and cannot clean up."""
     context = ray.get_runtime_context()
-    return Path(tempfile.mkdtemp("", "dockrl-", Path(context.get_temp_dir(), context.get_session_name())))
+    folder = Path(tempfile.mkdtemp("", "dockrl-", Path(context.get_temp_dir(), context.get_session_name())))
+    for path, data in files.items():
+        _under(folder, path).parent.mkdir(parents=True, exist_ok=True)
+        _under(folder, path).write_bytes(data)
+    return folder
+
+
+def _under(folder: Path, path: Path) -> Path:
+    """With its whole path, so that each file finds the others where it did."""
+    return folder / path.relative_to(path.anchor)
