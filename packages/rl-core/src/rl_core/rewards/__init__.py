@@ -4,8 +4,8 @@ Importing this loads neither torch nor math-verify.
 """
 
 from rl_core.rewards.config import RewardConfig, ScoringConfig
+from rl_core.rewards.grading import math_reward
 from rl_core.rewards.pool import ScoringPool
 from rl_core.rewards.records import Attempt, Verdict
-from rl_core.rewards.verifiers import math_reward
 
 __all__ = ["Attempt", "RewardConfig", "ScoringConfig", "ScoringPool", "Verdict", "math_reward"]

@@ -1,14 +1,17 @@
 """Finding the final answer in a text."""
 
 import re
+from dataclasses import dataclass, replace
 from itertools import islice
 
+from rl_core.rewards.notation import FUNCTION, PRODUCT, SCALE
+
 # Bounds on the work that a response caught in a loop can cause.
-_STATEMENT_CHARS = 1000
+STATEMENT_CHARS = 1000
 _MARKERS_TRIED = 100
 
 _MARKER = re.compile(
-    r"(?P<box>\\(?:boxed|fbox)\s*\{)|(?P<hashes>(?<!#)####(?!#))|<answer>"
+    r"(?P<box>\\(?:boxed|fbox)\s*\{)|(?P<hashes>(?<!#)####(?!#))|(?P<tag><answer>)"
     r"|answer[*_ ]{0,3}[:\uff1a]|\banswer is\b[*_ ]{0,3}:?",
     re.IGNORECASE,
 )
@@ -23,56 +26,101 @@ _FORMULA = re.compile(
     re.DOTALL,
 )
 _DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
-_LATEX = re.compile(r"\\[a-zA-Z]{2}|\^")
+_LATEX = re.compile(rf"\\[a-zA-Z]{{2}}|\^|\b{FUNCTION}\(")
 _SENTENCE_END = re.compile(r"[.?](?=\s|$)|[\n\u3002]|(?<=[a-z])!|</|<\|")
 # Where a formula written without delimiters gives way to prose.
 _PROSE = re.compile(
     r"(?:^|(?<![-+*/^=<>\s])\s++)\(?"
-    r"(?!(?:pi|sqrt|sin|cos|tan|log|ln)\b|(?:or|and) \W?\d)(?:[^\W\d_]{2,}(?![\w(^+*=])|[aI](?=[ '][a-z]))"
+    rf"(?!{FUNCTION}|{PRODUCT}|(?<=[\w$)] ){SCALE}|(?:or|and) \W?(?:\d|[A-H]\b))"
+    r"(?:[^\W\d_]{2,}(?:['\u2019][a-z]+)?(?![\w(^+*=])|[aI](?=[ '][a-z]))"
     r"|(?<=\d) +\(| [-\u2013\u2014] (?=[^\W\d_]{2})|\u2014"
 )
 _BREAK = re.compile(f"{_SENTENCE_END.pattern}|{_PROSE.pattern}")
 _WORDED_OPERATOR = re.compile(r"\s*(?:plus|minus|times|divided by|multiplied by) \W?\d")
-_NEGATION = re.compile(r"(?:not|never)\b", re.IGNORECASE)
+_SMALLER_UNIT = re.compile(
+    r" (?:hour|minute|f[eo]|ft|pound|lb|dollar|year)\w*,? (?:and )?\d+ (?:min|sec|in|o[uz]|cent|month)\w*"
+)
+_NEGATION = re.compile(r"(?:not|never|neither|(?:more|less|greater|fewer) than)\b", re.IGNORECASE)
+_DENIAL = re.compile(  # what stands before a number that is said not to be the answer
+    r"(?:\b(?:not|cannot|never|neither|nor|rather than|instead of|as opposed to)|n['\u2019]t)"
+    r"(?: be| equals?(?: to)?)?(?: about| exactly)? (?:\W?[\d.,]+\W? or )?"
+    r"(?:\\?\$|\\\(|[\u20ac\u00a3])?(?:[a-z] ?= ?)?(?P<formula>\d*\\[a-z][^\s$]*)?$",
+    re.IGNORECASE,
+)
+_OR = re.compile(r"[$,]* or (?:maybe |perhaps )?\$?")
+_BETWEEN_BOXES = re.compile(r"(?:[\s$]|\\[()\[\], ]|\\q?quad|\\text\{|\}|[,;]|and|or|[a-z](?:_\d)? ?=)*")
 
 _DIGITS = (
     r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?|(?<![\w.])\.\d+"
 )
 _NUMBER = re.compile(
-    r"(?:(?<![\w)}\]%-])[-\u2212](?:\\?\$)?)?"  # a sign, but not the minus of 47-38
-    rf"(?:\\[dt]?frac\{{-?\d+\}}\{{\d+\}}|(?<![a-zA-Z]\^)(?<!\d)(?:{_DIGITS}))"
-    r"(?:/\d+(?:\.\d+)?|\^-?\d+|\^\{-?\d+\})*(?:\\?%)?"
+    r"(?:^|(?<=\b(?:is|at|of|be) )|(?<=was )|(?<== ))\d+(?::\d+)+|"  # a ratio or a time, but not "Week 3:20"
+    r"(?:(?<![\w)}\]%-])-(?:\\?\$)?)?"  # a sign, but not the minus of 47-38
+    r"(?:(?<![\w./,^])\d+ (?=[1-9]\d?/\d))?"  # the 2 of 2 1/4
+    rf"(?:\\[dt]?frac\{{-?\d+\}}\{{\d+\}}|(?<![a-zA-Z]\^)(?<![a-zA-Z]\^\{{)(?<!\d)(?:{_DIGITS}))"
+    r"(?:/\d+(?:\.\d+)?|\^-?\d+|\^\{-?\d+\})*"
+    rf"(?:(?:[ -]?{SCALE})+|\\?%| ?{PRODUCT}|[abnxyz]\b(?! [a-z]))?"  # but not the x of "3x as many"
 )
 _ARITHMETIC = re.compile(r"(?:[-+*/=\d\s.()]|,(?=\d{3})|\\times|\\cdot|\\div| x )*")
 
 
-def final_answer(text: str, *, words: bool) -> str | None:
-    """The last stated answer, else the last number. With `words`, an answer need not hold a number."""
+@dataclass(frozen=True)
+class Expected:
+    """What the gold answer is like, which settles how to read what could mean two things."""
+
+    words: bool = True
+    """An answer need not hold a number."""
+    factorial: bool = True
+    """The mark in "It is 4!" is no exclamation."""
+    several: bool = False
+    """Boxes in a row are one list, and not corrections of each other."""
+
+
+def final_answer(text: str, expected: Expected) -> str | None:
+    """The last stated answer, else the last number."""
     text = _BOLD.sub("", text).replace("**", "^")
-    return stated_answer(text, words=words) or _last_value(text) or (text.strip() if words else None)
+    found = stated_answer(text, expected) or _last_value(text, expected)
+    return found or (text.strip() if expected.words else None)
 
 
-def stated_answer(text: str, *, words: bool) -> str | None:
+def stated_answer(text: str, expected: Expected) -> str | None:
     """What follows the last `####`, `\\boxed`, `<answer>`, "Answer:" or "answer is" that states something."""
-    for marker in reversed(list(_MARKER.finditer(text))[-_MARKERS_TRIED:]):
-        rest = text[marker.end() : marker.end() + _STATEMENT_CHARS]
+    markers = list(_MARKER.finditer(text))[-_MARKERS_TRIED:]
+    while markers:
+        marker = markers.pop()
+        rest = text[marker.end() : marker.end() + STATEMENT_CHARS]
         if marker["box"]:
             answer = _box_content(rest)
+            if answer and expected.several:
+                answer = ", ".join(dict.fromkeys([*_boxes_before(marker, markers), answer]))
         elif marker["hashes"] and _HEADING.match(rest):
             continue
         else:
-            answer = _statement(rest.lstrip(), words)
+            answer = _statement(
+                rest.lstrip(), replace(expected, factorial=True) if marker["tag"] else expected
+            )
         if answer:
             return answer
     return None
 
 
+def _boxes_before(box: re.Match[str], earlier: list[re.Match[str]]) -> list[str]:
+    """The contents of those that stand in a row with it."""
+    contents: list[str] = []
+    for marker in reversed(earlier):
+        between = box.string[marker.end() : box.start()]
+        content = _box_content(between[:STATEMENT_CHARS]) if marker["box"] else None
+        if not content or not _BETWEEN_BOXES.fullmatch(between.lstrip().removeprefix(content)):
+            break
+        contents.insert(0, content)
+        box = marker
+    return contents
+
+
 def has_box(text: str) -> bool:
     """Whether it holds a closed `\\boxed{...}` with something inside."""
     boxes = (marker.end() for marker in _MARKER.finditer(text) if marker["box"])
-    return any(
-        _box_content(text[start : start + _STATEMENT_CHARS]) for start in islice(boxes, _MARKERS_TRIED)
-    )
+    return any(_box_content(text[start : start + STATEMENT_CHARS]) for start in islice(boxes, _MARKERS_TRIED))
 
 
 def _box_content(rest: str) -> str | None:
@@ -85,19 +133,30 @@ def _box_content(rest: str) -> str | None:
     return None
 
 
-def _statement(rest: str, words: bool) -> str | None:
+def _statement(rest: str, expected: Expected) -> str | None:
     """The answer in the sentence that `rest` starts with."""
     masked = _mask_formulas(rest)
     end = found.start() if (found := _SENTENCE_END.search(masked)) else len(rest)
     sentence = rest[:end]
     prose = found.start() if (found := _PROSE.search(masked, 0, end)) else end
-    formula = _bare(sentence[:prose])
+    if smaller := _SMALLER_UNIT.match(sentence, prose):  # 2 hours and 30 minutes
+        prose = smaller.end()
+    formula = _bare(_without_exclamation(sentence[:prose], expected))
     if re.search(r"\w", formula) and not _WORDED_OPERATOR.match(sentence, prose):
         return formula
     if _NEGATION.match(sentence):
-        return sentence if _NUMBER.search(sentence) else None
+        if (denied := _NUMBER.search(sentence)) is None:
+            return None
+        return _last_value(rest[denied.end() :], expected) or sentence
     # A sentence that calculates opens a worked solution, whose result comes at its end.
-    return _last_value(rest if "=" in sentence else sentence) or (sentence.strip() if words else None)
+    found_value = _last_value(rest if "=" in sentence else sentence, expected)
+    return found_value or (sentence.strip() if expected.words else None)
+
+
+def _without_exclamation(text: str, expected: Expected) -> str:
+    """Outside a formula's delimiters, a last "!" is punctuation, unless there are more, as in 5!/3!."""
+    calm = text.rstrip().rstrip("!")
+    return text if expected.factorial or "!" in _mask_formulas(calm).rpartition("=")[2] else calm
 
 
 def _mask_formulas(text: str) -> str:
@@ -107,28 +166,39 @@ def _mask_formulas(text: str) -> str:
     return text
 
 
-def _last_value(text: str) -> str | None:
-    """The last number, or the formula that it is a part of: the 2 of $\\sqrt{2}$ is no answer."""
-    numbers = list(_NUMBER.finditer(text))
-    if not numbers:
+def _last_value(text: str, expected: Expected) -> str | None:
+    """The last number that is not denied, or its formula: the 2 of $\\sqrt{2}$ is no answer."""
+    numbers, denied = list(_NUMBER.finditer(text)), set()
+    while numbers:
+        number = numbers.pop()
+        denial = _DENIAL.search(text, max(0, number.start() - 40), number.start())
+        if not denial and number[0] not in denied:
+            break
+        if denial and not denial["formula"]:
+            denied.add(number[0])
+    else:
         return None
-    number = numbers[-1]
-    formula = _formula_at(text, number.end() - 1)
+    if numbers and _OR.fullmatch(text, (other := numbers[-1]).end(), number.start()):
+        # "17 or 18" is a hedge, but "3 * 6 or 18" and "1/2 = 0.5 or 50%" only say it another way.
+        before = text[max(0, other.start() - 10) : other.start()]
+        if not re.search(r"[-+*/=x\u00d7\u00f7] ?\$?$", before) and "/" not in other[0]:
+            return f"{other[0]} or {number[0]}"
+    formula = _formula_at(text, number.end() - 1, expected)
     # Plain arithmetic is not worked out, or repeating the question would earn the reward.
     return formula if formula and not _ARITHMETIC.fullmatch(formula) else number[0]
 
 
-def _formula_at(text: str, index: int) -> str | None:
+def _formula_at(text: str, index: int, expected: Expected) -> str | None:
     """The LaTeX around `index`: between delimiters, or else between words."""
     for found in _FORMULA.finditer(text):
         if found.start() <= index < found.end():
             return _bare(found[0])
-    start = max(0, index - _STATEMENT_CHARS)
-    text, index = text[start : index + _STATEMENT_CHARS], index - start
+    start = max(0, index - STATEMENT_CHARS)
+    text, index = text[start : index + STATEMENT_CHARS], index - start
     breaks = list(_BREAK.finditer(_mask_formulas(text)))
     left = max((found.end() for found in breaks if found.end() <= index), default=0)
     right = min((found.start() for found in breaks if found.start() > index), default=len(text))
-    formula = _bare(text[left:right])
+    formula = _bare(_without_exclamation(text[left:right], expected))
     return formula if _LATEX.search(formula) else None
 
 

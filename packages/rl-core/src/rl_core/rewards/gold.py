@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rl_core.rewards.config import RewardConfig
-from rl_core.rewards.extraction import final_answer, stated_answer
+from rl_core.rewards.extraction import Expected, final_answer
+from rl_core.rewards.grading import gold_answer
+from rl_core.rewards.numerals import read_numeral
 from rl_core.rewards.records import Attempt, Outcome, Score, TrainerState, is_timeout
 
 FULL = 1.0
@@ -66,16 +68,21 @@ class GoldTrials:
 
     def _try(self, form: str, answer: str, row: Attempt) -> Trial:
         response = form.replace(_GOLD, answer)
-        state = row.trainer_state or TrainerState()
-        attempt = replace(row, response=response, response_ids=self._encode(response), trainer_state=state)
+        attempt = replace(
+            row,
+            response=response,
+            response_ids=self._encode(response),
+            trainer_state=row.trainer_state or TrainerState(),
+            tagged_response=response,  # it stands for a reply, also where the prompt opens the reasoning
+        )
         return Trial(form, response, self._judge(attempt))
 
 
 def _result(gold: str) -> str:
     """Of a worked solution, what a model would box."""
-    is_worked = _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", gold))
-    found = stated_answer(gold, words=True) or (final_answer(gold, words=False) if is_worked else None)
-    return found or gold
+    gold = gold_answer(gold)
+    is_worked = _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", gold)) and not read_numeral(gold)
+    return (final_answer(gold, Expected(words=False)) if is_worked else None) or gold
 
 
 def _merit(trial: Trial) -> tuple[int, float]:

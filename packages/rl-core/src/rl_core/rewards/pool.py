@@ -11,6 +11,7 @@ from typing import Self
 
 from rl_core.errors import InputError, RunError
 from rl_core.rewards.config import RewardConfig, ScoringConfig
+from rl_core.rewards.reasoning import with_opening
 from rl_core.rewards.records import Attempt, Failure, Outcome, Score, Verdict, is_timeout
 from rl_core.rewards.scorer import Scorer, ScorerLost
 
@@ -97,7 +98,7 @@ class ScoringPool:
         if self._rewards[index].name is None:
             sent = [replace(a, response_ids=list(a.response_ids), fields=dict(a.fields)) for a in group]
         else:  # verifiers read nothing else, and a row may hold images
-            sent = [Attempt("", attempt.response, answer=attempt.answer) for attempt in group]
+            sent = [Attempt("", _for_verifiers(attempt), answer=attempt.answer) for attempt in group]
         batches = [sent] if sent and self._per_group[index] else [[attempt] for attempt in sent]
         return [self._threads.submit(self._outcomes, index, batch) for batch in batches]
 
@@ -143,6 +144,12 @@ class ScoringPool:
     def _collect(self, by_reward: Sequence[_Calls]) -> list[Verdict]:
         outcomes = [[outcome for call in calls for outcome in call.result()] for calls in by_reward]
         return [_verdict(self._rewards, of_attempt) for of_attempt in zip(*outcomes, strict=True)]
+
+
+def _for_verifiers(attempt: Attempt) -> str:
+    if attempt.tagged_response is not None:
+        return attempt.tagged_response
+    return with_opening(attempt.prompt if isinstance(attempt.prompt, str) else "", attempt.response)
 
 
 def _verdict(rewards: Sequence[RewardConfig], outcomes: Sequence[Outcome]) -> Verdict:

@@ -33,6 +33,9 @@ class Attempt:
     """For the global random generators, while a user's function scores it."""
     trainer_state: TrainerState | None = None
     """None outside a run."""
+    tagged_response: str | None = None
+    """What verifiers read: with the tags that are special tokens, and one that the template has opened. By
+    default it is `response`, after a tag that a raw `prompt` leaves open."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+from dataclasses import replace
 from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
@@ -14,6 +15,10 @@ for _module in ("math_verify.parser", "math_verify.grader"):
 
 # The LaTeX parser keeps caches that all threads share.
 _PARSER_LOCK = threading.Lock()
+# Its units include "ab", "t" and any text at the end, such as "billion". Ours are taken off beforehand.
+_LATEX = LatexExtractionConfig(
+    normalization_config=replace(LatexExtractionConfig().normalization_config, units=False)
+)
 
 
 def equivalent(given: str, gold: str) -> bool:
@@ -26,9 +31,9 @@ def equivalent(given: str, gold: str) -> bool:
 
 def _parse(formula: str) -> list[Any]:
     """The sympy object if it parses, followed by the normalised text."""
-    formula = re.sub(r"\s+", " ", formula.replace("\u2212", "-"))
+    formula = re.sub(r"\s+", " ", formula)
     with _PARSER_LOCK:
-        return list(parse(f"\\boxed{{{formula}}}", [LatexExtractionConfig()], parsing_timeout=None))
+        return list(parse(f"\\boxed{{{formula}}}", [_LATEX], parsing_timeout=None))
 
 
 def _differ(first: Any, second: Any) -> bool:

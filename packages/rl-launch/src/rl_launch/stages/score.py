@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,8 @@ import torch
 from rl_core.algorithms import overlong_penalty
 from rl_core.records import Batch, Column, Finish, Ragged
 from rl_core.rewards import Attempt, ScoringPool, Verdict
+from rl_core.rewards.reasoning import TagDecoder, with_opening
+from rl_core.rewards.records import TrainerState
 from rl_launch.config import Config
 from rl_launch.config.schema import OVERLONG_LABEL
 from rl_launch.observing.timeline import in_engine
@@ -29,6 +32,10 @@ class Judge:
     tokenizer: PreTrainedTokenizerBase
     pool: ScoringPool | None  # None when a reward model is the only reward
 
+    @cached_property
+    def tags(self) -> TagDecoder:
+        return TagDecoder(self.tokenizer, [reward.pattern or "" for reward in self.config.rewards])
+
 
 def score_stage(config: Config) -> Stage[Judge]:
     reads = (Column.SOURCE, Column.SEED, Column.RESPONSE, Column.FINISH, Column.VERSIONS)
@@ -43,11 +50,24 @@ def score_stage(config: Config) -> Stage[Judge]:
 
 def score(judge: Judge, batch: Batch, job: Job) -> Iterator[Output]:
     sources, responses = batch[Column.SOURCE].to_json(), batch[Column.RESPONSE].to_lists()
-    seeds = batch[Column.SEED].to_lists()
+    seeds, versions = batch[Column.SEED].to_lists(), batch[Column.VERSIONS].to_lists()
+    # Users' functions get the text that verl and TRL would give them.
     texts = judge.tokenizer.batch_decode(responses, skip_special_tokens=True)
+    tagged = [judge.tags.decode(ids) or text for ids, text in zip(responses, texts, strict=True)]
     attempts = [
-        Attempt(source["prompt"], text, ids, source["answer"], source["fields"], source["data_source"], seed)
-        for source, text, ids, (seed,) in zip(sources, texts, responses, seeds, strict=True)
+        Attempt(
+            source["prompt"],
+            texts[place],
+            responses[place],
+            source["answer"],
+            source["fields"],
+            source["data_source"],
+            seed=seeds[place][0],
+            # By the weights, since the step at which a scorer comes to a sample depends on timing.
+            trainer_state=TrainerState(versions[place][-1], judge.config.run.steps),
+            tagged_response=with_opening(source["text"], tagged[place]),
+        )
+        for place, source in enumerate(sources)
     ]
     records = []
     for place, verdict in enumerate(_rule_verdicts(judge.pool, batch, attempts)):
@@ -59,14 +79,14 @@ def score(judge: Judge, batch: Batch, job: Job) -> Iterator[Output]:
             verdict = _plus(verdict, OVERLONG_LABEL, penalty, overlong.penalty)
         record: dict[str, Any] = {
             "prompt": source["text"],
-            "response": texts[place],
+            "response": tagged[place],
             "finish_reason": Finish(int(batch[Column.FINISH][place])).name.lower(),
             "reward": verdict.reward,
             "rewards": verdict.parts,
             "answer": source["answer"],
             "data_source": source["data_source"],
             "tokens": tokens,
-            "version": int(batch[Column.VERSIONS][place][0]),
+            "version": versions[place][0],
             **({"media": source["media"]} if "media" in source else {}),
         }
         if verdict.failure:
