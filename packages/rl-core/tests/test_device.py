@@ -1,9 +1,12 @@
 import re
 import sys
+from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from rl_core import InputError
 from rl_core.device import Device
@@ -38,3 +41,27 @@ def test_a_cpus_free_memory_is_what_the_kernel_calls_available():
 
     before, free, after = available(), Device("cpu").free_bytes(), available()
     assert min(before, after) - 2**26 < free < max(before, after) + 2**26
+
+
+def test_each_hccl_group_has_a_name_of_its_own_that_its_members_share(tmp_path, monkeypatch):
+    """torch_npu needs CANN, so a class that keeps its options stands in for its process group."""
+
+    class Group:
+        def __init__(self, store, rank, size, options):
+            self.name = options.group_id
+
+        class Options:
+            group_id = ""
+
+    monkeypatch.setitem(
+        sys.modules, "torch_npu._C._distributed_c10d", SimpleNamespace(ProcessGroupHCCL=Group)
+    )
+    store = dist.FileStore(str(tmp_path / "store"), -1)
+    actor, bridge = (
+        {
+            Device("npu").process_group(dist.PrefixStore(name, store), rank, 2, timedelta(seconds=5)).name
+            for rank in (1, 0)
+        }
+        for name in ("actor", "bridge")
+    )
+    assert len(actor) == len(bridge) == 1 and actor != bridge

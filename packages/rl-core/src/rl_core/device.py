@@ -9,6 +9,7 @@ import os
 import platform
 import resource
 import sys
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -63,11 +64,14 @@ class Device:
             kind: Any
             if self.kind == "cuda":
                 kind = dist.ProcessGroupNCCL
+                options = kind.Options()
             else:
                 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 
                 kind = ProcessGroupHCCL
-            options = kind.Options()
+                options = kind.Options()
+                # HCCL refuses a name that the process has used. The first member to come picks it for all.
+                options.group_id = store.compare_set("group_id", "", uuid.uuid4().hex).decode()
             options._timeout = timeout
             group = kind(store, rank, size, options)
         return group
