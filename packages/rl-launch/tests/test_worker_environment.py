@@ -1,19 +1,30 @@
 """What a worker's process is given for its kind of device."""
 
 import os
+from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import ray
 import torch
 
 from rl_core import InputError
+from rl_core.config import RolloutConfig, TrainerConfig
+from rl_core.device import Device
 from rl_launch.cluster.embedded import on_loopback
 from rl_launch.cluster.placement import reserved
-from rl_launch.cluster.ray_crew import _environments
+from rl_launch.cluster.ray_crew import RayGroup, _environments, _find_devices
+from rl_launch.cluster.teams import teams
 from rl_launch.config.cluster import ClusterConfig
 from rl_launch.testing import assert_same_run
-from rl_launch.workers.environment import device_environment, npu_index
+from rl_launch.workers.environment import device_environment, device_index
 
+CALLS = [
+    (TrainerConfig, "set_environment", "trainer"),
+    (RolloutConfig, "set_environment", "rollout"),
+    (Device, "activate", "device"),
+]
 UNREPEATABLE = """
 import torch
 def loss(logprobs, old, advantages):
@@ -57,31 +68,98 @@ def test_a_deterministic_run_trains_as_any_other(train):
     assert_same_run(train("run.steps=1", "cluster.deterministic=true"), train("run.steps=1"))
 
 
-def test_workers_count_their_npus_among_those_that_the_node_shows(project, tmp_path, monkeypatch):
-    """Ray is told of two NPUs that are not there, which is enough for it to hand them out."""
-    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "5,7")
-    config = project.config(tmp_path, "cluster={device: npu, workers: 2}")
+def test_only_a_backend_limits_cudas_connections():
+    """With one, FSDP2 cannot gather weights while it computes."""
+    assert "CUDA_DEVICE_MAX_CONNECTIONS" not in device_environment(ClusterConfig(), "cuda")
 
-    @ray.remote
-    class Host:
-        def look(self):
-            (assigned,) = ray.get_runtime_context().get_accelerator_ids()["NPU"]
-            return assigned, os.environ["ASCEND_RT_VISIBLE_DEVICES"]
 
-    with on_loopback():
-        ray.init(address="local", num_cpus=2, resources={"NPU": 2}, include_dashboard=False)
-    try:
-        with reserved(config, "npu", False) as slots:
-            (variables,) = _environments(config, "npu", slots).values()
-            hosts = [
-                Host.options(**s.options(1), runtime_env={"env_vars": variables}).remote() for s in slots
-            ]
-            seen = sorted(ray.get([host.look.remote() for host in hosts], timeout=200))
-    finally:
-        ray.shutdown()
-    assert seen == [("5", "5,7"), ("7", "5,7")]
-    assert [npu_index(assigned) for assigned, _ in seen] == [0, 1]
-    with pytest.raises(InputError, match="Ray gave this worker NPU 0"):
-        npu_index("0")
-    monkeypatch.delenv("ASCEND_RT_VISIBLE_DEVICES")
-    assert npu_index("3") == 3
+def test_an_inline_workers_backends_set_their_variables_before_it_takes_its_device(train, monkeypatch):
+    called = []
+    for owner, method, word in CALLS:
+        monkeypatch.setattr(owner, method, lambda *_, word=word: called.append(word))
+    train("run.steps=1")
+    assert called == ["trainer", "rollout", "device"]
+
+
+@pytest.fixture(scope="module")
+def ray_with_accelerators():
+    """Ray is told of two GPUs and two NPUs that are not there, which is enough for it to hand them out."""
+    visible = {"CUDA_VISIBLE_DEVICES": "5,7", "ASCEND_RT_VISIBLE_DEVICES": "5,7"}
+    with on_loopback(), mock.patch.dict(os.environ, visible):
+        ray.init(address="local", num_cpus=2, num_gpus=2, resources={"NPU": 2}, include_dashboard=False)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture
+def start_workers(ray_with_accelerators, project, tmp_path):
+    """Gives each worker's device index, the devices that it sees, and what was called in it."""
+
+    def pretend(host):
+        host.called = []
+        for owner, method, word in CALLS:
+            setattr(owner, method, lambda *_, word=word: host.called.append(word))
+        Device.find, Device.has_bfloat16 = Device, True
+        torch.cuda.get_device_properties = lambda index: SimpleNamespace(
+            uuid=os.environ["CUDA_VISIBLE_DEVICES"].split(",")[index]
+        )
+
+    def start(kind, *overrides):
+        config = project.config(tmp_path, f"cluster.device={kind}", *overrides)
+        variable = "CUDA_VISIBLE_DEVICES" if kind == "cuda" else "ASCEND_RT_VISIBLE_DEVICES"
+        with reserved(config, kind, True) as slots, ExitStack() as cleanup:
+            groups = [RayGroup(config, t, slots, _environments(config, kind, slots)) for t in teams(config)]
+            for group in groups:
+                cleanup.callback(group.stop)
+            actors = [actor for group in groups for actor in group.actors.values()]
+
+            def on_each(function):
+                return ray.get([actor.__ray_call__.remote(function) for actor in actors], timeout=200)
+
+            on_each(pretend)
+            _find_devices(config, groups, kind, 200)
+            return on_each(lambda host: (host._device.index, os.environ[variable], host.called))
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("kind", "variables", "expected"),
+    [
+        ("cuda", "{}", [(0, "5"), (0, "7")]),
+        ("cuda", "{RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES: 1}", [(0, "5,7"), (1, "5,7")]),
+        ("npu", "{}", [(0, "5,7"), (1, "5,7")]),
+    ],
+)
+def test_each_worker_takes_its_own_device_after_its_backends_set_their_variables(
+    start_workers, kind, variables, expected
+):
+    actor, rollout = start_workers(
+        kind, "cluster.placement={rollout: {workers: 1}}", f"cluster.env={variables}"
+    )
+    assert sorted([actor[:2], rollout[:2]]) == expected
+    assert (actor[2], rollout[2]) == (["trainer", "device"], ["rollout", "device"])
+
+
+def test_workers_that_would_take_one_gpu_are_refused(start_workers):
+    with pytest.raises(InputError, match=r"actor rank 0 and actor rank 1 both got GPU 3\. .* not in cluster"):
+        start_workers("cuda", "cluster.workers=2", "cluster.env={CUDA_VISIBLE_DEVICES: 3}")
+
+
+def test_a_role_with_a_share_may_take_the_actors_gpu(start_workers):
+    sharing = ("algorithm.kl_coef=0.1", "cluster.placement={reference: {share: 0.3}}")
+    actor, reference = start_workers("cuda", *sharing)
+    assert actor[:2] == reference[:2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "variable"), [("cuda", "CUDA_VISIBLE_DEVICES"), ("npu", "ASCEND_RT_VISIBLE_DEVICES")]
+)
+def test_a_device_that_the_worker_cannot_single_out_is_refused(monkeypatch, kind, variable):
+    monkeypatch.setenv(variable, "5, 7")
+    assert device_index(kind, [" 7"]) == 1
+    for assigned in (["0"], ["5", "7"]):
+        with pytest.raises(InputError, match=f"needs one of {variable}=5, 7"):
+            device_index(kind, assigned)
+    monkeypatch.delenv(variable)
+    assert device_index(kind, ["3"]) == 3

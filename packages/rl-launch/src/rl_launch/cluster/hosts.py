@@ -16,6 +16,7 @@ from rl_core.dock import Dock
 from rl_core.interfaces import Topology
 from rl_core.model import load_model_spec
 from rl_launch.cluster.channel import ReplicaChannel
+from rl_launch.cluster.placement import RESOURCES
 from rl_launch.cluster.rendezvous import Address, Rendezvous, interface_of, serve_store
 from rl_launch.cluster.shipping import Shipment
 from rl_launch.cluster.teams import Team, teams
@@ -23,7 +24,7 @@ from rl_launch.config import Config, Role
 from rl_launch.run.marker import MARKER
 from rl_launch.workers.consumer import Alone, Channel
 from rl_launch.workers.crew import Call
-from rl_launch.workers.environment import npu_index
+from rl_launch.workers.environment import device_index, set_backend_environment
 from rl_launch.workers.report import Report
 from rl_launch.workers.scorer import Scorer
 from rl_launch.workers.worker import Seat, Worker
@@ -40,16 +41,28 @@ class Briefing:
     """For a scorer, which then need not open the model: that takes it seconds of imports."""
 
 
+@dataclass(frozen=True)
+class FoundDevice:
+    has_bfloat16: bool
+    identity: str | None
+    """The same for all workers on one accelerator. None for a CPU."""
+
+
 class WorkerHost:
     """Its constructor does nothing, since Ray reports an error in one as the actor's death."""
 
-    def find_device(self, kind: DeviceKind) -> bool:
-        """Returns whether it has bfloat16."""
-        # A GPU is the only one that its worker sees; torch_npu needs to see all of a node's NPUs.
-        index = npu_index(ray.get_runtime_context().get_accelerator_ids()["NPU"][0]) if kind == "npu" else 0
-        self._device = Device.find(kind, index)
+    def find_device(self, config: Config, team: Team, kind: DeviceKind) -> FoundDevice:
+        set_backend_environment(config, team.roles, kind)
+        context = ray.get_runtime_context()
+        assigned = context.get_accelerator_ids().get(RESOURCES[kind], [])
+        self._device = Device.find(kind, 0 if kind == "cpu" else device_index(kind, assigned))
         self._device.activate()
-        return self._device.has_bfloat16
+        identity = None
+        if kind == "cuda":
+            identity = f"GPU {torch.cuda.get_device_properties(self._device.index).uuid}"
+        elif kind == "npu":
+            identity = f"NPU {assigned[0].strip()} of node {context.get_node_id()}"
+        return FoundDevice(self._device.has_bfloat16, identity)
 
     def serve_store(self, timeout_seconds: float) -> Address:
         self._store, address = serve_store(ray.util.get_node_ip_address(), timedelta(seconds=timeout_seconds))

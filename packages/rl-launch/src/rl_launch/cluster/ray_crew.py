@@ -11,10 +11,10 @@ from typing import Any
 import ray
 import torch
 
-from rl_core import RunError
+from rl_core import InputError, RunError
 from rl_core.device import DeviceKind
 from rl_launch.cluster.calls import START_UP_SECONDS, gather
-from rl_launch.cluster.hosts import Briefing, WorkerHost
+from rl_launch.cluster.hosts import Briefing, FoundDevice, WorkerHost
 from rl_launch.cluster.placement import Slot, reserved
 from rl_launch.cluster.ray_dock import start_dock, stop_dock
 from rl_launch.cluster.rendezvous import Address
@@ -95,8 +95,8 @@ def ray_crew(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -> I
         watched = map(Watched, actors.values(), (node for group in groups for node in group.nodes))
         cleanup.enter_context(Watch(crew, dict(zip(actors, watched, strict=True)), timeout).running())
 
-        found = gather({name: a.find_device.remote(kind) for name, a in actors.items()}, "start-up", patience)
-        config = with_dtypes(config, has_bfloat16=all(found))
+        found = _find_devices(config, groups, kind, patience)
+        config = with_dtypes(config, has_bfloat16=all(device.has_bfloat16 for device in found))
         crew.half_precision = config.model.dtype == "bfloat16"
         if config.cluster.address is not None:
             name, first = next(iter(actors.items()))
@@ -117,6 +117,29 @@ def ray_crew(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -> I
             if wave:
                 gather(building, "start-up", patience)
         yield crew
+
+
+def _find_devices(
+    config: Config, groups: Sequence[RayGroup], kind: DeviceKind, timeout: float
+) -> list[FoundDevice]:
+    """Have each worker take its device. Only those that the placement puts together may have the same."""
+    calls = {
+        name: actor.find_device.remote(config, group.team, kind)
+        for group in groups
+        for name, actor in group.actors.items()
+    }
+    found: list[FoundDevice] = gather(calls, "start-up", timeout)
+    slots = [slot for group in groups for slot in group.team.devices]
+    first: dict[str, tuple[str, int]] = {}
+    for name, slot, device in zip(calls, slots, found, strict=True):
+        if device.identity:
+            other, its_slot = first.setdefault(device.identity, (name, slot))
+            if its_slot != slot:
+                raise InputError(
+                    f"cluster: {other} and {name} both got {device.identity}. Choose the visible devices"
+                    " before Ray starts, not in cluster.env, and give each to one Ray node"
+                )
+    return found
 
 
 def _environments(config: Config, kind: DeviceKind, slots: Sequence[Slot]) -> dict[str, dict[str, str]]:

@@ -3,22 +3,22 @@
 import gc
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
 from rl_core import InputError
 from rl_core.device import DeviceKind
+from rl_launch.config import Config, Role
 from rl_launch.config.cluster import ClusterConfig
 
 _ALWAYS: dict[DeviceKind, dict[str, str]] = {
     "cpu": {},
-    "cuda": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"},  # Megatron orders its kernels and collectives by this
+    "cuda": {},
     "npu": {
-        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
-        "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1",  # HCCL needs to see all of a node's NPUs
-    },
+        "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"
+    },  # HCCL needs to see all of a node's NPUs
 }
 _DETERMINISTIC: dict[DeviceKind, dict[str, str]] = {
     "cpu": {},
@@ -28,6 +28,7 @@ _DETERMINISTIC: dict[DeviceKind, dict[str, str]] = {
 # By default HCCL has one port for each NPU, and so one process.
 _SHARED_NPU = {"HCCL_HOST_SOCKET_PORT_RANGE": "60000-60050", "HCCL_NPU_SOCKET_PORT_RANGE": "61000-61050"}
 _HCCL_SECONDS = {"HCCL_CONNECT_TIMEOUT": (120, 7200), "HCCL_EXEC_TIMEOUT": (68, 17340)}  # what CANN accepts
+_VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 _START_UP_OBJECTS = 200_000
 
 
@@ -42,17 +43,28 @@ def device_environment(cluster: ClusterConfig, kind: DeviceKind) -> dict[str, st
     return variables
 
 
-def npu_index(assigned: str) -> int:
-    """Ray names an NPU as the node does, while torch counts the visible ones from 0."""
-    if not (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")):
-        return int(assigned)
-    ids = [name.strip() for name in visible.split(",")]
-    if assigned.strip() not in ids:
+def set_backend_environment(config: Config, roles: Collection[Role], kind: DeviceKind) -> None:
+    """What the backends of these roles need, on top of `device_environment` and `cluster.env`."""
+    for role, settings in config.models.items():
+        if role in roles:
+            settings.trainer.set_environment(kind)
+    if Role.ROLLOUT in roles:
+        config.rollout.set_environment(kind)
+
+
+def device_index(kind: DeviceKind, assigned: Sequence[str]) -> int:
+    """Ray names an accelerator as the node does, while torch counts the visible ones from 0.
+
+    If the worker's list of visible ones is too short to hold its own, Ray assigns it that whole list.
+    """
+    visible = os.environ.get(variable := _VISIBLE[kind])
+    ids = [name.strip() for name in visible.split(",")] if visible else None
+    if len(assigned) != 1 or (ids and assigned[0].strip() not in ids):
         raise InputError(
-            f"Ray gave this worker NPU {assigned}, but ASCEND_RT_VISIBLE_DEVICES is {visible}:"
-            " set it before Ray starts, not in cluster.env"
+            f"Ray gave this worker {kind} device {' and '.join(sorted(assigned)) or 'none'}, but it needs one"
+            f" of {variable}={visible}. Set that variable before Ray starts, not in cluster.env"
         )
-    return ids.index(assigned.strip())
+    return ids.index(assigned[0].strip()) if ids else int(assigned[0])
 
 
 @contextmanager

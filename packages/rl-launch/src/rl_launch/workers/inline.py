@@ -19,7 +19,7 @@ from rl_launch.config import Config
 from rl_launch.config.rewriting import with_dtypes
 from rl_launch.stages.recipe import Recipe
 from rl_launch.workers.crew import Call, Crew
-from rl_launch.workers.environment import device_environment, kernels_for
+from rl_launch.workers.environment import device_environment, kernels_for, set_backend_environment
 from rl_launch.workers.report import Report
 from rl_launch.workers.scorer import Scorer
 from rl_launch.workers.worker import Seat, Worker
@@ -42,6 +42,7 @@ class InlineGroup:
 def inline_crew(config: Config, tokenizer: PreTrainedTokenizerBase, device: Device) -> Iterator[Crew]:
     """Only scoring has a thread of its own. Any other claim that cannot be met now never will, and raises."""
     os.environ.update(device_environment(config.cluster, device.kind) | config.cluster.env)
+    set_backend_environment(config, config.roles, device.kind)
     config = with_dtypes(config, device.has_bfloat16)
     recipe = Recipe(config)
     crew = Crew(
