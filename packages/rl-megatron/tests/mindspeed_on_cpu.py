@@ -63,7 +63,10 @@ def start() -> None:
     torch.npu = mock.MagicMock(current_device=lambda: "cpu")
     sys.argv[1:] = ["--optimization-level", "of another program"]
     before = torch.compile, dist.all_reduce, torch.Tensor.view, list(logging.getLogger().handlers)
-    devices.import_megatron("npu")
+    importlib.import_module("transformers")
+    with mock.patch.object(logging.Logger, "handle") as logged:
+        devices.import_megatron("npu")
+    assert not [call for call in logged.call_args_list if call.args[0].name.startswith("transformers")]
     assert (torch.compile, dist.all_reduce, torch.Tensor.view, logging.getLogger().handlers) == before
     assert importlib.util.find_spec("flash_attn") is None
     devices.prepare("cpu")

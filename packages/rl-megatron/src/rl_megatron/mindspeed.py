@@ -6,29 +6,53 @@ It also patches torch for the whole process. What would harm our own code or vLL
 import importlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from rl_core.errors import InputError
+
 ADAPTOR = "mindspeed.megatron_adaptor"
 
 # MindSpeed registers empty modules of these names. vLLM and transformers take them for the real packages.
 _PLACEHOLDERS = ("flash_attn", "fla")
+_ALIAS = re.compile(r"transformers\.(models\.\w+\.)?image_processing_\w+_fast")
 
 
 def switch_on() -> None:
     """Call it before anything imports megatron-core."""
     importlib.import_module("torch_npu")
+    if not find_spec("triton"):
+        raise InputError("MindSpeed imports triton: install triton-ascend. See docs/ascend.md")
     # MindSpeed takes its features from the command line, which here is ours or Ray's.
-    with mock.patch.object(sys, "argv", sys.argv[:1]), _same_logging(), _same_torch():
+    with mock.patch.object(sys, "argv", sys.argv[:1]), _without_aliases(), _same_logging(), _same_torch():
         importlib.import_module(ADAPTOR)
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in _PLACEHOLDERS and module.__file__ == "mindspeed.dummy_module.py":
             del sys.modules[name]
+
+
+@contextmanager
+def _without_aliases() -> Iterator[None]:
+    """For each patch, it asks every loaded module for an attribute. transformers 5.5 has stand-ins for its
+    old image processors, which answer each question with a warning and an import that needs torchvision.
+    """
+    importlib.import_module("transformers")  # or MindSpeed would, and they would appear meanwhile
+    aliases = {
+        name: sys.modules.pop(name)
+        for name in list(sys.modules)
+        if _ALIAS.fullmatch(name) and sys.modules[name].__file__ is None
+    }
+    try:
+        yield
+    finally:
+        sys.modules.update(aliases)
 
 
 @contextmanager
