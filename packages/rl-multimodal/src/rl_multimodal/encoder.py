@@ -54,7 +54,7 @@ class ReusingEncoder:
     ) -> None:
         self._process, self._config, self._device, self._stays = process, config, device, stays
         self._tower = tower.requires_grad_(False).to(device.torch)
-        self._memory = Offloadable(tower.parameters())
+        self._memory = Offloadable(tower.parameters(), frozen=True)
         self._cache: OrderedDict[bytes, Tensor] = OrderedDict()
         self._cached_bytes = 0
         self._leave_device()

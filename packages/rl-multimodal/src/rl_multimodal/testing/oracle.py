@@ -88,7 +88,7 @@ class MediaOracle(Oracle):
 
 
 def qwen_positions(config: Any, inputs: Mapping[str, Tensor]) -> Tensor:
-    """[3, 1, tokens]: time, height and width. Each text or medium starts after the largest position so far."""
+    """[3, 1, tokens]: time, height and width. A text or medium starts after the largest so far."""
     vision = config.vision_config
     grids = {1: iter(inputs.get("image_grid_thw", ())), 2: iter(inputs.get("video_grid_thw", ()))}
     seconds = iter(inputs.get("second_per_grid_ts", ()))
