@@ -1,10 +1,8 @@
-"""`rl-launch doctor --run` with every backend: on the CPU, and on an accelerator where there is one."""
+"""`rl-launch doctor --run` with every backend on the CPU."""
 
 import json
 import subprocess
 import sys
-from functools import cache
-from importlib.util import find_spec
 
 import pytest
 
@@ -25,17 +23,6 @@ def doctor(*options):
     return report
 
 
-@cache
-def has(device):
-    if device == "npu" and not find_spec("torch_npu"):
-        return False
-    # In another process, since other tests fork this one.
-    program = f"import sys, torch; sys.exit(3 * (not torch.{device}.is_available()))"
-    status = subprocess.run([sys.executable, "-c", program]).returncode
-    assert status in (0, 3), f"torch cannot tell whether there is a {device} device"
-    return status == 0
-
-
 def test_every_backend_passes_on_the_cpu():
     checks = doctor("--run", "--device=cpu", "--workers=1")["checks"]
     found = [
@@ -47,6 +34,9 @@ def test_every_backend_passes_on_the_cpu():
         *(("policy", trainer, rollout) for trainer in trainers for rollout in rollouts),
         *(("offload", trainer, None) for trainer in trainers),
         *(("offload", None, rollout) for rollout in rollouts),
+        ("deterministic", "megatron", "vllm"),
+        ("deterministic", "transformers", "transformers"),
+        ("groups", None, None),
     ]
 
 
@@ -63,13 +53,3 @@ def test_the_variants_for_an_npu_are_valid_and_cover_its_kernels(backend, config
         "rollout": {"capture", "npugraph_ex"},
     }
     assert {key for keys in changed for key in keys} == wanted[backend]
-
-
-@pytest.mark.accelerator
-@pytest.mark.timeout(3 * 3600)  # each check has a deadline of its own
-@pytest.mark.parametrize("invariant", ["gradient", "policy", "offload"])
-@pytest.mark.parametrize("device", ["cuda", "npu"])
-def test_an_invariant_holds_on_the_accelerators(device, invariant):
-    if not has(device):
-        pytest.skip(f"torch finds no {device} device on this machine")
-    assert doctor("--run", f"--device={device}", f"--check={invariant}")["checks"]

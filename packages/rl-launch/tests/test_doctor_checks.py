@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from rl_core import InputError
+from rl_core.device import Device
 from rl_launch.doctor import examiner
 from rl_launch.doctor.agenda import Wishes, agenda
 from rl_launch.doctor.bench import Bench
@@ -17,9 +18,14 @@ from rl_launch.doctor.survey import Survey
 
 BACKENDS = """
 import os, signal, time
+import torch
 from rl_core import InputError
 from rl_core.attention import plain
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
+
+
+def noise(shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(os.getpid()))
 
 
 class Trainer(TransformersTrainerConfig):
@@ -41,6 +47,11 @@ class Trainer(TransformersTrainerConfig):
             shard.tensor.data.copy_(shard.tensor.roll(1, 0))
         if self.backend == "wrong-gradient":  # outputs and loss stay right
             trainer._network.model.model.layers[0].self_attn.k_proj.weight.register_hook(lambda g: 0.75 * g)
+        if self.backend == "jittering":  # as when sums come in any order
+            weight = trainer._network.model.model.layers[0].self_attn.k_proj.weight
+            weight.register_hook(lambda g: g * (1 + 1e-6 * noise(g.shape)))
+        if self.backend == "unrepeatable":
+            torch.zeros(1).put_(torch.tensor([0, 0]), torch.ones(2))
         if self.backend == "wrong-step":
             step = trainer.step
             trainer.step = lambda *given, lr, **rest: step(*given, lr=0 * lr, **rest)
@@ -57,13 +68,23 @@ class Trainer(TransformersTrainerConfig):
 class Rollout(TransformersRolloutConfig):
     backend: str
 
+    def set_environment(self, device):
+        os.environ["PLANTED_KERNELS"] = device
+
+    def check_device(self, device):
+        if self.backend == "misbuilt":
+            raise InputError("it is built for another chip")
+
     def build(self, model, device, **options):
+        assert os.environ["PLANTED_KERNELS"] == "cpu"
         engine = super().build(model, device, **options)
         load, first = engine.load, {}
 
         def spoilt(shard):
             if "layers.1.mlp.down_proj" not in shard.region.name:
                 return shard
+            if self.backend == "jittering":
+                return type(shard)(shard.region, shard.tensor * (1 + 1e-6 * noise(shard.tensor.shape)))
             if self.backend == "stale":
                 return type(shard)(shard.region, first.setdefault(shard.region, shard.tensor.clone()))
             return type(shard)(shard.region, shard.tensor.roll(len(shard.tensor) // 2, 0))
@@ -75,8 +96,12 @@ class Rollout(TransformersRolloutConfig):
         return engine
 """
 TRAINERS = ("wrong-shard", "wrong-gradient", "wrong-step", "hoarding", "crashing", "hanging", "refusing")
-TRAINERS += ("wrong-kernel",)
-ROLLOUTS = ("wrong-shard", "stale", "sleepless")
+TRAINERS += ("wrong-kernel", "jittering", "unrepeatable")
+ROLLOUTS = ("wrong-shard", "stale", "sleepless", "jittering")
+
+
+def python_path(*folders):
+    return os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +138,7 @@ def test_the_command_fails_on_a_wrong_shard_and_goes_on_after_a_crash(site):
     ]
     done = subprocess.run(
         [sys.executable, "-m", "rl_launch", "doctor", *options],
-        env={**os.environ, "PYTHONPATH": str(site)},
+        env={**os.environ, "PYTHONPATH": python_path(site)},
         capture_output=True,
     )
     report = json.loads(done.stdout)
@@ -134,6 +159,15 @@ FAULTS = [
     ("policy", "transformers", "wrong-shard", "bfloat16", "after 0 update(s)"),
     ("policy", "transformers", "stale", "float32", "after 1 update(s)"),
     ("policy", "wrong-step", "transformers", "float32", "an update moved the trainer's log-probs by only"),
+    ("deterministic", "jittering", "transformers", "float32", "two runs differ in the weights after 1"),
+    ("deterministic", "transformers", "jittering", "float32", "two runs differ in the samples after 0"),
+    (
+        "deterministic",
+        "unrepeatable",
+        "transformers",
+        "float32",
+        "rank 0 failed: RuntimeError: put_ does not",
+    ),
     ("offload", "hoarding", None, "float32", "offloading optimizer freed 0.0 MB"),
     ("offload", None, "sleepless", "float32", "offloading the weights freed 0.0 MB"),
 ]
@@ -143,6 +177,68 @@ FAULTS = [
 def test_a_planted_fault_fails_its_check(outcome, invariant, trainer, rollout, dtype, cause):
     found = outcome(invariant, trainer, rollout, dtype=dtype)
     assert (found.status, found.summary[: len(cause)]) == ("failed", cause)
+
+
+@pytest.mark.parametrize(
+    ("fault", "workers", "cause"),
+    [
+        ("one name for all", 1, "rank 0 failed: RuntimeError: the name is taken"),
+        ("a wrong root", 2, "a broadcast in the actor group gave rank 0 wrong bytes"),
+        ("a lost all-to-all", 2, "an all-to-all in the actor group gave rank 0 wrong bytes"),
+    ],
+)
+def test_a_faulty_process_group_fails_its_check(outcome, monkeypatch, fault, workers, cause):
+    form, used = Device.process_group, []
+
+    class Faulty:
+        def __init__(self, device, store, rank, size, timeout):
+            self.group = form(device, store, rank, size, timeout)
+
+        def __getattr__(self, name):
+            used.append(self)
+            if fault == "one name for all" and used[0] is not self:  # HCCL notices at the first use
+                raise RuntimeError("the name is taken")
+            if fault == "a wrong root" and name == "broadcast":
+                return lambda tensor, root: self.group.broadcast(tensor, 1 - root)
+            if fault == "a lost all-to-all" and name == "alltoall_base":
+                return lambda *_: self.group.barrier()
+            return getattr(self.group, name)
+
+    monkeypatch.setattr(Device, "process_group", lambda *given: Faulty(*given))
+    found = outcome("groups", workers=workers)
+    assert (found.status, found.summary) == ("failed", cause)
+
+
+@pytest.mark.parametrize(("invariant", "backend"), [("groups", None), ("deterministic", "transformers")])
+def test_three_workers_pass_the_checks_that_span_them(outcome, invariant, backend):
+    found = outcome(invariant, backend, backend, workers=3)
+    assert found.status == "passed", found
+
+
+def test_it_runs_without_ray_and_vllm_and_reports_an_engine_that_is_built_for_another_device(site, tmp_path):
+    missing = ["ray", "zmq", "vllm", "pytest"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules |= dict.fromkeys({missing})")
+    (info := tmp_path / "misbuilt-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: misbuilt\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[dockrl.rollouts]\nmisbuilt = planted_backends:Rollout")
+    options = [
+        "--run",
+        "--json",
+        "--device=cpu",
+        "--workers=1",
+        "--trainer=transformers",
+        "--rollout=transformers",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "rl_launch", "doctor", *options],
+        env={**os.environ, "PYTHONPATH": python_path(tmp_path, site)},
+        capture_output=True,
+    )
+    report = json.loads(done.stdout)
+    assert {(c["invariant"], c["status"]) for c in report["checks"]} == {(i, "passed") for i in Invariant}
+    (problem,) = (problem for problem in report["problems"] if problem["package"] == "misbuilt")
+    assert (problem["severity"], done.returncode) == ("error", 1)
+    assert problem["message"].endswith("it is built for another chip")
 
 
 def test_a_kernel_that_the_trainer_finds_wrong_and_avoids_is_reported(outcome):
@@ -167,7 +263,7 @@ def test_workers_can_be_new_interpreters_without_pytest(outcome, monkeypatch, tm
     (tmp_path / "sitecustomize.py").write_text(
         f"import sys; sys.modules['pytest'] = None; open({str(tmp_path / 'started')!r}, 'w')"
     )
-    monkeypatch.setattr(Bench, "environments", lambda _: [{"PYTHONPATH": str(tmp_path)}])
+    monkeypatch.setattr(Bench, "environments", lambda _: [{"PYTHONPATH": python_path(tmp_path)}])
     monkeypatch.setitem(sys.modules, "__main__", type(sys)("__main__"))  # or they would import pytest's
     found = outcome("policy", "transformers", "transformers")
     assert (found.status, (tmp_path / "started").exists()) == ("passed", True), found
@@ -177,6 +273,9 @@ def test_each_worker_sees_one_of_the_users_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-abc,7")
     bench = Bench(Check(Invariant.GRADIENT, "cuda", "float32", 2), None, None, None, None, 1)
     assert [variables["CUDA_VISIBLE_DEVICES"] for variables in bench.environments()] == ["5", "GPU-abc"]
+    assert "CUBLAS_WORKSPACE_CONFIG" not in bench.environments()[0]
+    repeating = replace(bench, check=replace(bench.check, invariant=Invariant.DETERMINISTIC))
+    assert "CUBLAS_WORKSPACE_CONFIG" in repeating.environments()[0]
 
 
 def machine(gpus):
@@ -216,10 +315,14 @@ def test_an_accelerator_runs_both_dtypes_and_the_layouts_that_fit():
     found = [
         (c.invariant, c.dtype, c.workers, str(c.trainer))
         for c in checks
-        if c.invariant != "offload" and not c.latent
+        if c.invariant in ("gradient", "policy") and not c.latent
     ]
     kinds = [("gradient", "float32"), ("gradient", "bfloat16"), ("policy", "bfloat16")]
     assert found == [(*kind, *layout) for kind in kinds for layout in layouts]
+    assert [str(check) for check in checks[-2:]] == [
+        "deterministic, split trainer to plain rollout, 5 x cuda, bfloat16",
+        "groups, 5 x cuda, bfloat16",
+    ]
     assert {check.device for check in checks} == {"cuda"}
     assert {check.workers for check in agenda(machine(1), Wishes())} == {1}
 
@@ -231,6 +334,7 @@ def test_an_accelerator_runs_both_dtypes_and_the_layouts_that_fit():
         (Wishes(workers=3), "has 2 cuda"),
         (Wishes(trainers=["spilt"]), "no backend 'spilt'. Installed: split"),
         (Wishes(rollouts=["plain"], invariants=[Invariant.GRADIENT]), "--rollout takes no effect"),
+        (Wishes(trainers=["split"], invariants=[Invariant.GROUPS]), "--trainer takes no effect"),
     ],
 )
 def test_what_cannot_take_effect_is_refused(wishes, message):

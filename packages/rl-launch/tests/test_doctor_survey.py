@@ -40,7 +40,10 @@ ASCEND = [
     ("vllm", "0.23.0", "torch==2.11.0"),
     ("vllm_ascend", "0.23.0", "torch==2.10.0", "torch-npu==2.10.0.post4", "scipy"),
     ("megatron-core", "0.16.1", "torch>=2.6.0", 'transformers; extra == "mlm"'),
-    ("mindspeed", "0.16.0"),
+    ("mindspeed", "0.16.0", "numpy<=1.26.0"),
+    ("triton_ascend", "3.2.2", "numpy==1.26.4"),
+    ("numpy", "1.26.4"),
+    ("pyarrow", "25.0.0"),
 ]
 
 
@@ -76,6 +79,8 @@ BAD = {
     "error: vllm-ascend 0.23.0 is for vllm 0.23.0, but 0.30.0": ascend_with("vllm", "0.30.0"),
     "error: mindspeed 0.0.1a0 from PyPI is a placeholder": ascend_with("mindspeed", "0.0.1a0"),
     "error: mindspeed 0.12.1 is for megatron-core 0.12, but 0.16.1": ascend_with("mindspeed", "0.12.1"),
+    "error: mindspeed 0.16.0 imports triton: install triton-ascend": ascend_with("triton_ascend"),
+    "error: pyarrow 26.0.0 does not import with numpy 1.26.4": ascend_with("pyarrow", "26.0.0"),
     "warning: on an NPU the megatron backend needs MindSpeed": ascend_with("mindspeed"),
     "warning: on an NPU the vllm backend needs vllm-ascend": [*ASCEND[:2], ("vllm", "0.23.0")],
     "warning: vllm 0.30.0 has bad metadata": [("vllm", "0.30.0", "torch >>> 2")],

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import cycle, islice, product
 
 from rl_core import InputError
 from rl_launch.doctor.records import Backend, Check, Invariant, Layout
 from rl_launch.doctor.survey import Survey
 
 _CPU_WORKERS = 2
+_WITHOUT = {"trainer": {Invariant.GROUPS}, "rollout": {Invariant.GROUPS, Invariant.GRADIENT}}
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,9 @@ def agenda(found: Survey, wishes: Wishes) -> list[Check]:
     if device != "cpu" and workers > count:
         raise InputError(f"--workers is {workers}, but this machine has {count} {device} device(s)")
     invariants = [invariant for invariant in Invariant if invariant in (wishes.invariants or Invariant)]
-    if wishes.rollouts and invariants == [Invariant.GRADIENT]:
-        raise InputError("--rollout takes no effect, since the gradient check uses no rollout backend")
+    for kind, names in (("trainer", wishes.trainers), ("rollout", wishes.rollouts)):
+        if names and set(invariants) <= _WITHOUT[kind]:
+            raise InputError(f"--{kind} takes no effect, since the chosen checks use no {kind} backend")
     trainers, rollouts = (
         _chosen(found, "trainer", wishes.trainers),
         _chosen(found, "rollout", wishes.rollouts),
@@ -95,6 +97,17 @@ def _offload(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: 
     yield from ((1, None, Layout(rollout.name)) for rollout in rollouts)
 
 
+def _deterministic(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
+    """Every backend at least once. All workers take part, since collectives must repeat too."""
+    pairs = zip(cycle(trainers), cycle(reversed(rollouts)), strict=False)
+    for trainer, rollout in islice(pairs, max(len(trainers), len(rollouts))):
+        yield workers, Layout(trainer.name), Layout(rollout.name)
+
+
+def _groups(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
+    yield workers, None, None
+
+
 def _further(base: Check, trainers: Sequence[Backend], rollouts: Sequence[Backend]) -> Iterator[Check]:
     """What runs other kernels than the usual layouts do, each on as few workers as it takes."""
 
@@ -113,4 +126,10 @@ def _further(base: Check, trainers: Sequence[Backend], rollouts: Sequence[Backen
             yield replace(base, workers=size, trainer=Layout(trainers[0].name), rollout=layout)
 
 
-_CASES = {Invariant.GRADIENT: _gradient, Invariant.POLICY: _policy, Invariant.OFFLOAD: _offload}
+_CASES = {
+    Invariant.GRADIENT: _gradient,
+    Invariant.POLICY: _policy,
+    Invariant.OFFLOAD: _offload,
+    Invariant.DETERMINISTIC: _deterministic,
+    Invariant.GROUPS: _groups,
+}

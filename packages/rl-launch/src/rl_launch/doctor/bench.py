@@ -3,6 +3,7 @@
 import faulthandler
 import logging
 import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -20,8 +21,8 @@ from rl_core.model import ModelSpec
 from rl_core.testing.generating import PROMPTS
 from rl_core.testing.ranks import run_apart
 from rl_launch.config.cluster import ClusterConfig
-from rl_launch.doctor.records import Check
-from rl_launch.workers.environment import device_environment
+from rl_launch.doctor.records import Check, Invariant
+from rl_launch.workers.environment import device_environment, kernels_for
 
 _Result = TypeVar("_Result")
 
@@ -35,6 +36,10 @@ class Bench:
     folder: Path
     """A new one, for this check alone."""
     seconds: float
+
+    @property
+    def cluster(self) -> ClusterConfig:
+        return ClusterConfig(deterministic=self.check.invariant == Invariant.DETERMINISTIC)
 
     def warnings(self) -> list[str]:
         """What DockRL has logged on the workers, such as that it had to take a slower path."""
@@ -50,7 +55,9 @@ class Bench:
         return self.rollout.build(self.spec, device, max_prompt_tokens=max(map(len, PROMPTS)))
 
     def on_workers(self, work: Callable[["Bench", Device], _Result]) -> list[_Result]:
-        ranks = [partial(self._work, work, rank) for rank in range(self.check.workers)]
+        """Each call starts new processes."""
+        store = Path(tempfile.mkdtemp(dir=self.folder), "store")
+        ranks = [partial(self._work, work, store, rank) for rank in range(self.check.workers)]
         return run_apart(ranks, self.seconds, self.environments())
 
     def environments(self) -> list[dict[str, str]] | None:
@@ -58,7 +65,7 @@ class Bench:
         kind: Any = self.check.device
         if kind == "cpu":
             return None
-        common = device_environment(ClusterConfig(), kind)
+        common = device_environment(self.cluster, kind)
         if kind == "npu":
             return [common] * self.check.workers
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -66,21 +73,27 @@ class Bench:
         common |= {"TRITON_F32_DEFAULT": "ieee"}  # or its kernels round float32 to TF32
         return [common | {"CUDA_VISIBLE_DEVICES": gpu.strip()} for gpu in gpus][: self.check.workers]
 
-    def _work(self, work: Callable[["Bench", Device], _Result], rank: int) -> _Result:
+    def _work(self, work: Callable[["Bench", Device], _Result], store: Path, rank: int) -> _Result:
         faulthandler.enable()
         faulthandler.dump_traceback_later(0.8 * self.seconds)  # so that a hang shows where
         (handler := logging.FileHandler(self.folder / "warnings")).setLevel(logging.WARNING)
         logging.getLogger("rl_core").addHandler(handler)
         kind: Any = self.check.device
+        for backend in (self.trainer, self.rollout):
+            if backend:
+                backend.set_environment(kind)
         # A GPU is the only one that its worker sees; torch_npu needs to see all of a node's NPUs.
         device, size = Device.find(kind, rank if kind == "npu" else 0), self.check.workers
         device.activate()
+        if self.rollout:
+            self.rollout.check_device(device)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(device.index))
         dist.init_process_group(
             device.collective_backend,
-            store=FileStore(str(self.folder / "store"), size),
+            store=FileStore(str(store), size),
             rank=rank,
             world_size=size,
             timeout=timedelta(seconds=2 * self.seconds),  # so that the deadline names the ranks that are late
         )
-        return work(self, device)
+        with kernels_for(self.cluster):
+            return work(self, device)

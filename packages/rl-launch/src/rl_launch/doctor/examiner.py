@@ -17,7 +17,9 @@ from rl_core.registry import rollout_config, trainer_config
 from rl_core.testing import Oracle, tiny_model
 from rl_core.testing.training import TEST_SETTINGS
 from rl_launch.doctor.bench import Bench
+from rl_launch.doctor.deterministic import same_bits
 from rl_launch.doctor.gradient import same_gradient
+from rl_launch.doctor.groups import groups_carry_tensors
 from rl_launch.doctor.offload import offload_frees_memory
 from rl_launch.doctor.policy import same_policy
 from rl_launch.doctor.records import Check, Invariant, Layout, Outcome
@@ -26,6 +28,8 @@ _CHECKS = {
     Invariant.GRADIENT: same_gradient,
     Invariant.POLICY: same_policy,
     Invariant.OFFLOAD: offload_frees_memory,
+    Invariant.DETERMINISTIC: same_bits,
+    Invariant.GROUPS: groups_carry_tensors,
 }
 _SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}  # fused kernels want usual heads
 _LARGE = {"hidden_size": 512, "intermediate_size": 2048}  # many of a driver's pages of 2 MiB

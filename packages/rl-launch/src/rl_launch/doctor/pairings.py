@@ -13,7 +13,13 @@ _Packages = Mapping[str, Package]
 
 
 def bad_pairings(packages: dict[str, Package], python: str) -> list[Problem]:
-    problems = [*_builds(packages), *_megatron(packages), *_vllm(packages), *_ascend(packages)]
+    problems = [
+        *_builds(packages),
+        *_pyarrow(packages),
+        *_megatron(packages),
+        *_vllm(packages),
+        *_ascend(packages),
+    ]
     for package in stack_of(packages).values():
         try:
             problems += _declared(package, packages, python)
@@ -34,6 +40,8 @@ def _declared(package: Package, packages: dict[str, Package], python: str) -> It
             continue
         if package.name == "vllm" and name.startswith("torch") and "vllm-ascend" in packages:
             continue  # the wheel's pins are for its CUDA kernels, which vllm-ascend replaces
+        if package.name == "mindspeed" and name == "numpy":
+            continue  # it runs with newer ones, and triton-ascend, which it needs, requires one
         found = packages.get(name)
         # An index may label a build that the installed wheel leaves unlabelled.
         releases = SpecifierSet(re.sub(r"\+[\w.]+", "", str(allowed)))
@@ -68,6 +76,14 @@ def _builds(packages: _Packages) -> Iterator[Problem]:
         yield Problem("error", vision.name, f"{builds}: install both from one index")
 
 
+def _pyarrow(packages: _Packages) -> Iterator[Problem]:
+    """Its metadata has no bound on numpy, so an installer lets this pair through."""
+    arrow, numpy = packages.get("pyarrow"), packages.get("numpy")
+    if arrow and numpy and _release(arrow) >= (26,) and _release(numpy) < (2,):
+        message = f"{_named(arrow)} does not import with {_named(numpy)}: install 'pyarrow<26'"
+        yield Problem("error", arrow.name, message)
+
+
 def _megatron(packages: _Packages) -> Iterator[Problem]:
     core, torch = packages.get("megatron-core"), packages.get("torch")
     if core and torch and _release(core)[:2] == (0, 16) and _release(torch) >= (2, 16):
@@ -92,6 +108,8 @@ def _ascend(packages: _Packages) -> Iterator[Problem]:
         yield Problem("error", speed.name, f"{_named(speed)} from PyPI is a placeholder: {branch}")
     else:
         followers.append(("mindspeed", "megatron-core", 2))
+        if speed and not packages.keys() & {"triton", "triton-ascend"}:
+            yield Problem("error", speed.name, f"{_named(speed)} imports triton: install triton-ascend")
     for name, host_name, digits in followers:
         plugin, host = packages.get(name), packages.get(host_name)
         if plugin and host and (wanted := _release(plugin)[:digits]) != _release(host)[:digits]:

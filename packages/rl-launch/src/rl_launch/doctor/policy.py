@@ -1,6 +1,6 @@
 """Same policy: after each update and weight sync, the engine samples with the trainer's log-probs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,20 +40,30 @@ def same_policy(bench: Bench) -> Outcome:
 
 
 def _follow_updates(bench: Bench, device: Device) -> tuple[list[float], list[float]]:
-    """The gaps after each sync, and those that the next update opens. All offloading is on."""
+    """The gaps after each sync, and those that the next update opens."""
+    gaps, stale = [], []
+    for version, trainer, completions in sampling_rounds(bench, device):
+        gaps.append(_gap(trainer, completions))
+        if version < _UPDATES:
+            update(trainer, version)
+            stale.append(_gap(trainer, completions))
+    return gaps, stale
+
+
+def sampling_rounds(bench: Bench, device: Device) -> Iterator[tuple[int, Trainer, list[Completion]]]:
+    """For each weight version: sync, sample, and hand over the trainer. All offloading is on."""
     residency = Residency(_CLUSTER, device, 2, None)
     residency.admit_trainer(Role.ACTOR, trainer := bench.build_trainer(device))
     residency.admit_rollout(engine := bench.build_rollout(device))
-    gaps, stale = [], []
     for version in range(_UPDATES + 1):
         residency.sync(version)
         completions = _generate(engine, version)
         residency.enter(Phase.TRAIN, Role.ACTOR)
-        gaps.append(_gap(trainer, completions))
-        if version < _UPDATES:
-            trainer.step(replica_share(random_batch(seed=version), trainer.topology), ProbeLoss(), lr=_LR)
-            stale.append(_gap(trainer, completions))
-    return gaps, stale
+        yield version, trainer, completions
+
+
+def update(trainer: Trainer, version: int) -> None:
+    trainer.step(replica_share(random_batch(seed=version), trainer.topology), ProbeLoss(), lr=_LR)
 
 
 def _generate(engine: Rollout, version: int) -> list[Completion]:

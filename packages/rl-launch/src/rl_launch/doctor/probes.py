@@ -51,6 +51,14 @@ def cuda_complaint() -> str | None:
     return None
 
 
+def check_engine(name: str, kind: Any) -> None:
+    """Such as that vllm-ascend is built for this generation of NPU."""
+    from rl_core.device import Device
+    from rl_core.registry import rollout_config
+
+    rollout_config(name).model_construct(backend=name).check_device(Device.find(kind))
+
+
 def settings(kind: BackendKind, name: str) -> tuple[list[str], dict[str, dict[str, list[str]]]]:
     """The `axes` and the `variants` of a `Backend`."""
     from rl_core.registry import rollout_config, trainer_config

@@ -14,6 +14,8 @@ class Invariant(StrEnum):
     GRADIENT = "gradient"
     POLICY = "policy"
     OFFLOAD = "offload"
+    DETERMINISTIC = "deterministic"
+    GROUPS = "groups"
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ class Check:
         sides = {"trainer": self.trainer, "rollout": self.rollout}
         backends = " to ".join(f"{layout} {kind}" for kind, layout in sides.items() if layout)
         backends += ", latent attention" * self.latent
-        return f"{self.invariant}, {backends}, {self.workers} x {self.device}, {self.dtype}"
+        return ", ".join(
+            filter(None, [self.invariant, backends, f"{self.workers} x {self.device}", self.dtype])
+        )
 
 
 @dataclass(frozen=True)

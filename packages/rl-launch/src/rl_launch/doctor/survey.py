@@ -66,6 +66,14 @@ def survey(seconds: float) -> Survey:
                 backends.append(Backend(kind, name, package, error=str(found)))
             else:
                 backends.append(Backend(kind, name, package, found[0], variants=found[1]))
+                if kind == "rollout" and (device := next(iter(devices), None)):
+                    ask(
+                        package,
+                        f"the {name} rollout cannot run on this {device}",
+                        "check_engine",
+                        name,
+                        device,
+                    )
     versions = {name: _labelled(package) for name, package in stack_of(packages).items()}
     return Survey(platform.python_version(), platform.platform(), versions, devices, backends, problems)
 
