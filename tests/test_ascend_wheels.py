@@ -5,14 +5,16 @@
 
 import ast
 import inspect
+import os
 import re
-import tomllib
+import sys
 import zipfile
 from functools import cache
 from pathlib import Path
 
 import pytest
 
+from rl_core import InputError
 from rl_core.testing import npu_kernels
 from rl_vllm import VllmRolloutConfig, ascend
 
@@ -30,12 +32,8 @@ READ_BY_CANN = {
 
 
 def pinned(package):
-    for project in ROOT.glob("packages/*/pyproject.toml"):
-        extras = tomllib.loads(project.read_text())["project"].get("optional-dependencies", {})
-        for requirement in extras.get("ascend", []):
-            if requirement.startswith(package.replace("_", "-") + "=="):
-                return requirement.partition("==")[2]
-    raise AssertionError(f"no ascend extra pins {package}")
+    manual = (ROOT / "docs/ascend.md").read_text()
+    return re.search(rf"^\| {package.replace('_', '-')} \| (\S+) \|", manual, re.MULTILINE)[1]
 
 
 @cache
@@ -172,6 +170,7 @@ def our_modules():
 def test_the_pins_agree_with_vllm_ascend_the_download_and_the_manual():
     metadata = wheel("vllm_ascend").read(f"vllm_ascend-{pinned('vllm_ascend')}.dist-info/METADATA").decode()
     assert f"Requires-Dist: torch-npu=={pinned('torch_npu')}\n" in metadata
+    assert f'"torch-npu=={pinned("torch_npu")}"' in (ROOT / "packages/rl-core/pyproject.toml").read_text()
     for package in PACKAGES:
         assert f"{package.replace('_', '-')}=={pinned(package)}" in (ROOT / "hatch.toml").read_text()
     manual = (ROOT / "docs/ascend.md").read_text()
@@ -268,3 +267,54 @@ def test_its_runner_calls_the_sampler_as_our_temperature_hook_expects():
     assert set(re.findall(r"self\.sampler\((.*)\)", runner)) == {
         "logits=logits, sampling_metadata=sampling_metadata"
     }
+
+
+def test_a_worker_registers_the_kernels_that_vllm_ascend_would_without_importing_it(tmp_path, monkeypatch):
+    archive, variable = wheel("vllm_ascend"), "ASCEND_CUSTOM_OPP_PATH"
+    archive.extractall(
+        tmp_path, [p for p in archive.namelist() if p.endswith(("/version.info", "d/__init__.py"))]
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    own = {"os": os, "__file__": str(tmp_path / "vllm_ascend/utils.py")}
+    for name in (
+        "_CUSTOM_OP_BASE_DIR",
+        "_CUSTOM_OP_VENDOR_DIR",
+        "_prepend_env_path",
+        "bootstrap_custom_op_env",
+    ):
+        exec(ast.unparse(definition(f"vllm_ascend.utils.{name}")), own)
+    found = []
+    for register in (own["bootstrap_custom_op_env"], lambda: VllmRolloutConfig().set_environment("npu")):
+        monkeypatch.setenv(variable, "/the/users/own")
+        register()
+        register()
+        found.append(os.environ[variable])
+    assert found[0] == found[1] != "/the/users/own"
+    assert "vllm_ascend" not in sys.modules
+
+
+def test_an_hccl_group_takes_its_name_from_the_option_that_we_set():
+    assert compiled("group_id") and b"group_name_\0" in library()
+    assert "pg_options.group_id = " in ast.unparse(module("torch_npu._init.registry.distributed")[0])
+
+
+def test_it_looks_up_its_detection_of_quantisation_when_it_uses_it():
+    """So replacing that function keeps an FP8 checkpoint's engine in plain weights."""
+    update = ast.unparse(definition("vllm_ascend.platform.NPUPlatform.check_and_update_config"))
+    assert "from vllm_ascend.quantization.utils import maybe_auto_detect_quantization" in update
+
+
+def test_we_know_each_build_by_the_chips_that_it_does(tmp_path):
+    source = ast.unparse(definition("vllm_ascend.utils.check_ascend_device_type"))
+    found = re.findall(r"(?:(\d+) <= soc_version <=|soc_version ==) (\d+):\s+\w+ = \w+\.(\w+)", source)
+    assert {name: range(int(low or high), int(high) + 1) for low, high, name in found} == ascend._BUILDS
+    package = Path(wheel("vllm_ascend").extract("vllm_ascend/_build_info.py", tmp_path)).parent
+    with pytest.raises(InputError, match="built for Atlas A2, but this NPU is Atlas A3"):
+        ascend.check_build(package, 250)
+
+
+def test_its_runner_and_sampler_have_what_our_batched_draw_uses():
+    runner = ast.unparse(definition("vllm_ascend.worker.model_runner_v1.NPUModelRunner"))
+    assert "out=self.optimistic_seq_lens_cpu[:num_reqs]" in runner
+    sampler = ast.unparse(module("vllm_ascend.sample.sampler")[0])
+    assert "self.topk_topp_sampler = " in sampler and "self.apply_top_k_top_p = " in sampler
