@@ -1,6 +1,7 @@
 import datetime
 
 import pytest
+from tokenizers.normalizers import Replace
 from tokenizers.processors import TemplateProcessing
 
 from rl_core import InputError
@@ -111,3 +112,11 @@ def test_without_a_configured_day_a_template_writes_today(render):
     before = datetime.date.today()
     text = render("hi", chat_template="{{ strftime_now('%F') }}" + CONTENTS).text
     assert text in (f"{before}hi|", f"{datetime.date.today()}hi|")
+
+
+def test_a_prompt_that_gives_no_tokens_is_a_bad_row(render):
+    dropping = tiny_tokenizer()
+    dropping.backend_tokenizer.normalizer = Replace("é", "")
+    with pytest.raises(InputError, match="row 1: the model's tokenizer gives no tokens for the prompt 'é'"):
+        render("é", tokenizer=dropping, chat_template="none")
+    assert render("é", tokenizer=dropping, chat_template="none", bad_rows="drop").unfit == "bad_row"

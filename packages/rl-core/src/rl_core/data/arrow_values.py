@@ -80,8 +80,7 @@ def python_values(array: Any) -> list[Any]:
     elif getattr(kind, "unit", None) == "ns":
         return _nanosecond_values(array)
     else:
-        values = array.to_pylist()
-        return values
+        return list(array.to_pylist())
     return [
         value if valid else None for value, valid in zip(values, array.is_valid().to_pylist(), strict=True)
     ]

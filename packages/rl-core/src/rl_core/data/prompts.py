@@ -224,7 +224,9 @@ class PromptSet:
         start = text[: max(_ALWAYS_TOKENISED_CHARACTERS, 16 * limit)]
         if len(start) < len(text) and len(ids := self._renderer.encode(start)) > 2 * limit:
             return Expansion(ids, unfit=TOO_LONG)
-        return media.expand(self._renderer.encode(text))
+        if not (ids := self._renderer.encode(text)):
+            raise InputError(f"the model's tokenizer gives no tokens for the prompt {text!r:.60}")
+        return media.expand(ids)
 
 
 def _open_split(config: DataConfig, split: Literal["train", "eval"]) -> list[Table]:

@@ -37,7 +37,7 @@ def source_names(tables: Sequence[Table]) -> list[str]:
     for table in tables:
         bare = _stem(table.path).name if table.path else table.name.removeprefix("hf://").partition(":")[0]
         namesakes[bare].append(table)
-    names = {}
+    names: dict[str, str] = {}
     for bare, group in namesakes.items():
         paths = {table.name: Path(os.path.abspath(table.path)) for table in group if table.path}  # noqa: PTH100
         datasets = {table.name: table.name.removeprefix("hf://") for table in group if not table.path}

@@ -19,7 +19,7 @@ _FREE_GZIP_BYTES = 2**25
 
 # Text is decoded far ahead of the row that is being read, so a bad byte is marked and reported with its row.
 _BAD_BYTE = "\ud800"
-codecs.register_error("rl_core.mark", lambda error: (_BAD_BYTE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("rl_core.mark", lambda error: (_BAD_BYTE, error.end))
 
 
 @contextmanager
