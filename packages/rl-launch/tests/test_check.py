@@ -142,6 +142,15 @@ def test_a_reward_that_fails_often_enough_to_stop_a_run_is_status_2(check, rewar
     assert "rows.jsonl, row 2: it raised ZeroDivisionError" in often.stderr
 
 
+def test_a_key_that_a_reward_quotes_in_an_error_is_not_shown(check, reward, monkeypatch):
+    monkeypatch.setenv("CHECKED_KEY", "sk-not-to-be-shown")
+    quoting = reward("def score(response, answer, key): raise ValueError(f'{key} is wrong')")
+    settings = (quoting, "rewards.0.kwargs.key=${oc.env:CHECKED_KEY}", "scoring.max_failure_share=1")
+    for options in ([], ["--json"]):
+        text = check(*settings, *options, rows=with_answers(1)).stdout
+        assert "${oc.env:CHECKED_KEY} is wrong" in text and "sk-not" not in text
+
+
 def test_without_answers_a_function_is_only_run(check):
     text = check(rows=[{"prompt": "?"}]).stdout
     assert "reward lowercase: there are no gold answers; it was run on 1 rows" in text

@@ -110,6 +110,7 @@ def test_the_greedy_figures_are_the_run_s(which, project, run, tmp_path, monkeyp
     assert [s["response"] for s in lines(tmp_path / "all.jsonl")] == [
         s["response"] for s in logged(run, step)
     ]
+    assert {s["version"] for s in lines(tmp_path / "all.jsonl")} == {step}  # the step that a reward is told
     assert (found["weights"]["step"], found["all"]["sampled"]) == (step or None, None)
     assert contents(run.folder) == before
 
@@ -151,7 +152,8 @@ def test_a_reward_model_takes_turns_with_an_engine_that_reads_its_weights_again(
     samples = lines(tmp_path / "all.jsonl")
     assert [s["response"] for s in samples] == [s["response"] for s in logged(run, 4)] * 2
     whole = next(sample for sample in samples if len(sample["response"]) == sample["tokens"])
-    ids = AutoTokenizer.from_pretrained(judge).encode(whole["prompt"] + whole["response"])
+    question = whole["prompt"].removeprefix("Q ").removesuffix(" A")
+    ids = AutoTokenizer.from_pretrained(judge).encode(f"<s>u:{question}\na:{whole['response']}\n")
     score = AutoModelForSequenceClassification.from_pretrained(judge)(torch.tensor([ids])).logits.item()
     assert whole["reward"] == pytest.approx(score, abs=1e-5)
     assert "reward_model gives graded rewards" in found["correct"]["doubt"]

@@ -12,6 +12,7 @@ from rl_core.rewards import Attempt, ScoringPool
 from rl_core.rewards.gold import GoldTrials, Trial
 from rl_core.rewards.records import Failure, Score
 from rl_launch.config import Config
+from rl_launch.redaction import hidden
 
 _NAMED_ROWS = 5
 
@@ -101,6 +102,6 @@ class GoldTally:
     def _name(self, index: int, prompt: Prompt, trial: Trial) -> None:
         """Rows come in any order, and those nearest to the start of the data are kept."""
         reward = trial.outcome.value if isinstance(trial.outcome, Score) else None
-        error = trial.outcome.cause if isinstance(trial.outcome, Failure) else None
+        error = hidden(trial.outcome.cause) if isinstance(trial.outcome, Failure) else None
         miss = Miss(prompt.origin, prompt.answer, trial.response, reward, error)
         self._misses = sorted([*self._misses, (index, miss)], key=lambda pair: pair[0])[:_NAMED_ROWS]

@@ -23,10 +23,10 @@ class EvaluationConfig(Config):
 
 
 def load_evaluated(path: Path, overrides: Sequence[str], samples: int | None) -> EvaluationConfig:
-    """A run folder, or the config in it, means that run, wherever it has been moved."""
-    path = path / "config.yaml" if (path / MARKER).is_file() else path
-    if path.name == "config.yaml" and path.with_name(MARKER).is_file():
-        overrides = [f"run.dir={json.dumps(str(path.parent.absolute()), ensure_ascii=False)}", *overrides]
+    """A run folder means that run, wherever it has been moved."""
+    if (path / MARKER).is_file():
+        overrides = [f"run.dir={json.dumps(str(path.absolute()), ensure_ascii=False)}", *overrides]
+        path /= "config.yaml"
     config = load_config(path, overrides)
     if config.data.eval is None:
         raise InputError("data.eval is not set: name the prompts to evaluate on, as in data.eval=test.jsonl")

@@ -47,7 +47,7 @@ def evaluate(
     with placed(inputs.config, inputs) as start_crew, start_crew(False) as crew:
         collector = Collector(inputs.config, crew)
         try:
-            crew.serve(subject.saved)
+            crew.serve(subject.saved, version=subject.step or 0)
             greedy = collector.evaluate(data.evaluation_batches())
             marking.check(greedy)
             groups = list(_sampled(config, data, collector, len(greedy))) if sampled else []
