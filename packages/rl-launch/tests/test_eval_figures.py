@@ -22,6 +22,7 @@ def sample(response="", finish="stop", answer="7", **rewards):
     total = sum(rewards.values()) if rewards else None
     return {
         **({} if rewards else {"failure": "error"}),
+        "prompt": "",
         "response": response,
         "finish_reason": finish,
         "answer": answer,
@@ -103,6 +104,7 @@ def test_an_unscored_response_is_not_correct_and_sources_are_apart():
 
 
 MATH, BOXED = {"name": "math"}, {"name": "format", "style": "boxed"}
+THINK = {"name": "format", "style": "think"}
 PATTERN = {"name": "regex", "pattern": r"A=(?P<answer>\d+)"}
 OWN, OTHER = ({"path": "own.py", "function": name} for name in ("own", "other"))
 
@@ -119,6 +121,7 @@ OWN, OTHER = ({"path": "own.py", "function": name} for name in ("own", "other"))
         ([BOXED, MATH], sample(r"\boxed{8}", format=1, math=0), "wrong"),
         ([BOXED, MATH], sample("It is 8", format=0, math=0), "bad_format"),
         ([BOXED, MATH], sample("It is 7", format=0, math=1), "correct"),
+        ([THINK, MATH], {**sample("Hm.</think> 8", format=1, math=0), "prompt": "a:<think>"}, "wrong"),
         ([PATTERN], sample("A=8", regex=0), "wrong"),
         ([PATTERN], sample("7", regex=0), "bad_format"),
         ([{"name": "exact"}], sample(" ", exact=0), "bad_format"),

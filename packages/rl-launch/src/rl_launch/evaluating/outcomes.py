@@ -96,7 +96,8 @@ class Marking:
             return Outcome.CORRECT
         if sample["finish_reason"] == "length":
             return Outcome.TRUNCATED
-        if all(is_well_formed(reward, sample["response"], sample["answer"]) for reward in self._rewards):
+        texts = sample["response"], sample["answer"], sample["prompt"]
+        if all(is_well_formed(reward, *texts) for reward in self._rewards):
             return Outcome.WRONG
         return Outcome.BAD_FORMAT
 
