@@ -89,7 +89,7 @@ def among_texts(references: Mapping[str, Reference], raw: dict[str, Any]) -> dic
 
 def references_of(config: Config) -> dict[str, Reference]:
     """Those whose value still stands, also where a role has inherited it."""
-    found = {}
+    found: dict[str, Reference] = {}
     for key, value in leaves(config.model_dump(mode="json")):
         section, _, rest = key.partition(".")
         for source in (key, rest) if section in INHERITING else (key,):

@@ -44,6 +44,7 @@ class Loop:
         run, done = self._config.run, self._restore(checkpoint) if checkpoint else 0
         self._crew.sync(version=done)
         self._crew.finish()
+        self._crew.check_agreement(self._config)
         if checkpoint is None and self._data.held_out:
             progress.show(self._folder.log({"step": 0, **self._evaluate(0)}))
         if done < run.steps:
