@@ -87,7 +87,7 @@ class TagDecoder:
         """Those are reasoning tags, pairs such as `<answer>` and `</answer>`, and any in `patterns`."""
         self._tokenizer = tokenizer
         special = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        special |= {tokenizer.convert_ids_to_tokens(i): i for i in tokenizer.all_special_ids}
+        special |= dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
         spelt = "\n".join(patterns).replace("\\", "")
         closings = [text for text in special if re.fullmatch(r"</\w{2,}>", text)]
         tags = {text for text in special if _TAG.fullmatch(text) or text in spelt}
