@@ -7,7 +7,6 @@ settings. A round's number is its seed, and a run's figure is the mean of all it
 import json
 import runpy
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -15,6 +14,7 @@ from statistics import fmean, median
 from tempfile import TemporaryDirectory
 
 import torch
+from ceilings import product_rate
 from figures import Row, in_turns
 from savings import TECHNIQUES, savings
 from training_runs import EXAMPLES, Measured, measure, train
@@ -88,6 +88,8 @@ def compare(
     workload = {
         "model": config.model.path,
         "dtype": config.model.dtype,
+        "device": "cpu",
+        "continuous_batching": None,
         "processor": config.model.processor,
         "data": config.data.train,
         "reward": [config.rewards[0].path, config.rewards[0].function],
@@ -136,7 +138,7 @@ def products_row(timed: Measured, scratch: Path) -> Row:
     )
     if again.series("response/tokens_mean") != timed.series("response/tokens_mean"):
         raise SystemExit("the counted run drew other samples than the timed one")
-    seconds, rate = timed.series("time/step"), product_rate()
+    seconds, rate = timed.series("time/step"), product_rate(Device(), getattr(torch, DTYPE), 2048)
     flops = int(count.read_text()) / len(seconds)
     plain = 1e12 * fmean(map(float.__mul__, timed.series("perf/step/tflops_per_device"), seconds))
     note = (
@@ -153,13 +155,3 @@ def products_row(timed: Measured, scratch: Path) -> Row:
         1.6,
         note,
     )
-
-
-def product_rate(size: int = 2048) -> float:
-    """The machine's best FLOP/s on a large square product."""
-    matrix, seconds = torch.randn(size, size).to(getattr(torch, DTYPE)), []
-    for _ in range(20):
-        start = time.perf_counter()
-        torch.mm(matrix, matrix.T)
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)

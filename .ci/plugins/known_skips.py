@@ -12,6 +12,7 @@ import pytest
 REASONS = [
     "needs a machine without an accelerator",
     "torch finds no .* device",
+    "this accelerator has no bfloat16",
     "Linux",
     "reads the process's peak memory",
     "needs a network namespace",
@@ -23,9 +24,10 @@ REASONS = [
 ]
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport() -> Iterator[Any]:
-    return _checked((yield))
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_logreport(report: Any) -> None:
+    """Not where a report is made, since some are made in other processes."""
+    _checked(report)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,4 +1,4 @@
-"""TRL's side of benchmarks/beside_trl.py, which gives it the workload as JSON."""
+"""TRL's side of beside_trl.py and accelerator.py, which give it the workload as JSON."""
 
 import json
 import runpy
@@ -11,17 +11,20 @@ from datasets import Dataset, Image, List
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from rl_core.device import Device
 from rl_core.rewards import math_reward
 
 
 class StepClock(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self.seconds: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._start = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._device.synchronize()
         self.seconds.append(time.perf_counter() - self._start)
 
 
@@ -58,7 +61,9 @@ def main() -> None:
     samples = workload["prompts_per_step"] * workload["samples_per_prompt"]
     settings = GRPOConfig(
         output_dir=str(folder),
-        use_cpu=True,
+        use_cpu=workload["device"] == "cpu",
+        use_transformers_continuous_batching=workload["continuous_batching"] is not None,
+        transformers_continuous_batching_config=workload["continuous_batching"],
         model_init_kwargs=None if processor else {"dtype": workload["dtype"]},
         bf16=False,  # the weights' own dtype, without autocast
         gradient_checkpointing=False,  # its faster way
@@ -76,7 +81,7 @@ def main() -> None:
         save_strategy="no",
         report_to="none",
     )
-    clock = StepClock()
+    clock = StepClock(Device.find(workload["device"]))
     trainer = GRPOTrainer(model, reward, settings, data, processing_class=processor, callbacks=[clock])
     trainer.train()
     lines = (

@@ -14,7 +14,14 @@ from rl_core.testing import Oracle, RolloutContract, tiny_model
 from rl_core.testing.generating import check_logprobs, generate, load_weights, some_requests
 
 aten = torch.ops.aten
-NEED_THE_HOST = {aten.item, aten.is_nonzero, aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.lift_fresh}
+NEED_THE_HOST = {
+    aten.item,
+    aten.is_nonzero,
+    aten._local_scalar_dense,
+    aten.nonzero,
+    aten.masked_select,
+    aten.lift_fresh,
+}
 
 
 class Tape(TorchDispatchMode):
