@@ -1,5 +1,6 @@
 """The built-in trainer on each family, against the whole model in plain transformers."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -202,6 +203,22 @@ def test_a_checkpoint_is_read_and_exported_under_its_own_names(tmp_path, body, t
     )
     export_model(tmp_path / "export", copied(trainer.weights()), spec, tokenizer, torch.device("cpu"))
     assert_agree(assemble([ShardFiles(tmp_path / "export").shards()]), stored, 0)
+
+
+def test_qwen2_audio_is_read_under_the_names_that_transformers_5_17_saves(tmp_path):
+    case = MediaCase(tmp_path, "qwen2_audio")
+    expected = case.oracle().outputs(case.batch())[Column.LOGPROBS].values
+    path = tmp_path / "model" / "model.safetensors"
+    stored = {
+        re.sub(r"^language_model(\.model)+", "language_model.model.model", name): tensor.clone()
+        for name, tensor in load_file(path).items()
+    }
+    save_file(stored, path, {"format": "pt"})
+    trainer = config().build(load_model_spec(case.config, Device())[0], Device())
+    torch.testing.assert_close(
+        trainer.forward(case.batch())[Column.LOGPROBS].values, expected, rtol=1e-5, atol=1e-5
+    )
+    assert {shard.region.name for shard in trainer.weights()} < stored.keys()
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen2_vl"])

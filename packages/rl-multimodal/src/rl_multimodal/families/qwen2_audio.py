@@ -21,6 +21,9 @@ class Qwen2Audio(Family):
             "language_model.model.", "language_model.lm_head.", "audio_tower.", "multi_modal_projector."
         ),
         Prefixes("model.language_model.", "lm_head.", "model.audio_tower.", "model.multi_modal_projector."),
+        Prefixes(  # saved by transformers 5.17
+            "language_model.model.model.", "language_model.lm_head.", "audio_tower.", "multi_modal_projector."
+        ),
     )
 
     def __init__(self, config: Any) -> None:
