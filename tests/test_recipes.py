@@ -79,3 +79,19 @@ def test_when_neither_backend_fits_both_are_changed(recipe, changes):
     overrides = found["suggestions"][0]["overrides"]
     assert {override.partition(".")[0] for override in overrides} == {"trainer", "rollout"}
     assert make_plan(load_config(RECIPES[recipe], [offline(recipe), *changes, *overrides])).fits
+
+
+def test_a_model_of_1_5b_trains_in_full_on_24_gb_with_its_optimiser_on_the_host(tmp_path):
+    config = json.loads((dimensions("Qwen/Qwen2.5-7B-Instruct") / "config.json").read_text())
+    config |= {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12}
+    config |= {"num_key_value_heads": 2, "vocab_size": 151936, "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    card = "cluster={device: cuda, device_memory_gib: 22}"
+    settings = [str(ROOT / "examples/quickstart.yaml"), f"model.path={tmp_path}", card]
+    settings += ["trainer.micro_batch_tokens=2048", "rollout.max_new_tokens=1024", "run.prompts_per_step=64"]
+    found = json.loads(CliRunner().invoke(app, ["plan", *settings, "--json"], catch_exceptions=False).stdout)
+    assert (found["roles"]["actor"]["parameter_count"], found["fits"]) == (1_543_714_304, False)
+    assert found["suggestions"][0]["overrides"] == ["trainer.optimizer_on_host=true"]
+    plan = make_plan(load_config(settings[0], [*settings[1:], "trainer.optimizer_on_host=true"]))
+    host = max(phase.host_bytes for phase in plan.phases)
+    assert plan.fits and f"about {host / 2**30:.0f} GiB on the host" in (ROOT / "docs/gpu.md").read_text()
