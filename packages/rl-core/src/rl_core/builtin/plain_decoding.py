@@ -11,6 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 from rl_core.builtin.picking import Draft, extend
 from rl_core.builtin.rotary import RotaryByRow
 from rl_core.errors import InputError
+from rl_core.notices import say_once
 
 
 class PlainDecoder:
@@ -19,7 +20,7 @@ class PlainDecoder:
     def __init__(self, model: PreTrainedModel, vocab_size: int, cache_tokens: int) -> None:
         self._model, self._vocab_size, self._cache_tokens = model, vocab_size, cache_tokens
         model.generation_config = GenerationConfig()  # the model's own would add its penalties
-        self._longrope_switch = RotaryByRow(model).thresholds.get("longrope")
+        self._thresholds = RotaryByRow(model).thresholds
         self.active: list[Draft] = []  # always empty: a step runs its drafts to their end
 
     def step(self, waiting: deque[Draft]) -> list[Draft]:
@@ -30,6 +31,15 @@ class PlainDecoder:
             raise InputError(f"{self._model.config.model_type} runs unpacked, and so can be given no media")
         while unfinished := [draft for draft in drafts if draft.finish is None]:
             self._generate(unfinished)
+        start = len(drafts[0].request.prompt)
+        end = start + max(len(draft.tokens) for draft in drafts)
+        for kind, threshold in self._thresholds.items():
+            if threshold < end and (start <= threshold or kind == "dynamic"):
+                say_once(
+                    f"A sample grew past {threshold} tokens, where this model's RoPE changes its frequencies."
+                    " As in transformers, training uses those of the final length for all of its tokens, so"
+                    " their log-probs differ from the sampled ones. rollout/logprob_gap shows by how much."
+                )
         return drafts
 
     def clear(self) -> None:
@@ -49,8 +59,8 @@ class PlainDecoder:
 
         prompts = torch.tensor([[*d.request.prompt, *d.tokens] for d in drafts], device=self._model.device)
         end = max(draft.limit for draft in drafts)
-        if self._longrope_switch and prompts.shape[1] <= self._longrope_switch:
-            end = min(end, self._longrope_switch + 1)
+        if prompts.shape[1] <= (switch := self._thresholds.get("longrope", 0)):
+            end = min(end, switch + 1)
         model: Any = self._model
         model.generate(
             prompts,

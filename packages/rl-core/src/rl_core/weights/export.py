@@ -69,7 +69,7 @@ def export_model(
     arriving = (shard for bucket in transfer.run(shards) for shard in bucket)
     if peers.rank == 0:
         _clear(folder)
-        _write(folder, weights, arriving, model, tokenizer, file_bytes)
+        _write(folder, weights, arriving, model, tokenizer, _main_dtype(weights), file_bytes)
     for _ in arriving:  # the other ranks do their sending here
         pass
     peers.gather(0)  # so that every rank can read the folder on return
@@ -80,7 +80,8 @@ def export_resting(
 ) -> None:
     """The same from files into an empty folder, in this process alone. It holds one file's weights."""
     regions, host = weights.regions(), torch.device("cpu")
-    _write(folder, regions, (weights.read(region, host) for region in regions), model, tokenizer, FILE_BYTES)
+    arriving = (weights.read(region, host) for region in regions)
+    _write(folder, regions, arriving, model, tokenizer, model.dtype, FILE_BYTES)
 
 
 def _write(
@@ -89,6 +90,7 @@ def _write(
     arriving: Iterator[Shard],
     model: ModelSpec,
     tokenizer: PreTrainedTokenizerBase,
+    dtype: torch.dtype,
     file_bytes: int,
 ) -> None:
     rest = _completion(model, {region.name for region in weights})
@@ -96,7 +98,7 @@ def _write(
     shards = (next(arriving).renamed(region.name) for region in regions)
     everything = [*regions, *(shard.region for shard in rest.untrained)]
     _write_weights(folder, everything, chain(shards, rest.untrained), file_bytes)
-    write_model_files(folder, model, tokenizer, _main_dtype(weights), text_only=rest.text_only)
+    write_model_files(folder, model, tokenizer, dtype, text_only=rest.text_only)
 
 
 def _whole_weights(held: Iterable[Sequence[Region]]) -> list[Region]:
