@@ -76,7 +76,8 @@ def loads_language_part(config: PreTrainedConfig) -> bool:
     """Whether the causal class is only the language model of a larger one, as for Qwen3.5 and Llama 4."""
     if (text := config.get_text_config()) is config or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return False
-    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].config_class is type(text)
+    causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return causal.config_class is type(text)
 
 
 def _auto_class(spec: ModelSpec, config: PreTrainedConfig, head: Head) -> Any:

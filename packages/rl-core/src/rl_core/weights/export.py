@@ -128,7 +128,7 @@ def _completion(model: ModelSpec, held: Collection[str]) -> _Completion:
         )
         return _Completion(text_only=True)
     trained = set(renamed.values())
-    layers = tuple({found[1] for name in trained if (found := _LAYER.match(name))})
+    layers = tuple({layer[1] for name in trained if (layer := _LAYER.match(name))})
     # A copy of a tied head would be stale, and the language model's other layers were cut off on purpose.
     rest = {
         name for name in files.shapes.keys() - trained if not is_head(name) and not name.startswith(layers)

@@ -83,7 +83,7 @@ def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:
                 mark, whole = (
                     tokenizer.encode(_MARK + end, add_special_tokens=False) for end in ("", parts[2])
                 )
-                return whole[len(mark) :]
+                return list(whole[len(mark) :])
     return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
 
