@@ -32,3 +32,6 @@ class TestSchedulingAhead(TestDefaults):
     def config(self, **settings):
         passed = {"num_gpu_blocks_override": 9, "async_scheduling": True}
         return VllmRolloutConfig(max_sequences=16, max_batch_tokens=24, engine_args=passed, **settings)
+
+    def model(self, folder):
+        return tiny_model(folder, vocab_size=112, max_position_embeddings=256)

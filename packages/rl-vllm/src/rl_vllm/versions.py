@@ -18,6 +18,12 @@ def window_tokens(window: int | tuple[int, int]) -> int | None:
     return None if window < 0 else window
 
 
+def complete_cpu_stream(runner: Any) -> None:
+    """0.23's stand-in for a stream lacks the one method that asynchronous scheduling calls."""
+    if runner.async_output_copy_stream is not None:
+        vars(runner.async_output_copy_stream).setdefault("wait_stream", lambda stream: None)
+
+
 def route_on_cpu(layer: Any) -> None:
     """0.23 chooses experts inside its CPU kernel, and its routers need CUDA. 0.30 has a router for CPUs."""
     try:

@@ -10,6 +10,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rl_core.offload import Offloadable
 from rl_vllm.arguments import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES
+from rl_vllm.versions import complete_cpu_stream
 
 
 def cpu_arguments(memory_fraction: float | None) -> dict[str, Any]:
@@ -36,6 +37,7 @@ class SleepingWorker(CPUWorker):
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
         runner: Any = self.model_runner
+        complete_cpu_stream(runner)
         if not get_pp_group().is_first_rank:  # else made by the warm-up, which an eager CPU worker skips
             make = runner.model.make_empty_intermediate_tensors
             runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
