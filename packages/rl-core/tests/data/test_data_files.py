@@ -98,6 +98,17 @@ def test_a_byte_order_mark_counts_for_more_than_the_configured_encoding(write, l
     assert pairs(load(write(JSONL.encode(marked)), encoding="cp1250")) == PAIRS
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(("name", "form"), [("rows.jsonl", '{"prompt": "%s"}'), ("rows.csv", "prompt\n%s")])
+def test_a_utf8_file_beside_others_is_not_garbled(write, load, name, form, pack):
+    files = [write(pack((form % text).encode("cp1250")), f"{text}-{name}") for text in ("pięć", "plain")]
+    assert [prompt.prompt for prompt in load(list(map(str, files)), encoding="cp1250")] == ["pięć", "plain"]
+    files.append(write(pack((form % "sześć").encode()), name))
+    with pytest.raises(InputError, match=rf"/{name} is valid UTF-8, which data\.encoding would garble"):
+        load(list(map(str, files)), encoding="cp1250")
+    assert load(files[-1], encoding="UTF8")[0].prompt == "sześć"
+
+
 def test_a_bad_byte_is_named_by_its_row_wherever_it_is(write, load):
     with pytest.raises(InputError, match="row 3002: not CP1252"):
         load(write(b"prompt\n" + b'"a\nb"\n' * 3000 + b"\x81", "rows.csv"), encoding="Windows-1252")

@@ -6,7 +6,7 @@ import io
 import json
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import BinaryIO, TextIO
 
 from rl_core.data.table import MAX_ROW_CHARACTERS, OVERSIZED, DataFile
@@ -32,7 +32,10 @@ def open_text(file: DataFile, encoding: str | None = None) -> Iterator[TextIO]:
             raise InputError(f"{file.path} is a workbook or a zip archive; save it as CSV, or unpack it")
         shown = json.detect_encoding(head)
         # A UTF-8 mark is left in the text, so that a row's place in the text is its place in the file.
-        chosen = encoding if encoding and shown == "utf-8" else shown.removesuffix("-sig")
+        chosen = shown.removesuffix("-sig")
+        if encoding and shown == "utf-8" and not encoding.startswith("utf-8"):
+            _refuse_utf8(content, file, encoding)
+            chosen = encoding
         with io.TextIOWrapper(content, chosen, "rl_core.mark", newline="") as text:
             yield text
 
@@ -56,6 +59,18 @@ def lines(text: TextIO, name: str) -> Iterator[str]:
 def is_plain_utf8(text: TextIO) -> bool:
     """Whether the text's UTF-8 bytes are the bytes on disk."""
     return text.encoding == "utf-8" and not isinstance(text.buffer, gzip.GzipFile)
+
+
+def _refuse_utf8(content: BinaryIO | gzip.GzipFile, file: DataFile, encoding: str) -> None:
+    """One key names the encoding of all files, and most code pages garble UTF-8 without an error."""
+    with suppress(UnicodeDecodeError):
+        parts = codecs.iterdecode(iter(lambda: content.read(2**20), b""), "utf-8")
+        if sum(not part.isascii() for part in parts):
+            raise InputError(
+                f"{file.path} is valid UTF-8, which data.encoding would garble as {encoding}. Save all files"
+                " as UTF-8 and remove that key, or save this one as UTF-8 with a byte-order mark"
+            )
+    content.seek(0)
 
 
 @contextmanager
