@@ -172,6 +172,15 @@ def test_other_answers_can_show_that_a_list_or_a_label_is_meant(write, load, ans
     assert [prompt.answer for prompt in load(path)] == answers
 
 
+@pytest.mark.parametrize("last", [("Roots?", "2,5"), ("Which line?", "(7)"), ("Ion?", "2-"), ("Sum", "3")])
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_a_doubtful_cell_can_be_kept_as_typed(write, load, last, delimiter):
+    path = write("\n".join(map(delimiter.join, [("prompt", "answer"), ("a", "1"), last])), "rows.csv")
+    with pytest.raises(InputError, match=r"row 3: .* data\.doubtful_cells to keep"):
+        load(path)
+    assert pairs(load(path, doubtful_cells="keep")) == [("a", "1"), last]
+
+
 GOOD = '{"prompt": "?"}\n'
 BROKEN = [
     ("rows.jsonl", GOOD + '\n{"prompt": "?",}', """row 3: not valid JSON at column 1[56], near .*"\\?",}"""),

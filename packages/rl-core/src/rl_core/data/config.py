@@ -84,6 +84,9 @@ class DataConfig(Section):
     bad_rows: Literal["stop", "drop"] = "stop"
     """Whether a row that cannot be read stops the run, or is dropped and counted as `bad_row`. The first ten
     are then named."""
+    doubtful_cells: Literal["stop", "keep"] = "stop"
+    """Whether a CSV or TSV file is refused for an answer such as `2,5` or `(7)`, or for a last row named
+    `Total`, or these are kept as typed."""
     max_eval_prompts: int | None = Field(None, ge=1)
     """Evaluate on so many of the first prompts that fit, rather than on all."""
     media: MediaConfig = MediaConfig()

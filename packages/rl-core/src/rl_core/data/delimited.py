@@ -21,6 +21,7 @@ _NO_DELIMITER = "\x1f"
 _FENCE = "```"  # around a table that was copied from Markdown
 _NUMBER = re.compile(r"[\d.,]+")
 _TOTAL = re.compile(r"\s*(?:(?:grand |sub)?totals?|sum|average):?\s*", re.IGNORECASE)
+_HOW_TO_KEEP = "If it is right as typed, set data.doubtful_cells to keep"
 
 _Records = Iterator[tuple[int, dict[str, str]]]
 
@@ -78,7 +79,8 @@ def read_delimited(file: DataFile, config: DataConfig) -> JsonTable:
         for number, line in enumerate(head[: header.lines.stop], 1):
             check_decoded(line, text, f"{name}, row {min(number, header.number)}")
         records = _records(chain(head[header.lines.stop :], rest), header, text, name)
-        records = _without_doubts(records, header.delimiter, config, name)
+        if config.doubtful_cells == "stop":
+            records = _without_doubts(records, header.delimiter, config, name)
         return JsonTable(file, ((n, json.dumps(row, ensure_ascii=False)) for n, row in records), copy=True)
 
 
@@ -172,8 +174,6 @@ def _without_doubts(records: _Records, delimiter: str, config: DataConfig, name:
     if not has_numbers:  # so (1) and (2) are the labels of choices
         cleared.add(_ACCOUNTANTS_MINUS)
     for doubt in (doubt for spelling, doubt in doubts.items() if spelling not in cleared):
-        raise InputError(f"{name}, {doubt}")
+        raise InputError(f"{name}, {doubt}. {_HOW_TO_KEEP}")
     if has_numbers and any(canonical(c) in prompts and _TOTAL.fullmatch(cell) for c, cell in row.items()):
-        raise InputError(
-            f"{name}, row {number}: it looks like a total; delete it, or move it up if it is a prompt"
-        )
+        raise InputError(f"{name}, row {number}: it looks like a total; delete it. {_HOW_TO_KEEP}")
