@@ -81,9 +81,18 @@ def test_a_bos_that_opens_every_turn_is_markup_like_any_other(write, load):
     assert prompt.text == RENDERED
 
 
-def test_worked_examples_in_a_plain_templates_own_words_are_wrapped(write, load):
-    path, template = write([{"prompt": "Q: 1\nA: 2\nQ: 3"}]), "Q: {{ messages[0].content }}\nA:"
-    assert load(path, chat_template=template)[0].text == "Q: Q: 1\nA: 2\nQ: 3\nA:"
+@pytest.mark.parametrize(
+    ("form", "prompt"),
+    [
+        ("Q: %s\nA:", "Q: 1\nA: 2\nQ: 3"),
+        ("Q: %s\nA:", "Q: Which is even?\nA: 1\nB: 2"),
+        ("You are a tutor. %s\nAnswer:", "You have 3 pears and eat 1.\nAnswer:"),
+        ("What follows is a sum: %s Think first.", "What is 1 + 1? Think first. Then box it."),
+    ],
+)
+def test_a_prompt_that_shares_a_plain_templates_words_is_wrapped(write, load, form, prompt):
+    path = write([{"prompt": prompt}])
+    assert load(path, chat_template=form % "{{ messages[0].content }}")[0].text == form % prompt
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ class ChatMarkup:
         """`around` gives what the template writes before, between and after messages of the given roles."""
         self._bos, self._writes_bos, self._ending = bos, False, ""
         self._openings: set[str] = set()
+        self._starts: set[str] = set()
         between = ""
         for roles in (["user"], ["system", "user"], ["user", "assistant", "user"]):
             with suppress(InputError):  # not every template takes every role
@@ -31,6 +32,7 @@ class ChatMarkup:
                 # Some models open every turn with their BOS, also that of a default system message.
                 for turn in before.split(bos) if bos else [before]:
                     self._openings.update(_FIRST_WORD.findall(turn)[:1])
+                self._starts.add(before.removeprefix(bos).strip())
                 self._ending = self._ending or rest[-1].lstrip()
                 between += "".join(rest)
         # Prompts often ask for tags that come in pairs, such as <think>, and those end no turn.
@@ -47,6 +49,10 @@ class ChatMarkup:
             return None
         turns, ending, reply = body.rpartition(self._ending.rstrip())
         if not ending or any(mark in reply for mark in (*openings, *self._turn_tokens)):
+            return None
+        # Unlike a tag, a plain word such as "You" or "Q:" starts ordinary prompts too.
+        is_whole = body.startswith(tuple(self._starts)) and not reply.strip()
+        if not (is_whole or text.lstrip().startswith(("<", "["))):
             return None
         bos = self._bos if self._writes_bos or text.lstrip().startswith(self._bos) else ""
         return bos + (body if reply.strip() else turns + self._ending)
