@@ -9,6 +9,12 @@ from rl_core.rewards import math_reward
 FILLER = " Let me check that with 7 apples and 12 pears, on day 3." * 8
 
 RIGHT = [
+    # Units with a hyphen.
+    (r"\boxed{18 \text{ 5-dollar bills}}", "18"),
+    (r"\boxed{4\text{ 8-ounce cups}}", "4"),
+    ("The answer is 18 5-dollar bills.", "18"),
+    ("The answer is 7 t-shirts.", "7"),
+    (r"\boxed{7 \text{ x-rays}}", "7"),
     # Ways to write a number.
     ("#### 18.", "18"),
     ("#### 18.00", "18"),
@@ -147,6 +153,10 @@ RIGHT = [
 ]
 
 WRONG = [
+    (r"\boxed{18 \text{ 5-dollar bills}}", "5"),
+    (r"\boxed{2 \text{ 3-fourths}}", "2"),
+    (r"\boxed{2 \text{ 5-million}}", "2"),
+    (r"\boxed{7 x-sqrt(2)}", "7"),
     ("#### 18/5", "18"),
     ("#### 1,8", "18"),
     ("#### 1,8", "8"),

@@ -75,6 +75,7 @@ _WORD = re.compile(
     rf"(?<=[\w}})\]%!])(?P<gap> *+(?:{_AS_TEXT}[ ({_AS_TEXT}]*+)?)"
     r"(?<![a-zA-Z\\])(?P<word>[a-zA-Z]++|[^\W\d_])"
 )
+_UNIT_PREFIX = re.compile(r"(?<=[ {])(?:\d+|[etxTX])-(?=[a-z]{4})")  # 5-dollar bills, t-shirts
 _REST_OF_UNIT = re.compile(
     rf"(?:\b(?:for|per|in|every|after) \d+|[^\W\d_]|[ {_AS_TEXT}./'()-]|\\cdot|\^\{{?-?[123]\}}?)*+"
 )
@@ -108,7 +109,8 @@ def is_constant(formula: str) -> bool:
 def without_unit(text: str, *, letters: bool = True) -> str:
     """`18 \\text{ cm}^2` and `18 apples` give 18; `7 ab` stays. With `letters`, the m of `18m` is a unit."""
     marked = _STYLED.sub(
-        lambda found: found[1] if re.match(r"\W*\d", found[1]) else _AS_TEXT + found[1], text
+        lambda found: found[1] if re.match(r"\W*\d", found[1]) else _AS_TEXT + found[1],
+        _UNIT_PREFIX.sub("", text),
     )
     marked = re.sub(r"(?:\^\{?\\circ\}?|\u00b0)(?= ?[^\W\d_])", _AS_TEXT, marked)
     marked = re.sub(r"(?<=\d)/(?=[^\W\d_]{3})", " per ", _SPACING.sub(" ", marked))
