@@ -67,6 +67,13 @@ def test_a_format_reward_is_not_taken_for_accuracy(evaluate):
     assert chosen["all"]["greedy"]["accuracy"]["value"] == 0.2
 
 
+def test_nor_is_a_format_reward_that_stands_alone(evaluate):
+    found = evaluate(["format_reward"], "--json", "-k", "0")
+    assert "accuracy" not in found["all"]["greedy"] and "only the format" in found["correct"]["doubt"]
+    chosen = evaluate(["format_reward"], "--json", "-k", "0", "--correct-by", "format_reward")
+    assert chosen["all"]["greedy"]["accuracy"]["value"] == 0.8
+
+
 def test_a_response_that_times_out_is_not_correct_and_is_shown(evaluate):
     text = evaluate(["slow_on_0"], "-k", "1", "scoring.timeout_seconds=3").partition("All sources")[2]
     assert text.count("4 correct, 0 wrong, 0 truncated, 0 bad format, 1 unscored") == 2

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -13,6 +14,7 @@ from rl_launch.driver.collector import Sample
 from rl_launch.driver.unscored import has_failed
 
 _SUM = "reward"
+_ABOUT_FORMAT = re.compile(r"(?<![a-z])format", re.IGNORECASE)
 _YES_OR_NO = {-1.0, 0.0, 1.0}
 
 
@@ -49,6 +51,7 @@ class Marking:
         # A verifier of formats, or a penalty, gives 1 for something other than a right answer.
         functions = [reward.label for reward in config.rewards if reward.name is None and reward.weight >= 0]
         self._labels = [label] if label else verifiers or functions + model
+        self._format_checks = [] if label or verifiers else list(filter(_ABOUT_FORMAT.search, functions))
 
     def check(self, samples: Sequence[Sample]) -> None:
         """A reward's extra values have names that only a call can tell."""
@@ -80,6 +83,11 @@ class Marking:
                     f"any of {', '.join(applying)} could be the reward that says whether a response is"
                     " correct. Name it with --correct-by"
                 )
+        if self._format_checks:
+            return (
+                f"{self._format_checks[0]} may check only the format. Name the reward that checks the answer"
+                " with --correct-by"
+            )
         if self._threshold is None and {self._value(sample) for sample in samples} - {None, *_YES_OR_NO}:
             return (
                 f"{' or '.join(self._labels)} gives graded rewards. Say what a correct response reaches with"
