@@ -114,9 +114,24 @@ def test_a_model_that_departs_from_its_family_gets_no_lean_step(tmp_path, caplog
 
 def test_a_deep_bfloat16_model_gets_the_lean_step(tmp_path):
     """As in a published model, rounding grows from layer to layer."""
-    spec = tiny_model(tmp_path, num_hidden_layers=30, initializer_range=0.5)
+    spec = tiny_model(tmp_path, num_hidden_layers=30, initializer_range=1.0)
     model = load_pretrained(replace(spec, dtype=torch.bfloat16), "lm")
     assert adopt_attention(model) and LeanStep.of(model)
+
+
+@pytest.mark.parametrize("leak", [0, 0.02])
+def test_the_packed_trial_tells_a_deep_models_rounding_from_a_leak_between_samples(tmp_path, leak):
+    def disturb(module, inputs, hidden):
+        """Real rounding differs by machine. With 60 random layers it came to 0.17 of the norm."""
+        rounding = 0.1 * torch.randn(hidden.shape, generator=random) * (hidden.dtype == torch.bfloat16)
+        return hidden + rounding.to(hidden) + leak * hidden.roll(1, 1)
+
+    random = torch.Generator().manual_seed(0)
+    model = load_pretrained(replace(tiny_model(tmp_path), dtype=torch.bfloat16), "lm")
+    model.model.norm.register_forward_hook(disturb)
+    before = [(parameter.dtype, parameter.data_ptr()) for parameter in model.parameters()]
+    assert adopt_attention(model) == (not leak)
+    assert [(parameter.dtype, parameter.data_ptr()) for parameter in model.parameters()] == before
 
 
 def shapes_run(engine, requests):

@@ -1,14 +1,14 @@
 """Running a transformers model with our own attention, and finding out whether that is sound for it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from rl_core.attention import Segments, attend
+from rl_core.attention import Segments, attend, plain
 from rl_core.batching import pack
 from rl_core.builtin.loading import layers_of
 from rl_core.builtin.rotary import scaling_thresholds
@@ -21,6 +21,7 @@ Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 _IMPLEMENTATION = "dockrl"
 _WINDOW_FIELDS = ("sliding_window", "attention_chunk_size")
 _UNSUPPORTED_ARGUMENTS = ("sliding_window", "softcap", "s_aux", "position_bias", "indices")
+_MOST_ROUNDING = 0.25  # of a result's norm; a wrong kernel is off by more
 
 
 class _Unsupported(Exception):
@@ -38,12 +39,12 @@ def _dispatch(
     return kwargs["attention"](query, key, value, kwargs.get("scaling")), None
 
 
-def over_segments(segments: Segments) -> Attention:
+def over_segments(segments: Segments, kernel: Callable[..., Tensor] = attend) -> Attention:
     """Attention for a model whose input is one pack, [1, tokens]."""
 
     def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-        return attend(query, key, value, segments, scale)[None]
+        return kernel(query, key, value, segments, scale)[None]
 
     return attention
 
@@ -72,9 +73,29 @@ def declared_obstacle(config: PreTrainedConfig) -> str | None:
 
 @torch.no_grad()
 def _observed_obstacle(model: PreTrainedModel) -> str | None:
-    """Run a response alone and behind another one. Whatever else mixes tokens or counts positions shows."""
+    """Without one, the model is left with our attention."""
     if not model._can_set_attn_implementation():
         return "its token mixing cannot be replaced"
+    original = model.config._attn_implementation
+    AttentionInterface.register(_IMPLEMENTATION, _dispatch)
+    try:
+        shared, alone = _trial(model, attend)
+        is_near = (shared - alone).norm() < _MOST_ROUNDING * alone.norm()
+        if alone.dtype != torch.float32 and is_near and not agree(shared, alone):
+            # Two kernels round differently, and in a deep model that adds up.
+            model.set_attn_implementation(original)
+            with _in_float32(model):
+                shared, alone = _trial(model, plain.attend)
+        if not agree(shared, alone):
+            raise _Unsupported("a packed trial gave another result")
+    except (_Unsupported, TypeError) as error:
+        model.set_attn_implementation(original)
+        return str(error)
+    return None
+
+
+def _trial(model: PreTrainedModel, kernel: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+    """A response behind another one, and alone. Whatever else mixes tokens or counts positions shows."""
     rows = model.config.get_text_config().vocab_size
     prompt, other, response = (torch.arange(a, b) % rows for a, b in ((11, 15), (20, 28), (31, 35)))
     columns: dict[str, Ragged] = {
@@ -88,26 +109,34 @@ def _observed_obstacle(model: PreTrainedModel) -> str | None:
 
     def attention(*arguments: Any) -> Tensor:
         calls.append(arguments)
-        return over_segments(packed.segments)(*arguments)
+        return over_segments(packed.segments, kernel)(*arguments)
 
-    original = model.config._attn_implementation
-    AttentionInterface.register(_IMPLEMENTATION, _dispatch)
     model.set_attn_implementation(_IMPLEMENTATION)
-    try:
-        shared = model.base_model(
-            input_ids=packed.tokens[None],
-            position_ids=packed.positions.T,
-            attention=attention,
-            use_cache=False,
-        )
-        if len(calls) < len(layers_of(model)):
-            raise _Unsupported("some of its layers mix tokens without attention")
-        if not agree(shared[0][0, -len(response) :], alone[0][0, -len(response) :]):
-            raise _Unsupported("a packed trial gave another result")
-    except (_Unsupported, TypeError) as error:
-        model.set_attn_implementation(original)
-        return str(error)
-    return None
+    shared = model.base_model(
+        input_ids=packed.tokens[None], position_ids=packed.positions.T, attention=attention, use_cache=False
+    )
+    if len(calls) < len(layers_of(model)):
+        raise _Unsupported("some of its layers mix tokens without attention")
+    return shared[0][0, -len(response) :], alone[0][0, -len(response) :]
+
+
+@contextmanager
+def _in_float32(model: PreTrainedModel) -> Iterator[None]:
+    """A layer is widened only while it runs, since all of them might not fit."""
+    stored = {p: p.data for p in model.parameters() if p.is_floating_point()}
+
+    def cast(parameters: Iterable[nn.Parameter], *, wide: bool) -> None:
+        for parameter in stored.keys() & parameters:
+            parameter.data = stored[parameter].float() if wide else stored[parameter]
+
+    layers = layers_of(model)
+    with ExitStack() as stack:
+        stack.callback(cast, stored, wide=False)
+        cast(set(model.base_model.parameters()).difference(*(own.parameters() for own in layers)), wide=True)
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(lambda m, _: cast(m.parameters(), wide=True)))
+            stack.enter_context(layer.register_forward_hook(lambda m, *_: cast(m.parameters(), wide=False)))
+        yield
 
 
 @torch.no_grad()
