@@ -1,6 +1,7 @@
 """The sampler's keys and values: a row for each prompt and one for each response, the live ones in front."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import count
 from math import prod
 
@@ -81,11 +82,14 @@ class KVCache:
         heads that share it, and for a prompt, all its responses too, by the `seat_table`.
         """
         rows, layer_numbers = torch.arange(len(written), device=self._device), count()
+        heads = cache(partial(torch.arange, device=self._device))
 
         def store_and_attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             number = next(layer_numbers)
             keys, values = self.responses.layer(number, key, value)
-            keys[rows, :, written], values[rows, :, written] = key[:, :, 0], value[:, :, 0]
+            # With a slice for the heads, a GPU's deterministic kernel would copy the whole layer twice.
+            places = rows[:, None], heads(keys.shape[1]), written[:, None]
+            keys[places], values[places] = key[:, :, 0], value[:, :, 0]
             grouped = query.reshape(len(rows), keys.shape[1], -1, query.shape[-1]).transpose(1, 2)
             later, later_sum = own(grouped, keys, values, scale)
             together = grouped.index_select(0, seated).view(prompts.rows, -1, *grouped.shape[2:])
