@@ -142,9 +142,10 @@ def test_the_default_sampler_follows_new_weights_through_sleep(
     engine.sleep()
     load_weights(engine, Oracle(second).weights(), 1)
     check_samples(engine, lambda: Oracle(second), dtype)
-    uncaptured = "without CUDA graphs" in caplog.text
-    assert family == "qwen3_moe" or not uncaptured
-    assert (len(replays) > 60) == (device.kind == "cuda" and not uncaptured)
+    if "without CUDA graphs" in caplog.text:
+        assert family == "qwen3_moe", caplog.text
+    else:
+        assert (len(replays) > 60) == (device.kind == "cuda")
 
 
 @pytest.mark.parametrize("decoding", ["auto", "dynamic", "static"])

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from rl_core import InputError
 from rl_core.builtin import TransformersRolloutConfig, sampler, static_decoding
+from rl_core.builtin.graphs import CheckedGraphs
 from rl_core.device import Device
 from rl_core.notices import say_once
 from rl_core.records import Request, Sampling
@@ -150,6 +151,16 @@ def test_a_replay_that_differs_is_refused_at_start_up(tmp_path, caplog, monkeypa
     assert ["a replay gave another result" in message for message in caplog.messages] == [True]
     check_logprobs(Oracle(spec), requests, generate(engine, requests))
     assert len(TapeRecorder.tapes) == 1
+
+
+def test_no_earlier_graph_is_replayed_after_a_capture_has_failed():
+    state = torch.zeros(1)
+    graphs = CheckedGraphs(TapeRecorder(Device()))
+    earlier = graphs.run_and_capture(lambda: state.add_(1), [state])
+    earlier()
+    graphs.run_and_capture(lambda: state.add_(state.item()), [state])
+    earlier()
+    assert state == 5 and TapeRecorder.tapes[0].replays == 2  # its check, and the first call
 
 
 def test_a_model_that_cannot_be_captured_says_why_and_goes_on(tmp_path, caplog):

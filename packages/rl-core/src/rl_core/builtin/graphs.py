@@ -78,7 +78,10 @@ def _refusing_to_wait() -> Iterator[None]:
 
 
 class CheckedGraphs:
-    """Holds each capture against the uncaptured step. After one failure, steps run uncaptured."""
+    """Holds each capture against the uncaptured step. After one failure, all steps run uncaptured.
+
+    That includes earlier ones: a graph that torch discards may take their cuBLAS workspace with it.
+    """
 
     def __init__(self, recorder: Recorder | None) -> None:
         self._recorder = recorder
@@ -93,7 +96,7 @@ class CheckedGraphs:
                 _restore(state, before)
                 replay()
                 if all(map(torch.equal, state, expected)):
-                    return replay
+                    return lambda: step() if self._recorder is None else replay()
                 cause = "a replay gave another result than the uncaptured step"
             except Exception as error:  # a model's own code may raise anything while it is captured
                 cause = str(error).strip().partition("\n")[0]
