@@ -61,6 +61,12 @@ def test_an_optimiser_on_the_host_is_planned_there(tmp_path, dtype, ranks, each)
     assert sum(rank.host for rank in planned) == each * Oracle(spec).model.num_parameters()
 
 
+def test_an_optimiser_visits_the_device_one_tensor_at_a_time(tmp_path):
+    spec, workload = tiny_model(tmp_path, num_hidden_layers=8), Workload(1, "cuda", 1, 1, 1, 1)
+    planned = TransformersTrainerConfig(optimizer_on_host=True).footprint(spec, workload).ranks[0]
+    assert planned.train == 2 * 12 * 101 * 32  # the embedding and the head
+
+
 def test_on_an_accelerator_the_cache_takes_what_the_samples_need_within_the_memory(tmp_path):
     spec, config = tiny_model(tmp_path), TransformersRolloutConfig(max_new_tokens=1024)
 

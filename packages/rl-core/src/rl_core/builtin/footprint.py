@@ -44,14 +44,15 @@ def trainer_footprint(
     trained = [tensor for tensor in tensors if tensor.trained and not frozen]
     loaded = sum(tensor.elements * tensor.itemsize(spec.dtype) for tensor in tensors)
     forward, train = _activations(config, spec, workload, head, embedder)
+    largest = max((tensor.elements for tensor in trained), default=0)
     if workers == 1:
         elements = sum(tensor.elements for tensor in trained)
         masters = sum(tensor.elements for tensor in trained if tensor.itemsize(spec.dtype) < 4)
         # A gradient exists in the compute dtype until it has been added to the float32 one.
-        train = train + itemsize * max(tensor.elements for tensor in trained) if trained else 0
+        train = train + itemsize * largest if trained else 0
         state = loaded, 4 * elements, 8 * elements + 4 * masters
         memory = RankMemory(*state, forward=forward, train=train, loading=loaded)
-        return Footprint("whole", 1, (_with_optimizer_placed(config, memory),))
+        return Footprint("whole", 1, (_with_optimizer_placed(config, memory, largest),))
 
     # FSDP2 keeps the weights outside the layers gathered for a whole pass, and two layers at a time.
     outside, layer = _units(named)
@@ -68,7 +69,7 @@ def trainer_footprint(
         memory = RankMemory(
             4 * padded, 4 * own, 8 * own, forward=forward, train=train, sync=cast, loading=loaded
         )
-        return _with_optimizer_placed(config, memory)
+        return _with_optimizer_placed(config, memory, -(-largest // workers))
 
     return Footprint("FSDP2", workers, tuple(map(rank, range(workers))))
 
@@ -129,10 +130,11 @@ def sampler_alternatives(config: TransformersRolloutConfig, workload: Workload) 
         yield {"cache_tokens": tokens}
 
 
-def _with_optimizer_placed(config: TransformersTrainerConfig, memory: RankMemory) -> RankMemory:
+def _with_optimizer_placed(config: TransformersTrainerConfig, memory: RankMemory, largest: int) -> RankMemory:
+    """`largest` is the most elements that a rank has of one trained tensor."""
     if not config.optimizer_on_host:
         return memory
-    visiting = min(memory.optimizer, 2 * 12 * PIECE_ELEMENTS)  # a piece comes before the last one has gone
+    visiting = 2 * 12 * min(largest, PIECE_ELEMENTS)  # a piece comes before the last one has gone
     return replace(memory, optimizer=0, host=memory.optimizer, train=max(memory.train, visiting))
 
 
