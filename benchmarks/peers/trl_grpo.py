@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset, Image, List
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -58,6 +59,8 @@ def main() -> None:
     def reward(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
         return [score(turns[0]["content"], gold) for turns, gold in zip(completions, answer, strict=True)]
 
+    # As on our side. It builds a plan for each new length, and so for each token of the first step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     samples = workload["prompts_per_step"] * workload["samples_per_prompt"]
     settings = GRPOConfig(
         output_dir=str(folder),

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rl_core import InputError
 from rl_core.device import Device
@@ -19,6 +20,13 @@ def test_a_missing_accelerator_is_refused_unless_any_device_will_do(kind):
     assert Device.find("auto") == Device("cpu")
     with pytest.raises(InputError, match=f"cluster.device is {kind}"):
         Device.find(kind)
+
+
+def test_a_gpu_keeps_away_from_cudnns_attention(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):  # which restores the switch
+        Device("cuda").activate()
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_peak_memory_follows_what_the_process_held():

@@ -125,6 +125,9 @@ class Device:
                 os.environ.setdefault(cache, "32")
         else:
             torch.get_device_module(self.kind).set_device(self.index)
+        if self.kind == "cuda":
+            # From Hopper on torch prefers cuDNN's attention, which builds a plan for each new shape.
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def synchronize(self) -> None:
         torch.get_device_module(self.kind).synchronize()
