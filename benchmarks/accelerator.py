@@ -11,6 +11,7 @@ has a process of its own and a time limit, so one that fails is reported and the
 import argparse
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -41,6 +42,7 @@ SETTINGS = [
     [],
     ["trainer.optimizer_on_host=true"],
 ]
+NOTICE = re.compile("slower|lean step|runs unpacked|without a fused|transforms its logits")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -177,7 +179,7 @@ class Benchmark:
         if status != 0 and not is_done():
             cause = "it ran out of time" if status is None else f"it ended with status {status}"
             raise PartFailed("\n    ".join([f"{cause}.", *output.read_text().splitlines(), *said[-12:]]))
-        for notice in (line for line in said if "slower" in line or "lean step" in line):
+        for notice in filter(NOTICE.search, said):
             print(f"- Notice: {notice}")
         return output.read_text()
 
