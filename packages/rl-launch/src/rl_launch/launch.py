@@ -42,6 +42,7 @@ def train(config: Config, *, guest: bool = False) -> Path:
                 pass  # each is sent the steps that it lacks
         _log.info("The run has finished already. Its model is in %s", folder.path / "model")
         return folder.path
+    folder.check_same_prompts(inputs.train)
     data = Data(*inputs.sets)
     with (
         placed(config, inputs) as start_crew,

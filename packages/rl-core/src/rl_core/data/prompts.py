@@ -6,6 +6,7 @@ import logging
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate
@@ -138,6 +139,16 @@ class PromptSet:
             else:
                 kept.append(prompt)
         return kept, dropped
+
+    def first_with_own_templating(self) -> str | None:
+        """The origin of the first row that is rendered already, or has columns for the chat template."""
+        for part in self._parts:
+            for row in part.table.rows(range(len(part.table))):
+                with suppress(InputError):  # a bad row is reported when it is drawn
+                    example = self._example(part, row)[0]
+                    if example.systems or example.template_kwargs or self._renderer.is_rendered(example):
+                        return row.origin
+        return None
 
     def _media_files(self, part: _Part) -> Iterable[Path]:
         def named(count: int) -> Iterable[Path]:

@@ -57,6 +57,10 @@ class Renderer:
             messages = self._conversation(example)
             return self._apply(messages, example.template_kwargs), messages
 
+    def is_rendered(self, example: Example) -> bool:
+        """Whether the prompt has been through the template already."""
+        return self._already_rendered(example) is not None
+
     def encode(self, text: str) -> tuple[int, ...]:
         """Ids that start with one BOS if the tokenizer adds one or the text has any, and get no EOS."""
         ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -19,6 +19,7 @@ from typing import Any
 import yaml
 
 from rl_core import InputError
+from rl_core.data import PromptSet
 from rl_launch.config import Config
 from rl_launch.config.loading import PROVENANCE
 from rl_launch.config.references import as_stored, escaped, is_private, map_leaves, references_of
@@ -90,6 +91,20 @@ class RunFolder:
             _log.warning("This run did not record its reward code, so an edit to that cannot be noticed")
         self._forget_stored_keys(record)
         return True
+
+    def check_same_prompts(self, prompts: PromptSet) -> None:
+        """A run of format 1 wrapped every prompt in the chat template, and gave that no column of the row."""
+        record = self._read_record()
+        if record is None or "data.ignore_columns" in record.identity or not self._has_trained(record):
+            return
+        if origin := prompts.first_with_own_templating():
+            raise InputError(
+                f"{self.path} would go on with other prompts than it began with, such as that of {origin}."
+                " The version that began it ignored the columns system, system_prompt, chat_template_kwargs"
+                " and tools: to resume, list those that the data has in data.ignore_columns. It also applied"
+                " the chat template to prompts that had been through it already: if the data has those,"
+                " export the run, and train on from the export in another run.dir"
+            )
 
     @contextmanager
     def owned(

@@ -13,7 +13,7 @@ from rl_launch.run.fingerprints import text_fingerprint
 
 # These only ever stop a run, or add to its log.
 _MEDIA_ASIDES = ("allow_urls", "limit_bytes", "limit_pixels", "limit_row_pixels", "thumbnails_per_step")
-_DATA_ASIDES = {"max_eval_prompts", "bad_rows", "encoding"}
+_DATA_ASIDES = {"max_eval_prompts", "bad_rows", "doubtful_cells", "encoding"}
 _FREE_FINGERPRINTS = re.compile(r"the code of .*|the \w+ of data\.eval")
 # A run of format 1 does not have these.
 _NOT_ALWAYS_KNOWN = re.compile(r"the (files|code) of .*|data\.(template_date|encoding|ignore_columns)")
