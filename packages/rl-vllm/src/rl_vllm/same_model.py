@@ -101,7 +101,7 @@ def check_rotation(model: nn.Module, reference: nn.Module, longest: int) -> None
     rounding = 0.01 + 1e-6 * positions[:, None]  # of a bfloat16 table, and of its float32 angles
     for name, table in model.named_buffers():
         if name.rpartition(".")[2] in _ROTARY_TABLES:
-            rows = table[positions.to(table.device)].cpu()
+            rows = table[:longest].cpu()[positions]
             if rows.shape != expected.shape or ((rows - expected).abs() > rounding).any():
                 raise InputError(
                     f"rollout: vLLM computes other rotary positions than transformers from {rope}. {_ADVICE}"
