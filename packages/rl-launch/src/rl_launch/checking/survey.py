@@ -44,7 +44,7 @@ class SplitReport:
     """Only for the evaluation set."""
 
 
-def survey(config: Config, *, every_row: bool) -> dict[str, SplitReport]:
+def check_splits(config: Config, *, every_row: bool) -> dict[str, SplitReport]:
     """By split. Raises `InputError` for whatever would keep a run from starting."""
     check_trackers(config)
     inputs = open_inputs(config, weights=False)
@@ -64,7 +64,7 @@ def survey(config: Config, *, every_row: bool) -> dict[str, SplitReport]:
                 GoldTally(config, i, pool, encode, seconds) for i in range(len(config.rewards)) if pool
             ]
             rows = enumerate(prompts) if every_row else _sample(prompts)
-            reports[str(prompts.split)] = _survey_split(prompts, rows, tallies, overlap)
+            reports[str(prompts.split)] = _check_split(prompts, rows, tallies, overlap)
     return reports
 
 
@@ -93,7 +93,7 @@ def _sample(prompts: PromptSet) -> Iterator[tuple[int, Prompt]]:
             since = time.monotonic()
 
 
-def _survey_split(
+def _check_split(
     prompts: PromptSet,
     rows: Iterator[tuple[int, Prompt]],
     tallies: Sequence[GoldTally],

@@ -11,7 +11,7 @@ from rl_launch.terminal import inert
 _QUOTED_CHARACTERS = 100
 
 
-def describe(config: Config, reports: Mapping[str, SplitReport]) -> str:
+def format_reports(config: Config, reports: Mapping[str, SplitReport]) -> str:
     lines = [line for split in reports for line in (*_split(config, split, reports), "")]
     first = reports["train"].first
     lines += ["The first prompt, as the model reads it:"]

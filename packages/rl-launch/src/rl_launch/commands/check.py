@@ -25,13 +25,13 @@ def command(
         loaded = load_config(config, overrides or ())
         check_places(loaded)
         os.environ.update(loaded.cluster.env)  # the rewards would have these in a run
-        from rl_launch.checking.survey import survey
-        from rl_launch.checking.text import describe
+        from rl_launch.checking.survey import check_splits
+        from rl_launch.checking.text import format_reports
 
-        reports = survey(loaded, every_row=every_row)
+        reports = check_splits(loaded, every_row=every_row)
     if as_json:
         found = {split: asdict(report) for split, report in reports.items()}
         del found["train"]["also_in_train"]
         print(json.dumps(found))
     else:
-        show(describe(loaded, reports))
+        show(format_reports(loaded, reports))
