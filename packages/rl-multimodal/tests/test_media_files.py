@@ -20,7 +20,7 @@ RED, WHITE = [255, 0, 0], [255, 255, 255]
 def read(kind, data, **settings):
     """As the encoder gets it, which must be what the prompt was measured by."""
     config = MediaConfig(**settings)
-    medium, item = files.load(Source(kind, data), config, 16000)
+    medium, item = files.load_medium(Source(kind, data), config, 16000)
     again = files.decoded(item, config)
     assert torch.equal(again.values, medium.values) and again.rate == medium.rate
     return medium

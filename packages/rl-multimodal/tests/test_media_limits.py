@@ -6,13 +6,13 @@ import pytest
 from PIL import Image
 
 from rl_core import InputError
-from rl_multimodal import files, reader
+from rl_multimodal import reader
 
 
 @pytest.fixture
 def no_decoding(monkeypatch):
     """It also keeps a reader that would decode them from taking the machine's memory."""
-    monkeypatch.setattr(files, "load", lambda *arguments: pytest.fail("a medium was decoded"))
+    monkeypatch.setattr(reader, "load_medium", lambda *arguments: pytest.fail("a medium was decoded"))
 
 
 @pytest.mark.parametrize(
@@ -55,13 +55,13 @@ def test_a_row_of_too_many_media_is_refused(prompt_set, png, tmp_path, no_decodi
 
 def test_large_images_of_several_rows_are_decoded_one_at_a_time(prompt_set, png, tmp_path, monkeypatch):
     (tmp_path / "a.png").write_bytes(png())
-    load, both = files.load, threading.Barrier(2)
+    load, both = reader.load_medium, threading.Barrier(2)
 
     def alone(*arguments):
         with pytest.raises(threading.BrokenBarrierError):
             both.wait(timeout=0.5)
         return load(*arguments)
 
-    monkeypatch.setattr(files, "load", alone)
+    monkeypatch.setattr(reader, "load_medium", alone)
     monkeypatch.setattr(reader, "_LARGE_PIXELS", 100)
     assert len(list(prompt_set([{"prompt": "Q", "image": "a.png"}] * 2))) == 2

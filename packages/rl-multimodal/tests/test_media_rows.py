@@ -18,7 +18,7 @@ from rl_core.errors import InputError
 from rl_core.model import load_model_spec
 from rl_core.records import Column
 from rl_core.testing import tiny_model
-from rl_multimodal import files
+from rl_multimodal import reader as media_reader
 from rl_multimodal.cells import items_of
 from rl_multimodal.testing import tiny_media_model
 
@@ -235,14 +235,14 @@ def test_a_sound_that_would_be_cut_is_dropped(prompt_set):
 
 def test_later_rows_are_decoded_in_the_background(prompt_set, png, tmp_path, monkeypatch):
     (tmp_path / "a.png").write_bytes(png())
-    threads, done, load = [], threading.Semaphore(0), files.load
+    threads, done, load = [], threading.Semaphore(0), media_reader.load_medium
 
     def watched(*arguments):
         threads.append(threading.current_thread())
         done.release()
         return load(*arguments)
 
-    monkeypatch.setattr(files, "load", watched)
+    monkeypatch.setattr(media_reader, "load_medium", watched)
     stream = PromptStream(prompt_set([{"prompt": "Q", "images": ["a.png"]}] * 10), 0)
     stream.draw(1)
     assert all(done.acquire(timeout=60) for _ in range(10))

@@ -1,4 +1,4 @@
-"""Whether a config's name for a model or for data is a place on this machine. It imports nothing heavy."""
+"""Whether a model or data name in a config is a local path. This module imports nothing heavy."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from rl_core.errors import InputError
 
 
 def model_folder(path: str) -> Path | None:
-    """None if it can only be a name on the Hub."""
+    """The local folder that `path` names, or None if it can only be a Hub model id."""
     if (folder := Path(path).expanduser()).is_dir():
         return folder
     if folder.is_absolute() or path.startswith("."):
@@ -15,7 +15,7 @@ def model_folder(path: str) -> Path | None:
 
 
 def data_path(source: str, split: str) -> Path | None:
-    """None if it is an address."""
+    """The local file or folder that `source` names, or None if it is a URL such as `hf://...`."""
     if "://" in source:
         return None
     if not (path := Path(source).expanduser()).exists():

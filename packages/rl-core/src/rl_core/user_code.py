@@ -1,4 +1,4 @@
-"""Importing users' files, so that each finds its own modules even if another's have the same names."""
+"""Importing users' files, each with its own helper modules even when two projects use the same names."""
 
 import ast
 import hashlib
@@ -20,29 +20,33 @@ from rl_core.user_sources import INIT, Sources, file_of, is_installed, is_site_p
 
 
 @dataclass
-class _Scope:
-    """What the user's files in one folder have imported."""
+class _FolderImports:
+    """The import state of the user's files in one folder."""
 
     homes: dict[str, Path] = field(default_factory=dict)
-    """Where the top-level modules that they import lie."""
-    first: set[str] = field(default_factory=set)
-    """Those of them that go before a namesake on `sys.path`."""
+    """The folder that contains each top-level module they import."""
+    shadowing: set[str] = field(default_factory=set)
+    """The modules among those that take precedence over a module of the same name on `sys.path`."""
     path: set[str] = field(default_factory=set)
-    """Entries of `sys.path` that are there only for them."""
+    """The `sys.path` entries that were added only for these files."""
     modules: dict[str, ModuleType] = field(default_factory=dict)
 
 
 _LOCK = threading.RLock()
 _SOURCES: dict[Path, Sources] = {}
-_SCOPES: dict[Path | None, _Scope] = {None: _Scope()}  # None is for code that is not named as a file
-_ACTIVE: list[_Scope] = []
+_SCOPES: dict[Path | None, _FolderImports] = {
+    None: _FolderImports()
+}  # None: code that is not given as a file
+_ACTIVE: list[_FolderImports] = []
 
 
 def import_user_module(source: str) -> ModuleType:
-    """Import a dotted name, or a `.py` file, which may import the user's other files. Once per process."""
+    """Import a dotted name or a `.py` file, once per process. The file may import the user's other files."""
     try:
         with own_imports(source):
-            return importlib.import_module(_name_of(_sources(source)) if source.endswith(".py") else source)
+            return importlib.import_module(
+                _module_name(_sources(source)) if source.endswith(".py") else source
+            )
     except InputError:
         raise
     except (Exception, SystemExit) as error:
@@ -52,14 +56,15 @@ def import_user_module(source: str) -> ModuleType:
 
 @contextmanager
 def own_imports(source: str) -> Iterator[None]:
-    """While the code of `source` runs, hide the modules and `sys.path` entries of users' files elsewhere.
+    """While `source` runs, hide the modules and `sys.path` entries of user files in other folders.
 
-    It wraps calls as well as the import, since a function may import as it runs. It is also a decorator.
+    Wrap calls as well as the import in it, because a function may import when it runs. It also works as a
+    decorator.
     """
     with _LOCK:
         folder = _sources(source).file.parent if source.endswith(".py") else None
         scope = _SCOPES[folder]
-        with _own_path(scope, folder), _own_modules(scope, folder):
+        with _isolated_path(scope, folder), _isolated_modules(scope, folder):
             _ACTIVE.append(scope)
             try:
                 yield
@@ -68,29 +73,29 @@ def own_imports(source: str) -> Iterator[None]:
 
 
 def forget_user_file(source: str) -> None:
-    """Have a `.py` file read again when it is next imported, and its modules too if one has been edited."""
+    """Make the next import of a `.py` file reload it, and also its helper modules if any file was edited."""
     if (old := _SOURCES.pop(_resolved(source), None)) is None:
         return
     importlib.invalidate_caches()
-    sys.modules.pop(_name_of(old), None)
+    sys.modules.pop(_module_name(old), None)
     if Sources(old.file).files == old.files:
         return
     if old.package:
-        _remove([_alias(old.package)])
+        _pop_modules([_alias(old.package)])
     for scope in _SCOPES.values():
         stale = [
             top for top, home in old.homes.items() if top in scope.modules and scope.homes.get(top) == home
         ]
-        _remove([top for top in stale if sys.modules.get(top) is scope.modules[top]])
+        _pop_modules([top for top in stale if sys.modules.get(top) is scope.modules[top]])
         scope.modules = {
             name: kept for name, kept in scope.modules.items() if name.split(".")[0] not in stale
         }
 
 
 def fingerprint(source: str) -> str:
-    """Of the code of a `.py` file or a dotted name, and of the user's modules that it imports.
+    """Hash the code of a `.py` file or dotted name, and of the user's modules that it imports.
 
-    Comments, layout and the place of the project do not count. Nothing is imported.
+    Comments, formatting and the project's location do not affect the hash. Nothing is imported.
     """
     digest = hashlib.sha256()
     if file := Path(source) if source.endswith(".py") else file_of(source):
@@ -104,7 +109,7 @@ def fingerprint(source: str) -> str:
 
 
 def local_module(name: str, folder: Path) -> Path | None:
-    """The file of a dotted name under `folder`, unless Python finds a module of that name by itself."""
+    """The file under `folder` for a dotted name, or None if Python can already import that name."""
     parts = name.split(".")
     if not all(part.isidentifier() for part in parts) or (file := module_file(parts, folder)) is None:
         return None
@@ -122,47 +127,47 @@ def _sources(source: str) -> Sources:
         if not file.is_file():
             raise InputError(f"there is no file {file}")
         sources = _SOURCES[file] = Sources(file)
-        scope = _SCOPES.setdefault(file.parent, _Scope())
-        if sources.package and _has_own_name(sources.package):
+        scope = _SCOPES.setdefault(file.parent, _FolderImports())
+        if sources.package and _importable_by_name(sources.package):
             sources.homes[sources.package.name] = sources.package.parent
-            scope.first.add(sources.package.name)
+            scope.shadowing.add(sources.package.name)
         scope.homes |= sources.homes
-        scope.first |= {top for top in sources.homes if module_file([top], file.parent)}
+        scope.shadowing |= {top for top in sources.homes if module_file([top], file.parent)}
     return _SOURCES[file]
 
 
-def _has_own_name(package: Path) -> bool:
+def _importable_by_name(package: Path) -> bool:
     return (package / INIT).is_file() and package.name.isidentifier() and not is_installed(package.name)
 
 
-def _name_of(sources: Sources) -> str:
-    """Only a file that needs its package is imported with it: a package's `__init__.py` may be heavy."""
+def _module_name(sources: Sources) -> str:
+    """The name to import the file by. Its package is used only if needed, as `__init__.py` may be heavy."""
     if (package := sources.package) is None:
         return _alias(sources.file)
     inner = sources.file.parent if sources.file.name == INIT else sources.file.with_suffix("")
     return ".".join(
-        [package.name if _has_own_name(package) else _alias(package), *inner.relative_to(package).parts]
+        [package.name if _importable_by_name(package) else _alias(package), *inner.relative_to(package).parts]
     )
 
 
 def _alias(path: Path) -> str:
-    """A module name that spells out the path.
+    """A unique module name that encodes the path.
 
-    It clashes with no other, and any process can import it, as the child of a `spawn` process pool must:
-    being under this module, it brings `_Finder` with it.
+    Any process can import it, as a child of a `spawn` process pool must: the name is a submodule of this
+    module, so importing it first installs `_UserModuleFinder`.
     """
     return f"{__name__}." + re.sub("[^a-zA-Z0-9]", lambda found: f"_{ord(found[0]):x}_", str(path))
 
 
-class _Finder:
+class _UserModuleFinder:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        if _ACTIVE and name in _ACTIVE[-1].first:
+        if _ACTIVE and name in _ACTIVE[-1].shadowing:
             return PathFinder.find_spec(name, [str(_ACTIVE[-1].homes[name])])
         if name.rpartition(".")[0] != __name__:
             return None
-        spelt = name.rpartition(".")[2]
-        place = Path(re.sub("_([0-9a-f]+)_", lambda found: chr(int(found[1], 16)), spelt))
+        encoded = name.rpartition(".")[2]
+        place = Path(re.sub("_([0-9a-f]+)_", lambda found: chr(int(found[1], 16)), encoded))
         if not place.is_absolute():
             return None
         if (file := place / INIT if place.is_dir() else place).is_file():
@@ -172,12 +177,12 @@ class _Finder:
         return spec if place.is_dir() else None
 
 
-__path__: list[str] = []  # Python imports names under a module only if it has one
-sys.meta_path.insert(0, _Finder())
+__path__: list[str] = []  # Python imports submodules only of a module that has a __path__
+sys.meta_path.insert(0, _UserModuleFinder())
 
 
 @contextmanager
-def _own_path(scope: _Scope, folder: Path | None) -> Iterator[None]:
+def _isolated_path(scope: _FolderImports, folder: Path | None) -> Iterator[None]:
     foreign = {entry for other in _SCOPES.values() for entry in other.path} - scope.path
     hidden = [(place, entry) for place, entry in enumerate(sys.path) if entry in foreign]
     sys.path[:] = before = [entry for entry in sys.path if entry not in foreign]
@@ -193,19 +198,25 @@ def _own_path(scope: _Scope, folder: Path | None) -> Iterator[None]:
 
 
 @contextmanager
-def _own_modules(scope: _Scope, folder: Path | None) -> Iterator[None]:
-    """Afterwards a name means what it did before, and what is new stays in `sys.modules` for `inspect`."""
-    loaded = {top: _home(sys.modules[top]) for top in scope.first | _tops(scope) if top in sys.modules}
+def _isolated_modules(scope: _FolderImports, folder: Path | None) -> Iterator[None]:
+    """Swap in the scope's modules. On exit, clashing names are restored and new ones stay for `inspect`."""
+    loaded = {
+        top: _root_of(sys.modules[top])
+        for top in scope.shadowing | _top_level_modules(scope)
+        if top in sys.modules
+    }
     for other in _SCOPES.values():
         loaded |= {
-            top: other.homes.get(top) for top in _tops(other) if sys.modules.get(top) is other.modules[top]
+            top: other.homes.get(top)
+            for top in _top_level_modules(other)
+            if sys.modules.get(top) is other.modules[top]
         }
     clashing = [
         top
         for top, home in loaded.items()
         if sys.modules[top] is not scope.modules.get(top) and (home is None or home != scope.homes.get(top))
     ]
-    hidden = _remove(clashing)
+    hidden = _pop_modules(clashing)
     for name, module in scope.modules.items():
         sys.modules.setdefault(name, module)
     before = set(sys.modules)
@@ -214,19 +225,21 @@ def _own_modules(scope: _Scope, folder: Path | None) -> Iterator[None]:
     finally:
         if new := sys.modules.keys() - before:
             homes = {folder, *scope.homes.values(), *(Path(entry).resolve() for entry in scope.path)} - {None}
-            tops = _tops(scope) | {
-                top for top in new if "." not in top and (top in clashing or _home(sys.modules[top]) in homes)
+            tops = _top_level_modules(scope) | {
+                top
+                for top in new
+                if "." not in top and (top in clashing or _root_of(sys.modules[top]) in homes)
             }
             scope.modules |= {name: sys.modules[name] for name in new if name.partition(".")[0] in tops}
-        _remove(clashing)
+        _pop_modules(clashing)
         sys.modules.update(hidden)
 
 
-def _tops(scope: _Scope) -> set[str]:
+def _top_level_modules(scope: _FolderImports) -> set[str]:
     return {name for name in scope.modules if "." not in name}
 
 
-def _home(module: ModuleType | None) -> Path | None:
+def _root_of(module: ModuleType | None) -> Path | None:
     """The folder on `sys.path` in which a top-level module was found."""
     if (spec := getattr(module, "__spec__", None)) is None:
         return None
@@ -234,8 +247,8 @@ def _home(module: ModuleType | None) -> Path | None:
     return Path(place).parent.resolve() if place and spec.origin not in ("built-in", "frozen") else None
 
 
-def _remove(packages: Collection[str]) -> dict[str, ModuleType]:
-    """Take these and their submodules out of `sys.modules`."""
+def _pop_modules(packages: Collection[str]) -> dict[str, ModuleType]:
+    """Remove these packages and their submodules from `sys.modules`, and return them."""
     if not packages:
         return {}
     prefixes = tuple(f"{package}." for package in packages)

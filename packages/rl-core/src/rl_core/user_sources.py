@@ -1,4 +1,4 @@
-"""Finding the user's own modules that a file imports, by reading it. None of it is run."""
+"""Static analysis of which of the user's modules a file imports. No user code is run."""
 
 import ast
 import importlib.util
@@ -24,57 +24,59 @@ class _Import(NamedTuple):
 
 
 class Sources:
-    """A `.py` file and the modules that it imports, directly or not, apart from installed ones."""
+    """A `.py` file and the modules that it imports, directly or indirectly, except installed ones."""
 
     def __init__(self, file: Path) -> None:
         self.file = file.expanduser().resolve()
         self.files: dict[Path, bytes] = {}
         self.homes: dict[str, Path] = {}
-        """For each top-level module among them, the folder that holds it: the file's own, or one above."""
+        """The folder that contains each top-level module: the file's own folder, or one above it."""
         self.package: Path | None = None
-        """The outermost folder of the file's package, if the file has to be imported as a part of one."""
-        self._added: list[Path] = []  # folders that the code puts on sys.path itself
-        self._waiting = [self.file]
+        """The root folder of the file's package, if the file must be imported as part of one."""
+        self._added_folders: list[Path] = []  # folders that the code puts on sys.path itself
+        self._queue = [self.file]
         if self.file.name == INIT:
-            self._join_package(self.file.parent)
-        while self._waiting:
-            if (path := self._waiting.pop(0)) not in self.files:
-                with suppress(OSError, SyntaxError, ValueError):  # importing it will say so
+            self._set_package(self.file.parent)
+        while self._queue:
+            if (path := self._queue.pop(0)) not in self.files:
+                with suppress(OSError, SyntaxError, ValueError):  # the real import reports the error
                     self._read(path)
 
     def _read(self, path: Path) -> None:
         self.files[path] = path.read_bytes()
         nodes = list(ast.walk(ast.parse(self.files[path])))
-        self._added += _added_to_path(nodes, path)
+        self._added_folders += _added_to_path(nodes, path)
         for found in _imports(nodes):
             if found.level == 0:
                 self._follow_absolute(found)
             elif found.level <= len(path.parents):
                 folder = path.parents[found.level - 1]
-                self._waiting += [folder / INIT, *_files_of(found, folder)]
+                self._queue += [folder / INIT, *_files_of(found, folder)]
                 if folder in self.file.parents and (path == self.file or self.package):
-                    self._join_package(folder)
+                    self._set_package(folder)
 
     def _follow_absolute(self, found: _Import) -> None:
         if is_installed(top := found.module[0]):
             return
-        # Anyone can put a module into a sticky folder, such as /tmp.
+        # Skip sticky folders such as /tmp, where any user can plant a module.
         above = (folder for folder in self.file.parents[1:] if not folder.stat().st_mode & stat.S_ISVTX)
-        for folder in [self.homes[top]] if top in self.homes else [self.file.parent, *self._added, *above]:
+        for folder in (
+            [self.homes[top]] if top in self.homes else [self.file.parent, *self._added_folders, *above]
+        ):
             if files := _files_of(found, folder):
-                self._waiting += files
+                self._queue += files
                 if folder in self.file.parents:
                     self.homes[top] = folder
                 if folder / top in self.file.parents:
-                    self._join_package(folder / top)
+                    self._set_package(folder / top)
                 return
 
-    def _join_package(self, folder: Path) -> None:
+    def _set_package(self, folder: Path) -> None:
         if (folder / INIT).is_file():
             *_, folder = takewhile(lambda outer: (outer / INIT).is_file(), (folder, *folder.parents))
         if self.package is None or folder in self.package.parents:
             self.package = folder
-            self._waiting += [inner / INIT for inner in self.file.parents if inner.is_relative_to(folder)]
+            self._queue += [inner / INIT for inner in self.file.parents if inner.is_relative_to(folder)]
 
 
 def module_file(parts: Sequence[str], folder: Path) -> Path | None:
@@ -84,7 +86,10 @@ def module_file(parts: Sequence[str], folder: Path) -> Path | None:
 
 
 def is_installed(top: str) -> bool:
-    """Such a module goes before a file of its name beside the user's, such as verl's `math.py`."""
+    """Whether `top` is a standard or installed module.
+
+    Such a module takes precedence over a file of the same name beside the user's, such as verl's `math.py`.
+    """
     if top in sys.stdlib_module_names:
         return True
     spec = PathFinder.find_spec(top, [entry for entry in sys.path if is_site_packages(entry)])
@@ -99,7 +104,7 @@ def file_of(name: str) -> Path | None:
     """The file that Python would import for a dotted name."""
     top, *inner = name.split(".")
     with suppress(ValueError):
-        if spec := importlib.util.find_spec(top):  # asking for the whole name would import its packages
+        if spec := importlib.util.find_spec(top):  # the full name would import its parent packages
             folders = map(Path, spec.submodule_search_locations or ())
             found = next(filter(None, (module_file(inner, folder) for folder in folders)), None)
             return found or (Path(spec.origin) if spec.origin and not inner else None)
@@ -107,7 +112,7 @@ def file_of(name: str) -> Path | None:
 
 
 def _files_of(found: _Import, folder: Path) -> list[Path]:
-    """Those that the import runs, if it starts from `folder`."""
+    """The files that the import statement runs, if it is resolved from `folder`."""
     modules = [found.module[: end + 1] for end in range(len(found.module))]
     modules += [[*found.module, name] for name in found.names]
     return [file for parts in modules if (file := module_file(parts, folder))]
@@ -126,7 +131,7 @@ def _imports(nodes: Sequence[ast.AST]) -> Iterator[_Import]:
 
 
 def _added_to_path(nodes: Sequence[ast.AST], file: Path) -> Iterator[Path]:
-    """Where a call such as `sys.path.append(os.path.join(HERE, "..", "lib"))` may point."""
+    """The folders that a call such as `sys.path.append(os.path.join(HERE, "..", "lib"))` may add."""
     for node in nodes:
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("sys.path.insert", "sys.path.append"):
             constants = [part for part in ast.walk(node) if isinstance(part, ast.Constant)]

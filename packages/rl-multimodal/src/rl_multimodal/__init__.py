@@ -1,6 +1,6 @@
-"""Images, video and audio for DockRL. Users import nothing from here; the author of a family needs these."""
+"""Images, video and audio for DockRL. These names are needed only to add a model family."""
 
-from rl_multimodal.family import Family, Prefixes, Processed
-from rl_multimodal.medium import Medium
-
-__all__ = ["Family", "Medium", "Prefixes", "Processed"]
+from rl_multimodal.family import Family as Family
+from rl_multimodal.family import Prefixes as Prefixes
+from rl_multimodal.family import Processed as Processed
+from rl_multimodal.medium import Medium as Medium

@@ -1,4 +1,4 @@
-"""A prompt's media as one cell of the dock: for each in order, some named tensors, as safetensors bytes."""
+"""Packing a prompt's media into one dock cell: named tensors for each medium, as safetensors bytes."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,17 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 Item = dict[str, Tensor]
+"""The named tensors of one medium."""
 
 
 def to_cell(items: Sequence[Mapping[str, Tensor]]) -> Tensor:
+    """Pack a prompt's media, in order, into one dock cell: uint8 [safetensors bytes]."""
     if not items:
         return torch.empty(0, dtype=torch.uint8)
-    # Copies, since safetensors refuses a tensor that comes twice.
+    # Clone, because safetensors refuses tensors that share memory.
     named = {
-        f"{place}/{name}": tensor.clone(memory_format=torch.contiguous_format)
-        for place, item in enumerate(items)
+        f"{index}/{name}": tensor.clone(memory_format=torch.contiguous_format)
+        for index, item in enumerate(items)
         for name, tensor in item.items()
     }
     return from_bytes(save(named))
@@ -25,9 +27,9 @@ def to_cell(items: Sequence[Mapping[str, Tensor]]) -> Tensor:
 def items_of(cell: Tensor) -> list[Item]:
     items: dict[int, Item] = {}
     for key, tensor in load(cell.numpy().tobytes()).items() if len(cell) else ():
-        place, _, name = key.partition("/")
-        items.setdefault(int(place), {})[name] = tensor
-    return [items[place] for place in range(len(items))]
+        index, _, name = key.partition("/")
+        items.setdefault(int(index), {})[name] = tensor
+    return [items[index] for index in range(len(items))]
 
 
 def from_bytes(data: bytes) -> Tensor:

@@ -1,4 +1,4 @@
-"""Building the tower and projector as a MindSpeed-MM model description says. The weights are the model's."""
+"""Translating a MindSpeed-MM model description into config overrides. Weights still come from the model."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ _SHARED = {
         for key in ("in_channels", "patch_size", "spatial_merge_size", "temporal_patch_size")
     },
 }
-# The description's key for each field of transformers' vision config.
+# Description key -> field of transformers' vision config.
 _FIELDS = {
     "qwen2_vl": {**_SHARED, f"{_TOWER}.hidden_size": "embed_dim", f"{_PROJECTOR}.hidden_size": "hidden_size"},
     "qwen2_5_vl": {
@@ -30,7 +30,7 @@ _FIELDS = {
         f"{_PROJECTOR}.hidden_size": "out_hidden_size",
     },
 }
-# What transformers' modules cannot be told.
+# Settings that transformers' modules hard-code, so a description may not change them.
 _FIXED = {
     f"{_TOWER}.model_id": "qwen2vit",
     f"{_TOWER}.layernorm_epsilon": 1e-6,
@@ -45,23 +45,29 @@ _FROZEN = {"tower": (_TOWER, True), "projector": (_PROJECTOR, False), "language"
 
 
 def described(model: ModelConfig, model_type: str) -> ModelConfig:
-    """The description as `overrides` and `freeze`. What the config itself sets of those wins."""
+    """Turn the description into `overrides` and `freeze`. Values that the config sets take precedence."""
     content = _read(Path(model.description or ""))
     if _MODEL_TYPES.get(str(named := content.get("model_id"))) != model_type:
         raise InputError(
             f"model.description: its model_id is {named}, and model.path is a {model_type} model."
             f" These go together: {', '.join(' and '.join(pair) for pair in _MODEL_TYPES.items())}"
         )
-    if not isinstance(_at(content, _TOWER), dict):
+    if not isinstance(_get(content, _TOWER), dict):
         raise InputError(f"model.description: {model.description} has no {_TOWER}")
     normalization = "LayerNorm" if model_type == "qwen2_vl" else "RMSNorm"
     for key, value in {**_FIXED, f"{_TOWER}.normalization": normalization}.items():
-        if _at(content, key, value) != value:
-            raise InputError(f"model.description: {key} can only be {value}, not {_at(content, key)}")
+        if _get(content, key, value) != value:
+            raise InputError(f"model.description: {key} can only be {value}, not {_get(content, key)}")
     vision = {
-        field: value for key, field in _FIELDS[model_type].items() if (value := _at(content, key)) is not None
+        field: value
+        for key, field in _FIELDS[model_type].items()
+        if (value := _get(content, key)) is not None
     }
-    frozen = [part for part, (key, usual) in _FROZEN.items() if _at(content, f"{key}.freeze", usual)]
+    frozen = [
+        part
+        for part, (key, default_frozen) in _FROZEN.items()
+        if _get(content, f"{key}.freeze", default_frozen)
+    ]
     changes = {
         "overrides": {
             **model.overrides,
@@ -83,7 +89,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"model.description: cannot read {path} as a JSON object: {error}") from None
 
 
-def _at(content: Any, key: str, default: Any = None) -> Any:
+def _get(content: Any, key: str, default: Any = None) -> Any:
     for name in key.split("."):
         content = content.get(name) if isinstance(content, dict) else None
     return default if content is None else content

@@ -1,4 +1,4 @@
-"""The adapter for one family of models. It is all that differs among them."""
+"""The adapter that holds everything specific to one family of multimodal models."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Prefixes(NamedTuple):
-    """Of each part's names in a checkpoint."""
+    """The prefix of each part's weight names in a checkpoint."""
 
     body: str
     head: str
@@ -32,14 +32,14 @@ class Prefixes(NamedTuple):
 
 @dataclass(frozen=True)
 class Processed:
-    """One medium as the model takes it. `ids` and `positions` may depend on its shape and rate alone."""
+    """One medium as model input. `ids` and `positions` may depend only on its shape and rate."""
 
     inputs: Item
-    """For `Family.run_tower`."""
+    """The input of `Family.run_tower`."""
     ids: Sequence[int]
-    """What takes the place of its one placeholder in the rendered prompt."""
+    """The token ids that replace its placeholder in the rendered prompt."""
     positions: Tensor | None = None
-    """int64 [ids, axes], counted from the first one's. By default, they count on as text does."""
+    """int64 [ids, axes], relative to the first token. By default they are consecutive, as for text."""
 
 
 class Family(ABC):
@@ -50,29 +50,29 @@ class Family(ABC):
     """
 
     checkpoints: ClassVar[Sequence[Prefixes]]
-    """The ways in which this family's checkpoints name their weights, the usual one first."""
+    """The weight prefixes that this family's checkpoints use, the most common first."""
     axes: ClassVar[int] = 1
-    """Of its position ids."""
+    """The number of axes of its position ids."""
 
     placeholders: Mapping[str, int]
-    """For each kind of medium that it takes, the token that embeddings replace."""
+    """For each supported kind of medium, the token id that embeddings replace."""
     markers: Mapping[str, str]
-    """For each kind, what its chat template writes. It holds the placeholder once."""
+    """For each kind, the text that the chat template writes. It contains the placeholder once."""
     preprocessor: Any
     """The image processor or feature extractor, which an export saves."""
     default_template: str | None = None
-    """The chat template that its processor uses where the folder gives the processor none."""
+    """The processor's built-in chat template, used if the model's folder has none for it."""
     sample_rate: int = 16_000
 
     @abstractmethod
     def __init__(self, config: Any) -> None:
-        """`config` is the whole model's."""
+        """`config` is the transformers config of the whole model."""
 
     @abstractmethod
     def load_processor(
         self, folder: Path, settings: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase
     ) -> None:
-        """`settings` is `model.processor`. A plan builds the parts without calling this."""
+        """`settings` is `model.processor`. `rl-launch plan` builds the modules without calling this."""
 
     @classmethod
     def open(
@@ -91,12 +91,12 @@ class Family(ABC):
         return described(model, model_type)
 
     def text_config(self, config: Any) -> PreTrainedConfig:
-        """The config of a causal model of transformers that computes what the language model does."""
+        """The config of a transformers causal LM that is equivalent to the model's language part."""
         text: PreTrainedConfig = config.text_config
         return text
 
     def unfit(self, medium: Medium) -> str | None:
-        """A reason to drop a row with this medium, such as that the processor would cut it."""
+        """A reason to drop a row with this medium, for example that the processor would truncate it."""
         return None
 
     @abstractmethod
@@ -104,7 +104,7 @@ class Family(ABC):
 
     @abstractmethod
     def tower(self, dtype: torch.dtype) -> nn.Module:
-        """A new one, without the projector. Its parameters are named as after `Prefixes.tower`."""
+        """Build the tower without the projector. Its weights are named as after `Prefixes.tower`."""
 
     @abstractmethod
     def projector(self) -> nn.Module: ...

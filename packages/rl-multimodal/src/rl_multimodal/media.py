@@ -1,4 +1,4 @@
-"""A family, a checkpoint and the user's settings, as the `Media` that the other packages see."""
+"""The implementation of `rl_core.media.Media`, built from a family, a checkpoint and the user's settings."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def open_media(
     config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase | None,
 ) -> FamilyMedia:
-    """The tokenizer is given the processor's chat template. Without one, only shapes are known."""
+    """Load the processor, and set its chat template on `tokenizer`. With no tokenizer, only shapes work."""
     try:
         adapter = family(config)
         if tokenizer is not None:
@@ -44,7 +44,7 @@ def open_media(
         return FamilyMedia(adapter, model, folder)
     except InputError:
         raise
-    except Exception as error:  # a missing or damaged file raises whatever its reader meets first
+    except Exception as error:  # a missing or damaged file can raise any exception
         raise InputError(f"model.path: cannot load the processor in {folder}: {error}") from error
 
 
@@ -127,7 +127,7 @@ class FamilyMedia:
 
     @cached_property
     def _prefixes(self) -> Prefixes:
-        """Without weights, as when a run is only planned, the usual ones."""
+        """The checkpoint's weight prefixes. Without weights, as in a plan, the family's usual ones."""
         known = self._family.checkpoints
         if not any(self._folder.glob("*.safetensors")):
             return known[0]

@@ -1,4 +1,4 @@
-"""One image, video or sound, decoded."""
+"""One decoded image, video or audio clip."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Medium:
+    """One decoded image, video or audio clip."""
+
     kind: str
     values: Tensor
-    """An image is uint8 [height, width, 3], a video the same after [frames], audio float32 [samples]."""
+    """Image: uint8 [height, width, 3]. Video: uint8 [frames, height, width, 3]. Audio: float32 [samples]."""
     rate: float = 0.0
     """Frames or samples per second."""

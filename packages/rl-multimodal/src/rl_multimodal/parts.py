@@ -1,4 +1,4 @@
-"""A model's tower and projector: built, named as in the checkpoint, and run."""
+"""A model's tower and projector as modules, with their checkpoint weight names."""
 
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ FEATURES = "features"
 
 
 class Tower(nn.Module):
-    """Its parameters have yet to be filled."""
+    """A model's vision or audio encoder. Its parameters are uninitialised until the caller loads them."""
 
     def __init__(self, family: Family, prefix: str, dtype: torch.dtype) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Tower(nn.Module):
 
 
 class MediaEmbedder(Embedder):
-    """The projector. It also has the tower where the cells hold the tower's input rather than its output."""
+    """The projector, and also the tower unless the dock already holds the tower's output."""
 
     def __init__(
         self, family: Family, prefixes: Prefixes, dtype: torch.dtype, frozen: Collection[str], *, reuses: bool

@@ -8,12 +8,12 @@ from typing import Any
 
 from rl_core.errors import InputError
 
-_BOUNDS = {"size", "min_pixels", "max_pixels"}
+_SIZE_KEYS = {"size", "min_pixels", "max_pixels"}
 
 
 def load_preprocessor(loader: Any, folder: Path, settings: Mapping[str, Any]) -> Any:
-    """transformers keeps a setting that it does not know, and ignores it."""
-    # Each family relies on transformers' own class. Left unsaid, it would offer to run the model's.
+    """Load an image processor or feature extractor. Refuse unknown settings, which transformers ignores."""
+    # Families rely on transformers' own classes, so do not let it offer to run the model's code.
     fixed = {"trust_remote_code": False}
     plain = loader.from_pretrained(folder, **fixed)
     known = {*plain.to_dict(), *getattr(getattr(plain, "valid_kwargs", None), "__annotations__", ())}
@@ -25,11 +25,14 @@ def load_preprocessor(loader: Any, folder: Path, settings: Mapping[str, Any]) ->
 
 
 def save_preprocessor(preprocessor: Any, folder: Path, settings: Collection[str]) -> None:
-    """A processor's own file may hold a copy, which is read in preference. Videos have settings of their own,
-    while in training their frames went through the image processor."""
+    """Save the preprocessor, and apply `settings` to the other config files in `folder`.
+
+    `processor_config.json` may hold a copy, which takes precedence on loading. The video processor's config
+    must match too, because in training video frames went through the image processor.
+    """
     preprocessor.save_pretrained(folder)
     saved = json.loads(preprocessor.to_json_string())
-    keys = {*settings, *(_BOUNDS if _BOUNDS.intersection(settings) else ())}
+    keys = {*settings, *(_SIZE_KEYS if _SIZE_KEYS.intersection(settings) else ())}
 
     def for_videos(stored: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in stored.items() if k not in keys} | {k: saved[k] for k in keys & saved.keys()}
@@ -44,7 +47,7 @@ def save_preprocessor(preprocessor: Any, folder: Path, settings: Collection[str]
 
 
 def stored_template(folder: Path) -> str | None:
-    """The processor's. One that is only in the tokenizer's config may know nothing of media."""
+    """The processor's chat template. The one in the tokenizer's config may not support media."""
     if (path := folder / "chat_template.jinja").is_file():
         return path.read_text(encoding="utf-8")
     path = folder / "chat_template.json"

@@ -1,4 +1,4 @@
-"""Finding a row's media, in its columns and among its messages' parts, and leaving markers in their place."""
+"""Finding the media in a row's columns and message parts, and replacing them with markers."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -18,7 +18,7 @@ _TOO_MANY = f"the row has more than {_MAX_MEDIA:,} media"
 
 
 def pieces(text: str, kinds: Collection[str]) -> Iterator[tuple[str | None, str]]:
-    """Runs of text, with None, and the markers between them, such as `<image>`, with their kind."""
+    """Split text at markers such as `<image>`. Yields (None, text) and (kind, marker)."""
     for place, piece in enumerate(re.split(f"<({'|'.join(kinds)})>", text)):
         if place % 2:
             yield piece, f"<{piece}>"
@@ -29,8 +29,8 @@ def pieces(text: str, kinds: Collection[str]) -> Iterator[tuple[str | None, str]
 def detach(
     columns: dict[str, Any], prompt_key: str, folder: Path, kinds: Collection[str]
 ) -> tuple[dict[str, Any], list[Source]]:
-    """The columns without any medium's bytes, and the media in the order of their markers."""
-    finder, kept = _Finder(folder, kinds), dict(columns)
+    """Return the columns with media bytes removed, and the media in the order of their markers."""
+    finder, kept = _MediaFinder(folder, kinds), dict(columns)
     for name, value in columns.items():
         if (kind := MEDIA_COLUMNS.get(canonical(name))) and not is_blank(value := unpacked(value)):
             kept[name] = [
@@ -46,11 +46,11 @@ def detach(
     return {**kept, name: prompt}, finder.found
 
 
-class _Finder:
+class _MediaFinder:
     def __init__(self, folder: Path, kinds: Collection[str]) -> None:
         self._folder, self._kinds = folder, kinds
         self._listed: dict[str, list[Source]] = {kind: [] for kind in kinds}
-        self._taken: dict[str, list[int]] = {kind: [] for kind in kinds}  # the entry of each marker
+        self._marker_indices: dict[str, list[int]] = {kind: [] for kind in kinds}  # into _listed
         self.found: list[Source] = []
 
     def add_column(self, kind: str, value: Any, singular: bool) -> list[Source]:
@@ -64,7 +64,7 @@ class _Finder:
         return sources
 
     def mark(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Media of a kind that has no marker at all go in front of the first user message."""
+        """Replace media with markers. A kind with no marker goes at the start of the first user message."""
         contents = [self._content(message.get("content")) for message in messages]
         unmarked = [source for kind in self._kinds for source in self._unmarked(kind, contents)]
         users = [
@@ -83,7 +83,7 @@ class _Finder:
         return marked
 
     def _content(self, content: Any) -> list[str | Source] | Any:
-        """What is neither text nor parts is left for the reader of text prompts to refuse."""
+        """Split content into text and media. Invalid content is left for `read_example` to refuse."""
         if not isinstance(content, str | list):
             return content
         return [
@@ -94,7 +94,7 @@ class _Finder:
 
     def _part(self, part: Any) -> list[str | Source]:
         if isinstance(part, str):
-            return [self._next(kind) if kind else text for kind, text in pieces(part, self._kinds)]
+            return [self._next_listed(kind) if kind else text for kind, text in pieces(part, self._kinds)]
         # Parquet gives every part the keys of all the others, as nulls.
         given = (
             {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
@@ -107,19 +107,19 @@ class _Finder:
         self._require(kind)
         if given.keys() - {"text", "index"}:
             return [source_of(kind, given, self._folder)]
-        return [self._next(kind, given.get("index"))]
+        return [self._next_listed(kind, given.get("index"))]
 
-    def _next(self, kind: str, index: Any = None) -> str | Source:
-        """An entry that the row lacks is reported once all markers are counted."""
-        taken, listed = self._taken[kind], self._listed[kind]
+    def _next_listed(self, kind: str, index: Any = None) -> str | Source:
+        """The column entry for a marker. `_unmarked` reports a missing one once all markers are counted."""
+        taken, listed = self._marker_indices[kind], self._listed[kind]
         if not isinstance(index, int | None):
             raise InputError(f"a part's index must be a whole number, not {index!r:.40}")
         taken.append(len(taken) if index is None else index)
         return listed[taken[-1]] if 0 <= taken[-1] < len(listed) else ""
 
     def _unmarked(self, kind: str, contents: list[Any]) -> list[Source]:
-        """The entries of a column that no marker stands for. They must be all of them, or none."""
-        taken, listed = self._taken[kind], self._listed[kind]
+        """The column's entries if the prompt has no markers for them. Otherwise each must have a marker."""
+        taken, listed = self._marker_indices[kind], self._listed[kind]
         if taken and set(taken) != set(range(len(listed))):
             which = "" if taken == list(range(len(taken))) else f" for the entries {taken}"
             raise InputError(

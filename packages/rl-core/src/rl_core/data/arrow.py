@@ -19,22 +19,23 @@ from rl_core.errors import InputError
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 2**24
-_MAX_ROW_BYTES = 2**28  # more than a row of text may have, since a video may be stored in it
+_MAX_ROW_BYTES = 2**28  # above the limit for text rows, because a row may embed a video
 _MAX_ROW_VALUES = _MAX_ROW_BYTES // VALUE_BYTES
 _TOO_LARGE = f"more than {_MAX_ROW_BYTES:,} bytes or {_MAX_ROW_VALUES:,} values"
 _MEASURED_AT_START_BYTES = 2**26
-# What a file may unpack to. A system prompt that each row repeats is stored once, so each row has a share.
+# Limits on a file's decompressed size: a fixed allowance plus a multiple of its size on disk. Each row has an
+# allowance too, because a system prompt that every row repeats is stored only once.
 _MAX_RATIO = 1000
-_FREE_BYTES = 2**28
-_FREE_BYTES_A_ROW = 2**14
-_MAX_VALUES_A_BYTE = 1000
-_FREE_VALUES = 2**26
+_SLACK_BYTES = 2**28
+_SLACK_BYTES_PER_ROW = 2**14
+_MAX_VALUES_PER_BYTE = 1000
+_SLACK_VALUES = 2**26
 
 
 class ParquetTable:
-    """Decodes only the row groups that are asked for, a batch at a time: one may hold a million rows.
+    """Decodes only the requested row groups, in batches, because one group may hold a million rows.
 
-    A few bytes of Parquet can stand for any size, so a group is measured before it is first decoded.
+    A few bytes of Parquet can decompress to any size, so each group is measured before it is first decoded.
     """
 
     def __init__(self, file: DataFile) -> None:
@@ -46,16 +47,17 @@ class ParquetTable:
         with self._open() as parquet:
             self._footer = parquet.metadata
             self._groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
-            _check_names(parquet.schema_arrow.names, self.name)
+            if twice := [name for name, count in Counter(parquet.schema_arrow.names).items() if count > 1]:
+                raise InputError(f"{self.name}: the column {twice[0]!r} appears twice")
         self._bounds: list[int] = [0, *accumulate(group.num_rows for group in self._groups)]
         self._batch_rows: dict[int, int] = {}
         self._measured_rows = self._measured_bytes = 0
-        self._spare_bytes = _FREE_BYTES + _MAX_RATIO * file.size
-        self._check_footer()
+        self._budget_bytes = _SLACK_BYTES + _MAX_RATIO * file.size
+        stored = sum(group.total_byte_size for group in self._groups)
+        self._check_footer(stored)
         for number, group in enumerate(self._groups):
             if group.num_rows and self._measured_bytes < _MEASURED_AT_START_BYTES:
                 self._measure(number)
-        stored = sum(group.total_byte_size for group in self._groups)
         self.size_bytes: int = max(stored, self._measured_bytes * len(self) // max(1, self._measured_rows))
 
     def __len__(self) -> int:
@@ -69,9 +71,9 @@ class ParquetTable:
                         self._measure(group)
                     count = self._batch_rows[group]
                     batches = parquet.iter_batches(count, row_groups=[group], use_threads=False)
-                    yield from _pick(batches, start, wanted, self.name)
+                    yield from _select_rows(batches, start, wanted, self.name)
 
-    def _check_footer(self) -> None:
+    def _check_footer(self, stored: int) -> None:
         values = 0
         for start, group in zip(self._bounds, self._groups, strict=False):
             counts, rows = [group.column(i).num_values for i in range(group.num_columns)], group.num_rows
@@ -81,21 +83,20 @@ class ParquetTable:
                     f"{self.name}: one of the rows {start + 1} to {start + rows} has {_TOO_LARGE}"
                 )
             values += sum(counts)
-        stored = sum(group.total_byte_size for group in self._groups)
-        if values > _FREE_VALUES + _MAX_VALUES_A_BYTE * self._file.size or stored > 4 * self._spare_bytes:
-            raise self._packed_too_tightly()
+        if values > _SLACK_VALUES + _MAX_VALUES_PER_BYTE * self._file.size or stored > 4 * self._budget_bytes:
+            raise self._compression_error()
 
     def _measure(self, number: int) -> None:
-        """Refuse the group, or find how many of its rows can be decoded at once."""
+        """Check a row group against the size limits, and choose how many of its rows to decode at once."""
         group = self._groups[number]
         found = np.zeros(group.num_rows, np.int64)
         for column in range(group.num_columns):
             found += self._column_sizes(number, column)
         _check_sizes(found, range(self._bounds[number], self._bounds[number + 1]), self.name)
-        excess = int((found - _FREE_BYTES_A_ROW).clip(0).sum())
-        if excess > self._spare_bytes:
-            raise self._packed_too_tightly()
-        self._spare_bytes -= excess
+        excess = int((found - _SLACK_BYTES_PER_ROW).clip(0).sum())
+        if excess > self._budget_bytes:
+            raise self._compression_error()
+        self._budget_bytes -= excess
         count, most = _BATCH_ROWS, _BATCH_BYTES + 2 * found.max()
         while np.add.reduceat(found, np.arange(0, len(found), count)).max() > most:
             count //= 2
@@ -104,18 +105,21 @@ class ParquetTable:
         self._measured_bytes += int(found.sum())
 
     def _column_sizes(self, number: int, column: int) -> NDArray[np.int64]:
-        """By row. The footer tells the mean, but counts a dictionary's text once for all its uses."""
+        """The decoded bytes of a column in each row.
+
+        The footer gives only a mean, and counts a dictionary entry once however often it is used.
+        """
         chunk, rows = self._groups[number].column(column), self._groups[number].num_rows
         stored = chunk.total_uncompressed_size
-        described = self._footer.schema.column(column)
-        mean = max(stored, chunk.num_values * max(described.length, VALUE_BYTES)) // rows
+        schema = self._footer.schema.column(column)
+        mean = max(stored, chunk.num_values * max(schema.length, VALUE_BYTES)) // rows
         found = np.full(rows, mean, np.int64)
         if chunk.physical_type != "BYTE_ARRAY":
             return found
-        if described.logical_type.type == "JSON" or any(name.startswith("DELTA") for name in chunk.encodings):
-            # Arrow gives these only written out, so the tightness of the packing is all there is to go by.
-            if stored > _MAX_RATIO * chunk.total_compressed_size and stored * chunk.num_values > _FREE_BYTES:
-                raise self._packed_too_tightly()
+        if schema.logical_type.type == "JSON" or any(name.startswith("DELTA") for name in chunk.encodings):
+            # Arrow cannot read these without expanding them, so only the compression ratio is checked.
+            if stored > _MAX_RATIO * chunk.total_compressed_size and stored * chunk.num_values > _SLACK_BYTES:
+                raise self._compression_error()
         elif any(name.endswith("DICTIONARY") for name in chunk.encodings):
             done, entries = 0, 0
             with self._open(read_dictionary=[column]) as parquet:
@@ -123,14 +127,15 @@ class ParquetTable:
                 for batch in parquet.reader.iter_batches(count, [number], [column], use_threads=False):
                     found[done : done + len(batch)] = sizes(batch.column(0))
                     done += len(batch)
-                    # Once its dictionary is full, a writer stores the rest as it is, and Arrow adds entries.
+                    # When its dictionary is full, a writer stores the remaining values plainly, and Arrow
+                    # adds them as new entries. The footer's mean covers those rows.
                     now = dictionary_entries(batch.column(0))
                     if 0 < entries < now:
                         break
                     entries = max(entries, now)
         return found
 
-    def _packed_too_tightly(self) -> InputError:
+    def _compression_error(self) -> InputError:
         return InputError(
             f"{self.name} unpacks to more than {_MAX_RATIO:,} times its size, since it repeats long values; "
             "if it is meant to, write it with use_dictionary=False and compression='none'"
@@ -165,27 +170,27 @@ class HubTable:
         self.name = ":".join([f"hf://{name}", config or "", split])
         self.path: Path | None = None
         self.stored_in: Sequence[Path] = [Path(cached["filename"]) for cached in dataset.cache_files]
-        self._table = dataset.data.table  # below the layer that would decode media
+        self._table = dataset.data.table  # the raw Arrow table, so that media are not decoded
         self.size_bytes: int = self._table.nbytes
-        # The library's own fingerprint follows paths and times, so digest the cached files instead.
+        # The fingerprint from `datasets` depends on paths and times, so hash the cached files instead.
         self.digest = "".join([*(DataFile(path).digest for path in self.stored_in), split])
 
     def __len__(self) -> int:
         return len(self._table)
 
     def rows(self, indices: Sequence[int]) -> Iterator[Row]:
-        return _pick(self._table.to_batches(_BATCH_ROWS), 0, indices, self.name)
+        return _select_rows(self._table.to_batches(_BATCH_ROWS), 0, indices, self.name)
 
 
-def _pick(batches: Iterable[Any], start: int, indices: Sequence[int], name: str) -> Iterator[Row]:
-    """The rows at ascending `indices`, from consecutive batches of which the first begins at `start`."""
+def _select_rows(batches: Iterable[Any], start: int, indices: Sequence[int], name: str) -> Iterator[Row]:
+    """The rows at ascending `indices`, from consecutive batches whose first row has index `start`."""
     done = 0
     for batch in batches:
         end = start + len(batch)
         if wanted := indices[done : bisect_left(indices, end)]:
             taken = [_take(column, [index - start for index in wanted]) for column in batch.columns]
             _check_sizes(sum(map(sizes, taken), np.zeros(len(wanted), np.int64)), wanted, name)
-            columns = [_values(*pair, name) for pair in zip(taken, batch.schema.names, strict=True)]
+            columns = [_column_values(*pair, name) for pair in zip(taken, batch.schema.names, strict=True)]
             for index, *values in zip(wanted, *columns, strict=True):
                 yield Row(f"{name}, row {index + 1}", dict(zip(batch.schema.names, values, strict=True)))
         start, done = end, done + len(wanted)
@@ -193,14 +198,14 @@ def _pick(batches: Iterable[Any], start: int, indices: Sequence[int], name: str)
             return
 
 
-def _take(column: Any, places: list[int]) -> Any:
+def _take(column: Any, offsets: list[int]) -> Any:
     try:
-        return column.take(places)
-    except pa.ArrowNotImplementedError:  # as for string_view, at any depth
-        return pa.concat_arrays([column.slice(place, 1) for place in places])
+        return column.take(offsets)
+    except pa.ArrowNotImplementedError:  # `take` does not support string_view, even when nested
+        return pa.concat_arrays([column.slice(offset, 1) for offset in offsets])
 
 
-def _values(column: Any, column_name: str, name: str) -> list[Any]:
+def _column_values(column: Any, column_name: str, name: str) -> list[Any]:
     try:
         return python_values(column)
     except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
@@ -210,8 +215,3 @@ def _values(column: Any, column_name: str, name: str) -> list[Any]:
 def _check_sizes(found: NDArray[np.int64], indices: Sequence[int], name: str) -> None:
     if (too_large := found > _MAX_ROW_BYTES).any():
         raise InputError(f"{name}, row {indices[int(too_large.argmax())] + 1}: {_TOO_LARGE}")
-
-
-def _check_names(columns: Sequence[str], name: str) -> None:
-    if twice := [column for column, count in Counter(columns).items() if count > 1]:
-        raise InputError(f"{name}: the column {twice[0]!r} appears twice")

@@ -1,4 +1,4 @@
-"""Arrow arrays of any type: how large their values are, and those values in Python."""
+"""Measuring Arrow arrays of any type, and converting them to Python values."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 VALUE_BYTES = 16
-"""What each value counts besides its text, so that a limit on bytes also limits long lists."""
+"""Added to the size of every value, so that a limit on bytes also limits long lists."""
 
 _LISTS = (
     pa.ListType,
@@ -23,7 +23,7 @@ _VIEWS = (pa.string_view(), pa.binary_view())
 
 
 def sizes(array: Any) -> NDArray[np.int64]:
-    """The bytes of each value once it is written out. A dictionary's entry counts each time it is used."""
+    """The decoded size of each value in bytes. A dictionary entry counts each time it is used."""
     kind = array.type
     found: NDArray[np.int64] = np.zeros(len(array), np.int64)
     if isinstance(kind, pa.BaseExtensionType):
@@ -46,7 +46,7 @@ def sizes(array: Any) -> NDArray[np.int64]:
 
 
 def dictionary_entries(array: Any) -> int:
-    """In all the dictionaries that the array holds, at any depth."""
+    """The number of entries in all of the array's dictionaries, including nested ones."""
     if isinstance(array.type, pa.BaseExtensionType):
         return dictionary_entries(array.storage)
     if isinstance(array.type, pa.StructType):
@@ -57,7 +57,7 @@ def dictionary_entries(array: Any) -> int:
 
 
 def python_values(array: Any) -> list[Any]:
-    """As `to_pylist`, but a short float keeps its short digits, and nanoseconds need no pandas."""
+    """Like `to_pylist`, but float16 and float32 keep their short decimals, and nanoseconds need no pandas."""
     kind = array.type
     values: list[Any]
     if isinstance(kind, pa.BaseExtensionType) and kind.storage_type.num_fields:
@@ -88,13 +88,13 @@ def python_values(array: Any) -> list[Any]:
 
 def _list_parts(array: Any) -> tuple[NDArray[np.int64], Any]:
     """Each list's length, and all of their items."""
-    if isinstance(kind := array.type, pa.MapType):  # few functions take a map
+    if isinstance(kind := array.type, pa.MapType):  # few Arrow functions accept a map
         array = array.view(pa.list_(kind.field(0)))
     return array.value_lengths().fill_null(0).to_numpy().astype(np.int64), array.flatten()
 
 
 def _nanosecond_values(array: Any) -> list[Any]:
-    """Python's own types end at microseconds, so a time becomes ISO text here."""
+    """Python's types stop at microseconds, so times become ISO strings and durations are truncated."""
     if pa.types.is_duration(array.type):
         durations: list[Any] = array.cast(pa.duration("us"), safe=False).to_pylist()
         return durations

@@ -10,7 +10,7 @@ from rl_core.config import PATH, Section
 
 
 class MediaConfig(Section):
-    """How a row's images, videos and sounds are read."""
+    """How a row's images, videos and audio are read."""
 
     min_pixels: int | None = Field(None, ge=1)
     """A smaller image is enlarged to this, before the model's processor applies its own bounds."""
@@ -19,7 +19,7 @@ class MediaConfig(Section):
     max_frame_pixels: int = Field(448 * 448, ge=1)
     """A larger frame of a video is shrunk to this."""
     limit_pixels: int = Field(80_000_000, ge=1)
-    """An image or frame that is larger as it is stored is refused, and not decoded."""
+    """An image or frame with more pixels than this in its file is refused before it is decoded."""
     limit_row_pixels: int = Field(500_000_000, ge=1)
     """A row whose images and sampled frames have more pixels together is refused, and none is decoded."""
     limit_bytes: int = Field(2**30, ge=1)
@@ -33,11 +33,11 @@ class MediaConfig(Section):
     max_videos: int | None = Field(None, ge=0)
     """A prompt with more videos is dropped and counted."""
     max_audios: int | None = Field(None, ge=0)
-    """A prompt with more sounds is dropped and counted."""
+    """A prompt with more audio clips is dropped and counted."""
     allow_urls: bool = False
-    """Fetch the http and https addresses that rows name, in each epoch anew."""
+    """Download the http and https URLs in rows, again in each epoch."""
     thumbnails_per_step: int = Field(64, ge=0)
-    """The most new media of a step, or of an evaluation, of which the run keeps a picture for its report."""
+    """The most new thumbnails that a step or an evaluation saves for the run's report."""
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
@@ -77,8 +77,8 @@ class DataConfig(Section):
     )
     """Columns that are not meant for the chat template, despite their names. Rewards still get them."""
     template_date: date | None = None
-    """The day, as in `2025-03-01`, that a chat template writes where it asks for today's. By default it is
-    today, and a run keeps the day on which it began."""
+    """The date, such as `2025-03-01`, that a chat template gets when it asks for today's. By default it is
+    today, and a resumed run keeps the date on which it began."""
     shuffle: bool = True
     """Draw training prompts in a new seeded order each epoch, rather than in file order."""
     bad_rows: Literal["stop", "drop"] = "stop"
@@ -88,9 +88,9 @@ class DataConfig(Section):
     """Whether a CSV or TSV file is refused for an answer such as `2,5` or `(7)`, or for a last row named
     `Total`, or these are kept as typed."""
     max_eval_prompts: int | None = Field(None, ge=1)
-    """Evaluate on so many of the first prompts that fit, rather than on all."""
+    """Evaluate only on this many prompts, the first that fit."""
     media: MediaConfig = MediaConfig()
-    """How a row's images, videos and sounds are read."""
+    """How a row's images, videos and audio are read."""
 
     @field_validator("train", "eval")
     @classmethod
@@ -105,7 +105,7 @@ class DataConfig(Section):
         if encoding is None:
             return None
         try:
-            "a".encode(encoding, "replace")  # unlike a look-up, this refuses codecs such as base64
+            "a".encode(encoding, "replace")  # unlike codecs.lookup, this refuses codecs such as base64
         except (LookupError, ValueError):
             raise ValueError(f"{encoding!r} is no text encoding; examples are cp1252 and gb18030") from None
         return codecs.lookup(encoding).name

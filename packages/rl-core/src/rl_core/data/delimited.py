@@ -26,38 +26,38 @@ _HOW_TO_KEEP = "If it is right as typed, set data.doubtful_cells to keep"
 _Records = Iterator[tuple[int, dict[str, str]]]
 
 
-class _Spelling(NamedTuple):
-    """A way to write numbers that could also mean something else."""
+class _NumberFormat(NamedTuple):
+    """A spreadsheet number format that can be misread."""
 
-    doubtful: re.Pattern[str]
-    usual: re.Pattern[str]
-    """An answer like this shows that the file does not write its numbers in that way."""
+    ambiguous: re.Pattern[str]
+    counterexample: re.Pattern[str]
+    """An answer that matches this shows that the file does not use the format."""
     advice: str
 
 
-_DECIMAL_COMMA = _Spelling(
+_DECIMAL_COMMA = _NumberFormat(
     re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+(?:[.\s]\d{3})*,\d+"),  # 1,000 is a thousand
     re.compile(r"\d\.(?!\d{3}\b)\d|\d,\d+,\d|\\"),  # a decimal point, a longer list, or LaTeX
     "may have a decimal comma; write a number with a point, or a list with a space after each comma",
 )
-_THOUSANDS = _Spelling(
+_THOUSANDS = _NumberFormat(
     re.compile(r"-?[1-9]\d{0,2}(?:,\d{3}|(?:\.\d{3})+)"),
-    _DECIMAL_COMMA.usual,
+    _DECIMAL_COMMA.counterexample,
     "may be thousands or a fraction; write it without separators, or save the file with commas between cells",
 )
-_ACCOUNTANTS_MINUS = _Spelling(
+_ACCOUNTING_NEGATIVE = _NumberFormat(
     re.compile(r"\(\d+(?:,\d{3})*(?:\.\d+)?\)|\d[\d,.]*-"),
     re.compile(r"[-\u2212]\d|\\"),
     "may be a negative number; write it with a minus sign in front, or else as a plain number",
 )
 
 
-class _HeadRow(NamedTuple):
-    """One of the first rows, as it reads with one delimiter."""
+class _LeadingRow(NamedTuple):
+    """One of the file's first rows, parsed with one candidate delimiter."""
 
     delimiter: str
     number: int
-    lines: range
+    span: range
     cells: list[str]
 
     @property
@@ -75,56 +75,57 @@ def read_delimited(file: DataFile, config: DataConfig) -> JsonTable:
     with open_text(file, config.encoding) as text:
         rest = (line.lstrip(BOM).rstrip("\r\n\x1a") + "\n" for line in lines(text, name))
         head = list(islice(rest, _HEADER_SEARCH_LINES))
-        header = _find_header({delimiter: _head_rows(head, delimiter) for delimiter in delimiters}, config)
-        for number, line in enumerate(head[: header.lines.stop], 1):
+        header = _find_header({delimiter: _leading_rows(head, delimiter) for delimiter in delimiters}, config)
+        for number, line in enumerate(head[: header.span.stop], 1):
             check_decoded(line, text, f"{name}, row {min(number, header.number)}")
-        records = _records(chain(head[header.lines.stop :], rest), header, text, name)
+        records = _records(chain(head[header.span.stop :], rest), header, text, name)
         if config.doubtful_cells == "stop":
-            records = _without_doubts(records, header.delimiter, config, name)
+            records = _check_answers(records, header.delimiter, config, name)
         return JsonTable(file, ((n, json.dumps(row, ensure_ascii=False)) for n, row in records), copy=True)
 
 
-def _head_rows(head: list[str], delimiter: str) -> list[_HeadRow]:
-    """Those that are not blank."""
+def _leading_rows(head: list[str], delimiter: str) -> list[_LeadingRow]:
+    """The non-blank rows of `head`, parsed with `delimiter`."""
     reader, rows, start = csv.reader(head, delimiter=delimiter, skipinitialspace=True), [], 0
     with suppress(csv.Error):
         for number, cells in enumerate(reader, 1):
             rows.append(
-                _HeadRow(delimiter, number, range(start, reader.line_num), [c.strip() for c in cells])
+                _LeadingRow(delimiter, number, range(start, reader.line_num), [c.strip() for c in cells])
             )
             start = reader.line_num
     return [row for row in rows if row.filled]
 
 
-def _find_header(readings: dict[str, list[_HeadRow]], config: DataConfig) -> _HeadRow:
-    """The first row that names the prompt's column. What stands above it is a title."""
+def _find_header(by_delimiter: dict[str, list[_LeadingRow]], config: DataConfig) -> _LeadingRow:
+    """The first row that names the prompt column. Rows above it are taken to be a title."""
     prompts = prompt_columns(config)
     known = prompts | answer_columns(config)
-    quoted = {line for rows in readings.values() for row in rows for line in row.lines[1:]}
-    candidates = [row for rows in readings.values() for row in rows if row.lines.start not in quoted]
+    quoted = {line for rows in by_delimiter.values() for row in rows for line in row.span[1:]}
+    candidates = [row for rows in by_delimiter.values() for row in rows if row.span.start not in quoted]
 
-    def is_data(row: _HeadRow) -> bool:
-        """As is `1,question,Why?` under `id,kind,text`: one word is all that speaks for it."""
-        above = (other for other in readings[row.delimiter] if other.number == row.number - 1)
+    def is_data(row: _LeadingRow) -> bool:
+        """Whether only one cell looks like a column name, as in `1,question,Why?` under `id,kind,text`."""
+        above = (other for other in by_delimiter[row.delimiter] if other.number == row.number - 1)
         return row.count_of(known) == 1 < row.filled and any(other.filled >= row.filled for other in above)
 
-    naming = [row for row in candidates if row.count_of(prompts) and not is_data(row)]
-    if not naming:  # it serves only to list the columns in a message
-        return max(candidates, key=lambda row: row.filled, default=_HeadRow(",", 0, range(0), []))
-    header = min(naming, key=lambda row: (row.lines.start, -row.count_of(known), -len(row.cells)))
+    headers = [row for row in candidates if row.count_of(prompts) and not is_data(row)]
+    if not headers:  # this guess is used only to list the columns in the error message
+        return max(candidates, key=lambda row: row.filled, default=_LeadingRow(",", 0, range(0), []))
+    header = min(headers, key=lambda row: (row.span.start, -row.count_of(known), -len(row.cells)))
     if len(header.cells) > 1:
         return header
-    # One column shows no delimiter. Where one splits every row, the rows are refused as too wide.
-    for delimiter, rows in readings.items():
-        below = [row for row in rows if row.lines.start >= header.lines.stop]
+    # A one-column header shows no delimiter. If one splits every row below, use it, so that those rows are
+    # refused as too wide.
+    for delimiter, rows in by_delimiter.items():
+        below = [row for row in rows if row.span.start >= header.span.stop]
         splits_all = below and all(len(row.cells) > 1 for row in below)
         if splits_all and (delimiter == header.delimiter or below[0].count_of(prompts)):
             return header._replace(delimiter=delimiter)
     return header._replace(delimiter=_NO_DELIMITER) if header.delimiter == "," else header
 
 
-def _records(body: Iterator[str], header: _HeadRow, text: TextIO, name: str) -> _Records:
-    """Each record, numbered as a spreadsheet would show it."""
+def _records(body: Iterator[str], header: _LeadingRow, text: TextIO, name: str) -> _Records:
+    """The rows below the header, numbered as a spreadsheet would show them."""
     named = [cell for cell in header.cells if cell]
     if twice := [cell for cell, count in Counter(named).items() if count > 1]:
         raise InputError(f"{name}, row {header.number}: the column {twice[0]!r} appears twice")
@@ -134,7 +135,7 @@ def _records(body: Iterator[str], header: _HeadRow, text: TextIO, name: str) -> 
         for number, cells in enumerate(reader, header.number + 1):
             check_decoded("".join(cells), text, f"{name}, row {number}")
             stripped = [cell.strip() for cell in cells]
-            # Files that were joined end to end repeat the header.
+            # Concatenated files repeat the header.
             if not any(stripped) or stripped in (header.cells, [_FENCE]):
                 continue
             if not named:
@@ -152,28 +153,29 @@ def _records(body: Iterator[str], header: _HeadRow, text: TextIO, name: str) -> 
         ) from error
 
 
-def _without_doubts(records: _Records, delimiter: str, config: DataConfig, name: str) -> _Records:
-    """Refuse what a spreadsheet may have written: numbers that no right response would match, and a total."""
+def _check_answers(records: _Records, delimiter: str, config: DataConfig, name: str) -> _Records:
+    """Yield the records, then refuse ambiguous number formats in the answers, and a final totals row."""
     prompts, answers = prompt_columns(config), answer_columns(config)
-    doubts: dict[_Spelling, str] = {}
-    cleared: set[_Spelling] = set()
+    doubts: dict[_NumberFormat, str] = {}
+    ruled_out: set[_NumberFormat] = set()
     number, row, has_numbers = 0, dict[str, str](), False
     for number, row in records:
         for column, cell in ((c, text.strip()) for c, text in row.items() if canonical(c) in answers):
             has_numbers = has_numbers or bool(_NUMBER.fullmatch(cell))
-            for spelling in (_DECIMAL_COMMA, _THOUSANDS, _ACCOUNTANTS_MINUS):
-                if spelling.doubtful.fullmatch(cell):
-                    doubts.setdefault(spelling, f"row {number}: {cell!r} in {column!r} {spelling.advice}")
-                elif spelling not in cleared and spelling.usual.search(cell):
-                    cleared.add(spelling)
+            for style in (_DECIMAL_COMMA, _THOUSANDS, _ACCOUNTING_NEGATIVE):
+                if style.ambiguous.fullmatch(cell):
+                    doubts.setdefault(style, f"row {number}: {cell!r} in {column!r} {style.advice}")
+                elif style not in ruled_out and style.counterexample.search(cell):
+                    ruled_out.add(style)
         yield number, row
-    if delimiter == ";":  # which spreadsheets use just where they write decimal commas
-        cleared.discard(_DECIMAL_COMMA)
+    if delimiter == ";":  # spreadsheets use semicolons in locales that have a decimal comma
+        ruled_out.discard(_DECIMAL_COMMA)
     else:
-        cleared.add(_THOUSANDS)
-    if not has_numbers:  # so (1) and (2) are the labels of choices
-        cleared.add(_ACCOUNTANTS_MINUS)
-    for doubt in (doubt for spelling, doubt in doubts.items() if spelling not in cleared):
-        raise InputError(f"{name}, {doubt}. {_HOW_TO_KEEP}")
+        ruled_out.add(_THOUSANDS)
+    if not has_numbers:  # then (1) and (2) are multiple-choice labels
+        ruled_out.add(_ACCOUNTING_NEGATIVE)
+    for style, doubt in doubts.items():
+        if style not in ruled_out:
+            raise InputError(f"{name}, {doubt}. {_HOW_TO_KEEP}")
     if has_numbers and any(canonical(c) in prompts and _TOTAL.fullmatch(cell) for c, cell in row.items()):
         raise InputError(f"{name}, row {number}: it looks like a total; delete it. {_HOW_TO_KEEP}")

@@ -1,4 +1,4 @@
-"""One row, checked and reduced to its prompt, its gold answer and plain JSON values."""
+"""Validating one row, and extracting its prompt, gold answer and columns as JSON values."""
 
 import base64
 import json
@@ -25,11 +25,13 @@ _GSM8K_GOLD = re.compile(r"(?:^|\s)####(?!#)\s*(.*)\Z")
 
 @dataclass(frozen=True)
 class Example:
+    """A validated row, before the chat template."""
+
     prompt: str | list[Message]
     messages: list[Message]
     """The prompt as a conversation whose contents are strings."""
     systems: list[str]
-    """From the row's system columns, unless its messages say the same."""
+    """System prompts from the row's columns, except those that its messages already contain."""
     template_kwargs: dict[str, Any]
     answer: str | None
     fields: dict[str, Any]
@@ -37,7 +39,7 @@ class Example:
 
 def read_example(row: Row, layout: Layout) -> Example:
     with naming(row.origin):
-        fields = _plain(row.columns)
+        fields = _json_value(row.columns)
         prompt = _prompt(look_up(fields, layout.prompt_key), layout.prompt_key)
         messages = _conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         answer = None if layout.answer_key is None else _answer(row.columns, layout.answer_key)
@@ -54,13 +56,14 @@ def how_to_ignore(column: str) -> str:
 
 @contextmanager
 def naming(origin: str) -> Iterator[None]:
+    """Prefix any `InputError` with `origin`, such as the file and row."""
     try:
         yield
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _json_value(value: Any, depth: int = 0) -> Any:
     """A copy of `value` that strict JSON can hold."""
     if depth > MAX_NESTING:
         raise InputError(TOO_DEEP)
@@ -72,9 +75,9 @@ def _plain(value: Any, depth: int = 0) -> Any:
         case str() | int() | None:
             return value
         case dict():
-            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+            return {str(key): _json_value(item, depth + 1) for key, item in value.items()}
         case list() | tuple():
-            return [_plain(item, depth + 1) for item in value]
+            return [_json_value(item, depth + 1) for item in value]
         case float() | Decimal():
             return float(value) if math.isfinite(value) else None
         case bytes():
@@ -93,7 +96,7 @@ def _prompt(value: Any, key: str) -> str | list[Message]:
     if isinstance(value, str):
         if not _MESSAGES_AS_TEXT.match(value):
             return value
-        value = _plain(unpacked(value))
+        value = _json_value(unpacked(value))
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise InputError(f"{key!r} must be text or a list of messages, not {value!r:.60}")
     # Parquet gives every message the keys of all the others, as nulls.
@@ -130,15 +133,15 @@ def _content(message: Message) -> str:
 
 
 def _systems(given: dict[str, Any], messages: list[Message]) -> list[str]:
-    """Many sets keep the columns that their messages were built from."""
+    """The system columns that the messages do not repeat. Many datasets keep both."""
     systems, opening = [], messages[0]["content"]
     for column in SYSTEM_COLUMNS:
         if not isinstance(system := given.get(column, ""), str):
             raise InputError(f"{column!r} must be text, not {system!r:.60}. {how_to_ignore(column)}")
-        said = (
+        is_repeated = (
             system.strip() in opening if messages[0]["role"] != "user" else opening.startswith(system.strip())
         )
-        if not said and system not in systems:
+        if not is_repeated and system not in systems:
             systems.append(system)
     return systems
 
@@ -148,9 +151,9 @@ def _template_kwargs(given: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(variables := unpacked(given.get(column, {})), dict):
         raise InputError(f"{column!r} must be a mapping, not {variables!r:.60}. {how_to_ignore(column)}")
     tools = unpacked(given.get("tools"))
-    if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):  # not mere names
+    if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):  # not just names
         variables = {"tools": tools, **variables}
-    found: dict[str, Any] = _without_nulls(_plain(variables))
+    found: dict[str, Any] = _without_nulls(_json_value(variables))
     return found
 
 
@@ -184,5 +187,5 @@ def _as_text(value: Any) -> str:
         if abs(value.adjusted()) > 1000:
             return str(value)
         return re.sub(r"\.0+$", "", f"{value:f}")
-    plain = _plain(value)
+    plain = _json_value(value)
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays. Memory holds only where each row is; a row is parsed when it is read."""
+"""JSON Lines and JSON arrays. Only row offsets are kept in memory, and a row is parsed when it is read."""
 
 import json
 import re
@@ -26,7 +26,7 @@ class JsonTable:
     """Rows as UTF-8 JSON texts, read from `file` itself or from a temporary copy."""
 
     def __init__(self, file: DataFile, texts: Iterable[tuple[int, str]], *, copy: bool) -> None:
-        """`texts` pairs row numbers with rows. Without a copy, they must add up to the file's bytes."""
+        """`texts` gives (row number, JSON text). Without `copy`, they must be exactly the file's bytes."""
         self.name, self.digest, self.size_bytes = str(file.path), file.digest, 0
         self.path: Path | None = file.path
         self.stored_in: Sequence[Path] = [file.path]
@@ -63,7 +63,7 @@ class JsonTable:
 
 
 def read_json(file: DataFile, encoding: str | None) -> JsonTable:
-    """The content decides between one row a line and one document, whatever the file is called."""
+    """Read JSON Lines or a JSON document. The content decides which, not the file's extension."""
     with open_text(file, encoding) as text:
         first_line = re.split("[\r\n]", text.read(2**16).lstrip(_PADDING), maxsplit=1)[0].rstrip()
         text.seek(0)
@@ -78,15 +78,15 @@ def _split_lines(text: TextIO, name: str) -> Iterator[str]:
         yield line
 
 
-class _Window:
-    """The part of a document that is being read. Unless the document ends first, it holds a whole row."""
+class _JsonBuffer:
+    """A sliding window over a JSON document, always long enough to hold the largest allowed row."""
 
     def __init__(self, text: TextIO) -> None:
         self._text = text
         self.content, self.position, self.lines_before, self.is_last = "", 0, 0, False
 
     def next_character(self) -> str:
-        """Move past what separates rows. Empty at the end."""
+        """Skip the separators between rows, and return the next character, or "" at the end."""
         while True:
             if gap := _BETWEEN_ROWS.match(self.content, self.position):
                 self.position = gap.end()
@@ -99,29 +99,29 @@ class _Window:
 
 def _split_document(text: TextIO, name: str) -> Iterator[str]:
     """The elements of an array, or objects that follow each other over several lines."""
-    window = _Window(text)
-    is_array = window.next_character() == "["
-    window.position += is_array
+    buffer = _JsonBuffer(text)
+    is_array = buffer.next_character() == "["
+    buffer.position += is_array
     number = 1
-    while first := window.next_character():
-        start = window.position
+    while first := buffer.next_character():
+        start = buffer.position
         if is_array and first == "]":
-            window.position += 1
-            if window.next_character():
+            buffer.position += 1
+            if buffer.next_character():
                 raise InputError(f"{name}, row {number}: text follows the array's closing ]")
             return
         try:
-            window.position = _DECODER.raw_decode(window.content, start)[1]
+            buffer.position = _DECODER.raw_decode(buffer.content, start)[1]
         except json.JSONDecodeError as error:
-            check_decoded(window.content[start : error.pos + 1], text, f"{name}, row {number}")
-            reached = len(window.content) if error.msg.startswith("Unterminated") else error.pos
+            check_decoded(buffer.content[start : error.pos + 1], text, f"{name}, row {number}")
+            reached = len(buffer.content) if error.msg.startswith("Unterminated") else error.pos
             if reached - start >= MAX_ROW_CHARACTERS:
                 raise InputError(f"{name}, row {number}: {OVERSIZED}") from None
-            line = window.lines_before + error.lineno
-            raise InputError(f"{name}, row {number} (line {line}): {_cause(error)}") from error
+            line = buffer.lines_before + error.lineno
+            raise InputError(f"{name}, row {number} (line {line}): {_explain(error)}") from error
         except (ValueError, ArithmeticError, RecursionError) as error:
-            raise InputError(f"{name}, row {number}: {_cause(error)}") from error
-        row = window.content[start : window.position]
+            raise InputError(f"{name}, row {number}: {_explain(error)}") from error
+        row = buffer.content[start : buffer.position]
         check_decoded(row, text, f"{name}, row {number}")
         yield row
         number += 1
@@ -133,13 +133,13 @@ def _parse_row(text: str, origin: str) -> dict[str, Any]:
     try:
         row = _DECODER.decode(text.strip(_PADDING))
     except (ValueError, ArithmeticError, RecursionError) as error:
-        raise InputError(f"{origin}: {_cause(error)}") from error
+        raise InputError(f"{origin}: {_explain(error)}") from error
     if not isinstance(row, dict):
         raise InputError(f'{origin}: expected an object such as {{"prompt": ...}}, not {text.strip():.40}')
     return row
 
 
-def _cause(error: Exception) -> str:
+def _explain(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
     if isinstance(error, json.JSONDecodeError):
@@ -157,5 +157,5 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-# Decimals keep every digit of a numeric answer. Not being strict lets a typed tab stand in a string.
+# Decimal keeps every digit of a numeric answer. strict=False allows a literal tab in a string.
 _DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_unique_keys, strict=False)

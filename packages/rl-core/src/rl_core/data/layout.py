@@ -1,4 +1,4 @@
-"""Which columns of a file hold the prompt, what else the chat template reads, and the gold answer."""
+"""Detecting which columns hold the prompt, the gold answer and the chat template's other inputs."""
 
 import ast
 import json
@@ -16,8 +16,8 @@ from rl_core.errors import InputError
 VERL_GOLD = "reward_model.ground_truth"
 _PROMPTS = ("prompt", "question", "problem", "messages", "query", "instruction", "input")
 _ANSWERS = ("answer", "ground_truth", "final_answer", "expected_answer", "gold", "target", "label")
-# These often hold a worked solution, so they are the gold only where nothing else is.
-_LAST_RESORTS = ("solution", "extra_info.answer")
+# These often hold a worked solution, so they are used only if there is no other answer column.
+_FALLBACK_ANSWERS = ("solution", "extra_info.answer")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 _TEMPLATE_COLUMNS = (*SYSTEM_COLUMNS, "chat_template_kwargs", "tools")
 _MAX_LITERAL_ITEMS = 200_000
@@ -30,14 +30,14 @@ class Layout:
     prompt_key: str
     answer_key: str | None
     template_columns: Collection[str]
-    """Those that go to the chat template, in any row that has them."""
+    """The columns that are passed to the chat template, in rows that have them."""
 
 
 def detect_layout(rows: _Rows, config: DataConfig, name: str) -> Layout:
-    """The configured keys, checked against the first `rows` of the file `name`, or those that it implies."""
+    """Check the configured keys against the first `rows` of the file `name`, and detect the unset ones."""
     for setting, key in (("prompt_key", config.prompt_key), ("answer_key", config.answer_key)):
-        if key not in (None, "none") and not _filled(rows, [key]):
-            raise InputError(f"data.{setting}: {name} has no values in {key!r}; {_columns(rows)}")
+        if key not in (None, "none") and not _keys_with_values(rows, [key]):
+            raise InputError(f"data.{setting}: {name} has no values in {key!r}; {_list_columns(rows)}")
     prompt_key = config.prompt_key or _detect_prompt(rows, name)
     answer_key = config.answer_key or _detect_answer(rows, prompt_key, name)
     taken = {canonical(key or "") for key in (prompt_key, answer_key, *config.ignore_columns)}
@@ -55,18 +55,18 @@ def answer_columns(config: DataConfig) -> set[str]:
     """The canonical names of the columns that may hold the gold answer."""
     if config.answer_key == "none":
         return set()
-    keys = [config.answer_key] if config.answer_key else [VERL_GOLD, *_ANSWERS, *_LAST_RESORTS]
+    keys = [config.answer_key] if config.answer_key else [VERL_GOLD, *_ANSWERS, *_FALLBACK_ANSWERS]
     return set(map(canonical, keys))
 
 
 @lru_cache(maxsize=1024)
 def canonical(column: str) -> str:
-    """The form in which `Final Answer`, `finalAnswer` and `final_answer` are one name."""
+    """Normalise a column name, so that `Final Answer`, `finalAnswer` and `final_answer` are equal."""
     return re.sub(r"[\s_-]+", "", column).casefold()
 
 
 def look_up(value: Any, key: str) -> Any:
-    """What is at a dotted path, or None. A column whose own name has the dots comes first."""
+    """The value at a dotted path, or None. A column whose name contains the dots takes precedence."""
     value = unpacked(value)
     if isinstance(value, dict):
         if key in value:
@@ -82,7 +82,7 @@ def look_up(value: Any, key: str) -> Any:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or mapping that an export wrote into a text cell, as JSON or as Python; else `value`."""
+    """Parse a list or mapping that a text cell holds as JSON or a Python literal. Other values are kept."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         # Python's parser takes about a kilobyte for each item.
         few_items = value.count(",") <= _MAX_LITERAL_ITEMS
@@ -99,23 +99,23 @@ def is_blank(value: Any) -> bool:
 
 
 def _detect_prompt(rows: _Rows, name: str) -> str:
-    found = _filled(rows, _PROMPTS)
+    found = _keys_with_values(rows, _PROMPTS)
     if not found:
-        empty = _present(rows, _PROMPTS)
+        empty = _keys_present(rows, _PROMPTS)
         cause = f"the column {empty[0]!r} is empty" if empty else "found no prompt column"
-        raise InputError(f"{name}: {cause}; {_columns(rows)}. Set data.prompt_key")
-    # verl and TRL both fix the name `prompt`, and keep the columns that it was built from beside it.
-    if "prompt" in found or _agree(rows, found):
+        raise InputError(f"{name}: {cause}; {_list_columns(rows)}. Set data.prompt_key")
+    # verl and TRL both require the name `prompt`, and keep the columns that it was built from.
+    if "prompt" in found or _same_values(rows, found):
         return found[0]
     raise InputError(f"{name}: the prompt could be in {' or '.join(found)}. Set data.prompt_key")
 
 
 def _detect_answer(rows: _Rows, prompt_key: str, name: str) -> str | None:
-    tiers = ([VERL_GOLD], _ANSWERS, _LAST_RESORTS)
+    tiers = ([VERL_GOLD], _ANSWERS, _FALLBACK_ANSWERS)
     for tier in tiers:
-        if found := [key for key in _filled(rows, tier) if canonical(key) != canonical(prompt_key)]:
-            # EasyR1's layout, of which one revision also has a `ground_truth` that is not the gold.
-            if (prompt_key, found[0]) == ("problem", "answer") or _agree(rows, found):
+        if found := [key for key in _keys_with_values(rows, tier) if canonical(key) != canonical(prompt_key)]:
+            # EasyR1's layout. One revision of it also has a `ground_truth` that is not the gold answer.
+            if (prompt_key, found[0]) == ("problem", "answer") or _same_values(rows, found):
                 return found[0]
             raise InputError(
                 f"{name}: the answer could be in {' or '.join(found)}. "
@@ -124,19 +124,19 @@ def _detect_answer(rows: _Rows, prompt_key: str, name: str) -> str | None:
     return None
 
 
-def _present(rows: _Rows, keys: Sequence[str]) -> list[str]:
+def _keys_present(rows: _Rows, keys: Sequence[str]) -> list[str]:
     columns = {canonical(column) for column in {column for row in rows for column in row}}
     return [key for key in keys if {canonical(key), canonical(key.partition(".")[0])} & columns]
 
 
-def _filled(rows: _Rows, keys: Sequence[str]) -> list[str]:
-    return [key for key in _present(rows, keys) if any(not is_blank(look_up(row, key)) for row in rows)]
+def _keys_with_values(rows: _Rows, keys: Sequence[str]) -> list[str]:
+    return [key for key in _keys_present(rows, keys) if any(not is_blank(look_up(row, key)) for row in rows)]
 
 
-def _agree(rows: _Rows, keys: Sequence[str]) -> bool:
+def _same_values(rows: _Rows, keys: Sequence[str]) -> bool:
     return all(look_up(row, key) == look_up(row, keys[0]) for key in keys[1:] for row in rows)
 
 
-def _columns(rows: _Rows) -> str:
+def _list_columns(rows: _Rows) -> str:
     names = list(dict.fromkeys(column for row in rows for column in row))
     return "its columns are " + ", ".join(repr(name[:40]) for name in names[:20])

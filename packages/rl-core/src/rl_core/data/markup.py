@@ -1,4 +1,4 @@
-"""Telling whether a prompt has been through a chat template already, from what the template writes."""
+"""Detecting prompts that already have a chat template applied."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -15,17 +15,23 @@ _FIRST_WORD = re.compile(r"<[^<>]+>|\S+")
 
 
 class ChatMarkup:
+    """The turn markers that a chat template writes, found by rendering sample conversations."""
+
     def __init__(
-        self, around: Callable[[Sequence[str]], list[str]], added_tokens: Collection[str], bos: str, eos: str
+        self,
+        template_parts: Callable[[Sequence[str]], list[str]],
+        added_tokens: Collection[str],
+        bos: str,
+        eos: str,
     ) -> None:
-        """`around` gives what the template writes before, between and after messages of the given roles."""
+        """`template_parts(roles)` is the template's text before, between and after such messages."""
         self._bos, self._writes_bos, self._ending = bos, False, ""
         self._openings: set[str] = set()
         self._starts: set[str] = set()
         between = ""
         for roles in (["user"], ["system", "user"], ["user", "assistant", "user"]):
             with suppress(InputError):  # not every template takes every role
-                before, *rest = around(roles)
+                before, *rest = template_parts(roles)
                 if not rest:
                     continue
                 self._writes_bos = self._writes_bos or bool(bos and before.startswith(bos))
@@ -35,7 +41,7 @@ class ChatMarkup:
                 self._starts.add(before.removeprefix(bos).strip())
                 self._ending = self._ending or rest[-1].lstrip()
                 between += "".join(rest)
-        # Prompts often ask for tags that come in pairs, such as <think>, and those end no turn.
+        # Paired tags such as <think> do not end a turn, and prompts often mention them.
         paired = {tag for token in added_tokens if token[:2] == "</" for tag in (token, f"<{token[2:]}")}
         tokens = {token for token in added_tokens if token.startswith(("<", "[")) and token in between}
         self._turn_tokens = sorted(
@@ -43,7 +49,7 @@ class ChatMarkup:
         )
 
     def rendered(self, text: str) -> str | None:
-        """The text for the model, if it is a whole conversation up to the model's turn, or into it."""
+        """The model's input if `text` is a rendered conversation, with or without a prefill; else None."""
         body, openings = text.lstrip().removeprefix(self._bos).lstrip(), tuple(self._openings)
         if not self._ending or not body.startswith(openings):
             return None
@@ -58,7 +64,7 @@ class ChatMarkup:
         return bos + (body if reply.strip() else turns + self._ending)
 
     def found_in(self, text: str) -> str | None:
-        """A token that opens or ends a turn: for this model anywhere, or for another at the start."""
+        """A turn marker in `text`: one of this model's anywhere, or another model's at the start."""
         if own := next((token for token in self._turn_tokens if token in text), None):
             return own
         return other[1] if (other := _OTHER_MODELS.match(text)) else None

@@ -1,4 +1,4 @@
-"""Where a model's media enter the making of a prompt. For a text model, nothing happens there."""
+"""The hooks through which a multimodal model adds media to a prompt, and their text-only version."""
 
 from __future__ import annotations
 
@@ -15,24 +15,26 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MEDIA_COLUMNS = {name: kind for kind in ("image", "video", "audio") for name in (kind, f"{kind}s")}
-"""The kind of media that a column of each name holds."""
+"""The kind of media (image, video or audio) for each column name."""
 
 
 @dataclass(frozen=True)
 class Preview:
-    """How a person is shown one medium."""
+    """A thumbnail of one image, video or audio clip."""
 
     name: str
-    """Hexadecimal digits that follow from its content alone."""
+    """A hexadecimal hash of the content."""
     draw: Callable[[], bytes]
-    """Gives a small JPEG. It may be called from any thread."""
+    """Returns a small JPEG. It may be called from any thread."""
 
 
 @dataclass(frozen=True)
 class Expansion:
+    """A prompt's token ids after its media placeholders have been expanded."""
+
     ids: tuple[int, ...]
     cells: Mapping[str, Tensor] = field(default_factory=dict)
-    """The group's columns besides PROMPT and SOURCE."""
+    """The group's dock columns, other than PROMPT and SOURCE."""
     unfit: str | None = None
     """A reason to drop the row."""
     previews: tuple[Preview, ...] = ()
@@ -40,14 +42,14 @@ class Expansion:
 
 
 class RowMedia(Protocol):
-    """The media that one row names. Its errors need not name the row."""
+    """The media of one row. The caller adds the file and row to any error."""
 
     def prefetch(self) -> None:
         """Start to read and decode them in the background."""
         ...
 
     def expand(self, ids: tuple[int, ...]) -> Expansion:
-        """Give each placeholder in the rendered prompt as many tokens as its medium takes."""
+        """Expand each placeholder in the rendered prompt to the number of tokens that its medium needs."""
         ...
 
 
@@ -58,19 +60,24 @@ class MediaReader(Protocol):
         ...
 
     def detach(self, row: Row, prompt_key: str, folder: Path) -> tuple[Row, RowMedia]:
-        """The row with markers in place of its media, and those. Their paths are relative to `folder`."""
+        """Split a row into its text, with markers such as `<image>`, and its media.
+
+        Media paths are relative to `folder`.
+        """
         ...
 
     def files(self, rows: Iterable[Row], prompt_key: str, folder: Path) -> Iterable[Path]:
-        """The files that the rows name, without opening any. A bad row names none."""
+        """List the media files that the rows name, without opening any. Bad rows are skipped."""
         ...
 
     def content(self, text: str, *, typed: bool) -> str | list[dict[str, Any]]:
-        """A message's text with markers, for a chat template that may or may not take `typed` parts."""
+        """Convert text with markers to message content: a list of parts if `typed`, or else a string."""
         ...
 
 
 class TextOnly:
+    """The `MediaReader` and `RowMedia` of a text model. It refuses rows that have media."""
+
     look_ahead = 0
 
     def detach(self, row: Row, prompt_key: str, folder: Path) -> tuple[Row, RowMedia]:

@@ -29,44 +29,46 @@ if TYPE_CHECKING:
 
 TOO_LONG = "too_long"
 
-# A set within both limits has every row checked when it is opened; a larger one, the start of each file.
+# Opening a dataset within both limits checks every row. A larger one has the start of each file checked.
 _SMALL_ROWS = 100_000
 _SMALL_BYTES = 2**26
 _SAMPLE_ROWS = 1000
 _READ_AHEAD_ROWS = 8192
-_REPORTED_ROWS = 10
+_MAX_WARNED_ROWS = 10
 _ALWAYS_TOKENISED_CHARACTERS = 2**18
-_SEARCHED_BYTES = 2**30
+_MAX_SCAN_BYTES = 2**30
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: tuple[int, ...]
-    """With as many placeholders as its media take. Of a prompt that is far too long, only the first."""
+    """Token ids with media placeholders expanded. Of a prompt far over the limit, only the start."""
     text: str
-    """After the chat template, system prompt and suffix."""
+    """The text after the chat template, system prompt and suffix are applied."""
     prompt: str | list[dict[str, Any]]
     """The row's own string or messages."""
     messages: list[dict[str, Any]]
-    """What the chat template was given."""
+    """The messages that the chat template was given."""
     answer: str | None
     fields: dict[str, Any]
     """All of the row's columns, as JSON values."""
     data_source: str
-    """The column of that name, or else the name of the file or Hub dataset."""
+    """The row's `data_source` column, or else the name of the file or Hub dataset."""
     origin: str
-    """The file and row, for messages."""
+    """The file and row, for error messages."""
     unfit: str | None = None
     """The reason to drop it, such as `too_long`."""
     cells: Mapping[str, Tensor] = field(default_factory=dict, compare=False)
-    """What a multimodal model needs beside the ids, by column."""
+    """The additional inputs of a multimodal model, by dock column."""
     previews: tuple[Preview, ...] = field(default=(), compare=False)
-    """Of its media, for logs."""
+    """Thumbnails of its media, for logs."""
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Subset:
+    """One file or Hub dataset of a split."""
+
     table: Table
     layout: Layout
     data_source: str
@@ -87,25 +89,25 @@ class PromptSet:
         self.config, self.split, self._media = config, split, media or TextOnly()
         self._renderer = Renderer(config, tokenizer, self._media)
         self.chat_template = self._renderer.template
-        self._reported: set[str] = set()
+        self._warned_rows: set[str] = set()
         tables = _open_split(config, split)
         self._starts = [0, *accumulate(map(len, tables))]
         size_bytes = sum(table.size_bytes for table in tables)
         self.read_ahead = min(_READ_AHEAD_ROWS, 1 + _SMALL_BYTES * len(self) // max(1, size_bytes))
-        """How many scattered rows to ask `read` for at once: a call may cost a pass over a Parquet file."""
+        """How many rows to request per `read`, since each call may scan a whole Parquet file."""
         small = len(self) <= _SMALL_ROWS and size_bytes <= _SMALL_BYTES
         checked_rows = len(self) if small else min(_SAMPLE_ROWS, self.read_ahead)
         named = zip(tables, source_names(tables), strict=True)
-        self._parts = [self._inspect(table, source, checked_rows) for table, source in named]
-        self.has_answers = _has_answers(self._parts)
+        self._subsets = [self._open_subset(table, source, checked_rows) for table, source in named]
+        self.has_answers = _has_answers(self._subsets)
         self.fingerprint = combined(table.digest for table in tables)
-        """Of the data files' order and up to 256 MiB of each; not of paths, times or the config."""
+        """A hash of the files in order, up to 256 MiB of each. Paths, times and config do not count."""
 
     @cached_property
     def content_fingerprint(self) -> str:
-        """As `fingerprint`, but also of the rest of large data files, and of the media that rows name."""
-        stored = [path for part in self._parts for path in part.table.stored_in]
-        named = dict.fromkeys(path for part in self._parts for path in self._media_files(part))
+        """Like `fingerprint`, but it also covers the rest of large data files, and the rows' media files."""
+        stored = [path for subset in self._subsets for path in subset.table.stored_in]
+        named = dict.fromkeys(path for subset in self._subsets for path in self._media_files(subset))
         return combined([self.fingerprint, files_fingerprint(stored), files_fingerprint(list(named))])
 
     def __len__(self) -> int:
@@ -116,20 +118,20 @@ class PromptSet:
         return next(self.read([range(len(self))[index]]))
 
     def __iter__(self) -> Iterator[Prompt]:
-        return self._prompts((p, row) for p in self._parts for row in p.table.rows(range(len(p.table))))
+        return self._prompts((p, row) for p in self._subsets for row in p.table.rows(range(len(p.table))))
 
     def read(self, indices: Sequence[int]) -> Iterator[Prompt]:
         """The prompts at `indices`. Their rows are fetched in one pass, and tokenised one by one."""
         ascending = sorted(set(indices))
         rows = {}
-        for part, start, end in zip(self._parts, self._starts, self._starts[1:], strict=False):
+        for subset, start, end in zip(self._subsets, self._starts, self._starts[1:], strict=False):
             if wanted := ascending[bisect_left(ascending, start) : bisect_left(ascending, end)]:
-                for index, row in zip(wanted, part.table.rows([i - start for i in wanted]), strict=True):
-                    rows[index] = part, row
+                for index, row in zip(wanted, subset.table.rows([i - start for i in wanted]), strict=True):
+                    rows[index] = subset, row
         return self._prompts(rows[index] for index in indices)
 
     def fitting(self, limit: int | None = None) -> tuple[list[Prompt], int]:
-        """The first `limit` prompts that are fit, and how many others were passed over."""
+        """The first `limit` prompts that are not dropped, and how many were dropped on the way."""
         kept: list[Prompt] = []
         dropped = 0
         prompts = iter(self)
@@ -142,78 +144,79 @@ class PromptSet:
 
     def first_with_own_templating(self) -> str | None:
         """The origin of the first row that is rendered already, or has columns for the chat template."""
-        for part in self._parts:
-            for row in part.table.rows(range(len(part.table))):
+        for subset in self._subsets:
+            for row in subset.table.rows(range(len(subset.table))):
                 with suppress(InputError):  # a bad row is reported when it is drawn
-                    example = self._example(part, row)[0]
+                    example = self._example(subset, row)[0]
                     if example.systems or example.template_kwargs or self._renderer.is_rendered(example):
                         return row.origin
         return None
 
-    def _media_files(self, part: _Part) -> Iterable[Path]:
+    def _media_files(self, subset: _Subset) -> Iterable[Path]:
         def named(count: int) -> Iterable[Path]:
-            return self._media.files(part.table.rows(range(count)), part.layout.prompt_key, part.folder)
+            return self._media.files(subset.table.rows(range(count)), subset.layout.prompt_key, subset.folder)
 
-        # A huge file whose first rows name no file holds its media itself, and would take minutes to search.
-        if part.table.size_bytes > _SEARCHED_BYTES and not any(named(min(_SAMPLE_ROWS, len(part.table)))):
+        # Scanning a huge file takes minutes. If its first rows name no files, assume its media are inline.
+        if subset.table.size_bytes > _MAX_SCAN_BYTES and not any(named(min(_SAMPLE_ROWS, len(subset.table)))):
             return ()
-        return named(len(part.table))
+        return named(len(subset.table))
 
-    def _inspect(self, table: Table, source: str, count: int) -> _Part:
+    def _open_subset(self, table: Table, source: str, count: int) -> _Subset:
         rows, strict = list(table.rows(range(min(count, len(table))))), self.config.bad_rows == "stop"
-        for error in (row.error for row in rows if row.error and strict):
-            raise error
+        for row in rows:
+            if strict and row.error:
+                raise row.error
         layout = detect_layout([row.columns for row in rows], self.config, table.name)
-        part = _Part(table, layout, source, table.path.parent if table.path else Path())
+        subset = _Subset(table, layout, source, table.path.parent if table.path else Path())
         for row in rows if strict else ():
-            self._renderer.check(self._example(part, row)[0], row.origin)
-        return part
+            self._renderer.check(self._example(subset, row)[0], row.origin)
+        return subset
 
-    def _example(self, part: _Part, row: Row) -> tuple[Example, RowMedia]:
+    def _example(self, subset: _Subset, row: Row) -> tuple[Example, RowMedia]:
         if row.error:
             raise row.error
         with naming(row.origin):
-            row, media = self._media.detach(row, part.layout.prompt_key, part.folder)
-        return read_example(row, part.layout), media
+            row, media = self._media.detach(row, subset.layout.prompt_key, subset.folder)
+        return read_example(row, subset.layout), media
 
-    def _prompts(self, rows: Iterable[tuple[_Part, Row]]) -> Iterator[Prompt]:
-        """Media are read in the background, some rows before their prompt is asked for."""
+    def _prompts(self, rows: Iterable[tuple[_Subset, Row]]) -> Iterator[Prompt]:
+        """Build the prompts in order, while the next `look_ahead` rows' media load in the background."""
         ahead: deque[Callable[[], Prompt]] = deque()
-        for part, row in rows:
-            ahead.append(self._started(part, row))
+        for subset, row in rows:
+            ahead.append(self._prefetch(subset, row))
             if len(ahead) > self._media.look_ahead:
                 yield ahead.popleft()()
         while ahead:
             yield ahead.popleft()()
 
-    def _started(self, part: _Part, row: Row) -> Callable[[], Prompt]:
-        """The way to the row's prompt. What is wrong with the row shows only then."""
+    def _prefetch(self, subset: _Subset, row: Row) -> Callable[[], Prompt]:
+        """Start loading the row's media. The returned function builds the prompt, or reports a bad row."""
         try:
-            example, media = self._example(part, row)
+            example, media = self._example(subset, row)
         except InputError as error:
-            return partial(self._bad, part, row.origin, error)
+            return partial(self._bad_row, subset, row.origin, error)
         media.prefetch()
 
         def finish(origin: str = row.origin) -> Prompt:
             try:
-                return self._prompt(part, origin, example, media)
+                return self._prompt(subset, origin, example, media)
             except InputError as error:
-                return self._bad(part, origin, error)
+                return self._bad_row(subset, origin, error)
 
         return finish
 
-    def _bad(self, part: _Part, origin: str, error: InputError) -> Prompt:
+    def _bad_row(self, subset: _Subset, origin: str, error: InputError) -> Prompt:
         if self.config.bad_rows == "stop":
             raise InputError(f"{error}. To pass over such rows, set data.bad_rows to drop") from None
-        if len(self._reported) < _REPORTED_ROWS and origin not in self._reported:
-            self._reported.add(origin)
+        if len(self._warned_rows) < _MAX_WARNED_ROWS and origin not in self._warned_rows:
+            self._warned_rows.add(origin)
             _log.warning("%s. It is dropped", error)
-        return Prompt((), "", "", [], None, {}, part.data_source, origin, unfit="bad_row")
+        return Prompt((), "", "", [], None, {}, subset.data_source, origin, unfit="bad_row")
 
-    def _prompt(self, part: _Part, origin: str, example: Example, media: RowMedia) -> Prompt:
+    def _prompt(self, subset: _Subset, origin: str, example: Example, media: RowMedia) -> Prompt:
         text, messages = self._renderer.render(example, origin)
         with naming(origin):
-            expanded = self._expanded(text, media)
+            expanded = self._tokenize(text, media)
         too_long = len(expanded.ids) > self.config.max_prompt_tokens
         return Prompt(
             ids=expanded.ids,
@@ -222,15 +225,15 @@ class PromptSet:
             messages=messages,
             answer=example.answer,
             fields=example.fields,
-            data_source=str(example.fields.get("data_source") or part.data_source),
+            data_source=str(example.fields.get("data_source") or subset.data_source),
             origin=origin,
             unfit=expanded.unfit or (TOO_LONG if too_long else None),
             cells=expanded.cells,
             previews=expanded.previews,
         )
 
-    def _expanded(self, text: str, media: RowMedia) -> Expansion:
-        """Megabytes of text take gigabytes to tokenise, so its start is tried first."""
+    def _tokenize(self, text: str, media: RowMedia) -> Expansion:
+        """Tokenising megabytes of text takes gigabytes, so a very long prompt's start is measured first."""
         limit = self.config.max_prompt_tokens
         start = text[: max(_ALWAYS_TOKENISED_CHARACTERS, 16 * limit)]
         if len(start) < len(text) and len(ids := self._renderer.encode(start)) > 2 * limit:
@@ -253,8 +256,8 @@ def _open_split(config: DataConfig, split: Literal["train", "eval"]) -> list[Tab
     return tables
 
 
-def _has_answers(parts: list[_Part]) -> bool:
-    names = {part.layout.answer_key is not None: part.table.name for part in parts}
+def _has_answers(parts: list[_Subset]) -> bool:
+    names = {subset.layout.answer_key is not None: subset.table.name for subset in parts}
     if len(names) == 2:
         raise InputError(
             f"{names[True]} has answers, but {names[False]} has no answer column. "

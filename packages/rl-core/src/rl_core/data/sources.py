@@ -1,4 +1,4 @@
-"""From the names in a config to tables: files, folders and Hub datasets."""
+"""Opening the files, folders and Hub datasets that a config names."""
 
 import os
 import re
@@ -32,13 +32,13 @@ def open_tables(source: str, split: str, config: DataConfig) -> Iterator[Table]:
 
 
 def source_names(tables: Sequence[Table]) -> list[str]:
-    """Each table's default `data_source`: its bare name, with more of its address where two share one."""
-    namesakes = defaultdict[str, list[Table]](list)
+    """Each table's default `data_source`: its base name, with more of its path where two names are equal."""
+    by_name = defaultdict[str, list[Table]](list)
     for table in tables:
         bare = _stem(table.path).name if table.path else table.name.removeprefix("hf://").partition(":")[0]
-        namesakes[bare].append(table)
+        by_name[bare].append(table)
     names: dict[str, str] = {}
-    for bare, group in namesakes.items():
+    for bare, group in by_name.items():
         paths = {table.name: Path(os.path.abspath(table.path)) for table in group if table.path}  # noqa: PTH100
         datasets = {table.name: table.name.removeprefix("hf://") for table in group if not table.path}
         names |= datasets if len(datasets) > 1 else dict.fromkeys(datasets, bare)

@@ -1,4 +1,4 @@
-"""Training prompts without end, in an order that follows from the seed and the number drawn."""
+"""An endless stream of training prompts."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,18 +10,20 @@ from rl_core.data.prompts import TOO_LONG, Prompt, PromptSet
 from rl_core.errors import InputError
 from rl_core.seeds import derive_seed
 
-# If none of this many random rows fits, tokenising millions more would only delay the message.
-_HOPELESS_DRAWS = 10_000
+# If none of this many random rows fits, tokenising millions more would only delay the error.
+_MAX_INITIAL_DROPS = 10_000
 
 
 class PromptStream:
+    """An endless stream of training prompts. The seed and the number drawn determine what comes next."""
+
     def __init__(self, prompt_set: PromptSet, seed: int) -> None:
         self._prompts, self._seed = prompt_set, seed
         self._ahead: Iterator[Prompt] = iter(())
         self.drawn = 0
         """Rows taken so far, dropped ones included."""
         self.dropped: dict[str, int] = {}
-        """Rows passed over, by reason."""
+        """The number of dropped rows, by reason."""
 
     @property
     def epoch(self) -> int:
@@ -29,14 +31,14 @@ class PromptStream:
         return self.drawn // len(self._prompts)
 
     def draw(self, count: int) -> list[Prompt]:
-        """The next `count` prompts that fit. A draw runs on into the next epoch."""
+        """The next `count` prompts that fit, continuing into the next epoch if needed."""
         return [self._next_fitting() for _ in range(count)]
 
     def state(self) -> dict[str, Any]:
         return {"drawn": self.drawn, "dropped": dict(self.dropped), **self._order_settings()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Go to where `state` was taken, reading no row before it."""
+        """Resume from `state`, without reading the rows before that position."""
         for name, value in self._order_settings().items():
             if state[name] != value:
                 raise InputError(
@@ -59,7 +61,7 @@ class PromptStream:
             lengths.append(len(prompt.ids))
             reasons[reason] += 1
             whole_epoch = len(lengths) >= rows and self.drawn % rows == 0
-            if whole_epoch or (config.shuffle and len(lengths) == self.drawn == _HOPELESS_DRAWS):
+            if whole_epoch or (config.shuffle and len(lengths) == self.drawn == _MAX_INITIAL_DROPS):
                 if set(reasons) != {TOO_LONG}:
                     counts = ", ".join(f"{count} as {name}" for name, count in reasons.items())
                     raise InputError(f"every prompt of data.{self._prompts.split} is dropped: {counts}")
@@ -73,12 +75,12 @@ class PromptStream:
     def _next(self) -> Prompt:
         prompt = next(self._ahead, None)
         if prompt is None:
-            self._ahead = self._prompts.read(self._upcoming())
+            self._ahead = self._prompts.read(self._next_indices())
             prompt = next(self._ahead)
         self.drawn += 1
         return prompt
 
-    def _upcoming(self) -> list[int]:
+    def _next_indices(self) -> list[int]:
         rows = len(self._prompts)
         start = self.drawn % rows
         end = min(rows, start + self._prompts.read_ahead)

@@ -1,4 +1,4 @@
-"""What every reader gives: numbered rows, fetched on demand from a file that must not change."""
+"""The interface of every data reader: numbered rows, read on demand from a file that must not change."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -19,23 +19,23 @@ _BLOCK_BYTES = 2**20
 
 class Row(NamedTuple):
     origin: str
-    """The file and row number, for messages."""
+    """The file and row number, for error messages."""
     columns: dict[str, Any]
     error: InputError | None = None
-    """Why it has no columns. Raising it is left to whoever comes to use the row."""
+    """Why the row could not be parsed. The code that uses the row raises it."""
 
 
 class Table(Protocol):
     name: str
     """The path, or the `hf://` address."""
     size_bytes: int
-    """Roughly what the rows take uncompressed."""
+    """The approximate uncompressed size of the rows."""
     digest: str
-    """Changes with the content, of which it covers `QUICK_DIGEST_BYTES` in each file."""
+    """A hash of the content, covering up to `QUICK_DIGEST_BYTES` of each file."""
     path: Path | None
     """None for a Hub dataset."""
     stored_in: Sequence[Path]
-    """Its file, or those of a Hub dataset in the cache."""
+    """The data file, or a Hub dataset's cache files."""
 
     def __len__(self) -> int: ...
 
@@ -44,7 +44,7 @@ class Table(Protocol):
 
 
 class DataFile:
-    """A file that is opened anew for each read, so that a folder of many holds no descriptors."""
+    """A file that is reopened for each read, so that a folder of many files holds no descriptors open."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -57,7 +57,7 @@ class DataFile:
     def open(self) -> Iterator[BinaryIO]:
         with self._reading() as file:
             if (stamp := self._current_stamp()) != self._stamp:
-                # The digest of a larger file has gaps, so it cannot show that the file was only touched.
+                # A larger file's digest is only a sample, so it cannot prove the content unchanged.
                 size = stamp[0]
                 if size > QUICK_DIGEST_BYTES or digest_of(file, size, QUICK_DIGEST_BYTES) != self.digest:
                     raise InputError(f"{self.path} changed while it was in use")
@@ -78,13 +78,13 @@ class DataFile:
         return status.st_size, status.st_mtime_ns
 
 
-def digest_of(file: BinaryIO, size: int, most_bytes: int) -> str:
-    """Of all bytes up to `most_bytes`; past that, of the size and of blocks spread from end to end."""
+def digest_of(file: BinaryIO, size: int, max_bytes: int) -> str:
+    """Hash a file: whole up to `max_bytes`, and beyond that its size and evenly spaced blocks."""
     digest = hashlib.sha256(str(size).encode())
-    block = min(_BLOCK_BYTES, most_bytes // 4)
+    block = min(_BLOCK_BYTES, max_bytes // 4)
     starts: Sequence[int] = range(0, size, block)
-    if size > most_bytes:
-        blocks = most_bytes // block
+    if size > max_bytes:
+        blocks = max_bytes // block
         starts = [i * (size - block) // (blocks - 1) for i in range(blocks)]
     for start in starts:
         file.seek(start)

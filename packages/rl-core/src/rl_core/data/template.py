@@ -1,4 +1,4 @@
-"""From messages to text and token ids."""
+"""Applying the chat template and the tokenizer."""
 
 from __future__ import annotations
 
@@ -22,34 +22,36 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _MAX_TEMPLATE_BYTES = 2**20
-_SET_BY_US = {"messages", "conversations", "self"}
+_RESERVED_VARIABLES = {"messages", "conversations", "self"}
 _PLACEHOLDER = re.compile(r"7\d{6}7")
 
 
 class Renderer:
+    """Turns an example into the model's input text and token ids."""
+
     def __init__(self, config: DataConfig, tokenizer: PreTrainedTokenizerBase, media: MediaReader) -> None:
         self._config, self._tokenizer, self._media = config, tokenizer, media
         self.template = choose_template(config, tokenizer)
-        self._dated = self.template and with_date(self.template, config.template_date)
+        self._dated_template = self.template and with_date(self.template, config.template_date)
         self._prefix = _added_prefix(tokenizer)
         self._checked_roles: set[tuple[str, ...]] = set()
-        self._words = set(re.findall(r"\w+", self.template or ""))
+        self._template_words = set(re.findall(r"\w+", self.template or ""))
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
-        self._reserved = (_SET_BY_US | arguments.keys()) - {"tools", "documents"}
+        self._reserved = (_RESERVED_VARIABLES | arguments.keys()) - {"tools", "documents"}
         if self.template is None and config.system_prompt:
             raise InputError("data.system_prompt: the model has no chat template; set data.chat_template")
         for name in config.chat_template_kwargs:
-            if fault := self._unusable(name):
-                raise InputError(f"data.chat_template_kwargs: {fault}")
+            if problem := self._variable_error(name):
+                raise InputError(f"data.chat_template_kwargs: {problem}")
 
     def check(self, example: Example, origin: str) -> None:
-        """Refuse a row of which the template would lose or misread a part. It is quicker than rendering."""
+        """Refuse a row if the template would lose or misread part of it. This is faster than `render`."""
         with naming(origin):
             if self._already_rendered(example) is None:
                 self._conversation(example)
 
     def render(self, example: Example, origin: str) -> tuple[str, list[Message]]:
-        """The model's text, and the conversation that it stands for."""
+        """The model's input text, and the messages that it represents."""
         with naming(origin):
             if (text := self._already_rendered(example)) is not None:
                 plain = [{"role": "user", "content": self._markup.stripped(text)}]
@@ -62,7 +64,7 @@ class Renderer:
         return self._already_rendered(example) is not None
 
     def encode(self, text: str) -> tuple[int, ...]:
-        """Ids that start with one BOS if the tokenizer adds one or the text has any, and get no EOS."""
+        """Tokenise without adding an EOS. There is exactly one BOS if the tokenizer or the text has one."""
         ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if ids[: len(self._prefix)] != self._prefix:
             ids = self._prefix + ids
@@ -70,10 +72,10 @@ class Renderer:
             del ids[0]
         return tuple(ids)
 
-    def _unusable(self, variable: str) -> str | None:
+    def _variable_error(self, variable: str) -> str | None:
         if variable in self._reserved:
             return f"{variable} cannot be set"
-        return None if variable in self._words else f"no chat template in use reads {variable!r:.60}"
+        return None if variable in self._template_words else f"no chat template in use reads {variable!r:.60}"
 
     def _already_rendered(self, example: Example) -> str | None:
         if self.template is None or len(example.messages) > 1:
@@ -89,16 +91,16 @@ class Renderer:
             ),
             "its variables or tools (see data.ignore_columns)": example.template_kwargs,
         }
-        for name in filter(additions.get, additions):
+        if name := next(filter(additions.get, additions), None):
             raise InputError(f"the prompt has been through the chat template already, so {name} cannot apply")
         return text
 
     def _conversation(self, example: Example) -> list[Message]:
-        """Checked, and with the system messages and the suffix."""
+        """The example's messages, validated, with the system prompts and the suffix added."""
         for name, value in example.template_kwargs.items():
-            if (name in self._reserved or not is_blank(value)) and (fault := self._unusable(name)):
+            if (name in self._reserved or not is_blank(value)) and (problem := self._variable_error(name)):
                 column = "tools" if name == "tools" else "chat_template_kwargs"
-                raise InputError(f"{column!r}: {fault}. {how_to_ignore(column)}")
+                raise InputError(f"{column!r}: {problem}. {how_to_ignore(column)}")
         if self.template is None and example.systems:
             raise InputError(
                 "its system column needs a chat template; "
@@ -122,7 +124,7 @@ class Renderer:
         return messages
 
     def _check_roles(self, messages: list[Message], variables: dict[str, Any]) -> None:
-        """Refuse a conversation that the template rejects or shortens. Tried once per sequence of roles."""
+        """Refuse messages that the template rejects or omits. Each sequence of roles is checked once."""
         roles = tuple(message["role"] for message in messages)
         if roles in self._checked_roles:
             return
@@ -138,16 +140,16 @@ class Renderer:
 
     @cached_property
     def _markup(self) -> ChatMarkup:
-        def around(roles: Sequence[str]) -> list[str]:
+        def template_parts(roles: Sequence[str]) -> list[str]:
             return _PLACEHOLDER.split(self._apply(_with_placeholders([{"role": r} for r in roles]), {}))
 
         tokenizer = self._tokenizer
         bos, eos = str(tokenizer.bos_token or ""), str(tokenizer.eos_token or "")
-        return ChatMarkup(around, tokenizer.get_added_vocab().keys(), bos, eos)
+        return ChatMarkup(template_parts, tokenizer.get_added_vocab().keys(), bos, eos)
 
     @cached_property
-    def _takes_parts(self) -> bool:
-        """A template that expects plain text would write a list of parts as Python does."""
+    def _accepts_content_parts(self) -> bool:
+        """Whether content may be a list of parts. A text-only template would print the list's repr."""
         trial = [{"role": "user", "content": [{"type": "text", "text": "7070707"}]}]
         try:
             text = self._run_template(trial, {})
@@ -157,7 +159,8 @@ class Renderer:
 
     def _apply(self, messages: list[Message], variables: dict[str, Any]) -> str:
         shaped = [
-            {**m, "content": self._media.content(m["content"], typed=self._takes_parts)} for m in messages
+            {**m, "content": self._media.content(m["content"], typed=self._accepts_content_parts)}
+            for m in messages
         ]
         return self._run_template(shaped, variables)
 
@@ -169,7 +172,7 @@ class Renderer:
         try:
             text = self._tokenizer.apply_chat_template(
                 messages,
-                chat_template=self._dated,
+                chat_template=self._dated_template,
                 add_generation_prompt=True,
                 tokenize=False,
                 **self._config.chat_template_kwargs | variables,
@@ -211,9 +214,9 @@ def _read_template(path: Path) -> str:
 
 
 def with_date(template: str, day: date | None) -> str:
-    """A template whose `strftime_now` gives the start of `day`.
+    """Make the template's `strftime_now` return midnight of `day`.
 
-    transformers lets no function into a template, so a macro of that name fills in the format's codes.
+    transformers does not let callers pass functions to a template, so this defines a macro of that name.
     """
     if day is None or "strftime_now" not in template:
         return template

@@ -13,27 +13,27 @@ from rl_core.data.table import MAX_ROW_CHARACTERS, OVERSIZED, DataFile
 from rl_core.errors import InputError
 
 BOM = "\ufeff"
-# Text packs to a tenth, and rows that are each repeated a hundred times to about a hundredth.
+# Text compresses about 10 times, and about 100 times if each row is repeated a hundred times.
 _MAX_GZIP_RATIO = 200
-_FREE_GZIP_BYTES = 2**25
+_SLACK_GZIP_BYTES = 2**25
 
-# Text is decoded far ahead of the row that is being read, so a bad byte is marked and reported with its row.
+# Decoding runs far ahead of parsing, so a bad byte is replaced by a marker and reported with its row.
 _BAD_BYTE = "\ud800"
 codecs.register_error("rl_core.mark", lambda error: (_BAD_BYTE, error.end))
 
 
 @contextmanager
 def open_text(file: DataFile, encoding: str | None = None) -> Iterator[TextIO]:
-    """In the Unicode that its first bytes show, or else in `encoding`. Line ends are left as they are."""
-    with file.open() as raw, _unpacked(raw, file) as content:
+    """Open as the UTF that the first bytes indicate, or else as `encoding`. Line endings are kept."""
+    with file.open() as raw, _decompressed(raw, file) as content:
         head = content.read(4)
         content.seek(0)
         if head in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise InputError(f"{file.path} is a workbook or a zip archive; save it as CSV, or unpack it")
-        shown = json.detect_encoding(head)
-        # A UTF-8 mark is left in the text, so that a row's place in the text is its place in the file.
-        chosen = shown.removesuffix("-sig")
-        if encoding and shown == "utf-8" and not encoding.startswith("utf-8"):
+        detected = json.detect_encoding(head)
+        # A UTF-8 byte-order mark stays in the text, so that row offsets match the file's bytes.
+        chosen = detected.removesuffix("-sig")
+        if encoding and detected == "utf-8" and not encoding.startswith("utf-8"):
             _refuse_utf8(content, file, encoding)
             chosen = encoding
         with io.TextIOWrapper(content, chosen, "rl_core.mark", newline="") as text:
@@ -49,7 +49,7 @@ def check_decoded(part: str, text: TextIO, origin: str) -> None:
 
 
 def lines(text: TextIO, name: str) -> Iterator[str]:
-    """The lines of `text`. One that is over the limit is refused before it is read to its end."""
+    """The lines of `text`. An over-long line is refused without being read to its end."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(f"{name}, row {number}: {OVERSIZED}")
@@ -62,7 +62,7 @@ def is_plain_utf8(text: TextIO) -> bool:
 
 
 def _refuse_utf8(content: BinaryIO | gzip.GzipFile, file: DataFile, encoding: str) -> None:
-    """One key names the encoding of all files, and most code pages garble UTF-8 without an error."""
+    """`data.encoding` applies to all files, and most code pages would silently garble one that is UTF-8."""
     with suppress(UnicodeDecodeError):
         parts = codecs.iterdecode(iter(lambda: content.read(2**20), b""), "utf-8")
         if sum(not part.isascii() for part in parts):
@@ -74,7 +74,7 @@ def _refuse_utf8(content: BinaryIO | gzip.GzipFile, file: DataFile, encoding: st
 
 
 @contextmanager
-def _unpacked(raw: BinaryIO, file: DataFile) -> Iterator[BinaryIO | gzip.GzipFile]:
+def _decompressed(raw: BinaryIO, file: DataFile) -> Iterator[BinaryIO | gzip.GzipFile]:
     compressed = raw.read(2) == b"\x1f\x8b"
     raw.seek(0)
     if not compressed:
@@ -82,9 +82,9 @@ def _unpacked(raw: BinaryIO, file: DataFile) -> Iterator[BinaryIO | gzip.GzipFil
         return
     try:
         content = gzip.GzipFile(fileobj=raw)
-        # A pass of its own, as parsing is a hundred times slower, and copies what it reads to disk.
+        # Check the size in a separate pass: parsing is a hundred times slower, and copies the rows to disk.
         while content.read(2**20):
-            if content.tell() > _FREE_GZIP_BYTES + _MAX_GZIP_RATIO * raw.tell():
+            if content.tell() > _SLACK_GZIP_BYTES + _MAX_GZIP_RATIO * raw.tell():
                 raise InputError(
                     f"{file.path} unpacks to more than {_MAX_GZIP_RATIO} times its size; "
                     "if it is meant to, unpack it first"

@@ -31,7 +31,7 @@ class RewardConfig(Section):
     """The function in `path`, with verl's or TRL's signature, or `(response, answer)`. From Python, also the
     callable itself, without a `path`."""
     weight: float = 1.0
-    """Its factor in the sum. At 0 it is only logged."""
+    """Its weight in the total reward. At 0 it is only logged."""
     on_failure: float | None = None
     """Its value, before `weight`, for a sample on which it raises an error or times out. By default that
     sample has no reward. The failure is counted either way."""
@@ -46,7 +46,7 @@ class RewardConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in(cls, data: Any) -> Any:
+    def _fill_defaults(cls, data: Any) -> Any:
         data = {"function": data} if callable(data) else data
         if not isinstance(data, dict):
             return data
@@ -97,7 +97,7 @@ class RewardConfig(Section):
         return self
 
     def packed(self) -> Self:
-        """Fit to be pickled for a scorer. Raises `InputError` for a callable that is not, or is missing."""
+        """A copy to send to a scorer. Raises `InputError` if its callable is missing or unpicklable."""
         if self.path != IN_PYTHON or isinstance(self.function, Packed):
             return self
         if not callable(self.function):
@@ -108,7 +108,7 @@ class RewardConfig(Section):
         return self.model_copy(update={"function": Packed(self.function)})
 
     def fingerprint(self) -> str:
-        """Of its code, and not of its settings. Another process gets the same for the same code."""
+        """A hash of the reward's code, without its settings. It is the same in every process."""
         if isinstance(self.function, Packed):
             return self.function.fingerprint
         if callable(self.function):
@@ -128,7 +128,7 @@ class RewardConfig(Section):
 
     @property
     def title(self) -> str:
-        """What messages call it."""
+        """The reward's name in error messages."""
         origin = self.name or f"{self.function_name} in {self.path}"
         return origin if self.label in (self.name, self.function_name) else f"{self.label} ({origin})"
 

@@ -6,7 +6,7 @@ from itertools import islice
 
 from rl_core.rewards.notation import FUNCTION, PRODUCT, SCALE
 
-# Bounds on the work that a response caught in a loop can cause.
+# Limits on the work that a degenerate, repetitive response can cause.
 STATEMENT_CHARS = 1000
 _MARKERS_TRIED = 100
 
@@ -19,7 +19,7 @@ _HEADING = re.compile(r" +[*_]*(?:\d+[.)] +[*_]*)?[^\W\d_]{2}.*\n\s*\S")
 _BRACED = re.compile(r"\{[^{}]*\}")
 _BRACE = re.compile(r"\\.|[{}]")
 _BOLD = re.compile(r"(?<![\d)])\*\*|\*\*(?![\d(])|__|`")
-# Two prices are not a formula: in "$5 and $7", the second dollar sign follows a space and leads a digit.
+# "$5 and $7" is not a formula: the second dollar sign follows a space and precedes a digit.
 _FORMULA = re.compile(
     r"\$\$[^$]+\$\$|(?<!\\)\$(?:[^$\s](?:[^$\n]*[^$\s\\])?| [^$\n]+ )\$(?!\d)"
     r"|\\\((?:(?!\\[()]).)+\\\)|\\\[(?:(?!\\[\[\]]).)+\\\]",
@@ -28,7 +28,7 @@ _FORMULA = re.compile(
 _DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
 _LATEX = re.compile(rf"\\[a-zA-Z]{{2}}|\^|\b{FUNCTION}\(")
 _SENTENCE_END = re.compile(r"[.?](?=\s|$)|[\n\u3002]|(?<=[a-z])!|</|<\|")
-# Where a formula written without delimiters gives way to prose.
+# The point where an undelimited formula ends and prose begins.
 _PROSE = re.compile(
     r"(?:^|(?<![-+*/^=<>\s])\s++)\(?"
     rf"(?!{FUNCTION}|{PRODUCT}|(?<=[\w$)] ){SCALE}|(?:or|and) \W?(?:\d|[A-H]\b))"
@@ -41,7 +41,7 @@ _SMALLER_UNIT = re.compile(
     r" (?:hour|minute|f[eo]|ft|pound|lb|dollar|year)\w*,? (?:and )?\d+ (?:min|sec|in|o[uz]|cent|month)\w*"
 )
 _NEGATION = re.compile(r"(?:not|never|neither|(?:more|less|greater|fewer) than)\b", re.IGNORECASE)
-_DENIAL = re.compile(  # what stands before a number that is said not to be the answer
+_DENIAL = re.compile(  # the words before a number that is said not to be the answer
     r"(?:\b(?:not|cannot|never|neither|nor|rather than|instead of|as opposed to)|n['\u2019]t)"
     r"(?: be| equals?(?: to)?)?(?: about| exactly)? (?:\W?[\d.,]+\W? or )?"
     r"(?:\\?\$|\\\(|[\u20ac\u00a3])?(?:[a-z] ?= ?)?(?P<formula>\d*\\[a-z][^\s$]*)?$",
@@ -66,14 +66,14 @@ _ARITHMETIC = re.compile(r"(?:[-+*/=\d\s.()]|,(?=\d{3})|\\times|\\cdot|\\div| x 
 
 @dataclass(frozen=True)
 class Expected:
-    """What the gold answer is like, which settles how to read what could mean two things."""
+    """Properties of the gold answer, used to resolve ambiguous responses."""
 
     words: bool = True
-    """An answer need not hold a number."""
+    """The answer may be text without a number."""
     factorial: bool = True
-    """The mark in "It is 4!" is no exclamation."""
+    """The "!" in "It is 4!" is a factorial."""
     several: bool = False
-    """Boxes in a row are one list, and not corrections of each other."""
+    """Consecutive boxes form one list, rather than each replacing the one before."""
 
 
 def final_answer(text: str, expected: Expected) -> str | None:
@@ -84,7 +84,7 @@ def final_answer(text: str, expected: Expected) -> str | None:
 
 
 def stated_answer(text: str, expected: Expected) -> str | None:
-    """What follows the last `####`, `\\boxed`, `<answer>`, "Answer:" or "answer is" that states something."""
+    """The last non-empty answer after `####`, `\\boxed`, `<answer>`, "Answer:" or "answer is"."""
     markers = list(_MARKER.finditer(text))[-_MARKERS_TRIED:]
     while markers:
         marker = markers.pop()
@@ -105,7 +105,7 @@ def stated_answer(text: str, expected: Expected) -> str | None:
 
 
 def _boxes_before(box: re.Match[str], earlier: list[re.Match[str]]) -> list[str]:
-    """The contents of those that stand in a row with it."""
+    """The contents of the consecutive boxes directly before `box`."""
     contents: list[str] = []
     for marker in reversed(earlier):
         between = box.string[marker.end() : box.start()]
@@ -118,13 +118,13 @@ def _boxes_before(box: re.Match[str], earlier: list[re.Match[str]]) -> list[str]
 
 
 def has_box(text: str) -> bool:
-    """Whether it holds a closed `\\boxed{...}` with something inside."""
+    """Whether `text` contains a closed, non-empty `\\boxed{...}`."""
     boxes = (marker.end() for marker in _MARKER.finditer(text) if marker["box"])
     return any(_box_content(text[start : start + STATEMENT_CHARS]) for start in islice(boxes, _MARKERS_TRIED))
 
 
 def _box_content(rest: str) -> str | None:
-    """The text up to the brace that closes one already open."""
+    """The text up to the brace that closes the box, or None if it is never closed."""
     depth = 1
     for brace in _BRACE.finditer(rest):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
@@ -141,33 +141,33 @@ def _statement(rest: str, expected: Expected) -> str | None:
     prose = found.start() if (found := _PROSE.search(masked, 0, end)) else end
     if smaller := _SMALLER_UNIT.match(sentence, prose):  # 2 hours and 30 minutes
         prose = smaller.end()
-    formula = _bare(_without_exclamation(sentence[:prose], expected))
+    formula = _strip_delimiters(_without_exclamation(sentence[:prose], expected))
     if re.search(r"\w", formula) and not _WORDED_OPERATOR.match(sentence, prose):
         return formula
     if _NEGATION.match(sentence):
         if (denied := _NUMBER.search(sentence)) is None:
             return None
         return _last_value(rest[denied.end() :], expected) or sentence
-    # A sentence that calculates opens a worked solution, whose result comes at its end.
+    # A sentence with "=" starts a worked solution, so the result is at the end of the text.
     found_value = _last_value(rest if "=" in sentence else sentence, expected)
     return found_value or (sentence.strip() if expected.words else None)
 
 
 def _without_exclamation(text: str, expected: Expected) -> str:
-    """Outside a formula's delimiters, a last "!" is punctuation, unless there are more, as in 5!/3!."""
-    calm = text.rstrip().rstrip("!")
-    return text if expected.factorial or "!" in _mask_formulas(calm).rpartition("=")[2] else calm
+    """Strip a final "!" outside math delimiters, unless there are other factorials, as in 5!/3!."""
+    stripped = text.rstrip().rstrip("!")
+    return text if expected.factorial or "!" in _mask_formulas(stripped).rpartition("=")[2] else stripped
 
 
 def _mask_formulas(text: str) -> str:
-    """Zeros in place of formulas and of text in braces, so that nothing inside them ends a statement."""
+    """Replace formulas and braced text with zeros, so that nothing inside them ends a sentence."""
     for pattern in (_FORMULA, _BRACED):
         text = pattern.sub(lambda found: "0" * len(found[0]), text)
     return text
 
 
 def _last_value(text: str, expected: Expected) -> str | None:
-    """The last number that is not denied, or its formula: the 2 of $\\sqrt{2}$ is no answer."""
+    """The last number that is not negated, or the formula around it: $\\sqrt{2}$ rather than 2."""
     numbers, denied = list(_NUMBER.finditer(text)), set()
     while numbers:
         number = numbers.pop()
@@ -179,12 +179,12 @@ def _last_value(text: str, expected: Expected) -> str | None:
     else:
         return None
     if numbers and _OR.fullmatch(text, (other := numbers[-1]).end(), number.start()):
-        # "17 or 18" is a hedge, but "3 * 6 or 18" and "1/2 = 0.5 or 50%" only say it another way.
+        # "17 or 18" is a hedge, but "3 * 6 or 18" and "1/2 = 0.5 or 50%" restate one value.
         before = text[max(0, other.start() - 10) : other.start()]
         if not re.search(r"[-+*/=x\u00d7\u00f7] ?\$?$", before) and "/" not in other[0]:
             return f"{other[0]} or {number[0]}"
     formula = _formula_at(text, number.end() - 1, expected)
-    # Plain arithmetic is not worked out, or repeating the question would earn the reward.
+    # Plain arithmetic is not evaluated, or repeating the question would earn the reward.
     return formula if formula and not _ARITHMETIC.fullmatch(formula) else number[0]
 
 
@@ -192,15 +192,15 @@ def _formula_at(text: str, index: int, expected: Expected) -> str | None:
     """The LaTeX around `index`: between delimiters, or else between words."""
     for found in _FORMULA.finditer(text):
         if found.start() <= index < found.end():
-            return _bare(found[0])
+            return _strip_delimiters(found[0])
     start = max(0, index - STATEMENT_CHARS)
     text, index = text[start : index + STATEMENT_CHARS], index - start
     breaks = list(_BREAK.finditer(_mask_formulas(text)))
     left = max((found.end() for found in breaks if found.end() <= index), default=0)
     right = min((found.start() for found in breaks if found.start() > index), default=len(text))
-    formula = _bare(_without_exclamation(text[left:right], expected))
+    formula = _strip_delimiters(_without_exclamation(text[left:right], expected))
     return formula if _LATEX.search(formula) else None
 
 
-def _bare(formula: str) -> str:
+def _strip_delimiters(formula: str) -> str:
     return _DELIMITER.sub("", formula).strip(' \t\r\n,;:*_"')

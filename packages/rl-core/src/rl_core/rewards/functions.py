@@ -1,4 +1,4 @@
-"""Users' reward functions: telling their signatures apart, calling them, and reading what they return."""
+"""User-defined reward functions: detecting their signature, calling them, and validating their results."""
 
 import asyncio
 import difflib
@@ -18,7 +18,7 @@ from rl_core.rewards.records import Attempt, Failure, Outcome, Score, TrainerSta
 from rl_core.seeds import seed_globally
 from rl_core.user_code import import_user_module, own_imports
 
-# One loop for all calls: a client that a function keeps between them is bound to its loop.
+# All calls share one event loop, because an async client that a function reuses is bound to its loop.
 _LOOP = asyncio.Runner()
 
 
@@ -39,7 +39,7 @@ def _verl_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
     (attempt,) = attempts
     spec = attempt.fields.get("reward_model")
     stored = spec.get("ground_truth") if isinstance(spec, Mapping) else None
-    # verl hands over the column as it is stored, which may be a number, a list or a dict.
+    # verl passes the column as it is stored, which may be a number, a list or a dict.
     as_stored = attempt.answer is None or not isinstance(stored, str | None)
     return {
         "data_source": attempt.data_source,
@@ -61,14 +61,16 @@ def _plain_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _Convention:
-    signs: frozenset[str]
-    """A function with any of these parameters follows it."""
+    """A supported signature, such as verl's or TRL's."""
+
+    parameter_names: frozenset[str]
+    """A function with any of these parameters uses this convention."""
     arguments: Callable[[Sequence[Attempt]], dict[str, Any]]
     per_group: bool = False
 
 
-class _Log:
-    """TRL's `log_metric` and `log_extra` for one call. Numbers are reported like those of a returned dict."""
+class _TrlLog:
+    """TRL's `log_metric` and `log_extra` for one call. Logged numbers become the reward's extra values."""
 
     def __init__(self, count: int) -> None:
         self.extras: list[dict[str, float]] = [{} for _ in range(count)]
@@ -78,7 +80,7 @@ class _Log:
 
     def extra(self, column: str, values: Sequence[Any]) -> None:
         for extras, value in zip(self.extras, values, strict=False):
-            if (number := _finite(value)) is not None:
+            if (number := _finite_float(value)) is not None:
                 extras[column] = number
 
 
@@ -120,12 +122,12 @@ class UserFunction:
         return self._convention.per_group
 
     def prepare(self, attempts: Sequence[Attempt]) -> None:
-        """Importing the file has loaded everything."""
+        """There is nothing more to load after the import."""
 
     def score(self, attempts: Sequence[Attempt]) -> list[Outcome]:
         if attempts and attempts[0].seed is not None:
             seed_globally(attempts[0].seed, self._name)
-        log = _Log(len(attempts))
+        log = _TrlLog(len(attempts))
         with own_imports(self._path):
             result = self._function(**{**self._arguments(attempts, log), **self._kwargs})
             if inspect.isawaitable(result):
@@ -136,26 +138,25 @@ class UserFunction:
             for outcome, extras in zip(outcomes, log.extras, strict=True)
         ]
 
-    def _arguments(self, attempts: Sequence[Attempt], log: _Log) -> dict[str, Any]:
+    def _arguments(self, attempts: Sequence[Attempt], log: _TrlLog) -> dict[str, Any]:
         offered, named = self._convention.arguments(attempts), self._parameters
         states = [attempt.trainer_state for attempt in attempts if attempt.trainer_state]
         # With partial rollout, the responses of a group may have ended at different steps.
         state = max(states, key=lambda state: state.global_step, default=TrainerState())
-        of_trainer = {"trainer_state": state, "log_metric": log.metric, "log_extra": log.extra}
+        trainer_arguments = {"trainer_state": state, "log_metric": log.metric, "log_extra": log.extra}
         as_in_trl = self._convention is _TRL and states
-        offered |= {name: value for name, value in of_trainer.items() if as_in_trl or name in named}
+        offered |= {name: value for name, value in trainer_arguments.items() if as_in_trl or name in named}
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
         return {name: value for name, value in offered.items() if takes_any or name in named}
 
     def _check_arguments(self, signature: inspect.Signature) -> None:
-        arguments = self._arguments([Attempt("", "")], _Log(1))
+        arguments = self._arguments([Attempt("", "")], _TrlLog(1))
         if taken := sorted(arguments.keys() & self._kwargs.keys()):
             raise ValueError(f"kwargs may not set {', '.join(taken)}")
-        if self._convention is _TRL:  # its other parameters are dataset columns, which only a call can tell
+        if self._convention is _TRL:  # its other parameters are dataset columns, unknown until a call
             columns = (name for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD)
-            arguments = {
-                name: [] for name in columns if name != "environments"
-            }  # TRL's own, and we have none
+            # `environments` is a TRL argument that is not supported here, and not a column.
+            arguments = {name: [] for name in columns if name != "environments"}
         signature.bind(**{**arguments, **self._kwargs})
 
 
@@ -175,7 +176,7 @@ def _find_function(path: str, name: str) -> Callable[..., Any]:
 
 def _convention_of(signature: inspect.Signature) -> _Convention:
     for convention in _CONVENTIONS:
-        if convention.signs & signature.parameters.keys():
+        if convention.parameter_names & signature.parameters.keys():
             return convention
     raise ValueError(f"it takes ({', '.join(signature.parameters)})")
 
@@ -185,7 +186,7 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 
 
 def _read_list(result: Any, count: int) -> list[Outcome]:
-    values = _plain(result)
+    values = _to_python(result)
     if not isinstance(values, list | tuple):
         return [Failure("error", f"returned {reprlib.repr(result)}, not a list of {count} values")] * count
     if len(values) != count:
@@ -195,18 +196,20 @@ def _read_list(result: Any, count: int) -> list[Outcome]:
 
 def _read_value(result: Any) -> Outcome:
     entries = result if isinstance(result, Mapping) else {"score": result}
-    numbers = {str(key): number for key, value in entries.items() if (number := _finite(value)) is not None}
+    numbers = {
+        str(key): number for key, value in entries.items() if (number := _finite_float(value)) is not None
+    }
     if "score" not in numbers:
         wanted = "a finite number, or a dict with one under 'score'"
         return Failure("error", f"returned {reprlib.repr(result)}, not {wanted}")
     return Score(numbers.pop("score"), numbers)
 
 
-def _finite(value: Any) -> float | None:
-    value = _plain(value)
+def _finite_float(value: Any) -> float | None:
+    value = _to_python(value)
     return float(value) if isinstance(value, Real | Decimal) and math.isfinite(value) else None
 
 
-def _plain(value: Any) -> Any:
-    """Python's own types in place of numpy's and torch's."""
+def _to_python(value: Any) -> Any:
+    """Convert a numpy or torch value to plain Python."""
     return value.tolist() if hasattr(value, "tolist") else value

@@ -1,4 +1,4 @@
-"""Trying a reward on responses that state the gold answer, to find what no right response could earn."""
+"""Scoring responses that state the gold answer, to find rows where a correct response earns no reward."""
 
 import re
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from rl_core.rewards.numerals import read_numeral
 from rl_core.rewards.records import Attempt, Outcome, Score, TrainerState, is_timeout
 
 FULL = 1.0
-"""What a verifier gives at most. A user's function is taken to have the same scale."""
+"""A verifier's maximum score. A user's function is assumed to have the same scale."""
 
 _GOLD = "GOLD"
 _BOXED = r"\boxed{GOLD}"
-_USUAL_FORMS = (
+_ANSWER_FORMS = (
     _GOLD,
     _BOXED,
     "#### GOLD",
@@ -32,7 +32,7 @@ _PROSE = re.compile(r"(?<![\\\w])[^\W\d_]{2,} [^\W\d_]{2,}\b")
 @dataclass(frozen=True)
 class Trial:
     form: str
-    """The response, with GOLD for the answer."""
+    """The response's template, with GOLD in place of the answer."""
     response: str
     outcome: Outcome
 
@@ -42,20 +42,20 @@ class Trial:
 
 
 class GoldTrials:
-    """For one reward. `judge` gives its outcome for one attempt."""
+    """Tries one reward on gold answers. `score` runs that reward on one attempt."""
 
     def __init__(
-        self, reward: RewardConfig, judge: Callable[[Attempt], Outcome], encode: Callable[[str], list[int]]
+        self, reward: RewardConfig, score: Callable[[Attempt], Outcome], encode: Callable[[str], list[int]]
     ) -> None:
-        self._reward, self._judge, self._encode = reward, judge, encode
-        # `math` passes a bare copy of the gold without reading it, which would prove nothing.
-        self._forms = {"math": [_BOXED], "exact": [_GOLD]}.get(reward.name or "", list(_USUAL_FORMS))
+        self._reward, self._score, self._encode = reward, score, encode
+        # `math` accepts an exact copy of the gold answer without parsing it, which would prove nothing.
+        self._forms = {"math": [_BOXED], "exact": [_GOLD]}.get(reward.name or "", list(_ANSWER_FORMS))
 
     def best(self, row: Attempt) -> Trial:
-        """The form that earns most on this row. One that earns in full is tried first on the next."""
-        if row.answer is None:  # then all that can be seen is whether the reward runs
+        """The best-scoring form for this row. A form that earns the full reward is tried first next time."""
+        if row.answer is None:  # only check that the reward runs
             return self._try(_NO_ANSWER, "", row)
-        answer = _result(row.answer) if self._reward.name == "math" else row.answer
+        answer = _final_result(row.answer) if self._reward.name == "math" else row.answer
         trials = []
         for form in self._forms:
             trials.append(trial := self._try(form, answer, row))
@@ -64,7 +64,7 @@ class GoldTrials:
                 break
             if is_timeout(trial.outcome):  # a lower score in another form must not hide it
                 return trial
-        return max(trials, key=_merit)
+        return max(trials, key=_trial_rank)
 
     def _try(self, form: str, answer: str, row: Attempt) -> Trial:
         response = form.replace(_GOLD, answer)
@@ -73,19 +73,19 @@ class GoldTrials:
             response=response,
             response_ids=self._encode(response),
             trainer_state=row.trainer_state or TrainerState(),
-            tagged_response=response,  # it stands for a reply, also where the prompt opens the reasoning
+            tagged_response=response,  # treat it as a final reply, even if the prompt opens a <think> tag
         )
-        return Trial(form, response, self._judge(attempt))
+        return Trial(form, response, self._score(attempt))
 
 
-def _result(gold: str) -> str:
-    """Of a worked solution, what a model would box."""
+def _final_result(gold: str) -> str:
+    """What a model would box: the gold answer, or its final result if it is a worked solution."""
     gold = gold_answer(gold)
     is_worked = _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", gold)) and not read_numeral(gold)
     return (final_answer(gold, Expected(words=False)) if is_worked else None) or gold
 
 
-def _merit(trial: Trial) -> tuple[int, float]:
+def _trial_rank(trial: Trial) -> tuple[int, float]:
     if isinstance(trial.outcome, Score):
         return 2, trial.outcome.value
     return int(trial.outcome is None), 0.0

@@ -43,7 +43,7 @@ def math_reward(response: str, answer: str) -> float:
     its result. This works from any thread, and has no time limit: a power tower can keep it busy for good,
     which `ScoringPool` guards against.
     """
-    match compare_plainly(response, answer):
+    match compare_without_sympy(response, answer):
         case given, gold:
             from rl_core.rewards.symbolic import equivalent
 
@@ -52,8 +52,8 @@ def math_reward(response: str, answer: str) -> float:
             return float(equal)
 
 
-def compare_plainly(response: str, answer: str) -> bool | tuple[str, str]:
-    """Whether the answer is right; or, where that takes math-verify, the given and the gold formula."""
+def compare_without_sympy(response: str, answer: str) -> bool | tuple[str, str]:
+    """Whether the answer is right, or the (given, gold) formulas if only math-verify can tell."""
     gold = gold_answer(answer)
     given = given_answer(response, gold)
     if not gold:
@@ -70,12 +70,13 @@ def compare_plainly(response: str, answer: str) -> bool | tuple[str, str]:
 
 
 def gold_answer(answer: str) -> str:
-    """The result that a dataset's answer states, which may be a worked solution or a list of one item."""
+    """The result in a dataset's answer, which may be a worked solution or a one-item list."""
     text = normalised(reply_of(item := _only_item(answer.strip())) or item)
     return (stated_answer(text, Expected()) or text).strip()
 
 
 def given_answer(response: str, gold: str) -> str | None:
+    """The final answer in `response`. The form of `gold` resolves ambiguities."""
     reply = normalised(reply_of(response))
     several = bool(_SEVERAL.search(gold)) or "\\pm" in gold
     expected = Expected(
@@ -87,13 +88,13 @@ def given_answer(response: str, gold: str) -> str | None:
 
 
 def _only_item(answer: str) -> str:
-    """Of a list as JSON or Python writes it. `[1, 2]` is an interval."""
+    """Unwrap a one-item list in JSON or Python syntax. `[1, 2]` is an interval, and is kept."""
     if (found := _ONE_ITEM.fullmatch(answer)) is None:
         return answer
     if found["double"] is not None:
         with suppress(ValueError):
             item: str = json.loads(f'"{found["double"]}"')
-            if not re.search(r"[\b\f\r\t]", item):  # or it was a \frac whose backslash is not doubled
+            if not re.search(r"[\b\f\r\t]", item):  # these come from an unescaped \frac, \times, ...
                 return item
     return found["double"] or found["number"] or (found["single"] or "").replace("\\\\", "\\")
 
@@ -108,11 +109,11 @@ def _read_choice(text: str) -> _Choice | None:
 
 
 def _compare_values(given: str, gold: str) -> bool | tuple[str, str]:
-    if len(given) > len(gold) + STATEMENT_CHARS:  # a whole response that states nothing
+    if len(given) > len(gold) + STATEMENT_CHARS:  # a long response with no stated answer
         return False
     if expected := read_numeral(gold):
         given = re.sub(r"^(\d+) and (?=\d+/\d)", r"\1 ", given)
-        # "0.5 or 50%" says one thing twice.
+        # "0.5 or 50%" states one value twice.
         results = given.split(" or ") if _SEVERAL.search(given) else _EQUALS.split(given)[-1:]
         if all(actual := [read_numeral(result) for result in results]):
             first, *others = filter(None, actual)
@@ -124,16 +125,16 @@ def _compare_values(given: str, gold: str) -> bool | tuple[str, str]:
 
 
 def _as_formula(text: str, other: str) -> str:
-    """math-verify misreads `2 1/4` and `5e6`, and takes too much for a unit, so it is given none of them.
+    """Rewrite `text` for math-verify, which misreads `2 1/4` and `5e6` and strips too much as a unit.
 
-    The `other` side settles what a letter is: beside `m + m`, the m of `2m` is no unit, and beside `2e - 1`,
-    the e of `2e-1` is Euler's number.
+    The `other` side decides what a letter means: against `m + m`, the m of `2m` is a variable, and against
+    `2e - 1`, the e of `2e-1` is Euler's number.
     """
     letters = all(is_constant(without_unit(side)) for side in (text, other))
     formula = without_unit(text.replace("\\$", "").replace("$", ""), letters=letters)
     is_euler = re.fullmatch(r"\d+e[-+]\d", formula) and re.search(r"(?<![a-z\\])e(?![a-z])", other)
     numeral = None if is_euler else read_numeral(formula, letters=letters)
-    # It has its own rules for percentages and rounded decimals.
+    # math-verify has its own rules for percentages and rounded decimals.
     if numeral and not (numeral.percent or numeral.slack or re.fullmatch(r"-?[\d.]+", formula)):
         return rf"\frac{{{numeral.value.numerator}}}{{{numeral.value.denominator}}}"
     formula = re.sub(r"(?<=[\d}]) +i\b", "i", formula)  # or 3 i would differ from 3i

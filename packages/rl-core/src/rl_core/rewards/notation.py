@@ -1,4 +1,4 @@
-"""The many ways to write one value, and telling a unit, which leaves it as it is, from what changes it."""
+"""Normalising mathematical notation, and stripping units without changing a value."""
 
 import re
 import unicodedata
@@ -20,18 +20,18 @@ SCALES = {
 SCALE = rf"(?i:{'|'.join(SCALES)}|dozen)s?(?![a-zA-Z]|[ -]dollar bill)"
 FUNCTION = r"(?:pi|sqrt|(?:arc)?(?:sin|cos|tan)h?|cot|csc|log|ln|exp)\b"
 PRODUCT = r"(?:abc?d?|[ab]c|(?!by\b)[abck]?[xyz]{2,3}|[ack][xyz]|b[xz]|mn|pqr?|uvw?|rst|ijk|lwh?)\b"
-"""Letters that are variables even in a sentence."""
+"""Letter sequences that are products of variables, even in prose."""
 
-_PARTS = ("third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
-_DENOMINATORS = dict(zip(_PARTS, range(3, 11), strict=True)) | {"hundredth": 100, "thousandth": 1000}
-_PART = "|".join(_DENOMINATORS)
-_NO_LENGTH = r"\b(?! (?:f[eo]|[ck]?m|in|unit|yard))"  # "25 squared feet"
+_ORDINALS = ("third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
+_DENOMINATORS = dict(zip(_ORDINALS, range(3, 11), strict=True)) | {"hundredth": 100, "thousandth": 1000}
+_ORDINAL = "|".join(_DENOMINATORS)
+_NOT_BEFORE_LENGTH = r"\b(?! (?:f[eo]|[ck]?m|in|unit|yard))"  # "25 squared feet"
 _SUFFIXES = {"K": "thousand", "M": "million", "B": "billion"}
 _PRICE = r"([$\u20ac\u00a3][\d.,]{0,20}\d)"
-_NO_FORMULA = r"\b(?!(?:[^$\n]{0,80}[^$\s\\])?\$(?!\d))"  # no dollar sign closes one
+_NOT_IN_FORMULA = r"\b(?!(?:[^$\n]{0,80}[^$\s\\])?\$(?!\d))"  # no closing $ follows
 
 
-def _repeating(found: re.Match[str]) -> str:
+def _repeating_decimal(found: re.Match[str]) -> str:
     whole, head, period = found.groups()
     top = int(f"0{whole}{head}{period}") - int(f"0{whole}{head}")
     return rf"\frac{{{top}}}{{{'9' * len(period)}{'0' * len(head)}}}"
@@ -48,7 +48,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<=\d)(?=[\u00bc-\u00be\u2150-\u215e])", " "),
     (r"[\u00bc-\u00be\u2150-\u215e]", lambda found: unicodedata.normalize("NFKC", found[0])),
     (r"\u2044", "/"),
-    (r"(?<!\d)(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}", _repeating),
+    (r"(?<!\d)(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}", _repeating_decimal),
     (r"\u2260", r"\\neq "),
     (r"\\math(?:rm|it)\{([ei])\}", r" \1"),
     (r"(?<=\d)\^(\{)?\\(?:text|mathrm)\{(st|nd|rd|th)\}(?(1)\})", r"\2"),
@@ -58,28 +58,30 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\u00b1 ?|\+/- ?", r"\\pm "),
     (r"(?<=\d) and (?:a|one)[ -]half\b", " 1/2"),
     (r"(?<=\d) and (?:a|one)[ -]quarter\b", " 1/4"),
-    (rf"(?<=\d) ({_PART})s\b", lambda found: f"/{_DENOMINATORS[found[1]]}"),
-    (rf"(?<=\d) squared{_NO_LENGTH}", "^2"),
-    (rf"(?<=\d) cubed{_NO_LENGTH}", "^3"),
+    (rf"(?<=\d) ({_ORDINAL})s\b", lambda found: f"/{_DENOMINATORS[found[1]]}"),
+    (rf"(?<=\d) squared{_NOT_BEFORE_LENGTH}", "^2"),
+    (rf"(?<=\d) cubed{_NOT_BEFORE_LENGTH}", "^3"),
     (r"\b(\d+) factorial\b", r"\\(\1!\\)"),
     (r"(?<=\d) (?:per ?cent)\b", "%"),
     # Without a currency these letters may be variables.
-    (rf"{_PRICE}([kKMB]){_NO_FORMULA}", lambda found: f"{found[1]} {_SUFFIXES[found[2].upper()]}"),
+    (rf"{_PRICE}([kKMB]){_NOT_IN_FORMULA}", lambda found: f"{found[1]} {_SUFFIXES[found[2].upper()]}"),
     (r"\b(?:[oO]ption|[cC]hoice) (?=[(*]*[A-J]\b)", ""),
 ]
 
 _STYLED = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|it|rm)|mbox)\s*\{([^{}]*)\}")
 _SPACING = re.compile(r"\\(?:[,;: ]|q?quad\b)|~")
-_AS_TEXT = "\0"  # stands before a word that was set as text, or follows a degree sign
+_TEXT_MARK = "\0"  # marks a word that was in \text{...} or follows a degree sign
 _WORD = re.compile(
-    rf"(?<=[\w}})\]%!])(?P<gap> *+(?:{_AS_TEXT}[ ({_AS_TEXT}]*+)?)"
+    rf"(?<=[\w}})\]%!])(?P<gap> *+(?:{_TEXT_MARK}[ ({_TEXT_MARK}]*+)?)"
     r"(?<![a-zA-Z\\])(?P<word>[a-zA-Z]++|[^\W\d_])"
 )
 _UNIT_PREFIX = re.compile(r"(?<=[ {])(?:\d+|[etxTX])-(?=[a-z]{4})")  # 5-dollar bills, t-shirts
 _REST_OF_UNIT = re.compile(
-    rf"(?:\b(?:for|per|in|every|after) \d+|[^\W\d_]|[ {_AS_TEXT}./'()-]|\\cdot|\^\{{?-?[123]\}}?)*+"
+    rf"(?:\b(?:for|per|in|every|after) \d+|[^\W\d_]|[ {_TEXT_MARK}./'()-]|\\cdot|\^\{{?-?[123]\}}?)*+"
 )
-_NO_UNIT = re.compile(rf"{SCALE}|{FUNCTION}|(?:{_PART})s|squared|cubed|factorial|percent|or|and|[eixyz]")
+_NOT_A_UNIT = re.compile(
+    rf"{SCALE}|{FUNCTION}|(?:{_ORDINAL})s|squared|cubed|factorial|percent|or|and|[eixyz]"
+)
 _ABBREVIATION = re.compile(
     r"[cdkmn]m|[km]g|[cdm]l|ft|in|yds?|mi|lbs?|oz|cc|hrs?|ms|sec|min|sq|cu|[ap]m|yrs?|mo|wk|pt|qt|ha|[km]ph"
     r"|deg|[gkm]b|kwh?|hz|st|nd|rd|th",
@@ -89,18 +91,19 @@ _SHORT_WORDS = frozenset({"of", "to", "at", "on", "is", "as", "by", "so"})
 
 
 def normalised(text: str) -> str:
-    """With ASCII or LaTeX in place of the symbols and words that are a part of a value."""
+    """Rewrite the Unicode symbols and words that are part of a value as ASCII or LaTeX."""
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)
     return text
 
 
 def unstyled(text: str) -> str:
-    """Without LaTeX's font commands and spaces."""
+    """Remove LaTeX's font and spacing commands."""
     return _SPACING.sub(" ", _STYLED.sub(r"\1", text))
 
 
 def is_constant(formula: str) -> bool:
+    """Whether the formula has no variables."""
     return not re.search(
         r"[a-zA-Z]", re.sub(rf"\\[a-zA-Z]+|{SCALE}|(?<=\d) ?[eEx] ?(?=[-+]?\d)", "", formula)
     )
@@ -109,14 +112,14 @@ def is_constant(formula: str) -> bool:
 def without_unit(text: str, *, letters: bool = True) -> str:
     """`18 \\text{ cm}^2` and `18 apples` give 18; `7 ab` stays. With `letters`, the m of `18m` is a unit."""
     marked = _STYLED.sub(
-        lambda found: found[1] if re.match(r"\W*\d", found[1]) else _AS_TEXT + found[1],
+        lambda found: found[1] if re.match(r"\W*\d", found[1]) else _TEXT_MARK + found[1],
         _UNIT_PREFIX.sub("", text),
     )
-    marked = re.sub(r"(?:\^\{?\\circ\}?|\u00b0)(?= ?[^\W\d_])", _AS_TEXT, marked)
+    marked = re.sub(r"(?:\^\{?\\circ\}?|\u00b0)(?= ?[^\W\d_])", _TEXT_MARK, marked)
     marked = re.sub(r"(?<=\d)/(?=[^\W\d_]{3})", " per ", _SPACING.sub(" ", marked))
     for found in _WORD.finditer(marked):
         if _REST_OF_UNIT.fullmatch(marked, found.end()):
-            value = marked[: found.start()].replace(_AS_TEXT, " ")
+            value = marked[: found.start()].replace(_TEXT_MARK, " ")
             if _is_unit(found, value, letters):
                 return value
     return text
@@ -124,10 +127,10 @@ def without_unit(text: str, *, letters: bool = True) -> str:
 
 def _is_unit(found: re.Match[str], value: str, letters: bool) -> bool:
     word, gap = found["word"], found["gap"]
-    if (no_unit := _NO_UNIT.match(found.string, found.start("word"))) and no_unit.end() >= found.end():
+    if (no_unit := _NOT_A_UNIT.match(found.string, found.start("word"))) and no_unit.end() >= found.end():
         return False
     is_foreign = not found.string[found.start("word") : found.end() + 1].isascii()
-    if _AS_TEXT in gap or (is_foreign and not "\u0370" <= word <= "\u03ff"):  # Greek letters are variables
+    if _TEXT_MARK in gap or (is_foreign and not "\u0370" <= word <= "\u03ff"):  # Greek letters are variables
         return True
     if re.fullmatch(PRODUCT, word):
         return False

@@ -31,7 +31,7 @@ class Numeral:
     value: Fraction
     percent: bool
     slack: Fraction | None
-    """How far rounding may have moved a long decimal; 0 for a short one; None for a fraction."""
+    """The rounding tolerance of a long decimal; 0 for a short one; None for a fraction."""
     dozens: bool = False
 
     def matches(self, other: "Numeral") -> bool:
@@ -50,7 +50,7 @@ class Numeral:
 
 
 def read_numeral(text: str, *, letters: bool = True) -> Numeral | None:
-    """The number that `text` is, apart from currency signs and units; None if it is anything else."""
+    """Parse `text` as a number, ignoring currency signs and units. None if it is anything else."""
     text = _DECORATION.sub("", text).replace("{,}", ",")
     text = _DEGREES.sub("", unstyled(without_unit(text, letters=letters)))
     if (found := _NUMERAL.fullmatch(" ".join(text.split()))) is None:
@@ -65,7 +65,7 @@ def read_numeral(text: str, *, letters: bool = True) -> Numeral | None:
             return None
         value, slack = value / Fraction(_decimal(bottom)), None
     if whole := found["whole"] or found["before"]:
-        if not 0 < value < 1:  # no one writes a mixed number so
+        if not 0 < value < 1:  # not a mixed number
             return None
         value += Fraction(_decimal(whole))
     scales = [word.lower().removesuffix("s") for word in re.findall(SCALE, found["scales"])]

@@ -1,4 +1,4 @@
-"""What goes into scoring and what comes out."""
+"""The inputs and results of scoring."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,10 +9,10 @@ FailureKind = Literal["error", "timeout"]
 
 @dataclass(frozen=True)
 class TrainerState:
-    """What a function gets as `trainer_state`, with the names that TRL gives these."""
+    """The `trainer_state` argument of a reward function, with TRL's field names."""
 
     global_step: int = 0
-    """The steps that the weights which wrote the response had been trained for."""
+    """The training step of the weights that generated the response."""
     max_steps: int = 1
 
 
@@ -30,25 +30,25 @@ class Attempt:
     """The dataset row's columns."""
     data_source: str = ""
     seed: int | None = None
-    """For the global random generators, while a user's function scores it."""
+    """Seeds the global random generators before a user's function scores this attempt."""
     trainer_state: TrainerState | None = None
     """None outside a run."""
     tagged_response: str | None = None
-    """What verifiers read: with the tags that are special tokens, and one that the template has opened. By
-    default it is `response`, after a tag that a raw `prompt` leaves open."""
+    """The text that verifiers read. It keeps tags that are special tokens, and starts with any tag that the
+    chat template opened. By default it is `response`, after any tag that a raw `prompt` leaves open."""
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """What all rewards together made of one attempt."""
+    """The combined result of all rewards for one attempt."""
 
     reward: float | None
     """The weighted sum of the rewards that apply. None if none does, or one without `on_failure` failed."""
     parts: dict[str, float] = field(default_factory=dict)
     """Each reward by label, unweighted, and its extra values as `label/key`."""
     failure: FailureKind | None = None
-    """Set even where `on_failure` supplied the value. Of several failures, it is one that left the attempt
-    without a reward, and a time-out before an error."""
+    """Set even if `on_failure` supplied the value. Among several failures, one that left the attempt without
+    a reward comes first, and then a time-out before an error."""
     message: str = ""
     """Which reward failed, and why."""
     failed: tuple[str, ...] = ()
@@ -68,7 +68,7 @@ class Failure:
 
 
 Outcome = Score | Failure | None
-"""What one reward made of one attempt; None when it does not apply."""
+"""The result of one reward for one attempt; None if the reward does not apply."""
 
 
 def is_timeout(outcome: Outcome) -> bool:

@@ -15,18 +15,19 @@ for _module in ("math_verify.parser", "math_verify.grader"):
 
 # The LaTeX parser keeps caches that all threads share.
 _PARSER_LOCK = threading.Lock()
-# Its units include "ab", "t" and any text at the end, such as "billion". Ours are taken off beforehand.
+# math-verify would strip "ab", "t" and any trailing text, such as "billion", as units, so that is turned off.
+# `without_unit` has already removed the real ones.
 _LATEX = LatexExtractionConfig(
     normalization_config=replace(LatexExtractionConfig().normalization_config, units=False)
 )
 
 
 def equivalent(given: str, gold: str) -> bool:
-    """Whether two formulas, in LaTeX or plain text, have one value. It may never return."""
+    """Whether two formulas, in LaTeX or plain text, are equal. It has no time limit, and may never return."""
     expected, actual = _parse(gold), _parse(given)
     # At the default precision, the difference of 1/2^99 and 1/2^98 is taken for a rounding error.
     equal = verify(expected, actual, numeric_precision=100, timeout_seconds=None)
-    return bool(equal) and not _differ(expected[0], actual[0])
+    return bool(equal) and not _differ_relatively(expected[0], actual[0])
 
 
 def _parse(formula: str) -> list[Any]:
@@ -36,9 +37,8 @@ def _parse(formula: str) -> list[Any]:
         return list(parse(f"\\boxed{{{formula}}}", [_LATEX], parsing_timeout=None))
 
 
-def _differ(first: Any, second: Any) -> bool:
-    """Whether two constants are far apart for their size. math-verify's tolerances are absolute, so to it
-    all tiny numbers are equal."""
+def _differ_relatively(first: Any, second: Any) -> bool:
+    """Whether two constants differ relatively. math-verify's absolute tolerance equates all tiny numbers."""
     first, second = (getattr(side, "rhs", side) for side in (first, second))
     if not all(getattr(side, "is_number", False) for side in (first, second)):
         return False

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rl_core.errors import InputError
 from rl_core.rewards.config import RewardConfig
 from rl_core.rewards.extraction import has_box
-from rl_core.rewards.grading import compare_plainly, given_answer, gold_answer, math_reward
+from rl_core.rewards.grading import compare_without_sympy, given_answer, gold_answer, math_reward
 from rl_core.rewards.reasoning import reply_of, with_opening, with_think_tags
 from rl_core.rewards.records import Attempt, Failure, Outcome, Score
 
@@ -17,7 +17,7 @@ _SYMBOLIC = "rl_core.rewards.symbolic"
 
 _UNTAGGED = r"(?:(?!</?(?:think|answer)>).)"
 _CONTENT = rf"\s*+{_UNTAGGED}++"
-_LAYOUTS = {
+_FORMATS = {
     "think_answer": re.compile(rf"<think>{_CONTENT}</think>\s*<answer>{_CONTENT}</answer>", re.DOTALL),
     "think": re.compile(rf"<think>{_CONTENT}</think>(?:(?!</?think>).)++", re.DOTALL),
 }
@@ -39,14 +39,17 @@ class Verifier:
 
     def prepare(self, attempts: Sequence[Attempt]) -> None:
         if self.config.name == "math" and any(
-            isinstance(compare_plainly(attempt.response, attempt.answer or ""), tuple) for attempt in attempts
+            isinstance(compare_without_sympy(attempt.response, attempt.answer or ""), tuple)
+            for attempt in attempts
         ):
             importlib.import_module(_SYMBOLIC)
 
     def score(self, attempts: Sequence[Attempt]) -> list[Outcome]:
-        return [self._judge(attempt.response.strip(), (attempt.answer or "").strip()) for attempt in attempts]
+        return [
+            self._score_one(attempt.response.strip(), (attempt.answer or "").strip()) for attempt in attempts
+        ]
 
-    def _judge(self, response: str, answer: str) -> Outcome:
+    def _score_one(self, response: str, answer: str) -> Outcome:
         if self.config.needs_answer and not answer:
             return Failure("error", "needs a gold answer, and the row has none")
         if self.config.name == "math":
@@ -59,7 +62,7 @@ class Verifier:
 
 
 def is_well_formed(config: RewardConfig, response: str, answer: str | None, prompt: str = "") -> bool:
-    """Whether a verifier finds its layout there, or an answer to compare. A user's function does not say."""
+    """Whether a verifier finds its format, or an answer to compare. Always true for a user's function."""
     response = with_opening(prompt, response).strip()
     if config.name == "math":
         return bool(given_answer(response, gold_answer(answer or "")))
@@ -69,7 +72,7 @@ def is_well_formed(config: RewardConfig, response: str, answer: str | None, prom
         return _last_match(config.pattern, response) is not None
     if config.style == "boxed":
         return has_box(reply_of(response))
-    layout = _LAYOUTS[config.style or "think_answer"]
+    layout = _FORMATS[config.style or "think_answer"]
     return config.name is None or bool(layout.fullmatch(with_think_tags(response).strip()))
 
 
@@ -81,13 +84,13 @@ def _has_pattern(pattern: str, response: str, answer: str) -> bool:
 
 
 def _last_match(pattern: str, response: str) -> re.Match[str] | None:
-    """A pattern may span the reasoning, but its `answer` must not be a guess made there."""
+    """The last match. It may span the reasoning, but its `answer` group must be in the final reply."""
     reply = reply_of(response)
     *_, match = None, *re.finditer(pattern, reply)
     if match is None and reply != response:
         *_, match = None, *re.finditer(pattern, response)
         if match and "answer" in match.re.groupindex:
             start, end = match.span("answer")
-            # Text is a part of the reply if the reply changes without it.
+            # The group is in the reply if removing it changes the reply.
             return match if start >= 0 and reply_of(response[:start] + response[end:]) != reply else None
     return match

@@ -28,7 +28,7 @@ class Idefics3(Family):
         config = self._config
         self.preprocessor = load_preprocessor(AutoImageProcessor, folder, settings)
         side = self.preprocessor.max_image_size["longest_edge"] // config.vision_config.patch_size
-        # The processor changes its tokenizer, and uses it in other threads.
+        # Copy the tokenizer, because the processor modifies it and uses it from other threads.
         self._processor: Any = Idefics3Processor(
             self.preprocessor, deepcopy(tokenizer), image_seq_len=(side // config.scale_factor) ** 2
         )
@@ -52,7 +52,7 @@ class Idefics3(Family):
 
     def run_tower(self, tower: Any, inputs: Sequence[Item]) -> Sequence[Tensor]:
         features: list[Tensor] = []
-        for _, alike in groupby((item["pixels"] for item in inputs), lambda tiles: tiles.shape[1:]):
-            images = list(alike)
+        for _, same_size in groupby((item["pixels"] for item in inputs), lambda tiles: tiles.shape[1:]):
+            images = list(same_size)
             features += tower(torch.cat(images)).last_hidden_state.split_with_sizes(list(map(len, images)))
         return features

@@ -1,4 +1,4 @@
-"""Qwen2-Audio: sounds of up to 30 seconds, through a Whisper encoder."""
+"""Qwen2-Audio: clips of up to 30 seconds, through a Whisper encoder."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

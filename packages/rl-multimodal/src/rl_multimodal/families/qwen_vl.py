@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL: images and video, at positions of time, height and width."""
+"""Qwen2-VL and Qwen2.5-VL: images and video, with position ids for time, height and width (M-RoPE)."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,8 +18,8 @@ from rl_multimodal.preprocessing import load_preprocessor
 _BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 
 
-class _Grouped(nn.Module):
-    """In the projector's place, it joins each token's patches. The tower then orders the tokens."""
+class _PatchGrouper(nn.Module):
+    """Replaces the tower's merger and only groups each token's patches. The tower still reorders tokens."""
 
     def __init__(self, patches: int) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class Qwen2VL(Family):
         self.markers = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in self.placeholders}
 
     def load_processor(self, folder: Path, settings: Mapping[str, Any], tokenizer: Any) -> None:
-        # The files' own pixel bounds would otherwise win over a given size.
+        # Otherwise the pixel bounds in the model's files would override a configured size.
         bounds = {
             _BOUNDS[key]: value for key, value in (settings.get("size") or {}).items() if key in _BOUNDS
         }
@@ -62,7 +62,7 @@ class Qwen2VL(Family):
         return text  # type: ignore[no-any-return]
 
     def process(self, medium: Medium) -> Processed:
-        """The image processor repeats a frame along a patch's time axis, where a video has the next."""
+        """Videos use the image processor too: the frame copies in each patch become consecutive frames."""
         vision = self._vision
         span = vision.temporal_patch_size if medium.kind == "video" else 1
         frames = list(medium.values.numpy()) if medium.kind == "video" else [medium.values.numpy()]
@@ -75,14 +75,18 @@ class Qwen2VL(Family):
             ]
             pixels = single.permute(0, 2, 3, 1, 4).reshape(-1, pixels.shape[1])
         steps, merge = len(frames) // span, vision.spatial_merge_size
-        axes = (self._times(steps, medium), torch.arange(height // merge), torch.arange(width // merge))
+        axes = (
+            self._time_positions(steps, medium),
+            torch.arange(height // merge),
+            torch.arange(width // merge),
+        )
         positions = torch.cartesian_prod(*axes)
         inputs = {"pixels": pixels, "grid": torch.tensor([[steps, height, width]])}
         return Processed(inputs, [self.placeholders[medium.kind]] * len(positions), positions)
 
     def tower(self, dtype: torch.dtype) -> nn.Module:
         tower: nn.Module = self._tower._from_config(self._vision, dtype=dtype)
-        tower.merger = _Grouped(self._vision.spatial_merge_size**2)
+        tower.merger = _PatchGrouper(self._vision.spatial_merge_size**2)
         return tower
 
     def projector(self) -> nn.Module:
@@ -94,7 +98,7 @@ class Qwen2VL(Family):
         features: Tensor = tower(pixels, grid_thw=grids).pooler_output
         return features.split_with_sizes((grids.prod(1) // features.shape[1]).tolist())
 
-    def _times(self, steps: int, medium: Medium) -> Tensor:
+    def _time_positions(self, steps: int, medium: Medium) -> Tensor:
         return torch.arange(steps)
 
 
@@ -107,8 +111,8 @@ class Qwen25VL(Qwen2VL):
             vision.out_hidden_size, vision.hidden_size, vision.spatial_merge_size
         )
 
-    def _times(self, steps: int, medium: Medium) -> Tensor:
-        """Positions follow the clock."""
+    def _time_positions(self, steps: int, medium: Medium) -> Tensor:
+        """Temporal positions are proportional to the time in seconds."""
         seconds = torch.tensor(self._vision.temporal_patch_size / medium.rate if medium.rate else 0.0)
         times: Tensor = torch.arange(steps) * (self._vision.tokens_per_second * seconds)
         return times.long()

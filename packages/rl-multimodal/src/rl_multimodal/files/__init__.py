@@ -1,21 +1,17 @@
-"""Reading and decoding media, and the form in which the dock holds them.
-
-An image stays in its file's bytes, which are small and quick to decode. Of a video or a sound, only what the
-model will see is kept: the sampled frames, or the samples at the model's rate.
-"""
+"""Reading and decoding media."""
 
 import torch
 
 from rl_core.data.config import MediaConfig
 from rl_multimodal.cells import Item, from_bytes
-from rl_multimodal.files.images import bounded_pixels, decode_image, stored_pixels
+from rl_multimodal.files.images import as_tensor, bounded, bounded_pixels, open_image, stored_pixels
 from rl_multimodal.files.limits import RowBudget
 from rl_multimodal.files.sources import Samples, Source
 from rl_multimodal.medium import Medium
 
 
-def fetch(source: Source, budget: RowBudget) -> tuple[Source, float]:
-    """Read its files and count it against the row's limits, without decoding. Also gives its pixels."""
+def fetch_medium(source: Source, budget: RowBudget) -> tuple[Source, float]:
+    """Read a medium's files and charge the row's budget, without decoding. Also returns its pixel count."""
     if source.kind == "video":
         from rl_multimodal.files import streams  # it loads FFmpeg
 
@@ -25,15 +21,19 @@ def fetch(source: Source, budget: RowBudget) -> tuple[Source, float]:
     if source.kind == "audio":
         return source, 0
     stored = stored_pixels(source.read(budget.config), budget.config)
-    pixels = max(stored, bounded_pixels(stored, *_bounds(source, budget.config)))
+    pixels = max(stored, bounded_pixels(stored, *_pixel_bounds(source, budget.config)))
     budget.add_pixels(pixels)
     return source, pixels
 
 
-def load(source: Source, config: MediaConfig, sample_rate: int) -> tuple[Medium, Item]:
-    """The medium, and its form for the dock."""
+def load_medium(source: Source, config: MediaConfig, sample_rate: int) -> tuple[Medium, Item]:
+    """Decode a medium, and also return the form in which the dock stores it.
+
+    An image is stored as its file's bytes, which are small and quick to decode. For video and audio, only
+    what the model will see is stored: the sampled frames, or the samples at the model's rate.
+    """
     if source.kind == "image":
-        bounds = torch.tensor(_bounds(source, config), dtype=torch.float64)
+        bounds = torch.tensor(_pixel_bounds(source, config), dtype=torch.float64)
         item = {"image": from_bytes(source.read(config)), "bounds": bounds}
         return decoded(item, config), item
     from rl_multimodal.files import streams  # it loads FFmpeg
@@ -44,12 +44,14 @@ def load(source: Source, config: MediaConfig, sample_rate: int) -> tuple[Medium,
 
 
 def decoded(item: Item, config: MediaConfig) -> Medium:
+    """Decode a medium from its form in the dock."""
     (kind,) = item.keys() - {"rate", "bounds"}
     if kind == "image":
-        return decode_image(item[kind].numpy().tobytes(), config, *item["bounds"].tolist())
+        image = open_image(item[kind].numpy().tobytes(), config)
+        return Medium(kind, as_tensor(bounded(image, *item["bounds"].tolist())))
     return Medium(kind, item[kind], float(item["rate"]))
 
 
-def _bounds(image: Source, config: MediaConfig) -> tuple[float, float]:
-    least = image.options.get("min_pixels", config.min_pixels or 0)
-    return least, image.options.get("max_pixels", config.max_pixels or 0)
+def _pixel_bounds(image: Source, config: MediaConfig) -> tuple[float, float]:
+    min_pixels = image.options.get("min_pixels", config.min_pixels or 0)
+    return min_pixels, image.options.get("max_pixels", config.max_pixels or 0)

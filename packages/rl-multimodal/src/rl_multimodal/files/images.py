@@ -1,4 +1,4 @@
-"""An image file as a person sees it: upright, in sRGB, and on white where it is transparent."""
+"""Decoding images as a viewer shows them: upright, in sRGB, and on white where they are transparent."""
 
 import io
 import math
@@ -12,24 +12,19 @@ from torch import Tensor
 
 from rl_core.data.config import MediaConfig
 from rl_core.errors import InputError
-from rl_multimodal.medium import Medium
 
-# Not all that Pillow opens: for some formats it starts another program.
+# A subset of Pillow's formats, because it runs an external program for some of the others.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
-_MOST_ENLARGED_PIXELS = 2**26  # a row may set its own lower bound
-
-
-def decode_image(data: bytes, config: MediaConfig, least: float, most: float) -> Medium:
-    return Medium("image", as_tensor(bounded(open_image(data, config), least, most)))
+_MAX_UPSCALED_PIXELS = 2**26  # caps the min_pixels that a row may set
 
 
 def open_image(data: bytes, config: MediaConfig) -> Image.Image:
     with _opened(data, config) as image:
-        return _visible(ImageOps.exif_transpose(image))
+        return _to_srgb(ImageOps.exif_transpose(image))
 
 
 def stored_pixels(data: bytes, config: MediaConfig) -> int:
-    """From the file's header alone."""
+    """The image's pixel count, read from the file's header."""
     with _opened(data, config) as image:
         return image.width * image.height
 
@@ -46,7 +41,7 @@ def _opened(data: bytes, config: MediaConfig) -> Iterator[Image.Image]:
         raise InputError(f"it is damaged, or is none of {', '.join(_FORMATS)}") from None
     except Image.DecompressionBombError as error:
         raise InputError(f"it is past the pixel limit: {error}") from None
-    except Exception as error:  # each decoder fails in its own way
+    except Exception as error:  # decoders can raise any exception
         raise InputError(f"it is damaged: {error}") from error
 
 
@@ -57,15 +52,15 @@ def check_size(width: int, height: int, config: MediaConfig) -> None:
         )
 
 
-def bounded_pixels(pixels: int, least: float, most: float) -> float:
-    """A bound of 0 is none."""
-    return min(max(pixels, min(least, _MOST_ENLARGED_PIXELS)), most or math.inf)
+def bounded_pixels(pixels: int, min_pixels: float, max_pixels: float) -> float:
+    """Clamp a pixel count to the bounds. A bound of 0 means no bound."""
+    return min(max(pixels, min(min_pixels, _MAX_UPSCALED_PIXELS)), max_pixels or math.inf)
 
 
-def bounded(image: Image.Image, least: float, most: float) -> Image.Image:
-    """With that many pixels, in its own proportions."""
+def bounded(image: Image.Image, min_pixels: float, max_pixels: float) -> Image.Image:
+    """Resize the image to within the pixel bounds, keeping its aspect ratio."""
     pixels = image.width * image.height
-    wanted = bounded_pixels(pixels, least, most)
+    wanted = bounded_pixels(pixels, min_pixels, max_pixels)
     if wanted == pixels:
         return image
     sides = [side * math.sqrt(wanted / pixels) for side in image.size]
@@ -77,7 +72,7 @@ def as_tensor(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(image))
 
 
-def _visible(image: Image.Image) -> Image.Image:
+def _to_srgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255 rather than scale them
         values = np.nan_to_num(np.asarray(image, dtype=np.float64))
@@ -92,7 +87,7 @@ def _visible(image: Image.Image) -> Image.Image:
     if image.mode not in ("CMYK", "L"):
         image = image.convert("RGB")
     if profile:
-        with suppress(ImageCms.PyCMSError):  # viewers too ignore a profile that is damaged or does not fit
+        with suppress(ImageCms.PyCMSError):  # like viewers, ignore a damaged or mismatched profile
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     return image.convert("RGB")

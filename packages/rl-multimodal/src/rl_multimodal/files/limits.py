@@ -1,4 +1,4 @@
-"""What one row's media may take together. A short row can name a large file any number of times."""
+"""Limits on the total size of one row's media."""
 
 from dataclasses import replace
 
@@ -8,12 +8,14 @@ from rl_multimodal.files.sources import Source
 
 
 class RowBudget:
+    """Limits the total size of one row's media. A short row can name a large file any number of times."""
+
     def __init__(self, config: MediaConfig) -> None:
         self.config = config
-        self._pixels = self._file_bytes = self._kept_bytes = 0
+        self._pixels = self._file_bytes = self._stored_bytes = 0
 
     def read(self, source: Source) -> Source:
-        """The source with its file's bytes in place of the address."""
+        """Read the source's file, and return the source with the bytes in place of the path or URL."""
         data = source.read(self.config)
         self._file_bytes += len(data)
         self._check_bytes(self._file_bytes)
@@ -27,10 +29,10 @@ class RowBudget:
                 f"more than data.media.limit_row_pixels ({self.config.limit_row_pixels:,})"
             )
 
-    def keep(self, size_bytes: int) -> None:
-        """Of a medium in its form for the dock."""
-        self._kept_bytes += size_bytes
-        self._check_bytes(self._kept_bytes)
+    def add_stored_bytes(self, size_bytes: int) -> None:
+        """Count the size of a medium as the dock stores it."""
+        self._stored_bytes += size_bytes
+        self._check_bytes(self._stored_bytes)
 
     def _check_bytes(self, total: int) -> None:
         if total > self.config.limit_bytes:

@@ -1,9 +1,8 @@
-"""The ways in which a row names a medium: a path, a URL, a data URI, bytes, or a mapping that holds one."""
+"""Media sources: a path, a URL, a data URI, bytes, or a mapping that holds one of these."""
 
 from __future__ import annotations
 
 import base64
-import binascii
 import math
 import re
 import urllib.request
@@ -11,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from http.client import HTTPException
+from os.path import isfile  # unlike Path.is_file, it never raises for a long name or a forbidden folder
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -43,7 +43,7 @@ _OPTIONS = {
 
 @dataclass(frozen=True)
 class Samples:
-    """A sound that the row holds decoded."""
+    """Audio that the row holds as decoded samples."""
 
     values: list[Any]
     rate: int
@@ -51,11 +51,13 @@ class Samples:
 
 @dataclass(frozen=True)
 class Source:
+    """Where one image, video or audio clip comes from."""
+
     kind: str
     content: bytes | Path | str | Samples | tuple[Source, ...]
     """A string is a URL, and a tuple holds a video's frames."""
     options: Mapping[str, float] = field(default_factory=dict)
-    """The row's own bounds and sampling, which take the place of the config's."""
+    """The row's own pixel bounds and frame sampling, which override the config's."""
 
     @property
     def address(self) -> str | None:
@@ -68,7 +70,7 @@ class Source:
         return [self.content] if isinstance(self.content, Path) else []
 
     def check(self, config: MediaConfig) -> None:
-        """What can be told without reading it."""
+        """Check that the file exists, or that URLs are allowed, without reading anything."""
         if isinstance(self.content, tuple):
             for frame in self.content:
                 frame.check(config)
@@ -76,7 +78,7 @@ class Source:
             raise InputError(
                 f"the {self.kind} {self.content:.200} is fetched only with data.media.allow_urls"
             )
-        elif isinstance(self.content, Path) and not _is_file(self.content):
+        elif isinstance(self.content, Path) and not isfile(self.content):  # noqa: PTH113
             raise InputError(f"there is no {self.kind} file {self.address!s:.300}")
 
     def read(self, config: MediaConfig) -> bytes:
@@ -104,7 +106,7 @@ def source_of(kind: str, value: Any, folder: Path) -> Source:
     if isinstance(value, bytes):
         return Source(kind, value)
     if isinstance(value, str) and value.strip():
-        return Source(kind, _located(value.strip(), folder))
+        return Source(kind, _resolve(value.strip(), folder))
     if isinstance(value, list) and value and kind == "video":
         return Source(kind, tuple(source_of("image", frame, folder) for frame in value))
     if isinstance(value, dict):
@@ -132,7 +134,7 @@ def _options(kind: str, given: Mapping[str, Any]) -> dict[str, float]:
     return {key: float(value) for key, value in given.items()}
 
 
-def _located(text: str, folder: Path) -> bytes | Path | str:
+def _resolve(text: str, folder: Path) -> bytes | Path | str:
     if text.startswith("data:"):
         header, _, payload = text.partition(",")
         return _from_base64(payload) if header.endswith(";base64") else unquote_to_bytes(payload)
@@ -142,23 +144,16 @@ def _located(text: str, folder: Path) -> bytes | Path | str:
         address = urlparse(text)
         text = urllib.request.url2pathname(address.netloc.removeprefix("localhost") + address.path)
     path = folder / text if not text.startswith("~/") else Path.home() / text[2:]
-    if (text.isascii() and "\\" not in text) or _is_file(path):
+    if (text.isascii() and "\\" not in text) or isfile(path):  # noqa: PTH113
         return path
-    # Windows writes backslashes, and macOS may write an accent as a character of its own.
+    # Windows paths have backslashes, and macOS may store accents as separate characters (NFD).
     slashed = text.replace("\\", "/")
     others = [folder / slashed, folder / normalize("NFC", slashed), folder / normalize("NFD", slashed)]
-    return next(filter(_is_file, others), others[0])
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # a name that is too long, or a folder that may not be entered
-        return False
+    return next(filter(isfile, others), others[0])
 
 
 def _from_base64(text: str) -> bytes:
     try:
         return base64.b64decode("".join(text.split()), validate=True)
-    except (binascii.Error, ValueError) as error:
+    except ValueError as error:
         raise InputError(f"{text!r:.40} is not base64: {error}") from None

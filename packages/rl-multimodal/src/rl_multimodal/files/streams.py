@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import av
@@ -25,21 +26,21 @@ from rl_multimodal.files.limits import RowBudget
 from rl_multimodal.files.sources import Samples, Source
 from rl_multimodal.medium import Medium
 
-_LONGEST_SECONDS = 3600  # far past any model's window, so that the rest need not be decoded
+_LONGEST_SECONDS = 3600  # far beyond any model's context, so decoding stops here
 _SLACK_SECONDS = 0.5
-_UNKNOWN_SIZE = 2**31 - 2**16  # a writer that cannot seek leaves at least this, or 0, in a RIFF header
+_UNKNOWN_SIZE = 2**31 - 2**16  # a streamed RIFF file's header gives at least this size, or 0
 
 
 def fetch_video(source: Source, budget: RowBudget) -> tuple[Source, float]:
-    """With the files that it needs read, and the pixels that decoding it will hold at once."""
+    """Read the video's files, and count the pixels that decoding it will hold in memory at once."""
     config = budget.config
-    wanted = _sampling(source, config)
-    bounds = wanted["min_pixels"], wanted["max_pixels"]
+    sampling = _frame_sampling(source, config)
+    bounds = sampling["min_pixels"], sampling["max_pixels"]
     if isinstance(source.content, tuple):
         frames, kept, largest = list(source.content), 0.0, 0
-        for place in _picked(len(frames), wanted["fps"], wanted):
-            frames[place] = budget.read(frames[place])
-            pixels = stored_pixels(frames[place].read(config), config)
+        for index in _frame_indices(len(frames), sampling["fps"], sampling):
+            frames[index] = budget.read(frames[index])
+            pixels = stored_pixels(frames[index].read(config), config)
             budget.add_pixels(max(pixels, bounded_pixels(pixels, *bounds)))
             kept, largest = kept + bounded_pixels(pixels, *bounds), max(largest, pixels)
         return replace(source, content=tuple(frames)), largest + kept
@@ -47,35 +48,35 @@ def fetch_video(source: Source, budget: RowBudget) -> tuple[Source, float]:
     with _opened(source.read(config), "video") as (container, stream):
         check_size(stream.width, stream.height, config)
         pixels = stream.width * stream.height
-        count = len(_picked(*_length(container, stream, wanted), wanted))
+        count = len(_frame_indices(*_frames_and_rate(container, stream, sampling), sampling))
     held = pixels + count * bounded_pixels(pixels, *bounds)
     budget.add_pixels(held)
     return source, held
 
 
 def read_video(source: Source, config: MediaConfig) -> Medium:
-    """Evenly spaced frames. A list of images is taken to have been sampled at the wanted rate."""
-    wanted = _sampling(source, config)
+    """Decode evenly spaced frames. A list of images is assumed to be sampled at the target rate already."""
+    sampling = _frame_sampling(source, config)
     if isinstance(source.content, tuple):
-        total, rate = len(source.content), wanted["fps"]
-        picked = _picked(total, rate, wanted)
-        frames = _stacked((open_image(source.content[i].read(config), config) for i in picked), wanted)
+        total, rate = len(source.content), sampling["fps"]
+        picked = _frame_indices(total, rate, sampling)
+        frames = _stack_frames((open_image(source.content[i].read(config), config) for i in picked), sampling)
     else:
         data = source.read(config)
         with _opened(data, "video") as (container, stream):
             check_size(stream.width, stream.height, config)
-            total, rate = _length(container, stream, wanted)
-        picked = _picked(total, rate, wanted)
+            total, rate = _frames_and_rate(container, stream, sampling)
+        picked = _frame_indices(total, rate, sampling)
         with _opened(data, "video") as (container, stream):
             chosen = (frame for i, frame in enumerate(container.decode(stream)) if i in picked)
-            frames = _stacked((f.to_image().rotate(f.rotation, expand=True) for f in chosen), wanted)
+            frames = _stack_frames((f.to_image().rotate(f.rotation, expand=True) for f in chosen), sampling)
         if len(frames) < len(picked):
             raise InputError(f"it is damaged: not all of its {total} frames can be decoded")
     return Medium("video", frames, len(picked) / total * rate)
 
 
 def read_audio(source: Source, config: MediaConfig, rate: int) -> Medium:
-    """The mean of its channels, at this rate."""
+    """Decode audio to mono, resampled to `rate`."""
     if isinstance(given := source.content, Samples):
         try:
             frame = av.AudioFrame.from_ndarray(np.array([given.values], np.float32), "flt", "mono")
@@ -105,20 +106,20 @@ def _opened(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
         raise InputError(f"it is damaged, or is no {kind} file: {error.strerror}") from error
 
 
-def _sampling(source: Source, config: MediaConfig) -> dict[str, float]:
+def _frame_sampling(source: Source, config: MediaConfig) -> dict[str, float]:
     frames = {"fps": config.frames_per_second, "min_frames": 2, "max_frames": config.max_frames}
     return frames | {"min_pixels": 0, "max_pixels": config.max_frame_pixels, **source.options}
 
 
-def _length(container: Any, stream: Any, wanted: Mapping[str, float]) -> tuple[int, float]:
-    """In frames, and their number a second."""
+def _frames_and_rate(container: Any, stream: Any, sampling: Mapping[str, float]) -> tuple[int, float]:
+    """The video's frame count and frames per second."""
     return _count_frames(container, stream), float(
-        stream.average_rate or stream.guessed_rate or wanted["fps"]
+        stream.average_rate or stream.guessed_rate or sampling["fps"]
     )
 
 
 def _count_frames(container: Any, stream: Any) -> int:
-    """FFmpeg reads most files that were cut short to their end without a word."""
+    """Count the frames, and detect a truncated file, which FFmpeg usually reads without an error."""
     frames, end = 0, 0.0
     for packet in container.demux():
         frames += packet.stream is stream and packet.size > 0 and not packet.is_discard
@@ -129,16 +130,16 @@ def _count_frames(container: Any, stream: Any) -> int:
     return frames
 
 
-def _picked(total: int, rate: float, wanted: Mapping[str, float]) -> list[int]:
-    """Where some are left out, an even number is kept, since models take them in pairs."""
-    by_rate = min(max(wanted["min_frames"], round(total / rate * wanted["fps"])), wanted["max_frames"])
-    count = int(wanted.get("nframes", by_rate))
+def _frame_indices(total: int, rate: float, sampling: Mapping[str, float]) -> list[int]:
+    """Evenly spaced frame indices. A subsample has an even length, as models take frames in pairs."""
+    by_rate = min(max(sampling["min_frames"], round(total / rate * sampling["fps"])), sampling["max_frames"])
+    count = int(sampling.get("nframes", by_rate))
     count = min(total, count if count >= total else max(2, count - count % 2))
-    return [place * total // count for place in range(count)]
+    return [index * total // count for index in range(count)]
 
 
-def _stacked(images: Iterable[Image.Image], wanted: Mapping[str, float]) -> torch.Tensor:
-    frames = [bounded(image, wanted["min_pixels"], wanted["max_pixels"]) for image in images]
+def _stack_frames(images: Iterable[Image.Image], sampling: Mapping[str, float]) -> torch.Tensor:
+    frames = [bounded(image, sampling["min_pixels"], sampling["max_pixels"]) for image in images]
     if not frames:
         raise InputError("it has no frames")
     return torch.stack([as_tensor(frame.resize(frames[0].size)) for frame in frames])
@@ -146,7 +147,7 @@ def _stacked(images: Iterable[Image.Image], wanted: Mapping[str, float]) -> torc
 
 def _resampled(frames: Iterable[Any], rate: int) -> Medium:
     resampler, parts, length = av.AudioResampler("fltp", rate=rate), [], 0
-    for frame in _then_none(frames):
+    for frame in chain(frames, [None]):  # None flushes the resampler
         for resampled in resampler.resample(frame):
             parts.append(resampled.to_ndarray().mean(0))
             length += resampled.samples
@@ -155,9 +156,3 @@ def _resampled(frames: Iterable[Any], rate: int) -> Medium:
     if not length:
         raise InputError("it has no samples")
     return Medium("audio", torch.from_numpy(np.concatenate(parts)), rate)
-
-
-def _then_none(frames: Iterable[Any]) -> Iterator[Any]:
-    """None makes the resampler give up what it still holds."""
-    yield from frames
-    yield None

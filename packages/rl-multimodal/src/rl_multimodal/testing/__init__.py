@@ -1,6 +1,4 @@
-"""Tiny random multimodal models, rows for them, and what plain transformers makes of both."""
+"""Tiny random multimodal models, test rows, and reference outputs from plain transformers."""
 
-from rl_multimodal.testing.case import MediaCase
-from rl_multimodal.testing.models import tiny_media_model
-
-__all__ = ["MediaCase", "tiny_media_model"]
+from rl_multimodal.testing.case import MediaCase as MediaCase
+from rl_multimodal.testing.models import tiny_media_model as tiny_media_model

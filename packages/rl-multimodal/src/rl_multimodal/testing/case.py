@@ -1,4 +1,4 @@
-"""Rows with none, one and two media, as DockRL reads them and as plain transformers does."""
+"""A test case of rows with zero, one and two media, for comparing a backend with plain transformers."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ from rl_multimodal.testing.rows import SHAPES, random_medium, saved_row
 
 
 class MediaCase:
-    """A folder with `model/` and `rows.jsonl`. `model` holds further keys of the config's section."""
+    """Writes `model/` and `rows.jsonl` to a folder. Extra keyword arguments go to `ModelConfig`."""
 
     def __init__(
         self, folder: Path, family: str = "qwen2_5_vl", fields: Mapping[str, Any] | None = None, **model: Any
@@ -50,7 +50,7 @@ class MediaCase:
         self.embeds = encoder.encode([prompt.cells[Column.MEDIA] for prompt in self.prompts])[0]
 
     def add_score_head(self) -> None:
-        """Store a random one, so that the model can be a critic or a reward model."""
+        """Save a random score head, so that the model can be a critic or a reward model."""
         path, hidden = self.spec.folder / "model.safetensors", self.spec.text_config().hidden_size
         stored = {name: tensor.clone() for name, tensor in load_file(path).items()}
         score = 0.2 * torch.randn(1, hidden, generator=torch.Generator().manual_seed(0))
@@ -85,7 +85,7 @@ class MediaCase:
         )
 
     def requests(self, tokens: int = 6) -> list[Request]:
-        """Three for each row, the last a continuation. An id, divided by ten, is the number of the row."""
+        """Three requests per row, the last a continuation. `id // 10` is the row's number."""
         sampling, requests = Sampling(0.8, banned_ids=self.spec.media.placeholder_ids), []
         for number, (prompt, cell) in enumerate(zip(self.prompts, self.embeds, strict=True)):
             slots = prompt.cells[Column.EMBED_SLOTS]
@@ -101,7 +101,7 @@ class MediaCase:
                         attachment,
                     )
                 )
-        # Rows that look alike, side by side.
+        # Put similar requests next to each other.
         return sorted(requests, key=lambda request: request.id % 10 == 2)
 
     def check_rollout(self, engine: Rollout, oracle: MediaOracle) -> list[Completion]:
@@ -111,7 +111,7 @@ class MediaCase:
 
     @torch.no_grad()
     def check_completions(self, completions: Sequence[Completion], oracle: MediaOracle) -> None:
-        """Those of `requests` must have the log-probs of the oracle's current weights."""
+        """The completions of `requests()` must have the log-probs of the oracle's current weights."""
         for request, completion in zip(self.requests(), completions, strict=True):
             row = request.id // 10
             response = torch.tensor([*request.prompt[len(self.prompts[row].ids) :], *completion.tokens])
@@ -120,7 +120,7 @@ class MediaCase:
             torch.testing.assert_close(found, expected[-len(found) :], rtol=0, atol=1e-4)
 
     def check_follows(self, engine: Rollout, changed: str) -> None:
-        """No cache may outlive a change of the weights that have `changed` in their names."""
+        """Check that no cache survives an update of the weights whose names contain `changed`."""
         oracle = self.oracle()
         load_weights(engine, oracle.weights())
         self.check_rollout(engine, oracle)
@@ -140,7 +140,7 @@ class MediaCase:
         self.check_rollout(engine, oracle)
 
     def check_bans_placeholders(self, engine: Rollout) -> None:
-        """Whatever the input, one of two placeholders is made the likeliest token by far."""
+        """Check that placeholders are never sampled, even when one is by far the likeliest token."""
         oracle, (first, second) = self.oracle(), sorted(self.spec.media.placeholder_ids)
         with torch.no_grad():
             rows = oracle.model.lm_head.weight

@@ -1,4 +1,4 @@
-"""What plain transformers makes of a case's model and media."""
+"""Reference outputs from plain transformers for a test case's model and media."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 _TOWERS = ("visual", "vision_model", "audio_tower")
 _PROJECTORS = ("merger", "connector", "multi_modal_projector")
 PLACES_VIDEOS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
-"""Whether transformers is known to give a Qwen video its positions. 5.5 puts all frames at one time."""
+"""Whether transformers computes Qwen video positions correctly. 5.5 gives all frames the same time."""
 
 
 class MediaOracle(Oracle):
-    """The whole model, given its own processor's output for the media as they were before they were saved."""
+    """The whole transformers model, fed by its own processor from the original, unsaved media."""
 
     def __init__(self, case: MediaCase, head: Head) -> None:
         folder, config = case.spec.folder, case.spec.hf_config()
@@ -43,10 +43,10 @@ class MediaOracle(Oracle):
             self.model.score = torch.nn.Linear(config.get_text_config().hidden_size, 1, bias=False)
             self.model.score.weight.data = load_file(folder / "model.safetensors")["score.weight"].clone()
         processor = transformers.AutoProcessor.from_pretrained(folder, **case.config.processor)
-        self.inputs = [_processed(processor, media) for media in case.media]
+        self.inputs = [_processor_inputs(processor, media) for media in case.media]
 
     def weights(self) -> dict[str, Tensor]:
-        """Those that a trainer holds."""
+        """The weights that a trainer holds."""
         return {name: t for name, t in super().weights().items() if self._is_held(name)}
 
     def gradients(self) -> dict[str, Tensor]:
@@ -65,7 +65,7 @@ class MediaOracle(Oracle):
             inputs[name] = torch.cat([inputs[name], later[name][None]], 1)
         if "video_grid_thw" in inputs and not PLACES_VIDEOS:
             inputs["position_ids"] = qwen_positions(self.model.config, inputs)
-        # Or a text row would be shifted as the row before it was.
+        # Otherwise a text-only row would inherit the previous row's position offset.
         self.model.base_model.rope_deltas = None
         if self._head != "lm":
             scores = self.model.score(self.model.model(**inputs, use_cache=False)[0])[0, :, 0]
@@ -81,14 +81,14 @@ class MediaOracle(Oracle):
 
     def _is_trained(self, name: str) -> bool:
         """Whisper's position table is fixed, though `from_pretrained` forgets that."""
-        return _part(name) not in self._frozen and "embed_positions" not in name
+        return _model_part(name) not in self._frozen and "embed_positions" not in name
 
     def _is_held(self, name: str) -> bool:
-        return _part(name) not in self._absent and not (self._head != "lm" and "lm_head" in name)
+        return _model_part(name) not in self._absent and not (self._head != "lm" and "lm_head" in name)
 
 
 def qwen_positions(config: Any, inputs: Mapping[str, Tensor]) -> Tensor:
-    """[3, 1, tokens]: time, height and width. A text or medium starts after the largest so far."""
+    """Position ids [3, 1, tokens]: time, height, width. Each span starts after the largest id so far."""
     vision = config.vision_config
     grids = {1: iter(inputs.get("image_grid_thw", ())), 2: iter(inputs.get("video_grid_thw", ()))}
     seconds = iter(inputs.get("second_per_grid_ts", ()))
@@ -109,7 +109,7 @@ def qwen_positions(config: Any, inputs: Mapping[str, Tensor]) -> Tensor:
     return torch.tensor(positions).T[:, None]
 
 
-def _part(name: str) -> str:
+def _model_part(name: str) -> str:
     words = set(name.split("."))
     found = (
         part
@@ -119,7 +119,7 @@ def _part(name: str) -> str:
     return next(found, "language")
 
 
-def _processed(processor: Any, media: Sequence[np.ndarray]) -> Mapping[str, Tensor]:
+def _processor_inputs(processor: Any, media: Sequence[np.ndarray]) -> Mapping[str, Tensor]:
     text = processor.apply_chat_template(
         [{"role": "user", "content": message_parts(media)}], add_generation_prompt=True, tokenize=False
     )

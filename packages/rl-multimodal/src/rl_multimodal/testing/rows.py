@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-FRAMES_PER_SECOND = 3.0  # so that a step of the grid is no whole number of positions
-# Sizes that no processor has to round. The second and the last row have one text, and media of one size.
+FRAMES_PER_SECOND = 3.0  # so that a temporal step spans a fractional number of positions
+# Sizes that no processor rounds. The second and last rows have the same text and the same media size.
 _PICTURES = [[], [(16, 40)], [(32, 24), (8, 16)], [(16, 40)]]
 SHAPES: dict[str, list[list[tuple[int, ...]]]] = {
     "qwen2_vl": [*_PICTURES[:3], [(4, 16, 24), (24, 8)], _PICTURES[3]],  # type: ignore[list-item]
