@@ -1,4 +1,4 @@
-"""AdamW on float32 master weights, whose state is on the device or visits it from the host in pieces."""
+"""AdamW on float32 master weights, with its state on the device or streamed from the host in pieces."""
 
 from collections.abc import Mapping, Sequence
 
@@ -23,7 +23,7 @@ def state_on_device(weights: Sequence[Tensor]) -> list[State]:
 
 
 def state_on_host(weights: Sequence[Tensor]) -> list[State]:
-    """In pinned memory, but for masters that are the parameters themselves."""
+    """Initial state in pinned host memory. A float32 parameter stays its own master, on the device."""
     states = [{"master": tensor} if tensor.dtype == torch.float32 else {} for tensor in weights]
     wanted = [
         (i, name) for i, state in enumerate(states) for name in ("master", *MOMENTS) if name not in state
@@ -44,7 +44,7 @@ def update(
     lr: float,
     weight_decay: float,
 ) -> None:
-    """Step number `step`, from 1, on tensors of one device."""
+    """Take step number `step`, counted from 1, on tensors of one device."""
     if not states:
         return
     masters, means, squares = ([state[name] for state in states] for name in ("master", *MOMENTS))
@@ -74,7 +74,7 @@ def update_from_host(
     lr: float,
     weight_decay: float,
 ) -> None:
-    """The same for `state_on_host`. It also writes `weights`. Synchronise before reading `state`."""
+    """`update` for `state_on_host`. It also writes `weights`. Synchronise before reading `state`."""
     for first in range(0, gradient.numel(), PIECE_ELEMENTS):
         piece = slice(first, first + PIECE_ELEMENTS)
         stored = {name: values.view(-1)[piece] for name, values in state.items()}

@@ -1,4 +1,4 @@
-"""A rollout engine's own copy of the model's `Embedder`, which follows the weight versions."""
+"""A rollout engine's copy of the model's `Embedder`, updated with each weight sync."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -25,12 +25,12 @@ class AttachmentEmbedder:
         return list(self._weights)
 
     def taking_own(self, buckets: Iterable[Sequence[Shard]]) -> Iterator[list[Shard]]:
-        """Load the wanted shards as they pass, and give the engine the rest."""
+        """Load the embedder's shards from each bucket, and yield the rest for the engine."""
         self._memory.onload()
         missing = set(self._weights)
         for bucket in buckets:
             yield [shard for shard in bucket if not self._take(shard, missing)]
-            del bucket  # or it would outlive the making of the next
+            del bucket  # free it before the next bucket is built
         if missing:
             raise RunError(f"the engine got no weights for {', '.join(sorted(r.name for r in missing)[:8])}")
 

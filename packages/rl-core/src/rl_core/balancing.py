@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 
 def balance(costs: Sequence[int], parts: int) -> list[list[int]]:
-    """Deal the items' indices into `parts` ascending lists of nearly equal cost. Some may be empty."""
-    dealt: list[list[int]] = [[] for _ in range(parts)]
+    """Partition item indices into `parts` sorted lists of nearly equal cost. Some may be empty."""
+    assigned: list[list[int]] = [[] for _ in range(parts)]
     loads = [(0, 0, part) for part in range(parts)]
     for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
         load, count, part = loads[0]
-        dealt[part].append(index)
+        assigned[part].append(index)
         heapq.heapreplace(loads, (load + costs[index], count + 1, part))
-    return [sorted(indices) for indices in dealt]
+    return [sorted(indices) for indices in assigned]

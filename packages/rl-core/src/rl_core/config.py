@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from rl_core.model import ModelSpec
     from rl_core.sizing import Footprint, Workload
 
-__all__ = ["PATH", "Head", "ModelConfig", "RolloutConfig", "Section", "TrainerConfig"]
 
 Head = Literal["lm", "value", "score"]
 
@@ -29,8 +28,8 @@ def _path_to_text(value: Any) -> Any:
 
 
 PATH = BeforeValidator(_path_to_text)
-"""Marks a field, as in `Annotated[str, PATH]`, whose strings may be paths: a config file's loader makes
-them relative to that file."""
+"""Marks a field whose strings may be paths, as in `Annotated[str, PATH]`. The config loader resolves them
+relative to the config file."""
 
 
 class Section(BaseModel):
@@ -40,7 +39,7 @@ class Section(BaseModel):
 
 
 MEDIA_KEYS = frozenset({"processor", "freeze", "description", "reuse_embeddings"})
-"""Those of a `model` section that only a multimodal model has use for."""
+"""Keys of the `model` section that apply only to multimodal models."""
 
 
 class ModelConfig(Section):
@@ -93,7 +92,7 @@ class TrainerConfig(Section):
     """What all trainers share. A backend subclasses it and registers it under `dockrl.trainers`."""
 
     takes_media: ClassVar[bool] = False
-    """Whether the backend holds the model's `Embedder`, and goes by its `text_config` and `Naming`."""
+    """Whether the backend supports media: it holds the `Embedder`, and uses `text_config` and `Naming`."""
 
     backend: str
     """The trainer: `transformers`, `megatron`, or one that another package adds."""
@@ -149,14 +148,14 @@ class TrainerConfig(Section):
 
     @classmethod
     def variants(cls, device: str) -> dict[str, dict[str, Any]]:
-        """Settings that run kernels of their own on that kind of device, by a name for the doctor to show."""
+        """Settings that use other kernels on this device type, by name, for `rl-launch doctor` to test."""
         return {}
 
     def set_environment(self, device: str) -> None:
-        """Set the environment variables that a worker needs before it first uses that kind of device."""
+        """Set the environment variables that a worker needs before it first uses the device."""
 
     def preload(self, device: str) -> None:
-        """Import what `build` needs on that kind of device, so that processes forked later need not."""
+        """Import what `build` needs on this device type, so that forked processes inherit the imports."""
 
     def footprint(
         self, model: ModelSpec, workload: Workload, *, head: Head = "lm", frozen: bool = False
@@ -165,14 +164,14 @@ class TrainerConfig(Section):
         return None
 
     def alternatives(self, model: ModelSpec, workload: Workload) -> Iterable[dict[str, Any]]:
-        """Changes of its own keys for a plan to try, the fastest first."""
+        """Config changes for `rl-launch plan` to try, fastest first."""
         return ()
 
     @classmethod
     def open_checkpoint(cls, folder: Path) -> StoredTensors | None:
-        """What `Trainer.save` wrote there, for `rl-launch eval` and `export`. None if it cannot be read so.
+        """Open a `Trainer.save` folder for `rl-launch eval` and `export`. None if unsupported.
 
-        It needs no device and no other rank, and stays readable if the folder is then deleted.
+        The reader needs no device or other rank, and keeps working if the folder is deleted.
         """
         return None
 
@@ -238,30 +237,30 @@ class RolloutConfig(Section):
 
     @classmethod
     def variants(cls, device: str) -> dict[str, dict[str, Any]]:
-        """Settings that run kernels of their own on that kind of device, by a name for the doctor to show."""
+        """Settings that use other kernels on this device type, by name, for `rl-launch doctor` to test."""
         return {}
 
     def set_environment(self, device: str) -> None:
-        """Set the environment variables that a worker needs before it first uses that kind of device."""
+        """Set the environment variables that a worker needs before it first uses the device."""
 
     def check_device(self, device: Device) -> None:
-        """Raise `InputError` if this process cannot run the engine there. No trainer has been built yet."""
+        """Raise `InputError` if the engine cannot run on this device. Called before any trainer is built."""
 
     def alone_on(self, device: str) -> Self:
-        """These settings for an engine that shares that kind of device with no other role."""
+        """This config, adjusted for an engine that has its devices to itself."""
         return self
 
     def preload(self, device: str) -> None:
-        """Import what `build` needs on that kind of device, so that processes forked later need not."""
+        """Import what `build` needs on this device type, so that forked processes inherit the imports."""
 
     def footprint(self, model: ModelSpec, workload: Workload) -> Footprint | None:
         """Each rank's memory, for `rl-launch plan`, once `check` has passed. None if it is unknown."""
         return None
 
     def alternatives(self, model: ModelSpec, workload: Workload) -> Iterable[dict[str, Any]]:
-        """Changes of its own keys for a plan to try, the fastest first."""
+        """Config changes for `rl-launch plan` to try, fastest first."""
         return ()
 
     @abstractmethod
     def build(self, model: ModelSpec, device: Device, *, max_prompt_tokens: int | None = None) -> Rollout:
-        """`max_prompt_tokens` bounds the prompts to come, for engines that reserve memory up front."""
+        """`max_prompt_tokens` is the longest prompt, for engines that reserve memory up front."""

@@ -1,4 +1,4 @@
-"""The one place that knows cpu, cuda and npu apart."""
+"""`Device`: the differences between cpu, cuda and npu."""
 
 from __future__ import annotations
 
@@ -22,8 +22,6 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from rl_core.errors import InputError
-
-__all__ = ["Device", "DeviceKind"]
 
 DeviceKind = Literal["cpu", "cuda", "npu"]
 
@@ -56,7 +54,7 @@ class Device:
         return {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "npu": "cpu:gloo,npu:hccl"}[self.kind]
 
     def process_group(self, store: Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
-        """A group for this device's tensors that belongs to no world, so that any processes can form it."""
+        """A stand-alone process group, outside the default world, so that any processes can form it."""
         group: dist.ProcessGroup
         if self.kind == "cpu":
             group = dist.ProcessGroupGloo(store, rank, size, timeout)  # type: ignore[assignment]
@@ -70,7 +68,7 @@ class Device:
 
                 kind = ProcessGroupHCCL
                 options = kind.Options()
-                # HCCL refuses a name that the process has used. The first member to come picks it for all.
+                # HCCL refuses a name that the process has used before. The first member picks one for all.
                 options.group_id = store.compare_set("group_id", "", uuid.uuid4().hex).decode()
             options._timeout = timeout
             group = kind(store, rank, size, options)
@@ -78,7 +76,7 @@ class Device:
 
     @contextmanager
     def in_world(self) -> Iterator[None]:
-        """For a backend that makes its groups meanwhile. Without a default group, this forms one of one."""
+        """A context for creating process groups. It forms a default group of one rank if there is none."""
         if dist.is_initialized() and dist.get_world_size() > 1:
             yield
             return
@@ -99,7 +97,7 @@ class Device:
                 os.environ["GLOO_SOCKET_IFNAME"] = before
 
     def world_timeout(self) -> timedelta:
-        """How long a collective of the default group waits. A backend gives its own groups the same."""
+        """The default group's collective time-out, which backends reuse for their own groups."""
         world: Any = dist.group.WORLD
         timeout: timedelta = world._get_backend(self.torch).options._timeout
         return timeout
@@ -120,7 +118,7 @@ class Device:
         """Make this the process's device. Call it once, before building a model."""
         if self.kind == "cpu":
             _keep_freed_memory()
-            # oneDNN keeps kernels for 1024 shapes. Ours seldom recur, and each one splits the free heap.
+            # oneDNN caches kernels for 1024 shapes. Ours seldom repeat, and each entry fragments the heap.
             for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
                 os.environ.setdefault(cache, "32")
         else:
@@ -133,12 +131,12 @@ class Device:
         torch.get_device_module(self.kind).synchronize()
 
     def release_cache(self) -> None:
-        """Hand freed memory back, so that another role or process can have it."""
+        """Release torch's cached device memory, so that another role or process can use it."""
         if self.kind != "cpu":
             torch.get_device_module(self.kind).empty_cache()
 
     def used_bytes(self) -> int:
-        """The memory in use on an accelerator now. On a CPU, this process's; without /proc, its peak."""
+        """The accelerator's used memory. On a CPU, this process's RSS, or its peak if there is no /proc."""
         if self.kind != "cpu":
             free, total = torch.get_device_module(self.kind).mem_get_info(self.index)
             return int(total - free)
@@ -167,9 +165,9 @@ class Device:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def note_unmapped(self, nbytes: int) -> None:
-        """From now on, this much of what torch counts as allocated is not on the accelerator.
+        """Record that `nbytes` of what torch counts as allocated are no longer on the accelerator.
 
-        A sleeping vLLM engine gives its memory back without telling torch's allocator.
+        A sleeping vLLM engine unmaps its memory without telling torch's allocator.
         """
         global _unmapped, _earlier_peak
         _earlier_peak, _unmapped = self.peak_bytes(), nbytes
@@ -191,7 +189,7 @@ def _is_available(kind: DeviceKind) -> bool:
 
 
 def _keep_freed_memory() -> None:
-    """glibc unmaps each large tensor when it is freed, and page faults then cost up to half of a step."""
+    """Stop glibc from unmapping freed tensors. The page faults would cost up to half of a step."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
@@ -199,7 +197,7 @@ def _keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """For a process that lives on after its work: undo what `activate` told glibc, and empty the caches."""
+    """Undo `activate`'s glibc settings and empty the caches, for a process that outlives its run."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         # The default, and the two values that glibc itself settles on once it has seen large blocks.

@@ -1,7 +1,7 @@
-"""The floating-point operations that a pass needs: its matrix products, at two per multiply-add.
+"""Model FLOPs of a pass: its matrix products, at two operations per multiply-add.
 
-Work that an implementation adds does not count: padding, recomputation, a prompt that is repeated. Nor
-does what it saves where different prompts, or different responses, happen to begin alike.
+Padding, recomputation and repeated prompts are not counted. Nor are the savings from prefixes that different
+prompts or responses happen to share.
 """
 
 from __future__ import annotations
@@ -19,22 +19,22 @@ _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 @dataclass
 class Work:
     tokens: int = 0  # that run through the layers
-    pairs: int = 0  # of a query and a key that it sees
+    pairs: int = 0  # attended (query, key) pairs
     outputs: int = 0  # tokens that the head reads
 
     def add_run(self, tokens: int, after: int = 0) -> None:
-        """Causal tokens that also see `after` earlier ones."""
+        """Count `tokens` causal tokens that also attend to `after` earlier ones."""
         self.tokens += tokens
         self.pairs += tokens * after + tokens * (tokens + 1) // 2
 
     @classmethod
-    def of(cls, batch: Batch, places: Iterable[int], head: Head) -> Work:
+    def of(cls, batch: Batch, indices: Iterable[int], head: Head) -> Work:
         """A trainer's pass over these samples, with each group's prompt computed once."""
         work, groups = cls(), set()
-        for place in places:
-            prompt, response = batch[Column.PROMPT].lengths[place], batch[Column.RESPONSE].lengths[place]
-            if batch.groups[place] not in groups:
-                groups.add(batch.groups[place])
+        for index in indices:
+            prompt, response = batch[Column.PROMPT].lengths[index], batch[Column.RESPONSE].lengths[index]
+            if batch.groups[index] not in groups:
+                groups.add(batch.groups[index])
                 work.add_run(prompt)
             work.add_run(response if head == "score" else max(0, response - 1), prompt)
             work.outputs += 1 if head == "score" else response
@@ -43,7 +43,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Costs:
-    """Of a forward pass through all layers. The backward pass takes twice as much."""
+    """FLOPs of a forward pass through all layers. The backward pass takes twice as many."""
 
     per_token: int
     per_pair: int
@@ -54,7 +54,7 @@ class Costs:
 
 
 def costs_of(config: Any, head: Head = "lm") -> Costs | None:
-    """From a language model's Hugging Face config. None for an architecture that has no formula here."""
+    """FLOP costs from a language model's Hugging Face config. None for an unknown architecture."""
     kinds = set(getattr(config, "layer_types", None) or ())
     windowed = kinds != {"full_attention"} if kinds else getattr(config, "sliding_window", None)
     if config.model_type not in _FAMILIES or windowed:
@@ -66,7 +66,7 @@ def costs_of(config: Any, head: Head = "lm") -> Costs | None:
 
 
 def _attention(config: Any) -> tuple[int, int]:
-    """One layer's multiply-adds for each token, and for each pair."""
+    """One attention layer's multiply-adds per token, and per (query, key) pair."""
     hidden, heads = config.hidden_size, config.num_attention_heads
     if config.model_type != "deepseek_v3":
         dim = getattr(config, "head_dim", None) or hidden // heads
@@ -79,7 +79,7 @@ def _attention(config: Any) -> tuple[int, int]:
 
 
 def _mlp(config: Any, layer: int) -> int:
-    """One layer's multiply-adds for each token: the router, and only the experts that it picks."""
+    """One MLP's multiply-adds per token, counting the router and the active experts."""
     experts, shared = 0, 0
     if config.model_type == "deepseek_v3" and layer >= config.first_k_dense_replace:
         experts, shared = config.n_routed_experts, config.n_shared_experts

@@ -1,7 +1,7 @@
-"""The Protocols through which the packages meet. `rl_core.testing` has a contract suite for each backend.
+"""The Protocols between the packages. `rl_core.testing` has a contract suite for each kind of backend.
 
-Where `torch.distributed` is initialised, a backend spans its default group, and every rank makes the
-same calls in the same order.
+When `torch.distributed` is initialised, a backend spans the default group, and every rank makes the same
+calls in the same order.
 """
 
 from __future__ import annotations
@@ -17,15 +17,13 @@ from torch import Tensor
 from rl_core.records import Batch, Completion, Ragged, Region, Request, Shard
 from rl_core.stats import Stats
 
-__all__ = ["Loss", "Memory", "Rollout", "StoredTensors", "Topology", "Trainer", "Update"]
-
 
 @dataclass(frozen=True)
 class Topology:
-    """Where this rank stands in a backend's layout.
+    """This rank's position in a backend's parallel layout.
 
-    The samples of a batch are split over `data_size` replicas. The `model_ranks` together are one replica
-    and must all be given the same samples; the first of them claims and writes for the others.
+    A batch is split over `data_size` data-parallel replicas. The `model_ranks` form one replica and must all
+    get the same samples. The first of them reads and writes the dock for the others.
     """
 
     data_rank: int = 0
@@ -34,7 +32,7 @@ class Topology:
 
 
 class Memory(StrEnum):
-    """The parts of a trainer that leave the device independently."""
+    """The parts of a trainer that can be offloaded separately."""
 
     PARAMETERS = "parameters"
     GRADIENTS = "gradients"
@@ -48,11 +46,14 @@ class Loss(Protocol):
     def needs_entropy(self) -> bool: ...
 
     def weight(self, batch: Batch) -> float:
-        """These samples' share of the denominator, whether or not they are run."""
+        """These samples' contribution to the denominator, including samples that `bundles` skips."""
         ...
 
     def bundles(self, batch: Batch) -> Sequence[Sequence[int]]:
-        """The places of the samples to run. Each bundle shares a micro-batch; the rest add no gradient."""
+        """Indices of the samples to run, in lists that must each stay in one micro-batch.
+
+        Samples that are left out contribute no gradient.
+        """
         ...
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
@@ -62,7 +63,7 @@ class Loss(Protocol):
 
 @dataclass(frozen=True)
 class Update:
-    """What one optimiser step did. All ranks agree on it, but for `stats`, which cover one replica."""
+    """The result of one optimiser step. It is equal on all ranks, except `stats`, which are per replica."""
 
     loss: float
     grad_norm: float  # before clipping
@@ -87,26 +88,26 @@ class Trainer(Protocol):
         ...
 
     def step(self, batch: Batch, loss: Loss, *, lr: float, temperature: float = 1.0) -> Update:
-        """One optimiser step on the samples of all replicas. It steps even if the loss runs none."""
+        """One optimiser step on the samples of all replicas. It steps even if the loss skips them all."""
         ...
 
     def weights(self) -> list[Shard]:
-        """This rank's current weights, without padding. A tied weight has only its stored name.
+        """This rank's current weights, without padding. A tied weight appears only under its stored name.
 
-        The regions never change, ranks may hold the same ones, and together they cover the language model
-        and its `Embedder`.
+        The regions never change, and may repeat across ranks. Together they cover the language model and its
+        `Embedder`.
         """
         ...
 
     def gradients(self) -> list[Shard]:
         """The last step's gradient, after clipping. Together the ranks cover every trainable weight.
 
-        Ask before it is offloaded.
+        Call it before the gradients are offloaded.
         """
         ...
 
     def offload(self, parts: Collection[Memory]) -> None:
-        """Free these parts' device storage. The host keeps them, but may drop gradients. Idempotent."""
+        """Move these parts to the host and free their device memory. Gradients may be dropped. Idempotent."""
         ...
 
     def onload(self, parts: Collection[Memory]) -> None: ...
@@ -119,7 +120,7 @@ class Trainer(Protocol):
 
 
 class StoredTensors(Protocol):
-    """What a trainer saved, in whatever layout. A trained weight is there as `master/NAME`."""
+    """A reader of a trainer's checkpoint, from any layout. Trained weights are named `master/NAME`."""
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
@@ -127,7 +128,7 @@ class StoredTensors(Protocol):
         ...
 
     def read_into(self, shard: Shard) -> None:
-        """Fill `shard.tensor` in place, whatever its dtype and device, and keep none of the values."""
+        """Fill `shard.tensor` in place, in its own dtype and device, without caching the values."""
         ...
 
 
@@ -157,9 +158,9 @@ class Rollout(Protocol):
         ...
 
     def load(self, buckets: Iterable[Sequence[Shard]], version: int) -> None:
-        """Take new weights while nothing is pending: one shard for each wanted region, or it is an error.
+        """Load new weights while no request is pending. Each wanted region must get exactly one shard.
 
-        A bucket's tensors are valid only until the next bucket is asked for, and must not be changed.
+        A bucket's tensors are read-only, and valid only until the next bucket is requested.
         """
         ...
 

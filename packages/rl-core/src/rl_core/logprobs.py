@@ -1,7 +1,7 @@
-"""Log-probs and entropy from hidden states, without ever holding tokens x vocabulary.
+"""Log-probs and entropy from hidden states, without materialising the tokens x vocabulary logits.
 
-The vocabulary is walked in blocks, and backward computes each block's logits again. A block's weight
-gradient is then written once, and blocks on other tensor-parallel ranks combine just as local ones do.
+The vocabulary is processed in blocks, and the backward pass recomputes each block's logits. Each block's
+weight gradient is written once, and blocks on other tensor-parallel ranks combine like local ones.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ _ACCELERATOR_BLOCK_LOGITS = 1 << 26
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`size` real tokens, of which this rank's weight holds those from `start`; `group` holds the rest."""
+    """A vocabulary of `size` real tokens, split over `group`. This rank's rows begin at `start`."""
 
     size: int
     start: int = 0
@@ -44,8 +44,14 @@ def token_logprobs(
     return apply(hidden, weight, bias, targets, vocabulary, temperature, entropy)
 
 
+def score_from_logits(logits: Tensor) -> Tensor:
+    """[n, labels] -> float32 [n]: the only label's logit, or else the log-odds of the last label."""
+    logits = logits.float()
+    return logits[:, 0] if logits.shape[1] == 1 else logits[:, -1] - logits[:, :-1].logsumexp(1)
+
+
 def block_logits(device: str) -> int:
-    """How many logits exist at a time."""
+    """The number of logits in one block."""
     return _BLOCK_LOGITS.get(device, _ACCELERATOR_BLOCK_LOGITS)
 
 
@@ -57,7 +63,7 @@ def _blocks(
     vocabulary: Vocabulary,
     temperature: float,
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Each block's weight rows, float32 logits, the targets' columns [tokens, 1], and which lie in it."""
+    """Yield each block's weight rows, float32 logits, target columns [tokens, 1] and target-in-block mask."""
     real = min(len(weight), vocabulary.size - vocabulary.start)
     width = max(256, block_logits(hidden.device.type) // max(1, len(hidden)) & -256)
     for first in range(0, real, width):
@@ -90,7 +96,7 @@ class _LogProbs(torch.autograd.Function):
         with_entropy: bool,
     ) -> tuple[Tensor, Tensor | None]:
         zeros = hidden.new_zeros(len(hidden), dtype=torch.float32)
-        # A rank may hold nothing but padding; this part weighs nothing.
+        # A part with zero probability, for ranks that hold only vocabulary padding.
         parts = [torch.stack([zeros + torch.finfo(torch.float32).min, zeros, zeros])]
         for _, logits, columns, inside in _blocks(hidden, weight, bias, targets, vocabulary, temperature):
             picked = logits.gather(1, columns).where(inside, 0).squeeze(1)
@@ -117,7 +123,7 @@ class _LogProbs(torch.autograd.Function):
         vocabulary, temperature = ctx.settings
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight, d_bias = torch.empty_like(weight), None if bias is None else torch.zeros_like(bias)
-        # The blocks write the real rows; but not every device's empty product can be trusted to.
+        # Zero the padding rows. With no tokens zero all, since an empty matmul may leave its output unset.
         d_weight[max(0, vocabulary.size - vocabulary.start) if len(hidden) else 0 :] = 0
         d_picked = d_logprobs[:, None] / temperature
         for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, vocabulary, temperature):

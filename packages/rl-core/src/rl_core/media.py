@@ -1,8 +1,8 @@
-"""How images, video and audio reach backends that know only a causal language model.
+"""The interface between multimodal models and backends that only build a causal language model.
 
-A prompt's MEDIA cell goes through the `Encoder` once, and becomes its EMBEDS cell. Each trainer and engine
-has an `Embedder` of its own, which turns that cell into input embeddings with its current weights. What the
-cells hold is the `Media`'s own affair. A text model has `NoMedia`, so that no backend tells the two apart.
+The `Encoder` runs once per prompt and turns its MEDIA cell into an EMBEDS cell. Each trainer and engine has
+its own `Embedder`, which turns that cell into input embeddings with its current weights. The `Media` defines
+the cells' contents. A text model has `NoMedia`, so backends need no special case.
 """
 
 from __future__ import annotations
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from rl_core.device import Device
     from rl_core.stats import Stats
 
-__all__ = ["Embedder", "Media", "Naming"]
 
 _BODY, _HEAD = "model.", "lm_head."
 
@@ -38,10 +37,10 @@ class Naming:
     body: str = _BODY
     head: str = _HEAD
     media: tuple[str, ...] = ()
-    """Those of the weights that are no part of the language model."""
+    """Prefixes of the weights outside the language model."""
 
     def stored(self, name: str) -> str:
-        """A bare language model's name for a weight -> this checkpoint's."""
+        """Map a weight's name in the bare language model to its name in this checkpoint."""
         return _with_prefix(name, {_BODY: self.body, _HEAD: self.head})
 
     def bare(self, name: str) -> str:
@@ -53,9 +52,9 @@ def _with_prefix(name: str, changes: dict[str, str]) -> str:
 
 
 class Embedder(nn.Module):
-    """From EMBEDS cells to input embeddings. In this base, the cells are the embeddings already.
+    """Turns EMBEDS cells into input embeddings. In this base class the cells already are embeddings.
 
-    The parameters that are to be trained have `requires_grad`. Every rank that holds it holds all of it.
+    Trainable parameters have `requires_grad`. The module is replicated, never sharded.
     """
 
     def forward(self, cells: Sequence[Tensor]) -> Tensor:
@@ -67,7 +66,7 @@ class Embedder(nn.Module):
         return {}
 
     def recompute_layers(self) -> None:
-        """From now on, keep only each layer's input for the backward pass."""
+        """Turn on activation checkpointing for each layer."""
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)  # dropout would make trainer and rollout disagree
@@ -83,9 +82,9 @@ class Embedder(nn.Module):
         return embeds
 
     def tie_in(self, embedded: Tensor) -> Tensor:
-        """The same values, which now give every trained parameter a gradient, if only of zeros.
+        """Return `embedded`, linked to every trainable parameter so that each gets at least a zero gradient.
 
-        A rank that has nothing but text then still joins the collectives that sum those gradients.
+        A rank with only text then still joins the gradient all-reduce.
         """
         if not self.learns:
             return embedded
@@ -94,7 +93,7 @@ class Embedder(nn.Module):
 
 
 class Encoder(Protocol):
-    """The work on media that no update changes, and that is therefore done once."""
+    """The frozen part of media processing, which runs once per prompt."""
 
     def encode(self, cells: Sequence[Tensor]) -> tuple[list[Tensor], Stats]:
         """Each prompt's MEDIA cell -> its EMBEDS cell. All are on the host."""
@@ -102,11 +101,11 @@ class Encoder(Protocol):
 
 
 class Media(Protocol):
-    """What a model has beside its language model. Entry points of `dockrl.media` open it by model type."""
+    """A model's non-text parts. Implementations register by model type under `dockrl.media`."""
 
     @property
     def kinds(self) -> Sequence[str]:
-        """Those of image, video and audio that it takes."""
+        """The supported kinds, of image, video and audio."""
         ...
 
     @property
@@ -126,23 +125,23 @@ class Media(Protocol):
         ...
 
     def text_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
-        """The whole model's config -> that of its language model, as a causal model in its own right."""
+        """The language model's config, as a stand-alone causal model, from the whole model's."""
         ...
 
     def reader(self, config: MediaConfig) -> MediaReader: ...
 
     def embedder(self, dtype: torch.dtype) -> Embedder:
-        """On torch's default device, with parameters that have yet to be filled."""
+        """Build the embedder on torch's default device, with uninitialised parameters."""
         ...
 
     def encoder(
         self, config: EncoderConfig, media: MediaConfig, dtype: torch.dtype, device: Device, *, stays: bool
     ) -> Encoder:
-        """Unless it `stays`, its weights are on the device only while it encodes."""
+        """Build the encoder. Unless it `stays`, its weights are on the device only while it encodes."""
         ...
 
     def check_reads(self, other: Media) -> None:
-        """Raise `InputError` unless the cells of the other model's `Encoder` are right for this one."""
+        """Raise `InputError` unless this model can use the output of the other model's `Encoder`."""
         ...
 
     def save(self, folder: Path) -> None:

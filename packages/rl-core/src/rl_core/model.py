@@ -1,4 +1,4 @@
-"""A model as backends see it: a local folder, a dtype, and the facts that its tokenizer decides."""
+"""`ModelSpec`, a model as backends see it: a local folder, a dtype, its vocabulary size and stop ids."""
 
 from __future__ import annotations
 
@@ -24,7 +24,6 @@ from rl_core.user_code import import_user_module
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-__all__ = ["ModelSpec", "load_model_spec"]
 
 # Hub repositories often hold the same weights in further formats.
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
@@ -35,39 +34,39 @@ class ModelSpec:
     folder: Path
     dtype: torch.dtype
     vocab_size: int
-    """Ids that the tokenizer can decode. Output rows past it are never sampled and enter no softmax."""
+    """Number of ids that the tokenizer can decode. Later output rows are left out of sampling and softmax."""
     stop_ids: frozenset[int] = frozenset()
     overrides: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     media: Media = field(default_factory=NoMedia)
 
     def hf_config(self) -> PreTrainedConfig:
-        """A fresh copy of the model's config, with the overrides, and tied only if its weights are."""
+        """A fresh copy of the config with the overrides applied, untied if the stored head differs."""
         config = _read_config(self.folder, self.overrides, self.trust_remote_code)
         untie_stored_head(config, self.folder, self.overrides)
         return config
 
     def text_config(self) -> PreTrainedConfig:
-        """The same for the causal language model, which is all that a backend builds by itself."""
+        """The config of the causal language model, which is the part that a backend builds."""
         return self.media.text_config(self.hf_config())
 
 
 def load_model_spec(
     config: ModelConfig, device: Device, *, weights: bool = True
 ) -> tuple[ModelSpec, PreTrainedTokenizerBase]:
-    """Import the user's modules, download the model if need be, and read all of it but the weights.
+    """Import the user's modules, download the model if needed, and read its config and tokenizer.
 
-    Without `weights`, those are not downloaded either.
+    With `weights=False` the weights are not downloaded.
     """
     from transformers import AutoTokenizer
 
     _import_modules(config)
     folder = local_folder(config, weights=weights)
-    config, whole = _settled(config, folder)
+    config, whole = _with_description(config, folder)
     hf_config = whole.get_text_config()
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-    except Exception as error:  # a damaged file raises whatever its reader meets first
+    except Exception as error:  # a damaged file can raise any exception type
         raise InputError(f"model.path: cannot load the tokenizer in {folder}: {error}") from error
     vocabulary = tokenizer.get_vocab()
     if not vocabulary.keys() - set(tokenizer.all_special_tokens):
@@ -85,10 +84,10 @@ def load_model_spec(
 
 
 def outline_model(config: ModelConfig, has_bfloat16: bool) -> ModelSpec:
-    """The model as far as its `config.json` tells: enough for its shapes. No weights are downloaded."""
+    """A `ModelSpec` from `config.json` alone, which is enough for shapes. No weights are downloaded."""
     _import_modules(config)
     folder = local_folder(config, weights=False)
-    config, whole = _settled(config, folder)
+    config, whole = _with_description(config, folder)
     if not (rows := getattr(whole.get_text_config(), "vocab_size", None)):
         raise InputError(f"model.path: {folder} is no language model: its config.json has no vocab_size")
     return ModelSpec(
@@ -102,7 +101,7 @@ def outline_model(config: ModelConfig, has_bfloat16: bool) -> ModelSpec:
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
-    """The longest sequence that a text config allows, if it says. YaRN stretches it."""
+    """The longest sequence that a text config allows, including YaRN's extension. None if unstated."""
     limit: int | None = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
     if limit and rope.get("rope_type") == "yarn" and (factor := rope.get("factor")):
@@ -123,8 +122,8 @@ def _dtype(config: ModelConfig, has_bfloat16: bool) -> torch.dtype:
     return torch.bfloat16 if half else torch.float32
 
 
-def _settled(model: ModelConfig, folder: Path) -> tuple[ModelConfig, PreTrainedConfig]:
-    """The section with what its `description` says, and the model's config under it."""
+def _with_description(model: ModelConfig, folder: Path) -> tuple[ModelConfig, PreTrainedConfig]:
+    """The `model` section with its `description` applied, and the resulting transformers config."""
     config = _read_config(folder, model.overrides, model.trust_remote_code)
     if model.description and (family := media_family(config.model_type)):
         model = family.described(model, config.model_type)
@@ -177,7 +176,7 @@ def _hub_failure(error: Exception, path: str, revision: str | None) -> str:
         return f"model.path: {path} is gated. Ask for access on its page on the Hub, and then {log_in}"
     if isinstance(error, errors.RevisionNotFoundError):
         return f"model.revision: {path} has no branch, tag or commit {revision}"
-    # To someone who is not logged in, the Hub answers 401 for a private model and for none at all.
+    # Without a login, the Hub answers 401 for private and for nonexistent models alike.
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403):
         return (
@@ -203,7 +202,7 @@ def _read_config(folder: Path, overrides: Mapping[str, Any], trust_remote_code: 
 def _stop_ids(
     model: ModelConfig, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> frozenset[int]:
-    """The tokenizer's end-of-sequence id and the model's. Nothing else of its generation config is used."""
+    """The tokenizer's and the model's EOS ids. The rest of the generation config is ignored."""
     own = getattr(config, "eos_token_id", None)
     generation = folder / "generation_config.json"
     if generation.is_file() and "eos_token_id" not in model.overrides:

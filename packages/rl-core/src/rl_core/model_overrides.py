@@ -18,7 +18,7 @@ _UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor")
 def overridden(
     config: PreTrainedConfig, stored: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> PreTrainedConfig:
-    """Built anew from the file's `stored` fields, so that those derived from the changed ones follow them."""
+    """Rebuild the config from config.json's `stored` fields, so that derived fields follow the overrides."""
     fields = _changed_fields(config, stored, overrides, old_rope=False)
     try:
         return type(config).from_dict(deepcopy(fields))
@@ -29,7 +29,7 @@ def overridden(
 def overridden_fields(
     config: PreTrainedConfig, stored: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The same as a file's fields. RoPE keeps the file's spelling, unless that cannot express the change."""
+    """The overridden config.json fields. RoPE keeps the file's format if that can express the change."""
     fields = _changed_fields(config, stored, overrides, old_rope=True)
     read, wanted = type(config).from_dict(deepcopy(fields)), overridden(config, stored, overrides)
     if _rope_of(read) == _rope_of(wanted):
@@ -67,12 +67,12 @@ def _changed_fields(
 
 
 def _changed_rope(rope: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """These settings have an old spelling and a new one. Given a mix, transformers drops some in silence."""
+    """Merge RoPE overrides in the old or new format. Given a mix, transformers silently drops some."""
     for key in ("rope_scaling", "rope_parameters"):
         change = overrides.get(key, {})
         if not isinstance(change, dict | None):
             raise InputError(f"model.overrides: {key} must be a mapping or null, not {change!r}")
-        if change is None or change.keys() & {"type", "rope_type"}:  # another kind of scaling starts afresh
+        if change is None or change.keys() & {"type", "rope_type"}:  # a new RoPE type resets scaling
             rope = {name: rope[name] for name in _UNSCALED_ROPE if name in rope}
         rope = {**rope, **(change or {})}
     return {**rope, "rope_theta": overrides.get("rope_theta", rope["rope_theta"])}

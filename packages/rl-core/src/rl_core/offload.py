@@ -47,7 +47,7 @@ def fill_slabs(sizes: Sequence[int]) -> list[list[int]]:
 
 
 class Offloadable:
-    """The storage behind some tensors. Using one of them while it is away is an invalid memory access.
+    """Offloads the storage of some tensors. Using one while it is offloaded is an invalid memory access.
 
     `frozen` tensors never change, so they are copied to the host only once.
     """
@@ -101,10 +101,10 @@ def _as_bytes(storage: UntypedStorage) -> Tensor:
 
 
 class TrainerMemory:
-    """The parts of a trainer that move independently. One that it lacks counts as on the device.
+    """Offloads a trainer's parts separately. A part that the trainer lacks counts as on the device.
 
-    `frozen` are the parameters that are not trained, and are not in `parts`. Gradients are dropped rather
-    than copied, since the next step zeroes them.
+    `frozen` holds the untrained parameters, which are not in `parts`. Gradients are dropped instead of
+    copied, since the next step zeroes them.
     """
 
     def __init__(

@@ -1,8 +1,8 @@
-"""The records that every package speaks.
+"""The records that all packages exchange.
 
-A prompt is drawn once and becomes a *group* of *samples*. Each stage of a step adds *columns* to the
-samples, and a `Batch` is some samples with some of their columns. A rollout engine turns a `Request`
-into a `Completion`. Weights travel as `Shard`s in the coordinates of a Hugging Face checkpoint.
+A prompt is drawn once and becomes a *group* of *samples*. Each stage of a step adds *columns* to the samples,
+and a `Batch` is some samples with some of their columns. A rollout engine turns a `Request` into a
+`Completion`. Weights travel as `Shard`s in the coordinates of a Hugging Face checkpoint.
 """
 
 from __future__ import annotations
@@ -18,19 +18,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = [
-    "Attachment",
-    "Batch",
-    "Column",
-    "Completion",
-    "Finish",
-    "Ragged",
-    "Region",
-    "Request",
-    "Sampling",
-    "Shard",
-]
-
 
 class Column(StrEnum):
     """The columns that DockRL's own stages use. Any other string names a column of your own."""
@@ -38,9 +25,9 @@ class Column(StrEnum):
     # One cell per group.
     PROMPT = "prompt_ids"  # int64 [prompt]
     SOURCE = "source"  # JSON: the dataset row, for rewards and logs
-    POSITIONS = "position_ids"  # int64 [prompt, axes]; a response counts on from their maximum
+    POSITIONS = "position_ids"  # int64 [prompt, axes]; response positions continue from the maximum
     MEDIA = "media"  # the prompt's images, videos and sounds, for the model's Encoder
-    EMBEDS = "embeds"  # what the model's Embedder makes [n, hidden] of; for a text model, that itself
+    EMBEDS = "embeds"  # the Embedder's input; for a text model, the [n, hidden] embeddings
     EMBED_SLOTS = "embed_slots"  # int64 [n], the prompt tokens whose input embeddings those replace
     # One value per sample.
     SEED = "seed"  # int64
@@ -134,11 +121,11 @@ class Ragged:
         return Ragged.from_rows(self.rows[index] for index in indices)
 
     def like(self, values: Tensor) -> Ragged:
-        """Other values, cut into the same rows."""
+        """A `Ragged` of other values with the same row lengths."""
         return Ragged(values, self.lengths)
 
     def spread(self, per_row: Tensor) -> Tensor:
-        """[rows] -> [sum(lengths)]: each row's value, once for each of its elements."""
+        """[rows] -> [sum(lengths)]: repeat each row's value for each of its elements."""
         return per_row.repeat_interleave(torch.tensor(self.lengths, dtype=torch.int64, device=per_row.device))
 
     def to(self, device: torch.device | str) -> Ragged:
@@ -177,7 +164,7 @@ class Batch:
                 raise ValueError(f"{name} has {len(column)} rows, but the batch has {len(self.ids)} samples")
 
     def take(self, indices: Sequence[int]) -> Batch:
-        """The samples at these places, in this order."""
+        """The samples at these indices, in this order."""
         columns = {name: column.take(indices) for name, column in self.columns.items()}
         return Batch([self.ids[i] for i in indices], [self.groups[i] for i in indices], columns, self.shared)
 
@@ -185,10 +172,10 @@ class Batch:
         return replace(self, columns={**self.columns, **columns})
 
     def members(self) -> dict[int, list[int]]:
-        """Each group's places in this batch, in order of first appearance."""
+        """Each group's sample indices, in order of first appearance."""
         members: dict[int, list[int]] = {}
-        for place, group in enumerate(self.groups):
-            members.setdefault(group, []).append(place)
+        for index, group in enumerate(self.groups):
+            members.setdefault(group, []).append(index)
         return members
 
     def __len__(self) -> int:
@@ -213,9 +200,9 @@ class Finish(IntEnum):
 
 @dataclass(frozen=True)
 class Sampling:
-    """How tokens are picked. Temperature 0 is greedy, with log-probs taken at temperature 1.
+    """Sampling parameters. Temperature 0 is greedy, with log-probs taken at temperature 1.
 
-    Log-probs are tempered, over the real vocabulary, and taken before the ban, top-k, top-p and min-p.
+    Log-probs are tempered, over the real vocabulary, and taken before banned ids, top-k, top-p and min-p.
     """
 
     temperature: float = 1.0
@@ -236,7 +223,7 @@ class Attachment:
 
     @property
     def shift(self) -> int:
-        """How far the positions of the tokens after the prompt lie from their count."""
+        """Position id minus token index, for the tokens after the prompt (Qwen's `rope_delta`)."""
         return int(self.positions.max()) + 1 - len(self.positions)
 
     def positions_of(self, tokens: int) -> Tensor:

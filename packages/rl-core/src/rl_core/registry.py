@@ -1,12 +1,10 @@
-"""Backends by name. Each is an entry point that names its config class, the built-in ones too."""
+"""Look up backends by name. Each, built-in or not, is an entry point that names its config class."""
 
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
 from rl_core.config import RolloutConfig, Section, TrainerConfig
 from rl_core.errors import InputError
-
-__all__ = ["rollout_config", "trainer_config"]
 
 _Config = TypeVar("_Config", bound=Section)
 
@@ -23,7 +21,7 @@ def rollout_config(backend: str) -> type[RolloutConfig]:
 
 
 def media_family(model_type: str) -> Any:
-    """The class whose `open` gives the `Media` of such a model. None for a text model."""
+    """The class whose `open` returns this model type's `Media`. None for a text model."""
     installed = entry_points(group="dockrl.media")
     if model_type in installed.names:
         try:

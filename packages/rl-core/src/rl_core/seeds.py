@@ -1,4 +1,4 @@
-"""Seeds that depend on what is drawn, never on which worker or batch draws it."""
+"""Derived seeds, which are independent of the worker and the batch that use them."""
 
 import hashlib
 import random
@@ -6,7 +6,7 @@ import sys
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed, the same on every machine, and unrelated to that of any other parts."""
+    """A 63-bit hash of the parts, the same on every machine."""
     text = "/".join(map(str, parts)).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
 

@@ -1,4 +1,4 @@
-"""Metrics that add up the same way however the work was split over micro-batches and ranks."""
+"""Metrics whose merged value does not depend on the split into micro-batches and ranks."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
-
-__all__ = ["Stat", "Stats", "merge"]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
-"""Reading each layer's input and output, token by token, in terms that no layout or packing changes.
+"""Capture each layer's per-token inputs and outputs, independent of parallel layout and packing.
 
-A trainer takes part by being `Layered`, and by running each micro-batch's forward pass within `tapped`.
+To support it, a trainer implements `Layered` and runs each micro-batch's forward pass inside `tapped`.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ from rl_core.records import Batch, Column
 PROMPT, RESPONSE = 0, 1
 
 Sink = Callable[[Tensor, Mapping[tuple[int, str], Tensor]], None]
-"""Takes a micro-batch's token keys, and by layer and `input` or `output` their states [tokens, hidden].
+"""Receives a micro-batch's token keys, and states [tokens, hidden] by (layer, `input` or `output`).
 
 The keys are int64 [tokens, 3]: (PROMPT, group, position) or (RESPONSE, sample, position).
 """
@@ -30,7 +30,7 @@ _listener: ContextVar[tuple[Mapping[int, nn.Module], Sink] | None] = ContextVar(
 @runtime_checkable
 class Layered(Protocol):
     def layers(self) -> Mapping[int, nn.Module]:
-        """This rank's layers of the language model, by their number in the whole of it."""
+        """This rank's decoder layers, by their index in the whole model."""
         ...
 
 
@@ -45,24 +45,24 @@ def listening(layers: Mapping[int, nn.Module], sink: Sink) -> Iterator[None]:
 
 @contextmanager
 def tapped(samples: Batch, pack: Pack, held: Callable[[], Tensor]) -> Iterator[None]:
-    """`held` gives, for each token that a layer sees on this rank, its place in the pack, or -1.
+    """Hook the layers for one forward pass. `held` returns each local token's index in the pack, or -1.
 
-    The hooks last only as long as this, so a layer that the backward pass runs again is not seen twice.
+    The hooks are removed on exit, so a layer that the backward pass recomputes is not captured twice.
     """
     if (listener := _listener.get()) is None or not len(samples):
         yield
         return
-    (layers, sink), places = listener, held().cpu()
+    (layers, sink), indices = listener, held().cpu()
     keys, wanted = _token_keys(samples, pack)
     local = torch.full((len(pack.tokens),), -1)
-    local[places[places >= 0]] = torch.arange(len(places))[places >= 0]
+    local[indices[indices >= 0]] = torch.arange(len(indices))[indices >= 0]
     real = local[wanted] >= 0
     states: dict[tuple[int, str], Tensor] = {}
 
     def keep(number: int, side: str, value: Any) -> None:
         hidden = value if isinstance(value, Tensor) else value[0]
         states[number, side] = (
-            hidden.detach().reshape(len(places), hidden.shape[-1]).cpu()[local[wanted[real]]]
+            hidden.detach().reshape(len(indices), hidden.shape[-1]).cpu()[local[wanted[real]]]
         )
 
     def before(number: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -80,19 +80,23 @@ def tapped(samples: Batch, pack: Pack, held: Callable[[], Tensor]) -> Iterator[N
 
 
 def _token_keys(samples: Batch, pack: Pack) -> tuple[Tensor, Tensor]:
-    """int64 [keys, 3], and each one's place in the pack. Samples that begin alike share places."""
-    keys, places, prompts = [torch.empty(0, 3, dtype=torch.int64)], [torch.empty(0, dtype=torch.int64)], set()
+    """Token keys, int64 [keys, 3], and each one's index in the pack. Shared prefixes share indices."""
+    keys, indices, prompts = (
+        [torch.empty(0, 3, dtype=torch.int64)],
+        [torch.empty(0, dtype=torch.int64)],
+        set(),
+    )
 
     def mark(part: int, owner: int, own: Tensor) -> None:
         keys.append(torch.tensor([part, owner, 0]).repeat(len(own), 1))
         keys[-1][:, 2] = torch.arange(len(own))
-        places.append(own)
+        indices.append(own)
 
-    for place, path in enumerate(pack.paths):
-        if pack.lengths[place]:
-            fed, length = places_of(path), samples[Column.PROMPT].lengths[place]
-            if (prompt := (samples.groups[place], path[0].start)) not in prompts:
+    for index, path in enumerate(pack.paths):
+        if pack.lengths[index]:
+            fed, length = places_of(path), samples[Column.PROMPT].lengths[index]
+            if (prompt := (samples.groups[index], path[0].start)) not in prompts:
                 prompts.add(prompt)
-                mark(PROMPT, samples.groups[place], fed[:length])
-            mark(RESPONSE, samples.ids[place], fed[length:])
-    return torch.cat(keys), torch.cat(places)
+                mark(PROMPT, samples.groups[index], fed[:length])
+            mark(RESPONSE, samples.ids[index], fed[length:])
+    return torch.cat(keys), torch.cat(indices)

@@ -27,7 +27,7 @@ def is_head(name: str) -> bool:
 
 
 def untie_stored_head(config: PreTrainedConfig, folder: Path, overrides: Mapping[str, Any]) -> None:
-    """Make `config` say what transformers does on loading: a stored head that differs is not tied.
+    """Untie `config` if the stored head differs from the embedding, as transformers does on loading.
 
     Every backend and the export then see the same model.
     """
@@ -51,11 +51,11 @@ def untie_stored_head(config: PreTrainedConfig, folder: Path, overrides: Mapping
 
 @cache  # the config is read many times; `stamps` shows when the files have changed
 def _differing_head(folder: Path, stamps: frozenset[tuple[str, int]]) -> str | None:
-    from rl_core.weights import ShardFiles  # that package imports the model's spec, and so this module
+    from rl_core.weights import ShardFiles  # imported late: rl_core.weights imports this module
 
     try:
         files = ShardFiles(folder)
-    except InputError:  # a plan needs no weights, and whatever loads them reports what is wrong
+    except InputError:  # `plan` needs no weights, and the loader reports any damage
         return None
 
     def rows(name: str, first: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Each kind of device's profiler, named ranges and peak speed."""
+"""Profilers, named trace ranges and peak TFLOP/s for each device type."""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _PEAKS = {
 
 
 def peak_tflops(device: Device, dtype: torch.dtype) -> float | None:
-    """None where it is not known."""
+    """The device's dense peak for this dtype. None if it is unknown."""
     if device.kind == "cpu" or dtype != torch.bfloat16:
         return None
     return peak_by_name(torch.get_device_module(device.kind).get_device_name(device.index))
@@ -38,7 +38,7 @@ def peak_by_name(name: str) -> float | None:
 
 @contextmanager
 def named_range(device: Device, name: str) -> Iterator[None]:
-    """Shows in torch's traces, and as NVTX in Nsight Systems or as mstx in msprof."""
+    """A named range in torch's traces, and in Nsight Systems (NVTX) or msprof (mstx)."""
     with torch.profiler.record_function(name), ExitStack() as ranges:
         if device.kind == "cuda":
             ranges.enter_context(torch.cuda.nvtx.range(name))

@@ -1,5 +1,3 @@
 """DockRL's trainer on megatron-core. Importing it imports neither torch nor Megatron."""
 
-from rl_megatron.config import MegatronTrainerConfig
-
-__all__ = ["MegatronTrainerConfig"]
+from rl_megatron.config import MegatronTrainerConfig as MegatronTrainerConfig

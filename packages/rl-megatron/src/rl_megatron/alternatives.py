@@ -12,14 +12,14 @@ from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.layout import changes_for
 
 _MOST_CONTEXT = 8
-# Rough costs in speed, against that of splitting a replica over twice as many ranks.
+# Rough slowdowns, relative to that of doubling a replica's ranks.
 _EXPERT_COST, _RECOMPUTE_COST = 0.5, 2.5
 
 
 def alternatives(
     config: MegatronTrainerConfig, spec: ModelSpec, workload: Workload
 ) -> Iterator[dict[str, Any]]:
-    """Those that split least first. Tensor parallelism stays within a node."""
+    """Layouts for `rl-launch plan` to try, least parallel first. Tensor parallelism stays within a node."""
     model, workers = describe(spec), workload.workers
     sizes = [size for size in range(1, workers + 1) if workers % size == 0]
     tensor = [size for size in sizes if size <= workload.devices_per_node]
@@ -28,7 +28,7 @@ def alternatives(
     for tp, pp, cp in product(tensor, sizes, context):
         if workers % (tp * pp * cp):
             continue
-        # With experts, only their widest spread and the present one: the others save no memory.
+        # Try only the largest and the current expert-parallel size: the others save no memory.
         spreads = (
             {math.gcd(model.experts.count, workers // pp), config.expert_parallel} if model.experts else {1}
         )
@@ -38,7 +38,7 @@ def alternatives(
             if changes is not None:
                 cost = math.log2(tp * pp * cp) + _EXPERT_COST * math.log2(ep)
                 found.append(((cost, cp, pp), changes))
-                # Options under `megatron` may hold only for the present kind of recomputation.
+                # Options under `megatron` may be valid only for the current recomputation mode.
                 if not any(name.startswith("recompute") for name in config.megatron):
                     found[-1] = ((cost, cp, pp), {**changes, "recompute": "none"})
                     found.append(((cost + _RECOMPUTE_COST, cp, pp), {**changes, "recompute": "full"}))

@@ -1,4 +1,4 @@
-"""What a Hugging Face config says about a model, in the terms that all supported families share."""
+"""`Architecture`: a Hugging Face config in the terms that all supported model families share."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rl_megatron.rotary import Rotary, yarn_softmax_factor
 
 @dataclass(frozen=True)
 class GroupedQuery:
-    """Attention in which several query heads share a key and value head."""
+    """Grouped-query attention."""
 
     kv_heads: int
     head_dim: int
@@ -26,7 +26,7 @@ class GroupedQuery:
 
 @dataclass(frozen=True)
 class Latent:
-    """DeepSeek's attention, through low-rank projections. Only `rotary_dim` of a head carries position."""
+    """DeepSeek's multi-head latent attention. RoPE applies only to `rotary_dim` of each head."""
 
     query_rank: int | None
     kv_rank: int
@@ -65,10 +65,10 @@ class Architecture:
     experts: Experts | None = None
     labels: int = 1  # a classifier's outputs
     pad_id: int | None = None
-    prefix: str = "model."  # of the stored names of all but the head
+    prefix: str = "model."  # of all stored names except the head's
     lm_head: str = "lm_head.weight"
     embedder: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # its stored tensors' shapes
-    ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # stored tensors that are left out on purpose
+    ignored: tuple[str, ...] = ("*.rotary_emb.inv_freq",)  # stored tensors that are not loaded
 
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None
@@ -133,7 +133,7 @@ def _deepseek_v3(config: Any) -> Architecture:
         shared_width=config.n_shared_experts * config.moe_intermediate_size,
     )
     model = replace(_llama(config), attention=attention, experts=experts if experts.layers else None)
-    # The layers past the last predict further tokens, for speculative decoding.
+    # Skip the multi-token prediction layers, which are stored after the last layer.
     return model.ignoring_layers(range(last, last + getattr(config, "num_nextn_predict_layers", 1)))
 
 
@@ -162,7 +162,7 @@ _ONLY_VALUES = {
 
 
 def describe(spec: ModelSpec) -> Architecture:
-    """Refuses, by name, whatever would make the model compute something else than transformers does."""
+    """The model's architecture. Refuses any setting under which Megatron would differ from transformers."""
     config = spec.text_config()
     if config.model_type not in _FAMILIES:
         raise InputError(
@@ -182,7 +182,7 @@ def describe(spec: ModelSpec) -> Architecture:
 
 
 def _as_stored(model: Architecture, spec: ModelSpec) -> Architecture:
-    """The language model within a checkpoint that may hold more."""
+    """Adapt names to the checkpoint, in which the language model may be part of a multimodal model."""
     naming = spec.media.naming
     with torch.device("meta"):
         embedder = spec.media.embedder(spec.dtype)

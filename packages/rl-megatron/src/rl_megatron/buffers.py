@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 _PARAMETER_ALIGNMENT, _BUCKET_ALIGNMENT, _WIDE_BUCKET_ALIGNMENT = 64, 128, 2**16
 
 
-class Entry(NamedTuple):
+class BufferEntry(NamedTuple):
     elements: int
-    alone: bool = False  # an embedding that two stages share has a bucket to itself
+    alone: bool = False  # an embedding tied across two stages gets its own bucket
 
 
 def sharded_buffer(
-    entries: Iterable[Entry], holders: int, bucket_size: int | None, wide: bool
+    entries: Iterable[BufferEntry], holders: int, bucket_size: int | None, wide: bool
 ) -> tuple[int, NDArray[np.int64]]:
-    """`entries` are in the buffer's order, the reverse of the model's.
+    """Mirror megatron-core's gradient buffer layout. `entries` are in reverse model order.
 
-    Returns the buffer's elements with padding, and [holders]: the parameters' elements that each one owns.
+    Returns the padded buffer size, and how many parameter elements each of the `holders` ranks updates.
     """
     alignment = math.lcm(holders, _WIDE_BUCKET_ALIGNMENT if wide else _BUCKET_ALIGNMENT)
     edges, starts, sizes, end = [0], [], [], 0
@@ -37,7 +37,7 @@ def sharded_buffer(
     if not sizes:
         return 0, np.zeros(holders, dtype=np.int64)
 
-    # Each bucket is cut into equal parts, one for each holder, wherever its parameters lie.
+    # Each bucket is cut into equal parts, one per rank, regardless of parameter boundaries.
     cuts = np.array(edges[:-1])[:, None] + np.diff(edges)[:, None] // holders * np.arange(holders + 1)
     last = np.searchsorted(starts, cuts, side="right") - 1
     before = np.cumsum([0, *sizes])[last] + np.minimum(cuts - np.array(starts)[last], np.array(sizes)[last])

@@ -21,11 +21,11 @@ from torch.distributed.checkpoint.api import CheckpointException
 from rl_core.errors import InputError, RunError
 from rl_core.records import Region, Shard
 from rl_core.tied_head import is_head
-from rl_megatron.optimizer import Optimizer, Slot
+from rl_megatron.optimizer import ParameterSlice, TrainerOptimizer
 from rl_megatron.stored import INDEX, StoredCheckpoint, read_index
 
 
-def save(folder: Path, optimizer: Optimizer) -> None:
+def save(folder: Path, optimizer: TrainerOptimizer) -> None:
     """Collective. It replaces a checkpoint that is there."""
     folder.mkdir(parents=True, exist_ok=True)
     shards = list(_shards(slot for slot in optimizer.slots if slot.primary))
@@ -36,28 +36,30 @@ def save(folder: Path, optimizer: Optimizer) -> None:
                 stale.unlink()
     dist.barrier()
     try:
-        dist_checkpointing.save(_by_key(shards), str(folder), _InProcess(), validate_access_integrity=False)
+        dist_checkpointing.save(
+            _by_key(shards), str(folder), _InProcessSave(), validate_access_integrity=False
+        )
     except CheckpointException as error:
         raise RunError(f"cannot save to {folder}: {_first_cause(error)}") from error
 
 
-def load(folder: Path, optimizer: Optimizer) -> None:
+def load(folder: Path, optimizer: TrainerOptimizer) -> None:
     """Collective."""
     steps = _step_count(0)
     shards = _after_tied_head(folder, list(_shards(optimizer.slots)))
     state = mcore_to_pyt_state_dict(_by_key([steps, *shards]), is_loading=True)
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)  # type: ignore[attr-defined]
     try:
-        dcp.load(state, storage_reader=_Reader(folder), planner=planner)  # type: ignore[attr-defined]
+        dcp.load(state, storage_reader=_SafeReader(folder), planner=planner)  # type: ignore[attr-defined]
     except CheckpointException as error:
         raise InputError(f"{folder} is damaged, or is another model's: {_first_cause(error)}") from error
     optimizer.resume(int(steps.tensor))
 
 
 def _after_tied_head(folder: Path, shards: list[Shard]) -> list[Shard]:
-    """The shards that are left to load, once a head that the checkpoint had tied has the embedding's state.
+    """Load a head that the checkpoint had tied from the embedding's state, and return the other shards.
 
-    In format 1, a head was tied whenever the config said so, even if the model stored one that differed.
+    Format 1 tied the head whenever the config said so, even if the model stored a different one.
     """
     names = read_index(folder).state_dict_metadata.keys()
     heads = {shard.region.name for shard in shards if is_head(shard.region.name)} - names
@@ -75,7 +77,7 @@ def _step_count(steps: int) -> Shard:
     return Shard(Region.whole("step", (1,), torch.int64), torch.tensor([steps]))
 
 
-def _shards(slots: Iterable[Slot]) -> Iterator[Shard]:
+def _shards(slots: Iterable[ParameterSlice]) -> Iterator[Shard]:
     for slot in slots:
         for kind, values in slot.state.items():
             for shard in slot.placed.shards(values, slot.start):
@@ -96,8 +98,8 @@ def _first_cause(error: CheckpointException) -> BaseException:
     return error.failures[min(error.failures)][0]
 
 
-class _InProcess(SaveShardedStrategy):  # type: ignore[misc]
-    """Megatron's own strategy starts a manager process, which imports `__main__` again and stays."""
+class _InProcessSave(SaveShardedStrategy):  # type: ignore[misc]
+    """Saves in this process. Megatron's strategy starts a lasting manager that imports `__main__` again."""
 
     def __init__(self) -> None:
         super().__init__("torch_dist", 1)
@@ -105,18 +107,18 @@ class _InProcess(SaveShardedStrategy):  # type: ignore[misc]
     def save(self, sharded_state_dict: dict[str, list[ShardedTensor]], checkpoint_dir: str) -> None:
         dcp.save(  # type: ignore[attr-defined]
             mcore_to_pyt_state_dict(sharded_state_dict),
-            storage_writer=_Writer(checkpoint_dir),
+            storage_writer=_PlainWriter(checkpoint_dir),
             planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
         )
 
 
-class _Writer(dcp.FileSystemWriter):  # type: ignore[name-defined,misc]
+class _PlainWriter(dcp.FileSystemWriter):  # type: ignore[name-defined,misc]
     def storage_meta(self) -> None:
-        """torch would record a random id, and the path at which the checkpoint was written."""
+        """Omit the random id and the absolute path that torch would record."""
 
 
-class _Reader(dcp.FileSystemReader):  # type: ignore[name-defined,misc]
-    """torch's own would unpickle whatever the index names."""
+class _SafeReader(dcp.FileSystemReader):  # type: ignore[name-defined,misc]
+    """Reads the index with a restricted unpickler. torch's own reader would run arbitrary code."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

@@ -94,7 +94,7 @@ class MegatronTrainerConfig(TrainerConfig):
 
     @property
     def shares_prompts(self) -> bool:
-        """Whether the samples of a group that meet in a micro-batch have their prompt computed once."""
+        """Whether a group's samples in one micro-batch compute their prompt once."""
         return self.context_split != "ring"
 
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
@@ -118,7 +118,7 @@ class MegatronTrainerConfig(TrainerConfig):
         return splits | {name: {"ascend": {name: True}} for name in options}
 
     def set_environment(self, device: str) -> None:
-        if device != "cpu":  # Megatron orders its kernels and collectives by this
+        if device != "cpu":  # Megatron relies on this to order kernels and collectives
             os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
     def preload(self, device: str) -> None:

@@ -12,7 +12,7 @@ from rl_megatron.weight_map import Weight
 
 @dataclass(frozen=True)
 class Placed:
-    """A parameter or buffer: part `rank` of the `ranks` that its weight is split into."""
+    """A local parameter or buffer: shard `rank` of the `ranks` that its weight is split into."""
 
     tensor: Tensor
     weight: Weight
@@ -20,9 +20,9 @@ class Placed:
     ranks: int = 1
 
     def shards(self, values: Tensor | None = None, start: int = 0) -> Iterator[Shard]:
-        """The tensor's own values, or others that stand for its flattened elements from `start` on.
+        """Views in Hugging Face coordinates, without the vocabulary's padding rows.
 
-        Rows that only pad the vocabulary are left out.
+        `values` replaces the tensor's flattened elements from `start` on, such as an optimiser shard.
         """
         flat = (self.tensor if values is None else values).detach().view(-1)
         first_row = self.rank * len(self.tensor) if self.weight.split == "rows" else 0
@@ -34,20 +34,20 @@ class Placed:
                 yield Shard(Region(name, shape, (stored_row, *within), tuple(part.shape), part.dtype), part)
 
     def _sources(self, first: int, count: int) -> Iterator[tuple[str, int, slice]]:
-        """The stack's `count` rows from `first`, in runs of (stored name, stored row, place among them)."""
-        turns = self.ranks if self.weight.turns == "per rank" else self.weight.turns
+        """Map `count` fused rows from `first` to (stored name, first stored row, slice of those rows)."""
+        interleave = self.ranks if self.weight.interleave == "per rank" else self.weight.interleave
         at = -first
-        for turn in range(turns):
+        for chunk in range(interleave):
             for name, shape in self.weight.stored.items():
-                length = shape[0] // turns
+                length = shape[0] // interleave
                 low, high = max(at, 0), min(at + length, count)
                 if low < high:
-                    yield name, turn * length + low - at, slice(low, high)
+                    yield name, chunk * length + low - at, slice(low, high)
                 at += length
 
 
 def _boxes(flat: Tensor, start: int, row_shape: tuple[int, ...]) -> Iterator[tuple[list[int], Tensor]]:
-    """A run of a tensor's elements as (offset, values): a row's end, whole rows, a row's beginning."""
+    """Split a flat range into (offset, values) boxes: a partial row, whole rows, and a partial row."""
     width = math.prod(row_shape)
     head = min(-start % width, len(flat))
     body = (len(flat) - head) // width * width

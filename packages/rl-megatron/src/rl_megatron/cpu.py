@@ -45,7 +45,7 @@ def adapt_to_cpu() -> None:
 
 @contextmanager
 def cuda_type_names(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Megatron's optimisers tell dtypes apart by `type()`, and know only CUDA's names for them."""
+    """Make `type()` return CUDA's names, the only ones by which Megatron's optimisers know dtypes."""
     on_cpu = [parameter for parameter in parameters if parameter.is_cpu]
     for parameter in on_cpu:
         vars(parameter)["type"] = partial(str.replace, parameter.type(), "torch.", "torch.cuda.")
@@ -71,7 +71,7 @@ def _nothing(*args: object, **kwargs: object) -> None:
 
 
 class _Stream:
-    """A stream, or an event on one. Work on the CPU is done when its call returns."""
+    """A no-op stream or event, since CPU work is synchronous."""
 
     wait_stream = synchronize = _nothing
 
@@ -90,7 +90,7 @@ def _to_host(value: Any, as_numpy: bool = False, record_stream: bool = False) ->
 
 
 def _uneven_all_gather(outputs: list[Tensor], tensor: Tensor, group: dist.ProcessGroup) -> None:
-    """gloo wants equal sizes, which the tokens routed to an expert do not have."""
+    """All-gather for the unequal token counts of experts. gloo's own needs equal sizes."""
     outputs[group.rank()].copy_(tensor)
     for rank, output in enumerate(outputs):
         dist.broadcast(output, group=group, group_src=rank)

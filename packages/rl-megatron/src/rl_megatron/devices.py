@@ -1,4 +1,4 @@
-"""Importing megatron-core for a kind of device. Nothing may import it before `import_megatron` has."""
+"""Import megatron-core for a device type. Nothing may import it before `import_megatron` runs."""
 
 import importlib
 import sys
@@ -12,7 +12,7 @@ _prepared: str | None = None
 
 
 def import_megatron(kind: str) -> None:
-    """Enough to check a config, also for a device that this machine lacks."""
+    """Import enough to check a config, even for a device that this machine lacks."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(Apex|Transformer Engine).* not installed")
         if kind == "npu" and "megatron.core" not in sys.modules and find_spec("mindspeed"):
@@ -23,7 +23,7 @@ def import_megatron(kind: str) -> None:
 
 
 def prepare(kind: str) -> None:
-    """Make Megatron run on this kind of device, for the rest of the process."""
+    """Set Megatron up for this device type, for the rest of the process."""
     global _prepared
     if _prepared == kind:
         return

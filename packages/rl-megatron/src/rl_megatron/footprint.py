@@ -20,38 +20,38 @@ from rl_core.sizing.activations import (
 )
 from rl_core.sizing.tensors import embedder_tensors
 from rl_megatron.architecture import GroupedQuery, describe
-from rl_megatron.buffers import Entry, sharded_buffer
+from rl_megatron.buffers import BufferEntry, sharded_buffer
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.layout import pipelines_lie_within_replicas, stage_layers
 from rl_megatron.weight_map import Weight, WeightMap, weight_map
 
-# The order in which a layer's modules are made. It decides where the optimiser's shards begin.
+# The order in which a layer's modules are built, which decides the optimiser's shard boundaries.
 _GROUPED_QUERY = ("linear_proj", "linear_qkv", "q_layernorm", "k_layernorm")
 _LATENT = ("q_down", "q_up", "kv_down", "kv_norm", "kv_up", "linear_proj")
 _BUCKET_SIZE, _BUCKET_SIZE_PER_REPLICA = 40_000_000, 1_000_000  # Megatron's defaults, in elements
 
 
 @dataclass(frozen=True)
-class _Stage:
+class _StageSizes:
     """One rank's trained parameters in a stage, in the model's order."""
 
-    dense: list[Entry]
-    experts: list[Entry]
+    dense: list[BufferEntry]
+    experts: list[BufferEntry]
     fixed_bytes: int  # of buffers, and of parameters that are not trained
 
 
 @dataclass(frozen=True)
 class _State:
-    """The elements of a rank's stages of one kind, dense or expert."""
+    """Element counts of a rank's dense or expert parameters."""
 
     held: int  # with the buffers' padding
-    owned: NDArray[np.int64]  # [holders]: those that each one updates
+    owned: NDArray[np.int64]  # [holders]: elements that each rank updates
 
 
 def footprint(
     config: MegatronTrainerConfig, spec: ModelSpec, workload: Workload, head: Head, frozen: bool
 ) -> Footprint:
-    all_stages, itemsize = _Stages(config, spec, head, frozen), spec.dtype.itemsize
+    all_stages, itemsize = _StageSizer(config, spec, head, frozen), spec.dtype.itemsize
     media = partial(embedder_activations, all_stages.embedder, itemsize, workload.prompt_tokens)
     widths = Widths.of(spec.text_config())
     widths = replace(widths, mlp=widths.mlp * 5 // 4)  # its unfused gate keeps a fifth copy of that width
@@ -63,21 +63,21 @@ def footprint(
     sharded = config.distributed_optimizer and max(holders) > 1 and not frozen
     wide = bool(config.megatron.get("pad_buckets_for_high_nccl_busbw"))
 
-    def state(stages: list[list[Entry]], count: int, bucket_size: int | None) -> _State:
+    def state(stages: list[list[BufferEntry]], count: int, bucket_size: int | None) -> _State:
         if not sharded:
             elements = sum(entry.elements for entries in stages for entry in entries)
             return _State(elements, np.full(count, elements))
         buffers = [sharded_buffer(reversed(entries), count, bucket_size, wide) for entries in stages]
         return _State(sum(size for size, _ in buffers), np.sum([owned for _, owned in buffers], axis=0))
 
-    def ranks_of(place: int) -> Iterator[RankMemory]:
-        stages = [all_stages[number] for number in range(place, config.stages, pipeline)]
-        bucket_size = _bucket_size(config, replicas) if place == 0 else None
+    def ranks_of(pipeline_rank: int) -> Iterator[RankMemory]:
+        stages = [all_stages[number] for number in range(pipeline_rank, config.stages, pipeline)]
+        bucket_size = _bucket_size(config, replicas) if pipeline_rank == 0 else None
         dense = state([stage.dense for stage in stages], holders[0], bucket_size)
         experts = state([stage.experts for stage in stages], holders[1], bucket_size)
         held = dense.held + experts.held
-        forward, train = _activations(config, widths, itemsize, workload, replicas, place, head)
-        if place == 0:
+        forward, train = _activations(config, widths, itemsize, workload, replicas, pipeline_rank, head)
+        if pipeline_rank == 0:
             forward, train = max(forward, media(kept=False)), train + media(kept=config.recompute != "full")
         memory = RankMemory(itemsize * held + sum(stage.fixed_bytes for stage in stages), forward=forward)
         if not frozen:
@@ -88,13 +88,13 @@ def footprint(
             owned = dense.owned[within // tensor] + experts.owned[within // across_experts % holders[1]]
             yield memory if frozen else _with_optimizer(memory, config, int(owned), itemsize)
 
-    by_place = [list(ranks_of(place)) for place in range(pipeline)]
+    by_pipeline_rank = [list(ranks_of(pipeline_rank)) for pipeline_rank in range(pipeline)]
     run = tensor * config.context_parallel if pipelines_lie_within_replicas(config) else per_stage
     ranks = (
-        by_place[rank // run % pipeline][rank // (run * pipeline) * run + rank % run]
+        by_pipeline_rank[rank // run % pipeline][rank // (run * pipeline) * run + rank % run]
         for rank in range(workload.workers)
     )
-    return Footprint(_in_words(config), replicas, tuple(ranks))
+    return Footprint(_layout_name(config), replicas, tuple(ranks))
 
 
 def _with_optimizer(
@@ -102,7 +102,7 @@ def _with_optimizer(
 ) -> RankMemory:
     state = owned * (8 if itemsize == 4 else 12)  # in float32 the parameters are the masters
     if config.ascend.swap_optimizer:
-        # Megatron makes the masters on the device. Later, a piece's visit takes less than the backward pass.
+        # Megatron first builds the masters on the device. Swapping later needs less than the backward pass.
         return replace(memory, host=state, building=state - 8 * owned)
     return replace(memory, optimizer=state)
 
@@ -113,8 +113,8 @@ def _bucket_size(config: MegatronTrainerConfig, replicas: int) -> int | None:
     return int(config.megatron.get("bucket_size") or max(_BUCKET_SIZE, _BUCKET_SIZE_PER_REPLICA * replicas))
 
 
-class _Stages:
-    """Makes each stage from one layer of each kind and one expert: a search asks for hundreds of layouts."""
+class _StageSizer:
+    """Sizes stages from one layer of each kind and one expert, since a search tries hundreds of layouts."""
 
     def __init__(self, config: MegatronTrainerConfig, spec: ModelSpec, head: Head, frozen: bool) -> None:
         self.model, self.embedder = describe(spec), embedder_tensors(spec)
@@ -126,7 +126,7 @@ class _Stages:
             sparse = replace(self.model, layers=1, experts=replace(experts, layers=frozenset({0}), count=1))
             self._layers[True] = self._layer(weight_map(sparse, head), experts.count)
 
-    def __getitem__(self, number: int) -> _Stage:
+    def __getitem__(self, number: int) -> _StageSizes:
         counts = stage_layers(self._config, self.model.layers)
         first, last, tied = number == 0, number == len(counts) - 1, self.model.tied and self._head == "lm"
         parts = []
@@ -146,12 +146,18 @@ class _Stages:
     def _outer(self, name: str) -> int:
         return _elements(self._dense[name], self._config.tensor_parallel)
 
-    def _part(self, elements: int, trained: bool, *, alone: bool = False, expert: bool = False) -> _Stage:
+    def _part(
+        self, elements: int, trained: bool, *, alone: bool = False, expert: bool = False
+    ) -> _StageSizes:
         if not trained:
-            return _Stage([], [], elements * self._itemsize)
-        return _Stage([], [Entry(elements)], 0) if expert else _Stage([Entry(elements, alone)], [], 0)
+            return _StageSizes([], [], elements * self._itemsize)
+        return (
+            _StageSizes([], [BufferEntry(elements)], 0)
+            if expert
+            else _StageSizes([BufferEntry(elements, alone)], [], 0)
+        )
 
-    def _layer(self, weights: WeightMap, experts: int = 0) -> _Stage:
+    def _layer(self, weights: WeightMap, experts: int = 0) -> _StageSizes:
         config = self._config
         attention = _GROUPED_QUERY if isinstance(self.model.attention, GroupedQuery) else _LATENT
         modules = ["input_layernorm", *(f"self_attention.{m}" for m in attention), "pre_mlp_layernorm", "mlp"]
@@ -162,7 +168,7 @@ class _Stages:
                     elements = _elements(weight, config.expert_tensor_parallel)
                     one_expert.append(self._part(elements, self._trains, expert=True))
                 elif name.endswith("choice_bias"):  # a float32 buffer
-                    parts.append(_Stage([], [], 4 * experts))
+                    parts.append(_StageSizes([], [], 4 * experts))
                 else:
                     elements = _elements(weight, config.tensor_parallel) * (
                         experts if ".router." in name else 1
@@ -171,8 +177,8 @@ class _Stages:
         return _joined(parts + one_expert * (experts // config.expert_parallel))
 
 
-def _joined(parts: list[_Stage]) -> _Stage:
-    return _Stage(
+def _joined(parts: list[_StageSizes]) -> _StageSizes:
+    return _StageSizes(
         [entry for part in parts for entry in part.dense],
         [entry for part in parts for entry in part.experts],
         sum(part.fixed_bytes for part in parts),
@@ -193,10 +199,10 @@ def _activations(
     itemsize: int,
     workload: Workload,
     replicas: int,
-    place: int,
+    pipeline_rank: int,
     head: Head,
 ) -> tuple[int, int]:
-    """For a pass without a gradient, and for one with. Experts are taken to get equal numbers of tokens."""
+    """Activation bytes without and with gradients, assuming an even load on the experts."""
     pipeline, context = config.pipeline_parallel, config.context_parallel
 
     def within(budget: int) -> tuple[Activations, int, int]:
@@ -205,17 +211,17 @@ def _activations(
         copies *= context if config.context_split == "zigzag" else 1
         sizes = Activations(widths, itemsize, -(-tokens // context), config.tensor_parallel, copies)
         rows = widths.vocabulary // config.tensor_parallel if head == "lm" else 1
-        return sizes, count, sizes.logits(workload.device, rows) if place == pipeline - 1 else 0
+        return sizes, count, sizes.logits(workload.device, rows) if pipeline_rank == pipeline - 1 else 0
 
     forward, _, forward_logits = within(config.forward_budget)
     train, count, logits = within(config.micro_batch_tokens)
-    own = stage_layers(config, widths.layers)[place::pipeline]
+    own = stage_layers(config, widths.layers)[pipeline_rank::pipeline]
     kept = sum(_kept(config, train, layers) for layers in own)
-    # A stage keeps the activations of every micro-batch that has passed it and not yet come back.
-    in_flight: float = min(count, pipeline - place)
+    # A stage keeps the activations of every micro-batch whose backward pass has not reached it.
+    in_flight: float = min(count, pipeline - pipeline_rank)
     if config.virtual_stages > 1:
         group = int(config.megatron.get("microbatch_group_size_per_vp_stage") or pipeline)
-        ahead = 2 * (pipeline - place - 1) + (config.virtual_stages - 1) * group + 1
+        ahead = 2 * (pipeline - pipeline_rank - 1) + (config.virtual_stages - 1) * group + 1
         in_flight = min(count, ahead / config.virtual_stages)
     again = int(config.megatron.get("recompute_num_layers") or 1) if _is_uniform(config) else 1
     passing = train.without_gradient + (again * train.layer if config.recompute == "full" else 0)
@@ -223,7 +229,7 @@ def _activations(
 
 
 def _kept(config: MegatronTrainerConfig, sizes: Activations, layers: int) -> int:
-    """What a stage of so many layers keeps of one micro-batch."""
+    """Bytes that a stage of `layers` layers saves per micro-batch."""
     if config.recompute == "none":
         return layers * sizes.layer
     if config.recompute == "selective":  # attention's inputs stay, but not its copies of the keys
@@ -238,7 +244,7 @@ def _is_uniform(config: MegatronTrainerConfig) -> bool:
     return config.megatron.get("recompute_method") != "block"
 
 
-def _in_words(config: MegatronTrainerConfig) -> str:
+def _layout_name(config: MegatronTrainerConfig) -> str:
     sizes = {
         "tensor": config.tensor_parallel,
         "pipeline": config.pipeline_parallel,

@@ -19,7 +19,7 @@ _SUGGESTIONS = 3
 
 
 def stage_layers(config: MegatronTrainerConfig, layers: int) -> tuple[int, ...]:
-    """Layers per stage. Spare ones go to the middle, since the ends have the embedding and the head."""
+    """Layers per stage. The remainder goes to the middle, since the ends have the embedding and head."""
     if config.stage_layers is not None:
         return config.stage_layers
     each, spare = divmod(layers, config.stages)
@@ -84,7 +84,7 @@ def pipelines_lie_within_replicas(config: MegatronTrainerConfig) -> bool:
 
 
 def _nearest(config: MegatronTrainerConfig, model: Architecture, workers: int) -> list[str]:
-    """Valid layouts as overrides: those that change the fewest keys, and those by the least."""
+    """Valid layouts as command-line overrides, ordered by how many keys change and by how much."""
     divisors = [size for size in range(1, workers + 1) if workers % size == 0]
     triples = [sizes for sizes in product(divisors, repeat=3) if workers % math.prod(sizes) == 0]
     pairs = [sizes[:2] for sizes in triples if sizes[2] == 1] if model.experts else [(1, 1)]
@@ -115,7 +115,7 @@ def changes_for(
 def _with_dependants(
     config: MegatronTrainerConfig, model: Architecture, sizes: dict[str, int]
 ) -> dict[str, object]:
-    """The keys to change for these sizes, with the settings that would no longer fit them."""
+    """The keys to change for these sizes, including dependent settings that would become invalid."""
     wanted: dict[str, object] = dict(sizes)
     pipeline = sizes["pipeline_parallel"]
     if pipeline != config.pipeline_parallel or sum(config.stage_layers or ()) != model.layers:

@@ -13,7 +13,7 @@ from rl_megatron.weight_map import SCORE, weight_map
 
 
 def open_pretrained(folder: Path, model: Architecture, head: Head) -> ShardFiles:
-    """Every rank checks the whole model, so that all of them refuse a checkpoint or none does."""
+    """Open and check the weights. Every rank checks the whole model, so all fail or none does."""
     files = ShardFiles(folder)
     needed = {name: shape for w in weight_map(model, head).values() for name, shape in w.stored.items()}
     missing = needed.keys() - files.shapes.keys() - ({SCORE} if head == "value" else set())
@@ -36,7 +36,7 @@ def open_pretrained(folder: Path, model: Architecture, head: Head) -> ShardFiles
 
 
 def fill(tensors: Iterable[Placed], files: ShardFiles) -> None:
-    """What the files do not hold is zero: the vocabulary's padding, and a new value head."""
+    """Load this rank's slices. Vocabulary padding and a new value head are not stored, and start at zero."""
     for placed in tensors:
         placed.tensor.detach().zero_()
         for shard in placed.shards():

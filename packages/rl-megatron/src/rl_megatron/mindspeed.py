@@ -1,6 +1,6 @@
-"""Switching on MindSpeed's `core_r0.16.0` branch, which adapts megatron-core 0.16 to NPUs as it is imported.
+"""Enable MindSpeed's `core_r0.16.0` branch, which patches megatron-core 0.16 for NPUs on import.
 
-It also patches torch for the whole process. What would harm our own code or vLLM is undone here.
+It also patches torch for the whole process. The patches that would harm DockRL or vLLM are undone here.
 """
 
 import importlib
@@ -30,7 +30,7 @@ def switch_on() -> None:
     importlib.import_module("torch_npu")
     if not find_spec("triton"):
         raise InputError("MindSpeed imports triton: install triton-ascend. See docs/ascend.md")
-    # MindSpeed takes its features from the command line, which here is ours or Ray's.
+    # MindSpeed parses `sys.argv`, which here holds our arguments or Ray's.
     with mock.patch.object(sys, "argv", sys.argv[:1]), _without_aliases(), _same_logging(), _same_torch():
         importlib.import_module(ADAPTOR)
     for name, module in list(sys.modules.items()):
@@ -40,10 +40,12 @@ def switch_on() -> None:
 
 @contextmanager
 def _without_aliases() -> Iterator[None]:
-    """For each patch, it asks every loaded module for an attribute. transformers 5.5 has stand-ins for its
-    old image processors, which answer each question with a warning and an import that needs torchvision.
+    """Hide transformers 5.5's image-processor alias modules while MindSpeed patches.
+
+    MindSpeed looks up attributes on every loaded module, and each look-up on an alias warns and triggers an
+    import that needs torchvision.
     """
-    importlib.import_module("transformers")  # or MindSpeed would, and they would appear meanwhile
+    importlib.import_module("transformers")  # or MindSpeed's import of it would add the aliases later
     aliases = {
         name: sys.modules.pop(name)
         for name in list(sys.modules)
@@ -57,14 +59,16 @@ def _without_aliases() -> Iterator[None]:
 
 @contextmanager
 def _same_torch() -> Iterator[None]:
-    """Its `compile` does nothing, and vLLM's graph mode needs the real one. Its `all_reduce` drops the result
-    for float64, in which we count tokens. Its `view` copies a strided tensor, so that writes to it are lost.
+    """Undo three of MindSpeed's torch patches.
+
+    Its `compile` is a no-op, but vLLM's graph mode needs the real one. Its `all_reduce` drops float64
+    results, in which we count tokens. Its `view` copies a strided tensor, so writes to the view are lost.
     """
     originals = {"compile": torch.compile, "all_reduce": dist.all_reduce}
     view = vars(torch.Tensor).get("view")
     yield
     patched = {"compile": torch.compile, "all_reduce": dist.all_reduce}
-    # It has replaced them in every module that held them. Megatron keeps the `compile` that it has taken.
+    # MindSpeed replaced them in every module that imported them. Megatron keeps its no-op `compile`.
     for module in list(sys.modules.values()):
         for name, original in originals.items():
             if getattr(module, "__dict__", {}).get(name) is patched[name]:
@@ -77,7 +81,7 @@ def _same_torch() -> Iterator[None]:
 
 @contextmanager
 def _same_logging() -> Iterator[None]:
-    """It sends every logger's messages to standard output."""
+    """Restore the root logger, which MindSpeed redirects to standard output."""
     os.environ.setdefault("MIND_SPEED_LOG_LEVEL", "ERROR")
     root = logging.getLogger()
     handlers, level = list(root.handlers), root.level

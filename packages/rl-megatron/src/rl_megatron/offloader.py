@@ -8,13 +8,13 @@ from rl_core.device import Device
 from rl_core.interfaces import Memory
 from rl_core.offload import TrainerMemory
 from rl_megatron.coordinates import Placed
-from rl_megatron.optimizer import Optimizer
+from rl_megatron.optimizer import TrainerOptimizer
 
 
 class Offloader(TrainerMemory):
-    """Storage is freed in place, so the views that Megatron's buffers and optimisers hold stay valid."""
+    """Offloads a trainer. Storage is freed in place, so Megatron's views into it stay valid."""
 
-    def __init__(self, tensors: Sequence[Placed], optimizer: Optimizer | None, device: Device) -> None:
+    def __init__(self, tensors: Sequence[Placed], optimizer: TrainerOptimizer | None, device: Device) -> None:
         parts = {Memory.PARAMETERS: [placed.tensor for placed in tensors if placed.tensor.requires_grad]}
         if optimizer:
             # In float32 the masters are the parameters.

@@ -16,19 +16,19 @@ from rl_core import adamw
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.coordinates import Placed
 from rl_megatron.cpu import cuda_type_names
-from rl_megatron.model.stage import Stage
+from rl_megatron.model.stage import PipelineStage
 from rl_megatron.settings import data_parallel_config
 
 
 @dataclass(frozen=True)
-class Slot:
-    """The elements of a parameter, flattened and from `start` on, that this rank updates. All float32."""
+class ParameterSlice:
+    """The flat slice of a parameter, from `start`, that this rank updates. Gradient and state are float32."""
 
     placed: Placed
     start: int
     gradient: Tensor
     state: dict[str, Tensor]  # "master", which may be the parameter itself, and the moments
-    primary: bool  # of all ranks that update these elements, this one speaks for them
+    primary: bool  # this rank saves these elements and counts them in the norm; replicas do not
     weight_decay: float
 
     @property
@@ -37,17 +37,17 @@ class Slot:
         return self.placed.tensor.view(-1)[self.start : self.start + len(self.gradient)]
 
 
-class Optimizer:
-    """All state exists from the start, so that it can be offloaded and loaded before the first step."""
+class TrainerOptimizer:
+    """Allocates all state up front, so that it can be offloaded and loaded before the first step."""
 
     def __init__(
-        self, stages: Sequence[Stage], tensors: Sequence[Placed], config: MegatronTrainerConfig
+        self, stages: Sequence[PipelineStage], tensors: Sequence[Placed], config: MegatronTrainerConfig
     ) -> None:
         parameters = {placed.tensor: placed for placed in tensors if placed.tensor.requires_grad}
         _mark_for_reduction(stages, parameters)
         transformer = stages[0].config
-        replicated = _holders(expert=False).size() > 1 or (
-            bool(transformer.num_moe_experts) and _holders(expert=True).size() > 1
+        replicated = _data_parallel_group(expert=False).size() > 1 or (
+            bool(transformer.num_moe_experts) and _data_parallel_group(expert=True).size() > 1
         )
         data_parallel = data_parallel_config(config, replicated)
         self._sharded, self._max_norm = data_parallel.use_distributed_optimizer, config.max_grad_norm
@@ -89,7 +89,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float) -> tuple[float, bool]:
-        """The gradient's norm before clipping, and whether it was finite and so was applied."""
+        """Return the gradient norm before clipping, and whether it was finite and the step applied."""
         finalize_model_grads(self._wrapped)
         norm = self._gradient_norm()
         if not math.isfinite(norm):
@@ -105,14 +105,14 @@ class Optimizer:
             group["lr"] = lr
         self._megatron.prepare_grads()
         self._megatron.step_with_ready_grads()
-        # A float32 parameter was lent its buffer as a gradient, which would then be added to itself.
+        # A float32 parameter's `grad` now aliases its buffer, which the next backward would add to itself.
         for slot in self.slots:
             slot.placed.tensor.grad = None
         return norm, True
 
     @torch.no_grad()
     def resume(self, steps: int) -> None:
-        """Carry on from the state that was loaded into the slots."""
+        """Continue from the state that was loaded into the slots."""
         self.steps = steps
         for part in self._megatron.chained_optimizers:
             for state in part.optimizer.state.values():
@@ -124,7 +124,7 @@ class Optimizer:
         self._gather_weights()
 
     def _move_state_to_host(self) -> None:
-        """Megatron's own masters are freed, unless they are the parameters."""
+        """Move the state to the host, and free Megatron's masters unless they are the parameters."""
         on_host = adamw.state_on_host([slot.weights.detach() for slot in self.slots])
         for slot, state in zip(self.slots, on_host, strict=True):
             if slot.weights.dtype != torch.float32:
@@ -146,7 +146,7 @@ class Optimizer:
 
     def _slot(
         self, placed: Placed, start: int, master: Tensor, adam: dict[Tensor, Any], decay: float
-    ) -> Slot:
+    ) -> ParameterSlice:
         state = {"master": master.detach().view(-1)}
         if not self.swapped:
             moments = {name: torch.zeros_like(master) for name in adamw.MOMENTS}
@@ -154,23 +154,23 @@ class Optimizer:
             state |= {name: values.view(-1) for name, values in moments.items()}
         marks = vars(placed.tensor)
         primary = (
-            (self._sharded or _holders(placed.weight.expert).rank() == 0)
+            (self._sharded or _data_parallel_group(placed.weight.expert).rank() == 0)
             and (placed.weight.split is not None or placed.rank == 0)
             and not marks.get("shared")
         )
         gradient = marks["main_grad"].view(-1)[start : start + master.numel()]
-        return Slot(placed, start, gradient, state, primary, decay)
+        return ParameterSlice(placed, start, gradient, state, primary, decay)
 
     def _gradient_norm(self) -> float:
-        """Megatron's own goes by marks that parameters get only when it initialises them at random."""
+        """The global norm. Megatron's own needs attributes that only its random initialisation sets."""
         squares = [slot.gradient.dot(slot.gradient) for slot in self.slots if slot.primary]
         total = torch.stack([torch.zeros((), device=self._device), *squares]).sum()
         dist.all_reduce(total)
         return math.sqrt(total)
 
 
-def _holders(expert: bool) -> dist.ProcessGroup:
-    """The ranks that hold the same slice of a weight, and see different tokens."""
+def _data_parallel_group(expert: bool) -> dist.ProcessGroup:
+    """The data-parallel group: ranks that hold the same slice of a weight and see different tokens."""
     group: dist.ProcessGroup = (
         parallel_state.get_expert_data_parallel_group()
         if expert
@@ -179,7 +179,7 @@ def _holders(expert: bool) -> dist.ProcessGroup:
     return group
 
 
-def _mark_for_reduction(stages: Sequence[Stage], parameters: dict[Tensor, Placed]) -> None:
+def _mark_for_reduction(stages: Sequence[PipelineStage], parameters: dict[Tensor, Placed]) -> None:
     """Tell Megatron over which ranks to sum each gradient."""
     for parameter, placed in parameters.items():
         # An unsplit weight sees only its tensor-parallel rank's tokens or heads.
@@ -194,7 +194,7 @@ def _mark_for_reduction(stages: Sequence[Stage], parameters: dict[Tensor, Placed
 
 
 def _masters(part: Any, parameters: dict[Tensor, Placed]) -> Iterator[tuple[Tensor, int, Tensor]]:
-    """The parameters of one of Megatron's chained optimisers, each with its first element and its master."""
+    """Yield (parameter, first element, master weight) for one of Megatron's chained optimisers."""
     if isinstance(part, DistributedOptimizer):
         for originals, masters in zip(
             (*part.model_float16_groups, *part.model_fp32_groups),

@@ -14,8 +14,8 @@ from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.devices import uses_transformer_engine
 from rl_megatron.layout import stage_layers
 
-# The fields that tune speed or memory, each with what it needs to take effect. The others are set by the
-# trainer, change what the model computes, or belong to parts of Megatron that the trainer does not run.
+# The fields that tune speed or memory, each with its requirements. The other fields are set by the trainer,
+# change what the model computes, or belong to parts of Megatron that the trainer does not use.
 _TUNABLE: dict[str, tuple[str, ...]] = {
     "batch_p2p_sync": ("a pipeline without virtual stages",),
     "bias_activation_fusion": ("an accelerator",),
@@ -48,7 +48,7 @@ _RECOMPUTABLE: dict[str, tuple[str, ...]] = {
 
 
 def options_of(kind: type, config: MegatronTrainerConfig) -> dict[str, Any]:
-    """The options that belong to this config class, with the types that it declares."""
+    """The `trainer.megatron` options that belong to this config class, validated against its types."""
     types = get_type_hints(kind) if config.megatron else {}
     options = {}
     for name in types.keys() & config.megatron.keys():
@@ -60,12 +60,12 @@ def options_of(kind: type, config: MegatronTrainerConfig) -> dict[str, Any]:
 
 
 def check_options(config: MegatronTrainerConfig, model: Architecture, device: str) -> None:
-    """Refuse what Megatron would ignore, or find out only in the middle of a step."""
+    """Refuse options that Megatron would ignore, or fail on in the middle of a step."""
     kinds = (TransformerConfig, DistributedDataParallelConfig)
     for name in config.megatron.keys() - {field.name for kind in kinds for field in fields(kind)}:
         hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, _TUNABLE, 1))
         raise InputError(f"trainer.megatron.{name} is no field of megatron-core's configs.{hint}")
-    present = _circumstances(config, model, device)
+    present = _available(config, model, device)
     for name in config.megatron:
         _require(f"trainer.megatron.{name}", name, _TUNABLE, present)
     options = {name: value for kind in kinds for name, value in options_of(kind, config).items()}
@@ -83,7 +83,7 @@ def check_options(config: MegatronTrainerConfig, model: Architecture, device: st
         raise InputError("trainer.megatron.recompute_num_layers must divide every stage's layers")
 
 
-def _circumstances(config: MegatronTrainerConfig, model: Architecture, device: str) -> dict[str, bool]:
+def _available(config: MegatronTrainerConfig, model: Architecture, device: str) -> dict[str, bool]:
     return {
         "a pipeline": config.pipeline_parallel > 1,
         "a pipeline without virtual stages": config.pipeline_parallel > config.virtual_stages == 1,

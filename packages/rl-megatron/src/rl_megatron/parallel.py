@@ -23,10 +23,11 @@ def world_size() -> int:
 
 
 def join(config: MegatronTrainerConfig, device: Device, has_experts: bool) -> Topology:
-    """Make the groups, or check that those of an earlier model fit. Collective."""
+    """Create the process groups, or check that an earlier model's groups match. Collective."""
     wanted = config.model_dump(include={*_DENSE_KEYS, *_EXPERT_KEYS})
     if not has_experts and pipelines_lie_within_replicas(config):
-        # Megatron lays out groups for experts even without any, and they must give the same pipelines.
+        # Megatron creates expert groups even for a dense model, and their pipelines must match the dense
+        # ones.
         wanted["expert_tensor_parallel"] = config.tensor_parallel * config.context_parallel
     if not dist.is_initialized() or _layout.get("world") is not dist.group.WORLD:
         with device.in_world():
@@ -42,7 +43,7 @@ def join(config: MegatronTrainerConfig, device: Device, has_experts: bool) -> To
 
 
 def _create_groups(layout: dict[str, Any], device: Device) -> None:
-    parallel_state.destroy_model_parallel()  # forgets the groups of a world that has ended
+    parallel_state.destroy_model_parallel()  # drop the groups of an earlier, destroyed world
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout["tensor_parallel"],
         pipeline_model_parallel_size=layout["pipeline_parallel"],
@@ -55,7 +56,7 @@ def _create_groups(layout: dict[str, Any], device: Device) -> None:
         order=layout["rank_order"],
         distributed_timeout_minutes=device.world_timeout().total_seconds() / 60,
     )
-    # Nothing in these models is random. This tracker does nothing, where the usual one reseeds the process.
+    # These models use no randomness. This tracker is a no-op, while the default one reseeds the process.
     initialize_rng_tracker(inference_rng_tracker=True)
 
 

@@ -14,26 +14,26 @@ from torch import Tensor, nn
 from rl_core.batching import packed_micro_batches
 from rl_core.records import Batch, Ragged
 from rl_core.taps import tapped
-from rl_megatron.model.inputs import Inputs, Packer
-from rl_megatron.model.stage import Stage
+from rl_megatron.model.inputs import Packer, StageInputs
+from rl_megatron.model.stage import PipelineStage
 
 _Value = TypeVar("_Value")
 
 Finish = Callable[[Batch, dict[str, Ragged]], tuple[Tensor, _Value]]
-"""A micro-batch and the head's outputs -> the scalar to differentiate, and what to keep."""
+"""(micro-batch, head outputs) -> (the scalar to differentiate, a result to return)."""
 
 
 class Pipeline:
-    def __init__(self, stages: Sequence[Stage], packer: Packer) -> None:
+    def __init__(self, stages: Sequence[PipelineStage], packer: Packer) -> None:
         self._stages, self._packer = stages, packer
 
     def layers(self) -> dict[int, nn.Module]:
         return {n: layer for s in self._stages for n, layer in enumerate(s.decoder.layers, s.first_layer)}
 
     def split(self, batch: Batch, bundles: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
-        """Micro-batches, and empty ones up to a count that suits all replicas and the schedule.
+        """Split into micro-batches, padded with empty ones to a count that suits all replicas.
 
-        Experts cross replicas, and virtual stages take their micro-batches in groups.
+        Expert parallelism needs equal counts across replicas, and interleaved schedules need whole groups.
         """
         if not self._packer.config.shares_prompts:  # then each sample's prompt counts
             batch = replace(batch, groups=range(len(batch)))
@@ -46,21 +46,23 @@ class Pipeline:
     def run(
         self, micro_batches: Sequence[Batch], finish: Finish[_Value], temperature: float, entropy: bool
     ) -> list[_Value]:
-        """What `finish` kept of each, on the last stage's ranks. With gradients enabled, also backward."""
+        """Run forward, and backward if grad is enabled. Returns `finish`'s results on the last stage."""
 
-        def forward(remaining: Iterator[Batch], stage: Stage) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        def forward(
+            remaining: Iterator[Batch], stage: PipelineStage
+        ) -> tuple[Tensor, Callable[[Tensor], Any]]:
             samples = next(remaining)
             inputs = self._packer(samples, stage.pad_id)
 
             def loss(hidden: Tensor) -> tuple[Tensor, int, _Value]:
                 outputs = stage.outputs(hidden, inputs, temperature, entropy)
                 value, kept = finish(samples, {n: inputs.pack.by_sample(v) for n, v in outputs.items()})
-                return value.clone(), 0, kept  # no view, for Megatron's sake, and no count of tokens
+                return value.clone(), 0, kept  # Megatron rejects views; 0 is an unused token count
 
             with tapped(samples, inputs.pack, partial(_between_layers, inputs)):
                 return stage(inputs), loss
 
-        nn.ModuleList(self._stages).train(torch.is_grad_enabled())  # recomputation goes by this
+        nn.ModuleList(self._stages).train(torch.is_grad_enabled())  # recomputation checks this
         kept: list[_Value] = get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=[iter(micro_batches) for _ in self._stages],
@@ -73,8 +75,8 @@ class Pipeline:
         return kept
 
 
-def _between_layers(inputs: Inputs) -> Tensor:
-    """The places in the pack of the tokens that this rank holds from one layer to the next."""
+def _between_layers(inputs: StageInputs) -> Tensor:
+    """Pack indices of the tokens that this rank holds between layers (sequence parallelism)."""
     group = parallel_state.get_tensor_model_parallel_group()
     held: Tensor = inputs.packing.context.held.chunk(group.size())[group.rank()]
     return held
@@ -87,8 +89,8 @@ def over_replicas(value: float, operation: dist.ReduceOp.RedOpType) -> float:
 
 
 def from_last_stage(value: _Value) -> _Value:
-    """The last stage's `value`, which is on the host, on all ranks of the pipeline."""
-    group, parcel = parallel_state.get_pipeline_model_parallel_group(), [value]
+    """Broadcast a host object from the last stage to all ranks of the pipeline."""
+    group, message = parallel_state.get_pipeline_model_parallel_group(), [value]
     if group.size() > 1:
-        dist.broadcast_object_list(parcel, group=group, group_src=group.size() - 1)
-    return parcel[0]
+        dist.broadcast_object_list(message, group=group, group_src=group.size() - 1)
+    return message[0]

@@ -1,4 +1,4 @@
-"""Rotary embeddings at given position ids. Megatron's own count tokens, which a shared prompt breaks."""
+"""RoPE from position ids. Megatron's own uses token indices, which are wrong with shared prompts."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Rotary:
         return cls(tuple(frequencies.tolist()), amplitude, tuple(parameters.get("mrope_section", [dim // 2])))
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Angles:
-        """`positions` is int64 [tokens, axes]. A single axis stands for all of them."""
+        """`positions` is int64 [tokens, axes]. A single axis is broadcast to all of them."""
         axes = len(self.sections)
         if positions.shape[1] not in (1, axes):
             raise InputError(f"the batch's position ids have {positions.shape[1]} axes; the model has {axes}")
@@ -67,7 +67,7 @@ class Rotary:
 
 
 def yarn_softmax_factor(config: Any) -> float:
-    """What DeepSeek multiplies attention scores by when its context is stretched."""
+    """DeepSeek's extra attention scale under YaRN."""
     parameters = config.rope_parameters
     if parameters["rope_type"] == "default" or parameters["factor"] <= 1:
         return 1.0

@@ -30,7 +30,7 @@ def transformer_config(
         "perform_initialization": False,
         "cuda_graph_scope": [],  # the default is deprecated, and warns
         "transformer_impl": "transformer_engine" if uses_transformer_engine(device) else "local",
-        "use_te_activation_func": config.ascend.fused_swiglu,  # that is, the module that our spec names
+        "use_te_activation_func": config.ascend.fused_swiglu,  # use the activation module of our spec
     }
     settings |= options_of(TransformerConfig, config)
     try:
@@ -83,7 +83,7 @@ def _expert_fields(experts: Experts, config: MegatronTrainerConfig, device: str)
         "moe_shared_expert_intermediate_size": experts.shared_width or None,
         "moe_grouped_gemm": uses_transformer_engine(device),
         "moe_router_topk": experts.per_token,
-        # These two describe our router, and only serve Megatron's checks.
+        # These two describe our router, and are used only by Megatron's validation.
         "moe_router_dtype": "fp32",
         "moe_router_pre_softmax": True,
     }
@@ -102,10 +102,10 @@ def _parallel_fields(config: MegatronTrainerConfig, layers: int) -> dict[str, An
         "pipeline_model_parallel_layout": stages if config.pipeline_parallel > 1 else None,
         "variable_seq_lengths": True,
         "moe_token_dispatcher_type": "alltoall",  # the default refuses variable lengths, even without experts
-        # On two ranks the next one is also the previous, and a batched exchange swaps their messages.
+        # With two ranks the next is also the previous, and batched P2P mixes up their messages.
         "batch_p2p_comm": not interleaved,
         "overlap_p2p_comm": interleaved,
-        "calculate_per_token_loss": True,  # that is, Megatron divides by nothing: the loss is scaled already
+        "calculate_per_token_loss": True,  # stops Megatron from scaling the loss, which is already scaled
     }
 
 

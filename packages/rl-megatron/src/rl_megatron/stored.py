@@ -43,7 +43,7 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 def read_index(folder: Path) -> Any:
-    """The format's index is a pickle. This reads it without running anything but the format's own classes."""
+    """Unpickle the checkpoint's index, allowing only the format's own classes."""
     try:
         with (folder / INDEX).open("rb") as file:
             return _IndexUnpickler(file).load()
@@ -57,14 +57,14 @@ class StoredCheckpoint:
     def __init__(self, folder: Path) -> None:
         self._folder, index = folder, read_index(folder)
         self.shapes = {name: tuple(entry.size) for name, entry in index.state_dict_metadata.items()}
-        places = {(key.fqn, tuple(key.offset)): place for key, place in index.storage_data.items()}
+        locations = {(key.fqn, tuple(key.offset)): location for key, location in index.storage_data.items()}
         self._chunks: dict[str, list[tuple[Box, Any]]] = defaultdict(list)
         for name, entry in index.state_dict_metadata.items():
             for box in {Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks}:
-                self._chunks[name].append((box, places[name, box.offset]))
+                self._chunks[name].append((box, locations[name, box.offset]))
         try:
             self._files = {
-                name: mapped_bytes(folder / name) for name in {p.relative_path for p in places.values()}
+                name: mapped_bytes(folder / name) for name in {p.relative_path for p in locations.values()}
             }
         except OSError as error:
             raise InputError(f"{error.filename} is missing or damaged: {error.strerror}") from error
@@ -74,17 +74,17 @@ class StoredCheckpoint:
         if (shape := self.shapes.get(region.name)) != region.shape:
             raise InputError(f"{self._folder} has no tensor {region.name} of shape {region.shape}: {shape}")
         copied = sum(
-            copy_overlap(self._load(region, box, place), shard)
-            for box, place in self._chunks[region.name]
+            copy_overlap(self._load(region, box, location), shard)
+            for box, location in self._chunks[region.name]
             if overlap(box, region)
         )
         if missing := math.prod(region.size) - copied:
             raise InputError(f"{self._folder} lacks {missing} elements of {region.name}")
 
-    def _load(self, whole: Region, box: Box, place: Any) -> Shard:
-        stored = self._files[place.relative_path][place.offset : place.offset + place.length]
+    def _load(self, whole: Region, box: Box, location: Any) -> Shard:
+        stored = self._files[location.relative_path][location.offset : location.offset + location.length]
         try:
             values = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True).view(box.size)
         except Exception as error:  # as for the index
-            raise InputError(f"{self._folder / place.relative_path} is damaged: {error}") from error
+            raise InputError(f"{self._folder / location.relative_path} is damaged: {error}") from error
         return Shard(Region(whole.name, whole.shape, *box, values.dtype), values)

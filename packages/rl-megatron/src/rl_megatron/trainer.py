@@ -23,9 +23,9 @@ from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.layout import check_layout, stage_layers
 from rl_megatron.loading import fill, open_pretrained
 from rl_megatron.model.inputs import Packer
-from rl_megatron.model.stage import Stage
+from rl_megatron.model.stage import PipelineStage
 from rl_megatron.offloader import Offloader
-from rl_megatron.optimizer import Optimizer
+from rl_megatron.optimizer import TrainerOptimizer
 from rl_megatron.pipeline import Pipeline, from_last_stage, over_replicas
 from rl_megatron.settings import transformer_config
 from rl_megatron.weight_map import weight_map
@@ -45,7 +45,7 @@ class MegatronTrainer:
         own = range(
             parallel_state.get_pipeline_model_parallel_rank(), config.stages, config.pipeline_parallel
         )
-        stages = [Stage(transformer, model, head, spec, layer_counts, n, device.torch) for n in own]
+        stages = [PipelineStage(transformer, model, head, spec, layer_counts, n, device.torch) for n in own]
         if frozen:
             torch.nn.ModuleList(stages).requires_grad_(False)
         weights = weight_map(model, head)
@@ -54,7 +54,7 @@ class MegatronTrainer:
 
         self._config = config
         self._pipeline = Pipeline(stages, Packer(config, model.rotary, head, spec.dtype, device.torch))
-        self._adam = None if frozen else Optimizer(stages, self._tensors, config)
+        self._adam = None if frozen else TrainerOptimizer(stages, self._tensors, config)
         self._memory = Offloader(self._tensors, self._adam, device)
 
     @torch.no_grad()
@@ -64,7 +64,7 @@ class MegatronTrainer:
 
         self._memory.require(Memory.PARAMETERS)
         split = self._pipeline.split(batch, [[i] for i in range(len(batch))], self._config.forward_budget)
-        outputs = self._pipeline.run([batch.take(places) for places in split], keep, temperature, entropy)
+        outputs = self._pipeline.run([batch.take(indices) for indices in split], keep, temperature, entropy)
         return in_batch_order(split, from_last_stage(outputs))
 
     @torch.enable_grad()
@@ -79,7 +79,7 @@ class MegatronTrainer:
         self._optimizer.zero_grad()
         weight = over_replicas(loss.weight(batch), dist.ReduceOp.SUM) or 1.0
         split = self._pipeline.split(batch, loss.bundles(batch), self._config.micro_batch_tokens)
-        micro_batches = [batch.take(places) for places in split]
+        micro_batches = [batch.take(indices) for indices in split]
         parts = self._pipeline.run(micro_batches, evaluate, temperature, loss.needs_entropy)
         grad_norm, applied = self._optimizer.step(lr)
         parts = from_last_stage(parts)
@@ -114,11 +114,11 @@ class MegatronTrainer:
 
     @cached_property
     def _shards(self) -> list[Shard]:
-        """Views, which stay valid: updates, loads and offloading all work on the storage in place."""
+        """Cached views. They stay valid, since updates, loads and offloading all work in place."""
         return [shard for placed in self._tensors for shard in placed.shards()]
 
     @property
-    def _optimizer(self) -> Optimizer:
+    def _optimizer(self) -> TrainerOptimizer:
         if self._adam is None:
             raise RunError("this model is frozen: it has no gradients and no optimiser")
         return self._adam

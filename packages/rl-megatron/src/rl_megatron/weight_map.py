@@ -1,6 +1,6 @@
-"""Which stored tensors each of Megatron's parameters is made of. It serves loading, sync and export.
+"""The map from Megatron's parameters to Hugging Face tensors, for loading, weight sync and export.
 
-The map follows from the architecture alone, so it gives a model's shapes without Megatron or a device.
+It depends only on the architecture, so it gives a model's shapes without Megatron or a device.
 """
 
 from collections.abc import Mapping
@@ -15,14 +15,14 @@ SCORE = "score.weight"
 
 @dataclass(frozen=True)
 class Weight:
-    """The `stored` tensors stacked by rows, of which each tensor-parallel rank holds an equal `split`.
+    """A parameter made of the `stored` tensors concatenated by rows, and tensor-parallel along `split`.
 
-    With several `turns`, the stack takes that share of each tensor in turn: q, k, v, q, k, v, ...
+    With `interleave` above 1, the tensors are interleaved in that many chunks: q, k, v, q, k, v, ...
     """
 
     stored: Mapping[str, tuple[int, ...]]
     split: Literal["rows", "columns"] | None = None
-    turns: int | Literal["per rank"] = 1
+    interleave: int | Literal["per rank"] = 1
     expert: bool = False  # split over the expert tensor-parallel ranks
 
 

@@ -1,21 +1,14 @@
-"""Advantages, reward shaping, KL and losses: pure functions of tensors, which know no trainer."""
+"""Advantages, reward shaping, KL and losses, as pure functions of tensors."""
 
-from rl_core.algorithms.advantages import best_and_worst, gae, group_advantages, leave_one_out, whiten
-from rl_core.algorithms.kl import adapt_kl_coef, kl_estimate
-from rl_core.algorithms.losses import PolicyLoss, PreferenceLoss, ValueLoss
-from rl_core.algorithms.shaping import at_last_token, overlong_penalty
-
-__all__ = [
-    "PolicyLoss",
-    "PreferenceLoss",
-    "ValueLoss",
-    "adapt_kl_coef",
-    "at_last_token",
-    "best_and_worst",
-    "gae",
-    "group_advantages",
-    "kl_estimate",
-    "leave_one_out",
-    "overlong_penalty",
-    "whiten",
-]
+from rl_core.algorithms.advantages import best_and_worst as best_and_worst
+from rl_core.algorithms.advantages import gae as gae
+from rl_core.algorithms.advantages import group_advantages as group_advantages
+from rl_core.algorithms.advantages import leave_one_out as leave_one_out
+from rl_core.algorithms.advantages import whiten as whiten
+from rl_core.algorithms.kl import adapt_kl_coef as adapt_kl_coef
+from rl_core.algorithms.kl import kl_estimate as kl_estimate
+from rl_core.algorithms.losses import PolicyLoss as PolicyLoss
+from rl_core.algorithms.losses import PreferenceLoss as PreferenceLoss
+from rl_core.algorithms.losses import ValueLoss as ValueLoss
+from rl_core.algorithms.shaping import at_last_token as at_last_token
+from rl_core.algorithms.shaping import overlong_penalty as overlong_penalty

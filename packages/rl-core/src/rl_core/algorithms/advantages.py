@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from rl_core.records import Ragged
 
 
-class _Groups:
-    """Each sample's view of its group's scored rewards."""
+class _GroupStatistics:
+    """Per-sample statistics of each group's rewards, ignoring NaN."""
 
     def __init__(self, rewards: Tensor, groups: Sequence[int]) -> None:
         self.rewards = rewards.double()
@@ -39,29 +39,29 @@ class _Groups:
 def group_advantages(
     rewards: Tensor, groups: Sequence[int], *, scale: bool = True, eps: float = 1e-6
 ) -> Tensor:
-    """GRPO: (reward - group mean) / (group sample deviation + eps). [samples] -> float32 [samples].
+    """GRPO: (reward - group mean) / (group sample std + eps). [samples] -> float32 [samples].
 
     Without `scale`, Dr. GRPO: reward - group mean.
     """
-    by = _Groups(rewards, groups)
+    by = _GroupStatistics(rewards, groups)
     deviation = (by.reduce(by.centred.square(), "sum") / (by.sizes - 1)).sqrt()
     return by.where_varied(by.centred / (deviation + eps) if scale else by.centred)
 
 
 def leave_one_out(rewards: Tensor, groups: Sequence[int]) -> Tensor:
     """RLOO: reward - the mean of the group's other rewards. [samples] -> float32 [samples]."""
-    by = _Groups(rewards, groups)
+    by = _GroupStatistics(rewards, groups)
     return by.where_varied(by.centred * by.sizes / (by.sizes - 1))
 
 
 def best_and_worst(rewards: Tensor, groups: Sequence[int]) -> Tensor:
-    """1 for each group's best sample, -1 for its worst, else 0. Of equals, the first is taken."""
-    by = _Groups(rewards, groups)
-    places = torch.arange(len(rewards), dtype=torch.float64, device=rewards.device)
+    """1 for each group's best sample, -1 for its worst, else 0. Ties go to the first."""
+    by = _GroupStatistics(rewards, groups)
+    indices = torch.arange(len(rewards), dtype=torch.float64, device=rewards.device)
 
     def is_first(extreme: str) -> Tensor:
-        candidates = torch.where(by.rewards == by.reduce(by.rewards, extreme), places, torch.inf)
-        return (places == by.reduce(candidates, "amin")).double()
+        candidates = torch.where(by.rewards == by.reduce(by.rewards, extreme), indices, torch.inf)
+        return (indices == by.reduce(candidates, "amin")).double()
 
     return by.where_varied(is_first("amax") - is_first("amin"))
 
@@ -69,8 +69,8 @@ def best_and_worst(rewards: Tensor, groups: Sequence[int]) -> Tensor:
 def gae(rewards: Ragged, values: Ragged, mask: Ragged, *, gamma: float = 1.0, lam: float = 0.95) -> Ragged:
     """Generalised advantage estimates, per token. Adding `values` gives the critic's targets.
 
-    A masked token is no time step: it is passed over, and gets 0. With zero values and `lam` 1, these are
-    the discounted returns.
+    Masked tokens are skipped as time steps, and get 0. With zero values and `lam` 1, these are the discounted
+    returns.
     """
     live = mask.values.bool()
     advantages = torch.zeros(len(live), device=live.device)
@@ -93,7 +93,7 @@ def gae(rewards: Ragged, values: Ragged, mask: Ragged, *, gamma: float = 1.0, la
 
 
 def whiten(advantages: Tensor, mask: Tensor, *, eps: float = 1e-8) -> Tensor:
-    """[tokens] -> float32 [tokens]: mean 0 and sample deviation 1 over the live tokens, and 0 elsewhere."""
+    """[tokens] -> float32 [tokens]: mean 0 and sample std 1 over the unmasked tokens, 0 elsewhere."""
     live = advantages[mask].double()
     if len(live) == 0 or live.max() == live.min():
         return torch.zeros_like(advantages, dtype=torch.float32)

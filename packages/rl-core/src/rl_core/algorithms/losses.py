@@ -15,23 +15,23 @@ from rl_core.records import Batch, Column
 from rl_core.stats import Stat, Stats
 
 Surrogate = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""(log-probs, old log-probs, advantages) -> losses, each [tokens]: the live tokens of one sample."""
+"""(log-probs, old log-probs, advantages) -> losses, each [tokens], for one sample's unmasked tokens."""
 
 _Average = Literal["token", "sequence", "sum", "budget"]
 _SurrogateName = Literal["clipped", "gspo", "cispo"]
 _Correction = Literal["none", "truncate", "mask"]
 
 
-class _LiveTokens:
+class _UnmaskedTokens:
     """A batch's per-token columns where LOSS_MASK is set, on the device of the head's `output`.
 
-    Selected rather than multiplied: whatever a masked token holds cannot reach the gradient.
+    Tokens are selected, not multiplied by the mask, so a NaN in a masked token cannot reach the gradient.
     """
 
     def __init__(self, batch: Batch, output: Column) -> None:
         self._batch, self._device = batch, batch[output].values.device
         self._places = batch[Column.LOSS_MASK].values.nonzero().squeeze(1).to(self._device)
-        self.counts = _live_counts(batch)
+        self.counts = _unmasked_counts(batch)
 
     def __getitem__(self, name: Column) -> Tensor:
         return self._batch[name].values.to(self._device)[self._places]
@@ -40,7 +40,7 @@ class _LiveTokens:
         return list(zip(*(column.split_with_sizes(self.counts) for column in columns), strict=True))
 
 
-def _live_counts(batch: Batch) -> list[int]:
+def _unmasked_counts(batch: Batch) -> list[int]:
     return [int(mask.sum()) for mask in batch[Column.LOSS_MASK]]
 
 
@@ -52,14 +52,14 @@ def _mean(values: Tensor) -> Stat:
 class PolicyLoss:
     """Surrogate + kl_coef * KL - entropy_coef * entropy.
 
-    It reads LOSS_MASK and ADVANTAGES, REF_LOGPROBS when `kl_coef` is set, and OLD_LOGPROBS when the batch
-    has them; without them the weights are taken to be the old ones.
+    It reads LOSS_MASK and ADVANTAGES, and REF_LOGPROBS when `kl_coef` is set. Without OLD_LOGPROBS in the
+    batch, the update is taken to be on-policy.
 
-    `average` is the mean over tokens, or the mean over samples of each one's mean (`sequence`), `sum`, or
-    sum divided by `budget_tokens` (`budget`).
+    `average` is the mean over tokens (`token`), or the mean over samples of each one's mean (`sequence`), sum
+    (`sum`), or sum divided by `budget_tokens` (`budget`).
 
-    A `correction` weighs each token's surrogate by exp(old - SAMPLING_LOGPROBS), for tokens that another
-    policy sampled. A weight above `max_weight` is truncated to it, or masked to 0.
+    `correction` is importance sampling for off-policy tokens: it multiplies each token's surrogate by exp(old
+    - SAMPLING_LOGPROBS). A weight above `max_weight` is truncated to it, or masked to 0.
     """
 
     clip_low: float = 0.2
@@ -84,7 +84,7 @@ class PolicyLoss:
         return self.entropy_coef != 0
 
     def weight(self, batch: Batch) -> float:
-        counts = _live_counts(batch)
+        counts = _unmasked_counts(batch)
         if self.average == "token":
             return sum(counts)
         return sum(count > 0 for count in counts) * (self.budget_tokens if self.average == "budget" else 1)
@@ -95,7 +95,7 @@ class PolicyLoss:
         return [[i] for i, (mask, advantages) in rows if (mask if reads_all else advantages[mask]).any()]
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
-        live = _LiveTokens(batch, Column.LOGPROBS)
+        live = _UnmaskedTokens(batch, Column.LOGPROBS)
         logprobs = live[Column.LOGPROBS]
         old = live[Column.OLD_LOGPROBS] if Column.OLD_LOGPROBS in batch else logprobs.detach()
         losses, stats = self._surrogate(live, logprobs, old, live[Column.ADVANTAGES])
@@ -119,7 +119,7 @@ class PolicyLoss:
         return losses.sum(), stats
 
     def _surrogate(
-        self, live: _LiveTokens, logprobs: Tensor, old: Tensor, advantages: Tensor
+        self, live: _UnmaskedTokens, logprobs: Tensor, old: Tensor, advantages: Tensor
     ) -> tuple[Tensor, dict[str, Stat]]:
         clip = (self.clip_low, self.clip_high)
         if not any(live.counts):
@@ -163,13 +163,13 @@ class PreferenceLoss:
     def bundles(self, batch: Batch) -> list[list[int]]:
         """Each group's chosen and rejected sample."""
         signs = [float(row.sum().sign()) for row in batch[Column.ADVANTAGES]]
-        pairs = [[i for i in places if signs[i]] for places in batch.members().values()]
+        pairs = [[i for i in indices if signs[i]] for indices in batch.members().values()]
         if any(pair and sorted(signs[i] for i in pair) != [-1, 1] for pair in pairs):
             raise ValueError("DPO needs each group's one chosen and one rejected sample in the same batch")
         return [sorted(pair, key=lambda i: -signs[i]) for pair in pairs if pair]
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
-        live = _LiveTokens(batch, Column.LOGPROBS)
+        live = _UnmaskedTokens(batch, Column.LOGPROBS)
         log_ratios = live[Column.LOGPROBS] - live[Column.REF_LOGPROBS]
         rewards = self.beta * torch.stack([tokens.sum() for (tokens,) in live.by_sample(log_ratios)])
         pairs = self.bundles(batch)
@@ -188,13 +188,13 @@ class ValueLoss:
         return False
 
     def weight(self, batch: Batch) -> float:
-        return sum(_live_counts(batch))
+        return sum(_unmasked_counts(batch))
 
     def bundles(self, batch: Batch) -> list[list[int]]:
-        return [[place] for place, count in enumerate(_live_counts(batch)) if count]
+        return [[index] for index, count in enumerate(_unmasked_counts(batch)) if count]
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
-        live = _LiveTokens(batch, Column.VALUES)
+        live = _UnmaskedTokens(batch, Column.VALUES)
         values, old, returns = live[Column.VALUES], live[Column.OLD_VALUES], live[Column.RETURNS]
         near = values if self.clip is None else values.clamp(old - self.clip, old + self.clip)
         free, clipped = (values - returns).square(), (near - returns).square()

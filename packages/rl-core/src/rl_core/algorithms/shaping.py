@@ -12,7 +12,7 @@ def overlong_penalty(tokens: int, limit_tokens: int, buffer_tokens: int) -> floa
 
 
 def at_last_token(rewards: Tensor, mask: Ragged) -> Ragged:
-    """[samples] -> per token: each reward at its sample's last live token, and 0 elsewhere."""
+    """[samples] -> per token: each reward at its sample's last unmasked token, and 0 elsewhere."""
     spread = mask.like(rewards.new_zeros(sum(mask.lengths)))
     for row, live, reward in zip(spread, mask, rewards, strict=True):
         row[torch.nonzero(live)[-1:]] = reward

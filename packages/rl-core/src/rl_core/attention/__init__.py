@@ -1,4 +1,4 @@
-"""Causal attention over a pack in which sequences share their beginnings, for every trainer and device."""
+"""Causal attention over a pack with shared prefixes, for every trainer and device."""
 
 import importlib
 from typing import Any
@@ -25,7 +25,7 @@ def attend(
 
 def kernel_for(query: Tensor) -> Any:
     """The module of the device's fused kernel, if that takes this dtype and shape; otherwise `plain`."""
-    # Not `is_cuda`, which MindSpeed makes true of an NPU's tensors. Importing either module takes seconds.
+    # `is_cuda` would not do: MindSpeed makes it true on NPUs. Both modules are slow to import.
     if (kind := query.device.type) in ("cuda", "npu"):
         fused = importlib.import_module(f"{__name__}.{kind}")
         if (obstacle := fused.obstacle(query)) is None:

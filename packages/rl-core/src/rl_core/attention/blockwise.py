@@ -1,4 +1,4 @@
-"""Attention to some of a query's keys at a time, for ring attention. Nothing here records gradients."""
+"""Attention over one block of keys at a time, for ring attention. Nothing here records gradients."""
 
 from typing import Protocol
 
@@ -9,17 +9,17 @@ from rl_core.attention.segments import Block as Block
 
 
 class BlockKernel(Protocol):
-    """States are [tokens, heads, dim], as for `attend`. A log-sum is [queries, heads], at least float32."""
+    """States are [tokens, heads, dim]. A log-sum-exp is [queries, heads], float32 or wider."""
 
     def block_forward(
         self, query: Tensor, key: Tensor, value: Tensor, block: Block, scale: float
     ) -> tuple[Tensor, Tensor]:
-        """The output over these keys alone, and the log of its softmax's denominator."""
+        """The output over these keys alone, and the log-sum-exp of their scores."""
         ...
 
     def block_backward(
         self,
-        upstream: Tensor,
+        d_output: Tensor,
         query: Tensor,
         key: Tensor,
         value: Tensor,

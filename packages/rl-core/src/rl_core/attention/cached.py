@@ -1,4 +1,4 @@
-"""Attention of a few new queries to rows of cached keys, for decoding. Scores are never rounded."""
+"""Decoding attention over a KV cache. Scores are never rounded to half precision."""
 
 from functools import cached_property
 
@@ -10,10 +10,10 @@ from rl_core.notices import say_once
 
 
 class CachedAttention:
-    """A row's queries see its first `lengths[row]` keys, at most `span`. One serves all layers of a step.
+    """Each row attends to its first `lengths[row]` keys, at most `span`. All layers of a step share it.
 
-    Nothing here reads a tensor's values on the host, so a step can be captured as a graph. `full` promises
-    that every length is `span`, which saves the mask.
+    It never reads a tensor on the host, so a step can be captured as a CUDA graph. Pass `full` if every
+    length equals `span`, to skip the mask.
     """
 
     def __init__(self, lengths: Tensor, span: int, dtype: torch.dtype, *, full: bool = False) -> None:
@@ -26,7 +26,7 @@ class CachedAttention:
     ) -> tuple[Tensor, Tensor]:
         """query [rows, queries, kv_heads, dim]; keys, values [rows or more, kv_heads, capacity, dim].
 
-        Returns the output, shaped as the query, and the float32 log of its softmax's denominator.
+        Returns the output, shaped like the query, and the float32 log-sum-exp.
         """
         same_width = keys.shape[-1] == values.shape[-1]
         if hasattr(kernel := kernel_for(query[0]), "attend_to_cache") and same_width:
@@ -41,7 +41,7 @@ class CachedAttention:
             fused = torch._scaled_dot_product_flash_attention_for_cpu
             output, log_sum = fused(query, keys, values, attn_mask=self._mask, scale=scale)
         else:
-            if kernel is not plain:  # or `kernel_for` has said why
+            if kernel is not plain:  # otherwise `kernel_for` has already warned
                 cause = "this device has none" if same_width else "its values are narrower than its keys"
                 say_once(f"The sampler decodes without a fused attention kernel: {cause}.")
             output, log_sum = plain_attention(query, keys, values, self._mask, scale)
@@ -59,7 +59,7 @@ def plain_attention(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """All are [rows, kv_heads, tokens, dim]."""
-    # Widened before the product: a key bias makes scores large, and bfloat16 would lose their differences.
+    # Upcast before the product: a key bias makes scores large, and bfloat16 would lose their differences.
     scores = (query.float() * (scale or query.shape[-1] ** -0.5)) @ keys.float().mT
     scores = scores if mask is None else scores + mask
     return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)

@@ -1,17 +1,24 @@
-"""Giving each segment a copy of the keys and values that it shares with others."""
+"""Copies of keys and values in the form that attention kernels take."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 def copies_of(states: Tensor, index: Tensor) -> Tensor:
-    """`states[index]`. A system prompt has hundreds of copies, so their gradients add up in float32."""
+    """`states[index]`, with the gradient summed in float32, since a shared prefix has hundreds of copies."""
     if states.itemsize >= 4 or not states.requires_grad:
         return states.index_select(0, index)
     copies: Tensor = _Copies.apply(states, index)  # type: ignore[no-untyped-call]
     return copies
+
+
+def padded_to(states: Tensor, key: Tensor) -> Tensor:
+    """Contiguous `states` as wide as `key`. Fused kernels need that, and MLA's values are narrower."""
+    missing = key.shape[-1] - states.shape[-1]
+    return (pad(states, (0, missing)) if missing else states).contiguous()
 
 
 class _Copies(torch.autograd.Function):
@@ -22,6 +29,6 @@ class _Copies(torch.autograd.Function):
         return states.index_select(0, index)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        total = upstream.new_zeros(ctx.shape, dtype=torch.float32)
-        return total.index_add_(0, ctx.saved_tensors[0], upstream.float()).to(upstream.dtype), None
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, None]:
+        total = d_output.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, ctx.saved_tensors[0], d_output.float()).to(d_output.dtype), None

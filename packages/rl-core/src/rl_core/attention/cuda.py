@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import pad
 
-from rl_core.attention.copies import copies_of
+from rl_core.attention.copies import copies_of, padded_to
 from rl_core.attention.segments import Block, Segments
 
 _flash_forward = torch.ops.aten._flash_attention_forward.default
 _flash_backward = torch.ops.aten._flash_attention_backward.default
 
 _ARGUMENTS = inspect.signature(varlen_attn).parameters
-# torch 2.11 has no such switch, and gives the kernel fewer key heads without being asked.
+# torch 2.11 has no `enable_gqa`, and accepts fewer key heads without it.
 _GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in _ARGUMENTS else {}
 
 
@@ -43,7 +42,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale:
     output = varlen_attn(
         query.contiguous(),
         copies_of(key, index),
-        copies_of(_widened(value, key), index),
+        copies_of(padded_to(value, key), index),
         *_lengths(block, query.device),
         scale=scale,
         window_size=(-1, 0),
@@ -63,10 +62,10 @@ def cache_offsets(query: Tensor, keys: Tensor, lengths: Tensor) -> tuple[Tensor,
 def attend_to_cache(
     query: Tensor, keys: Tensor, values: Tensor, offsets: tuple[Tensor, ...], span: int, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """`CachedAttention`, on the cache as it lies. The lengths stay on the device."""
+    """The kernel of `CachedAttention`. It reads the cache in place, and the lengths stay on the device."""
 
     def as_tokens(stored: Tensor) -> Tensor:
-        # The kernel wants [tokens, heads, dim] with any strides. A row's other heads pose as unused tokens.
+        # The kernel takes [tokens, heads, dim] with any strides. A row's other heads act as unused tokens.
         _, heads, capacity, dim = stored.shape
         return stored.as_strided((_cache_tokens(stored), heads, dim), (dim, capacity * dim, 1))
 
@@ -89,7 +88,7 @@ def attend_to_cache(
 
 
 def _cache_tokens(stored: Tensor) -> int:
-    """Up to the end of the last row's first head."""
+    """The cache's length in tokens as the kernel sees it: up to the end of the last row's first head."""
     rows, heads, capacity, _ = stored.shape
     return ((rows - 1) * heads + 1) * capacity
 
@@ -97,11 +96,11 @@ def _cache_tokens(stored: Tensor) -> int:
 def block_forward(
     query: Tensor, key: Tensor, value: Tensor, block: Block, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """This and the next call the operators behind `varlen_attn`, whose backward pass takes no log-sum."""
+    """Call the operators behind `varlen_attn` directly, since its backward pass takes no log-sum-exp."""
     output, log_sum, *_ = _flash_forward(
         query.contiguous(),
         key.contiguous(),
-        _widened(value, key),
+        padded_to(value, key),
         *_lengths(block, query.device),
         dropout_p=0.0,
         is_causal=block.causal,
@@ -112,7 +111,7 @@ def block_forward(
 
 
 def block_backward(
-    upstream: Tensor,
+    d_output: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -121,8 +120,8 @@ def block_backward(
     block: Block,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    of_query, of_key, of_value = _flash_backward(
-        *(_widened(states, key) for states in (upstream, query, key, value, output)),
+    d_query, d_key, d_value = _flash_backward(
+        *(padded_to(states, key) for states in (d_output, query, key, value, output)),
         log_sum.T.contiguous(),
         *_lengths(block, query.device),
         dropout_p=0.0,
@@ -131,16 +130,10 @@ def block_backward(
         unused=torch.empty(0, device=query.device),
         scale=scale,
     )
-    return of_query, of_key, of_value[..., : value.shape[-1]]
+    return d_query, d_key, d_value[..., : value.shape[-1]]
 
 
-def _widened(states: Tensor, key: Tensor) -> Tensor:
-    """Latent attention's values are narrower than its keys, and the kernel wants one width for both."""
-    missing = key.shape[-1] - states.shape[-1]
-    return (pad(states, (0, missing)) if missing else states).contiguous()
-
-
-@lru_cache(maxsize=256)  # every layer asks, and each copy to the device makes the host wait
+@lru_cache(maxsize=256)  # every layer needs these, and each upload blocks the host
 def _lengths(block: Block, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
     queries, keys = (
         torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 import torch_npu
 from torch import Tensor
-from torch.nn.functional import pad
 
-from rl_core.attention.copies import copies_of
+from rl_core.attention.copies import copies_of, padded_to
 from rl_core.attention.segments import Block, Segments
 
 _UNMASKED, _BOTTOM_RIGHT_CAUSAL = 0, 3  # values of `sparse_mode`
-_MASK_SIDE = 2048  # the causal modes take this one triangle, whatever the lengths
+_MASK_SIDE = 2048  # the causal modes take a mask of this size for all lengths
 _MAX_SEQUENCES, _MAX_TOKENS = 1024, 1_000_000  # in one call
 _STATISTIC_COPIES = 8  # of each row's maximum and sum
 
@@ -32,7 +31,7 @@ def obstacle(query: Tensor) -> str | None:
 def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
     """Each segment gets its own copy of its prefix's keys."""
     index, block = segments.plan(Segments.as_block, query.device)
-    keys, values = copies_of(key, index), copies_of(_widened(value, key), index)
+    keys, values = copies_of(key, index), copies_of(padded_to(value, key), index)
     outputs = [results[0] for results in _forward(query, keys, values, block, scale)]
     return _joined(outputs)[..., : value.shape[-1]]
 
@@ -41,14 +40,14 @@ def block_forward(
     query: Tensor, key: Tensor, value: Tensor, block: Block, scale: float
 ) -> tuple[Tensor, Tensor]:
     outputs, log_sums = [], []
-    for output, largest, total, *_ in _forward(query, key, _widened(value, key), block, scale):
+    for output, largest, total, *_ in _forward(query, key, padded_to(value, key), block, scale):
         outputs.append(output[..., : value.shape[-1]])
         log_sums.append(largest[..., 0] + total[..., 0].log())
     return _joined(outputs), _joined(log_sums)
 
 
 def block_backward(
-    upstream: Tensor,
+    d_output: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -64,17 +63,17 @@ def block_backward(
         results = torch_npu.npu_fusion_attention_grad(
             query[queries].contiguous(),
             key[keys].contiguous(),
-            _widened(value[keys], key).contiguous(),
-            _widened(upstream[queries], key).contiguous(),
+            padded_to(value[keys], key),
+            padded_to(d_output[queries], key),
             softmax_max=largest,
             softmax_sum=torch.ones_like(largest),
-            attention_in=_widened(output[queries], key).contiguous(),
+            attention_in=padded_to(output[queries], key),
             scale_value=scale,
             **arguments,
         )
         gradients.append(results[:3])
-    of_query, of_key, of_value = map(_joined, zip(*gradients, strict=True))
-    return of_query, of_key, of_value[..., : value.shape[-1]]
+    d_query, d_key, d_value = map(_joined, zip(*gradients, strict=True))
+    return d_query, d_key, d_value[..., : value.shape[-1]]
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, block: Block, scale: float | None) -> Iterator[Any]:
@@ -89,7 +88,7 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, block: Block, scale: flo
 
 
 def _calls(block: Block, query: Tensor) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
-    """Runs of sequences within the kernel's limits: their queries, their keys, and what describes them."""
+    """Split the block to fit the kernel's limits. Yields each call's queries, keys and arguments."""
     query_ends, key_ends = [0, *accumulate(block.queries)], [0, *accumulate(block.keys)]
     first, count = 0, len(block.queries)
     for end in range(1, count + 1):
@@ -111,12 +110,6 @@ def _calls(block: Block, query: Tensor) -> Iterator[tuple[slice, slice, dict[str
 def _triangle(device: torch.device) -> Tensor:
     """True where a key is hidden."""
     return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool, device=device).triu(1)
-
-
-def _widened(states: Tensor, key: Tensor) -> Tensor:
-    """Latent attention's values are narrower than its keys, and the kernel wants one shape for both."""
-    missing = key.shape[-1] - states.shape[-1]
-    return pad(states, (0, missing)) if missing else states
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -13,8 +13,8 @@ from rl_core.attention.segments import Block, Segment, Segments
 
 _MAX_PADDING = 1.4  # a bucket's padded scores over its real ones
 _SMALL_SCORES = 4096  # below this, padding costs less than another call
-_LONG_SEGMENT = 512  # from which a causal kernel skips whole blocks
-_BLOCK_QUERIES = 512  # whose scores exist at once
+_LONG_SEGMENT = 512  # from this length a causal kernel skips whole blocks
+_BLOCK_QUERIES = 512  # queries whose scores are computed together
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class _Bucket:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _BucketPlan:
     buckets: list[_Bucket]
     queries: Tensor  # all buckets' indices, flat, so that each input is gathered once
     keys: Tensor
@@ -67,7 +67,7 @@ def block_forward(
 
 
 def block_backward(
-    upstream: Tensor,
+    d_output: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -76,27 +76,27 @@ def block_backward(
     block: Block,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    of_query, of_key, of_value = (torch.zeros_like(x, dtype=log_sum.dtype) for x in (query, key, value))
+    d_query, d_key, d_value = (torch.zeros_like(x, dtype=log_sum.dtype) for x in (query, key, value))
     for queries, keys, scores in _scores(query, key, block, scale):
         own, given, whole, total = (
-            x[queries].to(scores).unflatten(1, (key.shape[1], -1)) for x in (query, upstream, output, log_sum)
+            x[queries].to(scores).unflatten(1, (key.shape[1], -1)) for x in (query, d_output, output, log_sum)
         )
         weights = (scores - total[..., None]).exp()
-        of_weights = torch.einsum("qghd,kgd->qghk", given, value[keys].to(scores))
-        of_scores = weights * (of_weights - (given * whole).sum(-1, keepdim=True)) * scale
-        of_query[queries] = torch.einsum("qghk,kgd->qghd", of_scores, key[keys].to(scores)).flatten(1, 2)
-        of_key[keys] += torch.einsum("qghk,qghd->kgd", of_scores, own)
-        of_value[keys] += torch.einsum("qghk,qghd->kgd", weights, given)
-    return of_query, of_key, of_value
+        d_weights = torch.einsum("qghd,kgd->qghk", given, value[keys].to(scores))
+        d_scores = weights * (d_weights - (given * whole).sum(-1, keepdim=True)) * scale
+        d_query[queries] = torch.einsum("qghk,kgd->qghd", d_scores, key[keys].to(scores)).flatten(1, 2)
+        d_key[keys] += torch.einsum("qghk,qghd->kgd", d_scores, own)
+        d_value[keys] += torch.einsum("qghk,qghd->kgd", weights, given)
+    return d_query, d_key, d_value
 
 
 def _takes_grouped_heads(device: torch.device) -> bool:
-    """Given a mask and fewer key heads, torch on a GPU has only the kernel that keeps all its scores."""
+    """Whether SDPA handles GQA with a mask efficiently. On CUDA it would store the whole score matrix."""
     return device.type != "cuda"
 
 
 def _scores(query: Tensor, key: Tensor, block: Block, scale: float) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Runs of one sequence's queries, their keys, and [queries, kv_heads, heads / kv_heads, keys]."""
+    """Yield chunks of queries, their keys, and scores [queries, kv_heads, heads / kv_heads, keys]."""
     dtype = torch.promote_types(query.dtype, torch.float32)
     query_end = key_end = 0
     for query_count, key_count in zip(block.queries, block.keys, strict=True):
@@ -123,7 +123,7 @@ def _gather(states: Tensor, index: Tensor, shapes: list[torch.Size]) -> list[Ten
     ]
 
 
-def _make_plan(segments: Segments, device: torch.device, dtype: torch.dtype) -> _Plan:
+def _make_plan(segments: Segments, device: torch.device, dtype: torch.dtype) -> _BucketPlan:
     buckets = []
     outputs = torch.empty(segments.tokens, dtype=torch.int64)
     filled = 0
@@ -135,11 +135,11 @@ def _make_plan(segments: Segments, device: torch.device, dtype: torch.dtype) -> 
             filled += buckets[-1].queries.shape[1]
     queries = torch.cat([bucket.queries.flatten() for bucket in buckets])
     keys = torch.cat([bucket.keys.flatten() for bucket in buckets])
-    return _Plan(buckets, queries.to(device), keys.to(device), outputs.to(device))
+    return _BucketPlan(buckets, queries.to(device), keys.to(device), outputs.to(device))
 
 
 def _queries(segment: Segment) -> int:
-    """A long segment gets idle queries for its prefix. It then needs no mask, and half its scores go."""
+    """The query count. A long segment gets dummy queries for its prefix, to use the causal kernel."""
     return segment.keys if segment.length >= max(_LONG_SEGMENT, segment.prefix_length) else segment.length
 
 

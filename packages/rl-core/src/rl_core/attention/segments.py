@@ -1,4 +1,4 @@
-"""Which tokens of a pack may see which."""
+"""The attention structure of a pack: which tokens attend to which."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +9,7 @@ from torch import Tensor
 _Plan = TypeVar("_Plan")
 
 Path = tuple[range, ...]
-"""A sequence's places in a pack, as runs."""
+"""A sequence's token indices in a pack, as ranges."""
 
 
 def places_of(path: Path) -> Tensor:
@@ -18,7 +18,7 @@ def places_of(path: Path) -> Tensor:
 
 
 class Segment(NamedTuple):
-    """A run of tokens, and those that lead up to it: for a response, at least its prompt."""
+    """Consecutive tokens, and the earlier tokens that they attend to, such as a response's prompt."""
 
     start: int
     length: int
@@ -38,11 +38,11 @@ class Segment(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Sequences side by side, as fused kernels take them: each one's queries attend to its own keys."""
+    """Variable-length sequences as fused kernels take them: each one's query and key counts."""
 
     queries: tuple[int, ...]
     keys: tuple[int, ...]
-    causal: bool  # then a sequence's last query belongs with its last key
+    causal: bool  # aligned bottom-right: the last query sees the last key
 
 
 class Segments:
@@ -58,13 +58,13 @@ class Segments:
         self._plans: dict[Hashable, Any] = {}
 
     def plan(self, build: Callable[..., _Plan], *arguments: Hashable) -> _Plan:
-        """`build(self, *arguments)`, worked out once for all the layers of a model."""
+        """`build(self, *arguments)`, cached for all the layers of a model."""
         if (build, arguments) not in self._plans:
             self._plans[build, arguments] = build(self, *arguments)
         plan: _Plan = self._plans[build, arguments]
         return plan
 
     def as_block(self, device: torch.device) -> tuple[Tensor, Block]:
-        """int64 [keys]: the tokens to gather, so that each segment's keys follow a copy of its prefix's."""
+        """The key indices to gather, int64 [keys], and the block in which each segment follows its prefix."""
         index = torch.cat([segment.key_index() for segment in self.all]).to(device)
         return index, Block(tuple(s.length for s in self.all), tuple(s.keys for s in self.all), causal=True)

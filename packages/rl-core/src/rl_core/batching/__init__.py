@@ -1,4 +1,4 @@
-"""Packing samples so that what they begin with alike appears once, and splitting them by tokens."""
+"""Sequence packing with prefix sharing, and micro-batching by token budget."""
 
 from rl_core.batching.budget import in_batch_order as in_batch_order
 from rl_core.batching.budget import packed_micro_batches as packed_micro_batches

@@ -1,4 +1,4 @@
-"""Cutting a batch into micro-batches under a token budget. Each is a list of places in the batch."""
+"""Split a batch into micro-batches under a token budget. Each is a list of sample indices."""
 
 import heapq
 import math
@@ -10,20 +10,20 @@ Bundles = Sequence[Sequence[int]]
 
 
 def packed_micro_batches(batch: Batch, bundles: Bundles, budget: int) -> list[list[int]]:
-    """Few and even micro-batches, counting a prompt once. A group over the budget splits and repeats it.
+    """Few, balanced micro-batches, counting each prompt once. A group over the budget repeats its prompt.
 
-    A bundle is never split, so one that is over the budget runs alone.
+    A bundle (see `Loss.bundles`) is never split, so one that is over the budget runs alone.
     """
     pieces = sorted(_group_pieces(batch, bundles, budget), key=lambda piece: -piece[0])
     least = min(len(pieces), math.ceil(sum(tokens for tokens, _ in pieces) / budget))
     micro_batches: list[list[int]] = [[] for _ in range(least)]
     loads = [(0, index) for index in range(least)]
-    for tokens, places in pieces:
+    for tokens, indices in pieces:
         if loads[0][0] and loads[0][0] + tokens > budget:
             heapq.heappush(loads, (0, len(micro_batches)))
             micro_batches.append([])
         load, index = loads[0]
-        micro_batches[index] += places
+        micro_batches[index] += indices
         heapq.heapreplace(loads, (load + tokens, index))
     return micro_batches
 
@@ -36,33 +36,33 @@ def _group_pieces(batch: Batch, bundles: Bundles, budget: int) -> Iterator[tuple
         by_group.setdefault(batch.groups[bundle[0]], []).append(bundle)
     for group, members in by_group.items():
         tokens = prompt = prompts[members[0][0]]
-        places: list[int] = []
+        indices: list[int] = []
         for bundle in members:
             cost = sum(responses[i] + (prompts[i] if batch.groups[i] != group else 0) for i in bundle)
-            if places and tokens + cost > budget:
-                yield tokens, places
-                tokens, places = prompt, []
+            if indices and tokens + cost > budget:
+                yield tokens, indices
+                tokens, indices = prompt, []
             tokens += cost
-            places += bundle
-        yield tokens, places
+            indices += bundle
+        yield tokens, indices
 
 
 def padded_micro_batches(batch: Batch, bundles: Bundles, budget: int) -> list[list[int]]:
-    """The same for a model that needs a rectangle: samples of similar length, counted with their padding."""
+    """Micro-batches for a model that needs padding: samples of similar length, with padding counted."""
     prompts, responses = batch[Column.PROMPT].lengths, batch[Column.RESPONSE].lengths
     by_length = sorted((max(prompts[i] + responses[i] for i in bundle), list(bundle)) for bundle in bundles)
     micro_batches: list[list[int]] = []
-    for longest, places in by_length:
-        if not micro_batches or longest * (len(micro_batches[-1]) + len(places)) > budget:
+    for longest, indices in by_length:
+        if not micro_batches or longest * (len(micro_batches[-1]) + len(indices)) > budget:
             micro_batches.append([])
-        micro_batches[-1] += places
+        micro_batches[-1] += indices
     return micro_batches
 
 
 def in_batch_order(micro_batches: Bundles, outputs: Sequence[Mapping[str, Ragged]]) -> dict[str, Ragged]:
-    """Join the outputs of one or more micro-batches, which together hold each place of a batch once."""
-    places = [place for micro_batch in micro_batches for place in micro_batch]
-    order = sorted(range(len(places)), key=places.__getitem__)
+    """Join the outputs of micro-batches that partition a batch, in the batch's order."""
+    indices = [index for micro_batch in micro_batches for index in micro_batch]
+    order = sorted(range(len(indices)), key=indices.__getitem__)
     return {
         name: Ragged.from_rows(row for part in outputs for row in part[name]).take(order)
         for name in outputs[0]

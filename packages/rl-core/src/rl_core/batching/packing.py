@@ -19,15 +19,15 @@ class Pack:
     """A model's input for some samples, and where to read its output."""
 
     tokens: Tensor  # int64 [tokens]
-    positions: Tensor  # int64 [tokens, axes]; each response's count on from its prompt's end
+    positions: Tensor  # int64 [tokens, axes]; each response continues from its prompt's end
     segments: Segments
-    paths: tuple[Path, ...]  # the tokens that each sample feeds, its prompt's first
+    paths: tuple[Path, ...]  # each sample's input tokens in the pack, prompt first
     reads: Tensor  # int64 [reads], the tokens whose hidden states the head reads
     targets: Tensor  # int64 [reads], the response tokens that they predict; empty for the score head
     outputs: Tensor  # int64 [outputs], which read gives each output, in the batch's order
     lengths: tuple[int, ...]  # outputs per sample
     embed_slots: Tensor  # int64 [n], tokens whose input embeddings are replaced
-    embeds: tuple[Tensor, ...]  # the cells of the prompts that have such slots; they stay on the host
+    embeds: tuple[Tensor, ...]  # the EMBEDS cells of prompts with such slots, kept on the host
 
     def to(self, device: torch.device) -> Pack:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -43,9 +43,9 @@ class Pack:
             return self
         reads = self.reads.clone()
         for path, read in zip(self.paths, self.outputs.tolist(), strict=True):
-            places = places_of(path).to(reads.device)
-            real = places[self.tokens[places] != pad_id]
-            reads[read] = real[-1] if len(real) else places[0]
+            indices = places_of(path).to(reads.device)
+            real = indices[self.tokens[indices] != pad_id]
+            reads[read] = real[-1] if len(real) else indices[0]
         return replace(self, reads=reads)
 
     def by_sample(self, values: Tensor) -> Ragged:
@@ -56,16 +56,16 @@ class Pack:
 def pack(batch: Batch, head: Head = "lm", *, share_prefix: bool = True, multiple_of: int = 1) -> Pack:
     """Pack whole samples. Without `share_prefix`, each sample is one segment with its own prompt.
 
-    Filler that nothing reads rounds the length up, and stands in for an empty batch, so that a rank with
-    no samples can still take part in collectives.
+    Unread padding rounds the length up to `multiple_of`. An empty batch is all padding, so that a rank with
+    no samples can still join collectives.
     """
     placed = bool(len(batch)) and Column.POSITIONS in batch
     tree = PrefixTree(batch[Column.POSITIONS][0].shape[1] if placed else 1, share=share_prefix)
     nothing = torch.empty(0, dtype=torch.int64)
     paths: list[Path] = [()] * len(batch)
     embeds, embed_slots = [], [nothing]
-    for places in batch.members().values() if share_prefix else [[place] for place in range(len(batch))]:
-        first = places[0]
+    for indices in batch.members().values() if share_prefix else [[index] for index in range(len(batch))]:
+        first = indices[0]
         if not (prompt := batch[Column.PROMPT][first].tolist()):
             raise ValueError(f"sample {batch.ids[first]} has an empty prompt")
         positions = batch[Column.POSITIONS][first] if placed else None
@@ -75,10 +75,10 @@ def pack(batch: Batch, head: Head = "lm", *, share_prefix: bool = True, multiple
             embeds.append(batch[Column.EMBEDS][first])
             embed_slots.append(places_of(path)[slots])
         after = len(prompt) if positions is None else int(positions.max()) + 1
-        for place in places:
-            response = batch[Column.RESPONSE][place].tolist()
+        for index in indices:
+            response = batch[Column.RESPONSE][index].tolist()
             # The last token predicts nothing, so only the score head needs it as input.
-            paths[place] = tree.extend(path, response if head == "score" else response[:-1], after)
+            paths[index] = tree.extend(path, response if head == "score" else response[:-1], after)
     tree.fill(-len(tree) % multiple_of if len(tree) else multiple_of)
 
     predicts = bool(len(batch)) and head != "score"

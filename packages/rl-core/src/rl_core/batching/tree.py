@@ -12,11 +12,11 @@ _ROOT = -1
 
 
 class PrefixTree:
-    """A token's states depend only on what leads up to it, so one place can serve many sequences."""
+    """A trie of token sequences in one row. Attention is causal, so a shared prefix is stored once."""
 
     def __init__(self, axes: int, *, share: bool = True) -> None:
         self._axes, self._share = axes, share
-        self._places: dict[tuple[int, int], int] = {}  # by the place before, and the token's key
+        self._places: dict[tuple[int, int], int] = {}  # (previous token's index, token key) -> index
         self._tokens: list[int] = []
         self._positions: list[Tensor] = []
         self.segments: list[Segment] = []
@@ -35,14 +35,14 @@ class PrefixTree:
     def begin(
         self, tokens: Sequence[int], positions: Tensor | None = None, slots: Tensor | None = None
     ) -> Path:
-        """Add a prompt. From its first replaced embedding or unusual position on, it shares nothing."""
+        """Add a prompt. Prefix sharing stops at its first replaced embedding or non-default position id."""
         counted = self._count(0, len(tokens))
         special = [] if slots is None else slots.tolist()
         if positions is not None:
             special += (positions != counted).any(1).nonzero()[:1, 0].tolist()
         keys = list(tokens)
         if special:
-            keys[min(special)] = -1 - len(self)  # no token's id, and never the same twice
+            keys[min(special)] = -1 - len(self)  # a unique key, which matches no token id
         return self._add((), tokens, keys, counted if positions is None else positions.expand_as(counted))
 
     def extend(self, path: Path, tokens: Sequence[int], position: int) -> Path:
@@ -50,7 +50,7 @@ class PrefixTree:
         return self._add(path, tokens, tokens, self._count(position, len(tokens)))
 
     def fill(self, length: int) -> None:
-        """Add tokens that belong to no sequence."""
+        """Add padding that belongs to no sequence."""
         self._share = False
         self.begin([0] * length)
 

@@ -1,5 +1,4 @@
 """The trainer and sampler on plain transformers: the default backends, and the oracle for all others."""
 
-from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
-
-__all__ = ["TransformersRolloutConfig", "TransformersTrainerConfig"]
+from rl_core.builtin.config import TransformersRolloutConfig as TransformersRolloutConfig
+from rl_core.builtin.config import TransformersTrainerConfig as TransformersTrainerConfig

@@ -1,4 +1,4 @@
-"""Running a transformers model with our own attention, and finding out whether that is sound for it."""
+"""Replace a transformers model's attention with our packed attention, if that gives the same result."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,16 +16,16 @@ from rl_core.notices import say_once
 from rl_core.records import Batch, Column, Ragged
 
 Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
-"""(query, key, value [batch, heads, length, dim], scale) -> [batch, length, heads, dim], layer by layer."""
+"""(query, key, value [batch, heads, length, dim], scale) -> [batch, length, heads, dim], once per layer."""
 
 _IMPLEMENTATION = "dockrl"
 _WINDOW_FIELDS = ("sliding_window", "attention_chunk_size")
 _UNSUPPORTED_ARGUMENTS = ("sliding_window", "softcap", "s_aux", "position_bias", "indices")
-_MOST_ROUNDING = 0.25  # of a result's norm; a wrong kernel is off by more
+_MAX_ROUNDING_ERROR = 0.25  # relative error; a wrong kernel is off by more
 
 
 class _Unsupported(Exception):
-    """The model asks of its attention something that ours does not do."""
+    """The model needs an attention feature that ours lacks."""
 
 
 def _dispatch(
@@ -50,7 +50,7 @@ def over_segments(segments: Segments, kernel: Callable[..., Tensor] = attend) ->
 
 
 def adopt_attention(model: PreTrainedModel) -> bool:
-    """Where it gives the same result, make `model` take an `attention=` argument. Otherwise say why not."""
+    """Make `model` take an `attention=` argument. If that would change its output, warn and return False."""
     obstacle = declared_obstacle(model.config.get_text_config()) or _observed_obstacle(model)
     if obstacle:
         say_once(
@@ -60,7 +60,7 @@ def adopt_attention(model: PreTrainedModel) -> bool:
 
 
 def declared_obstacle(config: PreTrainedConfig) -> str | None:
-    """What a text config says against our attention, and a short trial would not show."""
+    """Why this text config rules out packed attention, for reasons that a short trial would miss."""
     kinds = set(getattr(config, "layer_types", None) or ())
     if others := kinds - {"full_attention"}:
         return f"it has {', '.join(sorted(others))} layers"
@@ -73,16 +73,16 @@ def declared_obstacle(config: PreTrainedConfig) -> str | None:
 
 @torch.no_grad()
 def _observed_obstacle(model: PreTrainedModel) -> str | None:
-    """Without one, the model is left with our attention."""
+    """Why a trial rules out packed attention. If it passes, the model keeps our attention."""
     if not model._can_set_attn_implementation():
         return "its token mixing cannot be replaced"
     original = model.config._attn_implementation
     AttentionInterface.register(_IMPLEMENTATION, _dispatch)
     try:
         shared, alone = _trial(model, attend)
-        is_near = (shared - alone).norm() < _MOST_ROUNDING * alone.norm()
+        is_near = (shared - alone).norm() < _MAX_ROUNDING_ERROR * alone.norm()
         if alone.dtype != torch.float32 and is_near and not agree(shared, alone):
-            # Two kernels round differently, and in a deep model that adds up.
+            # Rounding differences add up in a deep model, so try again in float32.
             model.set_attn_implementation(original)
             with _in_float32(model):
                 shared, alone = _trial(model, plain.attend)
@@ -95,7 +95,7 @@ def _observed_obstacle(model: PreTrainedModel) -> str | None:
 
 
 def _trial(model: PreTrainedModel, kernel: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
-    """A response behind another one, and alone. Whatever else mixes tokens or counts positions shows."""
+    """A response's hidden states when packed after another, and alone. Any other token mixing shows up."""
     rows = model.config.get_text_config().vocab_size
     prompt, other, response = (torch.arange(a, b) % rows for a, b in ((11, 15), (20, 28), (31, 35)))
     columns: dict[str, Ragged] = {
@@ -122,7 +122,7 @@ def _trial(model: PreTrainedModel, kernel: Callable[..., Tensor]) -> tuple[Tenso
 
 @contextmanager
 def _in_float32(model: PreTrainedModel) -> Iterator[None]:
-    """A layer is widened only while it runs, since all of them might not fit."""
+    """Run the model in float32, upcasting one layer at a time, since all of them might not fit."""
     stored = {p: p.data for p in model.parameters() if p.is_floating_point()}
 
     def cast(parameters: Iterable[nn.Parameter], *, wide: bool) -> None:
@@ -141,9 +141,9 @@ def _in_float32(model: PreTrainedModel) -> Iterator[None]:
 
 @torch.no_grad()
 def has_plain_head(model: PreTrainedModel) -> bool:
-    """Whether the logits are just the output layer's, so that they can be computed block by block.
+    """Whether the logits are the plain output layer's, so that they can be computed in blocks.
 
-    Ask before `adopt_attention`.
+    Call it before `adopt_attention`.
     """
     head = model.get_output_embeddings()
     if type(head) is nn.Linear:
@@ -160,7 +160,7 @@ def has_plain_head(model: PreTrainedModel) -> bool:
 
 @contextmanager
 def head_input(model: PreTrainedModel, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Within this, the output layer is given `change(hidden)`: a way to pick positions in any model."""
+    """Feed the output layer `change(hidden)`, which selects positions in any model class."""
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (change(inputs[0]),)):
         yield
 

@@ -1,8 +1,8 @@
-"""Where a transformers model's tensors lie in its checkpoint.
+"""Map a transformers model's tensors to their places in its checkpoint.
 
-transformers keeps some weights under other names and shapes in memory than on disk: a layer's experts are
-one tensor, say. Rather than repeat its rules, we run the conversion of `save_pretrained` once on meta
-tensors, with copying turned off. What comes out are views, whose strides say where each stored tensor lies.
+Some weights have other names and shapes in memory than on disk: a layer's experts are one tensor, for
+example. Instead of repeating transformers' rules, we run the conversion of `save_pretrained` once on meta
+tensors, with copying turned off. The resulting views' strides show where each stored tensor lies.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-class _Window(NamedTuple):
+class _StoredView(NamedTuple):
     """A box of the stored tensor `name`, as a strided view of a contiguous state-dict entry."""
 
     name: str
@@ -44,9 +44,9 @@ class Coordinates:
     def __init__(
         self, model: PreTrainedModel, naming: Naming | None = None, extra: Mapping[str, Tensor] | None = None
     ) -> None:
-        """`model` may be on the meta device, or sharded; its values are not touched.
+        """`model` may be sharded or on the meta device; its values are not read.
 
-        `extra` are further entries, which are stored under their own names and as they are.
+        `extra` holds further entries, which are stored unconverted under their own names.
         """
         self._shapes, stored = _stored_shapes(model), (naming or Naming()).stored
         self._windows = {
@@ -55,7 +55,7 @@ class Coordinates:
         }
         for name, tensor in (extra or {}).items():
             self._shapes[name] = shape = tuple(tensor.shape)
-            self._windows[name] = [_Window(name, shape, (0,) * len(shape), shape, tensor.stride(), 0)]
+            self._windows[name] = [_StoredView(name, shape, (0,) * len(shape), shape, tensor.stride(), 0)]
         self.names = tuple(self._shapes)
 
     def shards(self, name: str, tensor: Tensor, first_row: int = 0) -> list[Shard]:
@@ -92,8 +92,8 @@ def _stored_shapes(model: PreTrainedModel) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in first_names.values()}
 
 
-class _WithoutCopies(TorchFunctionMode):
-    """Lets views stay views, and remembers what each concatenation was made of."""
+class _ViewTracer(TorchFunctionMode):
+    """Makes `contiguous` a no-op, and records the inputs of each `torch.cat`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -114,17 +114,17 @@ class _WithoutCopies(TorchFunctionMode):
         return result
 
 
-def _trace(model: PreTrainedModel, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[_Window]]:
+def _trace(model: PreTrainedModel, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[_StoredView]]:
     from transformers.core_model_loading import revert_weight_conversion
 
     entries = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     owners = {tensor: name for name, tensor in entries.items()}
     try:
-        with _WithoutCopies() as mode:
+        with _ViewTracer() as mode:
             stored = revert_weight_conversion(model, dict(entries))
     except RuntimeError as error:  # a conversion that needs real values, or a real copy
         raise _unsupported(model, "some weights") from error
-    windows: dict[str, list[_Window]] = defaultdict(list)
+    windows: dict[str, list[_StoredView]] = defaultdict(list)
     for name, tensor in stored.items():
         parts, axis = mode.joined.get(tensor, ([tensor], 0))
         offset = [0] * tensor.ndim
@@ -132,7 +132,7 @@ def _trace(model: PreTrainedModel, shapes: Mapping[str, tuple[int, ...]]) -> dic
             if (owner := owners.get(part if part._base is None else part._base)) is None:
                 raise _unsupported(model, name)
             where = (tuple(part.shape), part.stride(), int(part.storage_offset()))
-            windows[owner].append(_Window(name, tuple(tensor.shape), tuple(offset), *where))
+            windows[owner].append(_StoredView(name, tuple(tensor.shape), tuple(offset), *where))
             if len(parts) > 1:
                 offset[axis] += part.shape[axis]
     for name, shape in shapes.items():
@@ -148,7 +148,7 @@ def _unsupported(model: PreTrainedModel, name: str) -> InputError:
     )
 
 
-def _clip(window: _Window, begin: int, end: int) -> _Window | None:
+def _clip(window: _StoredView, begin: int, end: int) -> _StoredView | None:
     """The part of a window that lies in elements `begin:end` of its entry, cut along its slowest axis."""
     reaches = [(size - 1) * stride for size, stride in zip(window.size, window.strides, strict=True)]
     last = window.start + sum(reaches)
@@ -158,7 +158,7 @@ def _clip(window: _Window, begin: int, end: int) -> _Window | None:
         return window
     axis = reaches.index(max(reaches))
     stride, rest = window.strides[axis], last - reaches[axis]
-    # A step along that axis must lie wholly inside or outside: go by its first element, check by its last.
+    # Each slice along that axis must be wholly inside or outside: select by first element, check the last.
     first, stop = (min(max(-((window.start - at) // stride), 0), window.size[axis]) for at in (begin, end))
     if (first > 0 and rest + (first - 1) * stride >= begin) or rest + (stop - 1) * stride >= end:
         raise InputError(f"cluster.workers: {window.name} cannot be split by rows over this many workers")

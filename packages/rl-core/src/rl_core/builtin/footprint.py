@@ -28,9 +28,9 @@ from rl_core.sizing.activations import (
 )
 from rl_core.sizing.tensors import Stored, embedder_tensors, model_tensors
 
-USUAL_CACHE_TOKENS = 65536
+DEFAULT_CACHE_TOKENS = 65536
 _CACHE_SHARE = 0.8  # of the free memory; the rest is for prefill, and for a cache that is being resized
-_PICKING_BYTES = 12  # for each logit
+_SAMPLING_BYTES = 12  # for each logit
 _LAYER = re.compile(r".*?\.\d+\.")
 
 
@@ -85,11 +85,11 @@ def trainer_alternatives(config: TransformersTrainerConfig, workload: Workload) 
 def cache_tokens_within(
     config: TransformersRolloutConfig, widths: Widths, dtype: torch.dtype, free_bytes: int | None
 ) -> int:
-    """The limit of the sampler's cache. Without `free_bytes`, its default does not depend on memory."""
+    """The KV cache's token limit. Without `free_bytes`, the default is a constant."""
     if config.cache_tokens or free_bytes is None:
-        return config.cache_tokens or USUAL_CACHE_TOKENS
-    # Each sample also has a row of logits: once in a graph's own memory, and once outside it.
-    logits = 2 * _PICKING_BYTES * widths.vocabulary / config.max_new_tokens
+        return config.cache_tokens or DEFAULT_CACHE_TOKENS
+    # Each sample also has a row of logits, once in the CUDA graph's pool and once outside it.
+    logits = 2 * _SAMPLING_BYTES * widths.vocabulary / config.max_new_tokens
     each = widths.layers * widths.keys_and_values * dtype.itemsize + logits
     return max(1, int(_CACHE_SHARE * free_bytes / each))
 
@@ -108,7 +108,9 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
     tokens = prompts * workload.prompt_tokens + rows * workload.response_tokens
     prefill = min(prompts * workload.prompt_tokens, PREFILL_TOKENS + workload.prompt_tokens)
     step = Activations(widths, itemsize, max(prefill, rows)).without_gradient
-    step += (1 + (config.decoding_on(workload.device) == "graph")) * _PICKING_BYTES * rows * widths.vocabulary
+    step += (
+        (1 + (config.decoding_on(workload.device) == "graph")) * _SAMPLING_BYTES * rows * widths.vocabulary
+    )
     step += embedder_activations(embedder, itemsize, workload.prompt_tokens, kept=False)
     cache = tokens * widths.layers * widths.keys_and_values * itemsize
     memory = RankMemory(weights, cache=cache, forward=step, loading=weights)
@@ -125,29 +127,31 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
 def sampler_alternatives(config: TransformersRolloutConfig, workload: Workload) -> Iterator[dict[str, Any]]:
     prompts, samples = workload.share(workload.workers)
     tokens = prompts * workload.prompt_tokens + samples * workload.response_tokens
-    tokens = min(tokens, config.cache_tokens or (USUAL_CACHE_TOKENS if workload.device == "cpu" else tokens))
+    tokens = min(
+        tokens, config.cache_tokens or (DEFAULT_CACHE_TOKENS if workload.device == "cpu" else tokens)
+    )
     while (tokens := tokens // 2) >= workload.sample_tokens:
         yield {"cache_tokens": tokens}
 
 
 def _with_optimizer_placed(config: TransformersTrainerConfig, memory: RankMemory, largest: int) -> RankMemory:
-    """`largest` is the most elements that a rank has of one trained tensor."""
+    """Move the optimiser state to the host if configured. `largest` is the largest local trained tensor."""
     if not config.optimizer_on_host:
         return memory
-    visiting = 2 * 12 * min(largest, PIECE_ELEMENTS)  # a piece comes before the last one has gone
+    visiting = 2 * 12 * min(largest, PIECE_ELEMENTS)  # two pieces are on the device at once
     return replace(memory, optimizer=0, host=memory.optimizer, train=max(memory.train, visiting))
 
 
 def _decoded_together(cache_tokens: int, workload: Workload, shared: bool) -> tuple[int, int]:
     """How many prompts and how many responses the cache holds."""
     prompts, samples = workload.share(workload.workers)
-    family = -(-samples // prompts) if shared else 1
+    group = -(-samples // prompts) if shared else 1
     room = (cache_tokens - workload.prompt_tokens) // workload.response_tokens
-    if room < family:
+    if room < group:
         return 1, max(1, room)
-    fitting = cache_tokens // (workload.prompt_tokens + family * workload.response_tokens)
-    families = min(fitting, prompts if shared else samples)
-    return families, min(samples, families * family)
+    fitting = cache_tokens // (workload.prompt_tokens + group * workload.response_tokens)
+    groups = min(fitting, prompts if shared else samples)
+    return groups, min(samples, groups * group)
 
 
 def _activations(
@@ -157,7 +161,7 @@ def _activations(
     head: Head,
     embedder: Sequence[Stored],
 ) -> tuple[int, int]:
-    """For a pass without a gradient, and for one with."""
+    """Activation bytes without and with gradients."""
     widths = Widths.of(spec.text_config().get_text_config())
     rows = widths.vocabulary if head == "lm" else 1
 
@@ -186,7 +190,7 @@ def _units(tensors: Mapping[str, Stored]) -> tuple[int, int]:
 
 
 def _own_elements(shapes: Counter[tuple[int, ...]], rank: int, ranks: int) -> int:
-    """Tensors are split by rows, and the last ranks get what is left."""
+    """This rank's elements under FSDP2, which splits by rows and gives the last ranks the remainder."""
 
     def rows(total: int) -> int:
         each = -(-total // ranks)
@@ -196,5 +200,5 @@ def _own_elements(shapes: Counter[tuple[int, ...]], rank: int, ranks: int) -> in
 
 
 def _has_plain_cache(config: Any) -> bool:
-    """Whether the sampler will decode it in batches on its own cache, as far as the config says."""
+    """Whether the config allows batched decoding on our own KV cache."""
     return hasattr(config, "num_key_value_heads") and declared_obstacle(config) is None

@@ -1,4 +1,4 @@
-"""Capturing a step as a CUDA graph, so that one launch runs all of its kernels. It has not run on a GPU."""
+"""CUDA graph capture of a decoding step. It has not run on a GPU."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -11,21 +11,21 @@ from torch import Tensor
 from rl_core.notices import say_once
 
 Step = Callable[[], None]
-"""It reads and writes tensors that stay where they are, and takes no decision from their values."""
+"""A step uses tensors at fixed addresses, and has no control flow that depends on their values."""
 
 
 class Recorder(Protocol):
     def record(self, step: Step) -> Step:
-        """Run `step` once as it is, and then capture it without running it. Returns the replay."""
+        """Run `step` once eagerly, then capture it without running it. Returns the replay function."""
         ...
 
     def reset(self) -> None:
-        """All earlier replays have been dropped."""
+        """Called after all earlier replay functions have been dropped."""
         ...
 
 
 class CudaRecorder:
-    """Its graphs share one pool of memory, which is safe since none leaves a result there."""
+    """Captures CUDA graphs. They share one memory pool, which is safe since none keeps a result there."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
@@ -33,24 +33,24 @@ class CudaRecorder:
 
     def record(self, step: Step) -> Step:
         if self._pool is None:
-            torch.cuda.empty_cache()  # during a capture, the allocator cannot make room
+            torch.cuda.empty_cache()  # the allocator cannot free cached blocks during a capture
             self._pool = torch.cuda.graph_pool_handle()
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         try:
             with torch.cuda.stream(self._stream):
                 # This also sets up cuBLAS for the stream, which cannot be done during a capture.
-                with _refusing_to_wait():
+                with _forbid_sync():
                     step()
                 return self._capture(step)
         finally:
             current.wait_stream(self._stream)
 
     def reset(self) -> None:
-        self._pool = None  # a pool ends with its last graph
+        self._pool = None  # torch frees a pool with its last graph
 
     def _capture(self, step: Step) -> Step:
-        """Not with `torch.cuda.graph`, which empties the allocator's caches for each graph."""
+        """Capture by hand, since `torch.cuda.graph` empties the allocator's caches for each graph."""
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
@@ -66,8 +66,8 @@ class CudaRecorder:
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """A step that waits for the device cannot be captured. It fails more cleanly here than in a capture."""
+def _forbid_sync() -> Iterator[None]:
+    """Raise on any host-device sync. A sync cannot be captured, and fails more cleanly here."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
         torch.cuda.set_sync_debug_mode("error")
@@ -78,16 +78,16 @@ def _refusing_to_wait() -> Iterator[None]:
 
 
 class CheckedGraphs:
-    """Holds each capture against the uncaptured step. After one failure, all steps run uncaptured.
+    """Checks each captured graph against the eager step. After one failure, all steps run eagerly.
 
-    That includes earlier ones: a graph that torch discards may take their cuBLAS workspace with it.
+    That includes earlier graphs, because discarding a graph may free their cuBLAS workspace.
     """
 
     def __init__(self, recorder: Recorder | None) -> None:
         self._recorder = recorder
 
     def run_and_capture(self, step: Step, state: Sequence[Tensor]) -> Step:
-        """Run `step` once, and return the fastest way to run it again. `state` is all that it advances."""
+        """Run `step` once, and return the fastest way to run it again. `state` is all that it updates."""
         if self._recorder is not None:
             before = [tensor.clone() for tensor in state]
             try:

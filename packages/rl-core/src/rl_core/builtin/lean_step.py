@@ -1,4 +1,4 @@
-"""One decoding step of a Llama-like model in few operations. With so few rows, each one's overhead counts."""
+"""A decoding step for Llama-like models with few operators, since their overhead dominates small batches."""
 
 from copy import deepcopy
 from typing import Any
@@ -12,16 +12,16 @@ from rl_core.builtin.architecture import Attention, agree
 from rl_core.notices import say_once
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_MKL_ROWS = 16  # its kernels take no longer for a multiple of these than for fewer
+_MKL_ROWS = 16  # MKL's kernels are no slower for a multiple of this many rows than for fewer
 
 
 class LeanStep:
-    """It reads the model's own weights, of which it makes those with one input lie side by side."""
+    """Runs on the model's own weights, and fuses QKV and gate/up in place."""
 
     @classmethod
     @torch.no_grad()
     def of(cls, model: PreTrainedModel) -> "LeanStep | None":
-        """None, with a notice, unless a trial gives what the model gives. Ask after `adopt_attention`."""
+        """The lean step, or None with a notice if it differs from the model. Call after `adopt_attention`."""
         if obstacle := _declared_obstacle(model) or _observed_obstacle(model):
             say_once(f"{model.config.model_type} decodes without the faster, lean step: {obstacle}.")
             return None
@@ -29,7 +29,7 @@ class LeanStep:
 
     def __init__(self, model: Any) -> None:
         self._base, self._head = model.base_model, model.get_output_embeddings()
-        self._layers = [_Layer(layer) for layer in self._base.layers]
+        self._layers = [_LeanLayer(layer) for layer in self._base.layers]
 
     @torch.inference_mode()
     def __call__(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
@@ -44,28 +44,30 @@ class LeanStep:
         return _project(_normed(hidden, self._base.norm), self._head.weight)[:rows].contiguous()
 
 
-class _Layer:
+class _LeanLayer:
     def __init__(self, layer: Any) -> None:
-        mixer, mlp = layer.self_attn, layer.mlp
-        inputs = mixer.q_proj, mixer.k_proj, mixer.v_proj
+        self_attn, mlp = layer.self_attn, layer.mlp
+        inputs = self_attn.q_proj, self_attn.k_proj, self_attn.v_proj
         self._norms = layer.input_layernorm, layer.post_attention_layernorm
-        self._head_norms = [getattr(mixer, name) for name in ("q_norm", "k_norm") if hasattr(mixer, name)]
-        self._heads, self._scale = [p.out_features // mixer.head_dim for p in inputs], mixer.scaling
-        self._qkv = _side_by_side([p.weight for p in inputs])
-        self._bias = None if mixer.q_proj.bias is None else _side_by_side([p.bias for p in inputs])
-        self._gate_up = _side_by_side([mlp.gate_proj.weight, mlp.up_proj.weight])
-        self._out, self._down = mixer.o_proj.weight, mlp.down_proj.weight
+        self._head_norms = [
+            getattr(self_attn, name) for name in ("q_norm", "k_norm") if hasattr(self_attn, name)
+        ]
+        self._heads, self._scale = [p.out_features // self_attn.head_dim for p in inputs], self_attn.scaling
+        self._qkv = _fuse([p.weight for p in inputs])
+        self._bias = None if self_attn.q_proj.bias is None else _fuse([p.bias for p in inputs])
+        self._gate_up = _fuse([mlp.gate_proj.weight, mlp.up_proj.weight])
+        self._out, self._down = self_attn.o_proj.weight, mlp.down_proj.weight
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
         """hidden [rows and padding, width]; cos, sin as `_rotation` gives them."""
         rows, dim, (queries, keys, _) = len(cos), cos.shape[-1], self._heads
         states = _project(_normed(hidden, self._norms[0]), self._qkv)[:rows].contiguous()
         states = (states if self._bias is None else states.add_(self._bias)).view(rows, -1, 1, dim)
-        turning, value = states.split_with_sizes([queries + keys, keys], 1)
+        query_key, value = states.split_with_sizes([queries + keys, keys], 1)
         if self._head_norms:
-            turning = torch.cat(list(map(_normed, turning.split(queries, 1), self._head_norms)), 1)
-        turned = (turning * cos).addcmul_(turning.roll(dim // 2, -1), sin)
-        query, key = turned.split_with_sizes([queries, keys], 1)
+            query_key = torch.cat(list(map(_normed, query_key.split(queries, 1), self._head_norms)), 1)
+        rotated = (query_key * cos).addcmul_(query_key.roll(dim // 2, -1), sin)
+        query, key = rotated.split_with_sizes([queries, keys], 1)
         mixed = attention(query, key, value, self._scale).reshape(rows, -1)
         if rows < len(hidden):
             mixed = pad(mixed, (0, 0, 0, len(hidden) - rows))
@@ -84,26 +86,28 @@ def _declared_obstacle(model: PreTrainedModel) -> str | None:
 
 
 def _observed_obstacle(model: Any) -> str | None:
-    """Each layer is tried alone, on a float32 copy. Over a whole model, bfloat16's rounding adds up."""
+    """Compare each layer separately in float32, since bfloat16 rounding adds up over a whole model."""
     base, numbers = model.base_model, torch.tensor([[1], [2], [3]], device=model.device)
     tokens, positions = numbers % model.config.vocab_size, 5 * numbers
     hidden = base.embed_tokens(tokens)
-    waves = base.rotary_emb(hidden, positions)
-    cos, sin = (wave.float() for wave in waves)
+    tables = base.rotary_emb(hidden, positions)
+    cos, sin = (table.float() for table in tables)
     for number, layer in enumerate(base.layers):
         wide, given = deepcopy(layer).float(), hidden.float()
-        expected = wide(given, position_embeddings=(cos, sin), attention=_mix)
-        found = _Layer(wide)(given[:, 0], *_rotation(cos, sin), _mix)
+        expected = wide(given, position_embeddings=(cos, sin), attention=_fake_attention)
+        found = _LeanLayer(wide)(given[:, 0], *_rotation(cos, sin), _fake_attention)
         if not agree(found - given[:, 0], (expected - given)[:, 0]):
             return f"a trial of layer {number} gave another result"
-        hidden = layer(hidden, position_embeddings=waves, attention=_mix)
-    expected = model(input_ids=tokens, position_ids=positions, attention=_mix, use_cache=False).logits
+        hidden = layer(hidden, position_embeddings=tables, attention=_fake_attention)
+    expected = model(
+        input_ids=tokens, position_ids=positions, attention=_fake_attention, use_cache=False
+    ).logits
     found = linear(_normed(hidden, base.norm), model.get_output_embeddings().weight)
     return None if agree(found, expected) else "a trial of the parts around its layers gave another result"
 
 
-def _mix(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """Stands in for attention in a trial. With one token, the real one would ignore queries and keys."""
+def _fake_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """A stand-in for attention in the trial. With one token, the real one would ignore queries and keys."""
     return (query.tanh() * key.tanh().mean(1, keepdim=True) + value.mean(1, keepdim=True)).transpose(1, 2)
 
 
@@ -118,7 +122,7 @@ def _normed(states: Tensor, norm: Any) -> Tensor:
 
 
 def _project(inputs: Tensor, weight: Tensor) -> Tensor:
-    """MKL is a third faster on few rows when the weights come first, and on very few wants them row-major."""
+    """`linear`. On few rows MKL is a third faster with the weights first, and prefers row-major inputs."""
     if not _runs_on_mkl(weight):
         return linear(inputs, weight)
     return weight.mm((inputs if len(inputs) >= _MKL_ROWS else inputs.contiguous()).T).T
@@ -128,8 +132,8 @@ def _runs_on_mkl(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkl.is_available()
 
 
-def _side_by_side(parameters: list[Tensor]) -> Tensor:
-    """One tensor, of which the parameters become views."""
+def _fuse(parameters: list[Tensor]) -> Tensor:
+    """Concatenate the parameters, and make each a view of the result."""
     joined = torch.cat(parameters)
     for parameter, part in zip(parameters, joined.split_with_sizes(list(map(len, parameters))), strict=True):
         parameter.data = part

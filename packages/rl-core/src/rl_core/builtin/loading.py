@@ -23,7 +23,7 @@ from rl_core.weights import ShardFiles
 
 
 def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
-    """The model on the host, in evaluation mode for good: dropout would make trainer and rollout disagree."""
+    """Load the model on the host. It stays in eval mode, since dropout would break log-prob agreement."""
     config = spec.text_config()
     refuse_quantised(spec)
     auto = _auto_class(spec, config, head)
@@ -100,7 +100,7 @@ def _swap_in_value_head(model: Any) -> None:
     bodies = [name for name, child in model.named_children() if isinstance(child, PreTrainedModel)]
     if len(bodies) != 1 or not isinstance(output, nn.Linear):
         raise InputError(f"{type(model).__name__} has no linear output layer that a value head could replace")
-    model.base_model_prefix = bodies[0]  # a model that is published inside a larger one names its place there
+    model.base_model_prefix = bodies[0]  # a multimodal model's language part has the outer prefix
     for name, child in list(model.named_children()):
         if name not in bodies and output in child.modules():
             delattr(model, name)
@@ -140,11 +140,13 @@ def rope_sections(config: PreTrainedConfig) -> list[int]:
     return list((getattr(config, "rope_parameters", None) or {}).get("mrope_section", ()))
 
 
-def _by_axis(sections: list[int], _: nn.Module, inputs: Any, waves: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """A pack's axes pose as a batch: [axes, tokens, dim] -> [1, tokens, dim], each section from its axis."""
-    if len(waves[0]) == len(inputs[0]):
-        return waves
-    parts = (enumerate(wave.split_with_sizes(sections * 2, -1)) for wave in waves)
+def _by_axis(
+    sections: list[int], _: nn.Module, inputs: Any, tables: tuple[Tensor, ...]
+) -> tuple[Tensor, ...]:
+    """Apply mRoPE to axes passed as a batch: [axes, tokens, dim] -> [1, tokens, dim], by section."""
+    if len(tables[0]) == len(inputs[0]):
+        return tables
+    parts = (enumerate(table.split_with_sizes(sections * 2, -1)) for table in tables)
     return tuple(torch.cat([part[i % len(sections)] for i, part in each], -1)[None] for each in parts)
 
 
@@ -154,7 +156,7 @@ def scores_each_token(model: PreTrainedModel) -> bool:
 
 
 def move_to(model: nn.Module, device: torch.device) -> None:
-    """Always a copy: loaded weights may be views of the checkpoint file, which cannot be offloaded."""
+    """Move by copying: loaded weights may be views of the checkpoint file, which cannot be offloaded."""
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.to(device, copy=True, memory_format=torch.contiguous_format)
 

@@ -15,14 +15,13 @@ from rl_core.builtin.loading import layers_of, rope_sections, scores_each_token
 from rl_core.builtin.rotary import RotaryByRow
 from rl_core.config import Head
 from rl_core.errors import InputError
-from rl_core.logprobs import Vocabulary, token_logprobs
+from rl_core.logprobs import Vocabulary, score_from_logits, token_logprobs
 from rl_core.media import Embedder
 from rl_core.records import Column
 
 
 class Network(nn.Module):
-    """If it `shares_prefix`, a pack runs as it is. Otherwise each segment becomes a row, padded on the
-    right, which no causal model can see."""
+    """Runs a pack through the model: as one row if `shares_prefix`, otherwise as right-padded rows."""
 
     def __init__(self, model: PreTrainedModel, embedder: Embedder, head: Head, vocab_size: int) -> None:
         super().__init__()
@@ -42,7 +41,7 @@ class Network(nn.Module):
 
     def recompute_layers(self) -> None:
         self.embedder.recompute_layers()
-        # Not transformers' own switch: that needs training mode, which also turns dropout on.
+        # transformers' gradient checkpointing needs training mode, which also turns dropout on.
         if not (layers := layers_of(self.model)):
             raise InputError(f"trainer.recompute: {type(self.model).__name__} does not name its layers")
         for layer in layers:
@@ -54,21 +53,21 @@ class Network(nn.Module):
             pack = pack.scored_before_padding(self._pad_id)
         inputs, reads = self._inputs(pack)
         if self._pools:
-            return {Column.SCORE: _as_score(self._classify(inputs, pack)[: len(reads)])}
+            return {Column.SCORE: score_from_logits(self._classify(inputs, pack)[: len(reads)])}
         if self.head != "lm":
             hidden = self.model.base_model(**inputs)[0].flatten(0, 1).index_select(0, reads)
             name = Column.VALUES if self.head == "value" else Column.SCORE
-            return {name: _as_score(self.model.get_submodule("score")(hidden))}
+            return {name: score_from_logits(self.model.get_submodule("score")(hidden))}
         read = self._read_in_blocks if self._plain_head else self._read_whole
         logprobs, entropies = read(inputs, reads, pack.targets, temperature, entropy)
         return {Column.LOGPROBS: logprobs} | ({} if entropies is None else {Column.ENTROPY: entropies})
 
     def places(self, pack: Pack) -> Tensor:
-        """For each token that the layers see, its place in the pack; -1 for padding."""
-        places = torch.arange(len(pack.tokens))
+        """The pack index of each token that the layers see; -1 for padding."""
+        indices = torch.arange(len(pack.tokens))
         if self.shares_prefix:
-            return places
-        rows = places.split_with_sizes([segment.length for segment in pack.segments.all])
+            return indices
+        rows = indices.split_with_sizes([segment.length for segment in pack.segments.all])
         return pad_sequence(list(rows), batch_first=True, padding_value=-1).flatten()
 
     def _inputs(self, pack: Pack) -> tuple[dict[str, Any], Tensor]:
@@ -89,9 +88,9 @@ class Network(nn.Module):
         # Only the score head is fed a sample's last token.
         self._rotary.set_lengths([length + (self.head != "score") for length in lengths])
         rows = torch.repeat_interleave(torch.tensor(lengths))
-        places = rows.to(values.device) * max(lengths) + counted
+        indices = rows.to(values.device) * max(lengths) + counted
         padded = pad_sequence(list(values.split_with_sizes(lengths)), batch_first=True)
-        return {name: padded, "use_cache": False}, places[pack.reads]
+        return {name: padded, "use_cache": False}, indices[pack.reads]
 
     def _embed(self, pack: Pack) -> Tensor:
         embedded = self.model.get_input_embeddings()(pack.tokens)
@@ -101,7 +100,7 @@ class Network(nn.Module):
         return self.embedder.tie_in(embedded)
 
     def _classify(self, inputs: dict[str, Any], pack: Pack) -> Tensor:
-        """[samples, labels]. An encoder does see padding, unless it is masked."""
+        """[samples, labels]. An encoder attends to padding, so it gets a mask."""
         lengths = torch.tensor([segment.length for segment in pack.segments.all], device=pack.tokens.device)
         mask = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
         ids = inputs["input_ids"].masked_fill(~mask, self._pad_id or 0)  # some models count positions by it
@@ -138,9 +137,3 @@ class Network(nn.Module):
         logprobs = (logits.float() / temperature).log_softmax(1)
         entropies = -(logprobs.exp() * logprobs).sum(1) if entropy else None
         return logprobs.gather(1, targets[:, None]).squeeze(1), entropies
-
-
-def _as_score(logits: Tensor) -> Tensor:
-    """[n, labels] -> float32 [n]: the one output, or else the log-odds of the last label."""
-    logits = logits.float()
-    return logits[:, 0] if logits.shape[1] == 1 else logits[:, -1] - logits[:, :-1].logsumexp(1)

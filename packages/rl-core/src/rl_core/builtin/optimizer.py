@@ -8,15 +8,19 @@ import torch.distributed as dist
 
 from rl_core import adamw
 from rl_core.builtin.config import TransformersTrainerConfig
-from rl_core.builtin.parameters import Slot
+from rl_core.builtin.parameters import LocalParameter
 from rl_core.device import Device
 
 
-class Optimizer:
-    """All state exists from the start, so that it can be offloaded and loaded before the first step."""
+class TransformersOptimizer:
+    """Allocates all state up front, so that it can be offloaded and loaded before the first step."""
 
     def __init__(
-        self, slots: Mapping[str, Slot], config: TransformersTrainerConfig, device: Device, sharded: bool
+        self,
+        slots: Mapping[str, LocalParameter],
+        config: TransformersTrainerConfig,
+        device: Device,
+        sharded: bool,
     ) -> None:
         self._config, self._device, self._sharded = config, device, sharded
         self.gradients = {name: slot.gradient for name, slot in slots.items() if slot.gradient is not None}
@@ -26,7 +30,7 @@ class Optimizer:
         self.steps = 0
 
     def device_state(self) -> list[torch.Tensor]:
-        """What it holds on the device, besides the parameters and their gradients."""
+        """The state on the device, excluding the parameters and their gradients."""
         if self._config.optimizer_on_host:
             return []
         return [
@@ -37,7 +41,7 @@ class Optimizer:
         torch._foreach_zero_(list(self.gradients.values()))
 
     def step(self, lr: float) -> tuple[float, bool]:
-        """The gradient's norm before clipping, and whether it was finite and so was applied."""
+        """Return the gradient norm before clipping, and whether it was finite and the step applied."""
         square = torch.stack(
             [gradient.flatten().dot(gradient.flatten()) for gradient in self.gradients.values()]
         )
@@ -57,7 +61,7 @@ class Optimizer:
         return norm, True
 
     def publish(self) -> None:
-        """Bring the forward pass's weights up to date with the masters."""
+        """Copy the master weights into the model's parameters."""
         for name, weights in self._weights.items():
             if (master := self.states[name]["master"]) is not weights:
                 weights.copy_(master)

@@ -12,7 +12,7 @@ from rl_core.device import Device
 
 
 @dataclass(frozen=True)
-class Slot:
+class LocalParameter:
     """This rank's rows of one parameter."""
 
     weights: Tensor
@@ -20,15 +20,15 @@ class Slot:
     first_row: int = 0
 
 
-def keep_whole(network: Network) -> dict[str, Slot]:
-    """The network is on its device already. Half-precision gradients are summed in float32 as they come."""
+def keep_unsharded(network: Network) -> dict[str, LocalParameter]:
+    """Use an on-device network unsharded. Half-precision gradients are accumulated in float32."""
     slots = {}
     for name, parameter in network.entries().items():
         gradient = None
         if parameter.requires_grad:
             gradient = torch.zeros_like(parameter, dtype=torch.float32)
             _accumulate_into(gradient, parameter)
-        slots[name] = Slot(parameter.detach(), gradient)
+        slots[name] = LocalParameter(parameter.detach(), gradient)
     return slots
 
 
@@ -41,8 +41,8 @@ def _accumulate_into(total: Tensor, parameter: Tensor) -> None:
     parameter.register_post_accumulate_grad_hook(accumulate)
 
 
-def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) -> dict[str, Slot]:
-    """The network is on the host, and moves one layer at a time, so that no device holds all of it."""
+def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) -> dict[str, LocalParameter]:
+    """Shard a network with FSDP2, moving it from the host layer by layer so that no device holds it all."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import DTensor
@@ -61,7 +61,7 @@ def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) ->
             if not isinstance(parameter, DTensor):
                 parameter.data = parameter.data.to(dtype if frozen else torch.float32)
         sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
-        # The loss is divided by a global weight already, so ranks add their gradients.
+        # The loss already has a global denominator, so gradients are summed, not averaged.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
 
@@ -73,5 +73,5 @@ def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) ->
             gradient = local_rows(parameter.grad)
         rows_per_rank = -(-len(parameter) // ranks)
         first_row = min(len(parameter), rows_per_rank * dist.get_rank())
-        slots[name] = Slot(local_rows(parameter.detach()), gradient, first_row)
+        slots[name] = LocalParameter(local_rows(parameter.detach()), gradient, first_row)
     return slots

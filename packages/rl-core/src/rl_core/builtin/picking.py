@@ -1,4 +1,4 @@
-"""Picking the next token of each unfinished sample."""
+"""Sampling the next token of each unfinished sequence."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from rl_core.records import Completion, Finish, Request, Sampling
 _BLOCK = 128  # divides most vocabularies
 
 
-class Draft:
-    """A request's tokens so far. It has its own random stream, so its batch-mates cannot change it."""
+class SequenceState:
+    """A request's tokens so far. It has its own random generator, so it is independent of its batch."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -26,7 +26,7 @@ class Draft:
 
     @property
     def position(self) -> int:
-        """Of its newest token."""
+        """The position id of the newest token."""
         return self._first_position + len(self.tokens) - 1
 
     @property
@@ -36,21 +36,21 @@ class Draft:
         return Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else None
 
     def take(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
-        """Append these, up to its first stop id or the end of its budget."""
+        """Append tokens, up to the first stop id or `max_new_tokens`."""
         stop_ids = self.request.sampling.stop_ids
-        end = next((place + 1 for place, token in enumerate(tokens) if token in stop_ids), len(tokens))
+        end = next((index + 1 for index, token in enumerate(tokens) if token in stop_ids), len(tokens))
         end = min(end, self.request.max_new_tokens - len(self.tokens))
         self.tokens += tokens[:end]
         self.logprobs += logprobs[:end]
 
-    def is_like(self, other: "Draft") -> bool:
-        """Whether the two have one prompt."""
+    def same_prompt(self, other: "SequenceState") -> bool:
+        """Whether both have the same prompt and media."""
         ours, theirs = self.request, other.request
         return ours.attachment is theirs.attachment and ours.prompt == theirs.prompt
 
     @property
     def limit(self) -> int:
-        """The most tokens that it will ever hold, with the prompt."""
+        """The longest that prompt and response together can get."""
         return len(self.request.prompt) + self.request.max_new_tokens
 
     def completion(self, version: int) -> Completion:
@@ -58,30 +58,30 @@ class Draft:
         return Completion(self.request.id, tuple(self.tokens), tuple(self.logprobs), finish, version)
 
 
-def extend(lanes: Sequence[Sequence[Draft]], logits: Tensor) -> None:
-    """Add one token to each draft, given logits [lanes, real vocabulary]."""
-    by_sampling: defaultdict[Sampling, dict[Draft, int]] = defaultdict(dict)
-    for row, lane in enumerate(lanes):
-        for draft in lane:
-            by_sampling[draft.request.sampling][draft] = row
+def extend(decode_rows: Sequence[Sequence[SequenceState]], logits: Tensor) -> None:
+    """Sample one token for each sequence. Each of `decode_rows` has a row of logits [rows, vocabulary]."""
+    by_sampling: defaultdict[Sampling, dict[SequenceState, int]] = defaultdict(dict)
+    for row, decode_row in enumerate(decode_rows):
+        for sequence in decode_row:
+            by_sampling[sequence.request.sampling][sequence] = row
     for sampling, members in by_sampling.items():
         rows = torch.tensor(list(members.values()), device=logits.device)
-        uniforms = torch.tensor([draft.random.random() for draft in members], device=logits.device)
+        uniforms = torch.tensor([sequence.random.random() for sequence in members], device=logits.device)
         if len(by_sampling) == 1:
             tokens, logprobs = pick(logits, sampling, uniforms, rows)
         else:
             tokens, logprobs = pick(logits[rows], sampling, uniforms)
-        for draft, token, logprob in zip(members, tokens.tolist(), logprobs.tolist(), strict=True):
-            draft.tokens.append(token)
-            draft.logprobs.append(logprob)
+        for sequence, token, logprob in zip(members, tokens.tolist(), logprobs.tolist(), strict=True):
+            sequence.tokens.append(token)
+            sequence.logprobs.append(logprob)
 
 
 def pick(
     logits: Tensor, sampling: Sampling, uniforms: Tensor, rows: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Invert a row's distribution at each uniform number; by default, each has a row of its own.
+    """Sample by inverse CDF, one token per uniform number. Returns tokens and log-probs, both [uniforms].
 
-    Returns tokens and their log-probs, [uniforms].
+    `rows` gives each number's row of `logits`. By default number i uses row i.
     """
     rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
     tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
@@ -91,18 +91,18 @@ def pick(
     probs = allowed.softmax(1, dtype=torch.float32)
     greedy = sampling.temperature == 0
     tokens = allowed.argmax(1)[rows] if greedy else _invert(_truncate(probs, sampling), rows, uniforms)
-    if sampling.banned_ids:  # which keep their share, as in the trainer
+    if sampling.banned_ids:  # banned ids keep their probability, as in the trainer
         return tokens, tempered.log_softmax(1, dtype=torch.float32)[rows, tokens]
     return tokens, probs[rows, tokens].log()
 
 
-@cache  # a captured step cannot upload, and keeps this tensor's address
+@cache  # a CUDA graph cannot upload, and keeps this tensor's address
 def _on_device(ids: frozenset[int], device: torch.device) -> Tensor:
     return torch.tensor(sorted(ids), device=device)
 
 
 def _invert(weights: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
-    """First a block, then a token in it: a running sum over the whole vocabulary is slow, and less exact."""
+    """Pick a block, then a token in it. A cumulative sum over the whole vocabulary is slow and less exact."""
     size = weights.shape[1]
     blocks = pad(weights, (0, -size % _BLOCK)) if size % _BLOCK else weights
     blocks = blocks.unflatten(1, (-1, _BLOCK))
@@ -114,13 +114,13 @@ def _invert(weights: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
 
 
 def _running_sum(weights: Tensor) -> Tensor:
-    """An accelerator adds in a tree, whose rounding could give a weight of zero an interval."""
+    """A cumulative sum in which a zero weight gets no interval, despite an accelerator's rounding."""
     return weights.cumsum(1).where(weights > 0, 0).cummax(1).values
 
 
 def _locate(ends: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
-    """The interval of each row that holds its number [rows, 1], and that number as it was taken."""
-    # Strictly below the total, so that rounding cannot select an interval of no width. This is
+    """The interval of each row that holds `drawn` [rows, 1], and `drawn` clamped below the row's total."""
+    # Stay strictly below the total, so that rounding cannot select an empty interval. This replaces
     # `nextafter`, which an NPU would run on the host.
     drawn = drawn.minimum(ends[:, -1:] * (1 - 2**-24))
     return torch.searchsorted(ends, drawn, right=True).clamp_(max=ends.shape[1] - 1), drawn

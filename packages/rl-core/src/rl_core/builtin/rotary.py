@@ -19,7 +19,7 @@ _KINDS = ("dynamic", "longrope")
 
 
 def scaling_thresholds(config: PreTrainedConfig) -> dict[str, int]:
-    """For each such kind of RoPE in a text config, the longest sequence that has the usual frequencies."""
+    """For each length-dependent RoPE type in a text config, the longest sequence that is not rescaled."""
     parameters = getattr(config, "rope_parameters", None) or {}
     per_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
     return {
@@ -32,17 +32,17 @@ def scaling_thresholds(config: PreTrainedConfig) -> dict[str, int]:
 
 
 class RotaryByRow:
-    """Takes over a model's length-dependent rotary embeddings, if it has any."""
+    """Replaces the forward of a model's length-dependent rotary embeddings, if it has any."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.thresholds = scaling_thresholds(model.config.get_text_config())
         self._lengths: Sequence[int] = ()
         self._modules = [module for module in model.modules() if _follows_length(module)]
         for module in self._modules:
-            module.forward = partial(self._waves, module)
+            module.forward = partial(self._cos_sin, module)
 
     def set_lengths(self, lengths: Sequence[int]) -> None:
-        """The tokens in each row of the coming passes. Without them, the positions give the length."""
+        """Set each row's length for the coming passes. Until then, lengths follow from the position ids."""
         self._lengths = lengths
         if not self._modules and any(max(lengths) > limit for limit in self.thresholds.values()):
             raise InputError(
@@ -51,23 +51,23 @@ class RotaryByRow:
                 " rollout.max_new_tokens"
             )
 
-    def _waves(self, module: nn.Module, x: Tensor, position_ids: Tensor, *args: Any, **kw: Any) -> Any:
+    def _cos_sin(self, module: nn.Module, x: Tensor, position_ids: Tensor, *args: Any, **kw: Any) -> Any:
         """position_ids [..., rows or 1, tokens] -> cos and sin, each [..., rows or 1, tokens, dim]."""
 
         def fresh(positions: Tensor) -> Any:
-            twin = copy.copy(module)  # which takes what the call would remember
+            twin = copy.copy(module)  # the call changes the copy's state, not the module's
             twin._buffers = dict(module._buffers)
             return type(module).forward(twin, x, positions, *args, **kw)
 
         if not self._lengths or max(self._lengths) <= min(self.thresholds.values()):
             return fresh(position_ids)
-        lengths, waves = torch.tensor(self._lengths, device=x.device)[:, None, None], None
+        lengths, tables = torch.tensor(self._lengths, device=x.device)[:, None, None], None
         for length in set(self._lengths):
-            # One further position tells the length, since a sample's last token is not always fed.
+            # Append a position that gives the length, since a sample's last token is not always fed.
             last = torch.full_like(position_ids[..., :1], length - 1)
-            own = [wave[..., :-1, :] for wave in fresh(torch.cat([position_ids.minimum(last), last], -1))]
-            waves = [torch.where(lengths == length, *pair) for pair in zip(own, waves or own, strict=True)]
-        return waves
+            own = [table[..., :-1, :] for table in fresh(torch.cat([position_ids.minimum(last), last], -1))]
+            tables = [torch.where(lengths == length, *pair) for pair in zip(own, tables or own, strict=True)]
+        return tables
 
 
 def _follows_length(module: nn.Module) -> bool:

@@ -13,10 +13,10 @@ from rl_core.builtin.architecture import adopt_attention
 from rl_core.builtin.config import TransformersRolloutConfig
 from rl_core.builtin.coordinates import Coordinates
 from rl_core.builtin.decoding import BatchedDecoder
-from rl_core.builtin.footprint import USUAL_CACHE_TOKENS, cache_tokens_within
+from rl_core.builtin.footprint import DEFAULT_CACHE_TOKENS, cache_tokens_within
 from rl_core.builtin.graphs import CudaRecorder
 from rl_core.builtin.loading import load_pretrained, move_to
-from rl_core.builtin.picking import Draft
+from rl_core.builtin.picking import SequenceState
 from rl_core.builtin.plain_decoding import PlainDecoder
 from rl_core.builtin.static_decoding import StaticDecoder
 from rl_core.device import Device
@@ -43,34 +43,34 @@ class TransformersRollout:
         }
         self._memory = Offloadable(self._weights.values())
         self._version: int | None = None
-        self._waiting: deque[Draft] = deque()
-        self._spent: list[Draft] = []  # requests that came with no budget left
+        self._waiting: deque[SequenceState] = deque()
+        self._empty: list[SequenceState] = []  # requests with max_new_tokens of 0
 
     @property
     def pending(self) -> int:
-        return len(self._spent) + len(self._waiting) + len(self._decoder.active)
+        return len(self._empty) + len(self._waiting) + len(self._decoder.active)
 
     def add(self, requests: Sequence[Request]) -> None:
         self._loaded_version()
         if empty := [request.id for request in requests if not request.prompt]:
             raise ValueError(f"requests {empty} have an empty prompt")
-        for draft in map(Draft, requests):
-            (self._waiting if draft.finish is None else self._spent).append(draft)
+        for sequence in map(SequenceState, requests):
+            (self._waiting if sequence.finish is None else self._empty).append(sequence)
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
-        finished, self._spent = self._spent, []
+        finished, self._empty = self._empty, []
         if self.pending:
             finished += self._decoder.step(self._waiting)
-        if not all(math.isfinite(sum(draft.logprobs)) for draft in finished):
+        if not all(math.isfinite(sum(sequence.logprobs)) for sequence in finished):
             raise RunError(f"the model's logits are not finite under weight version {self._version}")
-        return [draft.completion(self._loaded_version()) for draft in finished]
+        return [sequence.completion(self._loaded_version()) for sequence in finished]
 
     def abort(self) -> list[Completion]:
-        drafts = [*self._spent, *self._decoder.active, *self._waiting]
-        self._spent, self._waiting = [], deque()
+        sequences = [*self._empty, *self._decoder.active, *self._waiting]
+        self._empty, self._waiting = [], deque()
         self._decoder.clear()
-        return [draft.completion(self._loaded_version()) for draft in drafts]
+        return [sequence.completion(self._loaded_version()) for sequence in sequences]
 
     def wanted(self) -> list[Region]:
         return [*self._weights, *self._embedder.wanted()]
@@ -82,7 +82,7 @@ class TransformersRollout:
         missing = set(self._weights)
         for bucket in self._embedder.taking_own(buckets):
             self._take(bucket, missing)
-            del bucket  # or it would outlive the making of the next
+            del bucket  # free it before the next bucket is built
         if missing:
             raise RunError(f"the sampler got no weights for {', '.join(sorted(r.name for r in missing)[:8])}")
         self._version = version
@@ -124,7 +124,7 @@ def _decoder(
                 f"rollout.decoding: {model.config.model_type} runs unpacked, through transformers' generate,"
                 f" and so cannot be {config.decoding}"
             )
-        return PlainDecoder(model, spec.vocab_size, config.cache_tokens or USUAL_CACHE_TOKENS)
+        return PlainDecoder(model, spec.vocab_size, config.cache_tokens or DEFAULT_CACHE_TOKENS)
     widths = Widths.of(model.config.get_text_config())
 
     def cache_tokens() -> int:

@@ -1,8 +1,8 @@
-"""Decoding for accelerators: steps of a few fixed shapes, which run in bursts without the host.
+"""Decoding for accelerators: steps of a few static shapes, run in bursts with no host sync.
 
-A step reads its inputs from buffers on the device, picks its tokens there, and writes them back as the next
-step's inputs. The host uploads the buffers before a burst and downloads its tokens after it. A sample that
-ends within a burst keeps its row until then, and its further tokens are discarded.
+A step reads its inputs from device buffers, samples there, and writes the tokens back as the next step's
+inputs. The host uploads the buffers before a burst and downloads the tokens after it. A sample that ends
+within a burst keeps its row until the burst ends, and its extra tokens are discarded.
 """
 
 from collections import deque
@@ -16,10 +16,10 @@ from transformers import PreTrainedModel
 
 from rl_core.attachments import AttachmentEmbedder
 from rl_core.attention.cached import CachedAttention
-from rl_core.builtin.decoding import BatchedDecoder, CacheSize, Lane
+from rl_core.builtin.decoding import BatchedDecoder, CacheSize, DecodeRow
 from rl_core.builtin.graphs import CheckedGraphs, Recorder, Step
-from rl_core.builtin.kv_cache import seat_table
-from rl_core.builtin.picking import Draft, pick
+from rl_core.builtin.kv_cache import query_table
+from rl_core.builtin.picking import SequenceState, pick
 from rl_core.records import Request, Sampling
 
 BURST_TOKENS = 16
@@ -28,11 +28,11 @@ SHORTEST_SPAN = 256
 
 
 class _Shape(NamedTuple):
-    """All that a step fixes, besides the addresses of the cache and the weights."""
+    """What a captured step depends on, besides the addresses of the cache and the weights."""
 
     rows: int
     prompts: int
-    width: int  # seats for each prompt
+    width: int  # query slots per prompt
     span: int  # response tokens that attention reads
     samplings: tuple[Sampling, ...]
 
@@ -49,15 +49,15 @@ class _Buffers:
             self.written,  # tokens of the response that are in the cache
             self.last,  # the most that `written` may reach
             self.sampling,  # an index into the shape's samplings
-            self.seats,
-            self.seated,
+            self.query_slots,
+            self.slot_rows,
             self.prompt_lengths,
         ) = self.integers.split_with_sizes(self._sizes)
         self.uniforms = torch.zeros(shape.rows, dtype=torch.float32, device=device)
         self.logprobs = torch.zeros_like(self.uniforms)
 
     def upload(self, *columns: Sequence[int]) -> None:
-        """In the order of the views. The rest are zeros: rows that stand still at their first token."""
+        """Fill the integer views, in order. Padding rows are zeros, and stay at their first token."""
         padded = [[*own, *[0] * (size - len(own))] for own, size in zip(columns, self._sizes, strict=True)]
         self.integers.copy_(torch.from_numpy(np.concatenate(padded)))
 
@@ -80,16 +80,16 @@ class StaticDecoder(BatchedDecoder):
         self._steps: dict[_Shape, tuple[_Buffers, Step]] = {}
         super().__init__(model, embedder, vocab_size, cache_tokens)
         if recorder is not None:
-            self._try_a_capture()
+            self._capture_at_start_up()
 
     def clear(self) -> None:
         self._drop_steps()
         super().clear()
 
     @torch.no_grad()
-    def _try_a_capture(self) -> None:
-        """So that a model which cannot be captured says so at start-up."""
-        waiting = deque(Draft(Request(i, (0, i), max_new_tokens=2, seed=i)) for i in range(2))
+    def _capture_at_start_up(self) -> None:
+        """Capture once at start-up, so that a failure is reported early."""
+        waiting = deque(SequenceState(Request(i, (0, i), max_new_tokens=2, seed=i)) for i in range(2))
         while waiting or self.active:
             self.step(waiting)
 
@@ -103,29 +103,35 @@ class StaticDecoder(BatchedDecoder):
         self._graphs.reset()
         self._width = 1
 
-    def _branches(self, lane: Lane) -> Sequence[Lane]:
-        """A row for each sample, since the host does not see where samples part."""
-        return [Lane(lane.prompt, [draft]) for draft in lane.drafts if draft.finish is None]
+    def _branches(self, decode_row: DecodeRow) -> Sequence[DecodeRow]:
+        """One row per sample, since the host does not see where samples diverge within a burst."""
+        return [
+            DecodeRow(decode_row.prompt, [sequence])
+            for sequence in decode_row.sequences
+            if sequence.finish is None
+        ]
 
     def _decode(self) -> None:
-        drafts = self.active
-        written = [len(draft.tokens) - 1 for draft in drafts]
-        last = [draft.request.max_new_tokens - 2 for draft in drafts]
-        # Bursts grow with the responses, so that short ones are not held up for long.
-        turns = min(BURST_TOKENS, max(written) + 1, max(map(int.__sub__, last, written)) + 1)
-        shape = self._shape(drafts, max(written) + turns)
+        sequences = self.active
+        written = [len(sequence.tokens) - 1 for sequence in sequences]
+        last = [sequence.request.max_new_tokens - 2 for sequence in sequences]
+        # Bursts grow with the responses, so that short ones waste few steps.
+        burst_steps = min(BURST_TOKENS, max(written) + 1, max(map(int.__sub__, last, written)) + 1)
+        shape = self._shape(sequences, max(written) + burst_steps)
         buffers, step = self._steps.get(shape) or (_Buffers(shape, self._device), None)
         buffers.upload(
-            [draft.tokens[-1] for draft in drafts],
-            [draft.position for draft in drafts],
+            [sequence.tokens[-1] for sequence in sequences],
+            [sequence.position for sequence in sequences],
             written,
             last,
-            [shape.samplings.index(draft.request.sampling) for draft in drafts],
-            *seat_table([lane.prompt for lane in self._lanes], shape.prompts, shape.width),
+            [shape.samplings.index(sequence.request.sampling) for sequence in sequences],
+            *query_table([decode_row.prompt for decode_row in self._decode_rows], shape.prompts, shape.width),
             self._prompt_lengths + [1] * (shape.prompts - len(self._prompt_lengths)),
         )
-        drawn = np.zeros((turns, shape.rows), dtype=np.float32)
-        drawn[:, : len(drafts)] = np.transpose([draft.random.random(turns) for draft in drafts])
+        drawn = np.zeros((burst_steps, shape.rows), dtype=np.float32)
+        drawn[:, : len(sequences)] = np.transpose(
+            [sequence.random.random(burst_steps) for sequence in sequences]
+        )
         tokens, logprobs = [], []
         for uniforms in torch.from_numpy(drawn).to(self._device):
             buffers.uniforms.copy_(uniforms)
@@ -137,24 +143,24 @@ class StaticDecoder(BatchedDecoder):
                 step()
             tokens.append(buffers.tokens.clone())
             logprobs.append(buffers.logprobs.clone())
-        by_row = (torch.stack(made, 1)[: len(drafts)].tolist() for made in (tokens, logprobs))
-        for draft, *made in zip(drafts, *by_row, strict=True):
-            draft.take(*made)
+        by_row = (torch.stack(made, 1)[: len(sequences)].tolist() for made in (tokens, logprobs))
+        for sequence, *made in zip(sequences, *by_row, strict=True):
+            sequence.take(*made)
 
-    def _shape(self, drafts: Sequence[Draft], longest: int) -> _Shape:
-        """Sizes are powers of two, up to the cache's own."""
+    def _shape(self, sequences: Sequence[SequenceState], longest: int) -> _Shape:
+        """The step's shape: powers of two, capped by the cache's size."""
         size = self._cache_size
-        rows = min(size.responses, _power_of_two(max(len(drafts), FEWEST_ROWS)))
-        self._width = max(self._width, self._widest())  # it only grows, which saves captures
-        samplings = {draft.request.sampling for draft in drafts}
+        rows = min(size.responses, _power_of_two(max(len(sequences), FEWEST_ROWS)))
+        self._width = max(self._width, self._max_rows_per_prompt())  # it only grows, which saves captures
+        samplings = {sequence.request.sampling for sequence in sequences}
         span = min(size.response_tokens, _power_of_two(max(longest, SHORTEST_SPAN)))
         return _Shape(rows, min(size.prompts, rows), self._width, span, tuple(samplings))
 
     def _advance(self, shape: _Shape, buffers: _Buffers) -> None:
         attention = self._cache.decode(
             buffers.written,
-            buffers.seats,
-            buffers.seated,
+            buffers.query_slots,
+            buffers.slot_rows,
             CachedAttention(buffers.prompt_lengths, self._cache_size.prompt_tokens, self._dtype),
             CachedAttention(buffers.written + 1, shape.span, self._dtype),
         )
@@ -163,7 +169,7 @@ class StaticDecoder(BatchedDecoder):
             picked, chosen = pick(logits, sampling, buffers.uniforms), buffers.sampling == number
             for buffer, values in zip((buffers.tokens, buffers.logprobs), picked, strict=True):
                 buffer.copy_(values.where(chosen, buffer))
-        # A row at the end of its budget stands still, within the cache and the model's positions.
+        # A row at `max_new_tokens` stops advancing, so it stays within the cache and the model's positions.
         going = buffers.written < buffers.last
         buffers.written.add_(going)
         buffers.positions.add_(going)

@@ -14,8 +14,8 @@ from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.builtin.coordinates import Coordinates
 from rl_core.builtin.loading import layers_of, load_embedder, load_pretrained, move_to
 from rl_core.builtin.network import Network
-from rl_core.builtin.optimizer import Optimizer
-from rl_core.builtin.parameters import keep_whole, shard
+from rl_core.builtin.optimizer import TransformersOptimizer
+from rl_core.builtin.parameters import keep_unsharded, shard
 from rl_core.config import Head
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
@@ -52,9 +52,9 @@ class TransformersTrainer:
         if self._sharded:
             self._slots = shard(self._network, device, spec.dtype, frozen)
         else:
-            self._slots = keep_whole(self._network)
+            self._slots = keep_unsharded(self._network)
         self._buffers = {name: b for name, b in model.named_buffers() if name in self._coordinates.names}
-        self._adam = None if frozen else Optimizer(self._slots, config, device, self._sharded)
+        self._adam = None if frozen else TransformersOptimizer(self._slots, config, device, self._sharded)
 
         parts = {Memory.PARAMETERS: [s.weights for s in self._slots.values() if s.gradient is not None]}
         if self._adam:
@@ -66,14 +66,14 @@ class TransformersTrainer:
     @torch.no_grad()
     def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> dict[str, Ragged]:
         self._memory.require(Memory.PARAMETERS)
-        singles = [[place] for place in range(len(batch))]
+        singles = [[index] for index in range(len(batch))]
         micro_batches = self._split(batch, singles, self._config.forward_budget) or [[]]
         outputs = [
             {
                 name: column.to("cpu")
-                for name, column in self._run(batch.take(places), temperature, entropy).items()
+                for name, column in self._run(batch.take(indices), temperature, entropy).items()
             }
-            for places in micro_batches
+            for indices in micro_batches
         ]
         return in_batch_order(micro_batches, outputs)
 
@@ -82,10 +82,10 @@ class TransformersTrainer:
         self._optimizer.zero_grad()
         weight = self._over_ranks(loss.weight(batch), dist.ReduceOp.SUM) or 1.0
         total, stats = 0.0, []
-        for places in self._split(batch, loss.bundles(batch), self._config.micro_batch_tokens):
-            samples = batch.take(places)
+        for indices in self._split(batch, loss.bundles(batch), self._config.micro_batch_tokens):
+            samples = batch.take(indices)
             outputs = self._run(samples, temperature, loss.needs_entropy)
-            if places:
+            if indices:
                 value, part = loss(samples.with_columns(outputs))
                 stats.append(part)
             else:  # zero, but its backward pass joins the other ranks' collectives
@@ -129,13 +129,13 @@ class TransformersTrainer:
         self._optimizer.publish()
 
     @property
-    def _optimizer(self) -> Optimizer:
+    def _optimizer(self) -> TransformersOptimizer:
         if self._adam is None:
             raise RunError("this model is frozen: it has no gradients and no optimiser")
         return self._adam
 
     def _state(self) -> list[Shard]:
-        """Adam's step count, then the masters and moments."""
+        """Adam's step count, followed by the master weights and moments."""
         self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
         steps = torch.tensor(self._optimizer.steps, dtype=torch.float32)
         state = [Shard(Region.whole("step", (), steps.dtype), steps)]
@@ -155,7 +155,7 @@ class TransformersTrainer:
         ]
 
     def _split(self, batch: Batch, bundles: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
-        """Micro-batches, and empty ones up to the count of the busiest rank."""
+        """Split into micro-batches, padded with empty ones to the count of the busiest rank."""
         split = packed_micro_batches if self._network.shares_prefix else padded_micro_batches
         micro_batches = split(batch, bundles, budget) if bundles else []
         count = int(self._over_ranks(len(micro_batches), dist.ReduceOp.MAX))

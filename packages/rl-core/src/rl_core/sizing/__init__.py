@@ -1,5 +1,5 @@
-"""What a backend tells `rl-launch plan` about its memory, from a model's config alone."""
+"""A backend's memory estimates for `rl-launch plan`, computed from the model's config alone."""
 
-from rl_core.sizing.records import Footprint, RankMemory, Workload
-
-__all__ = ["Footprint", "RankMemory", "Workload"]
+from rl_core.sizing.records import Footprint as Footprint
+from rl_core.sizing.records import RankMemory as RankMemory
+from rl_core.sizing.records import Workload as Workload

@@ -1,4 +1,4 @@
-"""Estimates of a decoder's activations, for any backend whose attention keeps no matrix of scores."""
+"""Activation memory of a decoder whose attention does not store the score matrix."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from rl_core.logprobs import block_logits
 from rl_core.sizing.records import Workload
 from rl_core.sizing.tensors import Stored
 
-_LIVE_WITHOUT_GRADIENT = 0.75  # of what a layer would keep for its backward pass
-_COPIES_OF_LOGITS = 3  # in float32, while a block's gradient is made
+_LIVE_WITHOUT_GRADIENT = 0.75  # share of the activations that a layer saves for backward
+_COPIES_OF_LOGITS = 3  # float32 copies alive during a block's backward pass
 PATCHES_PER_TOKEN = 4  # as in Qwen's towers
 _MATRICES_PER_LAYER = 5
 
 
 @dataclass(frozen=True)
 class Widths:
-    """Elements for each token in one layer."""
+    """Activation elements per token in one layer."""
 
     layers: int
     hidden: int
@@ -26,13 +26,13 @@ class Widths:
     queries: int
     keys_and_values: int  # as attention sees them
     outputs: int  # of attention
-    latents: int  # that latent attention's keys, values and queries are made from
-    mlp: int  # of all the experts that a token meets
-    routes: int  # how many times a token is copied for its experts
+    latents: int  # latent attention's low-rank query and key-value states
+    mlp: int  # summed over a token's active experts
+    routes: int  # routed experts per token
 
     @classmethod
     def of(cls, config: Any) -> Widths:
-        """From a text config. A field that it lacks is taken to be as in a plain transformer."""
+        """Read a text config. Missing fields default to a plain transformer's."""
 
         def field(name: str, default: int = 0) -> int:
             value = getattr(config, name, None)
@@ -60,29 +60,29 @@ class Widths:
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes for one micro-batch of `tokens`, of which a rank holds one `split`-th."""
+    """Activation bytes of a micro-batch of `tokens`, of which a rank holds 1 / `split`."""
 
     widths: Widths
     itemsize: int
     tokens: int
     split: int = 1
     key_copies: float = 1.0
-    """Each response gets its own copy of its prompt's keys, and gathered keys are not split."""
+    """Keys stored per token. Each response copies its prompt's keys, and gathered keys are not split."""
 
     @property
     def boundary(self) -> int:
-        """A layer's input: all that is kept of a layer that will be run again."""
+        """A layer's input, which is all that is saved under full recomputation."""
         return self._bytes(self.widths.hidden)
 
     @property
     def attention(self) -> int:
-        """What attention itself keeps."""
+        """Saved by the attention kernel."""
         w = self.widths
         return self._bytes(w.queries + self.key_copies * w.keys_and_values + w.outputs)
 
     @property
     def layer(self) -> int:
-        """What a layer keeps for its backward pass."""
+        """Saved by one layer for its backward pass."""
         w = self.widths
         norms = (2 * w.hidden + w.latents) * (2 + 4 / self.itemsize)  # each also keeps its input in float32
         routing = (2 * w.routes + 4 / self.itemsize) * w.hidden if w.routes else 0  # so does the router
@@ -93,7 +93,7 @@ class Activations:
         return int(_LIVE_WITHOUT_GRADIENT * self.layer) + self.boundary
 
     def logits(self, device: str, rows: int) -> int:
-        """The output layer's passing needs, where this rank holds `rows` of the vocabulary."""
+        """The output layer's temporary memory, when this rank holds `rows` of the vocabulary."""
         block = min(self.tokens * rows, block_logits(device))
         return 4 * (_COPIES_OF_LOGITS * block + self.tokens * self.widths.hidden)
 
@@ -102,7 +102,7 @@ class Activations:
 
 
 def embedder_activations(tensors: Sequence[Stored], itemsize: int, prompt_tokens: int, *, kept: bool) -> int:
-    """For prompts that are all media: the inputs and outputs of every trained matrix, or of one layer's."""
+    """Bytes for all-media prompts: inputs and outputs of every trained matrix if `kept`, else one layer's."""
     matrices = [(t.shape[0] + t.elements // t.shape[0], t.trained) for t in tensors if len(t.shape) > 1]
     passing = sum(sorted(width for width, _ in matrices)[-_MATRICES_PER_LAYER:])
     held = sum(width for width, trained in matrices if trained) if kept else 0
@@ -110,7 +110,7 @@ def embedder_activations(tensors: Sequence[Stored], itemsize: int, prompt_tokens
 
 
 def micro_batches(workload: Workload, replicas: int, budget: int) -> tuple[int, int]:
-    """The tokens of the largest micro-batch, and how many a replica runs. A long sample runs alone."""
+    """The largest micro-batch's tokens, and the micro-batches per replica. A long sample runs alone."""
     prompts, samples = workload.share(replicas)
     total = prompts * workload.prompt_tokens + samples * workload.response_tokens
     tokens = min(total, max(budget, workload.sample_tokens))
@@ -118,7 +118,7 @@ def micro_batches(workload: Workload, replicas: int, budget: int) -> tuple[int, 
 
 
 def prompt_key_copies(workload: Workload, tokens: int) -> float:
-    """Keys for each token of a pack of one prompt and its responses."""
+    """Keys stored per token in a pack of one prompt and its responses."""
     responses = min(
         workload.samples_per_prompt, (tokens - workload.prompt_tokens) // workload.response_tokens
     )

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Workload:
-    """A role's devices, and the most that it is given at once."""
+    """A role's devices and its largest batch."""
 
     workers: int
     device: str
     prompt_tokens: int
     response_tokens: int
     prompts: int
-    """Over all workers: those of one update for a trainer, and those in flight for an engine."""
+    """Summed over workers: prompts per update for a trainer, prompts in flight for an engine."""
     samples_per_prompt: int
     device_bytes: int | None = None
     """One device's memory, if it is known. On a CPU, the host's."""
     devices_per_node: int = 8
     alone: bool = False
-    """Whether an engine shares its devices with no other role."""
+    """Whether an engine has its devices to itself."""
 
     @property
     def sample_tokens(self) -> int:
@@ -35,35 +35,35 @@ class Workload:
 
 @dataclass(frozen=True)
 class RankMemory:
-    """Bytes on one rank's device, unless they are said to be on its host."""
+    """One rank's memory in bytes: on the device, unless a field says host."""
 
     parameters: int
     gradients: int = 0
     optimizer: int = 0
     """Adam's moments, and master weights where they are not the parameters themselves."""
     cache: int = 0
-    """An engine's keys and values."""
+    """An engine's KV cache."""
     host: int = 0
-    """What stays on the host, besides the copies of whatever is offloaded."""
+    """Permanent host memory, not counting offloaded copies."""
 
-    # Estimates of what is needed for a while, besides the above.
+    # Estimates of temporary memory, on top of the above.
     forward: int = 0
     """For a pass without a gradient, or for an engine's step."""
     train: int = 0
     sync: int = 0
-    """For handing the weights over."""
+    """During weight sync."""
     building: int = 0
-    """For being built."""
+    """During construction."""
     loading: int = 0
-    """On the host, while it starts."""
+    """On the host, during start-up."""
     claim: int = 0
-    """What must be free for it to start, if that is more than its state."""
+    """Free memory required at start-up, if that is more than its state."""
 
 
 @dataclass(frozen=True)
 class Footprint:
     layout: str
-    """In a few words, as in `tensor 4 x pipeline 2`."""
+    """A short description, such as `tensor 4 x pipeline 2`."""
     replicas: int
     ranks: tuple[RankMemory, ...]
     exact: bool = True
@@ -73,4 +73,4 @@ class Footprint:
     keeps_cache: bool = True
     """False if the cache exists only while it generates."""
     obstacle: str | None = None
-    """Why it would refuse to start in the memory that it is given."""
+    """Why the backend would refuse to start in the given memory, if it would."""

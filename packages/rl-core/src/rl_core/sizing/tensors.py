@@ -27,11 +27,11 @@ class Stored(NamedTuple):
         return 4 if self.float32 else dtype.itemsize
 
 
-_known: dict[tuple[str, Head, bool], Mapping[str, Stored]] = {}  # a search for layouts asks many times
+_known: dict[tuple[str, Head, bool], Mapping[str, Stored]] = {}  # a layout search repeats these look-ups
 
 
 def model_tensors(spec: ModelSpec, head: Head = "lm") -> Mapping[str, Stored]:
-    """The language model's, under their names in transformers' memory, and a tied weight once."""
+    """The language model's tensors by `state_dict` name, with tied weights listed once."""
     config, trains = spec.text_config(), spec.media.trains_language
     if (key := (config.to_json_string(use_diff=False), head, trains)) not in _known:
         try:
@@ -44,13 +44,13 @@ def model_tensors(spec: ModelSpec, head: Head = "lm") -> Mapping[str, Stored]:
 
 
 def embedder_tensors(spec: ModelSpec) -> list[Stored]:
-    """What trainers and engines hold beside the language model, in the module's order."""
+    """The `Embedder`'s parameters, in module order."""
     with torch.device("meta"):
         return [Stored(tuple(p.shape), p.requires_grad) for p in spec.media.embedder(spec.dtype).parameters()]
 
 
 def count_parameters(spec: ModelSpec, head: Head = "lm") -> int:
-    """Of the whole model, as its checkpoint would be counted."""
+    """The whole model's parameter count, including media parts."""
     tensors = [*model_tensors(spec, head).values(), *embedder_tensors(spec)]
     return sum(tensor.elements for tensor in tensors) + spec.media.encoder_parameters
 

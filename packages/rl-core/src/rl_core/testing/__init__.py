@@ -4,24 +4,16 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from rl_core.testing.models import tiny_model, tiny_tokenizer
-from rl_core.testing.oracle import Oracle
-from rl_core.testing.ranks import run_ranks
-from rl_core.testing.training import check_trainer
+from rl_core.testing.models import tiny_model as tiny_model
+from rl_core.testing.models import tiny_tokenizer as tiny_tokenizer
+from rl_core.testing.oracle import Oracle as Oracle
+from rl_core.testing.ranks import run_ranks as run_ranks
+from rl_core.testing.training import check_trainer as check_trainer
 
 if TYPE_CHECKING:
-    from rl_core.testing.rollout_contract import RolloutContract
-    from rl_core.testing.trainer_contract import TrainerContract
+    from rl_core.testing.rollout_contract import RolloutContract as RolloutContract
+    from rl_core.testing.trainer_contract import TrainerContract as TrainerContract
 
-__all__ = [
-    "Oracle",
-    "RolloutContract",
-    "TrainerContract",
-    "check_trainer",
-    "run_ranks",
-    "tiny_model",
-    "tiny_tokenizer",
-]
 
 _SUITES = {
     "RolloutContract": "rl_core.testing.rollout_contract",

@@ -35,7 +35,7 @@ def generate(engine: Rollout, requests: Sequence[Request]) -> list[Completion]:
 
 @torch.no_grad()
 def check_logprobs(oracle: Oracle, requests: Sequence[Request], completions: Sequence[Completion]) -> None:
-    """Sampling log-probs must be the oracle's: tempered, over the real vocabulary, and not truncated."""
+    """Assert that sampling log-probs are the oracle's: tempered, over the real vocabulary, untruncated."""
     for request, completion in zip(requests, completions, strict=True):
         table = oracle.next_logprobs(request.prompt, completion.tokens, request.sampling.temperature or 1)
         expected = table[range(len(table)), list(completion.tokens)]

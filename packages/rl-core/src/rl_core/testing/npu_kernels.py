@@ -1,6 +1,6 @@
-"""What torch_npu's fused kernels compute, by their documentation, in plain torch and with their limits.
+"""Plain-torch versions of torch_npu's fused kernels, with their documented limits.
 
-A test puts this module in the place of `torch_npu`. It then checks our arguments, not the kernels.
+Tests substitute this module for `torch_npu`. That checks the arguments we pass, not the kernels.
 """
 
 from collections.abc import Iterator
@@ -74,7 +74,7 @@ def npu_fusion_attention_grad(
     sparse_mode: int = 0,
     softmax_layout: str = "",
 ) -> tuple[Tensor, ...]:
-    """FlashAttention's backward pass, which trusts the statistics and the output that it is given."""
+    """FlashAttention's backward pass, which uses the given softmax statistics and output as they are."""
     assert (input_layout, softmax_layout, head_num) == ("TND", "TND", query.shape[1])
     assert softmax_max is not None and softmax_sum is not None and attention_in is not None
     assert softmax_max.shape == softmax_sum.shape == (len(query), head_num, 8)

@@ -30,15 +30,15 @@ class Oracle:
         return torch.log_softmax(logits[0, len(prompt) - 1 : -1, : self._vocab_size] / temperature, 1)
 
     def outputs(self, batch: Batch, temperature: float = 1.0) -> dict[str, Ragged]:
-        """What a trainer's head gives, differentiably."""
-        samples = [self._sample(batch.take([place]), temperature) for place in range(len(batch))]
+        """The differentiable outputs that a trainer's head should give."""
+        samples = [self._sample(batch.take([index]), temperature) for index in range(len(batch))]
         return {name: Ragged.from_rows(sample[name] for sample in samples) for name in samples[0]}
 
     def weights(self) -> dict[str, Tensor]:
         return _as_stored(self.model)
 
     def gradients(self) -> dict[str, Tensor]:
-        """Under their checkpoint names. Buffers have none, and are left out."""
+        """Gradients by checkpoint name. Buffers are left out."""
         holder = copy.deepcopy(self.model)
         for target, source in zip(holder.parameters(), self.model.parameters(), strict=True):
             target.data = torch.zeros_like(source) if source.grad is None else source.grad
@@ -55,7 +55,7 @@ class Oracle:
         if Column.POSITIONS in sample:
             given = sample[Column.POSITIONS][0][:, 0]
             inputs["position_ids"] = torch.cat([given, given.max() + 1 + torch.arange(len(response))])[None]
-            inputs["attention_mask"] = torch.ones(1, len(embeds))  # or a jump is taken for a new sequence
+            inputs["attention_mask"] = torch.ones(1, len(embeds))  # or a gap starts a new sequence
         predictors = slice(len(prompt) - 1, -1)
         if self._head != "lm":
             scores = self.model.score(self.model.base_model(**inputs)[0])[0, :, 0]
@@ -65,7 +65,7 @@ class Oracle:
                 getattr(self.model.config, "pad_token_id", None),
                 [*prompt.tolist(), *response.tolist()],
             )
-            last = max((place for place, token in enumerate(tokens) if token != pad), default=0)
+            last = max((index for index, token in enumerate(tokens) if token != pad), default=0)
             return {Column.SCORE: scores[last, None]}
         logits = self.model(**inputs).logits[0, predictors, : self._vocab_size]
         distribution = torch.distributions.Categorical(logits=logits / temperature)
@@ -79,12 +79,12 @@ def _as_stored(model: Any) -> dict[str, Tensor]:
 
 
 def cut(tensors: Mapping[str, Tensor], regions: Iterable[Region]) -> list[Shard]:
-    """These regions of whole tensors."""
+    """Slice these regions out of whole tensors."""
     return [Shard(region, tensors[region.name][_box(region)].to(region.dtype)) for region in regions]
 
 
 def copied(shards: Iterable[Shard]) -> list[Shard]:
-    """Shards that no longer follow the live weights, fit to be returned from a rank."""
+    """Host copies of the shards, safe to return from a rank."""
     return [Shard(shard.region, shard.tensor.detach().to("cpu", copy=True)) for shard in shards]
 
 
@@ -106,15 +106,16 @@ def assemble(ranks: Iterable[Iterable[Shard]]) -> dict[str, Tensor]:
 
 
 def assert_agree(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> None:
-    """Each tensor's error must be small against its own norm."""
+    """Assert that each tensor's relative error is within `tolerance`."""
     for name, error in relative_errors(actual, expected).items():
         assert error <= tolerance, f"{name} is off by {error:.1e} of its norm"
 
 
 def relative_errors(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
-    """Each tensor's error as a share of its own norm.
+    """Each tensor's error relative to its norm.
 
-    Some gradients are zero but for rounding (a key bias's), so a thousandth of the largest norm is the floor.
+    Some gradients, such as a key bias's, are zero up to rounding, so norms are floored at a thousandth of the
+    largest.
     """
     assert actual.keys() == expected.keys(), f"names differ: {sorted(actual.keys() ^ expected.keys())}"
     floor = 1e-3 * max(float(tensor.norm()) for tensor in expected.values())

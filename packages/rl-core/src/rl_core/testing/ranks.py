@@ -1,4 +1,4 @@
-"""Running a function on several gloo ranks, forked so that no rank imports anything again."""
+"""Run a function on several gloo ranks, which are forked to avoid repeating imports."""
 
 import gc
 import multiprocessing
@@ -28,7 +28,7 @@ class RankError(AssertionError):
 
 
 def run_ranks(size: int, function: Callable[[], _Result], timeout: float = 100.0) -> list[_Result]:
-    """Each rank's result. The first failure, death or the time-out ends them all and is raised here."""
+    """Return each rank's result. The first exception, crash or time-out kills all ranks and is raised."""
 
     def in_world(rank: int) -> _Result:
         store = FileStore(f"{folder}/store", size)
@@ -46,9 +46,9 @@ def run_apart(
     timeout: float,
     environments: Sequence[Mapping[str, str]] | None = None,
 ) -> list[_Result]:
-    """The same for one function per process, and without a world.
+    """Like `run_ranks`, with one function per process and no process group.
 
-    With `environments`, nothing is forked: each is a new interpreter with these further variables.
+    With `environments`, the processes are spawned instead of forked, each with these extra variables.
     """
     context: Any = multiprocessing.get_context("fork" if environments is None else "spawn")
     pipes = [context.Pipe(duplex=False) for _ in functions]
@@ -74,7 +74,7 @@ def _run_rank(function: Callable[[], Any], timeout: float, pipe: Connection) -> 
     except BaseException as error:
         summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         pipe.send_bytes(pickle.dumps((False, f"{summary}\n{traceback.format_exc()}")))
-    time.sleep(timeout)  # leaving now would break the connections of ranks that are still at work
+    time.sleep(timeout)  # exiting would break the connections of ranks that are still running
 
 
 def _collect(readers: list[Connection], ranks: Sequence[BaseProcess], timeout: float) -> list[Any]:
@@ -85,7 +85,7 @@ def _collect(readers: list[Connection], ranks: Sequence[BaseProcess], timeout: f
         ready = wait(watched, max(0.0, deadline - time.monotonic()))
         if not ready:
             raise TimeoutError(f"ranks {waiting} did not finish in {timeout:g} s")
-        for rank in waiting:  # a death first, since it is why the others lost their connections
+        for rank in waiting:  # report a crash first, since it causes the other ranks' errors
             if ranks[rank].sentinel in ready and readers[rank] not in ready:
                 ranks[rank].join(1)
                 code = ranks[rank].exitcode or 0

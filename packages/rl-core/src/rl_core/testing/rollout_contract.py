@@ -25,14 +25,14 @@ _GREEDY = Sampling(temperature=0)
 
 
 class RolloutContract:
-    """Subclass it as `TestSomething`, and give `config`. One engine serves all its tests."""
+    """Subclass it as `TestSomething` and define `config`. All its tests share one engine."""
 
     def config(self, **settings: Any) -> RolloutConfig:
-        """Your backend's config, with these of the shared settings."""
+        """Your backend's config with these common settings."""
         raise TypeError(f"{type(self).__name__} must define config()")
 
     def model(self, folder: Path) -> ModelSpec:
-        """Its output rows must go past its tokenizer's 100 ids."""
+        """The test model. Its output layer must have more rows than the tokenizer's 100 ids."""
         return tiny_model(folder, vocab_size=112)
 
     @pytest.fixture(scope="class")
@@ -108,8 +108,8 @@ class RolloutContract:
         check_logprobs(oracle, requests, completions)
 
     def test_a_sample_depends_on_its_seed_and_not_on_its_batch(self, engine: Rollout) -> None:
-        def sample(seed: int, places: Sequence[int]) -> list[tuple[int, ...]]:
-            requests = [Request(i, PROMPTS[0], 16, derive_seed(seed, i)) for i in places]
+        def sample(seed: int, indices: Sequence[int]) -> list[tuple[int, ...]]:
+            requests = [Request(i, PROMPTS[0], 16, derive_seed(seed, i)) for i in indices]
             return [completion.tokens for completion in generate(engine, requests)]
 
         together = sample(0, range(8))

@@ -18,8 +18,8 @@ def random_batch(
 ) -> Batch:
     """Shuffled groups with responses of 1 to 20 tokens, some masked, and zero advantage in every fourth.
 
-    Prompts begin alike, and so do responses.
-    With `embed_dim`, prompts have replaced embeddings, and position ids that jump.
+    Prompts share prefixes, and so do responses. With `embed_dim`, prompts have replaced embeddings and gaps
+    in their position ids.
     """
     random = torch.Generator().manual_seed(seed)
     labels = torch.repeat_interleave(torch.tensor(group_sizes))
@@ -40,12 +40,12 @@ def random_batch(
         shared[Column.POSITIONS] = [
             torch.randint(3, (len(p), 1), generator=random).cumsum(0) for p in prompts
         ]
-    lengths = [(3, 1, 7, 20, 2)[place % 5] for place in range(len(groups))]
+    lengths = [(3, 1, 7, 20, 2)[index % 5] for index in range(len(groups))]
     responses = Ragged(torch.randint(100, (sum(lengths),), generator=random), lengths)
-    for place in range(1, len(groups)):
-        if siblings := [other for other in range(place) if groups[other] == groups[place]]:
-            common = min(lengths[place], lengths[siblings[-1]], 1 + 3 * place % 7)
-            responses[place][:common] = responses[siblings[-1]][:common]
+    for index in range(1, len(groups)):
+        if siblings := [other for other in range(index) if groups[other] == groups[index]]:
+            common = min(lengths[index], lengths[siblings[-1]], 1 + 3 * index % 7)
+            responses[index][:common] = responses[siblings[-1]][:common]
     advantages = torch.randn(len(groups), generator=random) * (torch.arange(len(groups)) % 4 != 2)
     columns: dict[str, Ragged] = {
         **{name: Ragged.from_rows(cells).take(groups) for name, cells in shared.items()},
@@ -65,7 +65,7 @@ def replica_share(batch: Batch, topology: Topology) -> Batch:
 
 @dataclass(frozen=True)
 class ProbeLoss:
-    """Not linear within a sample, so that a trainer which shows it only part of one gets it wrong.
+    """A loss that is nonlinear within a sample, so that a trainer which splits a sample gets it wrong.
 
     No term is negative, so the sum does not cancel and can be compared relatively.
     """
@@ -77,7 +77,7 @@ class ProbeLoss:
         return sum(batch[Column.RESPONSE].lengths)
 
     def bundles(self, batch: Batch) -> list[list[int]]:
-        return [[place] for place, advantages in enumerate(batch[Column.ADVANTAGES]) if advantages.any()]
+        return [[index] for index, advantages in enumerate(batch[Column.ADVANTAGES]) if advantages.any()]
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
         terms = []

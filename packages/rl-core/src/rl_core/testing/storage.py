@@ -1,7 +1,7 @@
-"""A backend's footprint, held against the storages that it really has.
+"""Check a backend's planned memory against the storages that it really allocates.
 
-Nothing here asks the backend what it holds: every tensor of the process is found through the garbage
-collector, and belongs to the part whose offloading empties it.
+The backend is not asked what it holds. The garbage collector finds every tensor of the process, and each
+counts towards the part whose offloading frees it.
 """
 
 import gc
@@ -26,7 +26,7 @@ Storages = dict[StorageWeakRef, int]
 
 
 def live_storages(keep: Callable[[Tensor], bool] = lambda tensor: True) -> Storages:
-    """Each one's bytes. In a forked rank, those that were made since the fork."""
+    """Bytes of each live storage. In a forked rank, only those created since the fork."""
     gc.collect()
     storages = (tensor.untyped_storage() for tensor in _tensors() if keep(tensor))
     return {StorageWeakRef(storage): storage.nbytes() for storage in storages if storage.nbytes()}
@@ -99,7 +99,7 @@ def _tensors() -> Iterator[Tensor]:
 
 
 def _emptied_by(action: Callable[[], None]) -> Storages:
-    """Storages that merely go meanwhile are not counted: a collective lets go of its own at any time."""
+    """The storages that `action` resizes to zero. Ones merely released, as by a collective, do not count."""
     storages = {StorageWeakRef(storage := tensor.untyped_storage()): storage for tensor in _tensors()}
     sizes = {key: storage.nbytes() for key, storage in storages.items()}
     action()

@@ -17,14 +17,14 @@ Tapped = tuple[Tensor, Mapping[tuple[int, str], Tensor]]
 
 @torch.no_grad()
 def assert_taps(spec: ModelSpec, head: Head, batch: Batch, tapped: Sequence[Tapped]) -> None:
-    """`tapped`, from all ranks, has every token's state before and after every layer, and nothing else."""
+    """Assert that `tapped`, from all ranks, is exactly every token's state before and after each layer."""
     model: Any = AutoModel.from_pretrained(spec.folder)
     model.norm = torch.nn.Identity()
     expected: dict[tuple[Any, ...], Tensor] = {}
-    for place, row in enumerate(batch.ids):
-        prompt, response = batch[Column.PROMPT][place], batch[Column.RESPONSE][place]
+    for index, row in enumerate(batch.ids):
+        prompt, response = batch[Column.PROMPT][index], batch[Column.RESPONSE][index]
         fed = response if head == "score" else response[:-1]
-        keys = [(PROMPT, batch.groups[place], n) for n in range(len(prompt))]
+        keys = [(PROMPT, batch.groups[index], n) for n in range(len(prompt))]
         keys += [(RESPONSE, row, n) for n in range(len(fed))]
         hidden = model(torch.cat([prompt, fed])[None], output_hidden_states=True).hidden_states
         for layer in range(len(hidden) - 1):

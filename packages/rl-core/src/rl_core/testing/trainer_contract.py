@@ -29,12 +29,12 @@ def _step(trainer: Trainer, seed: int = 0, loss: ProbeLoss | None = None) -> lis
 
 
 class TrainerContract:
-    """Subclass it as `TestSomething`, and give `config`. `ranks` processes run each test."""
+    """Subclass it as `TestSomething` and define `config`. Each test runs on `ranks` processes."""
 
     ranks = 1
 
     def config(self, **settings: Any) -> TrainerConfig:
-        """Your backend's config, with these of the shared settings."""
+        """Your backend's config with these common settings."""
         raise TypeError(f"{type(self).__name__} must define config()")
 
     @pytest.fixture

@@ -23,7 +23,7 @@ TEST_SETTINGS: dict[str, Any] = {
     "max_grad_norm": 0.5,
     "micro_batch_tokens": 24,
 }
-"""A large `eps` keeps Adam from blowing rounding up into whole steps, and from hiding a wrong scale."""
+"""A large `eps` stops Adam from amplifying rounding errors, and from hiding a wrong gradient scale."""
 
 
 _TOLERANCES = {
@@ -53,7 +53,7 @@ def check_trainer(
 
 
 def train_twice(trainer: Trainer, samples: Batch, loss: ProbeLoss) -> dict[str, Any]:
-    """What one rank sees, on the host."""
+    """Take two steps, and return this rank's outputs, gradients and weights on the host."""
     mine = replica_share(samples, trainer.topology)
     seen: dict[str, Any] = {"ids": mine.ids, "before": copied(trainer.weights())}
     seen["outputs"] = trainer.forward(mine, temperature=_TEMPERATURE, entropy=loss.needs_entropy)
@@ -70,15 +70,15 @@ def side_by_side(
     samples: Batch,
     loss: ProbeLoss,
 ) -> Iterator[tuple[str, dict[str, Tensor], dict[str, Tensor]]]:
-    """Each thing that the ranks saw in `train_twice`, causes first: its name, theirs, and the oracle's."""
+    """Yield (name, actual, expected) for each result of `train_twice`, earliest in the step first."""
     expected = _train_plainly(config, oracle, samples, loss)
     before = assemble(seen["before"] for seen in results)
     yield "initial weights", before, expected["before"]
     for seen in results:
         if seen["ids"]:
-            places = [samples.ids.index(sample) for sample in seen["ids"]]
+            indices = [samples.ids.index(sample) for sample in seen["ids"]]
             wanted = {
-                name: column.take(places).values.detach() for name, column in expected["outputs"].items()
+                name: column.take(indices).values.detach() for name, column in expected["outputs"].items()
             }
             yield "outputs", {name: column.values for name, column in seen["outputs"].items()}, wanted
     yield "gradients", assemble(seen["gradients"] for seen in results), expected["gradients"]

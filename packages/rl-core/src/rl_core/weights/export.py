@@ -1,4 +1,4 @@
-"""Shards in any layout to a Hugging Face folder, one file at a time."""
+"""Export shards from any parallel layout to a Hugging Face folder, one file at a time."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ _LAYER = re.compile(r"(.*\.layers\.)\d+\.")
 
 
 @dataclass(frozen=True)
-class _Completion:
-    """What makes the trained weights a whole model of the class that the base model's config names."""
+class _MissingParts:
+    """What the export must add or rename to match the model class in the base model's config."""
 
     untrained: Sequence[Shard] = ()
     renamed: Mapping[str, str] = field(default_factory=dict)
-    text_only: bool = False  # they cannot be completed, so the config must name the language model's class
+    text_only: bool = False  # the other parts are unavailable, so export the language model alone
 
 
 def export_model(
@@ -55,9 +55,9 @@ def export_model(
 ) -> None:
     """Write a folder that plain transformers loads, replacing any model there. Collective.
 
-    Rank 0 writes, and holds about one file's weights at a time, on the host. Each weight has the dtype of
-    its regions. A tower that no trainer holds comes from the model's own files. `config.json` comes
-    last, so a folder that has one is complete.
+    Rank 0 writes, holding about one file's weights on the host at a time. Each weight keeps its regions'
+    dtype. A tower that no trainer holds is copied from the base model. `config.json` is written last, so a
+    folder that has one is complete.
     """
     if folder.resolve() == model.folder.resolve():
         raise InputError(f"cannot export to {folder}: it is the folder that the model was loaded from")
@@ -78,7 +78,7 @@ def export_model(
 def export_resting(
     folder: Path, weights: RestingWeights, model: ModelSpec, tokenizer: PreTrainedTokenizerBase
 ) -> None:
-    """The same from files into an empty folder, in this process alone. It holds one file's weights."""
+    """Like `export_model`, but from checkpoint files, in one process, into an empty folder."""
     regions, host = weights.regions(), torch.device("cpu")
     arriving = (weights.read(region, host) for region in regions)
     _write(folder, regions, arriving, model, tokenizer, model.dtype, FILE_BYTES)
@@ -93,7 +93,7 @@ def _write(
     dtype: torch.dtype,
     file_bytes: int,
 ) -> None:
-    rest = _completion(model, {region.name for region in weights})
+    rest = _missing_parts(model, {region.name for region in weights})
     regions = [replace(region, name=rest.renamed.get(region.name, region.name)) for region in weights]
     shards = (next(arriving).renamed(region.name) for region in regions)
     everything = [*regions, *(shard.region for shard in rest.untrained)]
@@ -109,16 +109,16 @@ def _whole_weights(held: Iterable[Sequence[Region]]) -> list[Region]:
     return [Region.whole(name, by_name[name].shape, by_name[name].dtype) for name in sorted(by_name)]
 
 
-def _completion(model: ModelSpec, held: Collection[str]) -> _Completion:
-    from rl_core.builtin.loading import loads_language_part  # which imports transformers, and this package
+def _missing_parts(model: ModelSpec, held: Collection[str]) -> _MissingParts:
+    from rl_core.builtin.loading import loads_language_part  # imported late: it imports this package
 
     if prefixes := model.media.naming.media:
         stored = ShardFiles(model.folder).shards()
-        return _Completion(
+        return _MissingParts(
             [s for s in stored if s.region.name.startswith(prefixes) and s.region.name not in held]
         )
     if not loads_language_part(model.hf_config()):
-        return _Completion()
+        return _MissingParts()
     files = ShardFiles(model.folder) if any(model.folder.glob("*.safetensors")) else None
     renamed = {name: found for name in held if files and (found := files.find(name))}
     if files is None or len(renamed) < len(held):
@@ -126,14 +126,14 @@ def _completion(model: ModelSpec, held: Collection[str]) -> _Completion:
             f"{model.folder} does not hold the language model as safetensors under known names, so the export"
             " is the language model alone, without the parts that read media."
         )
-        return _Completion(text_only=True)
+        return _MissingParts(text_only=True)
     trained = set(renamed.values())
     layers = tuple({layer[1] for name in trained if (layer := _LAYER.match(name))})
-    # A copy of a tied head would be stale, and the language model's other layers were cut off on purpose.
+    # Skip a stored copy of a tied head, which is now stale, and layers that an override removed.
     rest = {
         name for name in files.shapes.keys() - trained if not is_head(name) and not name.startswith(layers)
     }
-    return _Completion([shard for shard in files.shards() if shard.region.name in rest], renamed)
+    return _MissingParts([shard for shard in files.shards() if shard.region.name in rest], renamed)
 
 
 def _main_dtype(weights: Iterable[Region]) -> torch.dtype:
@@ -145,7 +145,7 @@ def _main_dtype(weights: Iterable[Region]) -> torch.dtype:
 
 
 def _clear(folder: Path) -> None:
-    """An earlier export's single file would be loaded in preference to this one's index."""
+    """Delete an earlier export's weights: a stale single file would take precedence over a new index."""
     folder.mkdir(parents=True, exist_ok=True)
     for pattern in ("config.json", HF_WEIGHTS, HF_INDEX, "model-*-of-*.safetensors"):
         for stale in list(folder.glob(pattern)):
@@ -155,13 +155,13 @@ def _clear(folder: Path) -> None:
 def _write_weights(folder: Path, weights: list[Region], arriving: Iterator[Shard], file_bytes: int) -> None:
     files = batches((region.nbytes for region in weights), file_bytes)
     weight_map: dict[str, str] = {}
-    for number, places in enumerate(files, start=1):
+    for number, indices in enumerate(files, start=1):
         name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else HF_WEIGHTS
         save_tensors(
-            folder / name, {s.region.name: s.tensor.cpu() for s in islice(arriving, len(places))}, {}
+            folder / name, {s.region.name: s.tensor.cpu() for s in islice(arriving, len(indices))}, {}
         )
         (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it
-        weight_map.update((weights[place].name, name) for place in places)
+        weight_map.update((weights[place].name, name) for place in indices)
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(r.nbytes for r in weights)}, "weight_map": weight_map}
         (folder / HF_INDEX).write_text(json.dumps(index, indent=2) + "\n")

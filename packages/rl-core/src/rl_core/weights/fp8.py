@@ -19,7 +19,7 @@ _ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".activation_scale", ".
 
 
 def block_size(quantization: Mapping[str, Any], source: str) -> tuple[int, ...] | None:
-    """The block that a `quantization_config` scales by, if any. All but FP8 is refused."""
+    """The scale block size of a `quantization_config`, if any. Refuses every format but FP8."""
     method = quantization.get("quant_method")
     variant = quantization.get("format") or quantization.get("quant_algo")
     if method in ("fp8", "fbgemm_fp8") or (method, variant) == ("modelopt", "FP8"):

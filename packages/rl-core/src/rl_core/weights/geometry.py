@@ -1,4 +1,4 @@
-"""Boxes within a tensor: where they meet, how they tile it, and the views that they select."""
+"""Boxes within a tensor: their overlaps, tilings and views."""
 
 from __future__ import annotations
 
@@ -40,23 +40,23 @@ def contains(outer: Box | Region, inner: Box | Region) -> bool:
 
 
 def tile(boxes: Sequence[Box]) -> list[tuple[Box, list[int]]]:
-    """Cut the union of `boxes` into disjoint tiles, each with the places of the boxes that contain it."""
-    places = [place for place, box in enumerate(boxes) if box.elements]
-    return list(_sweep(boxes, places, Box((), ()))) if places else []
+    """Cut the union of `boxes` into disjoint tiles, each with the indices of the boxes that contain it."""
+    indices = [index for index, box in enumerate(boxes) if box.elements]
+    return list(_sweep(boxes, indices, Box((), ()))) if indices else []
 
 
-def _sweep(boxes: Sequence[Box], places: list[int], slab: Box) -> Iterator[tuple[Box, list[int]]]:
+def _sweep(boxes: Sequence[Box], indices: list[int], slab: Box) -> Iterator[tuple[Box, list[int]]]:
     """Cut along the first axis that `slab` lacks. Only the boxes inside a slab cut it further."""
     axis = len(slab.size)
-    if axis == len(boxes[places[0]].size):
-        yield slab, places
+    if axis == len(boxes[indices[0]].size):
+        yield slab, indices
         return
-    spans = [(boxes[p].offset[axis], boxes[p].offset[axis] + boxes[p].size[axis]) for p in places]
+    spans = [(boxes[p].offset[axis], boxes[p].offset[axis] + boxes[p].size[axis]) for p in indices]
     cuts = sorted({cut for span in spans for cut in span})
     layers: list[list[int]] = [[] for _ in cuts[1:]]
-    for place, (start, end) in zip(places, spans, strict=True):
+    for index, (start, end) in zip(indices, spans, strict=True):
         for layer in layers[bisect_left(cuts, start) : bisect_left(cuts, end)]:
-            layer.append(place)
+            layer.append(index)
     for (start, end), layer in zip(pairwise(cuts), layers, strict=True):
         if layer:
             yield from _sweep(boxes, layer, Box((*slab.offset, start), (*slab.size, end - start)))
@@ -69,7 +69,7 @@ def slices(outer: Region, inner: Box | Region) -> tuple[slice, ...]:
 
 
 def view(shard: Shard, part: Box | Region) -> Tensor:
-    """The values of `part`, which lies within the shard, in the shard's memory and outside autograd."""
+    """A detached view of `part`, which must lie within the shard."""
     check_size(shard)
     return shard.tensor.detach()[slices(shard.region, part)]
 
@@ -98,7 +98,7 @@ def check_shape(region: Region, shape: tuple[int, ...]) -> None:
 
 
 def batches(sizes: Iterable[int], limit: int) -> list[range]:
-    """Runs of consecutive places whose sizes add up to at most `limit`. A larger item stands alone."""
+    """Consecutive index ranges whose sizes sum to at most `limit`. A larger item gets its own range."""
     starts, total, count = [], 0, 0
     for size in sizes:
         if count == 0 or total + size > limit:

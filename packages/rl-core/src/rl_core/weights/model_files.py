@@ -1,7 +1,7 @@
-"""An exported model's files other than its weights: config, generation config, tokenizer and chat template.
+"""An export's files other than weights: config, generation config, tokenizer and chat template.
 
-They are the base model's own, changed only where the run differs. Saving them through transformers would
-respell them, and older readers such as transformers 4 then fail or silently fall back on defaults.
+They are copied from the base model and changed only where the run differs. Saving them through transformers
+would write its newest format, on which transformers 4 fails or silently uses defaults.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ _TOKENIZER_FILES = (
 def write_model_files(
     folder: Path, model: ModelSpec, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype, *, text_only: bool
 ) -> None:
-    """`config.json` comes last. With `text_only`, it describes just the language model of a larger one."""
+    """Write `config.json` last. With `text_only` it describes only a multimodal model's language model."""
     patterns = [_GENERATION, "*processor_config.json", *(["*.py"] if model.trust_remote_code else [])]
     if tokenizer.name_or_path and Path(tokenizer.name_or_path) == model.folder:
         patterns += [*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()]
@@ -68,7 +68,7 @@ def add_stop_ids(folder: Path, stop_ids: Collection[int]) -> None:
 
 
 def set_chat_template(folder: Path, template: str | None) -> None:
-    """Make it the only template, wherever some version of transformers looks. None leaves none."""
+    """Set the chat template in every file where any transformers version looks. None removes it."""
     for named in list(folder.glob(f"{_NAMED_TEMPLATES}/*.jinja")):
         named.unlink()
     if template is None:
@@ -104,7 +104,7 @@ def _config_fields(model: ModelSpec, dtype: torch.dtype, text_only: bool) -> dic
 def _describe_weights(
     fields: dict[str, Any], base: PreTrainedConfig, trained: PreTrainedConfig, dtype: torch.dtype
 ) -> None:
-    """They are unquantised, in `dtype`, and tied as they were in training."""
+    """Update the config fields: the weights are unquantised, in `dtype`, and tied as in training."""
     fields.pop("quantization_config", None)
     fields.update(
         {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in fields}

@@ -21,10 +21,10 @@ def shard_norms(shards: Sequence[Shard]) -> dict[str, float]:
     squares = torch.zeros(len(holders), dtype=torch.float64)
     for number, first_holder in enumerate(holders.values()):
         regions = list(first_holder)
-        for box, (place, *_) in tile([Box(region.offset, region.size) for region in regions]):
-            if first_holder[regions[place]] == peers.rank:
-                # Row by row, since float32 sums of a whole matrix would differ with its cut.
-                rows = torch.linalg.vector_norm(view(own[regions[place]], box).float(), dim=-1)
+        for box, (index, *_) in tile([Box(region.offset, region.size) for region in regions]):
+            if first_holder[regions[index]] == peers.rank:
+                # Norm each row, then sum in float64, so that the result does not depend on the sharding.
+                rows = torch.linalg.vector_norm(view(own[regions[index]], box).float(), dim=-1)
                 squares[number] += rows.cpu().double().square().sum()
     if peers.size > 1:
         dist.all_reduce(squares)

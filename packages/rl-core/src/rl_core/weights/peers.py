@@ -15,9 +15,9 @@ from rl_core.records import Region
 
 
 class Peers:
-    """The ranks of `group`, by default all of them. Messages are staged on `device`.
+    """The ranks of `group`, by default all. Messages are staged on `device`, and nothing is pickled.
 
-    Only the group's own methods are called, so it need not belong to this process's world.
+    Only the group's own methods are called, so it need not belong to this process's default world.
     """
 
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None = None) -> None:
@@ -35,7 +35,7 @@ class Peers:
         return incoming
 
     def swap(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
-        """Give row i to rank i, and return the row from each rank. All rows are equally long."""
+        """Send row i to rank i, and return the row received from each rank. All rows have equal length."""
         if self._group is None:
             return [list(row) for row in rows]
         outgoing, ones = torch.tensor(rows, dtype=torch.int64, device=self.device), [1] * self.size
@@ -47,7 +47,7 @@ class Peers:
         return self.swap([numbers] * self.size)
 
     def gather_regions(self, regions: Sequence[Region]) -> list[Sequence[Region]]:
-        """Every rank's regions. Equal lists travel once, and come back as the same object."""
+        """Every rank's regions. Equal lists are sent once and returned as the same object."""
         if self._group is None:
             return [regions]
         document = encode_regions(regions).encode()
@@ -64,11 +64,11 @@ class Peers:
 
 
 def encode_regions(regions: Sequence[Region]) -> str:
-    """JSON. Most regions differ from some other only in name, so each distinct form is written once."""
+    """Encode as JSON. Most regions differ only in name, so each distinct box and dtype is written once."""
     forms: dict[tuple[object, ...], int] = {}
-    places = [forms.setdefault((r.shape, r.offset, r.size, r.dtype), len(forms)) for r in regions]
+    indices = [forms.setdefault((r.shape, r.offset, r.size, r.dtype), len(forms)) for r in regions]
     written = [(*box, str(dtype).removeprefix("torch.")) for *box, dtype in forms]
-    return json.dumps({"names": [region.name for region in regions], "places": places, "forms": written})
+    return json.dumps({"names": [region.name for region in regions], "places": indices, "forms": written})
 
 
 def decode_regions(document: str | bytes) -> list[Region]:

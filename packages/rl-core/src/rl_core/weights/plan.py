@@ -1,8 +1,7 @@
-"""Who sends which part of which weight to whom: a pure function of what each rank holds and wants.
+"""Plan a resharding: who sends which slice to whom, as a pure function of held and wanted regions.
 
-A rank works out only its own part, and the parts agree without any message. Two things keep that quick for
-a model of 45,000 tensors: ranks with equal region lists are treated as one, and so are tensors that are cut
-alike over the same ranks.
+Each rank computes only its own part, and the parts agree without communication. To stay fast for a model of
+45,000 tensors, ranks with equal region lists are grouped, and so are tensors with the same sharding.
 """
 
 from __future__ import annotations
@@ -22,14 +21,14 @@ from rl_core.weights.geometry import Box, batches, check_shape, contains, overla
 class Piece(NamedTuple):
     """A part of a wanted region. It travels in the wanted dtype."""
 
-    peer: int  # the other end; the rank itself for what it already holds
-    place: int  # of the whole region, in the receiver's wanted list
+    peer: int  # the other rank, or this rank for a local copy
+    place: int  # index of the whole region in the receiver's wanted list
     region: Region
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """One round on one rank. The two ends of a pair list their pieces in the same order."""
+    """One rank's work in one round. Sender and receiver list their pieces in the same order."""
 
     places: range  # the wanted regions that this round completes
     receives: list[Piece] = field(default_factory=list)
@@ -45,7 +44,7 @@ class Plan:
 
     @property
     def bytes_received(self) -> int:
-        """From other ranks."""
+        """Bytes received from other ranks."""
         return sum(p.region.nbytes for bucket in self.buckets for p in bucket.receives if p.peer != self.rank)
 
     @property
@@ -58,33 +57,33 @@ def plan_transfer(
 ) -> Plan:
     """What `rank` sends and receives, given every rank's regions. Buckets follow the order of `wanted`.
 
-    Each wanted element arrives exactly once: from the rank itself where it holds it, and otherwise from one
-    of its holders, who share the load. If any rank's wish cannot be met, all raise the same `ValueError`.
+    Each wanted element arrives exactly once: locally if the rank holds it, otherwise from one of its holders,
+    which share the load. If no rank holds a wanted element, all ranks raise the same `ValueError`.
     """
     if len(held) != len(wanted) or not 0 <= rank < len(held):
         raise ValueError(f"rank {rank} was given {len(held)} ranks' held regions and {len(wanted)} wanted")
     if bucket_bytes < 1:
         raise ValueError(f"bucket_bytes must be positive, not {bucket_bytes}")
     layouts = _layouts(held, rank)
-    groups = _alike(wanted)
+    groups = _rank_groups(wanted)
     for group in groups:
         _check_held(group.regions, layouts)
     rounds = [batches((region.nbytes for region in group.regions), bucket_bytes) for group in groups]
-    own = next(turn for turn, group in enumerate(groups) if rank in group.ranks)
+    own = next(rotation for rotation, group in enumerate(groups) if rank in group.ranks)
     idle = [range(0)] * (max(map(len, rounds)) - len(rounds[own]))
     buckets = [Bucket(places) for places in rounds[own] + idle]
 
-    rota = _Rota(groups[own].ranks, own)
+    scheduler = _SenderScheduler(groups[own].ranks, own)
     for bucket in buckets:
-        bucket.receives.extend(_receives(wanted[rank], bucket.places, layouts, rota, rank))
-    for turn, group in enumerate(groups):
-        rota = _Rota(group.ranks, turn)
-        for bucket, places in zip(buckets, rounds[turn], strict=False):
-            bucket.sends.extend(_sends(group.regions, places, layouts, rota, rank))
+        bucket.receives.extend(_receives(wanted[rank], bucket.places, layouts, scheduler, rank))
+    for rotation, group in enumerate(groups):
+        scheduler = _SenderScheduler(group.ranks, rotation)
+        for bucket, places in zip(buckets, rounds[rotation], strict=False):
+            bucket.sends.extend(_sends(group.regions, places, layouts, scheduler, rank))
     return Plan(rank, buckets)
 
 
-class _Alike(NamedTuple):
+class _RankGroup(NamedTuple):
     regions: Sequence[Region]
     ranks: list[int]
 
@@ -95,7 +94,7 @@ class _Tile(NamedTuple):
 
 
 class _Tiles:
-    """Disjoint tiles of a tensor. Many tensors share them, so each cut is worked out once."""
+    """Disjoint tiles of a tensor. Many tensors share them, so intersections are cached."""
 
     def __init__(self, tiles: list[_Tile]) -> None:
         self.tiles = tiles
@@ -109,38 +108,38 @@ class _Tiles:
         return self._cuts[key]
 
 
-class _Layout(NamedTuple):
-    """How a tensor lies over the ranks, seen from the planning rank."""
+class _Sharding(NamedTuple):
+    """How a tensor is sharded over the ranks, seen from the planning rank."""
 
     whole: Box
     complete: bool
-    everyones: _Tiles
+    all_tiles: _Tiles
     own: _Tiles
     own_boxes: list[Box]
 
 
-class _Rota:
+class _SenderScheduler:
     """Chooses the senders for ranks that want the same regions.
 
-    Each piece goes to the least loaded *slot* of its set of holders, and each receiver maps slots to holders
-    by another rotation. A holder sees every piece of its own sets, so it reaches the receiver's choice.
+    Each piece goes to the least loaded slot of its set of holders, and each receiver maps slots to holders
+    with a different rotation. A holder sees every piece of its own sets, so it computes the same choice.
     """
 
-    def __init__(self, ranks: list[int], turn: int) -> None:
-        self._ranks, self._turn = ranks, turn
-        self._sets: dict[frozenset[int], _Slots] = {}
+    def __init__(self, ranks: list[int], rotation: int) -> None:
+        self._ranks, self._rotation = ranks, rotation
+        self._sets: dict[frozenset[int], _HolderLoads] = {}
 
-    def __getitem__(self, holders: frozenset[int]) -> _Slots:
+    def __getitem__(self, holders: frozenset[int]) -> _HolderLoads:
         if holders not in self._sets:
             receivers = [rank for rank in self._ranks if rank not in holders]
-            self._sets[holders] = _Slots(sorted(holders), receivers, self._turn)
+            self._sets[holders] = _HolderLoads(sorted(holders), receivers, self._rotation)
         return self._sets[holders]
 
 
-class _Slots:
-    def __init__(self, holders: list[int], receivers: list[int], turn: int) -> None:
+class _HolderLoads:
+    def __init__(self, holders: list[int], receivers: list[int], rotation: int) -> None:
         self._holders, self._receivers = holders, receivers
-        self._loads = [(0, turn + slot) for slot in range(len(holders))]
+        self._loads = [(0, rotation + slot) for slot in range(len(holders))]
 
     def _take(self, nbytes: int) -> int:
         load, slot = self._loads[0]
@@ -161,21 +160,31 @@ class _Slots:
 
 
 def _receives(
-    regions: Sequence[Region], places: range, layouts: dict[str, _Layout], rota: _Rota, rank: int
+    regions: Sequence[Region],
+    places: range,
+    layouts: dict[str, _Sharding],
+    scheduler: _SenderScheduler,
+    rank: int,
 ) -> Iterator[Piece]:
     for place in places:
         region = regions[place]
         layout = layouts[region.name]
         if any(contains(box, region) for box in layout.own_boxes):
-            yield Piece(rank, place, region)  # in one piece, however finely other ranks cut it
+            yield Piece(rank, place, region)  # one piece, however finely other ranks shard it
             continue
-        for box, holders in layout.everyones.within(region):
+        for box, holders in layout.all_tiles.within(region):
             part = Region(region.name, region.shape, box.offset, box.size, region.dtype)
-            yield Piece(rank if rank in holders else rota[holders].sender_to(rank, part.nbytes), place, part)
+            yield Piece(
+                rank if rank in holders else scheduler[holders].sender_to(rank, part.nbytes), place, part
+            )
 
 
 def _sends(
-    regions: Sequence[Region], places: range, layouts: dict[str, _Layout], rota: _Rota, rank: int
+    regions: Sequence[Region],
+    places: range,
+    layouts: dict[str, _Sharding],
+    scheduler: _SenderScheduler,
+    rank: int,
 ) -> Iterator[Piece]:
     for place in places:
         region = regions[place]
@@ -183,36 +192,36 @@ def _sends(
         if not layout.own_boxes:
             continue
         for box, holders in layout.own.within(region):
-            for receiver in rota[holders].receivers_from(rank, box.elements * region.dtype.itemsize):
+            for receiver in scheduler[holders].receivers_from(rank, box.elements * region.dtype.itemsize):
                 part = Region(region.name, region.shape, box.offset, box.size, region.dtype)
                 yield Piece(receiver, place, part)
 
 
-def _alike(lists: Sequence[Sequence[Region]]) -> list[_Alike]:
+def _rank_groups(lists: Sequence[Sequence[Region]]) -> list[_RankGroup]:
     """The distinct lists, each with its ranks, in the order of their first rank."""
-    groups: list[_Alike] = []
-    candidates: dict[tuple[object, ...], list[_Alike]] = defaultdict(list)
+    groups: list[_RankGroup] = []
+    candidates: dict[tuple[object, ...], list[_RankGroup]] = defaultdict(list)
     for rank, regions in enumerate(lists):
         # Hashing a few regions tells most lists apart, at a fraction of the cost of hashing all.
         similar = candidates[len(regions), *regions[:: len(regions) // 16 + 1]]
         equal = (g for g in similar if g.regions is regions or list(g.regions) == list(regions))
         if (group := next(equal, None)) is None:
-            group = _Alike(regions, [])
+            group = _RankGroup(regions, [])
             similar.append(group)
             groups.append(group)
         group.ranks.append(rank)
     return groups
 
 
-def _layouts(held: Sequence[Sequence[Region]], rank: int) -> dict[str, _Layout]:
-    groups = _alike(held)
+def _layouts(held: Sequence[Sequence[Region]], rank: int) -> dict[str, _Sharding]:
+    groups = _rank_groups(held)
     shapes: dict[str, tuple[int, ...]] = {}
     cuts: dict[str, list[tuple[tuple[int, ...], tuple[int, ...], int]]] = defaultdict(list)
     for index, group in enumerate(groups):
         for region in group.regions:
             check_shape(region, shapes.setdefault(region.name, region.shape))
             cuts[region.name].append((region.offset, region.size, index))
-    known: dict[tuple[object, ...], _Layout] = {}
+    known: dict[tuple[object, ...], _Sharding] = {}
     layouts = {}
     for name, cut in cuts.items():
         key = (shapes[name], *cut)
@@ -223,7 +232,7 @@ def _layouts(held: Sequence[Sequence[Region]], rank: int) -> dict[str, _Layout]:
     return layouts
 
 
-def _layout(name: str, shape: tuple[int, ...], boxes: list[tuple[Box, list[int]]], rank: int) -> _Layout:
+def _layout(name: str, shape: tuple[int, ...], boxes: list[tuple[Box, list[int]]], rank: int) -> _Sharding:
     whole = Box((0,) * len(shape), shape)
     for box, _ in boxes:
         if box.elements and not contains(whole, box):
@@ -232,21 +241,21 @@ def _layout(name: str, shape: tuple[int, ...], boxes: list[tuple[Box, list[int]]
         _Tile(part, frozenset().union(*(boxes[place][1] for place in places)))
         for part, places in tile([box for box, _ in boxes])
     ]
-    return _Layout(
+    return _Sharding(
         whole=whole,
         complete=sum(part.elements for part, _ in tiles) == whole.elements,
-        everyones=_Tiles(tiles),
+        all_tiles=_Tiles(tiles),
         own=_Tiles([part for part in tiles if rank in part.holders]),
         own_boxes=[box for box, ranks in boxes if rank in ranks],
     )
 
 
-def _check_held(regions: Sequence[Region], layouts: dict[str, _Layout]) -> None:
+def _check_held(regions: Sequence[Region], layouts: dict[str, _Sharding]) -> None:
     checked: set[tuple[object, ...]] = set()
     for region in regions:
         if (layout := layouts.get(region.name)) is None:
             raise ValueError(f"{region.name} is wanted, but no rank holds it")
-        # A layout that covers its whole tensor answers like any other of that shape.
+        # The check has the same result for all fully held tensors of one shape.
         key = (layout.complete or id(layout), layout.whole, region.shape, region.offset, region.size)
         if key in checked:
             continue
@@ -254,7 +263,7 @@ def _check_held(regions: Sequence[Region], layouts: dict[str, _Layout]) -> None:
         check_shape(region, layout.whole.size)
         if layout.complete and contains(layout.whole, region):
             continue
-        held = sum(box.elements for box, _ in layout.everyones.within(region))
+        held = sum(box.elements for box, _ in layout.all_tiles.within(region))
         if missing := math.prod(region.size) - held:
             raise ValueError(
                 f"{region.name}: no rank holds {missing} of the elements wanted "

@@ -29,15 +29,15 @@ _LANGUAGE_PART = re.compile(r"\b(language|text)_model\.")
 
 
 class ShardFiles:
-    """A folder that `write_shards` wrote, or a Hugging Face safetensors checkpoint.
+    """A reader of a `write_shards` folder or a Hugging Face safetensors checkpoint.
 
-    The files are mapped into memory, so only what is asked for is read. FP8 weights are dequantised.
+    The files are memory-mapped, so only the requested slices are read. FP8 weights are dequantised.
     """
 
     shapes: Mapping[str, tuple[int, ...]]
     """Every tensor's full shape, by name. An FP8 checkpoint's scales are left out."""
     dtypes: Mapping[str, torch.dtype]
-    """As stored, of all but FP8 weights."""
+    """Stored dtypes by name, except for FP8 weights."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -54,7 +54,7 @@ class ShardFiles:
         }
 
     def find(self, name: str) -> str | None:
-        """The stored name of a language model's tensor, which may lie here within a larger model."""
+        """The stored name of a language model's tensor, which may be nested in a multimodal model."""
         return name if name in self.shapes else self._by_bare_name.get(name)
 
     def read_into(self, shard: Shard) -> None:
@@ -71,20 +71,20 @@ class ShardFiles:
                 f"{self._folder} lacks {missing} elements of {region.name} "
                 f"(in size {region.size} at {region.offset}, of shape {shape})"
             )
-        for box, places in tiles:
-            stored = found[places[0]][1]
+        for box, indices in tiles:
+            stored = found[indices[0]][1]
             values = view(stored, box)
             if region.name in self._scales:
                 values = fp8.dequantise(values, box, stored.region, self._scales[region.name], self._block)
             view(shard, box).copy_(values)
 
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
-        """The same for whole tensors, by name."""
+        """Fill whole tensors in place, by name."""
         for name, tensor in tensors.items():
             self.read_into(Shard(Region.whole(name, tensor.shape, tensor.dtype), tensor.detach()))
 
     def shards(self) -> list[Shard]:
-        """Everything as it is stored, mapped but not yet read: `export_model` takes it piece by piece."""
+        """All stored shards, memory-mapped and not yet read."""
         if self._scales:
             raise InputError(f"{self._folder} holds FP8 weights, which only `read_into` dequantises")
         return [shard for shards in self._stored.values() for shard in shards]
@@ -118,7 +118,7 @@ class ShardFiles:
 
 
 def mapped_bytes(path: Path) -> memoryview:
-    """A file's content, read on demand, which outlasts its name. Unlike `mmap`, it holds no descriptor."""
+    """Memory-map a file. The mapping survives deletion and, unlike `mmap`, holds no file descriptor."""
     if not (size := path.stat().st_size):
         return memoryview(b"")
     try:
@@ -129,7 +129,7 @@ def mapped_bytes(path: Path) -> memoryview:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """Report a file that is absent, cut short or not of the expected form, by its name."""
+    """Turn errors from a missing, truncated or malformed file into an `InputError` that names it."""
     try:
         yield
     except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""A model's weights where no trainer holds them: its own files, under a checkpoint's master weights."""
+"""Read a model's weights without a trainer: a checkpoint's master weights over the base model's files."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MASTER = "master/"
 
 
 class RestingWeights:
-    """Only what is asked for is read. What the checkpoint lacks was never trained, and is the model's."""
+    """Reads lazily. A weight that the checkpoint lacks was never trained, and comes from the base model."""
 
     def __init__(self, model: ModelSpec, checkpoint: StoredTensors | None = None) -> None:
         self._model, self._checkpoint = model, checkpoint
@@ -51,14 +51,14 @@ class RestingWeights:
         return shard
 
     def buckets(self, wanted: Sequence[Region], device: torch.device, limit: int) -> Iterator[list[Shard]]:
-        """As an engine's `load` takes them, each of at most `limit` bytes unless one region is larger."""
-        for places in batches((region.nbytes for region in wanted), limit):
-            yield [self.read(wanted[place], device) for place in places]
+        """Buckets for `Rollout.load`, each of at most `limit` bytes unless one region is larger."""
+        for indices in batches((region.nbytes for region in wanted), limit):
+            yield [self.read(wanted[index], device) for index in indices]
 
     def regions(self) -> list[Region]:
-        """The whole weights of an export, by name: trained ones in the model's dtype, the rest as stored.
+        """The weights to export, sorted by name: trained ones in the model's dtype, the rest as stored.
 
-        The model's files may hold more, such as a copy of a tied embedding, which would now be stale.
+        The base model's files may hold more, such as a copy of a tied embedding, which would now be stale.
         """
         from rl_core.builtin.loading import empty_model
 
@@ -95,7 +95,7 @@ class RestingWeights:
 
     @cached_property
     def _converted(self) -> Mapping[str, list[Shard]]:
-        """Older checkpoints have other names or another format, and only transformers can read those."""
+        """The weights as transformers loads them, for checkpoints with legacy names or formats."""
         from rl_core.builtin.loading import load_pretrained
 
         loaded = load_pretrained(self._model, "lm")

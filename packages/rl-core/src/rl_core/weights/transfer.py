@@ -1,4 +1,4 @@
-"""Carrying out a transfer plan, bucket by bucket."""
+"""Execute a resharding plan, bucket by bucket."""
 
 from __future__ import annotations
 
@@ -29,17 +29,17 @@ class _Pieces(NamedTuple):
 
 
 class _Move(NamedTuple):
-    """A piece, with where it lies at this rank's end or ends."""
+    """A piece with its local source and target slices."""
 
     piece: Piece
-    held: int = -1  # the place of its source among the held regions
+    held: int = -1  # index of its source among the held regions
     source: _Index = None
     target: _Index = None  # within the wanted region
 
 
 @dataclass(frozen=True)
-class _Wave:
-    """One all-to-all: the pieces that leave and arrive, sorted by peer, and their bytes for each rank."""
+class _AllToAll:
+    """One all-to-all: the pieces sent and received, sorted by peer, and the bytes per rank."""
 
     sends: list[_Move]
     receives: list[_Move]
@@ -49,19 +49,19 @@ class _Wave:
 
 @dataclass(frozen=True)
 class _Round:
-    """A bucket's work, with all the geometry that is the same in every run."""
+    """One bucket's copies and exchanges, precomputed for all runs."""
 
     places: range
     local: list[_Move]
-    waves: list[_Wave]
+    exchanges: list[_AllToAll]
 
 
 class Transfer:
-    """Moves weights from the layout that ranks hold to the layout that they want.
+    """Reshards weights from the layout that the ranks hold to the layout that they want.
 
-    Building it and running it are collective over `group`, by default all ranks. A rank may hold nothing
-    or want nothing. All ranks make the same sequence of all-to-all calls, so none can wait for another
-    that waits for it. A rank stages at most three buckets' worth: the one it fills, one in and one out.
+    Construction and `run` are collective over `group`, by default all ranks. A rank may hold nothing or want
+    nothing. All ranks make the same sequence of all-to-all calls, so they cannot deadlock. A rank stages at
+    most three buckets: the one that it fills, one incoming and one outgoing.
     """
 
     plan: Plan
@@ -69,7 +69,7 @@ class Transfer:
     bytes_received: int
     """The weight bytes that arrived from other ranks in the latest run."""
     peak_staging_bytes: int
-    """The most that the latest run had allocated at once, not counting buckets already handed over."""
+    """Peak memory allocated by the latest run, not counting buckets already yielded."""
 
     def __init__(
         self,
@@ -90,17 +90,17 @@ class Transfer:
         self._places: dict[str, list[int]] = defaultdict(list)
         for place, region in enumerate(held):
             self._places[region.name].append(place)
-        waves = _agree_on_waves(self.plan.buckets, peers, bucket_bytes)
-        self._rounds = list(map(self._round, self.plan.buckets, waves))
+        exchanges = _schedule_exchanges(self.plan.buckets, peers, bucket_bytes)
+        self._rounds = list(map(self._round, self.plan.buckets, exchanges))
         self.bytes_received = self.peak_staging_bytes = 0
 
     def run(self, shards: Sequence[Shard]) -> Iterator[list[Shard]]:
-        """The wanted regions in their order, on the device, in buckets. `shards` are the held regions.
+        """Yield buckets of the wanted regions, in order and on the device. `shards` are the held regions.
 
         Every rank must exhaust the iterator, even one that wants nothing. A bucket has at most
-        `bucket_bytes`, unless one region is larger, and its memory is never used again. A region within
-        one of `shards`, in the right dtype and on the device already, is a view of that shard. One that
-        arrives in one piece is a view of its message.
+        `bucket_bytes`, unless one region is larger, and its memory is never reused. A region that lies within
+        one of `shards`, with the right dtype and device, is a view of that shard. A region that arrives in
+        one piece is a view of the receive buffer.
         """
         if [shard.region for shard in shards] != self._held:
             by_region = {shard.region: shard for shard in shards}
@@ -115,7 +115,7 @@ class Transfer:
         self.bytes_received = self.peak_staging_bytes = 0
         return self._buckets([s.tensor.detach() if s.tensor.requires_grad else s.tensor for s in shards])
 
-    def _round(self, bucket: Bucket, waves: Sequence[_Pieces]) -> _Round:
+    def _round(self, bucket: Bucket, exchanges: Sequence[_Pieces]) -> _Round:
         def leaving(piece: Piece) -> _Move:
             part = piece.region
             held = next(place for place in self._places[part.name] if contains(self._held[place], part))
@@ -124,12 +124,14 @@ class Transfer:
         def arriving(move: _Move) -> _Move:
             return move._replace(target=_index(self._wanted[move.piece.place], move.piece.region))
 
-        def wave(sends: list[Piece], receives: list[Piece]) -> _Wave:
+        def exchange(sends: list[Piece], receives: list[Piece]) -> _AllToAll:
             sent, received = (_message_bytes(pieces, self._peers.size) for pieces in (sends, receives))
-            return _Wave(list(map(leaving, sends)), [arriving(_Move(p)) for p in receives], sent, received)
+            return _AllToAll(
+                list(map(leaving, sends)), [arriving(_Move(p)) for p in receives], sent, received
+            )
 
         local = [arriving(leaving(piece)) for piece in bucket.receives if piece.peer == self._peers.rank]
-        return _Round(bucket.places, local, [wave(*pieces) for pieces in waves])
+        return _Round(bucket.places, local, [exchange(*pieces) for pieces in exchanges])
 
     def _buckets(self, sources: Sequence[Tensor]) -> Iterator[list[Shard]]:
         for work in self._rounds:
@@ -139,38 +141,38 @@ class Transfer:
                 self._fill(work, sources)
 
     def _fill(self, work: _Round, sources: Sequence[Tensor]) -> list[Shard]:
-        filling = _Filling(self._wanted, self._peers.device)
+        builder = _BucketBuilder(self._wanted, self._peers.device)
         for move in work.local:
-            filling.take(move, _part(sources[move.held], move.source))
-        for wave in work.waves:
-            self._exchange(wave, sources, filling)
-        shards = [filling.shard(place) for place in work.places]
-        self.peak_staging_bytes = max(self.peak_staging_bytes, filling.nbytes)
+            builder.take(move, _part(sources[move.held], move.source))
+        for exchange in work.exchanges:
+            self._exchange(exchange, sources, builder)
+        shards = [builder.shard(place) for place in work.places]
+        self.peak_staging_bytes = max(self.peak_staging_bytes, builder.nbytes)
         return shards
 
-    def _exchange(self, wave: _Wave, sources: Sequence[Tensor], filling: _Filling) -> None:
-        outgoing = torch.empty(sum(wave.sent), dtype=torch.uint8, device=self._peers.device)
-        for move, slot in _slots(outgoing, wave.sends):
+    def _exchange(self, exchange: _AllToAll, sources: Sequence[Tensor], builder: _BucketBuilder) -> None:
+        outgoing = torch.empty(sum(exchange.sent), dtype=torch.uint8, device=self._peers.device)
+        for move, slot in _slots(outgoing, exchange.sends):
             slot.copy_(_part(sources[move.held], move.source))
-        incoming = self._peers.all_to_all(outgoing, wave.sent, wave.received)
-        for move, slot in _slots(incoming, wave.receives):
-            filling.take(move, slot)
+        incoming = self._peers.all_to_all(outgoing, exchange.sent, exchange.received)
+        for move, slot in _slots(incoming, exchange.receives):
+            builder.take(move, slot)
             self.bytes_received += slot.nbytes
         self.peak_staging_bytes = max(
-            self.peak_staging_bytes, filling.nbytes + outgoing.nbytes + incoming.nbytes
+            self.peak_staging_bytes, builder.nbytes + outgoing.nbytes + incoming.nbytes
         )
-        if any(move.target is None for move in wave.receives):
-            filling.nbytes += incoming.nbytes
+        if any(move.target is None for move in exchange.receives):
+            builder.nbytes += incoming.nbytes
 
 
-class _Filling:
-    """A bucket in the making. Values are copied only to join them, or to change their dtype or device."""
+class _BucketBuilder:
+    """Assembles one bucket. Values are copied only to join pieces, or to change dtype or device."""
 
     def __init__(self, wanted: Sequence[Region], device: torch.device) -> None:
         self._wanted, self._device = wanted, device
         self._tensors: dict[int, Tensor] = {}
         self.nbytes = 0
-        """The memory that it keeps, beside that of the held shards."""
+        """Bytes that it keeps allocated, besides the held shards."""
 
     def take(self, move: _Move, values: Tensor) -> None:
         if move.target is None and _is_usable(values, move.piece.region.dtype, self._device):
@@ -189,30 +191,30 @@ class _Filling:
         return tensor
 
 
-def _agree_on_waves(buckets: Sequence[Bucket], peers: Peers, limit: int) -> list[list[_Pieces]]:
-    """Split each round into waves in which no rank sends more than `limit`.
+def _schedule_exchanges(buckets: Sequence[Bucket], peers: Peers, limit: int) -> list[list[_Pieces]]:
+    """Split each round into all-to-alls in which no rank sends more than `limit` bytes.
 
-    Many ranks may want their whole bucket from the same holder, which could not stage that at once. So each
-    sender groups its receivers, and tells each one its wave and how many waves it needs.
+    Many ranks may want their whole bucket from one holder, which could not stage all of that at once. So each
+    sender groups its receivers, and tells each one which exchange it is in and how many there are.
     """
     if not buckets:
         return []
-    told: list[list[int]] = [[] for _ in range(peers.size)]
+    announced: list[list[int]] = [[] for _ in range(peers.size)]
     for bucket in buckets:
         groups = batches(_message_bytes(bucket.sends, peers.size), limit)
-        for wave, receivers in enumerate(groups):
+        for exchange, receivers in enumerate(groups):
             for receiver in receivers:
-                told[receiver] += (wave, len(groups) if bucket.sends else 0)
-    heard = peers.swap(told)
+                announced[receiver] += (exchange, len(groups) if bucket.sends else 0)
+    received = peers.swap(announced)
     rounds = []
     for index, bucket in enumerate(buckets):
-        waves = [_Pieces([], []) for _ in range(max(row[2 * index + 1] for row in heard))]
+        exchanges = [_Pieces([], []) for _ in range(max(row[2 * index + 1] for row in received))]
         for piece in sorted(bucket.sends, key=attrgetter("peer")):
-            waves[told[piece.peer][2 * index]].sends.append(piece)
+            exchanges[announced[piece.peer][2 * index]].sends.append(piece)
         for piece in sorted(bucket.receives, key=attrgetter("peer")):
             if piece.peer != peers.rank:
-                waves[heard[piece.peer][2 * index]].receives.append(piece)
-        rounds.append(waves)
+                exchanges[received[piece.peer][2 * index]].receives.append(piece)
+        rounds.append(exchanges)
     return rounds
 
 
@@ -228,7 +230,7 @@ def _message_bytes(pieces: Iterable[Piece], ranks: int) -> list[int]:
 
 
 def _slots(buffer: Tensor, moves: Iterable[_Move]) -> Iterator[tuple[_Move, Tensor]]:
-    """Each move with its stretch of a byte buffer, in its own dtype and size."""
+    """Each move with its slice of the byte buffer, viewed in the piece's dtype and shape."""
     start = 0
     for move in moves:
         region = move.piece.region

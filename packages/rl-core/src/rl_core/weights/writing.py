@@ -36,8 +36,8 @@ def write_shards(folder: Path, shards: Sequence[Shard], *, file_bytes: int = 512
     by_region = {shard.region: shard for shard in shards}
     regions = _share(peers.gather_regions(list(by_region)), peers.rank)
     files = batches((region.nbytes for region in regions), file_bytes)
-    for number, places in enumerate(files):
-        listed = regions[places.start : places.stop]
+    for number, indices in enumerate(files):
+        listed = regions[indices.start : indices.stop]
         tensors = {str(key): view(by_region[region], region) for key, region in enumerate(listed)}
         save_tensors(folder / _file_name(peers.rank, number), tensors, {REGIONS_KEY: encode_regions(listed)})
     counts = peers.gather(len(files))
@@ -48,7 +48,7 @@ def write_shards(folder: Path, shards: Sequence[Shard], *, file_bytes: int = 512
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-    """Write one safetensors file, copying only the tensors that the library would refuse as they are."""
+    """Write one safetensors file, copying only tensors that are strided or share storage."""
     storages: set[int] = set()
     plain = {}
     for key, tensor in tensors.items():
@@ -64,7 +64,7 @@ def _file_name(rank: int, number: int) -> str:
 
 
 def _share(held: Sequence[Sequence[Region]], rank: int) -> list[Region]:
-    """The regions that `rank` writes: each goes to the holder that has least to write so far."""
+    """The regions that `rank` writes. Each region goes to its least loaded holder."""
     ranks_by_list = defaultdict(list)
     for holder, regions in enumerate(held):
         ranks_by_list[id(regions)].append(holder)

@@ -1,4 +1,4 @@
-"""The kernels that `trainer.ascend` puts into our layers: those behind MindSpeed's fused-kernel flags.
+"""The fused NPU kernels that `trainer.ascend` enables, the same as behind MindSpeed's flags.
 
 Their arguments are tested on the CPU; they have not run on an NPU.
 """
@@ -35,7 +35,7 @@ class FusedSwiglu(nn.Module):
 
 @dataclass(frozen=True)
 class FusedAngles(Angles):
-    """The kernel negates the states, so here `sin` is as it is."""
+    """RoPE for the fused kernel, which negates the states itself and so takes `sin` unchanged."""
 
     @classmethod
     def of(cls, angles: Angles) -> FusedAngles:

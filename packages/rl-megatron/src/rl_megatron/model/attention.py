@@ -8,33 +8,39 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from rl_megatron.architecture import Latent
-from rl_megatron.model.inputs import Packing
-from rl_megatron.model.parts import Parts
+from rl_megatron.model.inputs import AttentionInputs
+from rl_megatron.model.parts import LayerClasses
 
 _LATENT_NORM_EPS = 1e-6  # whatever the config says, as in transformers
 
 
 class CoreAttention(nn.Module):
-    """The middle of Megatron's `SelfAttention`: [tokens, heads, dim] each, before rotation."""
+    """The core of Megatron's `SelfAttention`. Inputs are [tokens, heads, dim], before RoPE."""
 
     def __init__(self, **unused: Any) -> None:
         super().__init__()
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Packing, **unused: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: None,
+        packed_seq_params: AttentionInputs,
+        **unused: Any,
     ) -> Tensor:
         rotate = packed_seq_params.angles.rotate
         return packed_seq_params.context.attend(rotate(query), rotate(key), value, None)
 
 
 class LatentAttention(nn.Module):
-    """DeepSeek's attention. Megatron's own takes no position ids, and under tensor parallelism it leaves
-    the gradient of the rotary key unsummed.
+    """DeepSeek's multi-head latent attention.
 
-    The narrow down-projections are whole on each rank, and run on its share of the tokens.
+    Megatron's own takes no position ids, and does not reduce the rotary key's gradient under tensor
+    parallelism. The narrow down-projections are replicated, and run on each rank's share of the tokens.
     """
 
-    def __init__(self, config: TransformerConfig, sizes: Latent, parts: Parts, **unused: Any) -> None:
+    def __init__(self, config: TransformerConfig, sizes: Latent, parts: LayerClasses, **unused: Any) -> None:
         super().__init__()
         self._sizes = sizes
         self._recompute = (
@@ -64,7 +70,9 @@ class LatentAttention(nn.Module):
             heads * sizes.value_dim, hidden, input_is_parallel=True, skip_bias_add=True, **common
         )
 
-    def forward(self, hidden: Tensor, packed_seq_params: Packing, **unused: Any) -> tuple[Tensor, None]:
+    def forward(
+        self, hidden: Tensor, packed_seq_params: AttentionInputs, **unused: Any
+    ) -> tuple[Tensor, None]:
         """[tokens / tensor-parallel ranks, 1, hidden] -> the same, and no bias."""
         sizes = self._sizes
         latent, rotary_key = self.kv_down(hidden).split([sizes.kv_rank, sizes.rotary_dim], -1)
@@ -82,7 +90,7 @@ class LatentAttention(nn.Module):
         return self.linear_proj(output.flatten(1)[:, None])[0], None
 
     def _attend(
-        self, packing: Packing, queries: Tensor, keys_and_values: Tensor, rotary_key: Tensor
+        self, packing: AttentionInputs, queries: Tensor, keys_and_values: Tensor, rotary_key: Tensor
     ) -> Tensor:
         def per_head(states: Tensor, *dims: int) -> tuple[Tensor, ...]:
             return states.view(len(states), -1, sum(dims)).split_with_sizes(dims, -1)

@@ -15,7 +15,7 @@ from rl_core.attention.copies import copies_of
 
 class Context(Protocol):
     held: Tensor
-    """int64 [local tokens], on the host: this rank's places in the pack."""
+    """int64 [local tokens], on the host: the pack indices of this rank's tokens."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """Each [local tokens, heads, dim]."""
@@ -34,7 +34,7 @@ class Whole:
 
 
 class Ulysses:
-    """A rank holds a run of tokens. For attention, it trades them for all tokens of some of the heads."""
+    """Each rank holds consecutive tokens. An all-to-all gives it all tokens of some heads for attention."""
 
     def __init__(self, segments: Segments, group: ProcessGroup) -> None:
         self.held = torch.arange(segments.tokens).chunk(group.size())[group.rank()]
@@ -58,10 +58,10 @@ class Ulysses:
 
 
 class Zigzag:
-    """Of 2n equal runs, rank i holds run i and run 2n - 1 - i, which evens out causal attention's work.
+    """Of 2n equal chunks, rank i holds chunks i and 2n - 1 - i, which balances causal attention.
 
-    Keys and values are gathered. The rank's tokens become a pack of their own, and what they may see of
-    other tokens is appended to its keys as prefixes.
+    Keys and values are all-gathered. The rank's tokens form their own pack, and the other tokens that they
+    attend to are appended to its keys as prefixes.
     """
 
     def __init__(self, segments: Segments, group: ProcessGroup, device: torch.device) -> None:
@@ -91,13 +91,13 @@ class Zigzag:
 
 
 def zigzag_holdings(tokens: int, ranks: int) -> list[Tensor]:
-    """Each rank's places in the pack, ascending."""
+    """Each rank's pack indices, ascending."""
     runs = torch.arange(tokens).chunk(2 * ranks)
     return [torch.cat([runs[rank], runs[-1 - rank]]) for rank in range(ranks)]
 
 
 def _pieces(segments: Segments, first: int, end: int) -> Iterator[tuple[int, tuple[range, ...]]]:
-    """Each segment's length within these tokens, and what comes before: its prefix and its earlier tokens."""
+    """Yield each segment's length within [first, end), and the earlier token ranges that it attends to."""
     for segment in segments.all:
         low, high = max(first, segment.start), min(end, segment.start + segment.length)
         if low < high:

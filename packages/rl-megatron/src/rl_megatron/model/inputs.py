@@ -19,8 +19,8 @@ from rl_megatron.rotary import Angles, Rotary
 
 
 @dataclass(kw_only=True)
-class Packing(PackedSeqParams):  # type: ignore[misc]
-    """What attention needs, in the one argument that Megatron hands down to it untouched."""
+class AttentionInputs(PackedSeqParams):  # type: ignore[misc]
+    """Attention's inputs, in the one argument that Megatron passes down unchanged."""
 
     context: Context
     angles: Angles
@@ -28,20 +28,20 @@ class Packing(PackedSeqParams):  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class Picks:
+class LocalTokens:
     """The entries of a list of tokens that this rank holds. Both are int64 [held]."""
 
-    entries: Tensor  # places in the list
-    tokens: Tensor  # places among the rank's tokens
+    entries: Tensor  # indices into the list
+    tokens: Tensor  # indices into the rank's tokens
 
 
 @dataclass(frozen=True)
-class Inputs:
+class StageInputs:
     pack: Pack  # the whole micro-batch
     tokens: Tensor  # int64 [local tokens]
-    packing: Packing
-    reads: Picks
-    embed_slots: Picks  # among the tokens that it keeps of those of its tensor-parallel group
+    packing: AttentionInputs
+    reads: LocalTokens
+    embed_slots: LocalTokens  # indexed within this rank's sequence-parallel share of the tokens
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Packer:
     dtype: torch.dtype
     device: torch.device
 
-    def __call__(self, samples: Batch, pad_id: int | None) -> Inputs:
+    def __call__(self, samples: Batch, pad_id: int | None) -> StageInputs:
         ranks = self.config.context_parallel
         runs = 2 * ranks if ranks > 1 and self.config.context_split != "ulysses" else ranks
         multiple = runs * self.config.tensor_parallel
@@ -60,26 +60,26 @@ class Packer:
         if self.head == "score":
             packed = packed.scored_before_padding(pad_id)
         context = self._context(packed)
-        places = torch.full_like(packed.tokens, -1)
-        places[context.held] = torch.arange(len(context.held))
+        indices = torch.full_like(packed.tokens, -1)
+        indices[context.held] = torch.arange(len(context.held))
 
-        def picks(tokens: Tensor, part: int = 0, parts: int = 1) -> Picks:
+        def local_tokens(tokens: Tensor, part: int = 0, parts: int = 1) -> LocalTokens:
             size = len(context.held) // parts
-            local = places[tokens] - part * size
+            local = indices[tokens] - part * size
             entries = ((local >= 0) & (local < size)).nonzero().squeeze(1)
-            return Picks(entries.to(self.device), local[entries].to(self.device))
+            return LocalTokens(entries.to(self.device), local[entries].to(self.device))
 
         angles = self.rotary.at(packed.positions[context.held].to(self.device), self.dtype)
         if self.config.ascend.fused_rotary:
             from rl_megatron.model.ascend import FusedAngles
 
             angles = FusedAngles.of(angles)
-        return Inputs(
+        return StageInputs(
             pack=packed.to(self.device),
             tokens=packed.tokens[context.held].to(self.device),
-            packing=Packing(context=context, angles=angles),
-            reads=picks(packed.reads),
-            embed_slots=picks(
+            packing=AttentionInputs(context=context, angles=angles),
+            reads=local_tokens(packed.reads),
+            embed_slots=local_tokens(
                 packed.embed_slots,
                 parallel_state.get_tensor_model_parallel_rank(),
                 self.config.tensor_parallel,

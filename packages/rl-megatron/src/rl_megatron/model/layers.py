@@ -14,11 +14,11 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 
 from rl_megatron.architecture import Architecture, Experts, GroupedQuery, Latent
 from rl_megatron.model.attention import CoreAttention, LatentAttention
-from rl_megatron.model.parts import Parts
+from rl_megatron.model.parts import LayerClasses
 from rl_megatron.model.router import Router
 
 
-def block_spec(model: Architecture, layers: range, parts: Parts) -> TransformerBlockSubmodules:
+def block_spec(model: Architecture, layers: range, parts: LayerClasses) -> TransformerBlockSubmodules:
     specs = [
         ModuleSpec(
             TransformerLayer,
@@ -36,7 +36,7 @@ def block_spec(model: Architecture, layers: range, parts: Parts) -> TransformerB
     return TransformerBlockSubmodules(layer_specs=specs, layer_norm=parts.norm)
 
 
-def _attention(attention: GroupedQuery | Latent, parts: Parts) -> ModuleSpec:
+def _attention(attention: GroupedQuery | Latent, parts: LayerClasses) -> ModuleSpec:
     if isinstance(attention, Latent):
         return ModuleSpec(LatentAttention, params={"sizes": attention, "parts": parts})
     norm = parts.norm if attention.norm else None
@@ -50,7 +50,7 @@ def _attention(attention: GroupedQuery | Latent, parts: Parts) -> ModuleSpec:
     return ModuleSpec(SelfAttention, params={"attn_mask_type": AttnMaskType.causal}, submodules=submodules)
 
 
-def _mlp(experts: Experts | None, parts: Parts) -> ModuleSpec:
+def _mlp(experts: Experts | None, parts: LayerClasses) -> ModuleSpec:
     linears = MLPSubmodules(linear_fc1=parts.column, linear_fc2=parts.row, activation_func=parts.activation)
     if experts is None:
         return ModuleSpec(MLP, submodules=linears)

@@ -14,7 +14,7 @@ from torch import nn
 
 
 @dataclass(frozen=True)
-class Parts:
+class LayerClasses:
     device: torch.device
     column: Any
     row: Any
@@ -23,7 +23,7 @@ class Parts:
     activation: Any = None  # in place of Megatron's gated SiLU
 
 
-def choose_parts(config: TransformerConfig, device: torch.device) -> Parts:
+def layer_classes(config: TransformerConfig, device: torch.device) -> LayerClasses:
     if config.transformer_impl == "transformer_engine":
         return _transformer_engine_parts(config, device)
 
@@ -43,18 +43,18 @@ def choose_parts(config: TransformerConfig, device: torch.device) -> Parts:
         linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear, activation_func=activation
     )
     experts = ModuleSpec(SequentialMLP, submodules=linears)
-    return Parts(device, ColumnParallelLinear, RowParallelLinear, Norm, experts, activation)
+    return LayerClasses(device, ColumnParallelLinear, RowParallelLinear, Norm, experts, activation)
 
 
-def _transformer_engine_parts(config: TransformerConfig, device: torch.device) -> Parts:
-    """This has never run. Norms are not fused into the linear layers, so parameters keep their names."""
+def _transformer_engine_parts(config: TransformerConfig, device: torch.device) -> LayerClasses:
+    """Untested. Norms are not fused into the linear layers, so parameters keep their names."""
     from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
     provider = TESpecProvider()
     experts, linears = provider.grouped_mlp_modules(
         config.moe_grouped_gemm, moe_use_legacy_grouped_gemm=False
     )
-    return Parts(
+    return LayerClasses(
         device,
         provider.column_parallel_linear(),
         provider.row_parallel_linear(),

@@ -16,8 +16,8 @@ from rl_megatron.model.context import zigzag_holdings
 
 
 @dataclass(frozen=True)
-class _Visit:
-    """This rank's queries that see some of another rank's keys, and those keys. Both are int64."""
+class _Hop:
+    """The local queries that attend to one rank's keys, and those keys, as int64 indices."""
 
     queries: Tensor
     keys: Tensor
@@ -25,7 +25,7 @@ class _Visit:
 
 
 class Ring:
-    """Tokens are held as by `Zigzag`. No segment has a prefix, so each visit is one call of the kernel."""
+    """Ring attention over `Zigzag`'s token split. Without shared prefixes each hop is one kernel call."""
 
     def __init__(self, segments: Segments, group: dist.ProcessGroup, device: torch.device) -> None:
         if any(segment.prefix_length for segment in segments.all):
@@ -34,24 +34,24 @@ class Ring:
         holdings = zigzag_holdings(segments.tokens, group.size())
         self.held = holdings[group.rank()]
         owners = [(group.rank() - step) % group.size() for step in range(group.size())]
-        self._visits = [_visit(segments, self.held, holdings[owner], device) for owner in owners]
+        self._hops = [_hop(segments, self.held, holdings[owner], device) for owner in owners]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         output: Tensor = _RingAttention.apply(query, key, value, self, scale)  # type: ignore[no-untyped-call]
         return output
 
-    def tour(self, key: Tensor, value: Tensor) -> Iterator[tuple[_Visit | None, Tensor]]:
-        """Each rank's keys and values in turn, side by side, while the next rank's are on their way."""
+    def circulate(self, key: Tensor, value: Tensor) -> Iterator[tuple[_Hop | None, Tensor]]:
+        """Yield each rank's concatenated keys and values in turn, while the next rank's are in transit."""
         both = torch.cat([key, value], -1)
-        for visit in self._visits[:-1]:
-            arrival = self.pass_on(both)
-            yield visit, both
+        for hop in self._hops[:-1]:
+            arrival = self.send_to_next(both)
+            yield hop, both
             both = arrival()
-        yield self._visits[-1], both
+        yield self._hops[-1], both
 
-    def pass_on(self, sent: Tensor) -> Callable[[], Tensor]:
-        """Start sending to the next rank. The result waits for what the previous rank sent."""
+    def send_to_next(self, sent: Tensor) -> Callable[[], Tensor]:
+        """Start sending to the next rank. Returns a function that waits for the previous rank's tensor."""
         rank, size, received = self._group.rank(), self._group.size(), torch.empty_like(sent)
         operations = [
             dist.P2POp(dist.isend, sent, group=self._group, group_peer=(rank + 1) % size),
@@ -63,7 +63,7 @@ class Ring:
         def arrival() -> Tensor:
             for work in works:
                 work.wait()
-            operations.clear()  # they kept what was sent alive until now
+            operations.clear()  # they kept the sent tensor alive until now
             return received
 
         return arrival
@@ -76,10 +76,10 @@ class _RingAttention(torch.autograd.Function):
         dtype = torch.promote_types(query.dtype, torch.float32)
         output = query.new_zeros(*query.shape[:2], widths[1], dtype=dtype)
         log_sum = query.new_full(query.shape[:2], -torch.inf, dtype=dtype)
-        for visit, both in ring.tour(key, value):
-            if visit is not None:
-                rows, (keys, values) = visit.queries, both[visit.keys].split(widths, -1)
-                part, own = kernel.block_forward(query[rows], keys, values, visit.block, scale)
+        for hop, both in ring.circulate(key, value):
+            if hop is not None:
+                rows, (keys, values) = hop.queries, both[hop.keys].split(widths, -1)
+                part, own = kernel.block_forward(query[rows], keys, values, hop.block, scale)
                 before = log_sum[rows]
                 total = torch.maximum(before, own) + (-(before - own).abs()).exp().log1p()
                 output[rows] = output[rows].lerp(part.to(dtype), (own - total).exp()[..., None])
@@ -90,35 +90,38 @@ class _RingAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        """The gradients of a rank's keys and values follow them round the ring, and so come home."""
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        """Key and value gradients travel round the ring with them, and end at the rank that owns them."""
         query, key, value, output, log_sum = ctx.saved_tensors
         kernel, widths = block_kernel(query), [key.shape[-1], value.shape[-1]]
-        of_query = torch.zeros_like(query, dtype=log_sum.dtype)
+        d_query = torch.zeros_like(query, dtype=log_sum.dtype)
         arrival: Callable[[], Any] = lambda: 0  # noqa: E731
-        for visit, both in ctx.ring.tour(key, value):
-            of_both = torch.zeros_like(both, dtype=log_sum.dtype)
-            if visit is not None:
-                rows, (keys, values) = visit.queries, both[visit.keys].split(widths, -1)
+        for hop, both in ctx.ring.circulate(key, value):
+            d_both = torch.zeros_like(both, dtype=log_sum.dtype)
+            if hop is not None:
+                rows, (keys, values) = hop.queries, both[hop.keys].split(widths, -1)
                 own, *theirs = kernel.block_backward(
-                    upstream[rows],
+                    d_output[rows],
                     query[rows],
                     keys,
                     values,
                     output[rows],
                     log_sum[rows],
-                    visit.block,
+                    hop.block,
                     ctx.scale,
                 )
-                of_query[rows] += own
-                of_both[visit.keys] = torch.cat(theirs, -1).to(of_both)
-            arrival = ctx.ring.pass_on(of_both.add_(arrival()))
-        return of_query.to(query), *arrival().to(key).split(widths, -1), None, None
+                d_query[rows] += own
+                d_both[hop.keys] = torch.cat(theirs, -1).to(d_both)
+            arrival = ctx.ring.send_to_next(d_both.add_(arrival()))
+        return d_query.to(query), *arrival().to(key).split(widths, -1), None, None
 
 
-def _visit(segments: Segments, mine: Tensor, theirs: Tensor, device: torch.device) -> _Visit | None:
-    """Within a segment, those of our tokens that follow any of theirs all follow the same ones: one rank's
-    two runs lie between the other's. Among a rank's own tokens, attention is plainly causal."""
+def _hop(segments: Segments, mine: Tensor, theirs: Tensor, device: torch.device) -> _Hop | None:
+    """The attention block between our tokens and another rank's.
+
+    One rank's two chunks lie between the other's. So within a segment, all our tokens that attend to any of
+    theirs attend to the same ones, and no mask is needed. A rank's block with itself is causal.
+    """
     own = bool(mine[0] == theirs[0])
     queries, keys = [], []
     for segment in segments.all:
@@ -130,4 +133,4 @@ def _visit(segments: Segments, mine: Tensor, theirs: Tensor, device: torch.devic
     if not queries:
         return None
     block = Block(tuple(map(len, queries)), tuple(map(len, keys)), causal=own)
-    return _Visit(torch.cat(queries).to(device), torch.cat(keys).to(device), block)
+    return _Hop(torch.cat(queries).to(device), torch.cat(keys).to(device), block)

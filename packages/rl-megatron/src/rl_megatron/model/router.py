@@ -11,8 +11,10 @@ from rl_megatron.architecture import Experts
 
 
 class Router(nn.Module):
-    """A token's route depends on that token alone: none is dropped, no loss balances the load, and the
-    bias stays as it was loaded. Megatron's own router also ranks groups by another rule than DeepSeek's."""
+    """Routes each token independently: no token dropping, no load-balancing loss, and a fixed bias.
+
+    Megatron's own router also ranks expert groups by a different rule than DeepSeek's.
+    """
 
     choice_bias: Tensor
 
@@ -30,7 +32,7 @@ class Router(nn.Module):
             )
 
     def set_layer_number(self, layer_number: int) -> None:
-        """Megatron calls this for the sake of its balancing losses."""
+        """Megatron calls this for its load-balancing losses, which are unused here."""
 
     def forward(self, hidden: Tensor, padding_mask: None = None) -> tuple[Tensor, Tensor]:
         """[tokens, 1, hidden] -> float32 weights and bool choices, each [tokens, experts]."""
@@ -47,7 +49,7 @@ class Router(nn.Module):
         return weights * experts.scale, chosen
 
     def _within_best_groups(self, scores: Tensor) -> Tensor:
-        """A group is as good as its two best experts together."""
+        """Mask all but the best groups. A group's score is the sum of its two best experts."""
         grouped = scores.unflatten(1, (self._experts.groups, -1))
         best = _top(grouped.topk(2).values.sum(2), self._experts.groups_per_token)
         within: Tensor = grouped.masked_fill(~best[:, :, None], -torch.inf).flatten(1)

@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rl_core.config import Head
-from rl_core.logprobs import Vocabulary, token_logprobs
+from rl_core.logprobs import Vocabulary, score_from_logits, token_logprobs
 from rl_core.model import ModelSpec
 from rl_core.records import Column
 from rl_megatron.architecture import Architecture
 from rl_megatron.coordinates import Placed
-from rl_megatron.model.inputs import Inputs
+from rl_megatron.model.inputs import StageInputs
 from rl_megatron.model.layers import block_spec
-from rl_megatron.model.parts import choose_parts
+from rl_megatron.model.parts import layer_classes
 from rl_megatron.weight_map import WeightMap
 
 
-class Stage(nn.Module):
-    """Its public attributes and their names are those that Megatron's schedules look for in a model."""
+class PipelineStage(nn.Module):
+    """A pipeline stage. Its public attributes are the ones that Megatron's schedules expect of a model."""
 
     model_type = ModelType.encoder_or_decoder
 
@@ -61,11 +61,11 @@ class Stage(nn.Module):
             )
         layers = range(self.first_layer, self.first_layer + layer_counts[number])
         with warnings.catch_warnings():
-            # Said of experts that are not split, and of the shared one's size. Both are as intended.
+            # These warn about unsplit experts and the shared expert's size. Both are intended.
             warnings.filterwarnings("ignore", "`sequence_parallel` is set|MLP requires ffn_hidden_size")
             self.decoder = TransformerBlock(
                 config,
-                block_spec(model, layers, choose_parts(config, device)),
+                block_spec(model, layers, layer_classes(config, device)),
                 pre_process=self.pre_process,
                 post_process=self.post_process,
                 vp_stage=self.vp_stage,
@@ -87,14 +87,16 @@ class Stage(nn.Module):
         weight: Tensor = self.embedding.weight if self.pre_process else self.head_weight
         return weight
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, inputs: StageInputs) -> Tensor:
         """[local tokens / tensor-parallel ranks, 1, hidden]."""
         embedded = self._embed(inputs) if self.pre_process else None
         hidden: Tensor = self.decoder(embedded, attention_mask=None, packed_seq_params=inputs.packing)
         return hidden
 
-    def outputs(self, hidden: Tensor, inputs: Inputs, temperature: float, entropy: bool) -> dict[str, Tensor]:
-        """The head's columns for the whole micro-batch, each float32 [outputs], alike on all of its ranks."""
+    def outputs(
+        self, hidden: Tensor, inputs: StageInputs, temperature: float, entropy: bool
+    ) -> dict[str, Tensor]:
+        """The head's columns for the whole micro-batch, each float32 [outputs] and equal on all ranks."""
         if self._head == "lm":
             held = self._logprobs(hidden, inputs, temperature, entropy)
         else:
@@ -102,7 +104,7 @@ class Stage(nn.Module):
                 linear(hidden, self.head_weight), tensor_parallel_output_grad=False
             )
             name = Column.VALUES if self._head == "value" else Column.SCORE
-            held = {name: _one_number(logits.squeeze(1).index_select(0, inputs.reads.tokens).float())}
+            held = {name: score_from_logits(logits.squeeze(1).index_select(0, inputs.reads.tokens))}
         return {name: _from_all_context_ranks(values, inputs) for name, values in held.items()}
 
     def place(self, weights: WeightMap) -> Iterator[Placed]:
@@ -119,24 +121,23 @@ class Stage(nn.Module):
                 group = parallel_state.get_tensor_model_parallel_group()
             yield Placed(tensor, weight, group.rank(), group.size())
 
-    def _embed(self, inputs: Inputs) -> Tensor:
+    def _embed(self, inputs: StageInputs) -> Tensor:
         """Each rank replaces only its own tokens, so that the embedder's gradients add up over the ranks."""
         embedded = self.embedding(inputs.tokens)
-        if (
-            self._pad_row is not None
-        ):  # as in transformers, looking up the pad token gives its row no gradient
+        if self._pad_row is not None:
+            # As in transformers, looking up the pad token gives its row no gradient.
             embedded = embedded.where(inputs.tokens[:, None] != self._pad_row, embedded.detach())
         own = tensor_parallel.scatter_to_sequence_parallel_region(embedded[:, None])
         if len((slots := inputs.embed_slots).tokens):
             embeds = self.embedder.embed(inputs.pack.embeds, len(inputs.pack.embed_slots)).to(own)
             own = own.index_copy(0, slots.tokens, embeds[slots.entries, None])
-        # The copy lets go of the other ranks' tokens, and Megatron's schedules want no views.
+        # The clone frees the other ranks' tokens, and Megatron's schedules reject views.
         return self.embedder.tie_in(own).clone()
 
     def _logprobs(
-        self, hidden: Tensor, inputs: Inputs, temperature: float, entropy: bool
+        self, hidden: Tensor, inputs: StageInputs, temperature: float, entropy: bool
     ) -> dict[str, Tensor]:
-        # Backward, this gather sums the gradients from each rank's part of the vocabulary.
+        # In the backward pass, this gather sums the gradients from each rank's part of the vocabulary.
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden).squeeze(1)
         tied = self.share_embeddings_and_output_weights
         logprobs, entropies = token_logprobs(
@@ -150,7 +151,7 @@ class Stage(nn.Module):
         return {Column.LOGPROBS: logprobs} | ({} if entropies is None else {Column.ENTROPY: entropies})
 
     def _name_in_model(self, name: str) -> str:
-        """Megatron numbers a rank's layers and experts from 0."""
+        """The parameter's name in the whole model. Megatron numbers each rank's layers and experts from 0."""
         first_expert = (self.config.num_moe_experts or 0) // self.config.expert_model_parallel_size
         first_expert *= parallel_state.get_expert_model_parallel_rank()
         # Transformer Engine keeps the experts' weights in one module.
@@ -159,14 +160,8 @@ class Stage(nn.Module):
         return re.sub(r"(?<=layers\.)\d+", lambda found: str(self.first_layer + int(found[0])), name)
 
 
-def _one_number(logits: Tensor) -> Tensor:
-    """[outputs, labels] -> [outputs]: the only label's logit, or else the log-odds of the last."""
-    others, last = logits[:, :-1], logits[:, -1]
-    return last - others.logsumexp(1) if others.shape[1] else last
-
-
-def _from_all_context_ranks(held: Tensor, inputs: Inputs) -> Tensor:
-    """Every rank then computes the same loss, and keeps the gradient of the outputs that it gave."""
+def _from_all_context_ranks(held: Tensor, inputs: StageInputs) -> Tensor:
+    """Gather the outputs over context-parallel ranks. Each keeps the gradient of its own outputs."""
     group = parallel_state.get_context_parallel_group()
     if group.size() == 1:
         return held
