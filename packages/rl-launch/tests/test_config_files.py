@@ -88,14 +88,18 @@ def test_aliases_and_interpolations_of_an_ordinary_size_work(load, monkeypatch):
 VALUES, CHARACTERS = "expands to more than 10,000 keys and values", "expands to more than 4,194,304 char"
 LONG = "x" * 500_000
 REFUSED = {
-    "aliases": (levels("&k0 x", lambda n, k: f"&k{n} [{f'*{k},' * 9}]", 20), f"line 13: {VALUES}"),
+    "aliases": (levels("&k0 x", lambda n, k: f"&k{n} [{f'*{k},' * 9}]", 6), "exceeds the .*limit of 10000$"),
+    "many more aliases": (levels("&k0 x", lambda n, k: f"&k{n} [{f'*{k},' * 9}]", 20), CHARACTERS),
+    "empty lists aliased": (levels("&k0 []", lambda n, k: f"&k{n} [{f'*{k},' * 9}]", 20), "limit of 10000$"),
+    "interpolations aliased": (free("a: &a " + "${.b}" * 5000, "b: [*a, *a]"), f"line 9: {VALUES}"),
     "a long text aliased": (free(f"a: &a {LONG}", f"b: [{'*a,' * 9000}]"), f"line 9: {CHARACTERS}"),
     "texts interpolated": (levels("x", lambda n, k: f"${{.{k}}}" * 9, 20), f"overrides.k5: {VALUES}"),
     "lists interpolated": (levels("x", lambda n, k: [f"${{..{k}}}"] * 9, 20), f"overrides.k4: {VALUES}"),
     "a long text interpolated": (free(f"a: {LONG}", "b: " + "${.a}" * 5000), f"overrides.b: {CHARACTERS}"),
     "a chain": (levels("x", lambda n, k: f"${{.{k}}}", 2000), "nested more than 32 levels"),
     "nesting": (free("a: " + "[" * 40 + "]" * 40), "line 8: nested more than 32 levels"),
-    "nesting by aliases": (levels("&k0 x", lambda n, k: f"&k{n} [*{k}]", 99), "nested more than 32 levels"),
+    "nesting by aliases": (levels("&k0 x", lambda n, k: f"&k{n} [*{k}]", 40), "nested more than 32 levels"),
+    "deeper by aliases": (levels("&k0 x", lambda n, k: f"&k{n} [*{k}]", 99), "nested (too deeply|more than)"),
     "an alias within itself": (free("a: &a [*a]"), "line 8: .*recursive"),
     "an interpolation of itself": (free("a: ['${model}']"), "model.overrides.a.0: refers to itself"),
     "another resolver": (free("a: ${oc.select:run}"), r"overrides.a: an interpolation is \${KEY} or"),

@@ -141,6 +141,8 @@ def read_yaml(path: Path) -> DictConfig:
         tree = OmegaConf.create(text)
     except yaml.MarkedYAMLError as error:
         raise InputError(f"{path}{_where_and_why(error, text)}") from None
+    except RecursionError:  # through aliases
+        raise InputError(f"{path}: nested too deeply") from None
     except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
         key = getattr(error, "full_key", None)
         raise InputError(f"{path}: {f'{key}: ' if key else ''}{_first_line(error)}") from None
@@ -154,6 +156,8 @@ def read_yaml(path: Path) -> DictConfig:
 def _where_and_why(error: yaml.MarkedYAMLError, text: str) -> str:
     if error.problem_mark is None:
         return f": {error.problem}"
+    if str(error.problem).startswith(("YAML node expansion", "YAML aliases expand")):
+        return f": {str(error.problem).partition('. See')[0]}"  # OmegaConf's advice is to raise its limit
     number = error.problem_mark.line
     line = "".join(text.splitlines()[number : number + 1])
     problem = "YAML is indented with spaces, not tabs" if line.lstrip(" ").startswith("\t") else error.problem
