@@ -1,15 +1,14 @@
-"""Giving a process back as it was found. A run, and the libraries under it, set much for a whole process."""
+"""Restores the process-wide state that a run, and the libraries under it, change in the caller's program."""
 
-import faulthandler
 import gc
 import logging
 import os
 import random
 import signal
-import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from rl_core import InputError
 
@@ -18,106 +17,57 @@ _TRAINING = threading.Lock()
 
 @contextmanager
 def as_guest(variables: Mapping[str, str]) -> Iterator[None]:
-    """`variables` are set first, since some are read when torch is imported."""
+    """Set these environment variables for a run. Afterwards, restore what docs/extending.md lists."""
     if not _TRAINING.acquire(blocking=False):
         raise InputError(
             "this process is training already. Two runs would share its random generators and its"
             " environment: wait for the first, or start another process"
         )
-    try:
-        with _environment(variables), _handlers(), _loggers(), _generators(), _torch(), _progress_bars():
-            yield
-    finally:
-        _TRAINING.release()
+    with ExitStack() as restore:
+        restore.callback(_TRAINING.release)
+        restore.callback(_restore_environment, dict(os.environ))
+        os.environ.update(variables)  # before torch is imported, which reads some
+        if threading.current_thread() is threading.main_thread():
+            # Ray keeps its SIGTERM handler after it has shut down.
+            restore.callback(_restore_signals, {n: signal.getsignal(n) for n in signal.valid_signals()})
+        for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+            if isinstance(logger, logging.Logger):
+                restore.callback(_restore_logger, logger, vars(logger) | {"handlers": list(logger.handlers)})
 
+        import numpy
+        import torch
+        from transformers.utils import logging as transformers_logging
 
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    try:
-        os.environ.update(variables)
-        yield
-    finally:  # never empty meanwhile: other threads read it
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
+        from rl_core.device import return_freed_memory
 
-
-@contextmanager
-def _handlers() -> Iterator[None]:
-    """Ray takes over SIGTERM, crashes and uncaught exceptions, and keeps them after it has shut down."""
-    on_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.getsignal(number) for number in signal.valid_signals() if on_main}
-    hook, dumps_faults = sys.excepthook, faulthandler.is_enabled()
-    try:
-        yield
-    finally:
-        sys.excepthook = hook
-        if not dumps_faults:
-            faulthandler.disable()
-        for number, handler in before.items():
-            if handler is not None and signal.getsignal(number) != handler:
-                signal.signal(number, handler)
-
-
-@contextmanager
-def _loggers() -> Iterator[None]:
-    """Those that exist now. A library that the run is the first to import keeps the ones that it makes."""
-    known = [logging.root, *logging.root.manager.loggerDict.values()]
-    before = {
-        logger: (logger.level, list(logger.handlers), logger.propagate, logger.disabled)
-        for logger in known
-        if isinstance(logger, logging.Logger)
-    }
-    try:
-        yield
-    finally:
-        for logger, (level, handlers, propagate, disabled) in before.items():
-            logger.handlers, logger.propagate, logger.disabled = handlers, propagate, disabled
-            if logger.level != level:
-                logger.setLevel(level)
-
-
-@contextmanager
-def _generators() -> Iterator[None]:
-    """Otherwise a random search would draw the same settings after every run."""
-    import numpy
-    import torch
-
-    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-
-
-@contextmanager
-def _torch() -> Iterator[None]:
-    import torch
-
-    from rl_core.device import return_freed_memory
-
-    threads = torch.get_num_threads()
-    try:
+        # Otherwise a random search would draw the same settings after every run.
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(numpy.random.set_state, numpy.random.get_state())
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        if transformers_logging.is_progress_bar_enabled():  # loading a model turns them off
+            restore.callback(transformers_logging.enable_progress_bar)
+        restore.callback(return_freed_memory)
+        restore.callback(gc.collect)
         with torch.enable_grad():
             yield
-    finally:
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-        gc.collect()
-        return_freed_memory()
 
 
-@contextmanager
-def _progress_bars() -> Iterator[None]:
-    """Loading a model turns off those of transformers and of the Hub."""
-    from transformers.utils import logging as bars
+def _restore_environment(before: Mapping[str, str]) -> None:
+    """Without clearing it first, since other threads may be reading it."""
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
 
-    shown = bars.is_progress_bar_enabled()
-    try:
-        yield
-    finally:
-        if shown:
-            bars.enable_progress_bar()
+
+def _restore_signals(before: Mapping[signal.Signals, Any]) -> None:
+    for number, handler in before.items():
+        if handler is not None and signal.getsignal(number) != handler:
+            signal.signal(number, handler)
+
+
+def _restore_logger(logger: logging.Logger, before: Mapping[str, Any]) -> None:
+    for name in ("handlers", "propagate", "disabled"):
+        setattr(logger, name, before[name])
+    if logger.level != before["level"]:
+        logger.setLevel(before["level"])
