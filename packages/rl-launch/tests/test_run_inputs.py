@@ -44,7 +44,7 @@ def test_a_base_model_that_changed_in_one_bit_is_refused(tmp_path):
 def test_a_large_file_is_read_once_and_a_hub_blob_never(project, tmp_path, monkeypatch):
     read = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(fingerprints, "_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(fingerprints, "_MIN_CACHED_BYTES", 0)
     monkeypatch.setattr(
         hashlib, "file_digest", lambda f, n, do=hashlib.file_digest: read.append(f) or do(f, n)
     )

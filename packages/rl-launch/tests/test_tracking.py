@@ -18,8 +18,8 @@ from rl_core import InputError
 from rl_launch import launch
 from rl_launch.checking.survey import check_splits
 from rl_launch.testing import assert_identical_runs
-from rl_launch.tracking.follower import _Bookmark
-from rl_launch.tracking.libraries import Assignment
+from rl_launch.tracking.follower import _SentSteps
+from rl_launch.tracking.adapters import TrackerSpec
 from rl_launch.tracking.trackers import tracking
 
 TENSORBOARD = "tracking.trackers=[tensorboard]"
@@ -141,12 +141,12 @@ def test_a_tracker_that_fails_changes_nothing_and_one_added_later_gets_every_ste
 
 
 def test_a_copied_run_folder_gets_a_tracker_run_of_its_own_and_a_moved_one_does_not(tmp_path):
-    task = Assignment("wandb", "metrics.jsonl", 0, "sums", "first", None, True, 1, {})
+    task = TrackerSpec("wandb", "metrics.jsonl", 0, "sums", "first", None, True, 1, {})
     (tmp_path / "first").mkdir()
-    (first := _Bookmark(tmp_path / "first", task)).move(3)
-    copy = _Bookmark(shutil.copytree(tmp_path / "first", tmp_path / "copy"), task)
+    (first := _SentSteps(tmp_path / "first", task)).save(3)
+    copy = _SentSteps(shutil.copytree(tmp_path / "first", tmp_path / "copy"), task)
     assert copy.run_id != first.run_id and copy.step == -1
-    moved = _Bookmark((tmp_path / "first").rename(tmp_path / "moved"), task)
+    moved = _SentSteps((tmp_path / "first").rename(tmp_path / "moved"), task)
     assert (moved.run_id, moved.step) == (first.run_id, 3)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint to a Hugging Face folder, in one process and on the host."""
+"""`rl-launch export`: writes a checkpoint as a Hugging Face folder, in one process on the CPU."""
 
 import json
 import logging
@@ -22,18 +22,18 @@ from rl_launch.run.fingerprints import model_fingerprint, text_fingerprint
 from rl_launch.run.saved import SavedRun
 from rl_launch.run.template import save_template
 
-_SETTINGS = ("model.path", "model.dtype", "model.imports", "model.description", "data.chat_template_file")
+_OVERRIDABLE = ("model.path", "model.dtype", "model.imports", "model.description", "data.chat_template_file")
 _log = logging.getLogger(__name__)
 
 
 def export(run_dir: Path, to: Path, which: str = "last", overrides: Sequence[str] = ()) -> None:
-    """`to` appears whole or not at all."""
+    """The folder `to` is written atomically."""
     run, to = SavedRun(run_dir), to.resolve()
     _check_target(to, run_dir.resolve())
     config = _model_and_data(run, overrides)
     checkpoint, _, tensors = run.open(which)
     model = config.model
-    if model.dtype == "auto":  # as on the run's hardware, not on this; failing that, without loss
+    if model.dtype == "auto":  # the dtype that the run used, or lossless float32 if it recorded none
         model = model.model_copy(update={"dtype": checkpoint.state.get("dtype", "float32")})
     try:
         spec, tokenizer = load_model_spec(model, Device())
@@ -69,10 +69,10 @@ def _check_target(to: Path, run_dir: Path) -> None:
 
 
 def _model_and_data(run: SavedRun, overrides: Sequence[str]) -> Config:
-    """The other sections are left out: their backends and rewards need not be on this machine."""
+    """Load only `model` and `data`, since the run's backends and rewards may not be installed here."""
     for key in (override.partition("=")[0] for override in overrides):
-        if key not in _SETTINGS:
-            raise InputError(f"{key} takes no effect on an export; these do: {', '.join(_SETTINGS)}")
+        if key not in _OVERRIDABLE:
+            raise InputError(f"{key} takes no effect on an export; these do: {', '.join(_OVERRIDABLE)}")
     unread = [f"{key}=null" for key in Config.model_fields if key not in ("model", "data")]
-    stand_in = f"rewards={json.dumps([{'name': 'exact'}])}"
-    return load_config(run.path / "config.yaml", [*unread, stand_in, *overrides])
+    dummy_reward = f"rewards={json.dumps([{'name': 'exact'}])}"
+    return load_config(run.path / "config.yaml", [*unread, dummy_reward, *overrides])

@@ -8,14 +8,14 @@ _variables: dict[str, str] = {}
 
 
 def hide_variable(name: str) -> None:
-    """From now on, `hidden` replaces the value that this environment variable has."""
+    """Register an environment variable whose value `hidden` must replace."""
     value = os.environ.get(name, "").strip()
     if len(value) >= SHORTEST_KEY and not value.startswith("/"):
         _variables[value] = name
 
 
 def hidden(text: str) -> str:
-    """With `${oc.env:NAME}` in place of each such value."""
+    """Replace the value of each registered variable with `${oc.env:NAME}`."""
     for value in sorted(_variables, key=len, reverse=True):
         text = text.replace(value, f"${{oc.env:{_variables[value]}}}")
     return text

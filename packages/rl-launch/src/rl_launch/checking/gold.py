@@ -18,7 +18,7 @@ _NAMED_ROWS = 5
 
 
 @dataclass(frozen=True)
-class Miss:
+class GoldMiss:
     """A row whose gold answer did not earn the full reward."""
 
     row: str
@@ -31,14 +31,14 @@ class Miss:
 @dataclass(frozen=True)
 class GoldReport:
     uses_answers: bool
-    """If not, `full` says nothing: a verifier of formats is not run, and a function only to see it work."""
+    """If false, `full` means nothing: a format verifier is skipped, and a function is only test-called."""
     tried: int
     full: int
     failed: int
     not_applicable: int
     posed_as: dict[str, int]
-    """How many rows did best in each form of response."""
-    misses: list[Miss]
+    """For each way to present a gold answer as a response, the rows that scored best with it."""
+    misses: list[GoldMiss]
 
 
 class GoldTally:
@@ -50,13 +50,13 @@ class GoldTally:
         encode: Callable[[str], list[int]],
         seconds: float,
     ) -> None:
-        """Of `config.rewards[index]`. Rows that come after it has spent `seconds` are passed over."""
+        """Scores gold answers with `config.rewards[index]`. After `seconds`, further rows are skipped."""
         self._config, self._index, self._seconds = config, index, seconds
         self.reward = config.rewards[index]
         self._trials = GoldTrials(self.reward, partial(pool.outcome, index), encode)
         self._counts: Counter[str] = Counter()
         self._forms: Counter[str] = Counter()
-        self._misses: list[tuple[int, Miss]] = []
+        self._misses: list[tuple[int, GoldMiss]] = []
         self._first_failure = ""
         self._uses_answers = False
 
@@ -73,13 +73,13 @@ class GoldTally:
         if isinstance(trial.outcome, Failure):
             self._counts["failed"] += 1
             self._first_failure = self._first_failure or f"{prompt.origin}: it {trial.outcome.cause}"
-            self._name(index, prompt, trial)
+            self._add_miss(index, prompt, trial)
         elif trial.outcome is None:
             self._counts["not_applicable"] += 1
         elif trial.is_full:
             self._counts["full"] += 1
         elif self._uses_answers:
-            self._name(index, prompt, trial)
+            self._add_miss(index, prompt, trial)
 
     def report(self) -> GoldReport:
         """Raises `InputError` if the reward fails so often that it would stop a run."""
@@ -99,9 +99,9 @@ class GoldTally:
             misses=[miss for _, miss in self._misses],
         )
 
-    def _name(self, index: int, prompt: Prompt, trial: Trial) -> None:
-        """Rows come in any order, and those nearest to the start of the data are kept."""
+    def _add_miss(self, index: int, prompt: Prompt, trial: Trial) -> None:
+        """Keep the misses with the lowest row numbers, since rows arrive in any order."""
         reward = trial.outcome.value if isinstance(trial.outcome, Score) else None
         error = hidden(trial.outcome.cause) if isinstance(trial.outcome, Failure) else None
-        miss = Miss(prompt.origin, prompt.answer, trial.response, reward, error)
+        miss = GoldMiss(prompt.origin, prompt.answer, trial.response, reward, error)
         self._misses = sorted([*self._misses, (index, miss)], key=lambda pair: pair[0])[:_NAMED_ROWS]

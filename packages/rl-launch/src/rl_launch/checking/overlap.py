@@ -12,13 +12,13 @@ _WORDS_AND_SIGNS = re.compile(r"\w+|\S")  # so that spacing makes no difference
 @dataclass(frozen=True)
 class OverlapReport:
     rows: int
-    """Of the evaluation rows that were read, those whose prompt was also read in the training set."""
+    """How many of the evaluation rows read have a prompt that was also read in the training set."""
     examples: list[dict[str, str]]
     """The first few, each as its `eval` row and a `train` row."""
 
 
-class Overlap:
-    """Give it the kept rows of the training set, and then those of the evaluation set."""
+class OverlapFinder:
+    """Finds evaluation prompts that are also trained on. Add all training rows before any evaluation row."""
 
     def __init__(self, train: PromptSet) -> None:
         self._train = train
@@ -26,7 +26,7 @@ class Overlap:
         self._found: list[tuple[int, str, int]] = []
 
     def add(self, split: str, index: int, prompt: Prompt) -> None:
-        # One text with other pictures is another prompt. A hash keeps millions of rows small.
+        # The same text with other media is a different prompt. Hashing saves memory on large sets.
         key = hash((*_WORDS_AND_SIGNS.findall(prompt.text), *(preview.name for preview in prompt.previews)))
         if split == "train":
             self._train_rows[key] = min(index, self._train_rows.get(key, index))

@@ -17,12 +17,12 @@ from rl_core.data import Prompt, PromptSet
 from rl_core.device import Device
 from rl_core.rewards import ScoringPool
 from rl_launch.checking.gold import GoldReport, GoldTally
-from rl_launch.checking.overlap import Overlap, OverlapReport
+from rl_launch.checking.overlap import OverlapFinder, OverlapReport
 from rl_launch.config import Config, Role
 from rl_launch.preflight import check_backends, open_inputs
 from rl_launch.tracking.trackers import check_trackers
 
-_WHOLE_ROWS = 50_000  # of a larger set, only as many rows are read as one pass over its files gives
+_MAX_FULL_ROWS = 50_000  # a larger set is sampled, in one pass over its files
 _READING_SECONDS = 30.0
 _SCORING_SECONDS = 15.0
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -31,7 +31,7 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 @dataclass(frozen=True)
 class SplitReport:
     rows: int
-    """All of them, the dropped ones too."""
+    """All rows, including dropped ones."""
     checked: int
     """If fewer than `rows`, these are a random sample, and the drops are scaled up from it."""
     dropped: int
@@ -45,14 +45,14 @@ class SplitReport:
 
 
 def check_splits(config: Config, *, every_row: bool) -> dict[str, SplitReport]:
-    """By split. Raises `InputError` for whatever would keep a run from starting."""
+    """A report for each split. Raises `InputError` for anything that would keep a run from starting."""
     check_trackers(config)
     inputs = open_inputs(config, weights=False)
     if device := _device_kind(config):
         check_backends(inputs.config, inputs.models, device)
     encode = partial(inputs.models[Role.ACTOR].tokenizer.encode, add_special_tokens=False, verbose=False)
     seconds = math.inf if every_row else _SCORING_SECONDS
-    overlap = Overlap(inputs.train) if config.data.eval else None
+    overlap = OverlapFinder(inputs.train) if config.data.eval else None
     reports = {}
     with ExitStack() as stack:
         pool = None
@@ -69,15 +69,15 @@ def check_splits(config: Config, *, every_row: bool) -> dict[str, SplitReport]:
 
 
 def _device_kind(config: Config) -> str | None:
-    """A named kind need not be in this machine. A running cluster's cannot be told without joining it."""
+    """The configured kind, even if this machine lacks it. None for a running cluster, which is not joined."""
     if config.cluster.device != "auto":
         return config.cluster.device
     return Device.find().kind if config.cluster.address is None else None
 
 
 def _sample(prompts: PromptSet) -> Iterator[tuple[int, Prompt]]:
-    """In a random order, so that the rows are a fair sample wherever the time runs out."""
-    count = len(prompts) if len(prompts) <= _WHOLE_ROWS else prompts.read_ahead
+    """Rows in a random order, so that they are a fair sample whenever the time runs out."""
+    count = len(prompts) if len(prompts) <= _MAX_FULL_ROWS else prompts.read_ahead
     order = random.Random(0).sample(range(len(prompts)), count)
     spent, since = 0.0, time.monotonic()
     for start in range(0, count, prompts.read_ahead):
@@ -97,7 +97,7 @@ def _check_split(
     prompts: PromptSet,
     rows: Iterator[tuple[int, Prompt]],
     tallies: Sequence[GoldTally],
-    overlap: Overlap | None,
+    overlap: OverlapFinder | None,
 ) -> SplitReport:
     lengths = array("i")
     reasons: Counter[str] = Counter()

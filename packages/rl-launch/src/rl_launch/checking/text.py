@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from rl_launch.checking.gold import GoldReport, Miss
+from rl_launch.checking.gold import GoldReport, GoldMiss
 from rl_launch.checking.overlap import OverlapReport
 from rl_launch.checking.survey import SplitReport
 from rl_launch.config import Config
@@ -12,7 +12,7 @@ _QUOTED_CHARACTERS = 100
 
 
 def format_reports(config: Config, reports: Mapping[str, SplitReport]) -> str:
-    lines = [line for split in reports for line in (*_split(config, split, reports), "")]
+    lines = [line for split in reports for line in (*_format_split(config, split, reports), "")]
     first = reports["train"].first
     lines += ["The first prompt, as the model reads it:"]
     lines += [f"  | {line}" for line in str(first["prompt"]).split("\n")]
@@ -22,7 +22,7 @@ def format_reports(config: Config, reports: Mapping[str, SplitReport]) -> str:
     return inert("\n".join(lines))
 
 
-def _split(config: Config, split: str, reports: Mapping[str, SplitReport]) -> Iterator[str]:
+def _format_split(config: Config, split: str, reports: Mapping[str, SplitReport]) -> Iterator[str]:
     report = reports[split]
     about = "" if report.checked == report.rows else "about "
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in report.dropped_by_reason.items())
@@ -36,13 +36,13 @@ def _split(config: Config, split: str, reports: Mapping[str, SplitReport]) -> It
     tokens = ", ".join(f"{name} {count:,}" for name, count in report.prompt_tokens.items())
     yield f"  prompt tokens: {tokens} (data.max_prompt_tokens is {config.data.max_prompt_tokens:,})"
     if overlap := report.also_in_train:
-        yield from _overlap(overlap, whole=all(own.checked == own.rows for own in reports.values()))
+        yield from _format_overlap(overlap, whole=all(own.checked == own.rows for own in reports.values()))
     for label, gold in report.rewards.items():
-        yield f"  reward {label}: {_summary(gold)}"
-        yield from (f"    {_miss(miss)}" for miss in gold.misses)
+        yield f"  reward {label}: {_format_gold(gold)}"
+        yield from (f"    {_format_miss(miss)}" for miss in gold.misses)
 
 
-def _overlap(overlap: OverlapReport, whole: bool) -> Iterator[str]:
+def _format_overlap(overlap: OverlapReport, whole: bool) -> Iterator[str]:
     count = (
         f"{overlap.rows:,}" if whole else f"{overlap.rows:,} among the rows read; --all compares every row"
     )
@@ -50,7 +50,7 @@ def _overlap(overlap: OverlapReport, whole: bool) -> Iterator[str]:
     yield from (f"    {pair['eval']} is {pair['train']}" for pair in overlap.examples)
 
 
-def _summary(gold: GoldReport) -> str:
+def _format_gold(gold: GoldReport) -> str:
     if not gold.tried:
         return "reads no gold answer, so it was not tried"
     form = _quoted(next(iter(gold.posed_as)))
@@ -64,7 +64,7 @@ def _summary(gold: GoldReport) -> str:
     return "; ".join(parts)
 
 
-def _miss(miss: Miss) -> str:
+def _format_miss(miss: GoldMiss) -> str:
     gold = "" if miss.answer is None else f"against {_quoted(miss.answer)}, "
     result = f"earns {miss.reward:g}" if miss.error is None else f"fails: it {miss.error:.300}"
     return f"{miss.row}: {gold}{_quoted(miss.response)} {result}"

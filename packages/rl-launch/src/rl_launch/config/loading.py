@@ -1,4 +1,4 @@
-"""From a YAML file and `key=value` overrides, or from a mapping, to a `Config`."""
+"""Loads a `Config` from a YAML file with `key=value` overrides, or from a mapping."""
 
 import json
 import os
@@ -17,34 +17,34 @@ from rl_core import InputError
 from rl_core.user_code import local_module
 from rl_launch.config.keys import Entry, entries
 from rl_launch.config.limits import MAX_BYTES, check_interpolations, check_yaml
-from rl_launch.config.references import among_texts, find_pasted_keys, find_references, leaves
+from rl_launch.config.references import find_pasted_keys, find_references, leaves, register_secrets
 from rl_launch.config.roles import INHERITING
 from rl_launch.config.schema import Config, Reference
 from rl_launch.redaction import hidden
 
-PROVENANCE = "provenance"  # what a run folder's config.yaml holds besides the config
+PROVENANCE = "provenance"  # the section of a run's config.yaml with versions, fingerprints and changes
 MARKER = "run.json"
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Paths in the file are relative to it, and paths in overrides to the working directory."""
-    return _validated(*_settings_in(Path(path), overrides))
+    return _validated(*_from_file(Path(path), overrides))
 
 
 def as_config(given: object, rewards: object = None) -> Config:
-    """From a `Config`, a mapping or a file's path, with `rewards` in place of its own."""
+    """Accepts a `Config`, a mapping or a file's path. `rewards`, if given, replaces the config's rewards."""
     if isinstance(given, Config) and rewards is None:
         config = given.model_copy()
     else:
         if isinstance(given, str | os.PathLike):
-            raw, references = _settings_in(Path(given), ())
+            raw, references = _from_file(Path(given), ())
         elif isinstance(given, Mapping | Config):
-            raw, references = _settings_of(given), _references_in(given)
+            raw, references = _from_mapping(given), _references_in(given)
         else:
             raise InputError(f"a config is a Config, a mapping or a file's path, but this is {given!r:.80}")
-        config = _validated(raw if rewards is None else raw | _settings_of({"rewards": rewards}), references)
+        config = _validated(raw if rewards is None else raw | _from_mapping({"rewards": rewards}), references)
     plain = config.model_dump(warnings=False)  # sections may have been given as objects
-    config._references = among_texts(find_pasted_keys(plain), plain) | config._references
+    config._references = register_secrets(find_pasted_keys(plain), plain) | config._references
     for entry in entries(plain):
         if entry.is_open:
             try:
@@ -54,7 +54,7 @@ def as_config(given: object, rewards: object = None) -> Config:
     return config
 
 
-def _settings_of(given: Mapping[str, Any] | Config) -> dict[str, Any]:
+def _from_mapping(given: Mapping[str, Any] | Config) -> dict[str, Any]:
     try:
         raw: dict[str, Any] = _plain(dict(given))
     except OmegaConfBaseException as error:
@@ -76,7 +76,7 @@ def _references_in(given: Mapping[str, Any] | Config) -> dict[str, Reference]:
 
 
 def _plain(value: Any) -> Any:
-    """A copy in dicts, lists and text, which leaves the caller's own unchanged."""
+    """A deep copy as plain dicts and lists, with each path object as an absolute path in text."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | ListConfig):
@@ -84,19 +84,19 @@ def _plain(value: Any) -> Any:
     return str(Path(value).absolute()) if isinstance(value, os.PathLike) else value
 
 
-def _settings_in(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Reference]]:
+def _from_file(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Reference]]:
     tree = read_yaml(path)
     _follow_run_folder(tree, path)
     as_written = OmegaConf.to_container(tree)
     overridden = [key for override in overrides for key in _override(tree, override)]
-    _drop_other_models_revisions(tree, as_written, overridden)
+    _drop_stale_revisions(tree, as_written, overridden)
     check_interpolations(written := OmegaConf.to_container(tree))
     try:
         raw = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
         references = find_references(written, raw)
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {_first_line(error)}") from None
-    raw = {key: value for key, value in raw.items() if value is not None}  # a heading with nothing under it
+    raw = {key: value for key, value in raw.items() if value is not None}  # drops empty sections
     for entry in entries(raw):
         if entry.is_path:
             _anchor(entry, path.parent, overridden)
@@ -106,7 +106,7 @@ def _settings_in(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], 
 
 
 def _follow_run_folder(tree: DictConfig, path: Path) -> None:
-    """The config that a run stored means that run, wherever its folder has been moved or copied."""
+    """Point a run's stored config at the folder that holds it, which may have been moved or copied."""
     written = dict(leaves(OmegaConf.to_container(tree)))
     stored = tree.pop(PROVENANCE, None) is not None and path.with_name(MARKER).is_file()
     edited = written.get("run.dir") != written.get(f"{PROVENANCE}.dir", written.get("run.dir"))
@@ -114,8 +114,8 @@ def _follow_run_folder(tree: DictConfig, path: Path) -> None:
         OmegaConf.update(tree, "run.dir", ".")
 
 
-def _drop_other_models_revisions(tree: DictConfig, before: Any, overridden: Sequence[str]) -> None:
-    """A revision belongs to the path that it was written beside."""
+def _drop_stale_revisions(tree: DictConfig, before: Any, overridden: Sequence[str]) -> None:
+    """An override of a model's `path` clears the `revision` that the file gave for the old path."""
     was, now = dict(leaves(before)), dict(leaves(OmegaConf.to_container(tree)))
     for model in ("model", *(f"{role}.model" for role in INHERITING)):
         path, revision = f"{model}.path", f"{model}.revision"
@@ -124,11 +124,11 @@ def _drop_other_models_revisions(tree: DictConfig, before: Any, overridden: Sequ
 
 
 def _validated(raw: dict[str, Any], references: Mapping[str, Reference]) -> Config:
-    texts = among_texts(find_pasted_keys(raw) | dict(references), raw)
+    texts = register_secrets(find_pasted_keys(raw) | dict(references), raw)
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:
-        problems = (_describe(problem, references) for problem in error.errors())
+        problems = (_describe_validation_error(problem, references) for problem in error.errors())
         raise InputError(hidden("\n".join(dict.fromkeys(problems)))) from None
     config._references = texts
     return config
@@ -140,7 +140,7 @@ def read_yaml(path: Path) -> DictConfig:
         check_yaml(text)
         tree = OmegaConf.create(text)
     except yaml.MarkedYAMLError as error:
-        raise InputError(f"{path}{_where_and_why(error, text)}") from None
+        raise InputError(f"{path}{_describe_yaml_error(error, text)}") from None
     except RecursionError:  # through aliases
         raise InputError(f"{path}: nested too deeply") from None
     except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
@@ -153,7 +153,7 @@ def read_yaml(path: Path) -> DictConfig:
     return tree
 
 
-def _where_and_why(error: yaml.MarkedYAMLError, text: str) -> str:
+def _describe_yaml_error(error: yaml.MarkedYAMLError, text: str) -> str:
     if error.problem_mark is None:
         return f": {error.problem}"
     if str(error.problem).startswith(("YAML node expansion", "YAML aliases expand")):
@@ -223,7 +223,7 @@ def _anchor(entry: Entry, config_folder: Path, overridden: Sequence[str]) -> Non
         entry.section[entry.key] = absolute(entry.name, value)
 
 
-def _describe(error: ErrorDetails, references: Mapping[str, Reference]) -> str:
+def _describe_validation_error(error: ErrorDetails, references: Mapping[str, Reference]) -> str:
     # Within a union, pydantic puts the name of the member that it tried into the location.
     parts = [str(part) for part in error["loc"]]
     key = ".".join(p for p in parts if "[" not in p and p not in ("str", "int", "float", "Function"))

@@ -5,7 +5,7 @@ from rl_launch.config.schema import Config
 
 
 def check_places(config: Config) -> None:
-    """Opening the model and the data would raise the same errors."""
+    """Refuse a mistyped model or data path before torch and transformers take seconds to import."""
     model_folder(config.model.path)
     for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
         for source in [sources] if isinstance(sources, str) else sources or ():

@@ -1,6 +1,7 @@
-"""Text that a config takes from the environment. It may be a key, so a run stores `${oc.env:NAME}` for it.
+"""Keeps credentials out of what a run stores and shares.
 
-Numbers, choices and paths are no keys, and are stored as they were resolved.
+Text from the environment may be an API key, so a run stores the reference `${oc.env:NAME}` in its place.
+Numbers, choices and paths are stored as their resolved values.
 """
 
 import os
@@ -17,7 +18,7 @@ from rl_launch.config.schema import Config, Reference
 from rl_launch.redaction import SHORTEST_KEY, hide_variable
 
 _VARIABLE = re.compile(r"""oc\.env\s*:\s*['"]?(\w+)""")
-_MARK = re.compile("\uf8f0([0-9]+)\uf8f1")  # characters for private use
+_MARK = re.compile("\uf8f0([0-9]+)\uf8f1")  # a placeholder, in Unicode's private-use characters
 _KEY_VARIABLE = re.compile(r"(\w+_)?(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)(_\w+)?", re.IGNORECASE)
 _PRIVATE_SETTING = re.compile(r"(^|\.)(env|kwargs)\.|[._](api_?key|token|secret|password)$")
 
@@ -28,7 +29,7 @@ def is_private(key: str) -> bool:
 
 
 def find_references(written: Any, resolved: dict[str, Any]) -> dict[str, Reference]:
-    """By dotted key, the values that read the environment, themselves or through another key.
+    """The values that come from the environment, directly or through another key, by dotted key.
 
     `written` and `resolved` are the config as plain values, before and after interpolation.
     """
@@ -37,13 +38,13 @@ def find_references(written: Any, resolved: dict[str, Any]) -> dict[str, Referen
     def mark(key: str, value: Any) -> Any:
         if not (isinstance(value, str) and any(found["env"] for found in INTERPOLATION.finditer(value))):
             return value
-        texts.append(INTERPOLATION.sub(lambda found: _from_the_top(found, key), value))
+        texts.append(INTERPOLATION.sub(lambda found: _made_absolute(found, key), value))
         return f"\uf8f0{len(texts) - 1}\uf8f1"
 
     marked = map_leaves(written, mark)
     if not texts:
         return {}
-    # OmegaConf carries each mark to wherever it carried the value.
+    # Resolving again copies each placeholder to every key that got the real value.
     carried, values = OmegaConf.to_container(OmegaConf.create(marked), resolve=True), dict(leaves(resolved))
     return {
         key: Reference(_MARK.sub(lambda found: texts[int(found[1])], escaped(text)), values[key])
@@ -52,8 +53,8 @@ def find_references(written: Any, resolved: dict[str, Any]) -> dict[str, Referen
     }
 
 
-def _from_the_top(interpolation: re.Match[str], source: str) -> str:
-    """A relative one, such as `${.host}`, would mean another key where the text is copied to."""
+def _made_absolute(interpolation: re.Match[str], source: str) -> str:
+    """A relative interpolation, such as `${.host}`, would name another key once its text is copied."""
     key = interpolation["key"] or ""
     if not (dots := len(key) - len(key.lstrip("."))):
         return interpolation[0]
@@ -61,7 +62,7 @@ def _from_the_top(interpolation: re.Match[str], source: str) -> str:
 
 
 def find_pasted_keys(raw: dict[str, Any]) -> dict[str, Reference]:
-    """Keys that a shell or `os.environ[...]` has already put in, found by their variable's name and value."""
+    """Credentials that a shell or `os.environ[...]` has expanded, found by a variable's name and value."""
     variables = {
         name: value
         for name, value in sorted(os.environ.items())
@@ -76,8 +77,8 @@ def find_pasted_keys(raw: dict[str, Any]) -> dict[str, Reference]:
     }
 
 
-def among_texts(references: Mapping[str, Reference], raw: dict[str, Any]) -> dict[str, Reference]:
-    """Those that are no number, choice or path. Messages leave out their values from now on."""
+def register_secrets(references: Mapping[str, Reference], raw: dict[str, Any]) -> dict[str, Reference]:
+    """The references in free-text settings. Their values are redacted from all later messages."""
     plain = [entry for entry in entries(raw) if not entry.is_text and not entry.is_section]
     known = {key for entry in plain for key, _ in leaves(entry.section[entry.key], entry.name)}
     texts = {key: reference for key, reference in references.items() if key not in known}
@@ -88,7 +89,7 @@ def among_texts(references: Mapping[str, Reference], raw: dict[str, Any]) -> dic
 
 
 def references_of(config: Config) -> dict[str, Reference]:
-    """Those whose value still stands, also where a role has inherited it."""
+    """The references whose value has not been replaced since loading, including those a role inherits."""
     found: dict[str, Reference] = {}
     for key, value in leaves(config.model_dump(mode="json")):
         section, _, rest = key.partition(".")
@@ -99,7 +100,7 @@ def references_of(config: Config) -> dict[str, Reference]:
 
 
 def as_stored(config: Config, *, escape: bool = False) -> dict[str, Any]:
-    """Plain values, with references in place of what they gave. With `escape`, it loads as a config."""
+    """The config as plain values, with references in place of secrets. `escape` makes it loadable again."""
     references = references_of(config)
 
     def stored(key: str, value: Any) -> Any:
@@ -111,7 +112,7 @@ def as_stored(config: Config, *, escape: bool = False) -> dict[str, Any]:
 
 
 def escaped(text: str) -> str:
-    """So that text which looks like an interpolation loads as it is."""
+    """Escape `${`, so that OmegaConf loads the text literally."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
@@ -120,7 +121,7 @@ def unescaped(text: str) -> str:
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """All that is no list or mapping, by dotted key."""
+    """The scalar values of nested dicts and lists, by dotted key."""
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, f"{key}.{name}" if key else str(name))

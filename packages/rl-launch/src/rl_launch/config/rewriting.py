@@ -1,4 +1,4 @@
-"""The config as one particular set of workers needs it."""
+"""Adapts a config to the workers that run it: their dtype, and their copies of the user's files."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from rl_launch.config.schema import Config
 
 
 def with_dtypes(config: Config, has_bfloat16: bool) -> Config:
-    """`auto` is settled once for all workers, whose hardware may differ."""
+    """Resolve `dtype: auto` once for all workers, whose hardware may differ."""
     chosen = "bfloat16" if has_bfloat16 else "float32"
     return _rewritten(
         config,

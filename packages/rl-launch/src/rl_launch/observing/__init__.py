@@ -1,1 +1,1 @@
-"""What a run records about itself: the timeline, traces, throughput, the precision probe, its rollouts."""
+"""Profiling and debugging: the timeline, traces, throughput, the precision probe and saved rollouts."""

@@ -1,4 +1,4 @@
-"""Two runs' probe dumps, tensor by tensor in the order of computation."""
+"""`rl-launch compare`: compares two runs' probe dumps, tensor by tensor in the order of computation."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from rl_launch.observing.dump import FOLDER, FORMAT, GRADIENTS, HEAD, KEYS, LAYE
 
 _RTOL = {False: 1e-4, True: 0.25}  # by whether either run computed in bfloat16
 _ATOL = 1e-7
-_WHOLE = "gradient"
-_PARTS = (READ, LAYERS, HEAD, _WHOLE, WROTE)
+_FULL_GRADIENT = "gradient"
+_PARTS = (READ, LAYERS, HEAD, _FULL_GRADIENT, WROTE)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Divergence:
 class Comparison:
     agreeing: int = 0
     largest_error: float = 0.0
-    """Among the tensors that agree: relative, beyond `atol`."""
+    """The largest relative error beyond `atol`, among the tensors that agree."""
     divergences: list[Divergence] = field(default_factory=list)
     unmatched: list[str] = field(default_factory=list)
     """Jobs and tensors that only one of the dumps has."""
@@ -74,34 +74,34 @@ def compare(
     return result
 
 
-class _Job:
+class _JobDump:
     def __init__(self, folder: Path, paths: list[Path]) -> None:
         self._folder, self._unclip = folder, 1.0
         self._files: dict[str, list[Path]] = {}
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
-                    facts = json.loads(file.metadata()[FOLDER])
-                if facts["version"] > FORMAT:
+                    metadata = json.loads(file.metadata()[FOLDER])
+                if metadata["version"] > FORMAT:
                     raise InputError(f"{path} was written by a later version of DockRL: upgrade it")
-                self.place, self.half_precision = int(facts["place"]), bool(facts["half_precision"])
-                self._unclip = facts.get("unclip", self._unclip)
-                for name in facts["names"]:
+                self.place, self.half_precision = int(metadata["place"]), bool(metadata["half_precision"])
+                self._unclip = metadata.get("unclip", self._unclip)
+                for name in metadata["names"]:
                     self._files.setdefault(name, []).append(path)
             except (OSError, SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
                 raise InputError(f"{path} is damaged, or is no probe dump: {error}") from None
         if (folder / GRADIENTS).is_dir():
             norms = [name for name in self._files if name.startswith(NORMS)]
-            self._files |= {_WHOLE + name.removeprefix(NORMS): [] for name in norms}
+            self._files |= {_FULL_GRADIENT + name.removeprefix(NORMS): [] for name in norms}
         self.tensors = set(self._files)
 
     def in_order(self) -> list[str]:
-        return sorted(self._files, key=_place_in_job)
+        return sorted(self._files, key=_computation_order)
 
     def read(self, name: str) -> tuple[Tensor | None, Tensor]:
         """Keys [n, 3] if it has any, and values [n, ...]."""
         part, _, weight = name.partition("/")
-        if part == _WHOLE:
+        if part == _FULL_GRADIENT:
             whole = torch.empty(self._gradients.shapes[weight])
             self._gradients.read_into(Shard(Region.whole(weight, whole.shape, whole.dtype), whole))
             return None, torch.atleast_2d(whole.mul_(self._unclip))
@@ -122,27 +122,27 @@ class _Job:
         return torch.cat(list(pieces()))
 
 
-def _jobs(given: Path) -> dict[tuple[int, str], _Job]:
-    """From a run folder, its `probe` folder, or one step's."""
+def _jobs(given: Path) -> dict[tuple[int, str], _JobDump]:
+    """The dumps by step and job name. `given` is a run folder, its `probe` folder, or one step's folder."""
     root = given / FOLDER if (given / FOLDER).is_dir() else given
     jobs = {}
     for step in [root.absolute(), *root.glob("step-*")]:
         if number := re.fullmatch(r"step-(\d+)", step.name):
             for folder in step.glob("*/"):
                 if paths := sorted(folder.glob("rank-*.safetensors")):
-                    jobs[int(number[1]), folder.name] = _Job(folder, paths)
+                    jobs[int(number[1]), folder.name] = _JobDump(folder, paths)
     if not jobs:
         raise InputError(f"{given} holds no probe dump. A run writes one with probe.first_step=1")
     return jobs
 
 
-def _place_in_job(name: str) -> tuple[int, float, str]:
-    """Layers upwards, then gradients downwards. Columns keep the order in which they were stored."""
+def _computation_order(name: str) -> tuple[int, float, str]:
+    """Layers from first to last, then gradients in reverse. Columns keep the order in which they were stored."""
     part, _, rest = name.partition("/")
     if part == LAYERS:
         number, side = rest.split("/")
         return _PARTS.index(part), int(number), side
-    if part not in (NORMS, _WHOLE):
+    if part not in (NORMS, _FULL_GRADIENT):
         return _PARTS.index(part), 0, ""
     if re.search("vision|visual|audio|connector|projector", rest):
         depth = -2.0
@@ -151,44 +151,44 @@ def _place_in_job(name: str) -> tuple[int, float, str]:
     else:
         depth = -1 if re.search(r"embed|\bw[tp]e\b", rest) else torch.inf
     last = "~" if "layernorm" in rest else ""
-    return _PARTS.index(_WHOLE), -depth, f"{last}{rest} {part}"
+    return _PARTS.index(_FULL_GRADIENT), -depth, f"{last}{rest} {part}"
 
 
 def _difference(
     name: str, a: tuple[Tensor | None, Tensor], b: tuple[Tensor | None, Tensor], rtol: float, atol: float
 ) -> tuple[float, str | None]:
     """The largest relative error, and what diverges if anything does."""
-    (keys, ours), (other_keys, theirs), lone = a, b, None
+    (keys, ours), (other_keys, theirs), unpaired = a, b, None
     if ours.shape[1:] != theirs.shape[1:] or (keys is None and len(ours) != len(theirs)):
         return torch.inf, f"its shape is {list(ours.shape)} in A, and {list(theirs.shape)} in B"
     if keys is not None and other_keys is not None:
-        keys, ours, theirs, lone = _paired(keys, ours, other_keys, theirs)
+        keys, ours, theirs, unpaired = _paired(keys, ours, other_keys, theirs)
     exact = not ours.is_floating_point()
     if exact:
         errors = (ours != theirs).reshape(len(ours), ours.shape[1:].numel()).any(1).double()
     else:
         # A log-prob's distance is already the relative error of its probability.
-        errors = _relative_errors(ours, theirs, atol, least_size=float(name.endswith("logprobs")))
+        errors = _relative_errors(ours, theirs, atol, min_size=float(name.endswith("logprobs")))
     if len(over := (errors > (0 if exact else rtol)).nonzero()):
         first = int(over[0])
         detail = (
             f"{ours[first].item():.7g} in A, and {theirs[first].item():.7g} in B" if ours.ndim == 1 else ""
         )
         if len(errors) > 1 or keys is not None:
-            where = f"row {first}" if keys is None else _spelt(keys[first])
+            where = f"row {first}" if keys is None else _describe_key(keys[first])
             detail = f"{len(over)} of {len(errors)} differ, first {where}" + (detail and f": {detail}")
         size = "" if exact else f"off by up to {errors.max():.2g} of its size, where rtol is {rtol:g}"
         return errors.max().item(), "; ".join(filter(None, (detail, size)))
     # Which samples a trainer skips as idle depends on its replicas, so only columns must be complete.
-    if lone and name.partition("/")[0] in (READ, WROTE):
-        return torch.inf, lone
+    if unpaired and name.partition("/")[0] in (READ, WROTE):
+        return torch.inf, unpaired
     return errors.max().item() if len(errors) else 0.0, None
 
 
 def _paired(
     keys: Tensor, ours: Tensor, other_keys: Tensor, theirs: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, str | None]:
-    """The values with a key on both sides, in the keys' order, and a description of the first without.
+    """The values whose key is in both dumps, sorted by key, and a description of the first unpaired key.
 
     A prompt may have been computed several times. Each of its copies is paired with the other side's first.
     """
@@ -208,17 +208,17 @@ def _paired(
     right = torch.cat([firsts[1][sides[0]], copies.nonzero().squeeze(1)])
     left, right = (side[(left >= 0) & (right >= 0)] for side in (left, right))
     order = sides[0][left].argsort(stable=True)
-    left, right, lone = left[order], right[order], None
+    left, right, unpaired = left[order], right[order], None
     for number in ((firsts[0] < 0) | (firsts[1] < 0)).nonzero()[:1]:
         holder = "A" if firsts[0][number] >= 0 else "B"
-        lone = f"only {holder} has {_spelt(both[numbers == number][0])}"
-    return keys[left], ours[left], theirs[right], lone
+        unpaired = f"only {holder} has {_describe_key(both[numbers == number][0])}"
+    return keys[left], ours[left], theirs[right], unpaired
 
 
-def _relative_errors(ours: Tensor, theirs: Tensor, atol: float, least_size: float) -> Tensor:
+def _relative_errors(ours: Tensor, theirs: Tensor, atol: float, min_size: float) -> Tensor:
     """[n, ...] -> [n]. The distance beyond `atol`, over the larger of that entry's size and the typical one.
 
-    So one wrong token is not lost among many, and rounding in an entry near zero is no alarm.
+    This way one wrong token stands out among many, and rounding in an entry near zero does not.
     """
     ours, theirs = (side.reshape(len(side), side.shape[1:].numel()).float() for side in (ours, theirs))
     alike = (ours == theirs) | (ours.isnan() & theirs.isnan())
@@ -227,11 +227,9 @@ def _relative_errors(ours: Tensor, theirs: Tensor, atol: float, least_size: floa
     if not sizes.any():
         return distances
     # The median, since a language model's first token can be a thousand times larger than the rest.
-    return (distances - atol).clamp(min=0) / sizes.clamp(
-        min=max(least_size, sizes[sizes > 0].median().item())
-    )
+    return (distances - atol).clamp(min=0) / sizes.clamp(min=max(min_size, sizes[sizes > 0].median().item()))
 
 
-def _spelt(key: Tensor) -> str:
+def _describe_key(key: Tensor) -> str:
     part, owner, position = key.tolist()
     return f"{f'the prompt of group {owner}' if part == PROMPT else f'sample {owner}'} at position {position}"

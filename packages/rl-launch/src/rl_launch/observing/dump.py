@@ -26,18 +26,18 @@ READ, LAYERS, HEAD, NORMS, WROTE = "read", "layers", "head", "gradient_norm", "w
 
 
 class Dump:
-    """One rank's part in one job."""
+    """Writes one rank's tensors for one job."""
 
     def __init__(self, folder: Path, rank: int, place: int, half_precision: bool) -> None:
         self.folder, self._rank, self._numbers = folder, rank, count()
-        self._facts = {"version": FORMAT, "place": place, "half_precision": half_precision}
+        self._metadata = {"version": FORMAT, "place": place, "half_precision": half_precision}
 
     def columns(self, part: str, batches: Sequence[Batch]) -> None:
-        """Batches with any columns, as one file."""
+        """Write the columns of these batches into one file."""
         pieces: dict[str, list[tuple[Tensor, Tensor]]] = {}
         for batch in filter(len, batches):
             for name, column in batch.columns.items():
-                # Bytes are JSON. Old log-probs have zeros for skipped samples, and the head's have not.
+                # Byte columns hold JSON. Old log-probs are zero for skipped samples, so the head's are used.
                 if name != Column.OLD_LOGPROBS and any(column.lengths) and column[0].dtype != torch.uint8:
                     pieces.setdefault(f"{part}/{name}", []).append(_keyed(batch, name, column))
         tensors = {}
@@ -53,7 +53,7 @@ class Dump:
         self._save(tensors)
 
     def gradients(self, shards: Sequence[Shard], unclip: float, whole: bool) -> None:
-        """Collective. `unclip` undoes the clipping, through which one weight's fault would show in all."""
+        """Collective. `unclip` undoes clipping, which would spread one weight's error to all the others."""
         norms = shard_norms(shards)
         if whole:
             write_shards(self.folder / GRADIENTS, shards)
@@ -62,14 +62,13 @@ class Dump:
             tensors = {f"{NORMS}/{name}": norm for name, norm in zip(norms, scaled, strict=True)}
             self._save(tensors, unclip=unclip)
 
-    def _save(self, tensors: Mapping[str, Tensor], **facts: float) -> None:
+    def _save(self, tensors: Mapping[str, Tensor], **extra: float) -> None:
         if tensors:
             self.folder.mkdir(parents=True, exist_ok=True)
             path = self.folder / f"rank-{self._rank}-{next(self._numbers)}.safetensors"
-            names = [
-                name for name in tensors if not name.endswith(KEYS)
-            ]  # the file does not keep their order
-            save_tensors(path, tensors, {FOLDER: json.dumps({**self._facts, **facts, "names": names})})
+            # safetensors does not keep the tensors' order.
+            names = [name for name in tensors if not name.endswith(KEYS)]
+            save_tensors(path, tensors, {FOLDER: json.dumps({**self._metadata, **extra, "names": names})})
 
 
 def _keyed(batch: Batch, name: str, column: Ragged) -> tuple[Tensor, Tensor]:

@@ -12,20 +12,23 @@ from rl_launch.config.observing import MsprobeConfig
 
 
 class Msprobe:
-    """msprobe has one debugger in a process, whose hooks stay for good. They are idle between passes."""
+    """Dumps through msprobe, written against mindstudio-probe 26.2.
+
+    It has one debugger per process, whose hooks are never removed. They are idle between passes.
+    """
 
     def __init__(self, config: MsprobeConfig, folder: Path) -> None:
         try:
-            kind = import_module("msprobe.pytorch").PrecisionDebugger
+            debugger_class = import_module("msprobe.pytorch").PrecisionDebugger
         except ImportError as error:
             raise InputError(
                 f"probe.msprobe: msprobe does not load ({error}). Run: pip install mindstudio-probe"
             ) from None
-        self._debugger = kind(task=config.task, level=config.level, dump_path=str(folder))
-        settled = self._debugger.config
-        if (settled.task, settled.level) != (config.task, config.level):
+        self._debugger = debugger_class(task=config.task, level=config.level, dump_path=str(folder))
+        active = self._debugger.config
+        if (active.task, active.level) != (config.task, config.level):
             raise InputError(
-                f"probe.msprobe: this process already runs it with task {settled.task} at {settled.level}"
+                f"probe.msprobe: this process already runs it with task {active.task} at {active.level}"
             )
 
     @contextmanager

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl_launch.reporting.values import encoded, number, objects, rounded, text
+from rl_launch.reporting.values import script_json, as_number, read_jsonl, rounded, as_text
 
-_MOST_KEYS, _MOST_POINTS, _FEWEST_POINTS = 300, 600, 8
-_MAIN = (
+_MAX_KEYS, _MAX_POINTS, _MIN_POINTS = 300, 600, 8
+_MAIN_METRICS = (
     "reward/mean",
     "eval/reward",
     "scoring/",
@@ -28,7 +28,7 @@ class Series:
     steps: "array[int]" = field(default_factory=lambda: array("q"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
 
-    def drawn(self, points: int) -> dict[str, Any]:
+    def downsampled(self, points: int) -> dict[str, Any]:
         """With more values than `points`, each point is the mean of some steps, and keeps their extremes."""
         size = math.ceil(len(self.steps) / points)
         starts = range(0, len(self.steps), size)
@@ -50,34 +50,34 @@ class Series:
 
 
 class Curves:
-    def __init__(self, path: Path, review: Callable[[Mapping[str, float]], Iterable[str]]) -> None:
-        """`review` is given each step's metrics, and says what is wrong."""
+    def __init__(self, path: Path, diagnose: Callable[[Mapping[str, float]], Iterable[str]]) -> None:
+        """`diagnose` takes each step's metrics, and returns its warnings."""
         self._series: dict[str, Series] = {}
-        self._unread, self._passed_over = 0, set[str]()
+        self._bad_lines, self._skipped_keys = 0, set[str]()
         self.last_step = -1
         self.findings: list[str] = []
-        for line in objects(path):
+        for line in read_jsonl(path):
             step = line.pop("step", None) if line else None
             if line is None or not isinstance(step, int) or not self.last_step < step < 2**53:
-                self._unread += 1
+                self._bad_lines += 1
                 continue
             self.last_step = step
-            metrics = {key: number(value) for key, value in line.items()}
-            self.findings += [f"Step {step}: {finding}." for finding in review(metrics)]
+            metrics = {key: as_number(value) for key, value in line.items()}
+            self.findings += [f"Step {step}: {finding}." for finding in diagnose(metrics)]
             for key, value in metrics.items():
                 self._add(key, step, value)
 
-    def within(self, room: int) -> tuple[dict[str, Any], list[str]]:
-        """Curves that take at most `room` bytes, and notes on what they lack."""
-        keys = sorted(self._series, key=lambda key: not key.startswith(_MAIN))
+    def fit(self, budget: int) -> tuple[dict[str, Any], list[str]]:
+        """Curves that take at most `budget` bytes, and notes on what was left out."""
+        keys = sorted(self._series, key=lambda key: not key.startswith(_MAIN_METRICS))
         longest = max((len(series.steps) for series in self._series.values()), default=0)
-        points = _MOST_POINTS
+        points = _MAX_POINTS
         while True:
-            curves = {text(key): self._series[key].drawn(points) for key in keys}
-            if (share := room / len(encoded(curves))) >= 1:
+            curves = {as_text(key): self._series[key].downsampled(points) for key in keys}
+            if (share := budget / len(script_json(curves))) >= 1:
                 break
-            if points > _FEWEST_POINTS:
-                points = max(_FEWEST_POINTS, int(min(points, longest) * share * 0.9))
+            if points > _MIN_POINTS:
+                points = max(_MIN_POINTS, int(min(points, longest) * share * 0.9))
             else:
                 keys = keys[: int(len(keys) * share * 0.9)]
         notes = []
@@ -86,17 +86,17 @@ class Curves:
                 f"A point of a curve is the mean of up to {math.ceil(longest / points):,} steps."
                 " The band around it spans their lowest and highest value."
             )
-        if lacking := len(self._series) - len(keys) + len(self._passed_over):
+        if lacking := len(self._series) - len(keys) + len(self._skipped_keys):
             notes.append(f"Metrics without a curve, for lack of room: {lacking:,}.")
-        if self._unread:
-            notes.append(f"Lines of metrics.jsonl that are damaged or out of order: {self._unread:,}.")
+        if self._bad_lines:
+            notes.append(f"Lines of metrics.jsonl that are damaged or out of order: {self._bad_lines:,}.")
         return curves, notes
 
     def _add(self, key: str, step: int, value: float) -> None:
         if (series := self._series.get(key)) is None:
             # A reward may have any number of parts, which must not crowd out the rest.
-            if len(self._series) >= _MOST_KEYS * (2 if key.startswith(_MAIN) else 1):
-                self._passed_over.add(key)
+            if len(self._series) >= _MAX_KEYS * (2 if key.startswith(_MAIN_METRICS) else 1):
+                self._skipped_keys.add(key)
                 return
             series = self._series[key] = Series()
         series.steps.append(step)

@@ -10,33 +10,31 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-import yaml
-
 from rl_core import InputError
 from rl_launch.reporting.curves import Curves
 from rl_launch.reporting.groups import read_groups
-from rl_launch.reporting.values import encoded, objects, text
+from rl_launch.reporting.values import script_json, read_jsonl, as_text
 from rl_launch.run import durable
 from rl_launch.run.diagnosis import Diagnosis
-from rl_launch.run.marker import MARKER
+from rl_launch.run.marker import MARKER, stored_config
 from rl_launch.run.shareable import shareable
 
-_MOST_RUNS = 8  # more colours cannot be told apart
+_MAX_RUNS = 8  # more colours cannot be told apart
 _NOTES_BYTES = 4000
-_TITLE, _HEAD_BYTES = b"<title>DockRL report</title>", 1000  # how a report is told from another page
+_TITLE, _HEAD_BYTES = b"<title>DockRL report</title>", 1000  # identifies an earlier report
 _SCRIPTS = ("elements.js", "curves.js", "summary.js", "groups.js", "main.js")
 
 
-def write_report(runs: Sequence[Path], path: Path, most_bytes: int) -> None:
+def write_report(runs: Sequence[Path], path: Path, max_bytes: int) -> None:
     folders = list(dict.fromkeys(map(_checked, runs)))
-    if len(folders) > _MOST_RUNS:
-        raise InputError(f"a report takes up to {_MOST_RUNS} runs, and {len(folders)} are given")
+    if len(folders) > _MAX_RUNS:
+        raise InputError(f"a report takes up to {_MAX_RUNS} runs, and {len(folders)} are given")
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise InputError(f"--to: {path} must name a file that ends in .html")
     made = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC")
-    room = (most_bytes - len(_page({"made": made, "runs": []}).encode())) // len(folders)
+    budget = (max_bytes - len(_page({"made": made, "runs": []}).encode())) // len(folders)
     parent = Path(os.path.commonpath([folder.parent for folder in folders]))
-    described = [_describe(folder, str(folder.relative_to(parent)), room) for folder in folders]
+    described = [_describe(folder, str(folder.relative_to(parent)), budget) for folder in folders]
     page = _page({"made": made, "runs": described})
     try:
         _check_replaceable(path)
@@ -56,13 +54,15 @@ def _check_replaceable(path: Path) -> None:
 def _checked(run: Path) -> Path:
     if not any((run / name).is_file() for name in (MARKER, "metrics.jsonl")):
         inside = sorted(str(marker.parent) for marker in run.glob(f"*/{MARKER}"))
-        hint = f". These are: {' '.join(inside[:_MOST_RUNS])}" if inside else ""
+        hint = f". These are: {' '.join(inside[:_MAX_RUNS])}" if inside else ""
         raise InputError(f"{run} is not a run folder: it has no {MARKER} or metrics.jsonl{hint}")
     return Path(os.path.normpath(run.absolute()))
 
 
-def _describe(run: Path, name: str, room: int) -> dict[str, Any]:
-    settings = _settings(run)
+def _describe(run: Path, name: str, budget: int) -> dict[str, Any]:
+    # Not validated: the run may be of another version, or use backends that are not installed here.
+    stored = stored_config(run)
+    settings = shareable(stored) if stored else {}
     prompts, steps = settings.get("run.prompts_per_step"), settings.get("run.steps")
     known = isinstance(prompts, int) and 0 < prompts < 2**31
     diagnosis = Diagnosis(
@@ -70,29 +70,20 @@ def _describe(run: Path, name: str, room: int) -> dict[str, Any]:
     )
     curves = Curves(run / "metrics.jsonl", diagnosis.after)
     described = {
-        "name": text(name),
+        "name": as_text(name),
         "step": max(0, curves.last_step),
         "finished": curves.last_step == steps and (run / "model").is_dir(),
-        "restarts": sum(1 for _ in objects(run / "restarts.jsonl")),
+        "restarts": sum(1 for _ in read_jsonl(run / "restarts.jsonl")),
         "findings": curves.findings,
-        "settings": [[text(k), text(_as_yaml(value), 400)] for k, value in settings.items()],
+        "settings": [[as_text(k), as_text(_as_yaml(value), 400)] for k, value in settings.items()],
     }
     notes = [] if settings else ["config.yaml is missing or damaged."]
-    if len(encoded(described)) > room // 4:
+    if len(script_json(described)) > budget // 4:
         described["settings"], notes = [], ["The settings, for lack of room."]
-    room -= len(encoded(described)) + _NOTES_BYTES
-    drawn, thinned = curves.within(room // 2)
-    groups, lacking = read_groups(run, room - len(encoded(drawn)))
+    budget -= len(script_json(described)) + _NOTES_BYTES
+    drawn, thinned = curves.fit(budget // 2)
+    groups, lacking = read_groups(run, budget - len(script_json(drawn)))
     return {**described, "curves": drawn, **groups, "notes": notes + thinned + lacking}
-
-
-def _settings(run: Path) -> dict[str, Any]:
-    """As they were written: the run may be of another version, or of backends that are not installed here."""
-    try:
-        stored = yaml.safe_load((run / "config.yaml").read_bytes())
-    except (OSError, ValueError, RecursionError, yaml.YAMLError):
-        return {}
-    return shareable(stored) if isinstance(stored, dict) and stored else {}
 
 
 def _as_yaml(value: object) -> object:
@@ -105,9 +96,11 @@ def _page(data: dict[str, Any]) -> str:
         (assets / name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
     )
     script = "\n".join(scripts)
-    # Whatever else might get into the page could neither run nor fetch anything.
+    # The content security policy keeps injected markup from running or fetching anything.
     policy = f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}"
-    return Template(html).substitute(policy=policy, style=style, script=script, data=encoded(data).decode())
+    return Template(html).substitute(
+        policy=policy, style=style, script=script, data=script_json(data).decode()
+    )
 
 
 def _hash(source: str) -> str:

@@ -11,8 +11,8 @@ from rl_launch.terminal import inert
 _LARGEST = 1e300  # so that sums and differences stay finite
 
 
-def objects(path: Path) -> Iterator[dict[str, Any] | None]:
-    """Each line's object, or None if it holds none. A half-written last line is passed over."""
+def read_jsonl(path: Path) -> Iterator[dict[str, Any] | None]:
+    """Each line's JSON object, or None for a damaged line. A half-written last line is skipped."""
     try:
         with path.open("rb") as file:
             for line in file:
@@ -24,12 +24,12 @@ def objects(path: Path) -> Iterator[dict[str, Any] | None]:
                     yield found
                 elif line.endswith(b"\n") and line.strip():
                     yield None
-    except FileNotFoundError:  # not yet written, or a resume has just taken it back
+    except FileNotFoundError:  # not yet written, or just deleted by a resume
         return
 
 
-def number(value: object) -> float:
-    """NaN for whatever cannot be drawn."""
+def as_number(value: object) -> float:
+    """The value as a float, or NaN if it cannot be drawn."""
     return float(value) if isinstance(value, int | float) and abs(value) < _LARGEST else math.nan
 
 
@@ -39,15 +39,17 @@ def rounded(value: float) -> float | None:
     return int(value) if value == int(value) and abs(value) < 2**53 else float(f"{value:.5g}")
 
 
-def text(value: object, most: int = 200) -> str:
-    """Of a long one, the start and the end, where an answer usually is."""
+def as_text(value: object, limit: int = 200) -> str:
+    """The value as safe text. Long text keeps its start and its end, where an answer usually is."""
     whole = str(value).replace("\r\n", "\n")
-    if len(whole) > most:
-        whole = f"{whole[: most // 2]} [… {len(whole) - most:,} characters left out …] {whole[-most // 2 :]}"
+    if len(whole) > limit:
+        whole = (
+            f"{whole[: limit // 2]} [… {len(whole) - limit:,} characters left out …] {whole[-limit // 2 :]}"
+        )
     return inert(whole)
 
 
-def encoded(value: object) -> bytes:
+def script_json(value: object) -> bytes:
     """JSON that cannot end the script element that holds it."""
     written = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     return written.replace("<", "\\u003c").encode(errors="backslashreplace")

@@ -1,1 +1,1 @@
-"""What a run leaves behind, and what it shows."""
+"""The run folder: its record, checkpoints, logs and final model."""

@@ -1,4 +1,4 @@
-"""Writing so that a crash leaves the old contents or the new, and deleting only what a run wrote itself."""
+"""Atomic writes, which leave the old or the new contents after a crash, and deletes that spare user files."""
 
 import logging
 import os
@@ -11,9 +11,9 @@ from itertools import count
 from pathlib import Path
 
 KEPT = "kept"
-"""The folder of a run that takes the user's files out of the folders that the run deletes."""
+"""Where the user's files are moved when a run deletes the folder that holds them."""
 
-_LEFT_BY_A_CRASH = re.compile(
+_TEMPORARY_NAME = re.compile(
     r"\.(model|outdated-model[\w-]*|step-\d+(\.jsonl)?|config\.yaml|run\.json|metrics\.jsonl)"
     r"(\.[0-9a-f]{8})?\.(partial|removed)"
 )
@@ -30,7 +30,7 @@ def flush(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    partial = _aside(path, "partial")
+    partial = _temporary_path(path, "partial")
     partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     flush(partial)
     partial.replace(path)
@@ -39,9 +39,9 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def writing_folder(path: Path, *, commit: Callable[[Path], None] | None = None) -> Iterator[Path]:
-    """An empty folder to fill. Once on the disk it goes to `commit`, or becomes `path` if that is empty."""
-    # A name that no earlier attempt had: one of its workers may have stalled, and still be about to write.
-    partial = _aside(path, f"{secrets.token_hex(4)}.partial")
+    """Yield a temporary folder to fill. Then flush it, and rename it to `path` or pass it to `commit`."""
+    # A random name, since a stalled worker of an earlier attempt may still write to that attempt's folder.
+    partial = _temporary_path(path, f"{secrets.token_hex(4)}.partial")
     partial.mkdir(parents=True)
     try:
         yield partial
@@ -54,13 +54,13 @@ def writing_folder(path: Path, *, commit: Callable[[Path], None] | None = None) 
 
 
 def files_in(folder: Path) -> list[str]:
-    """At any depth, by relative path. A link counts as a file."""
+    """The relative paths of all files under `folder`. A symbolic link counts as a file."""
     found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted(str(path.relative_to(folder)) for path in found)
 
 
 def remove_own(folder: Path, is_own: Callable[[str], object], run: Path) -> None:
-    """Delete a folder of this run. Files that `is_own` does not know move to the run's `kept/`."""
+    """Delete a folder of this run. Files for which `is_own` is false move to the run's `kept/`."""
     if folder.is_symlink():  # the user has moved it elsewhere
         folder.unlink()
     kept = run / KEPT / folder.relative_to(run)
@@ -72,15 +72,15 @@ def remove_own(folder: Path, is_own: Callable[[str], object], run: Path) -> None
 
 
 def remove_folder(folder: Path) -> None:
-    """It loses its name first, so that half of it is never taken for the whole."""
-    doomed = _aside(folder, "removed")
-    shutil.rmtree(doomed, ignore_errors=True)
+    """Rename the folder before deleting it, so that a crash leaves no partial folder under its name."""
+    renamed = _temporary_path(folder, "removed")
+    shutil.rmtree(renamed, ignore_errors=True)
     if folder.exists():
-        shutil.rmtree(folder.rename(doomed))
+        shutil.rmtree(folder.rename(renamed))
 
 
 def move_without_loss(source: Path, target: Path) -> Path:
-    """If `target` is taken, a number is added to it. Returns where the file is."""
+    """Move without overwriting: if `target` exists, a number is appended. Returns the new path."""
     names = (target.with_name(f"{target.name}.{number}") if number else target for number in count())
     free = next(path for path in names if not os.path.lexists(path))
     free.parent.mkdir(parents=True, exist_ok=True)
@@ -89,11 +89,11 @@ def move_without_loss(source: Path, target: Path) -> Path:
 
 
 def sweep(folder: Path) -> None:
-    """Delete what a crash of a run left aside in this folder."""
+    """Delete the temporary files and folders that a crashed run left in this folder."""
     for path in folder.glob(".*"):
-        if _LEFT_BY_A_CRASH.fullmatch(path.name):
+        if _TEMPORARY_NAME.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
-def _aside(path: Path, purpose: str) -> Path:
+def _temporary_path(path: Path, purpose: str) -> Path:
     return path.with_name(f".{path.name}.{purpose}")

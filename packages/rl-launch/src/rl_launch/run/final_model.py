@@ -12,14 +12,14 @@ from rl_launch.run.checkpoints import checksums
 
 FOLDER = "model"
 
-_CONFIG = "config.json"  # no library loads a folder without it, so it leaves first and arrives last
+_CONFIG = "config.json"  # moved out first and in last, since no library loads a folder without it
 _USUAL_FILES = (_CONFIG, "model*.safetensors*", "*_config.json", "tokenizer.*", "chat_template.jinja")
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Export:
-    """What a run wrote into `model/`. None stands for what a run of format 1 did not record."""
+    """The files that a run wrote into `model/`. A format-1 run recorded no step or checksums: those are None."""
 
     step: int | None
     files: Mapping[str, Mapping[str, int] | None]
@@ -33,7 +33,7 @@ class Export:
         return (run / FOLDER / _CONFIG).exists()
 
     def set_aside(self, run: Path) -> None:
-        """Move it out of `model/`, where it would pass for the run's result."""
+        """Move the files out of `model/`, where they would be mistaken for the run's final model."""
         aside, names = self._aside(run), [name for name in self.files if (run / FOLDER / name).exists()]
         for name in sorted(names, key=lambda name: name != _CONFIG):
             durable.move_without_loss(run / FOLDER / name, aside / name)
@@ -43,7 +43,7 @@ class Export:
             _log.info("The earlier model is in %s until the run has finished again", aside)
 
     def remove(self, run: Path) -> None:
-        """Files that were edited since are kept."""
+        """Delete the files. Those that the user has edited move to `kept/`."""
         self.set_aside(run)
         aside = self._aside(run)
 
@@ -57,7 +57,7 @@ class Export:
 
 
 def unlisted_export(run: Path, step: int | None) -> Export | None:
-    """For a run of format 1: the files that look like a model's."""
+    """The export of a format-1 run, which listed no files. They are recognised by their names."""
     if not (run / FOLDER / _CONFIG).exists():
         return None
     names = (path.name for pattern in _USUAL_FILES for path in (run / FOLDER).glob(pattern))
@@ -65,7 +65,7 @@ def unlisted_export(run: Path, step: int | None) -> Export | None:
 
 
 def move_in(written: Path, run: Path) -> None:
-    """Make the files of `written` those of `model/`."""
+    """Move a new export from `written` into `model/`, beside any files that the user keeps there."""
     if not (model := run / FOLDER).exists():
         written.rename(model)
     else:

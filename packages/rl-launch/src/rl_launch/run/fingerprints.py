@@ -16,14 +16,14 @@ from rl_launch.config import Config, Role
 from rl_launch.config.algorithm import Function
 
 _SAMPLED_BYTES = 2**20
-_REMEMBERED_BYTES = 2**26  # a smaller file is hashed in no time
-_DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer.json")
+_MIN_CACHED_BYTES = 2**26  # a smaller file is quick to hash again
+_CONFIG_FILES = ("config.json", "generation_config.json", "tokenizer.json")
 
 
 def training_fingerprints(
     config: Config, models: Mapping[Role, Path], sets: Sequence[PromptSet]
 ) -> dict[str, str]:
-    """Those that only a run has use for. Some read a great deal."""
+    """The fingerprints that only training needs. They may read all the weights and media."""
     found = {
         f"the files of {role.prefix}model": whole_model_fingerprint(models[role], settings.model)
         for role, settings in config.models.items()
@@ -41,11 +41,11 @@ def training_fingerprints(
 
 
 def model_fingerprint(folder: Path) -> str:
-    """A quick one: of its configs and tokenizer, and each weight file's size, start, middle and end."""
+    """A quick hash of the configs, the tokenizer, and each weight file's size, start, middle and end."""
     digest = hashlib.sha256()
-    for name in _DESCRIPTIONS:
+    for name in _CONFIG_FILES:
         if (path := folder / name).is_file():
-            digest.update(_meaning(path.read_bytes()) if "config" in name else path.read_bytes())
+            digest.update(_canonical_json(path.read_bytes()) if "config" in name else path.read_bytes())
     for path in _weight_files(folder):
         size = path.stat().st_size
         digest.update(size.to_bytes(8))
@@ -57,10 +57,10 @@ def model_fingerprint(folder: Path) -> str:
 
 
 def whole_model_fingerprint(folder: Path, model: ModelConfig) -> str:
-    """Of what `model_fingerprint` leaves out: every byte of the weights, further configs, and remote code."""
+    """A hash of what `model_fingerprint` skips: all the weights, the other configs, and remote code."""
     digest = hashlib.sha256()
     for path in sorted([*folder.glob("*processor_config.json"), *folder.glob("tokenizer_config.json")]):
-        digest.update(_meaning(path.read_bytes()))
+        digest.update(_canonical_json(path.read_bytes()))
     code = sorted(folder.glob("*.py")) if model.trust_remote_code else []
     with ThreadPoolExecutor() as threads:
         digest.update(" ".join(threads.map(_sha256, [*_weight_files(folder), *code])).encode())
@@ -82,7 +82,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _sha256(path: Path) -> str:
-    """A large file is read only once, until it changes."""
+    """A large file's hash is cached on disk until the file changes."""
     file, status = path.resolve(), path.stat()
     # The Hub's cache names a file by its hash, and links to it once it is written.
     if (
@@ -92,19 +92,19 @@ def _sha256(path: Path) -> str:
         and status.st_mtime_ns <= path.lstat().st_mtime_ns
     ):
         return file.name
-    if status.st_size < _REMEMBERED_BYTES:
+    if status.st_size < _MIN_CACHED_BYTES:
         return _read_sha256(file)
     # No program can set the ctime back.
     state = (str(file), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 - pathlib raises without a home
-    note = Path(cache, "dockrl", "hashes", text_fingerprint(repr(state)))
+    cached = Path(cache, "dockrl", "hashes", text_fingerprint(repr(state)))
     with suppress(OSError, ValueError):
-        if _is_hash(known := note.read_text()):
+        if _is_hash(known := cached.read_text()):
             return known
     found = _read_sha256(file)
     with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(found)
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        cached.write_text(found)
     return found
 
 
@@ -117,8 +117,8 @@ def _is_hash(text: str) -> bool:
     return bool(re.fullmatch("[0-9a-f]{64}", text))
 
 
-def _meaning(description: bytes) -> bytes:
-    """Without what only says how the file was saved."""
+def _canonical_json(description: bytes) -> bytes:
+    """A JSON config with sorted keys, and without the fields that only record how it was saved."""
     try:
         fields = dict(json.loads(description))
     except (ValueError, TypeError):

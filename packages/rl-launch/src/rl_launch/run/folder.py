@@ -1,4 +1,4 @@
-"""The run folder. One live run owns it, and after a resume it holds each step exactly once."""
+"""The run folder. One live run locks it, and after a resume its logs hold each step exactly once."""
 
 from __future__ import annotations
 
@@ -71,9 +71,9 @@ class RunFolder:
         self._record = Record({})
 
     def is_finished(self, fingerprints: Mapping[str, str]) -> bool:
-        """Whether nothing is left to do. Raises `InputError` if this config would train otherwise."""
+        """Whether the run is complete. Raises `InputError` if it was trained with other settings or code."""
         self._fingerprints, steps = fingerprints, self._config.run.steps
-        if (record := self._read_record()) is None or self._reached(record) != steps:
+        if (record := self._read_record()) is None or self._last_step(record) != steps:
             return False
         self._check_same_run(record)
         changes = self._changes(record, steps)
@@ -86,15 +86,15 @@ class RunFolder:
         exported = record.model and record.model.step == steps and record.model.is_in_place(self.path)
         if not exported or record.settings.get("run.steps") != steps:
             return False
-        if idle := [change.key for change in changes if not change.key.startswith("tracking.")]:
-            _log.warning("The run has finished, so these changes take no effect: %s", ", ".join(idle))
+        if ignored := [change.key for change in changes if not change.key.startswith("tracking.")]:
+            _log.warning("The run has finished, so these changes take no effect: %s", ", ".join(ignored))
         if any(k.startswith("the code of rewards") and k not in record.settings for k in fingerprints):
             _log.warning("This run did not record its reward code, so an edit to that cannot be noticed")
         self._forget_stored_keys(record)
         return True
 
     def check_same_prompts(self, prompts: PromptSet) -> None:
-        """A run of format 1 wrapped every prompt in the chat template, and gave that no column of the row."""
+        """Refuse to resume a format-1 run whose prompts would now be rendered differently."""
         record = self._read_record()
         if record is None or "data.ignore_columns" in record.identity or not self._has_trained(record):
             return
@@ -122,9 +122,9 @@ class RunFolder:
             if record is None:
                 self._record = Record(now, self._settings(), revisions=dict(revisions or {}))
                 self._write()
-            else:  # what is on the disk stays until the run is known to go on
+            else:  # nothing is written until `rewind` has found a checkpoint to resume from
                 self._check_same_run(record)
-                if (last := self._reached(record)) > self._config.run.steps:
+                if (last := self._last_step(record)) > self._config.run.steps:
                     raise InputError(
                         f"run.steps is {self._config.run.steps}, but {self.path} has reached step {last}"
                     )
@@ -134,7 +134,7 @@ class RunFolder:
             yield
 
     def rewind(self) -> Checkpoint | None:
-        """The checkpoint to go on from. What was logged after it is deleted, since it will be done again."""
+        """Find the checkpoint to resume from, and delete the logs of later steps, which will be redone."""
         for name in ("", "checkpoints", *_SAMPLE_FOLDERS, *_RECORDINGS):
             durable.sweep(self.path / name)
         checkpoint = self.checkpoints.latest()
@@ -146,9 +146,11 @@ class RunFolder:
         self._record_changes(checkpoint.step if checkpoint else 0)
         self.checkpoints.prune()
         last = checkpoint.step if checkpoint else -1
-        if (reached := max((step for step, _ in self._logged()), default=0)) > max(0, last):
+        if (reached := max((step for step, _ in self._metric_lines()), default=0)) > max(0, last):
             _log.warning("Steps %d to %d were not saved, and will be done again", max(0, last) + 1, reached)
-        durable.write_text(self.metrics_file, "".join(line for step, line in self._logged() if step <= last))
+        durable.write_text(
+            self.metrics_file, "".join(line for step, line in self._metric_lines() if step <= last)
+        )
         for name in _SAMPLE_FOLDERS:
             for path in (self.path / name).glob("step-*.jsonl"):
                 if (number := re.fullmatch(r"step-(\d{6,})", path.stem)) and int(number[1]) > last:
@@ -179,7 +181,7 @@ class RunFolder:
         durable.write_text(self.path / kind / f"step-{step:06}.jsonl", "".join(lines))
 
     def set_model_aside(self) -> None:
-        """Training has gone past the model that an earlier end of this run left."""
+        """Move the model of an earlier finish out of `model/`, once training has gone past it."""
         if self._record.model:
             self._record.model.set_aside(self.path)
 
@@ -220,12 +222,12 @@ class RunFolder:
         except InputError as error:
             raise InputError(f"run.dir: {error}. To start afresh, choose another folder") from None
 
-    def _reached(self, record: Record) -> int:
+    def _last_step(self, record: Record) -> int:
         exported = record.model.step if record.model and record.model.is_in_place(self.path) else 0
         return max([exported or 0, *self.checkpoints.steps()])
 
     def _has_trained(self, record: Record) -> bool:
-        return bool(record.model or self._reached(record) or any(step for step, _ in self._logged()))
+        return bool(record.model or self._last_step(record) or any(step for step, _ in self._metric_lines()))
 
     def _check_same_run(self, record: Record) -> None:
         if changes := differences(record.identity, identity(self._config, self._fingerprints)):
@@ -239,13 +241,13 @@ class RunFolder:
         return settings(self._config.model_dump(mode="json"), self._fingerprints) | stand_ins(self._config)
 
     def _changes(self, record: Record, step: int) -> list[Change]:
-        """From the settings that this step was trained with, to this config."""
+        """How this config differs from the settings that `step` was trained with."""
         before, now = record.settings_at(step), self._settings()
         keys = changed_settings(before, now, self._config) if before else []
         return [Change(step, key, *shown(key, before.get(key), now.get(key))) for key in keys]
 
     def _record_changes(self, done: int) -> None:
-        """An earlier start's changes from `done` on are replaced: no step that they affected is left."""
+        """Record this resume's changes. They replace earlier ones from `done` on, whose steps were undone."""
         changes = self._changes(self._record, done) if done else []
         for change in changes:
             _log.warning("Changed after step %d: %s", done, change)
@@ -275,7 +277,7 @@ class RunFolder:
         durable.write_text(self.path / "config.yaml", text)
 
     def _forget_stored_keys(self, record: Record) -> None:
-        """The one edit to a finished run: a value that now comes from the environment is no longer stored."""
+        """Replace stored values that now come from the environment. No other edit is made to a finished run."""
         references, described = references_of(self._config), stored_config(self.path)
 
         def forget(key: str, value: Any) -> Any:
@@ -294,8 +296,8 @@ class RunFolder:
             self._write_config(cleaned)
         _log.info("Values from the environment are no longer stored in %s", self.path)
 
-    def _logged(self) -> Iterator[tuple[int, str]]:
-        """The whole lines of the metrics file. A crash may have cut off the last."""
+    def _metric_lines(self) -> Iterator[tuple[int, str]]:
+        """The complete lines of the metrics file. A crash may have cut off the last."""
         if (path := self.metrics_file).exists():
             for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
                 with suppress(ValueError, KeyError, TypeError):

@@ -38,7 +38,7 @@ class Record:
     identity: dict[str, Any]
     """What must match on resume."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """All of them, as of the latest start."""
+    """All settings by dotted key, as of the latest start."""
     changes: list[Change] = field(default_factory=list)
     revisions: dict[str, str] = field(default_factory=dict)
     """The commit that each Hub model's `NAME@REVISION` stood for when the run began."""
@@ -46,11 +46,11 @@ class Record:
 
     @property
     def rescored_after(self) -> list[int]:
-        """The steps after which the evaluation measured something else."""
+        """The steps after which the evaluation data or rewards changed."""
         return sorted({change.step for change in self.changes if affects_scores(change.key)})
 
     def settings_at(self, step: int) -> dict[str, Any]:
-        """Those that this step was trained with."""
+        """The settings that this step was trained with."""
         return self.settings | {c.key: c.was for c in reversed(self.changes) if c.step >= step}
 
     def write(self, run: Path) -> None:
@@ -81,12 +81,12 @@ def stored_config(run: Path) -> dict[str, Any]:
     """The run's `config.yaml` as it is written. Empty if it is missing or damaged."""
     try:
         return dict(yaml.safe_load((run / "config.yaml").read_bytes()))
-    except (OSError, ValueError, TypeError, yaml.YAMLError):
+    except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError):
         return {}
 
 
 def _from_format_1(run: Path, identity: dict[str, Any]) -> Record:
-    """It held only the identity. The settings are in `config.yaml`."""
+    """A format-1 `run.json` holds only the identity, so the settings come from `config.yaml`."""
     described = map_leaves(stored_config(run), lambda _, v: unescaped(v) if isinstance(v, str) else v)
     found = settings(described, described.pop(PROVENANCE, {}).get("fingerprints", {}))
     last = max(Checkpoints(run / "checkpoints", keep=0).steps(), default=None)

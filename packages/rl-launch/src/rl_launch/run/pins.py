@@ -14,12 +14,15 @@ from rl_launch.run.marker import Record, read_record
 
 
 class Pins:
-    """Those of the run in `run.dir`, or else of the one that it replays."""
+    """Values that a run fixes at its start: each Hub model's commit, and the chat template's date.
+
+    They come from the run in `run.dir`, or else from the run that it replays.
+    """
 
     def __init__(self, config: Config) -> None:
         self._record = Record({})
         for run in filter(None, (config.run.replay, config.run.dir)):
-            with suppress(InputError):  # it is new, or whoever opens it will say what is wrong
+            with suppress(InputError):  # a new run, or a damaged one that is reported when it is opened
                 self._record = read_record(Path(run))
         self._config = config
 
@@ -30,7 +33,7 @@ class Pins:
     def settled(
         self, folders: Mapping[Role, Path], templates: Iterable[object]
     ) -> tuple[Config, dict[str, str]]:
-        """The config with all pins, given each model's folder and chat template. Also the commits by name."""
+        """The config with every commit and the date filled in, and the commits by `NAME@REVISION`."""
         commits = {
             _name(own.model): hub_commit(own.model, folders[role])
             for role, own in self._config.models.items()

@@ -1,4 +1,4 @@
-"""A run folder as a reader sees it. Nothing here locks it or writes to it, so the run may be live."""
+"""Read-only access to a run's checkpoints. Nothing here takes the lock, so the run may be live."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class SavedActor:
     backend: str
 
     def open(self) -> StoredTensors:
-        """What it gives stays readable if the run then prunes the checkpoint."""
+        """The tensors stay readable even if the run then prunes the checkpoint."""
         if not self.folder.is_dir():
             raise InputError(
                 f"{self.folder.parent} is not there: a live run has pruned it, or this node does not see it"
@@ -57,7 +57,7 @@ class SavedRun:
         return bool(self.identity.get("the content of model") == fingerprint)
 
     def check_model(self, model: ModelConfig, fingerprint: str) -> None:
-        """A checkpoint holds only what was trained, so the rest must be as it was then."""
+        """Refuse a changed base model, since a checkpoint holds only the trained weights."""
         files = self.identity.get("the files of model")
         if not self.began_with(fingerprint) or (
             files and files != whole_model_fingerprint(local_folder(model), model)
@@ -73,7 +73,7 @@ class SavedRun:
             raise InputError(f"model.description is not what {self.path} was trained with")
 
     def open(self, which: str) -> tuple[Checkpoint, SavedActor, StoredTensors]:
-        """`last`, `best` or a step, with the actor's files checked. A pruned one's successor is taken."""
+        """Open and verify `last`, `best` or a step. If the run prunes it meanwhile, choose again."""
         for _ in range(_TRIES):
             folder = self._checkpoints.path(step := self._step(which))
             actor = SavedActor(folder / Role.ACTOR, self.identity["trainer.backend"])
@@ -82,7 +82,7 @@ class SavedRun:
                 files = _mapped(folder)
                 try:
                     tensors = actor.open()
-                except Exception:  # a checksum tells the cause better
+                except Exception:  # a failed checksum is the clearer error
                     self._checkpoints.read(step, partial(_checksums, files))
                     raise
                 return self._checkpoints.read(step, partial(_checksums, files)), actor, tensors
@@ -111,11 +111,11 @@ class SavedRun:
 
 def _mapped(checkpoint: Path) -> dict[str, memoryview]:
     paths = {str(path.relative_to(checkpoint)): path for path in checkpoint.rglob("*") if path.is_file()}
-    return {name: mapped_bytes(path) for name, path in paths.items() if _is_read(name)}
+    return {name: mapped_bytes(path) for name, path in paths.items() if _is_needed(name)}
 
 
-def _is_read(name: str) -> bool:
-    """The critic's files and the dock's are not."""
+def _is_needed(name: str) -> bool:
+    """Whether a reader needs this file. It skips those of the critic and the dock."""
     return name.startswith(f"{Role.ACTOR}/") or "/" not in name
 
 
@@ -125,6 +125,6 @@ def _checksums(files: Mapping[str, memoryview], names: Iterable[str]) -> dict[st
             raise FileNotFoundError(2, "", name)
         return {"bytes": len(files[name]), "crc32": zlib.crc32(files[name])}
 
-    own = list(filter(_is_read, names))
+    own = list(filter(_is_needed, names))
     with ThreadPoolExecutor() as threads:
         return dict(zip(own, threads.map(checksum, own), strict=True))

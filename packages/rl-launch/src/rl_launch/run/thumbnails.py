@@ -19,7 +19,7 @@ def thumbnail_path(run: Path, name: str) -> Path:
 
 
 class Thumbnails:
-    """Samples name their media whether or not a picture is kept, so nothing here changes a run."""
+    """Samples name their media whether or not a thumbnail is saved, so skipping one changes no result."""
 
     def __init__(self, run: Path, per_step: int) -> None:
         self._run, self._per_step = run, per_step
@@ -28,14 +28,14 @@ class Thumbnails:
         self._added: Counter[Hashable] = Counter()
         self._warned = False
 
-    def keep(self, previews: Iterable["Preview"], occasion: Hashable) -> None:
-        """Those that are new, up to the allowance of one `occasion`: a step's training, or its evaluation."""
+    def keep(self, previews: Iterable["Preview"], batch_key: Hashable) -> None:
+        """Queue new previews, up to `per_step` for each `batch_key`: a step's training, or its evaluation."""
         for preview in previews:
             behind = len(self._waiting) >= _WAITING_STEPS * self._per_step
-            if behind or self._added[occasion] == self._per_step:
+            if behind or self._added[batch_key] == self._per_step:
                 return
             if preview.name not in self._waiting and not thumbnail_path(self._run, preview.name).exists():
-                self._added[occasion] += 1
+                self._added[batch_key] += 1
                 self._waiting.add(preview.name)
                 self._thread.submit(self._write, preview)
 
@@ -49,7 +49,7 @@ class Thumbnails:
             partial = path.with_name(".next.partial")
             partial.write_bytes(preview.draw())
             partial.replace(path)
-        except Exception as error:  # no picture is worth a run
+        except Exception as error:  # a thumbnail must never stop a run
             if not self._warned:
                 _log.warning("A thumbnail could not be saved, so the report will lack it: %s", error)
             self._warned = True

@@ -15,7 +15,7 @@ _TRAIN_ROWS, _TEST_ROWS = 2000, 100
 
 
 def write_project(folder: Path) -> list[str]:
-    """Returns the files' names."""
+    """Write all of the project's files, or none. Returns their names."""
     contents = {name: (files(__package__) / name).read_text("utf-8") for name in (CONFIG, "reward.py")}
     rows = _arithmetic()
     contents["train.jsonl"] = "".join(rows[:_TRAIN_ROWS])
@@ -42,7 +42,7 @@ def write_project(folder: Path) -> list[str]:
 
 
 def _arithmetic() -> list[str]:
-    """Sums and differences, each once, so that none that is held out is also trained on."""
+    """Sums and differences without duplicates, so that no test row is also a training row."""
     numbers = range(1, 50)
     tasks = [(f"{a} + {b}", a + b) for a in numbers for b in numbers if a >= b]
     tasks += [(f"{a} - {b}", a - b) for a in numbers for b in numbers if a >= b]

@@ -1,1 +1,1 @@
-"""Trackers. Each has a process of its own that follows `metrics.jsonl`, so that none can hold up a run."""
+"""Experiment trackers. Each runs in its own process, which tails `metrics.jsonl` and cannot block the run."""

@@ -1,7 +1,7 @@
 """A tracker's process: `python -m rl_launch.tracking.follower FOLDER`.
 
-Each byte on its standard input says that `metrics.jsonl` has grown, and the end of that input that the run is
-over. Its standard output is for the driver's terminal. What the library prints goes to standard error.
+The driver writes a byte to its standard input whenever `metrics.jsonl` grows, and closes it at the end.
+Standard output carries messages for the driver's terminal. The library's output goes to standard error.
 """
 
 import fcntl
@@ -17,62 +17,61 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rl_launch.run import durable
-from rl_launch.tracking.libraries import LIBRARIES, Assignment
+from rl_launch.tracking.adapters import ADAPTERS, TrackerSpec
 
-ASSIGNMENT, BOOKMARK = "assignment.json", "sent.json"
+SPEC_FILE, SENT_FILE = "assignment.json", "sent.json"
 GROWN, FINISHED, FAILED = b".", b"0", b"1"
 
 
-class _Bookmark:
-    """The tracker's id for this run, and the last step that it has. Another project starts with none."""
+class _SentSteps:
+    """The tracker's id for this run, and the last step that was sent to each project."""
 
-    def __init__(self, folder: Path, task: Assignment) -> None:
-        self._path, self._place = folder.resolve() / BOOKMARK, f"{task.team or ''}/{task.project}"
+    def __init__(self, folder: Path, spec: TrackerSpec) -> None:
+        self._path, self._project = folder.resolve() / SENT_FILE, f"{spec.team or ''}/{spec.project}"
         stored = json.loads(self._path.read_text()) if self._path.exists() else {}
         original = Path(stored.get("path", self._path))
         # A copy of a run folder must not write into the original's run on a server.
-        if task.tracker != "tensorboard" and original != self._path and original.exists():
+        if spec.tracker != "tensorboard" and original != self._path and original.exists():
             stored = {}
         self.run_id: str = stored.get("id") or secrets.token_hex(8)
         self._steps: dict[str, int] = stored.get("steps", {})
-        self.move(self.step)
+        self.save(self.step)
 
     @property
     def step(self) -> int:
-        return self._steps.get(self._place, -1)
+        return self._steps.get(self._project, -1)
 
-    def move(self, step: int) -> None:
-        self._steps[self._place] = step
+    def save(self, step: int) -> None:
+        self._steps[self._project] = step
         durable.write_text(
             self._path, json.dumps({"id": self.run_id, "steps": self._steps, "path": str(self._path)})
         )
 
 
-def follow(folder: Path, say: int) -> None:
-    task = Assignment(**json.loads((folder / ASSIGNMENT).read_text()))
-    with Path(task.metrics_file).open("rb") as file, (folder / ".lock").open("w") as lock:
-        with _within(task.timeout_seconds):
-            fcntl.flock(
-                lock, fcntl.LOCK_EX
-            )  # the follower of a driver that was killed may still be finishing
-            bookmark = _Bookmark(folder, task)
-            library = LIBRARIES[task.tracker](task, folder, bookmark.run_id)
-        if library.again_from is not None:
-            bookmark.move(min(bookmark.step, library.again_from - 1))
-        if library.url:
-            _tell(say, f"the run is at {library.url}")
-        news = GROWN
+def follow(folder: Path, driver_fd: int) -> None:
+    spec = TrackerSpec(**json.loads((folder / SPEC_FILE).read_text()))
+    with Path(spec.metrics_file).open("rb") as file, (folder / ".lock").open("w") as lock:
+        with _time_limit(spec.timeout_seconds):
+            # The follower of a killed driver may still be finishing.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            sent = _SentSteps(folder, spec)
+            adapter = ADAPTERS[spec.tracker](spec, folder, sent.run_id)
+        if adapter.resend_from is not None:
+            sent.save(min(sent.step, adapter.resend_from - 1))
+        if adapter.url:
+            _notify_driver(driver_fd, f"the run is at {adapter.url}")
+        notice = GROWN
         while True:
             for step, metrics in _new_steps(file):
-                if step > bookmark.step:
-                    with _within(task.timeout_seconds):
-                        library.log(step, metrics)
-                    bookmark.move(step)
-            if news != GROWN:
+                if step > sent.step:
+                    with _time_limit(spec.timeout_seconds):
+                        adapter.log(step, metrics)
+                    sent.save(step)
+            if notice != GROWN:
                 break
-            news = os.read(sys.stdin.fileno(), 2**20)[-1:]
-        with _within(task.timeout_seconds):
-            library.finish(failed=news != FINISHED)
+            notice = os.read(sys.stdin.fileno(), 2**20)[-1:]
+        with _time_limit(spec.timeout_seconds):
+            adapter.finish(failed=notice != FINISHED)
 
 
 def _new_steps(file: BinaryIO) -> Iterator[tuple[int, dict[str, float]]]:
@@ -83,27 +82,27 @@ def _new_steps(file: BinaryIO) -> Iterator[tuple[int, dict[str, float]]]:
 
 
 @contextmanager
-def _within(seconds: float) -> Iterator[None]:
-    """Or SIGALRM ends this process, even in native code, and even if the driver is gone."""
+def _time_limit(seconds: float) -> Iterator[None]:
+    """On a time-out SIGALRM ends this process, even in native code, and even if the driver is gone."""
     signal.setitimer(signal.ITIMER_REAL, seconds)
     yield
     signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def _tell(say: int, text: str) -> None:
+def _notify_driver(driver_fd: int, text: str) -> None:
     with suppress(OSError):  # the driver is gone
-        os.write(say, " ".join(text.split())[:400].encode(errors="replace") + b"\n")
+        os.write(driver_fd, " ".join(text.split())[:400].encode(errors="replace") + b"\n")
 
 
 def main() -> None:
-    say = os.dup(sys.stdout.fileno())
+    driver_fd = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     # A scheduler signals every process. The driver then finishes its step, which is to be tracked too.
     signal.signal(signal.SIGTERM, lambda *_: None)
     try:
-        follow(Path(sys.argv[1]), say)
+        follow(Path(sys.argv[1]), driver_fd)
     except Exception as error:
-        _tell(say, f"{type(error).__name__}: {error}")
+        _notify_driver(driver_fd, f"{type(error).__name__}: {error}")
         raise
     finally:
         signal.alarm(30)  # a library's exit handlers may stall too

@@ -20,13 +20,13 @@ from rl_launch.config.references import as_stored
 from rl_launch.run import durable
 from rl_launch.run.shareable import shareable
 from rl_launch.tracking import follower
-from rl_launch.tracking.libraries import Assignment
+from rl_launch.tracking.adapters import TrackerSpec
 
 _log = logging.getLogger(__name__)
 
 
 def check_trackers(config: Config) -> None:
-    """By their metadata: a folder named `wandb` in the working directory would pass for the package."""
+    """Refuse a tracker that is not installed. An import would be fooled by a local `wandb/` folder."""
     missing = [name for name in config.tracking.trackers if not any(metadata.distributions(name=name))]
     if missing:
         raise InputError(
@@ -37,11 +37,11 @@ def check_trackers(config: Config) -> None:
 
 @contextmanager
 def tracking(config: Config, metrics_file: Path, first_step: int) -> Iterator[Callable[[], None]]:
-    """Gives the function to call when the file has grown. Steps that a tracker lacks are sent first."""
+    """Start the trackers, and yield a function to call when the file grows. Missed steps are sent first."""
     given, run = config.tracking, metrics_file.parent
     common: dict[str, Any] = given.model_dump(exclude={"trackers"}) | {"name": given.name or run.name}
     settings = shareable(as_stored(config)) if given.trackers else {}
-    started: list[_Tracker] = []
+    started: list[_TrackerProcess] = []
 
     def grown() -> None:
         for tracker in started:
@@ -49,9 +49,9 @@ def tracking(config: Config, metrics_file: Path, first_step: int) -> Iterator[Ca
 
     with ExitStack() as cleanup:
         for name in given.trackers:
-            task = Assignment(name, str(metrics_file), first_step, settings=settings, **common)
+            spec = TrackerSpec(name, str(metrics_file), first_step, settings=settings, **common)
             try:
-                started.append(_Tracker(task, run / "tracking" / name))
+                started.append(_TrackerProcess(spec, run / "tracking" / name))
                 cleanup.callback(started[-1].kill)
             except OSError as error:
                 _log.warning("%s could not be started: %s. Training goes on without it", name, error)
@@ -68,17 +68,17 @@ def tracking(config: Config, metrics_file: Path, first_step: int) -> Iterator[Ca
 
 
 def forget_trackers(run: Path) -> None:
-    """Have each tracker begin a new run, for another run that takes over the folder."""
-    for pattern in (f"*/{follower.BOOKMARK}", "tensorboard/events.out.tfevents.*"):
+    """Make each tracker start a new run, when a different run takes over the folder."""
+    for pattern in (f"*/{follower.SENT_FILE}", "tensorboard/events.out.tfevents.*"):
         for path in (run / "tracking").glob(pattern):
             path.unlink()
 
 
-class _Tracker:
-    def __init__(self, task: Assignment, folder: Path) -> None:
-        self._task, self._output, self._over, self._said = task, folder / "output.log", False, ""
+class _TrackerProcess:
+    def __init__(self, spec: TrackerSpec, folder: Path) -> None:
+        self._task, self._output, self._stopped, self._last_message = spec, folder / "output.log", False, ""
         folder.mkdir(parents=True, exist_ok=True)
-        durable.write_text(folder / follower.ASSIGNMENT, json.dumps(asdict(task)))
+        durable.write_text(folder / follower.SPEC_FILE, json.dumps(asdict(spec)))
         with self._output.open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", follower.__name__, folder],
@@ -89,22 +89,22 @@ class _Tracker:
                 start_new_session=True,  # Ctrl-C is for the driver, and no library may ask for a key
             )
         assert self._process.stdin and self._process.stdout
-        self._input, self._notes = self._process.stdin, self._process.stdout
-        for pipe in (self._input, self._notes):
+        self._input, self._messages = self._process.stdin, self._process.stdout
+        for pipe in (self._input, self._messages):
             os.set_blocking(pipe.fileno(), False)
 
-    def send(self, news: bytes) -> None:
-        with suppress(OSError):  # it has ended, or has a pipe full of the same news
-            os.write(self._input.fileno(), news)
-        self._look()
+    def send(self, notice: bytes) -> None:
+        with suppress(OSError):  # the process has ended, or its pipe is full of the same byte
+            os.write(self._input.fileno(), notice)
+        self._poll()
 
     def wait(self, deadline: float) -> None:
         self._input.close()
         try:
             self._process.wait(max(0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
-            self._give_up(self._stalled)
-        self._look()
+            self._give_up(self._timeout_message)
+        self._poll()
 
     def kill(self) -> None:
         if self._process.poll() is None:
@@ -113,27 +113,29 @@ class _Tracker:
             with suppress(subprocess.TimeoutExpired):  # on a dead mount, even a kill takes no effect
                 self._process.wait(5)
         self._input.close()
-        self._notes.close()
+        self._messages.close()
 
     @property
-    def _stalled(self) -> str:
+    def _timeout_message(self) -> str:
         return f"it gave no answer within tracking.timeout_seconds ({self._task.timeout_seconds:g})"
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         status = self._process.poll()
-        notes = (self._notes.read(2**16) or b"").decode(errors="replace").splitlines()
-        self._said = notes[-1] if notes else self._said
-        if status == 1:  # its last words are the error
-            self._give_up(self._said or "its process failed")
+        messages = (self._messages.read(2**16) or b"").decode(errors="replace").splitlines()
+        self._last_message = messages[-1] if messages else self._last_message
+        if status == 1:  # an exception, which is its last message
+            self._give_up(self._last_message or "its process failed")
         elif status:
-            self._give_up(self._stalled if status == -signal.SIGALRM else f"its process ended with {status}")
+            self._give_up(
+                self._timeout_message if status == -signal.SIGALRM else f"its process ended with {status}"
+            )
         else:
-            for note in notes:
-                _log.info("%s: %s", self._task.tracker, note)
+            for message in messages:
+                _log.info("%s: %s", self._task.tracker, message)
 
     def _give_up(self, cause: str) -> None:
-        if not self._over:
-            self._over = True
+        if not self._stopped:
+            self._stopped = True
             _log.warning(
                 "%s has stopped: %s. Training is not affected, and the next start of this run sends the steps"
                 " that it lacks. Its output is in %s",

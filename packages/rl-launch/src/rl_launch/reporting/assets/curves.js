@@ -38,7 +38,7 @@ function tickLabel(value) {
   return large ? value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 5 }) : figure(value, 5);
 }
 
-// The places of a curve's numbers, in stretches that no NaN interrupts.
+// The indices of a curve's values, split into segments at each NaN.
 function stretches(curve) {
   const found = [[]];
   curve.y.forEach((value, place) => (value == null ? found.push([]) : found.at(-1).push(place)));

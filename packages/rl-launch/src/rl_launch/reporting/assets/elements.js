@@ -44,13 +44,13 @@ function figure(value, digits = 3) {
   return String(Number(value.toPrecision(digits)));
 }
 
-// The place in an ascending list of the number that is closest to this one.
+// The index of the closest number in an ascending list.
 function nearest(numbers, wanted) {
   const gap = (place) => Math.abs(numbers[place] - wanted);
   return numbers.reduce((best, _, place) => (gap(place) < gap(best) ? place : best), 0);
 }
 
-// Where a key moves among `count` things, or undefined if it is no such key.
+// The index that a navigation key selects among `count` items, or undefined for any other key.
 function moved(event, place, count, [back, forth]) {
   if (event.altKey || event.ctrlKey || event.metaKey) return undefined;
   const moves = { [back]: place - 1, [forth]: place + 1, PageUp: place - 10, PageDown: place + 10 };

@@ -1,4 +1,4 @@
-// The browser of groups: a list of one step's, and the chosen one in full.
+// The sample browser: a list of one step's groups, and the selected group in full.
 
 const KINDS = { samples: "training", evaluations: "evaluation" };
 const rewardsOf = (group) => group.samples.map((sample) => sample.reward).filter((reward) => reward != null);
@@ -10,7 +10,7 @@ const FILTERS = {
   "scoring failed": (group) => group.samples.some((sample) => sample.failure),
   dropped: (group) => group.dropped,
 };
-// The step and the group are wishes: they outlast a change of run, so that runs can be compared on one prompt.
+// The selected step and group persist when the run changes, so that runs can be compared on one prompt.
 const view = { step: Infinity, id: null, run: runs[0], sheets: [], groups: [], place: 0, range: [0, 1] };
 
 function picture(name, description) {

@@ -1,4 +1,4 @@
-"""What is said to each tracker's library. Only a follower imports one."""
+"""W&B, TensorBoard and SwanLab adapters. Their libraries are imported only in a tracker's own process."""
 
 import math
 import os
@@ -10,13 +10,13 @@ from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """What the driver tells a follower."""
+class TrackerSpec:
+    """The settings that the driver passes to a tracker's process."""
 
     tracker: str
     metrics_file: str
     first_step: int
-    """Where this attempt begins. Whatever an earlier one logged from here on is done again."""
+    """The first step of this start of the run. Steps from here on that were logged earlier are redone."""
     project: str
     name: str
     team: str | None
@@ -25,10 +25,9 @@ class Assignment:
     settings: dict[str, Any]
 
 
-class Library(Protocol):
-    again_from: int | None
-    """The step from which it wants even those that it was given before: they were taken back, or may not
-    have reached its server."""
+class TrackerAdapter(Protocol):
+    resend_from: int | None
+    """Steps from here on are sent again: a resume undid them, or they may not have reached the server."""
     url: str | None
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
@@ -37,20 +36,20 @@ class Library(Protocol):
 
 
 class TensorBoard:
-    """Through its own writer. torch's would cost this process an import of torch."""
+    """Uses TensorBoard's own writer, so that this process need not import torch."""
 
     url: str | None = None
 
-    def __init__(self, task: Assignment, folder: Path, run_id: str) -> None:
+    def __init__(self, spec: TrackerSpec, folder: Path, run_id: str) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        # Files are read in the order of their names, which begin with the second of their making.
+        # TensorBoard reads files in name order, and a name starts with the creation time in seconds.
         if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)
         self._writer = EventFileWriter(str(folder))
-        self.again_from: int | None = task.first_step
-        self._add(task.first_step, session_log=SessionLog(status=SessionLog.START))  # purges later steps
+        self.resend_from: int | None = spec.first_step
+        self._add(spec.first_step, session_log=SessionLog(status=SessionLog.START))  # purges later steps
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._add(step, summary={"value": [{"tag": k, "simple_value": v} for k, v in metrics.items()]})
@@ -66,8 +65,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, task: Assignment, folder: Path, run_id: str) -> None:
-        if task.offline:
+    def __init__(self, spec: TrackerSpec, folder: Path, run_id: str) -> None:
+        if spec.offline:
             os.environ["WANDB_ERROR_REPORTING"] = "false"
         import wandb
 
@@ -75,16 +74,16 @@ class WeightsAndBiases:
             dir=folder,
             id=run_id,
             resume="allow",
-            entity=task.team,
-            project=task.project,
-            name=task.name,
-            mode="offline" if task.offline else None,
+            entity=spec.team,
+            project=spec.project,
+            name=spec.name,
+            mode="offline" if spec.offline else None,
             settings=wandb.Settings(console="off"),
         )
         # A resume may change some settings.
-        self._run.config.update(task.settings, allow_val_change=True)
+        self._run.config.update(spec.settings, allow_val_change=True)
         self.url = None if self._run.offline else self._run.url
-        self.again_from = None if self._run.offline else self._run.step
+        self.resend_from = None if self._run.offline else self._run.step
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log(dict(metrics), step=step, commit=True)
@@ -94,23 +93,23 @@ class WeightsAndBiases:
 
 
 class SwanLab:
-    def __init__(self, task: Assignment, folder: Path, run_id: str) -> None:
+    def __init__(self, spec: TrackerSpec, folder: Path, run_id: str) -> None:
         import swanlab
 
         self._run = swanlab.init(
             log_dir=str(folder),
             id=run_id,
             resume="allow",
-            workspace=task.team,
-            project=task.project,
-            name=task.name,
-            mode="offline" if task.offline else None,
+            workspace=spec.team,
+            project=spec.project,
+            name=spec.name,
+            mode="offline" if spec.offline else None,
             on_online_error="raise",  # or it would go offline, and say so only in its log
-            config=task.settings,
+            config=spec.settings,
         )
         online = self._run.mode == "online"
         self.url = self._run.url if online else None
-        self.again_from = 0 if online else None  # it passes over the steps that its server has
+        self.resend_from = 0 if online else None  # SwanLab skips steps that its server has
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log({key: value for key, value in metrics.items() if math.isfinite(value)}, step=step)
@@ -119,7 +118,7 @@ class SwanLab:
         self._run.finish(*(("crashed", "the run ended before its last step") if failed else ()))
 
 
-LIBRARIES: dict[str, Callable[[Assignment, Path, str], Library]] = {
+ADAPTERS: dict[str, Callable[[TrackerSpec, Path, str], TrackerAdapter]] = {
     "tensorboard": TensorBoard,
     "wandb": WeightsAndBiases,
     "swanlab": SwanLab,
