@@ -18,8 +18,8 @@ from rl_core import InputError
 from rl_launch import launch
 from rl_launch.checking.survey import check_splits
 from rl_launch.testing import assert_identical_runs
-from rl_launch.tracking.follower import _SentSteps
 from rl_launch.tracking.adapters import TrackerSpec
+from rl_launch.tracking.follower import _SentSteps
 from rl_launch.tracking.trackers import tracking
 
 TENSORBOARD = "tracking.trackers=[tensorboard]"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from rl_launch.checking.gold import GoldReport, GoldMiss
+from rl_launch.checking.gold import GoldMiss, GoldReport
 from rl_launch.checking.overlap import OverlapReport
 from rl_launch.checking.survey import SplitReport
 from rl_launch.config import Config

@@ -1,4 +1,4 @@
-"""Every key that MindSpeed-RL's config classes take: how it is read, or why it is left behind."""
+"""Every key that MindSpeed-RL's config classes take: how it is read, or why it is ignored."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -18,26 +18,26 @@ class Heading(StrEnum):
 
 
 @dataclass(frozen=True)
-class Read:
+class Used:
     """A key that a conversion may use, with MindSpeed-RL's default."""
 
     kind: Any
     default: Any = None
-    idle: str = "it takes no effect in this run"
-    """Why it is not needed, if it was not used."""
+    unused_reason: str = "it takes no effect in this run"
+    """The reason that is listed if the conversion did not use the key."""
 
 
 @dataclass(frozen=True)
-class Left:
+class Ignored:
     """A key that is never used."""
 
     reason: str
     heading: Heading = Heading.NEEDLESS
     harmless: tuple[Any, ...] = ()
-    """Values that ask for nothing, as do null, false and zero."""
+    """Values that have no effect, besides null, false and zero."""
 
 
-Table = dict[str, Read | Left]
+KeyTable = dict[str, Used | Ignored]
 
 
 def _split(value: Any) -> Any:
@@ -52,20 +52,20 @@ _Text = Annotated[str, Field(min_length=1)]
 _Numbers = Annotated[list[_Whole], BeforeValidator(_split)]
 
 
-def _all(names: str, entry: Read | Left) -> Table:
+def _all(names: str, entry: Used | Ignored) -> KeyTable:
     return dict.fromkeys(names.split(), entry)
 
 
-def _needless(names: str, reason: str) -> Table:
-    return _all(names, Left(reason))
+def _needless(names: str, reason: str) -> KeyTable:
+    return _all(names, Ignored(reason))
 
 
-def _lacking(names: str, reason: str, *harmless: Any) -> Table:
-    return _all(names, Left(reason, Heading.LACKING, harmless))
+def _lacking(names: str, reason: str, *harmless: Any) -> KeyTable:
+    return _all(names, Ignored(reason, Heading.LACKING, harmless))
 
 
-def _changes(names: str, reason: str, *harmless: Any) -> Table:
-    return _all(names, Left(reason, Heading.CHANGES, harmless))
+def _changes(names: str, reason: str, *harmless: Any) -> KeyTable:
+    return _all(names, Ignored(reason, Heading.CHANGES, harmless))
 
 
 FROM_CONFIG = "the model's config.json says this"
@@ -77,50 +77,50 @@ _BUILT_IN = "the backend chooses its own implementation"
 _UNREAD = "MindSpeed-RL accepts it and makes no use of it"
 _PARTS = "no part of the run is laid out this way"
 
-MEGATRON: Table = {
-    "model": Read(_Text, None, "it names the entry with the model's dimensions"),
-    "stage": Read(_Text),
-    "tokenizer_name_or_path": Read(_Text),
-    "data_path": Read(_Text),
-    "split": Read(Annotated[list[_Amount], BeforeValidator(_split)], [], "all of data.train is trained on"),
-    "load": Read(_Text, None, "weights come from a Hugging Face folder, not from a Megatron checkpoint"),
-    "global_batch_size": Read(_Count),
-    "seq_length": Read(_Count, None, "data.max_prompt_tokens bounds prompts"),
-    "train_iters": Read(_Count),
-    "save_interval": Read(_Whole, 0),
-    "seed": Read(int, 1234),
-    "no_shuffle": Read(bool, False),
-    "bf16": Read(bool, True),
-    "npu_deterministic": Read(bool, False),
-    "micro_batch_size": Read(_Count, 1, "a budget in tokens sizes these micro-batches"),
-    "lr": Read(_Amount),
-    "lr_decay_style": Read(_Text, "linear"),
-    "min_lr": Read(_Amount, 0.0, "the learning rate does not decay"),
-    "lr_warmup_fraction": Read(Annotated[float, Field(ge=0, lt=1)], 0.0, "there is no warm-up"),
-    "weight_decay": Read(_Amount, 0.01),
-    "clip_grad": Read(_Amount, 1.0),
-    "adam_beta1": Read(_Amount, 0.9),
-    "adam_beta2": Read(_Amount, 0.999),
-    **_all("attention_dropout hidden_dropout", Read(_Amount, 0.1, "dropout is always off")),
-    **_all("tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size", Read(_Ranks, 1)),
-    "expert_model_parallel_size": Read(_Ranks, 1),
-    "context_parallel_algo": Read(Literal["ulysses_cp_algo", "megatron_cp_algo"], "ulysses_cp_algo"),
-    "num_layers_per_virtual_pipeline_stage": Read(_Count),
-    "num_layer_list": Read(_Numbers, None, "the layers are split as evenly as can be"),
-    "noop_layers": Read(_Numbers, [], "the layers are split as evenly as can be"),
-    "num_layers": Read(_Ranks, None, FROM_CONFIG),
-    "num_experts": Read(_Count, None, FROM_CONFIG),
-    "moe_aux_loss_coeff": Read(_Amount, 0.001, "there is no auxiliary loss"),
-    "moe_router_load_balancing_type": Read(_Text, "aux_loss", "there is no auxiliary loss"),
-    "recompute_granularity": Read(Literal["full", "selective"]),
-    "recompute_method": Read(Literal["uniform", "block"], "uniform"),
-    "recompute_num_layers": Read(_Count, 1),
+MEGATRON: KeyTable = {
+    "model": Used(_Text, None, "it names the entry with the model's dimensions"),
+    "stage": Used(_Text),
+    "tokenizer_name_or_path": Used(_Text),
+    "data_path": Used(_Text),
+    "split": Used(Annotated[list[_Amount], BeforeValidator(_split)], [], "all of data.train is trained on"),
+    "load": Used(_Text, None, "weights come from a Hugging Face folder, not from a Megatron checkpoint"),
+    "global_batch_size": Used(_Count),
+    "seq_length": Used(_Count, None, "data.max_prompt_tokens bounds prompts"),
+    "train_iters": Used(_Count),
+    "save_interval": Used(_Whole, 0),
+    "seed": Used(int, 1234),
+    "no_shuffle": Used(bool, False),
+    "bf16": Used(bool, True),
+    "npu_deterministic": Used(bool, False),
+    "micro_batch_size": Used(_Count, 1, "a budget in tokens sizes these micro-batches"),
+    "lr": Used(_Amount),
+    "lr_decay_style": Used(_Text, "linear"),
+    "min_lr": Used(_Amount, 0.0, "the learning rate does not decay"),
+    "lr_warmup_fraction": Used(Annotated[float, Field(ge=0, lt=1)], 0.0, "there is no warm-up"),
+    "weight_decay": Used(_Amount, 0.01),
+    "clip_grad": Used(_Amount, 1.0),
+    "adam_beta1": Used(_Amount, 0.9),
+    "adam_beta2": Used(_Amount, 0.999),
+    **_all("attention_dropout hidden_dropout", Used(_Amount, 0.1, "dropout is always off")),
+    **_all("tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size", Used(_Ranks, 1)),
+    "expert_model_parallel_size": Used(_Ranks, 1),
+    "context_parallel_algo": Used(Literal["ulysses_cp_algo", "megatron_cp_algo"], "ulysses_cp_algo"),
+    "num_layers_per_virtual_pipeline_stage": Used(_Count),
+    "num_layer_list": Used(_Numbers, None, "the layers are split as evenly as can be"),
+    "noop_layers": Used(_Numbers, [], "the layers are split as evenly as can be"),
+    "num_layers": Used(_Ranks, None, FROM_CONFIG),
+    "num_experts": Used(_Count, None, FROM_CONFIG),
+    "moe_aux_loss_coeff": Used(_Amount, 0.001, "there is no auxiliary loss"),
+    "moe_router_load_balancing_type": Used(_Text, "aux_loss", "there is no auxiliary loss"),
+    "recompute_granularity": Used(Literal["full", "selective"]),
+    "recompute_method": Used(Literal["uniform", "block"], "uniform"),
+    "recompute_num_layers": Used(_Count, 1),
     **_all(
         """moe_tp_extend_ep use_distributed_optimizer overlap_grad_reduce use_tp_pp_dp_mapping swap_optimizer
         use_fused_rmsnorm use_fused_swiglu use_fused_rotary_pos_emb""",
-        Read(bool, False),
+        Used(bool, False),
     ),
-    "ddp_bucket_size": Read(_Count),
+    "ddp_bucket_size": Used(_Count),
     **_needless(
         """hidden_size ffn_hidden_size num_attention_heads kv_channels group_query_attention num_query_groups
         untie_embeddings_and_output_weights max_position_embeddings padded_vocab_size add_qkv_bias
@@ -202,63 +202,63 @@ _NO_KL = "this run has no KL term"
 _NO_FILTER = "groups are not filtered"
 _DOCK = "the dock and the driver settle how samples reach each stage"
 
-RL: Table = {
+RL: KeyTable = {
     **{
-        f"{role}_resource.num_npus": Read(_Count, None, _PARTS)
+        f"{role}_resource.num_npus": Used(_Count, None, _PARTS)
         for role in ("actor", "reference", "reward", "critic", "vit")
     },
-    "use_integrated_worker": Read(bool, True, "roles without a placement take turns on the actor's workers"),
-    "integrated_mode_config.ref_model_load_path": Read(_Text, None, _NO_KL),
-    "hccl_buffersize": Read(_Count, 256),
-    "n_samples_per_prompt": Read(_Count, 1),
-    "mini_batch_size": Read(_Count, 1, "one update covers the whole step, which is the default"),
-    "max_prompt_length": Read(_Count, 512),
-    "epochs": Read(_Count, 1),
-    "shuffle_mini_batch": Read(bool, False),
-    "adv_estimator": Read(Literal["group_norm", "gae"], "group_norm"),
-    "gamma": Read(_Amount, 1.0, "only GAE reads it"),
-    "lam": Read(_Amount, 0.95, "only GAE reads it"),
-    "cliprange_value": Read(_Amount, 0.5, "this run has no critic"),
-    "clip_ratio": Read(_Amount, 0.2, "clip_ratio_low and clip_ratio_high replace it"),
-    "clip_higher_enable": Read(bool, False, "only DAPO reads it"),
-    **_all("clip_ratio_low clip_ratio_high", Read(_Amount, 0.1, "it needs DAPO and clip_higher_enable")),
-    "token_level_loss": Read(bool, True, "only DAPO reads it"),
-    "entropy_coeff": Read(float, 0.0),
-    "init_kl_coef": Read(_Amount, 0.01, _NO_KL),
-    "kl_penalty": Read(Literal["kl", "abs", "mse", "low_var_kl"], "low_var_kl", _NO_KL),
-    "use_kl_in_reward": Read(bool, False, "only PPO reads it"),
-    "kl_ctrl_type": Read(Literal["fixed", "adaptive"], "fixed", "the KL coefficient is fixed"),
-    "kl_target": Read(_Amount, 100.0, "the KL coefficient is fixed"),
-    "kl_horizon": Read(_Count, 1000, "the KL coefficient is fixed"),
-    "rule_reward": Read(bool, True, "the list under rewards says it"),
-    "verifier_function": Read(list[_Text], ["base_acc"]),
-    "verifier_weight": Read(list[float], [1.0]),
-    "verifier_parallel": Read(_Count, 1),
-    "verifier_timeout": Read(_Amount, 30),
-    "overlong_buffer_enable": Read(bool, False),
-    "overlong_buffer": Read(_Whole, 0, "there is no overlong penalty"),
-    "overlong_buffer_penalty_factor": Read(_Amount, 1.0, "there is no overlong penalty"),
-    "filter_groups_enable": Read(bool, False, "only DAPO reads it"),
-    "filter_groups_metric": Read(_Text, "acc", _NO_FILTER),
-    "filter_groups_max_batches": Read(int, 1, _NO_FILTER),
-    "filter_groups_train_batch_size": Read(_Count, 1, _NO_FILTER),
-    "partial_rollout_max_split": Read(_Count, 1, "responses are generated in one piece"),
-    "require_max_age_all_finished": Read(bool, True, "responses are generated in one piece"),
-    "use_dynamic_bsz": Read(bool, False, _PACKED),
+    "use_integrated_worker": Used(bool, True, "roles without a placement take turns on the actor's workers"),
+    "integrated_mode_config.ref_model_load_path": Used(_Text, None, _NO_KL),
+    "hccl_buffersize": Used(_Count, 256),
+    "n_samples_per_prompt": Used(_Count, 1),
+    "mini_batch_size": Used(_Count, 1, "one update covers the whole step, which is the default"),
+    "max_prompt_length": Used(_Count, 512),
+    "epochs": Used(_Count, 1),
+    "shuffle_mini_batch": Used(bool, False),
+    "adv_estimator": Used(Literal["group_norm", "gae"], "group_norm"),
+    "gamma": Used(_Amount, 1.0, "only GAE reads it"),
+    "lam": Used(_Amount, 0.95, "only GAE reads it"),
+    "cliprange_value": Used(_Amount, 0.5, "this run has no critic"),
+    "clip_ratio": Used(_Amount, 0.2, "clip_ratio_low and clip_ratio_high replace it"),
+    "clip_higher_enable": Used(bool, False, "only DAPO reads it"),
+    **_all("clip_ratio_low clip_ratio_high", Used(_Amount, 0.1, "it needs DAPO and clip_higher_enable")),
+    "token_level_loss": Used(bool, True, "only DAPO reads it"),
+    "entropy_coeff": Used(float, 0.0),
+    "init_kl_coef": Used(_Amount, 0.01, _NO_KL),
+    "kl_penalty": Used(Literal["kl", "abs", "mse", "low_var_kl"], "low_var_kl", _NO_KL),
+    "use_kl_in_reward": Used(bool, False, "only PPO reads it"),
+    "kl_ctrl_type": Used(Literal["fixed", "adaptive"], "fixed", "the KL coefficient is fixed"),
+    "kl_target": Used(_Amount, 100.0, "the KL coefficient is fixed"),
+    "kl_horizon": Used(_Count, 1000, "the KL coefficient is fixed"),
+    "rule_reward": Used(bool, True, "the list under rewards says it"),
+    "verifier_function": Used(list[_Text], ["base_acc"]),
+    "verifier_weight": Used(list[float], [1.0]),
+    "verifier_parallel": Used(_Count, 1),
+    "verifier_timeout": Used(_Amount, 30),
+    "overlong_buffer_enable": Used(bool, False),
+    "overlong_buffer": Used(_Whole, 0, "there is no overlong penalty"),
+    "overlong_buffer_penalty_factor": Used(_Amount, 1.0, "there is no overlong penalty"),
+    "filter_groups_enable": Used(bool, False, "only DAPO reads it"),
+    "filter_groups_metric": Used(_Text, "acc", _NO_FILTER),
+    "filter_groups_max_batches": Used(int, 1, _NO_FILTER),
+    "filter_groups_train_batch_size": Used(_Count, 1, _NO_FILTER),
+    "partial_rollout_max_split": Used(_Count, 1, "responses are generated in one piece"),
+    "require_max_age_all_finished": Used(bool, True, "responses are generated in one piece"),
+    "use_dynamic_bsz": Used(bool, False, _PACKED),
     **_all(
         """max_packing_token_size ref_max_packing_token_size actor_max_packing_token_size
         update_max_packing_token_size""",
-        Read(_Count, 4096, "it sizes no pass of this run"),
+        Used(_Count, 4096, "it sizes no pass of this run"),
     ),
     **_all(
         "actor_forward_micro_batch_size ref_forward_micro_batch_size vit_forward_micro_batch_size",
-        Read(_Count, None, "it sizes no pass of this run"),
+        Used(_Count, None, "it sizes no pass of this run"),
     ),
     **_all(
         "reward_dispatch_size ref_dispatch_size actor_logprob_dispatch_size critic_value_dispatch_size",
-        Read(_Count, None, "this run needs no such pass"),
+        Used(_Count, None, "this run needs no such pass"),
     ),
-    **_all("is_multimodal reuse_image_embeds colocate_actor_and_vit", Read(bool, False)),
+    **_all("is_multimodal reuse_image_embeds colocate_actor_and_vit", Used(bool, False)),
     **_needless(
         """actor_rollout_dispatch_size dynamic_sampling_dispatch_size adv_dispatch_size kl_dispatch_size
         actor_update_dispatch_size critic_update_dispatch_size actor_image_embeds_dispatch_size data_strategy
@@ -277,8 +277,8 @@ RL: Table = {
     **_needless("runtime_env_path", "variables of your own, such as HCCL_SOCKET_IFNAME, go in cluster.env"),
     **_needless("rollout_max_tokens", "the overlong penalty ends at rollout.max_new_tokens"),
     **_needless("log_max_throughput", "every step is logged, with its throughput"),
-    **_all("use_tensorboard use_wandb use_swanlab", Read(bool, False)),
-    **_all("wandb_project wandb_exp_name swanlab_project swanlab_exp_name swanlab_mode", Read(str, "")),
+    **_all("use_tensorboard use_wandb use_swanlab", Used(bool, False)),
+    **_all("wandb_project wandb_exp_name swanlab_project swanlab_exp_name swanlab_mode", Used(str, "")),
     **_needless("wandb_save_dir swanlab_save_dir", "a tracker keeps its files in run.dir"),
     **_lacking("td_status_log enable_sharding_validate", "these checks of releases 2.0 and 2.1 do not run"),
     **_changes("share_backbone", _LORA),
@@ -290,29 +290,29 @@ RL: Table = {
     ),
 }
 
-GENERATE: Table = {
-    "infer_tensor_parallel_size": Read(_Ranks, 8),
-    "infer_pipeline_parallel_size": Read(_Ranks, 1),
-    "infer_expert_parallel_size": Read(_Ranks, 1, "it needs enable_expert_parallel"),
-    "max_num_seqs": Read(_Count, 1),
-    "max_num_batched_tokens": Read(_Count, 2048),
-    "max_model_len": Read(_Count, 2048, "it is data.max_prompt_tokens plus rollout.max_new_tokens"),
-    "gpu_memory_utilization": Read(_Amount, 0.5),
-    "enforce_eager": Read(bool, True),
+GENERATE: KeyTable = {
+    "infer_tensor_parallel_size": Used(_Ranks, 8),
+    "infer_pipeline_parallel_size": Used(_Ranks, 1),
+    "infer_expert_parallel_size": Used(_Ranks, 1, "it needs enable_expert_parallel"),
+    "max_num_seqs": Used(_Count, 1),
+    "max_num_batched_tokens": Used(_Count, 2048),
+    "max_model_len": Used(_Count, 2048, "it is data.max_prompt_tokens plus rollout.max_new_tokens"),
+    "gpu_memory_utilization": Used(_Amount, 0.5),
+    "enforce_eager": Used(bool, True),
     **_all(
         """enable_expert_parallel enable_prefix_caching offload_train_optimizer offload_train_grad
         offload_train_param torchair_graph eplb_token_collects""",
-        Read(bool, False),
+        Used(bool, False),
     ),
-    "eplb_token_save_path": Read(_Text, "./"),
-    "expert_map_path": Read(_Text),
-    "limit_mm_image_per_prompt": Read(_Whole, 1),
-    "limit_mm_video_per_prompt": Read(_Whole, 0),
-    "sampling_config.max_tokens": Read(_Count, 128),
-    "sampling_config.temperature": Read(_Amount, 0.2),
-    "sampling_config.top_k": Read(int, 50),
-    "sampling_config.top_p": Read(_Amount, 1.0),
-    "sampling_config.min_p": Read(_Amount, 0.0),
+    "eplb_token_save_path": Used(_Text, "./"),
+    "expert_map_path": Used(_Text),
+    "limit_mm_image_per_prompt": Used(_Whole, 1),
+    "limit_mm_video_per_prompt": Used(_Whole, 0),
+    "sampling_config.max_tokens": Used(_Count, 128),
+    "sampling_config.temperature": Used(_Amount, 0.2),
+    "sampling_config.top_k": Used(int, 50),
+    "sampling_config.top_p": Used(_Amount, 1.0),
+    "sampling_config.min_p": Used(_Amount, 0.0),
     **_needless("sampling_config.seed", "each sample's seed follows from run.seed"),
     **_needless("sampling_config.logprobs sampling_config.detokenize", "ids and log-probs are always kept"),
     **_needless("data_parallel_size", "the workers are divided into replicas"),
@@ -329,24 +329,24 @@ GENERATE: Table = {
 _NO_TRACE = "no trace is taken"
 _NO_DUMP = "nothing is dumped"
 
-PROFILER: Table = {
-    **_all("profile mstx profile_with_memory profile_record_shapes", Read(bool, False, _NO_TRACE)),
-    "profile_with_module": Read(bool, False, _NO_TRACE),
-    "profile_step_start": Read(_Count, 1, _NO_TRACE),
-    "profile_step_end": Read(_Count, 2, _NO_TRACE),
-    "profile_ranks": Read(Literal["all"] | list[_Whole], "all", _NO_TRACE),
-    "profile_level": Read(Literal["level_none", "level0", "level1", "level2"], "level0", _NO_TRACE),
-    "stage": Read(str | list[str], "all", _NO_TRACE),
+PROFILER: KeyTable = {
+    **_all("profile mstx profile_with_memory profile_record_shapes", Used(bool, False, _NO_TRACE)),
+    "profile_with_module": Used(bool, False, _NO_TRACE),
+    "profile_step_start": Used(_Count, 1, _NO_TRACE),
+    "profile_step_end": Used(_Count, 2, _NO_TRACE),
+    "profile_ranks": Used(Literal["all"] | list[_Whole], "all", _NO_TRACE),
+    "profile_level": Used(Literal["level_none", "level0", "level1", "level2"], "level0", _NO_TRACE),
+    "stage": Used(str | list[str], "all", _NO_TRACE),
     **_needless("role profile_save_path profile_export_type profile_analysis", "traces go to run.dir"),
     **_needless("profile_with_cpu profile_with_npu", "a trace covers host and device"),
 }
 
-MSPROBE: Table = {
+MSPROBE: KeyTable = {
     **_all(
         "msprobe actor_train_dump reference_dump critic_train_dump actor_infer_dump",
-        Read(bool, False, _NO_DUMP),
+        Used(bool, False, _NO_DUMP),
     ),
-    **_all("step_start step_end", Read(_Whole, 0, _NO_DUMP)),
+    **_all("step_start step_end", Used(_Whole, 0, _NO_DUMP)),
     **_needless("key_data_dump", "a probe always holds the step's key tensors"),
     **_needless("role dump_path configurations_dump", "dumps and the config go to run.dir"),
     **_needless("token_range_start token_range_end", "the engine's layers are not dumped"),

@@ -137,7 +137,7 @@ def _jobs(given: Path) -> dict[tuple[int, str], _JobDump]:
 
 
 def _computation_order(name: str) -> tuple[int, float, str]:
-    """Layers from first to last, then gradients in reverse. Columns keep the order in which they were stored."""
+    """Layers from first to last, then gradients in reverse. Columns keep their stored order."""
     part, _, rest = name.partition("/")
     if part == LAYERS:
         number, side = rest.split("/")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rl_launch.reporting.values import script_json, as_number, read_jsonl, rounded, as_text
+from rl_launch.reporting.values import as_number, as_text, read_jsonl, rounded, script_json
 
 _MAX_KEYS, _MAX_POINTS, _MIN_POINTS = 300, 600, 8
 _MAIN_METRICS = (

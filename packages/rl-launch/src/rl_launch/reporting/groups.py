@@ -10,7 +10,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from rl_launch.reporting.values import script_json, as_number, read_jsonl, rounded, as_text
+from rl_launch.reporting.values import as_number, as_text, read_jsonl, rounded, script_json
 from rl_launch.run.thumbnails import thumbnail_path
 
 _MAX_STEPS = {"samples": 40, "evaluations": 12}
@@ -46,14 +46,14 @@ class _SampleFile:
 
 
 def read_groups(run: Path, budget: int) -> tuple[dict[str, Any], list[str]]:
-    """`sheets` and `pictures` that take at limit `budget` bytes, and notes on what was left out."""
+    """`sheets` and `pictures` that take at most `budget` bytes, and notes on what was left out."""
     logged = {kind: _sample_files(run, kind) for kind in _MAX_STEPS}
     ranked = [pair for kind, own in logged.items() for pair in enumerate(_spread(own, _MAX_STEPS[kind]))]
     chosen = [sheet for _, sheet in sorted(ranked, key=lambda pair: pair[0])]
     budget -= _SHEET_BYTES * len(chosen)
     pictures: dict[str, str | None] = {}
     turns = deque((sheet, sheet.read()) for sheet in chosen)
-    while turns:  # a group of each step in turn, so that no step takes all the budget
+    while turns:  # a group of each step in turn, so that no step takes the whole budget
         sheet, groups = turn = turns.popleft()
         if group := next(groups, None):
             new = {name: _picture(run, name) for name in group["media"] if name not in pictures}

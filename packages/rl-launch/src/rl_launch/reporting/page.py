@@ -13,7 +13,7 @@ from typing import Any
 from rl_core import InputError
 from rl_launch.reporting.curves import Curves
 from rl_launch.reporting.groups import read_groups
-from rl_launch.reporting.values import script_json, read_jsonl, as_text
+from rl_launch.reporting.values import as_text, read_jsonl, script_json
 from rl_launch.run import durable
 from rl_launch.run.diagnosis import Diagnosis
 from rl_launch.run.marker import MARKER, stored_config

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Export:
-    """The files that a run wrote into `model/`. A format-1 run recorded no step or checksums: those are None."""
+    """The files that a run wrote into `model/`. What a format-1 run did not record is None."""
 
     step: int | None
     files: Mapping[str, Mapping[str, int] | None]

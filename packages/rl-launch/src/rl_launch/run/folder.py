@@ -277,7 +277,7 @@ class RunFolder:
         durable.write_text(self.path / "config.yaml", text)
 
     def _forget_stored_keys(self, record: Record) -> None:
-        """Replace stored values that now come from the environment. No other edit is made to a finished run."""
+        """Replace stored values that now come from the environment. A finished run gets no other edit."""
         references, described = references_of(self._config), stored_config(self.path)
 
         def forget(key: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The converted config while it is made, and its text."""
+"""The converted config: its settings, its warnings, and the annotated YAML that is printed."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -12,10 +12,10 @@ from rl_core import InputError
 from rl_core.config import RolloutConfig, TrainerConfig
 from rl_launch.config import Config
 from rl_launch.convert.keys import Heading
-from rl_launch.convert.source import Scope, Unresolved
+from rl_launch.convert.source import KeyScope, Unresolved
 
 _WIDTH = 110
-_SMALL = {
+_TRIAL_SIZES = {
     "algorithm.prompts_per_update": 1,
     "algorithm.filter.prompts_per_round": 4,
     "algorithm.overlong.buffer_tokens": 8,
@@ -23,7 +23,7 @@ _SMALL = {
     "run.steps": 2,
     "run.prompts_per_step": 4,
 }
-# What each key of a layout is on one worker.
+# The value of each parallelism key on a single worker.
 ONE_WORKER = {
     "tensor_parallel": 1,
     "pipeline_parallel": 1,
@@ -38,70 +38,70 @@ ONE_WORKER = {
 
 
 @dataclass(frozen=True)
-class Setting:
+class ConvertedSetting:
     value: Any
     origins: Sequence[str]
-    """The source's keys that it follows from."""
+    """The source keys that it was derived from."""
 
 
 @dataclass
-class Draft:
+class ConvertedConfig:
     npu: bool
-    settings: dict[str, Setting] = field(default_factory=dict)
+    settings: dict[str, ConvertedSetting] = field(default_factory=dict)
     listed: dict[str, tuple[Heading, str, Any]] = field(default_factory=dict)
-    """Source keys that no setting follows from: where each is listed, why, and its value."""
+    """The unused source keys, each with its heading, its reason and its value."""
     changes: list[str] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
 
     def put(self, key: str, value: Any, *origins: str) -> None:
-        self.settings[key] = Setting(value, origins)
+        self.settings[key] = ConvertedSetting(value, origins)
 
-    def carry(self, scope: Scope, **targets: str) -> None:
-        """Keys that mean the same on both sides, as `theirs="ours"`."""
+    def copy(self, scope: KeyScope, **targets: str) -> None:
+        """Copy keys that mean the same in both formats, given as `source_name="target.key"`."""
         for name, key in targets.items():
             self.put(key, scope.required(name), *scope.origin(name))
 
-    def put_for_npu(self, key: str, value: Any, scope: Scope, name: str) -> None:
-        """Other devices would refuse it."""
+    def put_for_npu(self, key: str, value: Any, scope: KeyScope, name: str) -> None:
+        """Set an NPU-only option with `--npu`. Otherwise list it, since other devices would refuse it."""
         if self.npu:
             self.put(key, value, *scope.origin(name))
         else:
-            self.leave(scope, name, Heading.NPU, f"{key}={shown(value)}")
+            self.skip(scope, name, Heading.NPU, f"{key}={as_yaml(value)}")
 
-    def leave(self, scope: Scope, name: str, heading: Heading, reason: str) -> None:
-        if key := scope.where(name):
+    def skip(self, scope: KeyScope, name: str, heading: Heading, reason: str) -> None:
+        if key := scope.key_of(name):
             self.listed.setdefault(key, (heading, reason, scope.values[key]))
         if heading == Heading.CHANGES:
             value = scope.values[key] if key else scope[name]
-            self.change(f"{key or f'default of {name}'}: {shown(value)}: {reason}")
+            self.note_difference(f"{key or f'default of {name}'}: {as_yaml(value)}: {reason}")
 
-    def change(self, text: str) -> None:
-        """The converted run means something else than the source's."""
+    def note_difference(self, text: str) -> None:
+        """Warn that the converted run behaves differently from the original."""
         if text not in self.changes:
             self.changes.append(text)
 
-    def repoint(self, key: str, text: str) -> None:
+    def note_path(self, key: str, text: str) -> None:
         self.paths.append(f"{key}: {text}")
 
-    def under(self, heading: Heading) -> list[str]:
+    def keys_under(self, heading: Heading) -> list[str]:
         return [key for key, entry in self.listed.items() if entry[0] == heading]
 
     def warnings(self) -> list[str]:
         found = [*self.changes, *(f"repoint {text}" for text in self.paths)]
-        found += [f"{key}: unknown key, not converted" for key in self.under(Heading.UNKNOWN)]
-        if waiting := self.under(Heading.NPU):
+        found += [f"{key}: unknown key, not converted" for key in self.keys_under(Heading.UNKNOWN)]
+        if waiting := self.keys_under(Heading.NPU):
             found.append(f"{len(waiting)} setting(s) for NPUs alone are left out; --npu writes them")
         return list(map(_printable, found))
 
-    def trial(self) -> list[str]:
+    def trial_overrides(self) -> list[str]:
         """Overrides that make it a short run on one worker."""
         wanted: dict[str, Any] = {"cluster.workers": 1}
         for key in self.settings:
             if (name := key.rpartition(".")[2]) in ONE_WORKER:
                 wanted[key] = ONE_WORKER[name]
-        wanted |= {key: size for key, size in _SMALL.items() if key in self.settings}
+        wanted |= {key: size for key, size in _TRIAL_SIZES.items() if key in self.settings}
         changed = {key: value for key, value in wanted.items() if self.settings[key].value != value}
-        overrides = [f"{key}={shown(value)}" for key, value in changed.items()]
+        overrides = [f"{key}={as_yaml(value)}" for key, value in changed.items()]
         overrides += ["model.description=null"] * ("model.description" in self.settings)  # for any model
         overrides += ["tracking=null"] * ("tracking.trackers" in self.settings)  # it needs no account
         # These name steps and ranks that a short run may lack.
@@ -111,7 +111,7 @@ class Draft:
         return overrides + [f"{key}=1" for key in self.settings if _is_placed_workers(key)]
 
     def validate(self) -> None:
-        """With the keys that all backends share, since the converted file's need not be installed here."""
+        """Validate only the keys that all backends share, since Megatron and vLLM may not be installed."""
         raw = _nested({key: setting.value for key, setting in self.settings.items()})
         for holder in (raw, *filter(None, map(raw.get, ("reference", "critic", "reward_model")))):
             for name, shared in (("trainer", TrainerConfig), ("rollout", RolloutConfig)):
@@ -129,7 +129,7 @@ class Draft:
     def text(self, source: str) -> str:
         lines = _comment(f"Converted from {source}. Beside each setting are the keys that it follows from.")
         lines += ["#", "# For a short run on one worker, add these overrides:"]
-        lines += _comment(" ".join(self.trial()), "  ", "  ")
+        lines += _comment(" ".join(self.trial_overrides()), "  ", "  ")
         for title, notes in (("Paths to repoint", self.paths), ("How the run differs", self.changes)):
             lines += ["#", f"# {title}:"] if notes else []
             lines += [line for note in notes for line in _comment(note, "- ", "  ")]
@@ -137,9 +137,9 @@ class Draft:
         lines += ["", *_lines({key: tree[key] for key in Config.model_fields if key in tree}, "")]
         for heading in Heading:
             by_reason: dict[str, list[str]] = {}
-            for key in self.under(heading):
+            for key in self.keys_under(heading):
                 _, reason, value = self.listed[key]
-                by_reason.setdefault(reason, []).append(f"{key}: {shown(value)}")
+                by_reason.setdefault(reason, []).append(f"{key}: {as_yaml(value)}")
             lines += ["", f"# {heading}:"] if by_reason else []
             for reason, entries in by_reason.items():
                 lines += [*_comment(reason, "- ", "  "), *(f"#     {_printable(text)}" for text in entries)]
@@ -150,23 +150,23 @@ def _is_placed_workers(key: str) -> bool:
     return key.startswith("cluster.placement.") and key.endswith(".workers")
 
 
-def shown(value: Any) -> str:
-    """As one line of YAML."""
+def as_yaml(value: Any) -> str:
+    """The value as one line of YAML."""
     if isinstance(value, Unresolved):
         return value.written
-    text = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=2**31)
+    text = yaml.dump([value], Dumper=_InlineDumper, default_flow_style=True, sort_keys=False, width=2**31)
     return str(text).strip()[1:-1]
 
 
-class _Dumper(yaml.SafeDumper):  # type: ignore[misc]
+class _InlineDumper(yaml.SafeDumper):  # type: ignore[misc]
     def represent_str(self, text: str) -> Any:
         # Unquoted, a word such as 1e3 would be a number to OmegaConf.
         plain = text.isprintable() and not text.lstrip("+-.")[:1].isdigit()
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if plain else '"')
 
 
-_Dumper.add_representer(str, _Dumper.represent_str)
-_Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(str(value)))
+_InlineDumper.add_representer(str, _InlineDumper.represent_str)
+_InlineDumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(str(value)))
 
 
 def _nested(flat: dict[str, Any]) -> dict[str, Any]:
@@ -191,9 +191,9 @@ def _lines(tree: dict[str, Any], indent: str) -> Iterator[str]:
         value = node.value.replace("${", "\\${") if isinstance(node.value, str) else node.value
         if isinstance(value, list) and value and isinstance(value[0], dict):
             yield f"{indent}{name}:{comment}"
-            yield from (f"{indent}  - {shown(item)}" for item in value)
+            yield from (f"{indent}  - {as_yaml(item)}" for item in value)
         else:
-            yield f"{indent}{name}: {shown(value)}{comment}"
+            yield f"{indent}{name}: {as_yaml(value)}{comment}"
 
 
 def _comment(text: str, first: str = "", rest: str = "") -> list[str]:
@@ -208,5 +208,5 @@ def _comment(text: str, first: str = "", rest: str = "") -> list[str]:
 
 
 def _printable(text: str) -> str:
-    """A line break in a key or a path would end its comment."""
+    """Escape unprintable characters: a line break in a key or a path would end a YAML comment."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
