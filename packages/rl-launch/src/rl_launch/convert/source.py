@@ -197,7 +197,7 @@ def _merged(under: Any, over: Any) -> Any:
 
 
 def _choices(path: Path, entry: Any) -> Iterator[tuple[str, list[str], bool]]:
-    """The files of one entry of `defaults`: each one's name, its Hydra package, and whether it is optional."""
+    """The files of one `defaults` entry: each one's name, its Hydra package, and whether it is optional."""
     if isinstance(entry, str):
         name, _, package = entry.partition("@")
         yield name.lstrip("/"), _package(package or name.rpartition("/")[0]), False
