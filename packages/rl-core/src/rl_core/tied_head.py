@@ -51,7 +51,7 @@ def untie_stored_head(config: PreTrainedConfig, folder: Path, overrides: Mapping
 
 @cache  # the config is read many times; `stamps` shows when the files have changed
 def _differing_head(folder: Path, stamps: frozenset[tuple[str, int]]) -> str | None:
-    from rl_core.weights import ShardFiles  # imported late: rl_core.weights imports this module
+    from rl_core.weights.reading import ShardFiles  # late: that package imports this module
 
     try:
         files = ShardFiles(folder)

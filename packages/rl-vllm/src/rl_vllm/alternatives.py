@@ -13,11 +13,11 @@ from rl_vllm.experts.shape import expert_shape
 from rl_vllm.footprint import footprint
 
 _FRACTIONS = (0.5, 0.7, 0.85)
-_USEFUL_SAMPLES = 16  # of the greatest length: an engine whose cache holds fewer is slow
+_USEFUL_SAMPLES = 16  # an engine whose cache holds fewer full-length samples is slow
 
 
 def alternatives(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) -> Iterator[dict[str, Any]]:
-    """Small replicas first, since they exchange least, but those with a cramped cache last."""
+    """Layouts for `rl-launch plan` to try: small replicas first, and those with a small KV cache last."""
     sizes = [size for size in range(1, workload.workers + 1) if workload.workers % size == 0]
     tensor = [size for size in sizes if size <= workload.devices_per_node]
     if expert_shape(spec.text_config().get_text_config()) is None:
@@ -29,7 +29,7 @@ def alternatives(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload)
         settled = config.alone_on(workload.device) if workload.alone else config
         present = settled.memory_fraction or MEMORY_FRACTION
         fractions += [size for size in _FRACTIONS if size > present]
-        if present > _FRACTIONS[0]:  # it may be what leaves the others no room
+        if present > _FRACTIONS[0]:  # a large fraction may be what crowds out the other roles
             yield {"memory_fraction": _FRACTIONS[0]}
     cramped = []
     for tp, pp, ep in sorted(

@@ -19,7 +19,7 @@ from rl_vllm.same_model import check_config, config_changes
 
 LOAD_FORMAT = "dockrl"
 CPU_CACHE_BYTES = 2**30
-CPU_BLOCK_TOKENS = 32  # the smallest that vLLM allows there: only whole blocks of a prompt are shared
+CPU_BLOCK_TOKENS = 32  # vLLM's minimum on a CPU; the prefix cache shares only whole blocks
 
 _FIXED: dict[str, Any] = {
     "distributed_executor_backend": "external_launcher",
@@ -28,7 +28,7 @@ _FIXED: dict[str, Any] = {
     "generation_config": "vllm",  # not the model's, which would add its own top-k or penalty
     "logprobs_mode": "raw_logprobs",  # before top-k and top-p; see `sampling`
     "enable_sleep_mode": True,
-    "disable_custom_all_reduce": True,  # it must see its peers' GPUs, and a worker sees only its own
+    "disable_custom_all_reduce": True,  # it needs to see its peers' GPUs, and a worker sees only its own
     "disable_log_stats": True,
 }
 
@@ -68,8 +68,8 @@ _RESERVED = {
 
 
 def longest_sequence(config: VllmRolloutConfig, spec: ModelSpec, max_prompt_tokens: int | None) -> int | None:
-    wished = max_prompt_tokens and max_prompt_tokens + config.max_new_tokens
-    return min(filter(None, [wished, position_limit(spec.text_config().get_text_config())]), default=None)
+    needed = max_prompt_tokens and max_prompt_tokens + config.max_new_tokens
+    return min(filter(None, [needed, position_limit(spec.text_config().get_text_config())]), default=None)
 
 
 def engine_arguments(
@@ -118,7 +118,7 @@ def engine_arguments(
 
 
 def _cuda_compilation() -> dict[str, Any]:
-    # This pass would turn on FlashInfer's all-reduce, which takes every worker's one GPU for the same.
+    # This pass would enable FlashInfer's all-reduce, which confuses the workers' GPUs: each is device 0.
     settings: dict[str, Any] = {"pass_config": {"fuse_allreduce_rms": False}}
     if torch.are_deterministic_algorithms_enabled():  # Inductor then refuses to choose kernels by timing them
         settings["inductor_compile_config"] = {"combo_kernels": False, "benchmark_combo_kernel": False}
@@ -126,7 +126,7 @@ def _cuda_compilation() -> dict[str, Any]:
 
 
 def check_engine_args(arguments: Mapping[str, Any], device: str) -> None:
-    """Each must be a field of the installed vLLM, of its type, and none that we set or depend on."""
+    """Check that each is a well-typed field of the installed vLLM, and none that DockRL sets or relies on."""
     if not arguments:
         return
     for name in arguments:
@@ -153,7 +153,7 @@ def _check_type(name: str, value: Any, annotation: Any) -> None:
         inner = "".join(f".{key}" for key in first["loc"]) if isinstance(value, dict) else ""
         raise InputError(f"rollout.engine_args.{name}{inner}: {first['msg']}, got {value!r}") from error
     except PydanticUserError:
-        return  # a type that only vLLM can judge, which it does when it starts
+        return  # pydantic cannot check this type; vLLM does at start-up
 
 
 def _merged(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:

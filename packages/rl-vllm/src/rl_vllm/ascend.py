@@ -1,4 +1,4 @@
-"""What vllm-ascend 0.23 needs of us. It is checked against that source, and has not run on an NPU."""
+"""Support for vllm-ascend 0.23. It is checked against that source, and has not run on an NPU."""
 
 import importlib
 import os
@@ -14,7 +14,7 @@ from torch import nn
 from rl_core.errors import InputError
 from rl_vllm.config import VllmRolloutConfig
 
-# Of all that these keep on the device, a step reads only parameters and buffers.
+# Families whose device state is all parameters and buffers, so that sleep may drop it.
 _DROPPABLE = ("llama", "qwen2", "qwen3")
 # The chips that each build of vllm-ascend is for, by `get_soc_version`.
 _BUILDS = {"_310P": range(200, 206), "A2": range(220, 226), "A3": range(250, 256), "A5": range(260, 261)}
@@ -30,9 +30,10 @@ _CAPTURES = {"piecewise": "PIECEWISE", "decode": "FULL_DECODE_ONLY"}
 
 
 def register_kernels() -> None:
-    """CANN looks for kernels once, at the process's first operator, which may be a trainer's.
+    """Register vllm-ascend's custom kernels with CANN, without importing it.
 
-    vllm-ascend adds its own only when vLLM is imported, so this does it earlier, without an import.
+    CANN looks for kernels once, at the process's first operator. That may be a trainer's, before vLLM is
+    imported and vllm-ascend would register them.
     """
     if (spec := find_spec("vllm_ascend")) and spec.origin:
         folder = Path(spec.origin).parent / "_cann_ops_custom/vendors/custom_transformer"
@@ -42,9 +43,9 @@ def register_kernels() -> None:
 
 
 def switch_on() -> None:
-    """Call it before vLLM is imported, which then finds vllm-ascend as a plug-in and takes its platform.
+    """Prepare for vllm-ascend. Call it before importing vLLM, which loads that as a platform plug-in.
 
-    A config can be checked on a machine that has neither package.
+    It also works where neither package is installed, so that a config can be checked there.
     """
     os.environ.update(_ENVIRONMENT)
     if find_spec("torch_npu"):
@@ -52,7 +53,7 @@ def switch_on() -> None:
 
 
 def check_installation() -> None:
-    """It imports neither vLLM nor vllm-ascend, which must come after a trainer's MindSpeed."""
+    """Check the NPU set-up without importing vLLM or vllm-ascend, which must come after MindSpeed."""
     if not (spec := find_spec("vllm_ascend")) or not spec.origin:
         raise InputError("cluster.device is npu, so the vllm backend needs vllm-ascend. See docs/ascend.md")
     if "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", ""):
@@ -66,7 +67,7 @@ def check_installation() -> None:
 
 
 def check_build(package: Path, chip: int) -> None:
-    """vllm-ascend's kernels are for one generation of NPUs, which it asserts only when an engine starts."""
+    """Refuse a vllm-ascend built for another NPU generation, which it would assert only at engine start."""
     built = runpy.run_path(str(package / "_build_info.py"))["__device_type__"]
     if chip not in _BUILDS[built]:
         found = next((name for name, chips in _BUILDS.items() if chip in chips), f"chip {chip}")
@@ -84,17 +85,17 @@ def require_platform() -> None:
 
 
 def ignore_stored_quantisation() -> None:
-    """vllm-ascend reads the model's folder again, and would switch on the quantisation that we took out."""
+    """Stop vllm-ascend from rereading the model's folder and enabling the quantisation that we removed."""
     from vllm_ascend.quantization import utils
 
     utils.maybe_auto_detect_quantization = lambda vllm_config: None
 
 
 def sleep_level(model: Any) -> int:
-    """For a text config. Level 2 drops the weights, and level 1 copies them to the host and back.
+    """vLLM's sleep level for a text config. Level 2 drops the weights; level 1 copies them to the host.
 
     Level 2 would lose tensors that are neither parameters nor buffers, like latent attention's rotary tables.
-    The weights that level 1 brings back are stale, but nothing generates until new ones are loaded.
+    The weights that level 1 restores are stale, but nothing generates until new ones are loaded.
     """
     return 2 if model.model_type in _DROPPABLE else 1
 
@@ -138,7 +139,7 @@ def _set_in_both(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator
 
 
 def share_loads(llm: Any) -> None:
-    """Balanced scheduling goes by the other groups' loads, which only vLLM's server loop would exchange."""
+    """Exchange the groups' loads after each step, for balanced scheduling, as vLLM's server loop does."""
     step, scheduler = llm.step, llm.engine_core.engine_core.scheduler
 
     def step_and_share() -> Any:
@@ -151,9 +152,10 @@ def share_loads(llm: Any) -> None:
 
 @contextmanager
 def same_parameters(model: nn.Module) -> Iterator[None]:
-    """On waking, vllm-ascend swaps the experts' weights for transposed views, for vLLM's own loaders.
+    """Keep the model's parameter objects across a wake-up.
 
-    Our receiver writes the kernels' form, and the kernels go on reading it.
+    vllm-ascend replaces the experts' weights with transposed views for vLLM's own loaders. Our receiver
+    writes the kernels' layout, which the kernels keep reading.
     """
     before = [(module, dict(module.named_parameters(recurse=False))) for module in model.modules()]
     yield
@@ -163,7 +165,7 @@ def same_parameters(model: nn.Module) -> Iterator[None]:
 
 
 def leave_groups() -> None:
-    """vllm-ascend would otherwise give a later engine the groups of this one."""
+    """Destroy vllm-ascend's process groups, which a later engine would otherwise inherit."""
     from vllm_ascend.distributed.parallel_state import destroy_ascend_model_parallel
 
     destroy_ascend_model_parallel()

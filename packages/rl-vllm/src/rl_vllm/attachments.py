@@ -1,6 +1,6 @@
-"""Media for an engine that runs only the language model: given embeddings, and given positions.
+"""Pass media to vLLM's language model as prompt embeddings and position ids.
 
-vLLM's own multimodal models would run the tower again, and take embeddings only for some families.
+vLLM's own multimodal models would run the tower again, and accept embeddings only for some families.
 """
 
 import hashlib
@@ -14,12 +14,12 @@ from rl_core.errors import InputError
 from rl_core.records import Attachment, Request
 
 
-class Prompts:
-    """Makes vLLM's inputs, and tells its model runner each one's position ids."""
+class PromptBuilder:
+    """Builds vLLM's prompt inputs, and gives its model runner their mRoPE position ids."""
 
     def __init__(self, runner: Any, embed: Callable[[Attachment], Tensor]) -> None:
         self._embed, self._axes = embed, len(runner.mrope_positions.cpu) if runner.uses_mrope else 1
-        self._latest: tuple[Attachment, Tensor] | None = None  # a group's requests come in a row
+        self._latest: tuple[Attachment, Tensor] | None = None  # a group's requests are consecutive
         self._requests: dict[str, Request] = {}  # by vLLM's own id
         runner._init_mrope_positions = self._set_positions
 
@@ -37,7 +37,7 @@ class Prompts:
             "is_token_ids": is_token.tolist(),
             "prompt_embeds": self._spread(attachment, len(tokens))[: len(tokens)],
         }
-        if not counted:  # the prefix cache goes by tokens and embeddings, which two videos may share
+        if not counted:  # the prefix cache ignores position ids, in which two videos may differ
             prompt["cache_salt"] = hashlib.sha256(attachment.positions.numpy().tobytes()).hexdigest()
         return prompt
 
@@ -45,11 +45,11 @@ class Prompts:
         self._requests[own_id] = request
 
     def clear(self) -> None:
-        """Once nothing is pending, and so before the weights change."""
+        """Drop cached embeddings. Called when nothing is pending, and so before the weights change."""
         self._latest, self._requests = None, {}
 
     def _spread(self, attachment: Attachment, tokens: int) -> Tensor:
-        """vLLM wants a row for every token. A group's requests are given views of one such tensor."""
+        """Embeddings with a row for every token, as vLLM needs. A group's requests share one tensor."""
         if self._latest is None or self._latest[0] is not attachment or len(self._latest[1]) < tokens:
             embeds = self._embed(attachment).cpu()
             rows = embeds.new_zeros(tokens, embeds.shape[1]).index_copy_(0, attachment.slots, embeds)

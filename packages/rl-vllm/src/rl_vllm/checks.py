@@ -35,7 +35,7 @@ def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, devi
 
 
 def check_process(device: str) -> None:
-    """In a worker, before it builds its trainers."""
+    """Check that this worker can start an engine. Called before it builds its trainers."""
     if device == "npu":
         check_installation()
     if not can_free_pool():

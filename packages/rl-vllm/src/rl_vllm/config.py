@@ -121,7 +121,7 @@ class VllmRolloutConfig(RolloutConfig):
 
     @property
     def lockstep_layout(self) -> str | None:
-        """The setting, if any, under which ranks must end a step together, so that none may run ahead."""
+        """The setting, if any, that keeps ranks in lockstep and so rules out async scheduling."""
         if self.pipeline_parallel > 1:
             return "pipeline_parallel"
         return "expert_parallel above tensor_parallel" if self.attention_groups > 1 else None
@@ -175,7 +175,7 @@ class VllmRolloutConfig(RolloutConfig):
         from rl_vllm.process import prepare_process
 
         self.check_device(device)
-        prepare_process(device.kind)  # vLLM settles on a platform while it is imported
+        prepare_process(device.kind)  # vLLM picks its platform on import
         from rl_vllm.rollout import VllmRollout
 
         return VllmRollout(self, model, device, max_prompt_tokens)

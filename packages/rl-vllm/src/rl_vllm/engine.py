@@ -1,4 +1,4 @@
-"""One rank's vLLM engine: starting it beside a trainer, its memory, and its end."""
+"""One rank's vLLM engine: start-up beside a trainer, sleep and wake-up, and shutdown."""
 
 import gc
 import math
@@ -25,7 +25,7 @@ from rl_core.model import ModelSpec
 from rl_core.records import Region, Shard
 from rl_vllm import ascend, memory
 from rl_vllm.arguments import LOAD_FORMAT, engine_arguments
-from rl_vllm.attachments import Prompts
+from rl_vllm.attachments import PromptBuilder
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.process import engine_call, same_random_state, variables
@@ -35,11 +35,11 @@ from rl_vllm.versions import gather_lone_tokens
 from rl_vllm.weights.checkpoint import checkpoint_shapes, empty_model
 from rl_vllm.weights.receiver import Receiver
 
-_WEIGHTS, _CACHE = "weights", "kv_cache"  # vLLM's tags for the memory that sleeps
+_WEIGHTS, _CACHE = "weights", "kv_cache"  # vLLM's sleep-mode memory tags
 
 
 class Engine:
-    """It starts asleep. Starting it is collective over all ranks."""
+    """A vLLM engine in this process. Construction is collective over all ranks, and leaves it asleep."""
 
     llm: LLMEngine
     weights: Receiver
@@ -72,7 +72,7 @@ class Engine:
         adapt_sampler(self._worker.model_runner, spec.vocab_size)
         if config.ascend.balance_scheduling:
             ascend.share_loads(self.llm)
-        self.prompts = Prompts(self._worker.model_runner, self._embedder.embed)
+        self.prompts = PromptBuilder(self._worker.model_runner, self._embedder.embed)
         self.wanted: list[Region] = [*self.weights.regions, *self._embedder.wanted()]
         self.sleep()
 
@@ -82,7 +82,7 @@ class Engine:
         return model
 
     def abort(self) -> list[Any]:
-        """End this rank's requests, and return vLLM's outputs for them. A step in flight is thrown away."""
+        """Abort this rank's requests, and return vLLM's outputs for them. A step in flight is discarded."""
         with engine_call(self._device.kind):
             # vLLM's own abort returns nothing.
             states = list(self.llm.output_processor.request_states.values())
@@ -91,7 +91,7 @@ class Engine:
         return outputs
 
     def load(self, buckets: Iterable[Sequence[Shard]]) -> None:
-        """The cache sleeps on, so that the trainer's weights can leave the device before it wakes."""
+        """Wake and load the weights. The KV cache stays asleep until the trainer has been offloaded."""
         self._drain()
         self._wake(_WEIGHTS)
         self.weights.load(self._embedder.taking_own(buckets))
@@ -117,7 +117,7 @@ class Engine:
         self._device.release_cache()
 
     def close(self) -> None:
-        """Where vLLM cannot free its pool for another engine, this one sleeps for good."""
+        """Shut down, or sleep for good if this vLLM cannot free its pool for another engine."""
         try:
             self.abort()
             if memory.can_free_pool():
@@ -128,7 +128,7 @@ class Engine:
             self._leave_groups()
 
     def _drain(self) -> None:
-        """Asynchronous scheduling leaves a step in flight after its requests have stopped or been aborted."""
+        """Finish the step that async scheduling leaves in flight after its requests stop or are aborted."""
         core: Any = self.llm.engine_core
         with engine_call(self._device.kind):
             while core.engine_core.batch_queue:
@@ -136,7 +136,7 @@ class Engine:
 
     def _wake(self, part: str) -> None:
         if part in self._asleep:
-            self._device.release_cache()  # vLLM maps its memory past torch's allocator
+            self._device.release_cache()  # vLLM maps its memory outside torch's allocator
             unchanged = ascend.same_parameters(self.model) if self._on_npu else nullcontext()
             with engine_call(self._device.kind), memory.collecting_young_objects(), unchanged:
                 self.llm.wake_up([part])
@@ -165,14 +165,14 @@ class Engine:
         if self._on_npu:
             ascend.leave_groups()
         parallel_state.destroy_model_parallel()
-        if parallel_state._WORLD is not None:  # vLLM's own function would end the trainer's world as well
+        if parallel_state._WORLD is not None:  # vLLM's own function would also destroy the trainer's world
             parallel_state._WORLD.destroy()
             parallel_state._WORLD = None
         if self._owns_world and dist.is_initialized():
             dist.destroy_process_group()
 
     def _trace_while_loading(self, config: VllmRolloutConfig, spec: ModelSpec) -> None:
-        """Only a model loader sees the parameters before vLLM rearranges them for its kernels."""
+        """Register a model loader, the only hook that sees parameters before vLLM repacks them."""
         engine, naming = self, spec.media.naming
         reference, shapes = empty_model(spec), checkpoint_shapes(spec)
 
@@ -181,7 +181,8 @@ class Engine:
             def load_model(self, *args: Any, **kwargs: Any) -> Any:
                 try:
                     return super().load_model(*args, **kwargs)
-                except (AssertionError, NotImplementedError) as error:  # how its models refuse a config
+                # vLLM's models refuse a config this way
+                except (AssertionError, NotImplementedError) as error:
                     raise InputError(f"rollout: vLLM cannot build this model: {error!r}") from error
 
             def load_weights(self, model: nn.Module, model_config: Any) -> None:
@@ -199,11 +200,11 @@ class Engine:
 
 @contextmanager
 def _in_world(config: VllmRolloutConfig, device: Device) -> Iterator[None]:
-    """vLLM makes its groups from the world that exists, so it needs no address to meet at."""
+    """The environment for starting vLLM in the existing world, so that it needs no rendezvous address."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     values = {"RANK": str(rank % config.replica_workers), "LOCAL_RANK": str(device.index)}
     values |= memory.allocator_variables() if device.kind == "cuda" else {}
-    # It silences stdout meanwhile by file descriptor, which a notebook's or a captured one lacks.
+    # vLLM silences stdout by file descriptor, which a notebook's or a captured stdout lacks.
     with variables(**values), device.in_world(), redirect_stdout(sys.__stdout__):
         yield
 
@@ -214,17 +215,17 @@ def _engine_config(arguments: dict[str, Any], device: Device) -> Any:
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"rollout: vLLM refuses this model or these settings: {error}") from error
     if device.kind == "cpu" and arguments.get("async_scheduling"):
-        # vLLM turns it off there, where it gains nothing. It still rehearses what an accelerator does.
+        # vLLM turns it off on a CPU, where it gains nothing. Allow it, to test the accelerator's code path.
         config.scheduler_config.async_scheduling = True
     return config
 
 
 class _Executor(ExecutorWithExternalLauncher):
     def determine_available_memory(self) -> list[int]:
-        """The cache's bytes: equally many blocks on all ranks, and no more than running samples can use.
+        """The KV cache's bytes: the same number of blocks on all ranks, capped at what the batch can use.
 
-        Each rank has its own scheduler. vLLM gives all the same bytes, so pipeline stages of different depth
-        would get different numbers of blocks, and hang once only some had to preempt a sample.
+        Each rank has its own scheduler. vLLM gives all ranks the same bytes, so pipeline stages of different
+        depth would get different numbers of blocks, and hang as soon as only some had to preempt a sample.
         """
         (free,) = super().determine_available_memory()
         (layers,) = self.get_kv_cache_specs()

@@ -1,4 +1,4 @@
-"""Each rank's memory under a layout. These are vLLM's rules, written out so that it need not be imported."""
+"""Each rank's memory under a layout, by a copy of vLLM's rules so that vLLM need not be imported."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.experts.shape import expert_shape
 
 _FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
-_ENDS_ON_EVERY_STAGE = ("qwen3_moe",)  # vLLM gives each stage the embedding, the last norm and the head
+_EMBEDDING_ON_EVERY_STAGE = ("qwen3_moe",)  # vLLM gives each stage the embedding, the last norm and the head
 _BLOCK_TOKENS = {"cpu": CPU_BLOCK_TOKENS, "cuda": 16, "npu": 128}
 _VOCABULARY_ALIGNMENT = 64
 _LAYER = re.compile(r".*?\.(\d+)\.(.*)")
@@ -79,7 +79,7 @@ def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) ->
 
 
 def _stage_layers(layers: int, stages: int) -> list[range]:
-    """Spare layers go to the stages before the last, from the back."""
+    """Each stage's layers. As in vLLM, the remainder goes to the stages just before the last."""
     each, spare = divmod(layers, stages)
     counts = [each + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]
     return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(stages)]
@@ -91,8 +91,8 @@ def _layer_bytes(
     found: dict[int, int] = {}
     shares: dict[str, tuple[int, int]] = {}
     for name, tensor in tensors.items():
-        if place := _LAYER.match(name):
-            layer, inner = int(place[1]), place[2]
+        if found_layer := _LAYER.match(name):
+            layer, inner = int(found_layer[1]), found_layer[2]
             held, of = shares.get(inner) or shares.setdefault(inner, _share(config, text, inner))
             # A router's bias is a float32 buffer.
             itemsize = tensor.itemsize(dtype) if tensor.buffer else dtype.itemsize
@@ -122,7 +122,7 @@ def _end_bytes(
     )
     outside = [tensor for name, tensor in tensors.items() if not _LAYER.match(name)]
     tables = [tensor for tensor in outside if tensor.shape == (text.vocab_size, text.hidden_size)]
-    everywhere = text.model_type in _ENDS_ON_EVERY_STAGE
+    everywhere = text.model_type in _EMBEDDING_ON_EVERY_STAGE
     first, last = everywhere or stage == 0, everywhere or stage == config.pipeline_parallel - 1
     rest = sum(tensor.elements for tensor in outside if tensor not in tables) if last else 0
     return int((min(len(tables), first + last) * rows * int(text.hidden_size) + rest) * dtype.itemsize)

@@ -1,4 +1,4 @@
-"""The pool from which vLLM takes the memory that sleeps. A process has one, and a CPU none.
+"""vLLM's sleep-mode memory pool: one per process on an accelerator, none on a CPU.
 
 Nothing here imports vLLM.
 """
@@ -29,7 +29,7 @@ def _pool() -> Any:
 
 
 def pool_bytes(tags: Collection[str]) -> int:
-    """How much of the pool has one of these tags."""
+    """Bytes of the pool that have one of these tags."""
     blocks = pool.pointer_to_data.values() if (pool := _pool()) else ()
     return sum(block.handle[1] for block in blocks if block.tag in tags)
 
@@ -48,24 +48,26 @@ def require_free_pool() -> None:
 
 
 def keep_allocators() -> None:
-    """Before a shutdown. torch calls them, without owning them, for each block that is freed later."""
+    """Keep the pool's allocators alive: torch calls them for later frees, but does not own them."""
     if pool := _pool():
         _kept.extend(allocator for _, allocator in pool.allocator_and_pools.values())
 
 
 def allocator_variables() -> dict[str, str]:
-    """The pool cannot use expandable segments. vLLM turns them off there, but reads only the old variable."""
-    settings = os.environ.get(
-        "PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF")
-    )  # torch's order
+    """Copy the allocator settings to the old variable, the only one that vLLM reads.
+
+    vLLM needs them to turn off expandable segments, which its pool cannot use.
+    """
+    # In torch's order of precedence.
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF"))
     return {"PYTORCH_CUDA_ALLOC_CONF": settings.replace(" ", "")} if settings else {}
 
 
 @contextmanager
 def collecting_young_objects() -> Iterator[None]:
-    """vLLM runs a full garbage collection whenever it sleeps or wakes, which takes about a second.
+    """Limit `gc.collect` to young objects. vLLM's full collection at each sleep and wake takes a second.
 
-    Its own remedy is to freeze the heap, and then a finished run's trainer would never be freed.
+    vLLM's own remedy, freezing the heap, would keep a finished run's trainer alive.
     """
     collect = gc.collect
     gc.collect = lambda generation=1: collect(generation)

@@ -17,19 +17,19 @@ def keep_in_process() -> None:
     # vLLM inspects a model class in a new interpreter, for up to 20 s, so that its own process may still
     # fork afterwards. Ours never forks.
     registry._run_in_subprocess = lambda fn: fn()
-    # Each tensor-parallel group gets a message queue, which finds its address by way of a public one. With
-    # one scheduler on each rank nothing is sent over it, and groups without one use torch's broadcast.
+    # Each tensor-parallel group gets a message queue, which finds its own address by probing a public one.
+    # With a scheduler on each rank the queue is unused, and groups without one use torch's broadcast.
     MessageQueue.create_from_process_group = staticmethod(lambda *_, **__: None)  # type: ignore[method-assign,assignment]
 
 
-def leave_collector_alone() -> None:
-    """On starting, vLLM exempts all that exists from garbage collection: the trainer's objects too."""
-    for module in (core, gc_utils):  # an accelerator's worker imports it from the second, later
+def disable_gc_freeze() -> None:
+    """Stop vLLM from freezing the heap at start-up, which would keep the trainer's objects alive too."""
+    for module in (core, gc_utils):  # an accelerator's worker imports it later from gc_utils
         vars(module)["freeze_gc_heap"] = lambda: None
 
 
-def finish_pipeline_steps() -> None:
-    """vLLM queues a step for each pipeline stage, though under an external launcher they cannot overlap."""
+def disable_pipeline_queue() -> None:
+    """Stop vLLM from queueing a step per pipeline stage. Under an external launcher they cannot overlap."""
     usual = vars(VllmConfig)["max_concurrent_batches"].fget
     VllmConfig.max_concurrent_batches = property(  # type: ignore[method-assign,assignment]
         lambda config: 1 if config.parallel_config.pipeline_parallel_size > 1 else usual(config)
@@ -41,10 +41,11 @@ def keep_head_tied() -> None:
     ModelConfig.maybe_untie_word_embeddings = lambda _: None  # type: ignore[method-assign,assignment]
 
 
-def spare_transformers_models() -> None:
-    """vLLM runs some families, such as OLMo 2, on transformers' own class, which it rewrites to compile it.
+def protect_transformers_classes() -> None:
+    """Keep vLLM's changes to transformers' classes away from the trainer's model.
 
-    A trainer's model is of that class too, and would fail at its next call.
+    vLLM runs some families, such as OLMo 2, on transformers' own class, which it patches for compilation. A
+    trainer's model of that class would fail at its next call.
     """
     rewrite = decorators._support_torch_compile
 

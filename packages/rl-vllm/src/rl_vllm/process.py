@@ -1,4 +1,4 @@
-"""Making vLLM a good guest in a process that it shares with a trainer."""
+"""Isolate vLLM's global side effects from the trainer that shares its process."""
 
 import os
 import random
@@ -14,7 +14,7 @@ from rl_vllm import ascend
 
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine runs in this process
-    "VLLM_USE_V2_MODEL_RUNNER": "0",  # the second runner has no pipeline stages under an external launcher
+    "VLLM_USE_V2_MODEL_RUNNER": "0",  # the V2 runner has no pipeline stages under an external launcher
     "VLLM_NO_USAGE_STATS": "1",
     "HUMMING_DISABLE_PARALLEL_BUILD": "1",  # or importing these quantisation kernels starts a compiler
 }
@@ -22,7 +22,7 @@ _DEFAULTS = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it needs nvcc at start-up, and our sampling never uses it
-    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # these two would take every worker's one GPU for the same
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # these two confuse the workers' GPUs: each is device 0
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     "VLLM_DISABLE_COMPILE_CACHE": "1",  # the replicas on a node would write the same files at once
 }
@@ -31,14 +31,14 @@ _KEPT = ("VLLM_", "ASCEND_", "TRITON_")  # vLLM and vllm-ascend set these for ke
 
 def prepare_process(device: str) -> None:
     """Import vLLM for this kind of device. Call it before anything else imports vLLM."""
-    # Each time, since a program that trains twice gets its own environment back in between.
+    # Set on every call, since the caller's environment is restored between runs.
     os.environ.update({**_DEFAULTS, **os.environ, **_ENVIRONMENT})
     os.environ.update(_import_for(device))
 
 
 @cache
 def _import_for(device: str) -> dict[str, str]:
-    """Returns those of vLLM's variables that this has set."""
+    """Import and patch vLLM. Returns the vLLM environment variables that this has set."""
     before = dict(os.environ)
     if device == "npu":
         ascend.switch_on()
@@ -49,25 +49,25 @@ def _import_for(device: str) -> dict[str, str]:
     from rl_vllm import patches
 
     patches.keep_in_process()
-    patches.leave_collector_alone()
-    patches.finish_pipeline_steps()
+    patches.disable_gc_freeze()
+    patches.disable_pipeline_queue()
     patches.keep_head_tied()
-    patches.spare_transformers_models()
+    patches.protect_transformers_classes()
     return {name: value for name, value in os.environ.items() - before.items() if name.startswith(_KEPT)}
 
 
 def engine_call(device: str) -> AbstractContextManager[None]:
-    """Surrounds every call into vLLM."""
+    """The context for every call into vLLM."""
     if device == "cpu":
-        from rl_vllm.cpu.platform import torch_as_vllm_needs_it
+        from rl_vllm.cpu.platform import vllm_torch_patches
 
-        return torch_as_vllm_needs_it()
+        return vllm_torch_patches()
     return same_stream(torch.cuda) if device == "cuda" else nullcontext()
 
 
 @contextmanager
 def same_stream(streams: Any) -> Iterator[None]:
-    """vLLM may move the thread to a new stream for good, away from that of Megatron's gradient hooks."""
+    """Restore the current stream. vLLM may switch it for good, away from Megatron's gradient hooks."""
     ours = streams.current_stream()
     try:
         yield
@@ -79,7 +79,7 @@ def same_stream(streams: Any) -> Iterator[None]:
 
 @contextmanager
 def variables(**values: str) -> Iterator[None]:
-    """Set environment variables for a while. Afterwards only vLLM's own keep the values that it gave them."""
+    """Set environment variables temporarily. On exit all are restored, except vLLM's own."""
     before = dict(os.environ)
     os.environ.update(values)
     try:
@@ -94,7 +94,7 @@ def variables(**values: str) -> Iterator[None]:
 
 @contextmanager
 def same_random_state(device: torch.device) -> Iterator[None]:
-    """vLLM seeds every global generator when it starts."""
+    """Restore the global random generators, which vLLM reseeds at start-up."""
     python, numpy = random.getstate(), np.random.get_state()
     accelerators = [] if device.type == "cpu" else [device]
     try:

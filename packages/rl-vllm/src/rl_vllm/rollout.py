@@ -32,10 +32,10 @@ def _completion(
 
 
 class VllmRollout:
-    """Building it is collective over all ranks. After that, replicas never wait for each other.
+    """Construction is collective over all ranks. After that, replicas never wait for each other.
 
-    Where experts span several tensor-parallel groups, those are one replica: each generates a share of its
-    requests, they step together, and all return every completion.
+    Tensor-parallel groups that share experts form one replica: each generates a share of its requests, they
+    step together, and all return every completion.
     """
 
     _current: ClassVar[VllmRollout | None] = None  # vLLM's groups are global, so a process has one engine
@@ -59,7 +59,7 @@ class VllmRollout:
         self._version: int | None = None
         self._pending: set[int] = set()
         self._running: dict[str, Request] = {}  # this group's share
-        self._spent: list[Request] = []  # those that came with no budget left
+        self._empty: list[Request] = []  # requests with max_new_tokens of 0
         self._turn = 0
         VllmRollout._current = self
 
@@ -72,7 +72,7 @@ class VllmRollout:
         self._check(requests)
         self._engine.wake_cache()
         self._pending.update(request.id for request in requests)
-        self._spent += [request for request in requests if request.max_new_tokens <= 0]
+        self._empty += [request for request in requests if request.max_new_tokens <= 0]
         with engine_call(self._device):
             for request in self._share([request for request in requests if request.max_new_tokens > 0]):
                 self._running[str(request.id)] = request
@@ -84,7 +84,8 @@ class VllmRollout:
         if not self._pending:
             return []
         with engine_call(self._device):
-            # Asking also makes a group without requests run an empty batch, to lend the others its experts.
+            # In a group without requests this call runs a dummy batch, so that the others can use its
+            # experts.
             outputs = self._engine.llm.step() if self._engine.llm.has_unfinished_requests() else []
         return self._complete(outputs)
 
@@ -106,7 +107,7 @@ class VllmRollout:
         self._engine.sleep()
 
     def close(self) -> None:
-        """End the engine, and its world if it made one. Building another in this process does so too."""
+        """Shut the engine down, with any world that it created. Building another engine does this too."""
         if VllmRollout._current is self:
             VllmRollout._current, self._version, self._pending = None, None, set()
             self._engine.close()
@@ -128,11 +129,11 @@ class VllmRollout:
                 )
 
     def _share(self, requests: Sequence[Request]) -> Sequence[Request]:
-        """One run of neighbours, since those share a prompt. Small calls go to the groups in turn."""
+        """This group's requests: consecutive ones, which share prompts. Groups take small calls in turn."""
         size = self._groups.world_size
         self._turn += 1
-        place = (self._groups.rank_in_group + self._turn) % size
-        return requests[len(requests) * place // size : len(requests) * (place + 1) // size]
+        index = (self._groups.rank_in_group + self._turn) % size
+        return requests[len(requests) * index // size : len(requests) * (index + 1) // size]
 
     def _ended(self, output: Any, version: int) -> Completion:
         request, (sample,) = self._running.pop(output.request_id), output.outputs
@@ -149,9 +150,9 @@ class VllmRollout:
         shares: list[Any] = [[self._ended(output, version) for output in outputs]] * self._groups.world_size
         if len(shares) > 1:
             dist.all_gather_object(shares, shares[0], self._groups.cpu_group)
-        done = [_completion(request, (), (), version) for request in self._spent]
+        done = [_completion(request, (), (), version) for request in self._empty]
         done += [completion for share in shares for completion in share]
-        self._spent = []
+        self._empty = []
         self._pending -= {completion.id for completion in done}
         if not self._pending:
             self._engine.prompts.clear()

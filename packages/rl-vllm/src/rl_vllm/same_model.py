@@ -1,6 +1,6 @@
-"""Making vLLM run the model that transformers makes of a config, and refusing where it cannot.
+"""Make vLLM read a config as transformers does, and refuse the model where it cannot.
 
-These checks are exact. In bfloat16, rounding would hide the smaller differences from a probe.
+These checks are exact. In bfloat16, rounding would hide the smaller differences from the start-up probe.
 """
 
 import dataclasses
@@ -17,32 +17,36 @@ from rl_core.model import ModelSpec, position_limit
 # Built into transformers' models, while vLLM reads them from the config.
 _IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
 # vLLM honours these in any config, and transformers only in a family that declares them.
-_STRAY = ("sliding_window", "logit_scale")
+_UNDECLARED = ("sliding_window", "logit_scale")
 _ROTARY_TABLES = ("cos_sin_cache", "long_short_cos_sin_cache")  # the second starts with the short factors
 _ADVICE = "Use rollout.backend: transformers for this model"
 
 
 def config_changes(spec: ModelSpec) -> Callable[[Any], Any]:
-    """Applies `model.overrides` with the fields derived from them, and forgets how the files are quantised:
-    the engine gets its weights from the trainer. Of a multimodal model, it leaves the language model."""
+    """vLLM's `hf_overrides` function.
+
+    It applies `model.overrides` and the fields derived from them, drops the quantisation config (the weights
+    come from the trainer), and reduces a multimodal model to its language model.
+    """
     wanted, stored = spec.hf_config(), dataclasses.replace(spec, overrides={}).hf_config().to_dict()
     changed = {
         key: getattr(wanted, key) for key, value in wanted.to_dict().items() if value != stored.get(key)
     }
-    text, stray = wanted.get_text_config(), []
+    text, undeclared = wanted.get_text_config(), []
     if type(text).__module__.startswith("transformers."):
         changed |= _IMPLIED.get(wanted.model_type, {})
-        stray = [name for name in _STRAY if not hasattr(type(text), name)]
+        undeclared = [name for name in _UNDECLARED if not hasattr(type(text), name)]
 
     def change(config: Any) -> Any:
         config.update(changed)
         for part, ours in ((config, wanted), (config.get_text_config(), text)):
-            if hasattr(ours, "tie_word_embeddings"):  # the weights decide it too, and not config.json alone
+            # it depends on the stored weights as well as config.json
+            if hasattr(ours, "tie_word_embeddings"):
                 part.tie_word_embeddings = ours.tie_word_embeddings
         if config.model_type == wanted.model_type:  # vLLM first tries this function on an empty config
             config = spec.media.text_config(config)
         for part in (config, config.get_text_config()):
-            for name in ("quantization_config", *stray):
+            for name in ("quantization_config", *undeclared):
                 vars(part).pop(name, None)
         _spell_out_yarn(config.get_text_config())
         return config
@@ -73,7 +77,7 @@ def check_config(config: Any, longest: int | None) -> None:
 
 
 def check_all_used(names: Sequence[str], held: Collection[str], group: dist.ProcessGroup) -> None:
-    """Some rank must hold a part of each of the trainer's tensors. vLLM skips a bias that it lacks."""
+    """Refuse a model if no rank holds some trainer tensor. vLLM silently skips a bias that it lacks."""
     used = torch.tensor([name in held for name in names], dtype=torch.uint8, device="cpu")
     dist.all_reduce(used, dist.ReduceOp.MAX, group)
     # A model's own code may store its rotary frequencies, which vLLM computes.
@@ -86,14 +90,14 @@ def check_all_used(names: Sequence[str], held: Collection[str], group: dist.Proc
 
 
 def check_rotation(model: nn.Module, reference: nn.Module, longest: int) -> None:
-    """vLLM's rotary tables must be those of transformers' `reference`, if that has one for all layers."""
+    """Refuse rotary tables that differ from those of transformers' `reference`, if it has a single one."""
     found: list[Any] = [
         m for m in reference.modules() if hasattr(m, "inv_freq") and hasattr(m, "attention_scaling")
     ]
     if len(found) != 1 or not type(found[0]).__module__.startswith("transformers."):
         return
     with torch.device("cpu"):
-        rotary = type(found[0])(found[0].config)  # the reference's own has no values
+        rotary = type(found[0])(found[0].config)  # the reference is on the meta device
         positions = 2 ** torch.arange(max(longest - 1, 1).bit_length())
     rope, angles = rotary.config.rope_parameters, positions[:, None] * rotary.inv_freq.double()
     scale = rope.get("short_mscale") if rotary.config.model_type == "phimoe" else None

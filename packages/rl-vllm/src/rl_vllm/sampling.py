@@ -1,10 +1,10 @@
-"""Sampling such that vLLM's log-probs are the policy's, and a sample depends on its own seed alone.
+"""Make vLLM's log-probs the policy's, and each sample depend on its own seed alone.
 
 vLLM gives log-probs either before the temperature or after top-k and top-p. So we mask and temper the logits
-on their way into its sampler, let that sample at temperature 1, and take its raw log-probs.
+before its sampler, let that sample at temperature 1, and take its raw log-probs.
 
-For a seeded request vLLM launches a kernel of its own at every token. So it is given no seeds, and the whole
-batch is drawn at once, from one uniform number for each request.
+vLLM launches a kernel per seeded request at every token. So it gets no seeds, and we sample the whole batch
+at once, from one uniform number per request.
 """
 
 from dataclasses import replace
@@ -61,13 +61,13 @@ def adapt_sampler(runner: Any, vocab_size: int) -> None:
     drawing.forward = draw
 
 
-def uniforms(seeds: NDArray[np.uint64], places: NDArray[np.uint64]) -> NDArray[np.float32]:
-    """The number in [0, 1) at each place of each seed's SplitMix64 stream.
+def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np.float32]:
+    """The number in [0, 1) at the given position of each seed's SplitMix64 stream.
 
-    With no state to advance, a chunked prompt, a preemption or a step that is thrown away changes no token,
-    and the ranks of a replica draw alike.
+    It has no state, so chunked prefill, preemption and discarded steps change no token, and all ranks of a
+    replica draw the same numbers.
     """
-    bits = seeds + places * np.uint64(0x9E3779B97F4A7C15)
+    bits = seeds + positions * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
     return (bits >> np.uint64(40)).astype(np.float32) / np.float32(2**24)

@@ -1,4 +1,4 @@
-"""Where the supported versions of vLLM differ. It goes by features, not by version numbers."""
+"""Workarounds for differences between the supported vLLM versions, detected by feature."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def choose_cpu_platform() -> None:
 
 
 def window_tokens(window: int | tuple[int, int]) -> int | None:
-    """How many tokens CPU attention sees, if not all. 0.23 gives how far it reaches left and right."""
+    """CPU attention's window in tokens, or None for all. 0.23 gives it as (left, right)."""
     if isinstance(window, tuple):
         return None if window[0] < 0 else window[0] + 1
     return None if window < 0 else window
@@ -42,10 +42,10 @@ def route_on_cpu(layer: Any) -> None:
 
 
 def gather_lone_tokens(model: Any) -> None:
-    """Mends DeepSeek in 0.30 for a step of one token, where experts span several tensor-parallel groups.
+    """Fix DeepSeek in 0.30 for a step of one token, when experts span several tensor-parallel groups.
 
-    Its layers hand on each rank's share of the tokens, and tell a share from the whole by its length. One
-    token's share is one row too, so the ranks that hold padding would silently take it for the token.
+    Its layers pass on each rank's share of the tokens, and tell a share from the whole by its length. A share
+    of one token also has one row, so ranks that hold padding would silently take it for the token.
     """
     from vllm.distributed import tensor_model_parallel_all_gather
 

@@ -19,7 +19,7 @@ from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.media import Embedder
 from rl_core.model import ModelSpec
-from rl_core.weights import ShardFiles
+from rl_core.weights.reading import ShardFiles
 
 
 def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:

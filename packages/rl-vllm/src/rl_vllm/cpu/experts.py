@@ -1,7 +1,7 @@
-"""Experts on a CPU, in vLLM 0.23 to 0.30.
+"""Mixture-of-experts layers on a CPU, for vLLM 0.23 to 0.30.
 
-Even where it is built, vLLM's CPU kernel ignores which experts a rank holds, and keeps its weights packed in
-a form that an update does not renew.
+Even where it is built, vLLM's CPU kernel ignores which experts a rank holds, and keeps packed weights that a
+weight sync does not update.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def use_plain_experts() -> None:
 
 
 def place_experts(model: nn.Module, expert_map: ExpertMap) -> None:
-    """Give each layer the map's slots and tell its loader of them, as vllm-ascend does with the same file."""
+    """Resize each layer to the expert map's slots and tell its loader, as vllm-ascend does."""
     layers: list[Any] = [m for m in model.modules() if hasattr(m, "w13_weight")]
     rank = get_ep_group().rank_in_group
     for layer, devices in zip(layers, expert_map.layers, strict=True):

@@ -19,7 +19,7 @@ _MASK_ELEMENTS = 2**22
 
 
 def map_slots(starts: Tensor, positions: Tensor, blocks: Tensor, slots: Tensor, block_size: int) -> None:
-    """Each new token's place in the cache. `starts` is [requests + 1], `blocks` is [requests, pages]."""
+    """Each new token's cache slot. `starts` is [requests + 1], `blocks` is [requests, pages]."""
     requests = torch.repeat_interleave(starts.diff().long())
     positions = positions[: len(requests)]
     slots[: len(requests)] = blocks[requests, positions // block_size] * block_size + positions % block_size
@@ -37,11 +37,11 @@ def write_cache(
     value_cache[blocks, :, offsets] = value[real]
 
 
-class _Bundle(NamedTuple):
+class _PaddedRequests(NamedTuple):
     """Requests with equally many new tokens, padded to the longest context among them."""
 
-    tokens: Tensor  # [requests, new], places in the step's batch
-    rows: Tensor  # [requests, kv heads, context], places in the cache seen as rows of one head
+    tokens: Tensor  # [requests, new], indices into the step's batch
+    rows: Tensor  # [requests, kv heads, context], rows of the flattened cache
     distances: Tensor  # [requests, new, context], from a query back to a key
     visible: Tensor  # the same shape
 
@@ -61,7 +61,7 @@ def attend(
     softcap: float,
     alibi_slopes: Tensor | None,
     s_aux: Tensor | None,
-    scheduler_metadata: dict[int | None, list[_Bundle]],
+    scheduler_metadata: dict[int | None, list[_PaddedRequests]],
     **_: Any,
 ) -> None:
     """Causal attention of `query` [tokens, heads, dim] over the paged cache, into `output`."""
@@ -69,27 +69,29 @@ def attend(
         raise InputError("model.path: on a CPU, vLLM's attention must be causal and have no sinks")
     window = window_tokens(sliding_window)
     if window not in scheduler_metadata:  # the same for all layers of a step
-        scheduler_metadata[window] = _bundles(query_start_loc, seq_lens, block_table, key_cache, window)
-    for bundle in scheduler_metadata[window]:
-        keys, values = _gather(key_cache, bundle.rows), _gather(value_cache, bundle.rows)
-        attended = _attention(query[bundle.tokens], keys, values, bundle, scale, softcap, alibi_slopes)
-        output[bundle.tokens] = attended
+        scheduler_metadata[window] = _pad_by_length(query_start_loc, seq_lens, block_table, key_cache, window)
+    for padded in scheduler_metadata[window]:
+        keys, values = _gather(key_cache, padded.rows), _gather(value_cache, padded.rows)
+        attended = _attention(query[padded.tokens], keys, values, padded, scale, softcap, alibi_slopes)
+        output[padded.tokens] = attended
 
 
-def _bundles(
+def _pad_by_length(
     starts: Tensor, lengths: Tensor, blocks: Tensor, cache: Tensor, window: int | None
-) -> list[_Bundle]:
-    counts, bundles = starts.diff(), []
+) -> list[_PaddedRequests]:
+    counts, batches = starts.diff(), []
     for count in counts[counts > 0].unique().tolist():
         (alike,) = torch.nonzero(counts == count, as_tuple=True)
         alike, longest = alike[lengths[alike].argsort()], int(lengths[alike].max())
         for part in alike.split(max(1, min(_GATHER_TOKENS, _MASK_ELEMENTS // count) // longest)):
             tokens = starts[part, None].long() + torch.arange(count)
-            bundles.append(_bundle(tokens, lengths[part, None].long(), blocks[part].long(), cache, window))
-    return bundles
+            batches.append(_pad(tokens, lengths[part, None].long(), blocks[part].long(), cache, window))
+    return batches
 
 
-def _bundle(tokens: Tensor, lengths: Tensor, blocks: Tensor, cache: Tensor, window: int | None) -> _Bundle:
+def _pad(
+    tokens: Tensor, lengths: Tensor, blocks: Tensor, cache: Tensor, window: int | None
+) -> _PaddedRequests:
     _, heads, block_size, dim = cache.shape
     queries = lengths + torch.arange(-tokens.shape[1], 0)
     first = torch.zeros_like(lengths) if window is None else (queries[:, :1] - window + 1).clamp(min=0)
@@ -100,7 +102,7 @@ def _bundle(tokens: Tensor, lengths: Tensor, blocks: Tensor, cache: Tensor, wind
     keys = keys.minimum(lengths - 1)
     rows = blocks.gather(1, keys // block_size) * (cache.stride(0) // dim) + keys % block_size
     by_head = torch.arange(heads)[:, None] * (cache.stride(1) // dim)
-    return _Bundle(tokens, rows[:, None, :] + by_head, distances, visible)
+    return _PaddedRequests(tokens, rows[:, None, :] + by_head, distances, visible)
 
 
 def _gather(cache: Tensor, rows: Tensor) -> Tensor:
@@ -116,7 +118,7 @@ def _attention(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    bundle: _Bundle,
+    padded: _PaddedRequests,
     scale: float,
     cap: float,
     slopes: Tensor | None,
@@ -126,13 +128,13 @@ def _attention(
     sharing = heads // keys.shape[1]
     # The heads that share a key become further queries, so keys are not repeated.
     query = query.transpose(1, 2).reshape(requests, -1, sharing * new, dim)
-    visible = bundle.visible.repeat(1, sharing, 1)[:, None]
+    visible = padded.visible.repeat(1, sharing, 1)[:, None]
     if cap or slopes is not None:
         scores = query.float() @ keys.float().mT * scale
         if cap:
             scores = cap * torch.tanh(scores / cap)
         if slopes is not None:
-            scores -= (slopes[:, None, None] * bundle.distances[:, None]).view(scores.shape)
+            scores -= (slopes[:, None, None] * padded.distances[:, None]).view(scores.shape)
         attended = scores.where(visible, -torch.inf).softmax(3).to(values.dtype) @ values
     else:
         attended = F.scaled_dot_product_attention(query, keys, values, visible, scale=scale)
@@ -151,7 +153,7 @@ def mix_experts(
 
 
 def all_gather_uneven(group: Any, tensors: Sequence[Tensor], dim: int, sizes: Sequence[int]) -> list[Tensor]:
-    """Each [own size, ...] -> [sum(sizes), ...]. gloo gathers only equal sizes, so this adds to zeros."""
+    """Each [own size, ...] -> [sum(sizes), ...], by an all-reduce, since gloo gathers only equal sizes."""
     gathered = [tensor.new_zeros((sum(sizes), *tensor.shape[1:])) for tensor in tensors]
     for whole, own in zip(gathered, tensors, strict=True):
         whole.split(list(sizes))[group.rank_in_group].copy_(own)

@@ -26,8 +26,8 @@ _stand_ins: dict[tuple[Any, str], Any] = {}
 
 
 @contextmanager
-def torch_as_vllm_needs_it() -> Iterator[None]:
-    """vLLM's stand-ins apply in here alone, and nothing is compiled, which would take a C++ compiler."""
+def vllm_torch_patches() -> Iterator[None]:
+    """Apply vLLM's torch patches only inside this context, and disable compilation, which needs C++."""
     ours = {(owner, name): getattr(owner, name) for owner, names in _REPLACED.items() for name in names}
     for (owner, name), stand_in in _stand_ins.items():
         setattr(owner, name, stand_in)
@@ -44,9 +44,10 @@ def torch_as_vllm_needs_it() -> Iterator[None]:
 def adapt_to_cpu() -> None:
     # Latent attention runs as ordinary attention, on the same weights.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_MLA_DISABLE="1")
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it would miss CUDA
-    # vLLM would run Triton's kernels if it saw a GPU, or an empty list, which it takes for GPUs to come.
-    with variables(CUDA_VISIBLE_DEVICES="-1"), torch_as_vllm_needs_it():
+    # it would warn that CUDA is missing
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    # vLLM would use Triton's kernels if it saw a GPU or an empty device list.
+    with variables(CUDA_VISIBLE_DEVICES="-1"), vllm_torch_patches():
         versions.choose_cpu_platform()
         from vllm.platforms import current_platform
 
@@ -92,9 +93,9 @@ def _communicate_over_gloo() -> None:
         dist.all_gather_object(hosts, socket.gethostname(), group)
         return [host == hosts[source_rank] for host in hosts]
 
-    # vLLM's own test is by shared memory, for which Python keeps a tracker process running.
+    # vLLM's own check uses shared memory, for which Python keeps a tracker process running.
     parallel_state.in_the_same_node_as = on_same_host  # type: ignore[assignment]
-    # Experts that span tensor-parallel groups need these, and not ten seconds of looking for CUDA's.
+    # Experts that span tensor-parallel groups need these. Looking for FlashInfer would take ten seconds.
     vars(flashinfer)["has_flashinfer"] = lambda: False
     CpuCommunicator.all_gatherv = kernels.all_gather_uneven  # type: ignore[method-assign,assignment]
     CpuCommunicator.reduce_scatterv = kernels.reduce_scatter_uneven  # type: ignore[method-assign,assignment]

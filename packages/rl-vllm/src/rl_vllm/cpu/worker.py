@@ -27,7 +27,7 @@ def cpu_arguments(memory_fraction: float | None) -> dict[str, Any]:
 
 
 class SleepingWorker(CPUWorker):
-    """Weights and cache are freed and come back undefined, so a rehearsal shows any not rewritten."""
+    """Sleep frees the weights and cache, which come back undefined, so tests catch any not rewritten."""
 
     def determine_available_memory(self) -> int:
         return min(

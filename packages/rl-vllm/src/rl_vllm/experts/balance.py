@@ -37,7 +37,7 @@ def _copies(loads: Loads, devices: int, redundant: int) -> NDArray[np.int64]:
 
 def _place(loads: Loads, copies: NDArray[np.int64], devices: int) -> Placement:
     shares = loads / copies
-    # Dealt round the devices, an expert's copies land on different ones, and all get equally many.
+    # Round-robin puts an expert's copies on different devices, and gives all devices equally many.
     heaviest_first = np.argsort(-shares, kind="stable")
     placement = np.repeat(heaviest_first, copies[heaviest_first]).reshape(-1, devices).T.copy()
     while _relieve_busiest(placement, shares):

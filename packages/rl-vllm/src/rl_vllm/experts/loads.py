@@ -15,7 +15,7 @@ Loads = NDArray[np.int64]
 
 
 class LoadRecorder:
-    """Adds to the counts that are in the folder already, so a resumed run continues them."""
+    """Counts tokens per expert. It adds to the folder's counts, so that a resumed run continues them."""
 
     def __init__(self, folder: Path, rank: int, spec: ModelSpec) -> None:
         shape = expert_shape(spec.text_config().get_text_config())

@@ -19,7 +19,7 @@ from rl_vllm.weights.tracing import Trace, Write, trace_loading
 
 
 class Receiver:
-    """Make it while the model's parameters are as vLLM created them, before it prepares them for kernels."""
+    """Loads shards into a vLLM model. Build it before vLLM repacks the parameters for its kernels."""
 
     def __init__(
         self,
@@ -35,10 +35,10 @@ class Receiver:
         for name, trace in traces.items():
             path, _, leaf = name.rpartition(".")
             by_module[path][leaf] = trace
-        self._layers = [_Layer(model.get_submodule(path), own) for path, own in by_module.items()]
+        self._layers = [_ModuleWeights(model.get_submodule(path), own) for path, own in by_module.items()]
         stored = (naming or Naming()).stored
         # Layer by layer, so that few are open at once.
-        self._writes: dict[Region, list[tuple[_Layer, str, Write]]] = defaultdict(list)
+        self._writes: dict[Region, list[tuple[_ModuleWeights, str, Write]]] = defaultdict(list)
         for layer in self._layers:
             for leaf, trace in layer.traces.items():
                 for write in trace.writes:
@@ -55,7 +55,7 @@ class Receiver:
         try:
             for bucket in buckets:
                 self._take(bucket, missing)
-                del bucket  # or it would outlive the making of the next
+                del bucket  # free it before the next bucket is built
         finally:
             for layer in self._layers:
                 layer.restore()
@@ -64,7 +64,7 @@ class Receiver:
         self._refresh_derived()
 
     def _take(self, bucket: Sequence[Shard], missing: set[Region]) -> None:
-        """The copies run back to back, since each would push the Python around it out of the CPU's cache."""
+        """Load one bucket. Copies run back to back, since each evicts the interpreter from the CPU cache."""
         copies, layers = [], {}
         for shard in bucket:
             if shard.region not in missing:
@@ -81,7 +81,7 @@ class Receiver:
             layer.close_if_written()
 
     def _refresh_derived(self) -> None:
-        """A tied head may keep a packed copy of the embedding, and latent attention one of a projection."""
+        """Rebuild derived weights: a tied head's packed copy of the embedding, and latent attention's."""
         written = {layer.module for layer in self._layers}
         for module in self._model.modules():
             if isinstance(module, AttentionLayerBase):
@@ -91,11 +91,11 @@ class Receiver:
                 _prepare_for_kernels(module)
 
 
-class _Layer:
-    """A module's own weights, which vLLM may keep transposed or shuffled for its kernels.
+class _ModuleWeights:
+    """One module's weights, which vLLM may keep transposed or shuffled for its kernels.
 
-    While *open*, the module has tensors of the loaders' form: the kernels' own memory where that fits.
-    When all are written, vLLM prepares them again, and the result goes where captured graphs expect it.
+    While it is *open*, the module's tensors have the loader's layout, in the kernels' memory where that fits.
+    Once all are written, vLLM repacks them, and the result is copied to where captured graphs expect it.
     """
 
     def __init__(self, module: nn.Module, traces: Mapping[str, Trace]) -> None:
@@ -106,12 +106,12 @@ class _Layer:
             for leaf, trace in traces.items()
             if sum(math.prod(write.target.size) for write in trace.writes) < self._forms[leaf].numel()
         }
-        self._kernel: dict[str, tuple[Tensor, Tensor]] = {}  # the object that the module had, and its memory
+        self._kernel: dict[str, tuple[Tensor, Tensor]] = {}  # the module's tensor object, and its memory
         self._loading: dict[str, Tensor] = {}
         self._writes_left = 0
 
     def target(self, leaf: str, write: Write) -> Tensor:
-        """Where the caller is to put this write's values."""
+        """The view that receives this write's values."""
         if not self._loading:
             self._open()
         self._writes_left -= 1
@@ -154,9 +154,9 @@ def _prepare_for_kernels(module: nn.Module) -> None:
 
 
 def _check_coverage(model: nn.Module, traces: Mapping[str, Trace]) -> None:
-    """Each row of each parameter must come from the checkpoint, or be padding that the loader sets.
+    """Check that each row of each parameter comes from the checkpoint, or is padding that the loader sets.
 
-    Rows are what vLLM fuses and stacks: projections, and experts.
+    It checks rows because vLLM fuses projections and stacks experts by rows.
     """
     for name, parameter in model.named_parameters():
         if not parameter.numel():

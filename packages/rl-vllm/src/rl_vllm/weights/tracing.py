@@ -1,9 +1,9 @@
-"""Finding out where a vLLM model puts each part of a checkpoint.
+"""Trace where a vLLM model puts each part of a checkpoint.
 
 A model's `load_weights` takes whole tensors, narrows them to this rank's share and copies that into a view of
-a parameter. We run it once on meta tensors and note each copy. The source view's strides say which box of the
-checkpoint is read, and the target's where it goes: fusing, replicated heads, padding and the placement of
-experts all follow from vLLM's own code.
+a parameter. We run it once on meta tensors and record each copy. The source view's strides give the box that
+is read, and the target's give where it goes. Fusing, replicated heads, padding and expert placement thus all
+follow from vLLM's own code.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ class Trace:
 def trace_loading(
     model: nn.Module, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype
 ) -> dict[str, Trace]:
-    """By the name of each tensor that `model.load_weights` writes. No value is changed."""
+    """The trace of each tensor that `model.load_weights` writes, by name. No value is changed."""
     tracer = _Tracer(model)
     stand_ins = [(name, tracer.stand_in(name, shape, dtype)) for name, shape in shapes.items()]
     try:
@@ -80,7 +80,7 @@ class _Source(NamedTuple):
 
 
 class _Tracer(TorchDispatchMode):
-    """Tensors are known by their storage, which all their views share."""
+    """Records the loader's copies. It identifies tensors by storage, which all their views share."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -101,13 +101,13 @@ class _Tracer(TorchDispatchMode):
             return func(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if func._schema.is_mutable and (name := self._targets.get(tensors[0].untyped_storage())):
-            self._note(self.traces.setdefault(name, Trace()), name, func, args)
+            self._record(self.traces.setdefault(name, Trace()), name, func, args)
             return args[0]
         if sources := [self._sources[s] for t in tensors if (s := t.untyped_storage()) in self._sources]:
             return self._derive(sources, func, args, kwargs, pure=len(sources) == len(tensors))
         return func(*args, **kwargs)
 
-    def _note(self, trace: Trace, name: str, func: Any, args: Any) -> None:
+    def _record(self, trace: Trace, name: str, func: Any, args: Any) -> None:
         target = View.of(args[0])
         if func is _aten.copy_.default and (source := self._sources.get(args[1].untyped_storage())):
             if args[0].numel():
@@ -118,7 +118,7 @@ class _Tracer(TorchDispatchMode):
             raise ValueError(f"it computes {name} rather than copying it")
 
     def _derive(self, sources: list[_Source], func: Any, args: Any, kwargs: Any, pure: bool) -> Tensor:
-        """The loader computes something from a tensor, say a reordered copy. Each load will do the same."""
+        """Record an operation on a checkpoint tensor, such as a reordering, to replay at each load."""
         name, shape, _ = sources[0]
         if func._schema.is_mutable or not pure or any(source.name != name for source in sources):
             raise ValueError(f"it changes {name}, or combines it with another tensor, in {func}")
@@ -140,7 +140,7 @@ class _Tracer(TorchDispatchMode):
 
 
 def _reading(source: _Source, view: View, dtype: torch.dtype) -> tuple[Region, Callable[[Tensor], Tensor]]:
-    """The smallest region that has all of `view`, and how to get the view from that region's values."""
+    """The smallest region that contains `view`, and a function from that region's values to the view."""
     name, shape, compute = source
     if compute is None and (box := _bounding_box(shape, view)):
         offset, size, steps = box
@@ -156,9 +156,9 @@ def _reading(source: _Source, view: View, dtype: torch.dtype) -> tuple[Region, C
 def _bounding_box(
     shape: tuple[int, ...], view: View
 ) -> tuple[tuple[int, ...], tuple[int, ...], list[tuple[int, int]]] | None:
-    """Its offset and size, and for each axis of the view the axis of `shape` that it walks and by what step.
+    """The box's offset and size, and for each axis of the view, the axis of `shape` and the step along it.
 
-    None if the view does not walk along single axes, as a flattened one does not.
+    None if an axis of the view spans several, as in a flattened view.
     """
     if not shape:
         return None
