@@ -18,8 +18,6 @@ from rl_vllm.process import prepare_process
 from rl_vllm.same_model import check_config, config_changes
 
 LOAD_FORMAT = "dockrl"
-CPU_CACHE_BYTES = 2**30
-CPU_BLOCK_TOKENS = 32  # vLLM's minimum on a CPU; the prefix cache shares only whole blocks
 
 _FIXED: dict[str, Any] = {
     "distributed_executor_backend": "external_launcher",

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from rl_vllm.rollout import VllmRollout
 
 MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this, and the trainer would not
+CPU_CACHE_BYTES = 2**30
+CPU_BLOCK_TOKENS = 32  # vLLM's minimum on a CPU; the prefix cache shares only whole blocks
 MEMORY_FRACTION = 0.5
 _MEMORY_FRACTION_ALONE = 0.85  # the rest is for the runtime, collectives and the buckets of a weight sync
 

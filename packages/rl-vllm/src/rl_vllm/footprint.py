@@ -12,9 +12,9 @@ from rl_core.model import ModelSpec
 from rl_core.sizing import Footprint, RankMemory, Workload
 from rl_core.sizing.activations import Activations, Widths, embedder_activations
 from rl_core.sizing.tensors import Stored, embedder_tensors, model_tensors
-from rl_vllm.arguments import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES, longest_sequence
+from rl_vllm.arguments import longest_sequence
 from rl_vllm.ascend import sleep_level
-from rl_vllm.config import MEMORY_FRACTION, VllmRolloutConfig
+from rl_vllm.config import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES, MEMORY_FRACTION, VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.experts.shape import expert_shape
 

@@ -45,7 +45,9 @@ def _import_for(device: str) -> dict[str, str]:
     if device == "cpu":
         from rl_vllm.cpu.platform import adapt_to_cpu
 
-        adapt_to_cpu()
+        # vLLM would use Triton's kernels if it saw a GPU or an empty device list.
+        with variables(CUDA_VISIBLE_DEVICES="-1"):
+            adapt_to_cpu()
     from rl_vllm import patches
 
     patches.keep_in_process()

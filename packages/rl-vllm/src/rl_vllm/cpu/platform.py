@@ -13,7 +13,6 @@ import torch.distributed as dist
 from rl_core.errors import RunError
 from rl_vllm import versions
 from rl_vllm.cpu import kernels
-from rl_vllm.process import variables
 
 # What vLLM's CPU worker replaces with stand-ins for the whole process.
 _REPLACED: dict[Any, tuple[str, ...]] = {
@@ -46,8 +45,7 @@ def adapt_to_cpu() -> None:
     os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_MLA_DISABLE="1")
     # it would warn that CUDA is missing
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-    # vLLM would use Triton's kernels if it saw a GPU or an empty device list.
-    with variables(CUDA_VISIBLE_DEVICES="-1"), vllm_torch_patches():
+    with vllm_torch_patches():
         versions.choose_cpu_platform()
         from vllm.platforms import current_platform
 

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rl_core.offload import Offloadable
-from rl_vllm.arguments import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES
+from rl_vllm.config import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES
 from rl_vllm.versions import complete_cpu_stream
 
 
