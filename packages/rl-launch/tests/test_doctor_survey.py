@@ -205,7 +205,7 @@ def test_a_hang_is_ended_with_all_that_it_started():
 def test_nothing_outlives_a_doctor_that_is_killed():
     program = (
         "from rl_launch.doctor.isolated import Isolated; child = Isolated({});"
-        "child.call('os:getpid', seconds=30); print(child._process.pid, flush=True);"
+        "print(child.call('os:getpid', seconds=30), flush=True);"
         "child.call('time:sleep', 300, seconds=300)"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as parent:

@@ -1,25 +1,91 @@
-"""Scoring in processes that can be killed."""
+"""A pool of subprocesses that run rewards under a time limit."""
 
 import math
+import os
+import pickle
+import signal
+import sys
 import threading
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import Self
+from typing import Any, Self
 
 from rl_core.errors import InputError, RunError
+from rl_core.processes import KillableProcess
 from rl_core.rewards.config import RewardConfig, ScoringConfig
 from rl_core.rewards.reasoning import with_opening
 from rl_core.rewards.records import Attempt, Failure, Outcome, Score, Verdict, is_timeout
-from rl_core.rewards.scorer import Scorer, ScorerLost
 
 _Calls = list[Future[list[Outcome]]]
+_STDERR = 2
+
+
+class _ScorerLost(Exception):
+    """The process died or stalled outside a call, so no sample is to blame."""
+
+
+class _ScorerProcess(KillableProcess):
+    """A process that runs one reward call at a time. `scorer_main` is its program."""
+
+    def __init__(self, rewards: Sequence[RewardConfig], startup_seconds: float) -> None:
+        configs = pickle.dumps(list(rewards))
+        path = os.pathsep.join(map(str, sys.path))
+        # It prints to standard error, since the parent's standard output may be JSON.
+        super().__init__("rl_core.rewards.scorer_main", {"PYTHONPATH": path}, output=_STDERR)
+        self._startup_seconds = startup_seconds
+        self._per_group: list[bool] | None = None
+        self.send(configs)
+
+    def wait_until_ready(self) -> list[bool]:
+        """Return whether each reward takes whole groups. Raises `InputError` if one cannot be loaded."""
+        if self._per_group is None:
+            reply = self._receive_while_loading()
+            if isinstance(reply, InputError):
+                raise reply
+            self._per_group = reply
+        return self._per_group
+
+    def call(self, index: int, attempts: Sequence[Attempt], seconds: float) -> list[Outcome] | Failure:
+        """Run one reward. A time-out or a crash leaves this process `closed`."""
+        try:
+            request = pickle.dumps((index, attempts))
+        except Exception as error:  # the exception depends on the type that cannot be pickled
+            return Failure("error", f"cannot be sent the row: {error}")
+        self.wait_until_ready()
+        self.send(request)
+        reply: list[Outcome] | Failure | None = self._receive_while_loading()  # None: the call has begun
+        try:
+            return reply or self.receive(seconds)
+        except TimeoutError:
+            return Failure("timeout", f"took more than {seconds:g} s (timeout_seconds)")
+        except EOFError:
+            return Failure("error", f"crashed its process, which {self._describe_exit()}")
+
+    @property
+    def was_signalled(self) -> bool:
+        """Whether it died of a signal that usually comes from outside, such as from a scheduler."""
+        return self.status in (-signal.SIGINT, -signal.SIGTERM, -signal.SIGKILL)
+
+    def _receive_while_loading(self) -> Any:
+        try:
+            return self.receive(self._startup_seconds)
+        except TimeoutError:
+            cause = f"took more than {self._startup_seconds:g} s (startup_timeout_seconds)"
+        except EOFError:
+            cause = self._describe_exit()
+        raise _ScorerLost(cause)
+
+    def _describe_exit(self) -> str:
+        if self.status >= 0:
+            return f"exited with status {self.status}"
+        return f"got signal {-self.status} ({signal.strsignal(-self.status)})"
 
 
 class ScoringPool:
-    """Runs rewards under a time limit. A scorer that overruns it or crashes fails that call alone."""
+    """Runs rewards under a time limit. If a scorer process times out or crashes, only that call fails."""
 
     def __init__(self, rewards: Sequence[RewardConfig], config: ScoringConfig) -> None:
         """Start the scorers and wait for them. Raises `InputError` if a reward cannot be loaded."""
@@ -32,7 +98,7 @@ class ScoringPool:
         self._threads = ThreadPoolExecutor(config.processes, thread_name_prefix="scoring")
         self._lock = threading.Lock()  # no scorer starts and no call is queued once the pool is closed
         self._closed = False
-        self._scorers: list[Scorer] = []
+        self._scorers: list[_ScorerProcess] = []
         self._idle: SimpleQueue[int] = SimpleQueue()
         try:
             self._per_group = self._start()
@@ -41,7 +107,7 @@ class ScoringPool:
             raise
 
     def score(self, groups: Sequence[Sequence[Attempt]]) -> list[list[Verdict]]:
-        """A verdict for each attempt, in the order given. Several threads may call this at once."""
+        """Return a verdict for each attempt, in the order given. This is thread-safe."""
         with self._lock:
             self._check_open()
             calls = [[self._submit(index, group) for index in range(len(self._rewards))] for group in groups]
@@ -55,7 +121,7 @@ class ScoringPool:
             raise
 
     def outcome(self, index: int, attempt: Attempt) -> Outcome:
-        """What the reward at `index` alone makes of one attempt."""
+        """Score one attempt with only the reward at `index`."""
         with self._lock:
             self._check_open()
             (call,) = self._submit(index, [attempt])
@@ -81,11 +147,11 @@ class ScoringPool:
 
     def _start(self) -> list[bool]:
         for slot in range(self._config.processes):
-            self._scorers.append(Scorer(self._rewards, self._config.startup_timeout_seconds))
+            self._scorers.append(_ScorerProcess(self._rewards, self._config.startup_timeout_seconds))
             self._idle.put(slot)
         try:
             replies = [scorer.wait_until_ready() for scorer in self._scorers]
-        except ScorerLost as lost:
+        except _ScorerLost as lost:
             titles = ", ".join(reward.title for reward in self._rewards)
             raise InputError(f"rewards: the process loading {titles} {lost}") from None
         return replies[0]
@@ -97,21 +163,21 @@ class ScoringPool:
     def _submit(self, index: int, group: Sequence[Attempt]) -> _Calls:
         if self._rewards[index].name is None:
             sent = [replace(a, response_ids=list(a.response_ids), fields=dict(a.fields)) for a in group]
-        else:  # verifiers read nothing else, and a row may hold images
+        else:  # verifiers read only the response and the answer, and a row may hold large images
             sent = [Attempt("", _for_verifiers(attempt), answer=attempt.answer) for attempt in group]
         batches = [sent] if sent and self._per_group[index] else [[attempt] for attempt in sent]
         return [self._threads.submit(self._outcomes, index, batch) for batch in batches]
 
     def _outcomes(self, index: int, attempts: Sequence[Attempt]) -> list[Outcome]:
-        """If a whole group times out, the attempts that do so alone take the blame, and the rest go again."""
+        """Score the attempts. If a group times out, only those that also time out alone count as failed."""
         outcomes = self._call(index, attempts)
         if len(attempts) == 1 or not is_timeout(outcomes[0]):
             return outcomes
         outcomes = [self._call(index, [attempt])[0] for attempt in attempts]
-        # Together, since a reward may compare the responses of a group.
-        if rest := [place for place, outcome in enumerate(outcomes) if not is_timeout(outcome)]:
-            for place, outcome in zip(rest, self._call(index, [attempts[p] for p in rest]), strict=True):
-                outcomes[place] = outcome
+        # The rest go in one call, since a reward may compare the responses of a group.
+        if rest := [i for i, outcome in enumerate(outcomes) if not is_timeout(outcome)]:
+            for i, outcome in zip(rest, self._call(index, [attempts[i] for i in rest]), strict=True):
+                outcomes[i] = outcome
         return outcomes
 
     def _call(self, index: int, attempts: Sequence[Attempt]) -> list[Outcome]:
@@ -121,12 +187,12 @@ class ScoringPool:
             try:
                 reply = self._scorer(slot).call(index, attempts, seconds)
                 crashed = isinstance(reply, Failure) and reply.kind == "error"
-                again = crashed and self._scorers[slot].was_ended  # which need not be the sample's doing
-            except ScorerLost:  # it died while idle, and the call never began
-                again = True
-            if again:
+                retry = crashed and self._scorers[slot].was_signalled  # the sample may not be the cause
+            except _ScorerLost:  # it died while idle, and the call never began
+                retry = True
+            if retry:
                 reply = self._scorer(slot).call(index, attempts, seconds)
-        except (ScorerLost, InputError) as error:
+        except (_ScorerLost, InputError) as error:
             self._scorers[slot].close()
             raise RunError(f"a scorer could not be replaced: {error}") from None
         finally:
@@ -134,11 +200,11 @@ class ScoringPool:
             self._check_open()
         return [reply] * len(attempts) if isinstance(reply, Failure) else reply
 
-    def _scorer(self, slot: int) -> Scorer:
+    def _scorer(self, slot: int) -> _ScorerProcess:
         if self._scorers[slot].closed:
             with self._lock:
                 self._check_open()
-                self._scorers[slot] = Scorer(self._rewards, self._config.startup_timeout_seconds)
+                self._scorers[slot] = _ScorerProcess(self._rewards, self._config.startup_timeout_seconds)
         return self._scorers[slot]
 
     def _collect(self, by_reward: Sequence[_Calls]) -> list[Verdict]:
@@ -153,6 +219,7 @@ def _for_verifiers(attempt: Attempt) -> str:
 
 
 def _verdict(rewards: Sequence[RewardConfig], outcomes: Sequence[Outcome]) -> Verdict:
+    """Combine the outcomes of all rewards for one attempt."""
     total, parts, failed = 0.0, {}, []
     for reward, outcome in zip(rewards, outcomes, strict=True):
         if isinstance(outcome, Failure):
@@ -164,12 +231,12 @@ def _verdict(rewards: Sequence[RewardConfig], outcomes: Sequence[Outcome]) -> Ve
             parts.update({f"{reward.label}/{key}": value for key, value in outcome.extras.items()})
     kind, message, labels = None, "", tuple(reward.label for reward, _ in failed)
     if failed:
-        # An error in another reward must not spare a response what its time-out costs.
+        # A time-out is reported before an error, so that another reward's error cannot hide its penalty.
         reward, failure = min(failed, key=lambda f: (f[0].on_failure is not None, f[1].kind != "timeout"))
         kind, message = failure.kind, f"the reward {reward.title} {failure.cause}"
         if reward.on_failure is None:
             return Verdict(None, parts, kind, message, labels)
-    if not parts:  # a 0 would count against a sample that nothing has judged
+    if not parts:  # a 0 would penalise a sample that no reward has scored
         titles = ", ".join(reward.title for reward in rewards)
         return Verdict(None, parts, "error", f"no reward applies: None was returned by {titles}")
     if not math.isfinite(total):

@@ -1,18 +1,18 @@
-"""The program of a scorer process: `python -m rl_core.rewards.scorer_main FD`.
+"""The program of a scorer process, which `ScoringPool` starts.
 
-It receives the reward configs, and replies with each reward's `per_group` or with an `InputError`. Then,
-for each (reward index, attempts) it receives, it sends None as the call begins and the outcomes as it ends.
+It receives the reward configs, and replies with each reward's `per_group` or with an `InputError`. Then, for
+each (reward index, attempts) it receives, it sends None when the call begins and the outcomes when it ends.
 """
 
 import os
 import pickle
-import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 
 from rl_core.errors import InputError
+from rl_core.processes import connect_to_parent
 from rl_core.rewards.config import RewardConfig
 from rl_core.rewards.records import Failure, Outcome, Reward
 from rl_core.rewards.verifiers import Verifier
@@ -33,9 +33,9 @@ def _load(index: int, config: RewardConfig) -> Reward:
     try:
         if config.path is None:
             return Verifier(config)
-        from rl_core.rewards.functions import UserFunction  # verifiers start sooner without asyncio
+        from rl_core.rewards.functions import UserFunction  # here, since asyncio is slow to import
 
-        with _ending_forks():
+        with _exiting_forks():
             return UserFunction(config)
     except InputError as error:
         raise InputError(f"rewards.{index}: {error}") from error
@@ -47,15 +47,15 @@ def _call(rewards: Sequence[Reward], request: bytes, parent: Connection) -> list
         reward: Reward = rewards[index]
         reward.prepare(attempts)
         parent.send(None)
-        with _ending_forks():
+        with _exiting_forks():
             return reward.score(attempts)
     except BaseException as error:  # a reward may also call sys.exit, or be cancelled
-        return Failure("error", f"raised {type(error).__name__}: {error}{_place(error)}")
+        return Failure("error", f"raised {type(error).__name__}: {error}{_source_line(error)}")
 
 
 @contextmanager
-def _ending_forks() -> Iterator[None]:
-    """A child that a reward forks must not go on as a second scorer. It ends as a program would have."""
+def _exiting_forks() -> Iterator[None]:
+    """If a reward forks, make the child exit as a normal program would, instead of serving as a scorer."""
     scorer, status = os.getpid(), 0
     try:
         yield
@@ -73,8 +73,8 @@ def _ending_forks() -> Iterator[None]:
         os._exit(status)
 
 
-def _place(error: BaseException) -> str:
-    """The line of the reward that led to the error."""
+def _source_line(error: BaseException) -> str:
+    """The file and line in the user's reward that led to the error."""
     for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__package__") not in (__package__, "asyncio"):
             return f" ({frame.f_code.co_filename}, line {line})"
@@ -82,9 +82,5 @@ def _place(error: BaseException) -> str:
 
 
 if __name__ == "__main__":
-    descriptor = int(sys.argv.pop())
-    os.set_inheritable(descriptor, False)
-    connection = Connection(descriptor)
-    os.register_at_fork(after_in_child=connection.close)  # or a child would hide the scorer's crash
     with suppress(EOFError, ConnectionError):  # the parent is gone
-        serve(connection)
+        serve(connect_to_parent())

@@ -9,7 +9,7 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,18 +19,18 @@ from unittest import mock
 import ray
 from ray._private import node, ray_constants, services
 
-from rl_launch.cluster.scratch import cleared_up
+from rl_core.processes import kill_with_folder, scratch_folder
 
 _ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: this node's address is loopback
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes the node's address loopback
     "RAY_USAGE_STATS_ENABLED": "0",
 }
-_LONGEST_FOLDER = 18  # characters; Ray's sockets lie deep within it, and their paths are limited
+_MAX_TEMP_PATH = 18  # characters; Ray nests its sockets deeply in it, and socket paths are limited
 
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """Ray nodes that this process starts meanwhile stay on this machine."""
+    """Make the Ray nodes that start in this block use only loopback."""
     with (
         mock.patch.dict(os.environ, _ENVIRONMENT),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
@@ -41,12 +41,14 @@ def on_loopback() -> Iterator[None]:
 
 @contextmanager
 def embedded_ray(cpus: int) -> Iterator[None]:
-    """Start a one-node Ray that offers `cpus`, and this machine's accelerators; stop it on the way out."""
+    """Run a one-node Ray with `cpus` CPUs and this machine's accelerators for the duration of the block."""
     with (
-        cleared_up(None if len(tempfile.gettempdir()) <= _LONGEST_FOLDER else "/tmp") as (folder, adopt),
+        scratch_folder(None if len(tempfile.gettempdir()) <= _MAX_TEMP_PATH else "/tmp") as folder,
         mock.patch.dict(os.environ, _temporary_files_in(folder)),
         on_loopback(),
-        mock.patch.object(services, "ConsolePopen", partial(_start_apart, services.ConsolePopen, adopt)),
+        mock.patch.object(
+            services, "ConsolePopen", partial(_start_in_new_session, services.ConsolePopen, folder)
+        ),
     ):
         try:
             ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
@@ -55,20 +57,23 @@ def embedded_ray(cpus: int) -> Iterator[None]:
             ray.shutdown()
 
 
-def _start_apart(start: Any, adopt: Callable[[int], object], *arguments: Any, **options: Any) -> Any:
-    """In a session of its own, so that a SIGTERM to our process group leaves time to save.
+def _start_in_new_session(start: Any, folder: Path, *arguments: Any, **options: Any) -> Any:
+    """Start a Ray process in its own session, so that a SIGTERM to our process group leaves time to save.
 
-    Linux ends it with us, but not what it has started: Ray's agents would stay for over a minute.
+    Linux kills that process when we die, but not its children: Ray's agents would stay for over a minute. So
+    the whole session is killed with the scratch folder.
     """
     if sys.platform != "linux":
         return start(*arguments, **options)
     process = start(*arguments, **options, start_new_session=True)
-    adopt(process.pid)
+    kill_with_folder(folder, process.pid)
     return process
 
 
 def _temporary_files_in(folder: Path) -> dict[str, str]:
-    """Ray never removes its sockets and logs, and a worker is killed before it can remove anything."""
-    compiled = Path(tempfile.gettempdir(), f"torchinductor_{os.getuid()}")  # which is worth keeping
+    """Variables that put temporary files in `folder`, since Ray and killed workers leave theirs behind."""
+    compiled = Path(
+        tempfile.gettempdir(), f"torchinductor_{os.getuid()}"
+    )  # the compiler's cache should persist
     defaults = {"TORCHINDUCTOR_CACHE_DIR": str(compiled), "RAY_TMPDIR": str(folder)}
     return {**defaults, **os.environ, "TMPDIR": str(folder)}

@@ -13,13 +13,13 @@ import torch
 
 from rl_core import InputError, RunError
 from rl_core.device import DeviceKind
+from rl_core.processes import scratch_folder
 from rl_launch.cluster.calls import START_UP_SECONDS, gather
 from rl_launch.cluster.hosts import Briefing, FoundDevice, WorkerHost
 from rl_launch.cluster.placement import Slot, reserved
 from rl_launch.cluster.ray_dock import start_dock, stop_dock
 from rl_launch.cluster.rendezvous import Address
 from rl_launch.cluster.scorers import RemoteScorer
-from rl_launch.cluster.scratch import scratch_folder
 from rl_launch.cluster.shipping import Shipment
 from rl_launch.cluster.teams import Team, teams
 from rl_launch.cluster.watch import Watch, Watched
