@@ -51,10 +51,10 @@ def test_every_rank_gets_every_batch_however_late_it_comes(threshold, collective
 
     results = run_ranks(3, on_rank)
     assert [result[:2] for result in results] == [([described(b) for b in BATCHES], collectives)] * 3
-    header, *buffers = results[0][2][0]
+    header, body = results[0][2][0]
     assert json.loads(header)["ids"] == [5, 9, 6]
     if threshold:  # raw values, and a group's prompt once
-        assert buffers[0] == torch.tensor([1, 2, 3, 4]).numpy().tobytes()
+        assert body[:64] == torch.tensor([1, 2, 3, 4]).numpy().tobytes().ljust(64, b"\0")
 
 
 def test_the_interface_that_owns_an_address():

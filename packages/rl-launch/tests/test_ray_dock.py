@@ -17,9 +17,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rl_core.dock import Consumer, Dock, DockError, DockTimeout, LeaseLost, Share
 from rl_core.records import Batch, Ragged
-from rl_launch.cluster import dock_socket
-from rl_launch.cluster.dock_pages import MOST_SPARES
-from rl_launch.cluster.ray_dock import dock_hosts, start_dock, stop_dock
+from rl_launch.cluster.ray_dock import dock_hosts, sockets, start_dock, stop_dock
+from rl_launch.cluster.ray_dock.shared_memory import MAX_SPARES
 
 CONSUMERS = [Consumer("make", (), resumes=("y",)), Consumer("use", ("x",))]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="memory is handed over on Linux only")
@@ -98,7 +97,7 @@ def eventually(condition):
 def blocked_claim(pool, dock, consumer, **options):
     """A claim that has reached the ledger and waits there."""
     future = pool.submit(dock.claim, consumer, "waiter", **options)
-    waiting = dock.desk.service.actor.__ray_call__
+    waiting = dock.ledger.service.actor.__ray_call__
     eventually(lambda: ray.get(waiting.remote(lambda host: len(host.target._waiting[consumer]))))
     return future
 
@@ -135,7 +134,7 @@ def test_values_stay_on_their_producers_node_and_outlive_it(dock, nodes):
 
 @linux_only
 def test_readers_on_the_producers_node_map_the_same_memory_and_cannot_harm_it(dock, nodes):
-    eventually(dock.storage.shards.by_node[nodes[0]].is_near)
+    eventually(dock.storage.shards.by_node[nodes[0]].is_local)
     dock.add(Batch([0, 1], [0, 1], {"x": Ragged(torch.ones(100_000), [40_000, 60_000])}), ["use"])
     claim = dock.claim("use", "reader")
     first, second = dock.read(claim)["x"].values, dock.read(claim)["x"].values
@@ -183,7 +182,7 @@ def test_many_chunks_are_read_at_once_and_leave_few_files_open(dock, nodes):
     assert torch.equal(pieces, torch.arange(300.0).repeat_interleave(2**15))
     eventually(lambda: open_files() == 300)
     dock.drop([0])
-    eventually(lambda: open_files() == MOST_SPARES)
+    eventually(lambda: open_files() == MAX_SPARES)
 
 
 @linux_only
@@ -195,7 +194,7 @@ def test_freed_memory_is_written_again_but_never_while_a_view_of_it_lives(doomed
         assert torch.equal(values, torch.full((length,), value))
         return values
 
-    eventually(doomed.storage.shards.by_node[nodes[0]].is_near)
+    eventually(doomed.storage.shards.by_node[nodes[0]].is_local)
     kept = passed_through(1.0, 100_000)[7:]
     files = [
         mapping_of(passed_through(2.0 + n, length)) for n, length in enumerate([100_000, 50_000, 200_000])
@@ -265,7 +264,7 @@ def test_neither_ledger_nor_shard_imports_torch_even_for_a_snapshot(dock, tmp_pa
     assert dock.read(dock.claim("use", "reader", share=Share(0, 1, ("x",))))["x"].lengths == (100_000,)
     for name, hosted in dock_hosts(dock).items():
         loaded = ray.get(hosted.actor.__ray_call__.remote(lambda _: set(sys.modules)))
-        assert "rl_launch.cluster.dock_host" in loaded
+        assert "rl_launch.cluster.ray_dock.actor" in loaded
         assert "torch" not in loaded, name
 
 
@@ -285,7 +284,7 @@ def test_a_dead_shard_fails_waiters_and_readers(doomed, nodes):
 def test_a_dead_ledger_fails_waiters_and_later_calls(doomed):
     with ThreadPoolExecutor() as pool:
         waiter = blocked_claim(pool, doomed, "use")
-        os.kill(pid_of(doomed.desk.service.actor), signal.SIGKILL)
+        os.kill(pid_of(doomed.ledger.service.actor), signal.SIGKILL)
         with pytest.raises(DockError, match=r"ledger does not answer: .*died"):
             waiter.result()
     with pytest.raises(DockError, match="ledger does not answer"):
@@ -298,7 +297,7 @@ def test_a_failure_on_another_node_reaches_a_waiter_and_stopping_ends_the_actors
         ray.get(far.run.remote(Dock.fail, doomed, "the sampler ran out of memory"))
         with pytest.raises(DockError, match=r"^the dock has failed: the sampler ran out of memory$"):
             waiter.result()
-    pids = [pid_of(doomed.desk.service.actor), pid_of(doomed.storage.shards.by_node[nodes[0]].actor)]
+    pids = [pid_of(doomed.ledger.service.actor), pid_of(doomed.storage.shards.by_node[nodes[0]].actor)]
     stop_dock(doomed)
     eventually(lambda: not any(map(psutil.pid_exists, pids)))
 
@@ -310,22 +309,22 @@ def test_a_killed_owner_leaves_no_process_socket_or_file(nodes):
         sys.dock = start_dock(CONSUMERS, capacity_rows=None, timeout=60, node_ids=[node])
         return sys.dock
 
-    def sockets():
+    def listening():
         return [each._name for each in hosted if each._name in Path("/proc/net/unix").read_text()]
 
     owner = start_worker(nodes[0])
     dock = ray.get(owner.run.remote(own, nodes[0]))
-    hosted = [dock.desk.service, dock.storage.shards.by_node[nodes[0]]]
+    hosted = [dock.ledger.service, dock.storage.shards.by_node[nodes[0]]]
     pids = [pid_of(each.actor) for each in hosted]
     dock.add(Batch([0], [0], {"x": Ragged(torch.ones(100_000), [100_000])}), ["use"])
     files = [link.stat() for link in Path(f"/proc/{pids[1]}/fd").iterdir() if "dock" in link.resolve().name]
-    assert (len(sockets()), [file.st_nlink for file in files]) == (2, [0])  # no name keeps the memory
+    assert (len(listening()), [file.st_nlink for file in files]) == (2, [0])  # no name keeps the memory
     with ThreadPoolExecutor() as pool:
         waiter = blocked_claim(pool, dock, "make", standing=True)
         os.kill(pid_of(owner), signal.SIGKILL)
         with pytest.raises(DockError):
             waiter.result()
-    eventually(lambda: not any(map(psutil.pid_exists, pids)) and not sockets())
+    eventually(lambda: not any(map(psutil.pid_exists, pids)) and not listening())
 
 
 def start_as(user, name, program):
@@ -349,7 +348,7 @@ as_root = pytest.mark.skipif(not can_change_user(), reason="only root can start 
 @pytest.mark.parametrize(("user", "heard"), [(0, ["hello"]), (12345, [])], ids=["same", "other"])
 def test_the_socket_hears_only_its_own_user(user, heard):
     name, messages = secrets.token_hex(16), []
-    dock_socket.serve(name, messages.append)
+    sockets.serve(name, messages.append)
     program = """
 s.connect(address)
 body = pickle.dumps("hello")
@@ -372,7 +371,7 @@ def test_a_caller_trusts_only_a_socket_of_its_own_user(monkeypatch, server, clie
     name = secrets.token_hex(16)
     monkeypatch.setattr(os, "geteuid", lambda: client)
     with start_as(server, name, "s.bind(address); s.listen(); print('ready', flush=True); os.read(0, 1)"):
-        if connection := dock_socket.connect(name):
+        if connection := sockets.connect(name):
             connection.close()
     assert (connection is not None) == connects
 

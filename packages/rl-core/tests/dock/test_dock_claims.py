@@ -9,7 +9,7 @@ import torch
 
 from rl_core.dock import Consumer, Dock, DockError, DockTimeout, LeaseLost, Share
 from rl_core.dock.ledger import Ledger
-from rl_core.dock.service import Service
+from rl_core.dock.service import LedgerService
 from rl_core.dock.storage import LocalStorage
 from rl_core.records import Batch, Ragged
 
@@ -43,7 +43,7 @@ def block():
 
     def start(method, *arguments, **options):
         def waiters():
-            return sum(map(len, list(method.__self__.desk._waiting.values())))
+            return sum(map(len, list(method.__self__.ledger._waiting.values())))
 
         before = waiters()
         future = pool.submit(method, *arguments, timeout=30, **options)
@@ -202,7 +202,7 @@ def test_a_waiter_is_looked_at_only_when_its_rows_change(block):
             return super().claim(demand)
 
     ledger, storage = Counting(CONSUMERS), LocalStorage()
-    dock = Dock(Service(ledger, storage.free), storage, 0)
+    dock = Dock(LedgerService(ledger, storage.free), storage, 0)
     dock.add(Batch([0], [0]), ["score", "train"])
     waiter = block(dock.claim, "train", "waiter")
     time.sleep(0.2)

@@ -63,7 +63,7 @@ def test_no_values_pass_through_the_ledger():
 
         return call
 
-    dock.desk.call, dock.desk.wait = weighed(dock.desk.call), weighed(dock.desk.wait)
+    dock.ledger.call, dock.ledger.wait = weighed(dock.ledger.call), weighed(dock.ledger.wait)
     megabyte = Ragged(torch.zeros(2**18), [2**18])
     dock.add(Batch([0], [0], {"prompt": megabyte}), ["generate", "train"])
     dock.write(dock.claim("generate", "a"), Batch([0], [0], {"response": megabyte}))
@@ -76,7 +76,7 @@ def test_neighbouring_cells_are_located_by_their_lengths_alone():
     dock.add(Batch(range(4), range(4), {"x": Ragged(torch.arange(10), [1, 2, 3, 4])}), ["c"])
     ((key, chunk),) = dock.storage.chunks.items()
     middle, ends = dock.claim("c", "a", among=[1, 2]), dock.claim("c", "a")
-    assert dock.desk.call(Ledger.locate, middle).columns["x"][1] == (key, 1, [2, 3])
+    assert dock.ledger.call(Ledger.locate, middle).columns["x"][1] == (key, 1, [2, 3])
     assert dock.read(middle)["x"].values.data_ptr() == chunk["x"][1:].data_ptr()
     assert dock.read(ends)["x"].to_lists() == [[0], [6, 7, 8, 9]]
 

@@ -1,21 +1,24 @@
 """The transfer dock: rows of ragged columns that stages claim, read and write.
 
-Hosting it elsewhere takes a `service.Service` behind a `service.Desk`, and a `storage.Storage`.
+To host it in other processes, implement `LedgerClient` (to reach a `LedgerService`) and `Storage`.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rl_core.dock.terms import Claim, Consumer, DockError, DockTimeout, LeaseLost, Share
+from rl_core.dock.terms import Claim as Claim
+from rl_core.dock.terms import Consumer as Consumer
+from rl_core.dock.terms import DockError as DockError
+from rl_core.dock.terms import DockTimeout as DockTimeout
+from rl_core.dock.terms import LeaseLost as LeaseLost
+from rl_core.dock.terms import Share as Share
 
 if TYPE_CHECKING:
-    from rl_core.dock.client import Dock
-
-__all__ = ["Claim", "Consumer", "Dock", "DockError", "DockTimeout", "LeaseLost", "Share"]
+    from rl_core.dock.client import Dock as Dock
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, so that a process which holds only the ledger needs no torch.
+    # `Dock` is imported lazily, so that the ledger's process does not import torch.
     if name != "Dock":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module("rl_core.dock.client").Dock

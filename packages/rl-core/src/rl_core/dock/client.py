@@ -1,28 +1,28 @@
-"""The dock as its users see it."""
+"""`Dock`, the interface that stages use."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from rl_core.dock import snapshot
-from rl_core.dock.ledger import Admission, Ledger
-from rl_core.dock.service import Desk, Service
-from rl_core.dock.storage import LocalStorage, Storage, fetch, stow
-from rl_core.dock.terms import Claim, Consumer, Demand, Share, checked_timeout
+from rl_core.dock.ledger import AddRequest, Ledger
+from rl_core.dock.service import LedgerClient, LedgerService
+from rl_core.dock.snapshot import load_snapshot, save_snapshot
+from rl_core.dock.storage import LocalStorage, Storage, get_batch, put_batch
+from rl_core.dock.terms import Claim, ClaimRequest, Consumer, Share, checked_timeout
 from rl_core.records import Batch
 
 
 class Dock:
-    """Rows that each pass once through each of their consumers, and are then freed.
+    """A store of rows. Each row is delivered once to each of its consumers, and is then freed.
 
-    Values go straight between the caller and `storage`; the ledger behind `desk` only learns where they
-    are. Any thread may call any method. `timeout` is the deadline in seconds of a wait that names none;
-    with 0, a wait that cannot be met now raises `DockTimeout` at once.
+    Tensors move directly between the caller and `storage`; the ledger only tracks where they are. All methods
+    are thread-safe. `timeout` is the default for blocking calls, in seconds. With 0, a call that would block
+    raises `DockTimeout` at once.
     """
 
-    def __init__(self, desk: Desk, storage: Storage, timeout: float) -> None:
-        self.desk = desk
+    def __init__(self, ledger: LedgerClient, storage: Storage, timeout: float) -> None:
+        self.ledger = ledger
         self.storage = storage
         self.timeout = checked_timeout(timeout)
 
@@ -30,17 +30,17 @@ class Dock:
     def local(
         consumers: Iterable[Consumer], *, capacity_rows: int | None = None, timeout: float = 0.0
     ) -> Dock:
-        """A dock within this process."""
+        """Create a dock that lives in this process."""
         storage = LocalStorage()
-        return Dock(Service(Ledger(consumers, capacity_rows), storage.free), storage, timeout)
+        return Dock(LedgerService(Ledger(consumers, capacity_rows), storage.free), storage, timeout)
 
     def add(self, batch: Batch, consumers: Sequence[str], *, timeout: float | None = None) -> None:
-        """Add whole groups of new rows with their first columns, waiting for room if need be.
+        """Add whole groups of new rows with their first columns. Blocks while the dock is full.
 
-        Each of the `consumers` will get each row once. Row and group ids may be used again once freed.
+        Each of the `consumers` will get each row once. Row and group ids may be reused once they are freed.
         """
-        deadline = self._deadline(timeout)
-        self.desk.wait(Admission(stow(batch, self.storage), tuple(consumers)), deadline)
+        timeout = self._resolve_timeout(timeout)
+        self.ledger.wait(AddRequest(put_batch(batch, self.storage), tuple(consumers)), timeout)
 
     def claim(
         self,
@@ -56,62 +56,62 @@ class Dock:
         standing: bool = False,
         timeout: float | None = None,
     ) -> Claim | None:
-        """Lease up to `size` rows, once `at_least` (by default `size`) or all that remain are ready.
+        """Lease up to `size` rows, once `at_least` (by default `size`) or all remaining rows are ready.
 
-        The scope is the consumer's unfinished rows, or those of them that are `among` these ids. None
-        means that nothing in it is left to do; while other holders have leases there, whose rows may
-        come back, the call waits instead.
+        The candidates are the consumer's unfinished rows, limited to the ids in `among` if it is given.
+        Returns None when no candidate is left. While other holders lease some of them, the call waits
+        instead, since those rows may be released.
 
-        With `groups`, sizes count groups, and a group comes with all its rows in the scope or not at all.
-        With `ordered`, no row overtakes one that was added, or is named in `among`, before it.
+        With `groups`, sizes count groups, and a group's candidate rows are claimed together or not at all.
+        With `ordered`, rows are claimed in the order they were added, or in the order of `among`.
         With `standing`, the call also waits for rows that have yet to be added, and never returns None.
-        With `share`, every rank makes the same calls and gets its part of the same rounds, possibly an
-        empty one, and then None without waiting for the others. `size` is then that of a whole round.
+        With `share`, all ranks make the same calls. Each gets its part of every round, which may be empty,
+        and finally None, without waiting for the others. `size` is then the size of a whole round.
         """
         scope = None if among is None else tuple(map(int, among))
-        demand = Demand(consumer, holder, size, at_least, groups, scope, share, ordered, standing)
-        return self.desk.wait(demand, self._deadline(timeout))
+        request = ClaimRequest(consumer, holder, size, at_least, groups, scope, share, ordered, standing)
+        return self.ledger.wait(request, self._resolve_timeout(timeout))
 
     def read(self, claim: Claim) -> Batch:
-        """The consumer's columns of the rows that the claim still holds, as views: do not change them."""
-        return fetch(self.desk.call(Ledger.locate, claim), self.storage)
+        """Return the consumer's columns for the rows still leased. They are views: do not modify them."""
+        return get_batch(self.ledger.call(Ledger.locate, claim), self.storage)
 
     def write(self, claim: Claim, batch: Batch) -> None:
-        """Complete the batch's cells, if it has any, and finish its rows: any of those in the claim."""
-        parcel = stow(batch, self.storage)
-        self.desk.call(Ledger.write, claim, parcel, chunk=parcel.chunk)
+        """Write the batch's cells, if any, and finish its rows, which may be any subset of the claim."""
+        stored = put_batch(batch, self.storage)
+        self.ledger.call(Ledger.write, claim, stored, chunk=stored.chunk)
 
     def append(self, claim: Claim, batch: Batch) -> None:
-        """Extend the batch's cells without completing them, and hand its rows back to be claimed again."""
-        parcel = stow(batch, self.storage)
-        self.desk.call(Ledger.append, claim, parcel, chunk=parcel.chunk)
+        """Extend the batch's cells without completing them, and release its rows to be claimed again."""
+        stored = put_batch(batch, self.storage)
+        self.ledger.call(Ledger.append, claim, stored, chunk=stored.chunk)
 
     def release(self, claim: Claim) -> None:
-        """Hand back the rows that the claim still holds."""
-        self.desk.call(Ledger.release, claim)
+        """Release the rows that the claim still holds, so that they can be claimed again."""
+        self.ledger.call(Ledger.release, claim)
 
     def revoke(self, holder: str) -> None:
-        """Take back all that a lost holder has. If it has ever claimed a share, fail the dock instead."""
-        self.desk.call(Ledger.revoke, holder)
+        """Release all leases of a dead holder. If it ever claimed with a `Share`, fail the dock instead."""
+        self.ledger.call(Ledger.revoke, holder)
 
     def fail(self, cause: str) -> None:
         """Make every wait and every later call raise `DockError`, with the first cause that was given."""
-        self.desk.fail(cause)
+        self.ledger.fail(cause)
 
     def drop(self, ids: Iterable[int]) -> None:
-        """Forget these rows, whatever their state. What a holder still writes for them is discarded."""
-        self.desk.call(Ledger.drop, list(map(int, ids)))
+        """Remove these rows, whatever their state. Later writes to them are discarded."""
+        self.ledger.call(Ledger.drop, list(map(int, ids)))
 
     def snapshot(self, folder: Path) -> None:
-        """Save the rows as they are at one instant. Leases are not saved."""
-        snapshot.save(self.desk, self.storage, Path(folder))
+        """Save a consistent snapshot of the rows. Leases are not saved."""
+        save_snapshot(self.ledger, self.storage, Path(folder))
 
     def restore(self, folder: Path) -> None:
         """Fill this empty dock from a snapshot. Rows that were leased come back unclaimed."""
-        snapshot.load(self.desk, self.storage, Path(folder))
+        load_snapshot(self.ledger, self.storage, Path(folder))
 
     def __len__(self) -> int:
-        return self.desk.call(Ledger.count)
+        return self.ledger.call(Ledger.count)
 
-    def _deadline(self, timeout: float | None) -> float:
+    def _resolve_timeout(self, timeout: float | None) -> float:
         return self.timeout if timeout is None else checked_timeout(timeout)

@@ -1,6 +1,6 @@
-"""What a snapshot says of a dock's rows, and the ledger's part in making and using one.
+"""A snapshot's JSON manifest, and the functions that save and restore it in the ledger's process.
 
-These functions run in the ledger's process, so this module imports no torch.
+This module imports no torch.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from rl_core.dock.ledger import Ledger
-from rl_core.dock.table import Cells, Kind, Layout, Parcel, Piece, as_run, chunks_of
+from rl_core.dock.table import Cells, ColumnLayout, ColumnType, Piece, StoredBatch, as_range, chunks_of
 from rl_core.dock.terms import DockError
 
 
@@ -21,7 +21,7 @@ class SavedRow(BaseModel):
 
 
 class SavedCell(BaseModel):
-    row: int  # for a shared cell, the first of its group
+    row: int  # for a shared cell, the first row of its group
     length: NonNegativeInt
     complete: bool
     writer: str | None
@@ -49,7 +49,10 @@ class Manifest(BaseModel):
 
 
 def capture(ledger: Ledger) -> tuple[Manifest, dict[str, Cells], set[str]]:
-    """The state at this instant, each column's pieces, and their chunks, pinned while others work on."""
+    """Return the manifest, each column's cells, and the keys of their chunks.
+
+    The chunks are pinned, so that they are not freed while the caller reads them. It must `unpin` them.
+    """
     table = ledger.table
     columns: dict[str, SavedColumn] = {}
     pieces: dict[str, list[tuple[Piece, ...]]] = {}
@@ -63,7 +66,7 @@ def capture(ledger: Ledger) -> tuple[Manifest, dict[str, Cells], set[str]]:
             pieces[name].append(cell.pieces)
         seen.add(row.group.id)
     rows = [SavedRow(id=row.id, group=row.group.id, consumers=row.consumers) for row in table.rows.values()]
-    cells = {name: as_run(own) for name, own in pieces.items()}
+    cells = {name: as_range(column) for name, column in pieces.items()}
     keys = chunks_of(cells.values())
     for key in keys:
         table.pin(key)
@@ -75,7 +78,8 @@ def unpin(ledger: Ledger, keys: Iterable[str]) -> None:
         ledger.table.unpin(key)
 
 
-def refill(ledger: Ledger, manifest: Manifest, kinds: dict[str, Kind], chunk: str | None) -> None:
+def restore(ledger: Ledger, manifest: Manifest, kinds: dict[str, ColumnType], chunk: str | None) -> None:
+    """Fill an empty ledger from a manifest whose values are all in `chunk`."""
     table = ledger.table
     if table.rows:
         raise DockError(f"only an empty dock can be restored; this one holds {len(table.rows)} rows")
@@ -88,9 +92,9 @@ def refill(ledger: Ledger, manifest: Manifest, kinds: dict[str, Kind], chunk: st
         table.insert([row.id], [row.group], row.consumers)
     for name, column in manifest.columns.items():
         ids, lengths = [cell.row for cell in column.cells], [cell.length for cell in column.cells]
-        layout = Layout(kinds[name], list(accumulate(lengths, initial=0)), lengths)
-        parcel = Parcel(ids, [table.rows[row].group.id for row in ids], {name: layout}, chunk)
-        for place, cell in enumerate(column.cells):
-            table.store(parcel, [place], cell.writer, complete=cell.complete)
+        layout = ColumnLayout(kinds[name], list(accumulate(lengths, initial=0)), lengths)
+        stored = StoredBatch(ids, [table.rows[row].group.id for row in ids], {name: layout}, chunk)
+        for index, cell in enumerate(column.cells):
+            table.store(stored, [index], cell.writer, complete=cell.complete)
     for restored in table.rows.values():
         ledger.enqueue([restored])

@@ -1,4 +1,4 @@
-"""What one consumer has left to do, kept so that a claim never looks at rows that it does not take."""
+"""Each consumer's unfinished rows, indexed so that a claim's cost does not grow with the dock's size."""
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Final, Literal
 
-from rl_core.dock.terms import Demand
+from rl_core.dock.terms import ClaimRequest
 
 State = Literal["waiting", "ready", "leased"]
 WAITING: Final = "waiting"
@@ -14,33 +14,33 @@ READY: Final = "ready"
 LEASED: Final = "leased"
 
 
-class Line:
-    """Rows, or groups, in the order of their arrival.
+class StateQueue:
+    """The states of rows, or of groups, in arrival order.
 
-    These are OrderedDicts because a dict that is emptied from the front gets slow to find its first key.
+    It uses OrderedDicts because a dict that is emptied from the front becomes slow to find its first key.
     """
 
     def __init__(self) -> None:
         self.states: OrderedDict[int, State] = OrderedDict()
         self.ready: OrderedDict[int, None] = OrderedDict()
         self.waiting = 0
-        self._places: dict[int, int] = {}
+        self._arrival_index: dict[int, int] = {}
         self._arrivals = 0
 
     def move(self, keys: Iterable[int], state: State | None) -> None:
-        """Set their state, or remove them with None."""
-        states, ready, places = self.states, self.ready, self._places
+        """Set the state of these keys. None removes them."""
+        states, ready, arrival_index = self.states, self.ready, self._arrival_index
         for key in keys:
             if (old := states.get(key)) == state:
                 continue
             if old is None:
-                places[key] = self._arrivals = self._arrivals + 1
+                arrival_index[key] = self._arrivals = self._arrivals + 1
             elif old == READY:
                 del ready[key]
             elif old == WAITING:
                 self.waiting -= 1
             if state is None:
-                del states[key], places[key]
+                del states[key], arrival_index[key]
                 continue
             states[key] = state
             if state == READY:
@@ -49,14 +49,15 @@ class Line:
                 self.waiting += 1
 
     def pick(self, size: int | None, at_least: int | None, order: Iterable[int] | None) -> list[int] | None:
-        """Up to `size` ready keys; None while more are to come and `at_least` cannot be had.
+        """Return up to `size` ready keys, or None if fewer than `at_least` are ready and more will come.
 
-        Given an `order` of all the keys, none overtakes another.
+        If `order` (of all keys) is given, keys are taken in that order, up to the first that is not ready
+        yet.
         """
         if self.waiting and (at_least is None or len(self.ready) < at_least):
             return None
         if order is None or not self.ready:
-            return sorted(islice(self.ready, size), key=self._places.__getitem__)
+            return sorted(islice(self.ready, size), key=self._arrival_index.__getitem__)
         picked: list[int] = []
         for key in order:
             if self.states[key] == WAITING:
@@ -69,7 +70,9 @@ class Line:
 
 
 @dataclass(slots=True)
-class _Members:
+class _GroupMembers:
+    """A group's unfinished rows, and how many of them are ready or leased."""
+
     rows: dict[int, None] = field(default_factory=dict)
     ready: int = 0
     leased: int = 0
@@ -83,16 +86,16 @@ class _Members:
         return LEASED if self.leased == len(self.rows) else WAITING
 
 
-class _Groups:
-    """The groups of some unfinished rows."""
+class _GroupStates:
+    """The state of each group, derived from the states of its rows."""
 
     def __init__(self) -> None:
-        self.line = Line()
-        self.members: dict[int, _Members] = {}
+        self.queue = StateQueue()
+        self.members: dict[int, _GroupMembers] = {}
 
     def move(self, row: int, group: int, old: State | None, state: State | None) -> None:
         if group not in self.members:
-            self.members[group] = _Members()
+            self.members[group] = _GroupMembers()
         members = self.members[group]
         members.ready += (state == READY) - (old == READY)
         members.leased += (state == LEASED) - (old == LEASED)
@@ -100,19 +103,19 @@ class _Groups:
             members.rows[row] = None
         elif state is None:
             del members.rows[row]
-        self.line.move([group], members.state)
+        self.queue.move([group], members.state)
         if not members.rows:
             del self.members[group]
 
 
-class Scope:
-    """Some unfinished rows, lined up singly and, from the first claim for groups on, as groups too."""
+class QueueView:
+    """Some of a consumer's unfinished rows. Groups are tracked too, from the first claim for groups on."""
 
     def __init__(self, group_of: Mapping[int, int], among: tuple[int, ...] | None = None) -> None:
         self.among = among
-        self.rows = Line()
+        self.rows = StateQueue()
         self._group_of = group_of
-        self._groups: _Groups | None = None
+        self._groups: _GroupStates | None = None
 
     def move(self, rows: Collection[int], state: State | None) -> None:
         if self._groups is not None:
@@ -120,21 +123,21 @@ class Scope:
                 self._groups.move(row, self._group_of[row], self.rows.states.get(row), state)
         self.rows.move(rows, state)
 
-    def pick(self, demand: Demand) -> list[list[int]] | None:
-        """The rows of each row or group to take; None while too few are ready."""
-        size, at_least = demand.size, demand.at_least or demand.size
-        if not demand.groups:
-            rows = self.rows.pick(size, at_least, self.rows.states if demand.ordered else None)
+    def pick(self, request: ClaimRequest) -> list[list[int]] | None:
+        """Choose what to claim: one list of row ids per row or group. None if too few are ready."""
+        size, at_least = request.size, request.at_least or request.size
+        if not request.groups:
+            rows = self.rows.pick(size, at_least, self.rows.states if request.ordered else None)
             return None if rows is None else [[row] for row in rows]
         if self._groups is None:
-            self._groups = _Groups()
+            self._groups = _GroupStates()
             for row, state in self.rows.states.items():
                 self._groups.move(row, self._group_of[row], None, state)
-        groups = self._groups.line.pick(size, at_least, self._groups_in_order() if demand.ordered else None)
+        groups = self._groups.queue.pick(size, at_least, self._groups_in_order() if request.ordered else None)
         return None if groups is None else [list(self._groups.members[group].rows) for group in groups]
 
     def _groups_in_order(self) -> Iterator[int]:
-        """By their first unfinished row, so that the order is the same after a restore."""
+        """Order groups by their first unfinished row, so that the order is the same after a restore."""
         seen: set[int] = set()
         for row in self.rows.states:
             if (group := self._group_of[row]) not in seen:
@@ -142,59 +145,59 @@ class Scope:
                 yield group
 
 
-class Queue:
-    """A consumer's unfinished rows, and the parts of them that claims have named with `among`.
+class ConsumerQueue:
+    """A consumer's unfinished rows, with a cached view for each `among` that a claim has used.
 
-    Such a part is kept up to date, so that many small claims on it do not each go through all of it.
-    A row updates only the latest part that named it; an earlier one is rebuilt if it is asked for again.
+    Views are updated incrementally, so that many small claims with the same `among` do not each scan it. A
+    row belongs only to the latest view that includes it; an earlier view is rebuilt if it is used again.
     """
 
     def __init__(self) -> None:
         self._group_of: dict[int, int] = {}
-        self.whole = Scope(self._group_of)
-        self._parts: dict[tuple[int, ...] | None, Scope] = {}
-        self._part_of: dict[int, Scope] = {}
+        self.full_view = QueueView(self._group_of)
+        self._views: dict[tuple[int, ...] | None, QueueView] = {}
+        self._view_of: dict[int, QueueView] = {}
 
     def state(self, row: int) -> State | None:
-        return self.whole.rows.states.get(row)
+        return self.full_view.rows.states.get(row)
 
-    def enter(self, group_of: Mapping[int, int], state: State) -> None:
-        """Line up new rows, each given with its group."""
+    def add(self, group_of: Mapping[int, int], state: State) -> None:
+        """Queue new rows. `group_of` maps each row id to its group id."""
         self._group_of.update(group_of)
-        self.whole.move(group_of, state)
-        if self._parts:  # any of them may name a new row
-            self._parts.clear()
-            self._part_of.clear()
+        self.full_view.move(group_of, state)
+        if self._views:  # a cached `among` may include a new row
+            self._views.clear()
+            self._view_of.clear()
 
     def move(self, rows: Collection[int], state: State | None) -> None:
-        self.whole.move(rows, state)
-        for row in rows if self._part_of else ():
-            if (part := self._part_of.get(row)) is not None:
-                part.move([row], state)
+        self.full_view.move(rows, state)
+        for row in rows if self._view_of else ():
+            if (view := self._view_of.get(row)) is not None:
+                view.move([row], state)
                 if state is None:
-                    del self._part_of[row]
-                if not part.rows.states:
-                    self._discard(part)
+                    del self._view_of[row]
+                if not view.rows.states:
+                    self._discard(view)
         for row in rows if state is None else ():
             del self._group_of[row]
 
-    def scope(self, among: tuple[int, ...] | None) -> Scope:
+    def view(self, among: tuple[int, ...] | None) -> QueueView:
         if among is None:
-            return self.whole
-        if (part := self._parts.get(among)) is not None:
-            return part
-        part = Scope(self._group_of, among)
+            return self.full_view
+        if (view := self._views.get(among)) is not None:
+            return view
+        view = QueueView(self._group_of, among)
         for row in dict.fromkeys(among):
             if (state := self.state(row)) is not None:
-                if row in self._part_of:
-                    self._discard(self._part_of[row])
-                part.move([row], state)
-                self._part_of[row] = part
-        if part.rows.states:
-            self._parts[among] = part
-        return part
+                if row in self._view_of:
+                    self._discard(self._view_of[row])
+                view.move([row], state)
+                self._view_of[row] = view
+        if view.rows.states:
+            self._views[among] = view
+        return view
 
-    def _discard(self, part: Scope) -> None:
-        del self._parts[part.among]
-        for row in part.rows.states:
-            del self._part_of[row]
+    def _discard(self, view: QueueView) -> None:
+        del self._views[view.among]
+        for row in view.rows.states:
+            del self._view_of[row]

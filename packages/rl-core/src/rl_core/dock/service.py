@@ -1,4 +1,4 @@
-"""A ledger that many can use at once, and wait on."""
+"""A thread-safe wrapper of the ledger, with blocking requests."""
 
 import threading
 from collections import defaultdict
@@ -7,17 +7,17 @@ from concurrent import futures
 from contextlib import contextmanager
 from typing import Protocol, TypeVar, TypeVarTuple
 
-from rl_core.dock.ledger import Admission, Blocked, Ledger, News
-from rl_core.dock.terms import Claim, Demand, DockError, DockFailed, DockTimeout, LeaseLost
+from rl_core.dock.ledger import AddRequest, Blocked, Ledger, LedgerEvents
+from rl_core.dock.terms import Claim, ClaimRequest, DockError, DockFailed, DockTimeout, LeaseLost
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
 
-Ticket = futures.Future[Claim | None]
+ReplyFuture = futures.Future[Claim | None]
 
 
-class Desk(Protocol):
-    """How a client reaches the one `Service` of a dock, wherever that runs. See there for the methods."""
+class LedgerClient(Protocol):
+    """A connection to the dock's `LedgerService`, local or remote. That class documents the methods."""
 
     def call(
         self,
@@ -26,24 +26,26 @@ class Desk(Protocol):
         chunk: str | None = None,
     ) -> _Result: ...
 
-    def wait(self, request: Admission | Demand, timeout: float) -> Claim | None: ...
+    def wait(self, request: AddRequest | ClaimRequest, timeout: float) -> Claim | None: ...
 
     def fail(self, cause: str) -> str: ...
 
 
-class Service:
-    """Runs one call at a time, and after each answers the waiting requests that it has unblocked.
+class LedgerService:
+    """Runs ledger calls one at a time, and after each retries the requests that it may have unblocked.
 
-    A chunk that comes with a call is the service's from then on: it is handed to `free` as soon as no
-    cell needs it, which is at once if the call is refused.
+    The service takes ownership of a chunk that comes with a call. It passes the chunk to `free` as soon as no
+    cell refers to it, which is at once if the call is refused.
     """
 
     def __init__(self, ledger: Ledger, free: Callable[[Sequence[str]], None]) -> None:
         self._ledger = ledger
         self._free = free
         self._lock = threading.Lock()
-        # By the consumer whose rows they wait for; under None, those that wait for room.
-        self._waiting: defaultdict[str | None, dict[Ticket, Admission | Demand]] = defaultdict(dict)
+        # Waiting claims are keyed by consumer. Adds that wait for capacity are under None.
+        self._waiting: defaultdict[str | None, dict[ReplyFuture, AddRequest | ClaimRequest]] = defaultdict(
+            dict
+        )
 
     def call(
         self,
@@ -51,8 +53,8 @@ class Service:
         *arguments: *_Arguments,
         chunk: str | None = None,
     ) -> _Result:
-        """Run something on the ledger that needs no waiting."""
-        with self._turn():
+        """Run `function(ledger, *arguments)`, which must not block."""
+        with self._locked():
             if chunk is not None:
                 self._ledger.table.pin(chunk)
             try:
@@ -62,40 +64,41 @@ class Service:
                 if chunk is not None:
                     self._ledger.table.unpin(chunk)
 
-    def wait(self, request: Admission | Demand, timeout: float) -> Claim | None:
+    def wait(self, request: AddRequest | ClaimRequest, timeout: float) -> Claim | None:
         """Block this thread until the request is met, for `timeout` seconds at most."""
-        ticket = self.submit(request)
+        future = self.submit(request)
         try:
-            futures.wait([ticket], timeout)
+            futures.wait([future], timeout)
         finally:
-            self.expire(request, ticket, timeout)
-        return ticket.result()
+            self.expire(request, future, timeout)
+        return future.result()
 
     def fail(self, cause: str) -> str:
         """Fail the dock. Returns the first cause."""
-        with self._turn():
+        with self._locked():
             self._ledger.fail(cause)
             return self._ledger.failure or cause
 
-    def submit(self, request: Admission | Demand) -> Ticket:
-        """The future answer to a request. Call `expire` at its deadline."""
-        ticket = Ticket()
-        with self._turn():
-            if isinstance(request, Admission) and request.parcel.chunk is not None:
-                self._ledger.table.pin(request.parcel.chunk)
-            self._waiting[_topic(request)][ticket] = request
-            self._attempt(request, ticket)
-        return ticket
+    def submit(self, request: AddRequest | ClaimRequest) -> ReplyFuture:
+        """Queue a request and return its future reply. Call `expire` when it times out."""
+        future = ReplyFuture()
+        with self._locked():
+            if isinstance(request, AddRequest) and request.stored.chunk is not None:
+                self._ledger.table.pin(request.stored.chunk)
+            self._waiting[_topic(request)][future] = request
+            self._try_request(request, future)
+        return future
 
-    def expire(self, request: Admission | Demand, ticket: Ticket, waited: float) -> None:
-        """Answer with a time-out, unless there is an answer already."""
-        with self._turn():
-            if not ticket.done():
+    def expire(self, request: AddRequest | ClaimRequest, future: ReplyFuture, waited: float) -> None:
+        """Fail the request with `DockTimeout`, unless it already has a reply."""
+        with self._locked():
+            if not future.done():
                 reason = f"after {waited:g} s, {self._ledger.explain(request)}"
-                self._answer(request, ticket, DockTimeout(reason))
+                self._reply(request, future, DockTimeout(reason))
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
+        """Hold the lock. Before releasing it, retry waiting requests and free unreferenced chunks."""
         with self._lock:
             try:
                 yield
@@ -111,39 +114,46 @@ class Service:
 
     def _wake(self) -> None:
         if self._ledger.failure is not None:
-            for ticket, request in self._waiters(list(self._waiting)):
-                self._attempt(request, ticket)
-        while (news := self._ledger.news) != News():
-            self._ledger.news = News()
+            for future, request in self._waiters(list(self._waiting)):
+                self._try_request(request, future)
+        while (events := self._ledger.events) != LedgerEvents():
+            self._ledger.events = LedgerEvents()
             # A dead holder's request must not be given the rows that were just taken from it.
-            for ticket, request in self._waiters(list(self._waiting) if news.revoked else []):
-                if isinstance(request, Demand) and request.holder in news.revoked:
-                    self._answer(request, ticket, LeaseLost(f"{request.holder} was revoked while it waited"))
-            for ticket, request in self._waiters([*news.consumers, None] if news.room else [*news.consumers]):
-                self._attempt(request, ticket)
+            for future, request in self._waiters(list(self._waiting) if events.revoked else []):
+                if isinstance(request, ClaimRequest) and request.holder in events.revoked:
+                    self._reply(request, future, LeaseLost(f"{request.holder} was revoked while it waited"))
+            topics = [*events.consumers, None] if events.rows_freed else [*events.consumers]
+            for future, request in self._waiters(topics):
+                self._try_request(request, future)
 
-    def _waiters(self, topics: Sequence[str | None]) -> list[tuple[Ticket, Admission | Demand]]:
+    def _waiters(self, topics: Sequence[str | None]) -> list[tuple[ReplyFuture, AddRequest | ClaimRequest]]:
         return [waiter for topic in topics for waiter in self._waiting[topic].items()]
 
-    def _attempt(self, request: Admission | Demand, ticket: Ticket) -> None:
+    def _try_request(self, request: AddRequest | ClaimRequest, future: ReplyFuture) -> None:
         try:
             self._check_alive()
-            answer = self._ledger.claim(request) if isinstance(request, Demand) else self._ledger.add(request)
+            reply = (
+                self._ledger.claim(request)
+                if isinstance(request, ClaimRequest)
+                else self._ledger.add(request)
+            )
         except DockError as error:
-            self._answer(request, ticket, error)
+            self._reply(request, future, error)
         else:
-            if not isinstance(answer, Blocked):
-                self._answer(request, ticket, answer)
+            if not isinstance(reply, Blocked):
+                self._reply(request, future, reply)
 
-    def _answer(self, request: Admission | Demand, ticket: Ticket, answer: Claim | DockError | None) -> None:
-        del self._waiting[_topic(request)][ticket]
-        if isinstance(request, Admission) and request.parcel.chunk is not None:
-            self._ledger.table.unpin(request.parcel.chunk)
-        if isinstance(answer, DockError):
-            ticket.set_exception(answer)
+    def _reply(
+        self, request: AddRequest | ClaimRequest, future: ReplyFuture, reply: Claim | DockError | None
+    ) -> None:
+        del self._waiting[_topic(request)][future]
+        if isinstance(request, AddRequest) and request.stored.chunk is not None:
+            self._ledger.table.unpin(request.stored.chunk)
+        if isinstance(reply, DockError):
+            future.set_exception(reply)
         else:
-            ticket.set_result(answer)
+            future.set_result(reply)
 
 
-def _topic(request: Admission | Demand) -> str | None:
-    return request.consumer if isinstance(request, Demand) else None
+def _topic(request: AddRequest | ClaimRequest) -> str | None:
+    return request.consumer if isinstance(request, ClaimRequest) else None

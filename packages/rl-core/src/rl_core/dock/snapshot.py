@@ -1,4 +1,4 @@
-"""A dock's rows as two files: a JSON manifest, and safetensors with one flat tensor per column."""
+"""Dock snapshots: a JSON manifest, and a safetensors file with one flat tensor per column."""
 
 from pathlib import Path
 
@@ -6,29 +6,29 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from rl_core.dock.manifest import Manifest, capture, refill, unpin
-from rl_core.dock.service import Desk
-from rl_core.dock.storage import Storage, gather, kind_of
+from rl_core.dock.manifest import Manifest, capture, restore, unpin
+from rl_core.dock.service import LedgerClient
+from rl_core.dock.storage import Storage, column_type, gather
 from rl_core.dock.terms import DockError
 
 MANIFEST = "dock.json"
 VALUES = "dock.safetensors"
 
 
-def save(desk: Desk, storage: Storage, folder: Path) -> None:
-    manifest, cells, keys = desk.call(capture)
+def save_snapshot(ledger: LedgerClient, storage: Storage, folder: Path) -> None:
+    manifest, cells, keys = ledger.call(capture)
     try:
         chunks = storage.get(keys)
     finally:
-        desk.call(unpin, keys)
+        ledger.call(unpin, keys)
     folder.mkdir(parents=True, exist_ok=True)
     values = {name: gather(name, None, pieces, chunks).values for name, pieces in cells.items()}
-    (folder / MANIFEST).unlink(missing_ok=True)  # an earlier one must never describe these values
+    (folder / MANIFEST).unlink(missing_ok=True)  # an old manifest must never be paired with new values
     save_file(values, folder / VALUES)
     (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
 
 
-def load(desk: Desk, storage: Storage, folder: Path) -> None:
+def load_snapshot(ledger: LedgerClient, storage: Storage, folder: Path) -> None:
     try:
         manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     except OSError as error:
@@ -44,6 +44,6 @@ def load(desk: Desk, storage: Storage, folder: Path) -> None:
     lengths = {name: (sum(cell.length for cell in saved.cells),) for name, saved in manifest.columns.items()}
     if lengths != {name: tuple(tensor.shape[:1]) for name, tensor in values.items()}:
         raise DockError(f"{folder / VALUES} does not hold the cells that {MANIFEST} lists")
-    kinds = {name: kind_of(values[name], saved.shared) for name, saved in manifest.columns.items()}
+    kinds = {name: column_type(values[name], saved.shared) for name, saved in manifest.columns.items()}
     chunk = storage.put(values) if values else None
-    desk.call(refill, manifest, kinds, chunk, chunk=chunk)
+    ledger.call(restore, manifest, kinds, chunk, chunk=chunk)

@@ -1,4 +1,4 @@
-"""Where values are kept, and the way from a batch to a chunk and back."""
+"""Tensor storage, and conversion between batches and chunks."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -8,7 +8,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rl_core.dock.table import Cells, Kind, Layout, Located, Parcel, Piece, Run, chunks_of
+from rl_core.dock.table import (
+    BatchLocation,
+    CellRange,
+    Cells,
+    ColumnLayout,
+    ColumnType,
+    Piece,
+    StoredBatch,
+    chunks_of,
+)
 from rl_core.dock.terms import DockError, LeaseLost, list_rows
 from rl_core.records import Batch, Ragged
 
@@ -16,14 +25,14 @@ Chunk = Mapping[str, Tensor]  # for each column, [total length, ...], contiguous
 
 
 class Storage(Protocol):
-    """A client's access to chunks. Freeing them is left to the `Service`, and never harms a view."""
+    """A client's access to chunks. Only the `LedgerService` frees them, and views stay valid afterwards."""
 
     def put(self, chunk: Chunk) -> str:
-        """Keep a copy, which outlives the caller. Returns its key."""
+        """Store a copy that outlives the calling process, and return its key."""
         ...
 
     def get(self, keys: Collection[str]) -> dict[str, Chunk]:
-        """Views, where that is possible. Keys that have been freed are left out."""
+        """Return the chunks, as views where possible. Keys that have been freed are left out."""
         ...
 
 
@@ -36,7 +45,7 @@ class LocalStorage:
 
     def put(self, chunk: Chunk) -> str:
         key = str(next(self._keys))
-        with torch.inference_mode(False):  # what a forward pass wrote must be usable in a loss
+        with torch.inference_mode(False):  # inference tensors could not be used in a loss later
             self.chunks[key] = {name: values.clone() for name, values in chunk.items()}
         return key
 
@@ -48,13 +57,13 @@ class LocalStorage:
             del self.chunks[key]
 
 
-def stow(batch: Batch, storage: Storage) -> Parcel:
-    """Put a batch's values in storage, those of shared columns once per group."""
+def put_batch(batch: Batch, storage: Storage) -> StoredBatch:
+    """Put a batch's values in storage. Shared columns are stored once per group."""
     ids, groups = list(map(int, batch.ids)), list(map(int, batch.groups))
     if len(set(ids)) < len(ids):
         raise DockError(f"the batch repeats {list_rows([row for row, n in Counter(ids).items() if n > 1])}")
     if not ids or not batch.columns:
-        return Parcel(ids, groups, {}, None)
+        return StoredBatch(ids, groups, {}, None)
     chunk, layouts = {}, {}
     for name, column in batch.columns.items():
         if name in batch.shared:
@@ -62,41 +71,41 @@ def stow(batch: Batch, storage: Storage) -> Parcel:
         else:
             values, starts = column.values, [0, *accumulate(column.lengths[:-1])]
         chunk[str(name)] = values.detach().cpu().contiguous()
-        layouts[str(name)] = Layout(kind_of(values, name in batch.shared), starts, column.lengths)
-    return Parcel(ids, groups, layouts, storage.put(chunk))
+        layouts[str(name)] = ColumnLayout(column_type(values, name in batch.shared), starts, column.lengths)
+    return StoredBatch(ids, groups, layouts, storage.put(chunk))
 
 
 def _once_per_group(name: str, column: Ragged, groups: Sequence[int]) -> tuple[Tensor, list[int]]:
     first: dict[int, int] = {}
-    for place, group in enumerate(groups):
-        if column.lengths[first.setdefault(group, place)] != column.lengths[place]:
+    for index, group in enumerate(groups):
+        if column.lengths[first.setdefault(group, index)] != column.lengths[index]:
             raise DockError(f"column {name} is shared, but its length differs within group {group}")
     kept = column.take(list(first.values()))
     starts = dict(zip(first, accumulate(kept.lengths, initial=0), strict=False))
     return kept.values, [starts[group] for group in groups]
 
 
-def kind_of(values: Tensor, shared: bool) -> Kind:
-    return Kind(str(values.dtype).removeprefix("torch."), tuple(values.shape[1:]), shared)
+def column_type(values: Tensor, shared: bool) -> ColumnType:
+    return ColumnType(str(values.dtype).removeprefix("torch."), tuple(values.shape[1:]), shared)
 
 
-def fetch(located: Located, storage: Storage) -> Batch:
-    """The batch, as views of storage. Only a cell of several pieces is copied, to join them."""
-    keys = chunks_of(cells for _, cells in located.columns.values())
+def get_batch(location: BatchLocation, storage: Storage) -> Batch:
+    """Read a batch as views of storage. Only cells with several pieces are copied, to concatenate them."""
+    keys = chunks_of(cells for _, cells in location.columns.values())
     chunks = storage.get(keys)
     if len(chunks) < len(keys):
-        raise LeaseLost(f"some of {list_rows(located.ids)} left the dock while they were being read")
-    columns = {name: gather(name, kind, cells, chunks) for name, (kind, cells) in located.columns.items()}
-    shared = frozenset(name for name, (kind, _) in located.columns.items() if kind and kind.shared)
-    return Batch(located.ids, located.groups, columns, shared)
+        raise LeaseLost(f"some of {list_rows(location.ids)} left the dock while they were being read")
+    columns = {name: gather(name, kind, cells, chunks) for name, (kind, cells) in location.columns.items()}
+    shared = frozenset(name for name, (kind, _) in location.columns.items() if kind and kind.shared)
+    return Batch(location.ids, location.groups, columns, shared)
 
 
-def gather(name: str, kind: Kind | None, cells: Cells, chunks: Mapping[str, Chunk]) -> Ragged:
-    """One column's cells. The flat values of a run are a view too."""
-    if isinstance(cells, Run):
+def gather(name: str, kind: ColumnType | None, cells: Cells, chunks: Mapping[str, Chunk]) -> Ragged:
+    """Assemble one column from its cells. For a `CellRange`, the flat values are a view too."""
+    if isinstance(cells, CellRange):
         return Ragged(chunks[cells.chunk][name].narrow(0, cells.start, sum(cells.lengths)), cells.lengths)
-    # A column that nobody has written has no dtype; bool gives way to any other when it is concatenated.
-    dtype, trailing, _ = kind or Kind("bool", (), False)
+    # A column that nobody has written has no dtype; concatenation promotes bool to any other.
+    dtype, trailing, _ = kind or ColumnType("bool", (), False)
     empty = torch.empty((0, *trailing), dtype=getattr(torch, dtype))
     if not any(cells):
         return Ragged(empty, [0] * len(cells))

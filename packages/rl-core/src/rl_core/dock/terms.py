@@ -1,4 +1,4 @@
-"""What a dock's users say to it, and what it answers."""
+"""The dock's requests, replies and errors."""
 
 import math
 from collections.abc import Collection
@@ -13,11 +13,11 @@ class DockError(RunError):
 
 
 class DockFailed(DockError):
-    """The dock is out of service for good."""
+    """The dock has failed permanently."""
 
 
 class DockTimeout(DockError):
-    """A wait passed its deadline. Nothing was claimed or added."""
+    """A wait timed out. Nothing was claimed or added."""
 
 
 class LeaseLost(DockError):
@@ -26,9 +26,10 @@ class LeaseLost(DockError):
 
 @dataclass(frozen=True)
 class Consumer:
-    """A stage, as the dock sees it. A row is ready for it once all its `reads` cells are complete.
+    """A stage that reads from the dock. A row is ready for it once all its `reads` cells are complete.
 
-    `resumes` are columns that it appends to. They are delivered as far as they go, empty if never written.
+    `resumes` are the columns that it appends to. They are delivered even if incomplete, and are empty if they
+    were never written.
     """
 
     name: str
@@ -42,9 +43,10 @@ class Consumer:
 
 @dataclass(frozen=True)
 class Share:
-    """One of the data-parallel `ranks` that claim together.
+    """One rank's part in a claim that `ranks` data-parallel ranks make together.
 
-    The lengths of the `balance` columns are the cost that is evened out; without any, rows are counted.
+    Rows are split so that each rank gets a similar total length of the `balance` columns, or a similar number
+    of rows if `balance` is empty.
     """
 
     rank: int
@@ -58,7 +60,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Claim:
-    """A lease on some rows. `groups` has one entry for each of the `ids`."""
+    """A lease on some rows. `groups` has the group id of each row in `ids`."""
 
     consumer: str
     lease: int
@@ -67,7 +69,7 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Demand:
+class ClaimRequest:
     """The arguments of `Dock.claim`."""
 
     consumer: str
@@ -95,7 +97,7 @@ def checked_timeout(timeout: float) -> float:
 
 
 def list_rows(ids: Collection[int], most: int = 8) -> str:
-    """Row ids for a message."""
+    """Format row ids for an error message."""
     listed = ", ".join(map(str, islice(ids, most)))
     more = f" and {len(ids) - most} more" if len(ids) > most else ""
     return f"{'row' if len(ids) == 1 else 'rows'} {listed}{more}"

@@ -1,23 +1,24 @@
-"""From the rank that claims a batch to the rest of its model-parallel group."""
+"""Sending a batch from the rank that claimed it to the rest of its model-parallel group."""
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 import zmq
-from torch import Tensor
+from numpy.typing import NDArray
 
-from rl_core.records import Batch
-from rl_launch.cluster import wire
+from rl_core.records import Batch, Ragged
 from rl_launch.cluster.calls import ContactLost
 from rl_launch.cluster.rendezvous import Rendezvous
+from rl_launch.cluster.serialization import pack, unpack
 
 
 class ReplicaChannel:
-    """A header goes over ZeroMQ. The buffers follow it, or from `broadcast_bytes` go in one collective.
+    """Sends a header over ZeroMQ. The values go with it, or in one broadcast from `broadcast_bytes` up.
 
-    Each follower has a PUSH socket of its own at the leader. Unlike PUB, that keeps what is sent until the
-    follower is there to take it.
+    The leader has one PUSH socket per follower. Unlike PUB, PUSH queues messages until the follower connects.
     """
 
     def __init__(
@@ -62,31 +63,53 @@ class ReplicaChannel:
         return batch
 
     def _send(self, batch: Batch | None) -> None:
-        header, buffers = (None, []) if batch is None else wire.encode(batch)
-        large = header is not None and self._is_large(header)
-        frames = [memoryview(json.dumps(header).encode())]
-        frames += [] if large else [buffer.numpy().data for buffer in buffers]
+        header, body = (None, bytearray()) if batch is None else _encode(batch)
+        large = self._is_large(len(body))
+        frames = [json.dumps(header).encode(), b"" if large else body]
         for socket in self._sockets:
             socket.send_multipart(frames)
         if large:
-            self._group.broadcast(torch.cat(buffers).to(self._device), 0).wait()
+            self._group.broadcast(torch.frombuffer(body, dtype=torch.uint8).to(self._device), 0).wait()
 
     def _receive(self) -> Batch | None:
-        first, *frames = self._sockets[0].recv_multipart()
+        first, body = self._sockets[0].recv_multipart()
         if (header := json.loads(first)) is None:
             return None
-        if not self._is_large(header):
-            return wire.decode(header, [_as_tensor(frame) for frame in frames])
-        sizes = wire.buffer_bytes(header)
-        flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
+        if not self._is_large(header["bytes"]):
+            return _decode(header, np.frombuffer(bytearray(body), np.uint8))
+        flat = torch.empty(header["bytes"], dtype=torch.uint8, device=self._device)
         self._group.broadcast(flat, 0).wait()
-        return wire.decode(header, flat.cpu().split_with_sizes(sizes))
+        return _decode(header, flat.cpu().numpy())
 
-    def _is_large(self, header: wire.Header) -> bool:
-        return sum(wire.buffer_bytes(header)) >= max(1, self._broadcast_bytes)
+    def _is_large(self, size: int) -> bool:
+        return size >= max(1, self._broadcast_bytes)
 
 
-def _as_tensor(frame: bytes) -> Tensor:
-    return (
-        torch.frombuffer(bytearray(frame), dtype=torch.uint8) if frame else torch.empty(0, dtype=torch.uint8)
-    )
+def _encode(batch: Batch) -> tuple[dict[str, Any], bytearray]:
+    """Return a JSON header and the values. Nothing is pickled, and shared columns go once per group."""
+    first_rows = [rows[0] for rows in batch.members().values()]
+    columns = {
+        name: column.take(first_rows) if name in batch.shared else column
+        for name, column in batch.columns.items()
+    }
+    index, parts = pack({name: column.values for name, column in columns.items()})
+    body = bytearray().join(part.data for part in parts)
+    header = {
+        "ids": list(batch.ids),
+        "groups": list(batch.groups),
+        "shared": list(batch.shared),
+        "lengths": {name: column.lengths for name, column in columns.items()},
+        "index": index,
+        "bytes": len(body),
+    }
+    return header, body
+
+
+def _decode(header: dict[str, Any], body: NDArray[np.uint8]) -> Batch:
+    group_index = {group: index for index, group in enumerate(dict.fromkeys(header["groups"]))}
+    columns = {}
+    for name, values in unpack(header["index"], body).items():
+        columns[name] = Ragged(values, header["lengths"][name])
+        if name in header["shared"]:
+            columns[name] = columns[name].take([group_index[group] for group in header["groups"]])
+    return Batch(header["ids"], header["groups"], columns, frozenset(header["shared"]))

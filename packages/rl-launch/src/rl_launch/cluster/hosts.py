@@ -32,24 +32,24 @@ from rl_launch.workers.worker import Seat, Worker
 
 @dataclass(frozen=True)
 class Briefing:
-    """What every process of a run is told."""
+    """What each worker and scorer process needs to start."""
 
     config: Config
     shipment: Shipment
     dock: Dock
     tokenizer: Any = None
-    """For a scorer, which then need not open the model: that takes it seconds of imports."""
+    """Given to scorers, so that they need not load the model's files, which takes seconds of imports."""
 
 
 @dataclass(frozen=True)
 class FoundDevice:
     has_bfloat16: bool
     identity: str | None
-    """The same for all workers on one accelerator. None for a CPU."""
+    """Identifies the physical accelerator. None for a CPU."""
 
 
 class WorkerHost:
-    """Its constructor does nothing, since Ray reports an error in one as the actor's death."""
+    """Holds a worker. It has no constructor, since Ray reports an error there as the actor's death."""
 
     def find_device(self, config: Config, team: Team, kind: DeviceKind) -> FoundDevice:
         set_backend_environment(config, team.roles, kind)
@@ -107,7 +107,7 @@ class WorkerHost:
 
 
 def _bridge_members(all_teams: Sequence[Team]) -> list[tuple[Role, int]]:
-    """The ranks between which weights are synced, if they are in two worlds."""
+    """The ranks that sync weights between the actor's and the rollout's worlds. Empty if they share one."""
     sides = [team for team in all_teams if team.name in (Role.ACTOR, Role.ROLLOUT)]
     return (
         [(team.name, rank) for team in sides for rank in range(len(team.devices))] if len(sides) > 1 else []
@@ -115,6 +115,8 @@ def _bridge_members(all_teams: Sequence[Team]) -> list[tuple[Role, int]]:
 
 
 class ScorerHost:
+    """Holds a scorer."""
+
     def build(self, briefing: Briefing) -> None:
         config = briefing.shipment.unpack(briefing.config)
         tokenizer = briefing.tokenizer or load_model_spec(config.model, Device())[1]

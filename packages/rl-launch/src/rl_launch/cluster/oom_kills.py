@@ -1,4 +1,4 @@
-"""Whether Linux has just killed a process for lack of memory. The victim itself only sees SIGKILL."""
+"""Detects kills by Linux's OOM killer, which otherwise look like any other SIGKILL."""
 
 import math
 import re
@@ -10,14 +10,14 @@ _RECENT_SECONDS = 30.0
 
 
 class OomKills:
-    """Those in this process's control group, which a node's Ray processes share."""
+    """Reads the OOM kill counter of this process's cgroup, which all Ray processes of a node share."""
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
         self._seen, self._when = self._count(), -math.inf
 
     def recent(self) -> bool:
-        """A kill is dated when it is first seen, so ask regularly."""
+        """Whether there was a kill in the last 30 seconds. Kills are dated when first seen, so poll this."""
         if (count := self._count()) > self._seen:
             self._seen, self._when = count, time.monotonic()
         return time.monotonic() - self._when < _RECENT_SECONDS
@@ -30,7 +30,7 @@ class OomKills:
         return 0
 
     def _counters(self) -> list[Path]:
-        """In both versions of control groups. A container may have its own group mounted at the top."""
+        """Candidate counter files, for cgroup v1 and v2. A container may mount its own cgroup at the root."""
         files = []
         with suppress(OSError):
             for line in (self._root / "proc/self/cgroup").read_text().splitlines():

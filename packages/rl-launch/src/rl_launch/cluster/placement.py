@@ -1,4 +1,4 @@
-"""The devices that Ray reserves for a run's processes."""
+"""Reserving a run's devices as a Ray placement group."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,14 +18,14 @@ from rl_launch.config import Config
 
 RESOURCES: dict[DeviceKind, str] = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
 
-_SCHEDULING_SECONDS = 60  # for resources that are free
+_SCHEDULING_SECONDS = 60  # to wait for resources that are free
 _LOST_NODE_SECONDS = 180
-_RELEASE_SECONDS = 3  # for those that a job which has just ended may be giving back
+_RELEASE_SECONDS = 3  # to wait for resources that a job which has just ended may be releasing
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One reserved device, with a CPU."""
+    """One reserved device and one CPU: a bundle of the placement group."""
 
     group: PlacementGroup
     bundle: int
@@ -33,7 +33,7 @@ class Slot:
     resource: str
 
     def options(self, share: float) -> dict[str, Any]:
-        """For an actor that takes this share of it."""
+        """Ray's options for an actor that takes this share of the device."""
         return {
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, self.bundle),
             "num_cpus": share,
@@ -44,24 +44,24 @@ class Slot:
 
 @contextmanager
 def reserved(config: Config, kind: DeviceKind, again: bool = False) -> Iterator[list[Slot]]:
-    """All devices or none. Neighbours are on one node, since model-parallel groups are runs of ranks.
+    """Reserve all devices or none. They are ordered by node, to keep model-parallel groups local.
 
-    When it is `again`, this run's own earlier workers may still be giving them back.
+    `again` means that this is a restart, so the run's earlier workers may still be releasing them.
     """
     if again:
         _wait_for_lost_nodes()
-    count, resource, patience = devices_needed(config), RESOURCES[kind], config.cluster.resource_wait_seconds
+    count, resource, wait = devices_needed(config), RESOURCES[kind], config.cluster.resource_wait_seconds
     bundle = {"CPU": 1.0, resource: 1.0}
     if (
-        not patience
-        and sum(_fitting(bundle, node["Resources"]) for node in ray.nodes() if node["Alive"]) < count
+        not wait
+        and sum(_bundles_that_fit(bundle, node["Resources"]) for node in ray.nodes() if node["Alive"]) < count
     ):
-        raise _unmet(count, bundle, again)
-    free = again or _fitting(bundle, ray.available_resources()) >= count
+        raise _shortage_error(count, bundle, again)
+    free = again or _bundles_that_fit(bundle, ray.available_resources()) >= count
     group = placement_group([bundle] * count, strategy="PACK")
     try:
-        if not group.wait(patience + (_SCHEDULING_SECONDS if free else _RELEASE_SECONDS)):
-            raise _unmet(count, bundle, again)
+        if not group.wait(wait + (_SCHEDULING_SECONDS if free else _RELEASE_SECONDS)):
+            raise _shortage_error(count, bundle, again)
         nodes: dict[int, str] = placement_group_table(group)["bundles_to_node_id"]
         sizes = Counter(nodes.values())
         order = sorted(nodes, key=lambda index: (-sizes[nodes[index]], nodes[index], index))
@@ -71,19 +71,19 @@ def reserved(config: Config, kind: DeviceKind, again: bool = False) -> Iterator[
 
 
 def _wait_for_lost_nodes() -> None:
-    """Ray takes up to a minute to give up on a node, and until then sends new actors there to die."""
+    """Ray takes up to a minute to declare a node dead, and until then still schedules actors on it."""
     nodes = [NodeAffinitySchedulingStrategy(node["NodeID"], False) for node in ray.nodes() if node["Alive"]]
     if len(nodes) > 1:
-        nothing: Any = ray.remote(lambda: None)
-        calls = [nothing.options(num_cpus=0, scheduling_strategy=node).remote() for node in nodes]
+        no_op: Any = ray.remote(lambda: None)
+        calls = [no_op.options(num_cpus=0, scheduling_strategy=node).remote() for node in nodes]
         ray.wait(calls, num_returns=len(calls), timeout=_LOST_NODE_SECONDS)
 
 
-def _fitting(bundle: Mapping[str, float], resources: Mapping[str, float]) -> int:
+def _bundles_that_fit(bundle: Mapping[str, float], resources: Mapping[str, float]) -> int:
     return min(int(resources.get(name, 0) // amount) for name, amount in bundle.items())
 
 
-def _unmet(count: int, bundle: Mapping[str, float], again: bool) -> Exception:
+def _shortage_error(count: int, bundle: Mapping[str, float], again: bool) -> Exception:
     free, total = ray.available_resources(), ray.cluster_resources()
     needed = " and ".join(f"{count * amount:g} {name}" for name, amount in bundle.items())
     available = " and ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in bundle)

@@ -1,7 +1,7 @@
-"""How a run's processes find each other: through one key-value store.
+"""The key-value store through which a run's processes find each other.
 
-On a cluster, the actor's first rank serves it. On one machine it is a file, because torch's TCP store asks
-the DNS server for its clients' names, even on loopback.
+On a cluster, the actor's first rank serves it over TCP. On one machine it is a file, because torch's TCP
+store looks up its clients' names in DNS, even on loopback.
 """
 
 import socket
@@ -27,13 +27,13 @@ Address = Endpoint | Path
 
 
 def interface_of(host: str) -> str | None:
-    """Left to itself, gloo takes what the machine's name resolves to, which is often a loopback address."""
+    """The network interface with this address. gloo's default follows the host name, often to loopback."""
     found = psutil.net_if_addrs().items()
     return next((name for name, addresses in found if any(a.address == host for a in addresses)), None)
 
 
 def serve_store(host: str, timeout: timedelta) -> tuple[Store, Endpoint]:
-    """It listens on `host` alone, and on a port that was free: left to itself, it takes every interface."""
+    """Serve a TCP store on a free port of `host` only. By default, torch would listen on every interface."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     store = TCPStore(
@@ -61,12 +61,12 @@ class Rendezvous:
         return PrefixStore(name, self._store)
 
     def join_world(self, name: str, rank: int, size: int) -> None:
-        """Make the processes that give this name torch.distributed's default group."""
+        """Initialise torch.distributed's default group with the processes that give the same name."""
         backend = self.device.collective_backend
         dist.init_process_group(
             backend, store=self.store(name), rank=rank, world_size=size, timeout=self.timeout
         )
 
     def group(self, name: str, members: Sequence[object], me: object) -> dist.ProcessGroup:
-        """A group of any processes, in any worlds. Only its members call this."""
+        """Create a process group, whose members may be in different worlds. Only the members call this."""
         return self.device.process_group(self.store(name), members.index(me), len(members), self.timeout)

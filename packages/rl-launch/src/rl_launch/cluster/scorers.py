@@ -12,18 +12,21 @@ from rl_launch.cluster.calls import START_UP_SECONDS, Death, gather
 from rl_launch.cluster.hosts import Briefing, ScorerHost
 from rl_launch.workers.crew import Crew
 
-_MOST_REPLACEMENTS = 10
-_LAST_CALL_SECONDS = 30
+_MAX_REPLACEMENTS = 10
+_JOIN_SECONDS = 30
 _log = logging.getLogger(__name__)
 
 
 class RemoteScorer:
-    """Its process starts with it, and imports while the workers do."""
+    """One node's scorer actor. It is stateless, so if it dies it is replaced and its rows are scored again.
+
+    The process starts at once, so that its imports overlap with those of the workers.
+    """
 
     def __init__(self, name: str, node: str, environment: Mapping[str, str]) -> None:
         self._name = name
         host: Any = ray.remote(ScorerHost)
-        self._kind = host.options(
+        self._actor_class = host.options(
             num_cpus=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True),
             runtime_env={"env_vars": {**environment, "OMP_NUM_THREADS": "1"}},
@@ -31,10 +34,10 @@ class RemoteScorer:
         self._lock = threading.Lock()  # no replacement starts once it is stopped
         self._stopped = False
         self._supervisor: threading.Thread | None = None
-        self._actor = self._kind.remote()
+        self._actor = self._actor_class.remote()
 
     def start(self, briefing: Briefing, crew: Crew) -> Any:
-        """Returns the call that loads the rewards, for the caller to wait on."""
+        """Start scoring. Returns the call that loads the rewards, for the caller to wait on."""
         built = self._actor.build.remote(briefing)
         self._supervisor = threading.Thread(target=self._supervise, args=(briefing, crew, built), daemon=True)
         self._supervisor.start()
@@ -45,24 +48,24 @@ class RemoteScorer:
             self._stopped = True
             ray.kill(self._actor)
         if self._supervisor:  # a Ray call after the shutdown would start a new Ray
-            self._supervisor.join(_LAST_CALL_SECONDS)
+            self._supervisor.join(_JOIN_SECONDS)
 
     def _supervise(self, briefing: Briefing, crew: Crew, built: Any) -> None:
-        patience = max(briefing.config.cluster.timeout_seconds, START_UP_SECONDS)
+        timeout = max(briefing.config.cluster.timeout_seconds, START_UP_SECONDS)
         try:
-            for life in range(_MOST_REPLACEMENTS + 1):
-                holder = f"{self._name}, life {life + 1}" if life else self._name
+            for restarts in range(_MAX_REPLACEMENTS + 1):
+                holder = f"{self._name}, life {restarts + 1}" if restarts else self._name
                 try:
-                    gather({holder: built}, "start-up", patience)
+                    gather({holder: built}, "start-up", timeout)
                     gather({holder: self._actor.serve.remote(holder)}, "scoring", None)
                 except Death as lost:
                     with self._lock:
-                        if self._stopped or life == _MOST_REPLACEMENTS:
+                        if self._stopped or restarts == _MAX_REPLACEMENTS:
                             raise
                         _log.warning("%s. It is being replaced", lost)
                         crew.dock.revoke(holder)
                         ray.kill(self._actor)
-                        self._actor = self._kind.remote()
+                        self._actor = self._actor_class.remote()
                         built = self._actor.build.remote(briefing)
         except Exception as error:
             if not self._stopped:

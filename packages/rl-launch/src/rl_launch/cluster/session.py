@@ -21,14 +21,14 @@ _CONNECT_SECONDS = 10
 
 @contextmanager
 def ray_session(config: Config) -> Iterator[DeviceKind]:
-    """Gives the kind of device that the workers will use."""
+    """Start an embedded Ray or join `cluster.address`. Yields the workers' kind of device."""
     cluster = config.cluster
     if cluster.address is None:
         if ray.is_initialized():
             raise InputError(
                 "this process is connected to Ray already: set cluster.address to auto to use it"
             )
-        # A worker claims one CPU. On a machine with fewer, they share, so that any layout can be rehearsed.
+        # Each worker reserves one CPU. Oversubscribe a smaller machine, so that any layout can be tried.
         with embedded_ray(cpus=max(os.cpu_count() or 1, devices_needed(config))):
             yield Device.find(cluster.device).kind
         return
@@ -40,13 +40,13 @@ def ray_session(config: Config) -> Iterator[DeviceKind]:
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
-    """Ray itself reads a token, from RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."""
+    """Join a cluster. Ray reads the token from RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."""
     if ray.is_initialized():
         yield
         return
     try:
         try:
-            if address != "auto":  # Ray would go on trying for minutes
+            if address != "auto":  # fail quickly, since Ray would retry for minutes
                 host, _, port = address.rpartition(":")
                 socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
             ray.init(address=address, logging_level=logging.ERROR)

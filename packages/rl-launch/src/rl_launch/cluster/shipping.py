@@ -1,6 +1,6 @@
-"""Taking the user's Python files to nodes that do not have them.
+"""Copying the user's Python files to nodes that do not have them.
 
-Ray's own way is a job-wide runtime environment, which would clash with that of `ray job submit`.
+Ray's mechanism for this is a job-wide runtime environment, which would clash with that of `ray job submit`.
 """
 
 import tempfile
@@ -17,10 +17,10 @@ from rl_launch.config.rewriting import user_files, with_paths
 
 @dataclass(frozen=True)
 class Shipment:
-    """For each file that a config names: it and the user's own modules that it imports."""
+    """The contents of each Python file that a config names, and of the user's modules that it imports."""
 
     targets: Mapping[str, Path]
-    """The file itself, since the name may be a link."""
+    """Each name's resolved path, since it may be a symbolic link."""
     files: Mapping[str, Mapping[Path, bytes]]
 
     @classmethod
@@ -32,20 +32,23 @@ class Shipment:
         )
 
     def unpack(self, config: Config) -> Config:
-        """The config for this node. Files that it has already are used in place, beside their data."""
-        lacking = [
+        """Write the files that this node lacks, and return the config with their new paths.
+
+        Files that the node already has are used in place, next to their data.
+        """
+        missing = [
             name
             for name, files in self.files.items()
-            if not (Path(name).exists() and all(_holds(path, data) for path, data in files.items()))
+            if not (Path(name).exists() and all(_has_content(path, data) for path, data in files.items()))
         ]
-        if not lacking:
+        if not missing:
             return config
-        folder = _written({path: data for name in lacking for path, data in self.files[name].items()})
-        return with_paths(config, {name: str(_under(folder, self.targets[name])) for name in lacking})
+        folder = _write_files({path: data for name in missing for path, data in self.files[name].items()})
+        return with_paths(config, {name: str(_under(folder, self.targets[name])) for name in missing})
 
 
 def _with_packages(sources: Sources) -> dict[Path, bytes]:
-    """A package goes whole, since it may import its modules by names that it computes."""
+    """Include whole packages, since a package may import its modules dynamically."""
     packages = [home / top for top, home in sources.homes.items()]
     if sources.package and (sources.package / "__init__.py").is_file():
         packages.append(sources.package)
@@ -53,15 +56,15 @@ def _with_packages(sources: Sources) -> dict[Path, bytes]:
     return {file: file.read_bytes() for file in files} | sources.files
 
 
-def _holds(path: Path, data: bytes) -> bool:
+def _has_content(path: Path, data: bytes) -> bool:
     try:
         return path.read_bytes() == data
     except OSError:
         return False
 
 
-def _written(files: Mapping[Path, bytes]) -> Path:
-    """Beside Ray's own files for this session: a worker is killed, and cannot clean up."""
+def _write_files(files: Mapping[Path, bytes]) -> Path:
+    """Write the files to a new folder in Ray's session folder, since a killed worker cannot clean up."""
     context = ray.get_runtime_context()
     folder = Path(tempfile.mkdtemp("", "dockrl-", Path(context.get_temp_dir(), context.get_session_name())))
     for path, data in files.items():
@@ -71,5 +74,5 @@ def _written(files: Mapping[Path, bytes]) -> Path:
 
 
 def _under(folder: Path, path: Path) -> Path:
-    """With its whole path, so that each file finds the others where it did."""
+    """Keep the file's whole path under `folder`, so that paths between the files still hold."""
     return folder / path.relative_to(path.anchor)

@@ -1,4 +1,4 @@
-"""Which processes a run has, and on which of its devices. Nothing here needs Ray."""
+"""A run's worker groups and their devices, as the config gives them. This module does not need Ray."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ from rl_launch.config import Config, Role
 
 @dataclass(frozen=True)
 class Team:
-    """The processes of one worker group. They form one torch.distributed world."""
+    """The roles and devices of one worker group, whose processes form one torch.distributed world."""
 
     roles: tuple[Role, ...]
-    devices: range  # among all of the run's
-    share: float  # of each of them
+    devices: range  # indices into the run's devices
+    share: float  # the fraction of each device that it reserves
 
     @property
     def name(self) -> Role:
@@ -19,10 +19,10 @@ class Team:
 
 
 def teams(config: Config) -> list[Team]:
-    """The actor's first."""
+    """Return the run's worker groups, with the actor's first."""
     cluster = config.cluster
-    together = tuple(role for role in config.roles if role not in cluster.placement)
-    found = [Team(together, range(cluster.workers), cluster.actor_share)]
+    colocated = tuple(role for role in config.roles if role not in cluster.placement)
+    found = [Team(colocated, range(cluster.workers), cluster.actor_share)]
     for role, placement in cluster.placement.items():
         first = max(team.devices.stop for team in found)
         devices = range(first, first + placement.workers) if placement.workers else found[0].devices

@@ -1,4 +1,4 @@
-"""The health of a run's processes, and the first cause of a failure that they have passed among them."""
+"""Health checks of a run's processes, and finding the root cause of a failure that has spread among them."""
 
 import threading
 from collections.abc import Iterator, Mapping
@@ -10,15 +10,15 @@ import ray
 
 from rl_core import RunError
 from rl_core.dock.terms import DockFailed, DockTimeout
-from rl_launch.cluster.calls import START_UP_SECONDS, ContactLost, Death, is_symptom, settled
+from rl_launch.cluster.calls import START_UP_SECONDS, ContactLost, Death, is_symptom, poll_failures
 from rl_launch.cluster.ray_dock import dock_hosts, stop_dock
 from rl_launch.driver.restarts import ProcessLost
 from rl_launch.workers.crew import Crew
 from rl_launch.workers.shortage import advice
 
-_PULSE_SECONDS = 2.0
-_DOCK_SECONDS = 60.0  # half of what the dock's own callers allow, so that they do not report it first
-_INQUEST_SECONDS = {False: 1.0, True: 5.0}  # by whether the failure looks like the symptom of another
+_HEARTBEAT_SECONDS = 2.0
+_DOCK_SECONDS = 60.0  # half of the dock's own reply time-out, so that this reports a stall first
+_PING_SECONDS = {False: 1.0, True: 5.0}  # keyed by whether the error looks like a symptom
 
 
 @dataclass(frozen=True)
@@ -28,24 +28,24 @@ class Watched:
 
 
 class Watch:
-    """Calls on workers have deadlines. Waits in the dock rely on the dock for theirs, so this watches it."""
+    """Checks the dock's actors regularly. Calls on workers have time-outs, but the dock enforces its own."""
 
     def __init__(self, crew: Crew, workers: Mapping[str, Watched], timeout: float) -> None:
         self._crew, self._deadline = crew, min(timeout, _DOCK_SECONDS)
         self._dock = {name: Watched(host.actor, host.node) for name, host in dock_hosts(crew.dock).items()}
         self._all = {**workers, **self._dock}
-        self._finding: RunError | None = None
+        self._dock_failure: RunError | None = None
         self._ended = threading.Event()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """A failure that passes through comes out as its first cause. It stops the dock on the way out."""
+        """Monitor the block, and replace a `RunError` by its root cause. Stops the dock on exit."""
         thread = threading.Thread(target=self._watch_dock, name="watch", daemon=True)
         thread.start()
         try:
             yield
         except RunError as error:
-            if (cause := self._first_cause(error)) is error:
+            if (cause := self._explain(error)) is error:
                 raise
             raise cause from error
         finally:
@@ -55,52 +55,52 @@ class Watch:
 
     def _watch_dock(self) -> None:
         deadline = START_UP_SECONDS
-        while not self._ended.wait(_PULSE_SECONDS):
-            pulses = {name: host.actor.pulse.remote() for name, host in self._dock.items()}
-            found = self._culprit(settled(pulses, "the run", deadline))
+        while not self._ended.wait(_HEARTBEAT_SECONDS):
+            heartbeats = {name: host.actor.heartbeat.remote() for name, host in self._dock.items()}
+            found = self._failed_process(poll_failures(heartbeats, "the run", deadline))
             if found and not self._ended.is_set():
-                self._finding = found
-                stop_dock(self._crew.dock)  # which ends every wait in it
+                self._dock_failure = found
+                stop_dock(self._crew.dock)  # this ends every wait in the dock
                 self._crew.fail(found)
                 return
             deadline = self._deadline
 
-    def _first_cause(self, error: RunError) -> RunError:
-        found = self._finding or self._inquest(error)
-        error = self._finding or found  # the inquest may have seen the dock being stopped for a finding
-        if isinstance(error, Death) and (error.starved or self._ran_short(error.name)):
+    def _explain(self, error: RunError) -> RunError:
+        found = self._dock_failure or self._find_root_cause(error)
+        error = self._dock_failure or found  # the monitor thread may have stopped the dock meanwhile
+        if isinstance(error, Death) and (error.out_of_memory or self._had_oom_kill(error.name)):
             return RunError(
                 f"{error.name} was killed during {error.title}, as its machine was out of memory:"
-                f" {self._advice(error.title)}"
+                f" {self._memory_advice(error.title)}"
             )
         return ContactLost(str(error)) if isinstance(error, DockFailed | DockTimeout) else error
 
-    def _inquest(self, error: RunError) -> RunError:
-        """Even an error that does not look like it may follow from a death."""
+    def _find_root_cause(self, error: RunError) -> RunError:
+        """Ping all processes, since even an error that looks unrelated may follow from a dead one."""
         if isinstance(error, Death):
             return error
         suspicious = is_symptom(error) or isinstance(error, ProcessLost)
         calls = {name: process.actor.__ray_ready__.remote() for name, process in self._all.items()}
-        found = self._culprit(settled(calls, "the run", _INQUEST_SECONDS[suspicious]))
+        found = self._failed_process(poll_failures(calls, "the run", _PING_SECONDS[suspicious]))
         return found if found and (suspicious or isinstance(found, Death)) else error
 
-    def _culprit(self, answers: Mapping[str, Exception | None]) -> ProcessLost | None:
-        """A dead process refuses a call at once. A sound worker may be busy, but the dock always answers."""
+    def _failed_process(self, answers: Mapping[str, Exception | None]) -> ProcessLost | None:
+        """Return a dead process, or else a silent dock actor. A silent worker may only be busy."""
         if deaths := [failure for failure in answers.values() if isinstance(failure, Death)]:
             return deaths[0]
         silent = [name for name in self._dock if name not in answers]
         return ProcessLost(f"{', '.join(silent)} stopped answering") if silent else None
 
-    def _ran_short(self, name: str) -> bool:
-        """Whether the kernel has just killed for memory on that process's node."""
+    def _had_oom_kill(self, name: str) -> bool:
+        """Whether the kernel's OOM killer has just struck on that process's node."""
         node = self._all[name].node if name in self._all else None
         for host in self._dock.values():
             if host.node == node:
                 with suppress(ray.exceptions.RayError):
-                    return bool(ray.get(host.actor.pulse.remote(), timeout=_INQUEST_SECONDS[True]))
+                    return bool(ray.get(host.actor.heartbeat.remote(), timeout=_PING_SECONDS[True]))
         return False
 
-    def _advice(self, title: str) -> str:
+    def _memory_advice(self, title: str) -> str:
         general = "put fewer workers on each machine, or turn off cluster.offload, which fills host memory"
         stage = self._crew.recipe.on_workers.get(title)
         if stage is None or stage.phase is None:

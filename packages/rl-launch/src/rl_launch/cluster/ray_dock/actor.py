@@ -1,4 +1,4 @@
-"""An object in a Ray actor. Its own node calls it through a socket, and other nodes through Ray."""
+"""An object hosted in a Ray actor. Callers on its node use a Unix socket, and all others use Ray."""
 
 from __future__ import annotations
 
@@ -18,72 +18,72 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rl_core.errors import RunError
-from rl_launch.cluster import dock_socket
 from rl_launch.cluster.oom_kills import OomKills
+from rl_launch.cluster.ray_dock import sockets
 
-ANSWER_SECONDS = 120.0  # an actor that owes an answer for this long is taken to be stuck
-_MOST_CALLS = 10_000
+REPLY_SECONDS = 120.0  # an actor that does not reply for this long counts as stuck
+_MAX_CALLS = 10_000
 
 _Call = tuple[str, tuple[Any, ...], dict[str, Any]]
 
 
-class Hosted:
-    """A handle on `make(*arguments)`, whose methods any thread may call. Any process can be given it."""
+class HostedObject:
+    """A handle on `make(*arguments)`, built in an actor on `node`. It is thread-safe and can be pickled."""
 
     def __init__(self, node: str, make: Callable[..., object], *arguments: object) -> None:
         self.node, self._name = node, f"dockrl-{secrets.token_hex(16)}"
-        host: Any = ray.remote(_Host)
+        host: Any = ray.remote(_HostActor)
         self.actor = host.options(
             num_cpus=0,
-            max_concurrency=_MOST_CALLS,
+            max_concurrency=_MAX_CALLS,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             enable_task_events=False,
         ).remote(self._name, make, arguments)
         self._idle = _Connections()
 
     def call(self, method: str, *arguments: object, waits: float = 0.0, **options: object) -> Any:
-        """The result of a method that `waits` so many seconds at most.
+        """Call a method and return its result. `waits` is how many seconds the method itself may block.
 
-        Its exceptions are raised here. If there is no answer, the error is a `RayError` or an `OSError`.
+        Its exceptions are raised here. If there is no reply, the error is a `RayError` or an `OSError`.
         """
-        call, timeout = (method, arguments, options), waits + ANSWER_SECONDS
+        call, timeout = (method, arguments, options), waits + REPLY_SECONDS
         if (connection := self._connect()) is None:
             return _result(ray.get(self.actor.call.remote(call), timeout=timeout))
         try:
             connection.settimeout(timeout)
-            dock_socket.send(connection, call)
-            answer = dock_socket.receive(connection)
+            sockets.send(connection, call)
+            answer = sockets.receive(connection)
         except BaseException:
-            connection.close()  # or the next call would get this one's answer
+            connection.close()  # or the next call would get this one's reply
             raise
-        self._idle.give(connection)
+        self._idle.put(connection)
         return _result(answer)
 
     def start(self, method: str, *arguments: object) -> Any:
-        """Call through Ray without waiting. `finish` takes the reference that this returns."""
+        """Call a method through Ray without waiting. Pass the returned reference to `finish`."""
         return self.actor.call.remote((method, arguments, {}))
 
     @staticmethod
     def finish(reference: Any) -> Any:
-        return _result(ray.get(reference, timeout=ANSWER_SECONDS))
+        return _result(ray.get(reference, timeout=REPLY_SECONDS))
 
-    def is_near(self) -> bool:
+    def is_local(self) -> bool:
         """Whether calls go through the socket."""
         if (connection := self._connect()) is not None:
-            self._idle.give(connection)
+            self._idle.put(connection)
         return connection is not None
 
     def _connect(self) -> socket.socket | None:
-        """Ray also serves while the actor is starting, and says why once it is dead."""
+        """Return None to call through Ray, which waits for a starting actor and explains a dead one."""
         if (connection := self._idle.take()) is not None:
             return connection
-        if dock_socket.AVAILABLE and ray.get_runtime_context().get_node_id() == self.node:
-            return dock_socket.connect(self._name)
+        if sockets.AVAILABLE and ray.get_runtime_context().get_node_id() == self.node:
+            return sockets.connect(self._name)
         return None
 
 
 class _Connections:
-    """Idle connections. They stay with the process that opened them, whether it forks or sends them."""
+    """A pool of idle connections. Only the process that opened one uses it, even after a fork or a pickle."""
 
     def __init__(self) -> None:
         self._idle: list[tuple[int, socket.socket]] = []
@@ -101,28 +101,28 @@ class _Connections:
             return None
         return connection if owner == os.getpid() else self.take()
 
-    def give(self, connection: socket.socket) -> None:
+    def put(self, connection: socket.socket) -> None:
         self._idle.append((os.getpid(), connection))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Connections, ()
 
 
-class _Host:
+class _HostActor:
     def __init__(self, name: str, make: Callable[..., object], arguments: tuple[Any, ...]) -> None:
         self.target = make(*arguments)
         self._oom_kills = OomKills()
-        self._threads = ThreadPoolExecutor(_MOST_CALLS)  # started as calls need them
-        # Rows are many small objects without cycles. Each collection that they set off is wasted, and a
-        # full one would go through all that has been imported.
+        self._threads = ThreadPoolExecutor(_MAX_CALLS)  # started as calls need them
+        # Rows are many small objects without cycles, so the garbage collections that they trigger are
+        # wasted. Freezing keeps full collections from scanning all imported modules.
         gc.freeze()
         gc.set_threshold(100_000)
-        if dock_socket.AVAILABLE:
-            _allow_many_files()
-            dock_socket.serve(name, self._answer)
+        if sockets.AVAILABLE:
+            _raise_file_limit()
+            sockets.serve(name, self._dispatch)
 
-    def _answer(self, call: _Call) -> Any:
-        """Exceptions are returned, since Ray would wrap a raised one in a traceback."""
+    def _dispatch(self, call: _Call) -> Any:
+        """Run a call. Exceptions are returned, since Ray would wrap a raised one in a traceback."""
         method, arguments, options = call
         try:
             return getattr(self.target, method)(*arguments, **options)
@@ -132,27 +132,27 @@ class _Host:
             return OSError(f"{method} raised {error!r}")
 
     async def call(self, call: _Call) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._answer, call)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._dispatch, call)
 
-    async def pulse(self) -> bool:
-        """A sign of life. It says whether the kernel has just killed for memory on this node."""
+    async def heartbeat(self) -> bool:
+        """A health check. Returns whether the kernel's OOM killer has just struck on this node."""
         return self._oom_kills.recent()
 
-    async def live(self) -> None:
-        """Never returns, so its caller hears of this actor's death."""
+    async def wait_forever(self) -> None:
+        """Never returns, so the caller gets an error as soon as this actor dies."""
         await asyncio.Event().wait()
 
-    async def watch(self, other: Hosted, method: str, event: str) -> None:
-        """As soon as the other actor dies, call this method with the event and its reason."""
+    async def watch(self, other: HostedObject, method: str, event: str) -> None:
+        """When the other actor dies, call the hosted object's `method` with `event` and the reason."""
         try:
-            await other.actor.live.remote()
+            await other.actor.wait_forever.remote()
         except RayError as error:
-            self._answer((method, (f"{event}: {reason(error)}",), {}))
+            self._dispatch((method, (f"{event}: {reason(error)}",), {}))
 
 
-def _allow_many_files() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+def _raise_file_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _result(answer: Any) -> Any:
@@ -162,5 +162,5 @@ def _result(answer: Any) -> Any:
 
 
 def reason(error: Exception) -> str:
-    """Ray's messages run to many lines; the last says what happened."""
+    """The last line of a Ray error, which says what happened."""
     return str(error).strip().rpartition("\n")[2].strip() or type(error).__name__
