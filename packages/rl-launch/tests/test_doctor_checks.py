@@ -10,9 +10,9 @@ import pytest
 
 from rl_core import InputError
 from rl_core.device import Device
-from rl_launch.doctor import examiner
 from rl_launch.doctor.agenda import Wishes, agenda
 from rl_launch.doctor.bench import Bench
+from rl_launch.doctor.examiner import run_check
 from rl_launch.doctor.records import Backend, Check, Devices, Invariant, Layout
 from rl_launch.doctor.survey import Survey
 
@@ -122,7 +122,7 @@ def outcome(site, monkeypatch):
 
     def run(invariant, trainer=None, rollout=None, *, dtype="float32", workers=1, seconds=100):
         layouts = (name and Layout(name) for name in (trainer, rollout))
-        return examiner.run(Check(Invariant(invariant), "cpu", dtype, workers, *layouts), str(site), seconds)
+        return run_check(Check(Invariant(invariant), "cpu", dtype, workers, *layouts), str(site), seconds)
 
     return run
 

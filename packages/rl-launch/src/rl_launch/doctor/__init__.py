@@ -1,1 +1,1 @@
-"""`rl-launch doctor`. Its own process imports neither torch nor pydantic, since either may be broken."""
+"""`rl-launch doctor`. Its main process imports neither torch nor pydantic, since either may be broken."""

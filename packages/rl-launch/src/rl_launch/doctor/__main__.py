@@ -1,4 +1,4 @@
-"""`python -m rl_launch.doctor`: the survey alone, for when typer or its pydantic is what is broken."""
+"""`python -m rl_launch.doctor`: the installation report alone, for when typer or pydantic is broken."""
 
 import sys
 

@@ -9,12 +9,12 @@ from rl_launch.doctor.records import Backend, Check, Invariant, Layout
 from rl_launch.doctor.survey import Survey
 
 _CPU_WORKERS = 2
-_WITHOUT = {"trainer": {Invariant.GROUPS}, "rollout": {Invariant.GROUPS, Invariant.GRADIENT}}
+_CHECKS_WITHOUT = {"trainer": {Invariant.GROUPS}, "rollout": {Invariant.GROUPS, Invariant.GRADIENT}}
 
 
 @dataclass(frozen=True)
 class Wishes:
-    """The command's options. An empty one stands for its default."""
+    """The command's options. An empty value means the default."""
 
     device: str = "auto"
     workers: int | None = None
@@ -24,37 +24,38 @@ class Wishes:
     dtypes: Sequence[str] = ()
 
 
-def agenda(found: Survey, wishes: Wishes) -> list[Check]:
-    device = next(iter(found.devices)) if wishes.device == "auto" else wishes.device
+def agenda(found: Survey, options: Wishes) -> list[Check]:
+    """List the checks that the options ask for, and that the installed backends and the devices allow."""
+    device = next(iter(found.devices)) if options.device == "auto" else options.device
     if device not in found.devices:
         raise InputError(f"--device is {device}, but torch finds only: {', '.join(found.devices)}")
     count = len(found.devices[device].names)
-    workers = wishes.workers or (_CPU_WORKERS if device == "cpu" else count)
+    workers = options.workers or (_CPU_WORKERS if device == "cpu" else count)
     if device != "cpu" and workers > count:
         raise InputError(f"--workers is {workers}, but this machine has {count} {device} device(s)")
-    invariants = [invariant for invariant in Invariant if invariant in (wishes.invariants or Invariant)]
-    for kind, names in (("trainer", wishes.trainers), ("rollout", wishes.rollouts)):
-        if names and set(invariants) <= _WITHOUT[kind]:
+    invariants = [invariant for invariant in Invariant if invariant in (options.invariants or Invariant)]
+    for kind, names in (("trainer", options.trainers), ("rollout", options.rollouts)):
+        if names and set(invariants) <= _CHECKS_WITHOUT[kind]:
             raise InputError(f"--{kind} takes no effect, since the chosen checks use no {kind} backend")
     trainers, rollouts = (
-        _chosen(found, "trainer", wishes.trainers),
-        _chosen(found, "rollout", wishes.rollouts),
+        _select_backends(found, "trainer", options.trainers),
+        _select_backends(found, "rollout", options.rollouts),
     )
 
-    usual = "bfloat16" if device != "cpu" and found.devices[device].bfloat16 else "float32"
+    training_dtype = "bfloat16" if device != "cpu" and found.devices[device].bfloat16 else "float32"
     checks = []
     for invariant in invariants:
-        # Only float32 shows a small error in a gradient, and only bfloat16 runs the fused kernels.
-        defaults = ["float32", usual] if invariant == Invariant.GRADIENT else [usual]
-        for dtype in dict.fromkeys(wishes.dtypes or defaults):
+        # Only float32 can reveal a small gradient error, and only bfloat16 runs the fused kernels.
+        defaults = ["float32", training_dtype] if invariant == Invariant.GRADIENT else [training_dtype]
+        for dtype in dict.fromkeys(options.dtypes or defaults):
             cases = _CASES[invariant](trainers, rollouts, workers)
             checks += [Check(invariant, device, dtype, *case) for case in cases]
-            checks += _further(Check(invariant, device, dtype, workers), trainers, rollouts)
+            checks += _variant_checks(Check(invariant, device, dtype, workers), trainers, rollouts)
     return list(dict.fromkeys(checks))
 
 
-def _chosen(found: Survey, kind: str, names: Sequence[str]) -> list[Backend]:
-    """Without those that do not load, which the survey has reported."""
+def _select_backends(found: Survey, kind: str, names: Sequence[str]) -> list[Backend]:
+    """The named backends, or all. Those that do not load are left out; the survey has reported them."""
     installed = {backend.name: backend for backend in found.backends if backend.kind == kind}
     if unknown := [name for name in names if name not in installed]:
         raise InputError(f"--{kind}: there is no backend {unknown[0]!r}. Installed: {', '.join(installed)}")
@@ -65,7 +66,7 @@ _Case = tuple[int, Layout | None, Layout | None]
 
 
 def _layouts(backends: Sequence[Backend], workers: int) -> Iterator[tuple[int, Layout]]:
-    """Data parallel, each axis alone, and as many axes together as fit, with the workers that each uses."""
+    """Yield (workers, layout) for data parallel, each axis alone, and as many axes together as fit."""
     for backend in backends if workers > 1 else ():
         yield workers, Layout(backend.name)
         for axis in backend.axes:
@@ -75,41 +76,45 @@ def _layouts(backends: Sequence[Backend], workers: int) -> Iterator[tuple[int, L
             yield workers - workers % 2 ** len(together), Layout(backend.name, tuple(together))
 
 
-def _gradient(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
+def _gradient_cases(
+    trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int
+) -> Iterator[_Case]:
     for trainer in trainers:
         yield 1, Layout(trainer.name), None
         yield from ((size, layout, None) for size, layout in _layouts([trainer], workers))
 
 
-def _policy(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
-    """Every pair on one worker. On several, every layout of either side at least once."""
+def _policy_cases(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
+    """Every trainer and engine pair on one worker. On several workers, every layout at least once."""
     for trainer, rollout in product(trainers, rollouts):
         yield 1, Layout(trainer.name), Layout(rollout.name)
     senders, receivers = list(_layouts(trainers, workers)), list(_layouts(rollouts, workers))
-    for turn in range(max(len(senders), len(receivers)) if senders and receivers else 0):
-        # From opposite ends, so that weights mostly have to change layout.
-        sender, receiver = senders[turn % len(senders)], receivers[-1 - turn % len(receivers)]
+    for index in range(max(len(senders), len(receivers)) if senders and receivers else 0):
+        # Pair the lists from opposite ends, so that most syncs have to reshard the weights.
+        sender, receiver = senders[index % len(senders)], receivers[-1 - index % len(receivers)]
         yield min(sender[0], receiver[0]), sender[1], receiver[1]
 
 
-def _offload(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
+def _offload_cases(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
     yield from ((size, Layout(trainer.name), None) for trainer in trainers for size in (1, workers))
     yield from ((1, None, Layout(rollout.name)) for rollout in rollouts)
 
 
-def _deterministic(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
-    """Every backend at least once. All workers take part, since collectives must repeat too."""
+def _deterministic_cases(
+    trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int
+) -> Iterator[_Case]:
+    """Every backend at least once, on all workers, since collectives must be deterministic too."""
     pairs = zip(cycle(trainers), cycle(reversed(rollouts)), strict=False)
     for trainer, rollout in islice(pairs, max(len(trainers), len(rollouts))):
         yield workers, Layout(trainer.name), Layout(rollout.name)
 
 
-def _groups(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
+def _groups_cases(trainers: Sequence[Backend], rollouts: Sequence[Backend], workers: int) -> Iterator[_Case]:
     yield workers, None, None
 
 
-def _further(base: Check, trainers: Sequence[Backend], rollouts: Sequence[Backend]) -> Iterator[Check]:
-    """What runs other kernels than the usual layouts do, each on as few workers as it takes."""
+def _variant_checks(base: Check, trainers: Sequence[Backend], rollouts: Sequence[Backend]) -> Iterator[Check]:
+    """Checks of backend variants and of latent attention, which use other kernels, on the fewest workers."""
 
     def variants(backends: Sequence[Backend]) -> Iterator[tuple[int, Layout]]:
         for backend in backends:
@@ -127,9 +132,9 @@ def _further(base: Check, trainers: Sequence[Backend], rollouts: Sequence[Backen
 
 
 _CASES = {
-    Invariant.GRADIENT: _gradient,
-    Invariant.POLICY: _policy,
-    Invariant.OFFLOAD: _offload,
-    Invariant.DETERMINISTIC: _deterministic,
-    Invariant.GROUPS: _groups,
+    Invariant.GRADIENT: _gradient_cases,
+    Invariant.POLICY: _policy_cases,
+    Invariant.OFFLOAD: _offload_cases,
+    Invariant.DETERMINISTIC: _deterministic_cases,
+    Invariant.GROUPS: _groups_cases,
 }

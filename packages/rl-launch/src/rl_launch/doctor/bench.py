@@ -29,12 +29,14 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class Bench:
+    """A check's model and backends. It starts one worker process per device, set up as in a training run."""
+
     check: Check
     spec: ModelSpec
     trainer: TrainerConfig | None
     rollout: RolloutConfig | None
     folder: Path
-    """A new one, for this check alone."""
+    """A temporary folder for this check."""
     seconds: float
 
     @property
@@ -42,7 +44,7 @@ class Bench:
         return ClusterConfig(deterministic=self.check.invariant == Invariant.DETERMINISTIC)
 
     def warnings(self) -> list[str]:
-        """What DockRL has logged on the workers, such as that it had to take a slower path."""
+        """The warnings that DockRL logged on the workers, such as a fallback to a slower path."""
         log = self.folder / "warnings"
         return list(dict.fromkeys(log.read_text().splitlines())) if log.exists() else []
 
@@ -55,13 +57,13 @@ class Bench:
         return self.rollout.build(self.spec, device, max_prompt_tokens=max(map(len, PROMPTS)))
 
     def on_workers(self, work: Callable[["Bench", Device], _Result]) -> list[_Result]:
-        """Each call starts new processes."""
+        """Run `work` on every rank, in new processes, and return each rank's result."""
         store = Path(tempfile.mkdtemp(dir=self.folder), "store")
         ranks = [partial(self._work, work, store, rank) for rank in range(self.check.workers)]
         return run_apart(ranks, self.seconds, self.environments())
 
     def environments(self) -> list[dict[str, str]] | None:
-        """Each worker's variables. An accelerator's are new interpreters; a CPU's are forks, and get None."""
+        """Each worker's environment variables. None on a CPU, where workers are forked instead of spawned."""
         kind: Any = self.check.device
         if kind == "cpu":
             return None
@@ -70,19 +72,19 @@ class Bench:
             return [common] * self.check.workers
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",") if visible else map(str, range(self.check.workers))
-        common |= {"TRITON_F32_DEFAULT": "ieee"}  # or its kernels round float32 to TF32
+        common |= {"TRITON_F32_DEFAULT": "ieee"}  # or Triton rounds float32 to TF32
         return [common | {"CUDA_VISIBLE_DEVICES": gpu.strip()} for gpu in gpus][: self.check.workers]
 
     def _work(self, work: Callable[["Bench", Device], _Result], store: Path, rank: int) -> _Result:
         faulthandler.enable()
-        faulthandler.dump_traceback_later(0.8 * self.seconds)  # so that a hang shows where
+        faulthandler.dump_traceback_later(0.8 * self.seconds)  # to show where a worker hangs
         (handler := logging.FileHandler(self.folder / "warnings")).setLevel(logging.WARNING)
         logging.getLogger("rl_core").addHandler(handler)
         kind: Any = self.check.device
         for backend in (self.trainer, self.rollout):
             if backend:
                 backend.set_environment(kind)
-        # A GPU is the only one that its worker sees; torch_npu needs to see all of a node's NPUs.
+        # A CUDA worker sees only its own GPU, but torch_npu needs to see all of a node's NPUs.
         device, size = Device.find(kind, rank if kind == "npu" else 0), self.check.workers
         device.activate()
         if self.rollout:
@@ -93,7 +95,7 @@ class Bench:
             store=FileStore(str(store), size),
             rank=rank,
             world_size=size,
-            timeout=timedelta(seconds=2 * self.seconds),  # so that the deadline names the ranks that are late
+            timeout=timedelta(seconds=2 * self.seconds),  # our deadline comes first, and names the late ranks
         )
         with kernels_for(self.cluster):
             return work(self, device)

@@ -12,6 +12,7 @@ from rl_launch.doctor.records import Outcome
 
 
 def same_bits(bench: Bench) -> Outcome:
+    """With `cluster.deterministic`, two runs in new processes must sample and train bit for bit alike."""
     first, second = (bench.on_workers(_sample_and_train) for _ in range(2))
     for what in first[0]:
         if [rank[what] for rank in first] != [rank[what] for rank in second]:
@@ -20,7 +21,7 @@ def same_bits(bench: Bench) -> Outcome:
 
 
 def _sample_and_train(bench: Bench, device: Device) -> dict[str, object]:
-    """What must repeat, in the order in which it arises, so that the first difference names the cause."""
+    """Return the results to compare, in the order produced, so that the first difference shows the cause."""
     torch.manual_seed(0)  # as a run seeds its workers
     results: dict[str, object] = {}
     for version, trainer, completions in sampling_rounds(bench, device):

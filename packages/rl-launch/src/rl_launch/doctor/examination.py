@@ -10,33 +10,37 @@ from rl_launch.doctor.isolated import CallError, Isolated
 from rl_launch.doctor.records import Check, Outcome
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_ON_THIS_MACHINE = {
+_LOCAL_ENVIRONMENT = {
     **{f"{library}_SOCKET_IFNAME": _LOOPBACK for library in ("GLOO", "NCCL", "HCCL")},
     "VLLM_HOST_IP": "127.0.0.1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "OMP_NUM_THREADS": "1",
 }
-# A process that has started an accelerator cannot fork, and these keep every import from starting one.
+# A process that has initialised an accelerator cannot fork. These keep imports from initialising one.
 _WITHOUT_ACCELERATORS = {"CUDA_VISIBLE_DEVICES": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-_GRACE_SECONDS = 120.0  # for the examiner's own work, around that of a check's workers
+_GRACE_SECONDS = 120.0  # for a check's set-up and comparison, beyond the time of its workers
 
 
 def examine(checks: Sequence[Check], seconds: float) -> Iterator[tuple[Check, Outcome]]:
-    """`seconds` is the deadline of each check's workers."""
+    """Run the checks in turn in a subprocess, so that a crash fails only one. Each gets `seconds`."""
     hidden = _WITHOUT_ACCELERATORS if all(check.device == "cpu" for check in checks) else {}
     with (
         tempfile.TemporaryDirectory(prefix="dockrl-doctor-") as folder,
-        Isolated({**_ON_THIS_MACHINE, **hidden}) as examiner,
+        Isolated({**_LOCAL_ENVIRONMENT, **hidden}) as process,
     ):
         for check in checks:
             start = time.monotonic()
             try:
-                outcome: Outcome = examiner.call(
-                    "rl_launch.doctor.examiner:run", check, folder, seconds, seconds=seconds + _GRACE_SECONDS
+                outcome: Outcome = process.call(
+                    "rl_launch.doctor.examiner:run_check",
+                    check,
+                    folder,
+                    seconds,
+                    seconds=seconds + _GRACE_SECONDS,
                 )
                 if outcome.status == "failed":
-                    outcome = replace(outcome, details=outcome.details + examiner.printed())
+                    outcome = replace(outcome, details=outcome.details + process.printed())
             except CallError as error:
                 outcome = Outcome("failed", str(error), details=error.details)
             yield check, replace(outcome, seconds=round(time.monotonic() - start, 1))

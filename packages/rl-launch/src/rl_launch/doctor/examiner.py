@@ -31,15 +31,16 @@ _CHECKS = {
     Invariant.DETERMINISTIC: same_bits,
     Invariant.GROUPS: groups_carry_tensors,
 }
-_SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}  # fused kernels want usual heads
-_LARGE = {"hidden_size": 512, "intermediate_size": 2048}  # many of a driver's pages of 2 MiB
+_SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}  # a head size for fused kernels
+_LARGE = {"hidden_size": 512, "intermediate_size": 2048}  # spans many of a driver's 2 MiB pages
 # DeepSeek-V3's head sizes, without experts.
 _LATENT = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 2}
 
 _Config = TypeVar("_Config", TrainerConfig, RolloutConfig)
 
 
-def run(check: Check, folder: str, seconds: float) -> Outcome:
+def run_check(check: Check, folder: str, seconds: float) -> Outcome:
+    """Build a tiny model and run one check on it. The calling process itself stays on the CPU."""
     spec, trainer, rollout = _model(check, Path(folder)), None, None
     if check.trainer:
         trainer = _config(trainer_config(check.trainer.backend), check.trainer, check.device, TEST_SETTINGS)
@@ -54,7 +55,7 @@ def run(check: Check, folder: str, seconds: float) -> Outcome:
             try:
                 config.check(spec, check.workers, check.device)
             except InputError as error:
-                return _refused(check, layout, str(error).partition("\n")[0], folder, seconds)
+                return _handle_refusal(check, layout, str(error).partition("\n")[0], folder, seconds)
     bench = Bench(check, spec, trainer, rollout, Path(tempfile.mkdtemp(dir=folder)), seconds)
     try:
         outcome = _CHECKS[check.invariant](bench)
@@ -70,22 +71,22 @@ def _config(kind: type[_Config], layout: Layout, device: str, settings: Mapping[
     )
 
 
-def _refused(check: Check, layout: Layout, reason: str, folder: str, seconds: float) -> Outcome:
-    """A backend need not offer every layout or model, but one that offers none is not checked at all."""
+def _handle_refusal(check: Check, layout: Layout, reason: str, folder: str, seconds: float) -> Outcome:
+    """A backend may refuse a parallel layout or latent attention, but not the plain case."""
     if not (layout.axes or check.latent):
         return Outcome("failed", reason)
     side, other = ("trainer", check.rollout) if layout is check.trainer else ("rollout", check.trainer)
     if other is None or not other.axes:
         return Outcome("skipped", reason)
-    # The other side's layout may have no further turn.
-    outcome = run(replace(check, **{side: Layout(layout.backend)}), folder, seconds)  # type: ignore[arg-type]
+    # Still test the other backend's layout, since no other check may cover it.
+    outcome = run_check(replace(check, **{side: Layout(layout.backend)}), folder, seconds)  # type: ignore[arg-type]
     return replace(outcome, summary=f"{outcome.summary}; with the {side} not split, since {reason}")
 
 
 def _model(check: Check, parent: Path) -> ModelSpec:
     family, fields = "qwen3", _SIZES | (_LARGE if check.invariant == Invariant.OFFLOAD else {})
     if any(layout and "expert_parallel" in layout.axes for layout in (check.trainer, check.rollout)):
-        # In bfloat16 a token takes all four experts, or rounding would now and then choose others.
+        # In bfloat16 each token uses all four experts, or rounding would sometimes change the routing.
         chosen = 2 if check.dtype == "float32" else 4
         family, fields = "qwen3_moe", {**fields, "moe_intermediate_size": 128, "num_experts_per_tok": chosen}
     if check.latent:

@@ -12,9 +12,9 @@ from rl_launch.doctor.bench import Bench
 from rl_launch.doctor.records import Outcome
 
 _LOSS = ProbeLoss(needs_entropy=True)
-# Relative to each tensor's norm; docs/doctor.md has the measurements behind them. bfloat16 weights round
-# much of a step away, so their changes are left to the policy check.
-_LIMITS = {
+# Errors relative to each tensor's norm; docs/doctor.md has the measurements behind them. In bfloat16,
+# rounding loses much of a weight update, so weight changes are left to the policy check.
+_GRADIENT_LIMITS = {
     "float32": {
         "initial weights": 0,
         "outputs": 1e-4,
@@ -27,8 +27,9 @@ _LIMITS = {
 
 
 def same_gradient(bench: Bench) -> Outcome:
+    """Compare a trainer on the user's devices with plain transformers in float32 on the CPU."""
     assert bench.trainer is not None
-    results, limits = bench.on_workers(_train), _LIMITS[bench.check.dtype]
+    results, limits = bench.on_workers(_train), _GRADIENT_LIMITS[bench.check.dtype]
     worst: dict[str, float] = {}
     pairs = side_by_side(results, bench.trainer, Oracle(bench.spec), random_batch(), _LOSS)
     for what, actual, expected in (pair for pair in pairs if pair[0] in limits):

@@ -14,22 +14,26 @@ from rl_launch.cluster.rendezvous import Rendezvous
 from rl_launch.doctor.bench import Bench
 from rl_launch.doctor.records import Outcome
 
-_NAMES = ("actor", "reference", "bridge")
+_GROUP_NAMES = ("actor", "reference", "bridge")
 
 
 def groups_carry_tensors(bench: Bench) -> Outcome:
+    """Test process groups like those that a run creates for model-parallel roles and for weight sync.
+
+    They connect at their first use, which in a run may come only after hours.
+    """
     faults = [fault for found in bench.on_workers(_use_groups) for fault in found]
     if faults:
         return Outcome("failed", faults[0])
     collectives = "broadcasts and all-to-alls" if bench.check.workers > 1 else "broadcasts"
-    return Outcome("passed", f"{len(_NAMES)} groups beside the world carried {collectives}")
+    return Outcome("passed", f"{len(_GROUP_NAMES)} groups beside the world carried {collectives}")
 
 
 def _use_groups(bench: Bench, device: Device) -> list[str]:
-    """All groups are open at once, and each has its members in another order."""
+    """Open all groups at once, each with a different rank order, and return the faults found."""
     me, size, faults = dist.get_rank(), dist.get_world_size(), []
     rendezvous = Rendezvous(bench.folder / "groups", device, timedelta(seconds=2 * bench.seconds))
-    orders = {name: [(turn + n) % size for n in range(size)] for turn, name in enumerate(_NAMES)}
+    orders = {name: [(shift + n) % size for n in range(size)] for shift, name in enumerate(_GROUP_NAMES)}
     groups = {name: rendezvous.group(name, members, me) for name, members in orders.items()}
     for name, group in groups.items():
         members = orders[name]
@@ -47,6 +51,6 @@ def _use_groups(bench: Bench, device: Device) -> list[str]:
 
 
 def _message(sender: int, receiver: int) -> Tensor:
-    """Bytes, as a run sends them. Their number differs by receiver, as that of weights does."""
+    """Seeded random bytes. Their number depends on the receiver, as in weight sync."""
     generator = torch.Generator().manual_seed(sender << 16 | receiver)
     return torch.randint(256, (4096 * (1 + receiver),), dtype=torch.uint8, generator=generator)

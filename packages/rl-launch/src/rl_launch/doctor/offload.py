@@ -17,11 +17,12 @@ from rl_core.testing.samples import ProbeLoss, random_batch, replica_share
 from rl_launch.doctor.bench import Bench
 from rl_launch.doctor.records import Outcome
 
-_SHARE = 0.95  # of the expected bytes; a driver counts whole pages
+_MIN_FREED_SHARE = 0.95  # of the expected bytes; a driver counts whole pages
 _ALL, _WEIGHTS, _AFTER_USE = "all parts", "the weights", "the used engine"
 
 
 def offload_frees_memory(bench: Bench) -> Outcome:
+    """Compare the memory that offloading frees with what the model's parameter count requires."""
     count, width = Oracle(bench.spec).model.num_parameters(), bench.spec.dtype.itemsize
     if bench.trainer:
         # Bytes per parameter. In all there are a float32 master, a gradient and Adam's two moments.
@@ -32,7 +33,7 @@ def offload_frees_memory(bench: Bench) -> Outcome:
     freed = {str(part): float(sum(result[part] for result in results)) for part in least}
     for part, each in least.items():
         line = f"offloading {part} freed {freed[part] / 1e6:.1f} MB of at least {each * count / 1e6:.1f}"
-        if freed[part] < _SHARE * each * count:
+        if freed[part] < _MIN_FREED_SHARE * each * count:
             return Outcome("failed", line, freed)
     return Outcome("passed", line, freed)
 
@@ -40,17 +41,17 @@ def offload_frees_memory(bench: Bench) -> Outcome:
 def _offload_trainer(bench: Bench, device: Device) -> dict[str, int]:
     trainer = bench.build_trainer(device)
     batch = replica_share(random_batch((2, 1)), trainer.topology)
-    trainer.step(batch, ProbeLoss(), lr=0.01)  # an optimiser may make its state only now
+    trainer.step(batch, ProbeLoss(), lr=0.01)  # an optimiser may create its state at the first step
     before = trainer.forward(batch)[Column.LOGPROBS].values
     freed: dict[str, int] = {part: _freed(device, partial(trainer.offload, {part})) for part in Memory}
     trainer.onload(set(Memory))
     after = trainer.forward(batch)[Column.LOGPROBS].values
-    assert torch.allclose(after, before, atol=1e-5), "the log-probs are others after offloading and onloading"
+    assert torch.allclose(after, before, atol=1e-5), "the log-probs changed after offloading and onloading"
     return {**freed, _ALL: sum(freed.values())}
 
 
 def _put_engine_to_sleep(bench: Bench, device: Device) -> dict[str, int]:
-    """First before it has a cache, whose bytes could stand in for weights that stay."""
+    """Measure twice. The first time there is no KV cache, which could hide weights that were not freed."""
     engine, weights = bench.build_rollout(device), Oracle(bench.spec).weights()
     freed = {}
     for version, part in enumerate((_WEIGHTS, _AFTER_USE)):
@@ -62,9 +63,9 @@ def _put_engine_to_sleep(bench: Bench, device: Device) -> dict[str, int]:
 
 
 def _freed(device: Device, action: Callable[[], None], *, by_driver: bool = False) -> int:
-    """An engine may map its memory past torch's allocator, and then only the driver sees it go."""
+    """The bytes that `action` frees. `by_driver` also counts memory that bypasses torch's allocator."""
     if device.kind == "cpu":
-        # A copy on the host is in the same memory, so this counts the storage that existed and is gone.
+        # The offloaded copy is in the same memory, so count the old storages that have been freed.
         before = _host_storage()
         action()
         after = _host_storage()
@@ -83,7 +84,7 @@ def _freed(device: Device, action: Callable[[], None], *, by_driver: bool = Fals
 
 
 def _host_storage() -> dict[StorageWeakRef, int]:
-    """The bytes behind all live tensors. A wrapper, such as a DTensor, has none of its own."""
+    """The storage sizes of all live CPU tensors. Wrappers such as DTensor have no storage of their own."""
     gc.collect()
     storages = [
         thing.untyped_storage()

@@ -32,7 +32,7 @@ def normalised(name: str) -> str:
 
 
 def read_packages(path: Sequence[str]) -> tuple[dict[str, Package], list[Problem]]:
-    """Of several with one name, the first on the path counts, as it does for `import`."""
+    """Read the installed packages' metadata. Of several with one name, the first on the path counts."""
     packages: dict[str, Package] = {}
     problems = []
     for folder in dict.fromkeys(path):
@@ -40,7 +40,7 @@ def read_packages(path: Sequence[str]) -> tuple[dict[str, Package], list[Problem
         for distribution in metadata.distributions(path=[folder]):
             try:
                 package = _read(distribution)
-            except Exception as error:  # a damaged file raises whatever its reader meets first
+            except Exception as error:  # a damaged file can raise almost any error
                 where = Path(str(getattr(distribution, "_path", folder)))
                 name = normalised(where.name.partition("-")[0])
                 problems.append(Problem("warning", name, f"{where} cannot be read: {error}"))
@@ -55,7 +55,7 @@ def read_packages(path: Sequence[str]) -> tuple[dict[str, Package], list[Problem
 
 
 def stack_of(packages: dict[str, Package]) -> dict[str, Package]:
-    """Those that decide whether DockRL works: its own, what it builds on, and others' backends."""
+    """The packages that matter to DockRL: its own, those that it builds on, and third-party plug-ins."""
     names = [*STACK, *sorted(name for name, package in packages.items() if package.extends_dockrl)]
     return {name: packages[name] for name in names if name in packages}
 
@@ -76,7 +76,7 @@ def _read(distribution: metadata.Distribution) -> Package:
 
 
 def _unlabelled_build(distribution: metadata.Distribution, name: str) -> str | None:
-    """PyPI allows no build label in a version, so torch's wheels there have it only in their source."""
+    """Read torch's build label from its source, since PyPI allows none in a version number."""
     source = Path(str(distribution.locate_file(f"{name}/version.py")))
     if name not in ("torch", "torchvision") or not source.is_file():
         return None

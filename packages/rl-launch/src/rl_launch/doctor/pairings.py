@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Iterator, Mapping
-
-from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
+from typing import TYPE_CHECKING
 
 from rl_launch.doctor.packages import STACK, Package, normalised, stack_of
 from rl_launch.doctor.records import Problem
+
+if TYPE_CHECKING:
+    from packaging.specifiers import SpecifierSet
 
 _Packages = Mapping[str, Package]
 
 
 def bad_pairings(packages: dict[str, Package], python: str) -> list[Problem]:
+    """Find versions that are known not to work together. docs/doctor.md gives each rule's source."""
     problems = [
         *_builds(packages),
         *_pyarrow(packages),
@@ -30,7 +32,9 @@ def bad_pairings(packages: dict[str, Package], python: str) -> list[Problem]:
 
 
 def _declared(package: Package, packages: dict[str, Package], python: str) -> Iterator[Problem]:
-    """All that DockRL's packages and backends ask for. Of the others, only what they ask of each other."""
+    """Check all requirements of DockRL's packages and plug-ins. For the others, only those within `STACK`."""
+    from packaging.specifiers import SpecifierSet  # imported late, since it may be broken too
+
     if not SpecifierSet(package.requires_python or "").contains(python, prereleases=True):
         message = f"{_named(package)} needs Python {package.requires_python}, but this is {python}"
         yield Problem("error", package.name, message)
@@ -41,9 +45,9 @@ def _declared(package: Package, packages: dict[str, Package], python: str) -> It
         if package.name == "vllm" and name.startswith("torch") and "vllm-ascend" in packages:
             continue  # the wheel's pins are for its CUDA kernels, which vllm-ascend replaces
         if package.name == "mindspeed" and name == "numpy":
-            continue  # it runs with newer ones, and triton-ascend, which it needs, requires one
+            continue  # it works with a newer numpy, which its dependency triton-ascend requires
         found = packages.get(name)
-        # An index may label a build that the installed wheel leaves unlabelled.
+        # Ignore build labels such as +cpu, which the installed wheel may lack.
         releases = SpecifierSet(re.sub(r"\+[\w.]+", "", str(allowed)))
         if found is None or not releases.contains(found.version, prereleases=True):
             have = f"{found.version} is installed" if found else "it is not installed"
@@ -57,8 +61,10 @@ def _declared(package: Package, packages: dict[str, Package], python: str) -> It
 
 def _requirements(
     package: Package, packages: _Packages, *, extra: str = "", follow: bool = False
-) -> Iterator[tuple[str, SpecifierSet]]:
-    """With `follow`, also what the extras that it asks of another package add."""
+) -> Iterator[tuple[str, "SpecifierSet"]]:
+    """Yield the base requirements, or those of `extra`. `follow` adds the extras that they request."""
+    from packaging.requirements import Requirement
+
     for needed in map(Requirement, package.requires):
         always = needed.marker is None or needed.marker.evaluate({"extra": ""})
         if (not always and needed.marker and needed.marker.evaluate({"extra": extra})) if extra else always:
@@ -77,7 +83,7 @@ def _builds(packages: _Packages) -> Iterator[Problem]:
 
 
 def _pyarrow(packages: _Packages) -> Iterator[Problem]:
-    """Its metadata has no bound on numpy, so an installer lets this pair through."""
+    """pyarrow's metadata has no bound on numpy, so installers accept this broken pair."""
     arrow, numpy = packages.get("pyarrow"), packages.get("numpy")
     if arrow and numpy and _release(arrow) >= (26,) and _release(numpy) < (2,):
         message = f"{_named(arrow)} does not import with {_named(numpy)}: install 'pyarrow<26'"
@@ -102,15 +108,15 @@ def _vllm(packages: _Packages) -> Iterator[Problem]:
 def _ascend(packages: _Packages) -> Iterator[Problem]:
     speed, core = packages.get("mindspeed"), packages.get("megatron-core")
     branch = "install MindSpeed's core_r0.16.0 branch from source"
-    # Each plug-in is numbered after the release that it is for.
-    followers = [("torch-npu", "torch", 3), ("vllm-ascend", "vllm", 3)]
+    # A plug-in's version matches that of its host package in this many leading numbers.
+    plugins = [("torch-npu", "torch", 3), ("vllm-ascend", "vllm", 3)]
     if speed and _release(speed) == (0, 0, 1):
         yield Problem("error", speed.name, f"{_named(speed)} from PyPI is a placeholder: {branch}")
     else:
-        followers.append(("mindspeed", "megatron-core", 2))
+        plugins.append(("mindspeed", "megatron-core", 2))
         if speed and not packages.keys() & {"triton", "triton-ascend"}:
             yield Problem("error", speed.name, f"{_named(speed)} imports triton: install triton-ascend")
-    for name, host_name, digits in followers:
+    for name, host_name, digits in plugins:
         plugin, host = packages.get(name), packages.get(host_name)
         if plugin and host and (wanted := _release(plugin)[:digits]) != _release(host)[:digits]:
             release = ".".join(map(str, wanted))

@@ -21,12 +21,13 @@ from rl_launch.workers.residency import Residency
 
 _TEMPERATURE, _LR, _UPDATES = 0.7, 0.1, 2
 _REQUESTS = some_requests(Sampling(_TEMPERATURE))
-_LIMITS = {"float32": 1e-4, "bfloat16": 0.5}  # on one token's log-prob; see docs/doctor.md
+_LOGPROB_LIMITS = {"float32": 1e-4, "bfloat16": 0.5}  # on one token's log-prob; see docs/doctor.md
 _CLUSTER = ClusterConfig(offload=Offload(parameters=True, gradients=True, optimizer=True, rollout=True))
 
 
 def same_policy(bench: Bench) -> Outcome:
-    results, limit = bench.on_workers(_follow_updates), _LIMITS[bench.check.dtype]
+    """After each update and weight sync, the engine's log-probs must match the trainer's."""
+    results, limit = bench.on_workers(_follow_updates), _LOGPROB_LIMITS[bench.check.dtype]
     gaps = torch.tensor([gaps for gaps, _ in results]).amax(0)
     stale = float(torch.tensor([stale for _, stale in results]).min())
     for updates, gap in enumerate(gaps.tolist()):
@@ -40,7 +41,7 @@ def same_policy(bench: Bench) -> Outcome:
 
 
 def _follow_updates(bench: Bench, device: Device) -> tuple[list[float], list[float]]:
-    """The gaps after each sync, and those that the next update opens."""
+    """Return the log-prob gaps after each sync, and after each update that has not been synced yet."""
     gaps, stale = [], []
     for version, trainer, completions in sampling_rounds(bench, device):
         gaps.append(_gap(trainer, completions))
@@ -51,7 +52,7 @@ def _follow_updates(bench: Bench, device: Device) -> tuple[list[float], list[flo
 
 
 def sampling_rounds(bench: Bench, device: Device) -> Iterator[tuple[int, Trainer, list[Completion]]]:
-    """For each weight version: sync, sample, and hand over the trainer. All offloading is on."""
+    """For each weight version: sync, sample, and yield with the trainer loaded. All offloading is on."""
     residency = Residency(_CLUSTER, device, 2, None)
     residency.admit_trainer(Role.ACTOR, trainer := bench.build_trainer(device))
     residency.admit_rollout(engine := bench.build_rollout(device))
@@ -67,7 +68,7 @@ def update(trainer: Trainer, version: int) -> None:
 
 
 def _generate(engine: Rollout, version: int) -> list[Completion]:
-    """Every replica answers every request, and every rank gets all the different answers."""
+    """Run every request on every replica, and return the distinct completions on every rank."""
     own = generate(engine, _REQUESTS)
     for request, done in zip(_REQUESTS, own, strict=True):
         assert len(done.tokens) == request.max_new_tokens, f"request {request.id} got too few or many tokens"

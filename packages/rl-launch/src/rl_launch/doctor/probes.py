@@ -11,11 +11,14 @@ from rl_launch.doctor.records import BackendKind, Devices
 _AXES = ("tensor_parallel", "pipeline_parallel", "context_parallel", "expert_parallel")
 
 
-def load(module: str) -> None:
+# The probes from here on import what may be broken, so `survey` calls them in an `Isolated` process.
+
+
+def import_module(module: str) -> None:
     importlib.import_module(module)
 
 
-def devices(kind: Any) -> Devices | None:
+def list_devices(kind: Any) -> Devices | None:
     import torch
 
     from rl_core import InputError
@@ -33,8 +36,8 @@ def devices(kind: Any) -> Devices | None:
     return Devices([one.name for one in found], [one.total_memory for one in found], device.has_bfloat16)
 
 
-def cuda_complaint() -> str | None:
-    """Why a CUDA build of torch finds no GPU. None for another build."""
+def cuda_problem() -> str | None:
+    """Explain why a CUDA build of torch finds no GPU. None for other builds."""
     import torch
 
     if torch.version.cuda is None:
@@ -52,15 +55,15 @@ def cuda_complaint() -> str | None:
 
 
 def check_engine(name: str, kind: Any) -> None:
-    """Such as that vllm-ascend is built for this generation of NPU."""
+    """Raise if the engine cannot run here, as when vllm-ascend was built for another generation of NPU."""
     from rl_core.device import Device
     from rl_core.registry import rollout_config
 
     rollout_config(name).model_construct(backend=name).check_device(Device.find(kind))
 
 
-def settings(kind: BackendKind, name: str) -> tuple[list[str], dict[str, dict[str, list[str]]]]:
-    """The `axes` and the `variants` of a `Backend`."""
+def backend_settings(kind: BackendKind, name: str) -> tuple[list[str], dict[str, dict[str, list[str]]]]:
+    """Return the `axes` and the `variants` of a `Backend`."""
     from rl_core.registry import rollout_config, trainer_config
 
     config = trainer_config(name) if kind == "trainer" else rollout_config(name)

@@ -20,7 +20,7 @@ class Invariant(StrEnum):
 
 @dataclass(frozen=True)
 class Problem:
-    """An error keeps something that is installed from working. A warning may not matter on this machine."""
+    """An error means that an installed package cannot work. A warning may not matter on this machine."""
 
     severity: Literal["error", "warning"]
     package: str
@@ -29,7 +29,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Devices:
-    """Those of one kind."""
+    """The devices of one kind."""
 
     names: list[str]
     memory_bytes: list[int]
@@ -45,7 +45,7 @@ class Backend:
     """The settings, such as `tensor_parallel`, by which it can split a model."""
     error: str | None = None
     variants: dict[str, dict[str, list[str]]] = field(default_factory=dict)
-    """For each kind of device, the backend's further settings by name, each with the axes that it splits."""
+    """For each kind of device: the names of further settings to check, and the parallel axes of each."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Check:
     trainer: Layout | None = None
     rollout: Layout | None = None
     latent: bool = False
-    """On a model with latent attention, whose values are narrower than its keys."""
+    """Whether the model has latent attention, whose values are narrower than its keys."""
 
     def __str__(self) -> str:
         sides = {"trainer": self.trainer, "rollout": self.rollout}

@@ -8,6 +8,7 @@ from typing import Any
 
 from rl_launch.doctor.isolated import CallError, Isolated, one_line
 from rl_launch.doctor.packages import Package, normalised, read_packages, stack_of
+from rl_launch.doctor.pairings import bad_pairings
 from rl_launch.doctor.records import Backend, BackendKind, Devices, Problem
 
 _GROUPS: dict[str, BackendKind] = {"dockrl.trainers": "trainer", "dockrl.rollouts": "rollout"}
@@ -17,6 +18,8 @@ _KINDS = ("npu", "cuda", "cpu")  # in the order that `auto` prefers
 
 @dataclass(frozen=True)
 class Survey:
+    """The installation report."""
+
     python: str
     platform: str
     packages: dict[str, str]
@@ -44,24 +47,24 @@ def survey(seconds: float) -> Survey:
         devices = {}
         for name in _MODULES:
             if name == "torch" or name in packages:
-                failed = ask(name, f"{name} cannot be imported", "load", name)
+                failed = ask(name, f"{name} cannot be imported", "import_module", name)
                 if failed and name == "torch":
                     break
         else:
             for kind in _KINDS:
-                found = ask("torch", f"the {kind} devices cannot be listed", "devices", kind)
+                found = ask("torch", f"the {kind} devices cannot be listed", "list_devices", kind)
                 if isinstance(found, Devices):
                     devices[kind] = found
             if "cuda" not in devices:
-                complaint = ask("torch", "CUDA cannot be asked for its devices", "cuda_complaint")
-                if isinstance(complaint, str):
-                    problems.append(Problem("warning", "torch", complaint))
+                problem = ask("torch", "CUDA cannot be asked for its devices", "cuda_problem")
+                if isinstance(problem, str):
+                    problems.append(Problem("warning", "torch", problem))
             if "torch-npu" in packages and "npu" not in devices:
                 problems.append(Problem("warning", "torch-npu", "torch-npu is installed, but finds no NPU"))
 
         backends = []
         for (kind, name), package in sorted(_registered().items(), key=lambda item: item[0][0] != "trainer"):
-            found = ask(package, f"the {name} {kind} cannot be used", "settings", kind, name)
+            found = ask(package, f"the {name} {kind} cannot be used", "backend_settings", kind, name)
             if isinstance(found, CallError):
                 backends.append(Backend(kind, name, package, error=str(found)))
             else:
@@ -80,14 +83,13 @@ def survey(seconds: float) -> Survey:
 
 def _pairings(packages: dict[str, Package]) -> list[Problem]:
     try:
-        from rl_launch.doctor.pairings import bad_pairings
+        return bad_pairings(packages, platform.python_version())
     except ImportError as error:
         return [Problem("error", "packaging", f"versions cannot be compared: {one_line(error)}")]
-    return bad_pairings(packages, platform.python_version())
 
 
 def _registered() -> dict[tuple[BackendKind, str], str]:
-    """Each backend's package, by name. Unlike `entry_points`, this outlives one package's damaged files."""
+    """Map each backend to its package. Unlike `entry_points`, this tolerates a package with damaged files."""
     found: dict[tuple[BackendKind, str], str] = {}
     for distribution in distributions():
         try:
