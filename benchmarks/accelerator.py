@@ -30,7 +30,7 @@ from accelerator_workload import SHAPES, TINY, Sizes, write_project
 
 from rl_core.device import Device
 from rl_launch import load_config
-from rl_launch.planning.plan import Plan, make_plan
+from rl_launch.tools.plan.plan import RunPlan, make_plan
 
 HERE = Path(__file__).parent
 GIB = 2**30
@@ -80,7 +80,7 @@ class Benchmark:
             count for count in (16, 8, 4, 2) if count == 2 or self._device.free_bytes() > count * 4 * GIB
         )
 
-    def _step(self, folder: Path, overrides: list[str], plan: Plan) -> None:
+    def _step(self, folder: Path, overrides: list[str], plan: RunPlan) -> None:
         metrics = folder / "run/metrics.jsonl"
         command = ["-m", "rl_launch", "train", str(folder / "config.yaml"), *overrides]
         # It is ended before it would write a checkpoint, which takes longer than the steps.
@@ -102,7 +102,7 @@ class Benchmark:
         )
         self._beside_trl(folder, plan, seconds["step"])
 
-    def _beside_trl(self, folder: Path, plan: Plan, ours: float) -> None:
+    def _beside_trl(self, folder: Path, plan: RunPlan, ours: float) -> None:
         """The first model tries each of TRL's ways to generate, and later ones keep the fastest."""
         found = {}
         for number, way in enumerate(self._trl_ways):
@@ -119,7 +119,7 @@ class Benchmark:
         self._trl_ways = [best := min(found, key=found.__getitem__)]
         print(f"- Our step is **{found[best] / ours:.2f}x** as fast as TRL's best.", flush=True)
 
-    def _trl_workload(self, plan: Plan, continuous_batching: bool) -> dict[str, Any]:
+    def _trl_workload(self, plan: RunPlan, continuous_batching: bool) -> dict[str, Any]:
         config, sizes = plan.config, self._sizes
         length, samples = (
             sizes.prompt_tokens + sizes.response_tokens,
@@ -138,7 +138,7 @@ class Benchmark:
             "samples_per_prompt": sizes.samples_per_prompt,
             "max_new_tokens": sizes.response_tokens,
             "lr": config.trainer.lr,
-            "kl_coef": config.algorithm.kl_coef,
+            "kl_coef": dict(config.algorithm)["kl_coef"],
             "steps": 1 + TIMED_STEPS,
             "micro_batch_samples": config.trainer.micro_batch_tokens // length,
             "seed": 0,

@@ -97,7 +97,7 @@ def compare(
         "samples_per_prompt": config.algorithm.samples_per_prompt,
         "max_new_tokens": config.rollout.max_new_tokens,
         "lr": config.trainer.lr,
-        "kl_coef": config.algorithm.kl_coef,
+        "kl_coef": dict(config.algorithm)["kl_coef"],
         "steps": config.run.steps,
         "micro_batch_samples": TRL_PASS_SAMPLES,
     }

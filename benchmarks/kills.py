@@ -197,7 +197,7 @@ def main() -> None:
     cases = options.cases or list(CASES)
 
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    importlib.import_module("rl_launch.cluster.ray_crew")
+    importlib.import_module("rl_launch.cluster.ray_pool")
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # a dead driver's processes become this one's
     with tempfile.TemporaryDirectory() as folder:
         project = TinyProject(Path(folder))

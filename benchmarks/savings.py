@@ -16,7 +16,7 @@ def savings(folder: Path) -> dict[str, float]:
     """Each is on top of those before it. Without any, every sample is padded to its step's longest."""
     config = load_config(folder / "config.yaml")
     spec, tokenizer = load_model_spec(config.model, Device())
-    costs, has_kl = costs_of(spec.text_config()), config.algorithm.kl_coef > 0
+    costs, has_kl = costs_of(spec.text_config()), "reference" in config.models
     assert costs is not None
     passes = 5 if has_kl else 4  # generation, the reference, and three for the update
 

@@ -29,10 +29,10 @@ from rl_core.model import ModelSpec
 from rl_core.records import Batch, Column, Ragged
 from rl_core.testing import tiny_model
 from rl_core.testing.oracle import assemble
-from rl_launch.config import Config
-from rl_launch.stages.advantages import estimate
-from rl_launch.stages.objective import actor_loss
-from rl_launch.stages.stage import Job, Kit
+from rl_launch.algorithms.policy_gradient import PolicyGradient
+from rl_launch.algorithms.presets import PolicyGradientConfig
+from rl_launch.config import Config, Role
+from rl_launch.stages.stage import Job, StageContext
 
 GROUPS, GROUP_SIZE, MAX_TOKENS, TEMPERATURE = 4, 4, 20, 0.7
 VOCABULARY = 100  # the tokenizer's: TRL would take its softmax over padding rows too
@@ -111,8 +111,15 @@ def with_advantages(config: Config, batch: Batch) -> Batch:
         for place, tokens in enumerate(batch[Column.RESPONSE].lengths):
             rewards[place] += overlong_penalty(tokens, MAX_TOKENS, config.overlong_tokens)
     batch = batch.with_columns({Column.REWARD: Ragged.from_scalars(rewards)})
-    (output,) = estimate(Kit(config, {}, {}, {}), batch, Job("advantages", ()))
+    (output,) = algorithm_of(config).advantages(
+        StageContext(config, {}, {}, {}), batch, Job("advantages", ())
+    )
     return batch.with_columns(output.batch.columns)
+
+
+def algorithm_of(config: Config) -> PolicyGradient:
+    assert isinstance(config.algorithm, PolicyGradientConfig)
+    return PolicyGradient(config.algorithm, config)
 
 
 def with_trls_epsilon(batch: Batch) -> Batch:
@@ -138,8 +145,10 @@ def compare(
     before = config.trainer.build(old, Device()).forward(batch, temperature=TEMPERATURE)[Column.LOGPROBS]
     batch = batch.with_columns({Column.OLD_LOGPROBS: before, Column.REF_LOGPROBS: before})
     batch = with_advantages(config, batch)
-    matched = with_trls_epsilon(batch) if config.algorithm.advantage == "group" else batch
-    trainer, loss = config.trainer.build(new, Device()), actor_loss(config, config.algorithm.kl_coef)
+    algorithm = algorithm_of(config)
+    matched = with_trls_epsilon(batch) if algorithm.settings.advantage == "group" else batch
+    trainer = config.trainer.build(new, Device())
+    loss = algorithm.loss(Role.ACTOR, Job("update", (), algorithm_state=algorithm.state))
     assert isinstance(loss, PolicyLoss)
 
     def step(samples: Batch, loss: PolicyLoss) -> tuple[float, float]:

@@ -26,7 +26,7 @@ from rl_core.model import load_model_spec
 from rl_core.testing.ranks import run_apart
 from rl_launch.cluster.rendezvous import Rendezvous
 from rl_launch.config import Role, load_config
-from rl_launch.workers.residency import Residency
+from rl_launch.workers.offload import OffloadManager
 
 RUNS_PER_ROUND = 5  # they are short
 TIMEOUT_SECONDS = 600
@@ -51,7 +51,7 @@ def rows(rounds: int) -> Iterator[Row]:
 
 def measure(store: Path, workers: int, runs: int, rank: int) -> list[list[float]]:
     """The milliseconds of each sync and of each kind of copy, until the slowest rank has finished it."""
-    residency, size = start(store, workers, rank)
+    manager, size = start(store, workers, rank)
     source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
     read, written = (torch.from_numpy(array).view(torch.bfloat16) for array in (source, target))
 
@@ -63,12 +63,12 @@ def measure(store: Path, workers: int, runs: int, rank: int) -> list[list[float]
         dist.all_reduce(milliseconds, dist.ReduceOp.MAX)
         return milliseconds.item()
 
-    works = residency.sync, lambda _: written.copy_(read), lambda _: np.copyto(target, source)
+    works = manager.sync, lambda _: written.copy_(read), lambda _: np.copyto(target, source)
     sides = [partial(timed, work) for work in works]
     return [side[1:] for side in in_turns(sides, 1 + runs)]
 
 
-def start(store: Path, workers: int, rank: int) -> tuple[Residency, int]:
+def start(store: Path, workers: int, rank: int) -> tuple[OffloadManager, int]:
     """A worker's trainer and engine, and the bytes of the engine's weights."""
     layout = [f"cluster.workers={workers}", f"trainer.pipeline_parallel={workers}"]
     config = load_config(EXAMPLES / "full_stack.yaml", ["model.dtype=bfloat16", *layout])
@@ -77,8 +77,8 @@ def start(store: Path, workers: int, rank: int) -> tuple[Residency, int]:
     device.activate()
     Rendezvous(store, device, timedelta(seconds=TIMEOUT_SECONDS)).join_world("world", rank, workers)
     spec, _ = load_model_spec(config.model, device)
-    residency = Residency(config.cluster, device, roles=2, bridge=None)
-    residency.admit_trainer(Role.ACTOR, config.trainer.build(spec, device))
+    manager = OffloadManager(config.cluster, device, roles=2, bridge=None)
+    manager.add_trainer(Role.ACTOR, config.trainer.build(spec, device))
     rollout = config.rollout.build(spec, device, max_prompt_tokens=config.data.max_prompt_tokens)
-    residency.admit_rollout(rollout)
-    return residency, sum(region.nbytes for region in rollout.wanted())
+    manager.add_rollout(rollout)
+    return manager, sum(region.nbytes for region in rollout.wanted())

@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from rl_core.registry import rollout_config, trainer_config
+from rl_launch.algorithms.presets import PRESETS, PolicyGradientConfig
 from rl_launch.config.json_schema import Node, definitions, schema_text, target
 
 DOCS = Path(__file__).parent
 MARK = "<!-- docs/generate.py writes all below this line, from the fields' docstrings. -->\n"
 BACKENDS = {
+    "algorithm": dict.fromkeys(sorted(PRESETS), PolicyGradientConfig),
     "trainer": {name: trainer_config(name) for name in ("megatron", "transformers")},
     "rollout": {name: rollout_config(name) for name in ("transformers", "vllm")},
 }
+_NOUNS = {"algorithm": "algorithm", "trainer": "backend", "rollout": "backend"}
 _TYPES = {"string": "text", "object": "mapping", "array": "list"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
@@ -48,17 +51,23 @@ class Reference:
                 default = "the actor's"
             elif name == "backend":
                 default = "`transformers`"
+            elif (title, name) == ("`algorithm`", "name"):
+                default = "`grpo`"
             yield f"| `{name}` | {self._type(field)} | {default} | {_line(field['description'])} |"
         yield ""
         for name, path in inner:
-            lead = self._sections[name]["description"] if path not in BACKENDS else "For every backend."
+            lead = (
+                self._sections[name]["description"] if path not in BACKENDS else f"For every {_NOUNS[path]}."
+            )
             yield from self._table(f"`{path}`", path, self._sections[name], lead)
-            for backend, own in self._backends.get(path, {}).items():
+            for own, backend in {own: name for name, own in self._backends.get(path, {}).items()}.items():
                 shared, whole = self._sections[name]["properties"], self._sections[own]
                 added = {
                     k: f for k, f in whole["properties"].items() if k != "backend" and f != shared.get(k)
                 }
                 title = f"`{path}` with `backend: {backend}`"
+                if path == "algorithm":  # whose names share one class
+                    title = "`algorithm` with a built-in `name`"
                 yield from self._table(title, path, {"properties": added}, whole["description"])
 
     def _type(self, field: Node) -> str:

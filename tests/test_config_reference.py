@@ -10,7 +10,7 @@ from jsonschema import Draft7Validator
 
 from rl_core import InputError
 from rl_launch import load_config
-from rl_launch.config.json_schema import definitions, installed_backends, schema_text
+from rl_launch.config.json_schema import definitions, installed_plugins, schema_text
 
 ROOT = Path(__file__).parent.parent
 LEAST = "{model: {path: org/model}, data: {train: train.jsonl}, rewards: [{name: math}]}"
@@ -23,7 +23,7 @@ EXAMPLES = [
 
 @pytest.fixture(scope="module")
 def validator():
-    schema = json.loads(schema_text(installed_backends()))
+    schema = json.loads(schema_text(installed_plugins()))
     Draft7Validator.check_schema(schema)
     return Draft7Validator(schema)
 
@@ -51,7 +51,7 @@ def test_the_page_and_the_schema_are_as_the_config_classes_say():
 
 def test_every_key_has_a_description_and_a_row():
     page = (ROOT / "docs/configuration.md").read_text("utf-8")
-    sections, _ = definitions(installed_backends())
+    sections, _ = definitions(installed_plugins())
     fields = [item for section in sections.values() for item in section.get("properties", {}).items()]
     assert len(fields) > 150
     assert [key for key, field in fields if not field.get("description")] == []

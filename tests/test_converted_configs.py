@@ -12,7 +12,7 @@ from rl_core.testing import tiny_model
 from rl_launch import load_config
 from rl_launch.config import Role
 from rl_launch.convert import convert
-from rl_launch.stages.recipe import Recipe
+from rl_launch.stages.plan import StagePlan
 from rl_launch.testing import FinishedRun, TinyProject
 
 GRPO = Path(__file__).parent.parent / "packages/rl-launch/tests/mindspeed/grpo.yaml"
@@ -64,7 +64,7 @@ def test_the_backends_take_a_converted_layout_and_its_overrides_for_one_worker(e
     for overrides, workers in (([], 16), (small, 1)):
         config = load_config(file, overrides)
         assert (config.algorithm.name, config.cluster.workers) == (name, workers)
-        Recipe(config)
+        StagePlan(config)
         for role, settings in config.models.items():
             settings.trainer.check(experts, config.cluster.workers_of(role), device)
         config.rollout.check(experts, config.cluster.workers_of(Role.ROLLOUT), device)

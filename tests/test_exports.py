@@ -24,10 +24,10 @@ from rl_core.testing.ranks import run_apart
 from rl_core.weights.export import export_resting
 from rl_core.weights.resting import RestingWeights
 from rl_launch import load_config, train
-from rl_launch.evaluating.config import load_evaluated
-from rl_launch.evaluating.evaluation import evaluate
-from rl_launch.evaluating.outcomes import Marking
 from rl_launch.exporting import export
+from rl_launch.tools.eval.config import load_evaluated
+from rl_launch.tools.eval.evaluation import evaluate
+from rl_launch.tools.eval.outcomes import Grader
 from rl_multimodal.testing import MediaCase
 from rl_vllm import VllmRolloutConfig
 from rl_vllm.arguments import engine_arguments
@@ -139,7 +139,7 @@ def test_a_vision_language_model_gets_its_frozen_parts_from_the_base(freeze, tmp
         json.loads(line)["eval/reward"] for line in (run / "metrics.jsonl").read_text().splitlines()
     )
     config = load_evaluated(run, [], 2)
-    assert evaluate(config, Marking(config))["eval/reward"] == last != first
+    assert evaluate(config, Grader(config))["eval/reward"] == last != first
 
 
 def test_vllm_answers_as_transformers_does_from_megatron_s_checkpoint_and_from_its_export(tmp_path):
@@ -152,7 +152,7 @@ def test_vllm_answers_as_transformers_does_from_megatron_s_checkpoint_and_from_i
     config = config.model_copy(update={"rollout": VllmRolloutConfig(max_new_tokens=9)})
 
     def by_eval():
-        evaluate(config, Marking(config), sampled=False, responses=tmp_path / "responses.jsonl")
+        evaluate(config, Grader(config), sampled=False, responses=tmp_path / "responses.jsonl")
 
     run_apart([by_eval], 200)  # forked, since an engine changes its process for good
     samples = [json.loads(line) for line in (tmp_path / "responses.jsonl").read_text().splitlines()]

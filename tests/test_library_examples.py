@@ -1,4 +1,4 @@
-"""The two examples of docs/extending.md."""
+"""The examples of docs/extending.md."""
 
 import ast
 import os
@@ -8,6 +8,16 @@ import subprocess
 import sys
 from pathlib import Path
 from statistics import fmean
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM
+
+from rl_core.builtin.trainer import TransformersTrainer
+from rl_core.records import Column
+from rl_launch.callbacks import Callback
+from rl_launch.testing import FinishedRun, TinyProject, assert_same_run
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -24,8 +34,9 @@ def test_the_own_loop_is_short_uses_only_dock_and_losses_and_learns(capsys):
     assert len(dock) == 0
 
 
-def test_the_outside_package_installs_adds_its_backend_and_passes_its_tests(tmp_path):
-    package, site = shutil.copytree(EXAMPLES / "sampler_plugin", tmp_path / "package"), tmp_path / "site"
+def installed(example, folder):
+    """Install a copy of the example. Returns a function that runs a module where it is installed."""
+    package, site = shutil.copytree(EXAMPLES / example, folder / "package"), folder / "site"
 
     def python(*arguments):
         environment = {**os.environ, "PYTHONPATH": str(site), "PYTEST_ADDOPTS": ""}
@@ -37,7 +48,50 @@ def test_the_outside_package_installs_adds_its_backend_and_passes_its_tests(tmp_
 
     offline = ("--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check")
     python("pip", "install", *offline, "--target", site, ".")
-    shutil.rmtree(package / "src")
+    return python
+
+
+def test_the_outside_algorithm_is_short_and_trains_as_in_transformers_inline_and_on_two_workers(
+    tmp_path, monkeypatch
+):
+    assert len((EXAMPLES / "algorithm_plugin/rejection_sampling.py").read_text().splitlines()) < 80
+    python, project = installed("algorithm_plugin", tmp_path), TinyProject(tmp_path)
+    (tmp_path / "package/rejection_sampling.py").unlink()
+    settings = ("algorithm={name: rft, keep: 2}", "rollout={stop_ids: [], temperature: 1}", "run.steps=12")
+    python("rl_launch", "train", project.config_file, *settings, "cluster.workers=2", "run.dir=on-ray")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    inline = project.train(tmp_path / "inline", *settings, callbacks=[first := FirstUpdate(monkeypatch)])
+    assert_same_run(FinishedRun(tmp_path / "package/on-ray", inline.base), inline, tolerance=1e-3)
+    rewards = inline.series("reward/mean")
+    assert fmean(rewards[-2:]) > fmean(rewards[:2]) + 0.15
+
+    # The first loss is plain transformers' cross-entropy on each group's two best responses.
+    model, losses = AutoModelForCausalLM.from_pretrained(inline.base), []
+    for members in first.batch.members().values():
+        for index in sorted(members, key=lambda index: -first.rewards[first.batch.ids[index]])[:2]:
+            prompt, response = (first.batch[name][index] for name in (Column.PROMPT, Column.RESPONSE))
+            logits = model(torch.cat([prompt, response])[None]).logits[0, len(prompt) - 1 : -1, :100]
+            losses.append(cross_entropy(logits, response, reduction="none"))
+    assert inline.series("actor/loss")[0] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
+
+
+class FirstUpdate(Callback):
+    """Keeps the tokens and the rewards of the first step."""
+
+    def __init__(self, monkeypatch):
+        def step(trainer, batch, *arguments, step=TransformersTrainer.step, **options):
+            vars(self).setdefault("batch", batch)
+            return step(trainer, batch, *arguments, **options)
+
+        monkeypatch.setattr(TransformersTrainer, "step", step)
+
+    def on_step_end(self, run, result):
+        vars(self).setdefault("rewards", [sample.reward for sample in result.training.batch.samples])
+
+
+def test_the_outside_package_installs_adds_its_backend_and_passes_its_tests(tmp_path):
+    python = installed("sampler_plugin", tmp_path)
+    shutil.rmtree(tmp_path / "package/src")
     assert "Samples in one pass through the model." in python("rl_launch", "schema")
     report = python("pytest", "-v", "--basetemp", tmp_path / "temporary")
     assert "TestContract::test_greedy_takes_the_likeliest_token PASSED" in report

@@ -13,7 +13,7 @@ from rl_core.model import load_model_spec
 from rl_core.testing import run_ranks
 from rl_core.testing.storage import check_rollout_footprint, check_trainer_footprint, live_storages
 from rl_launch import Config
-from rl_launch.planning.plan import make_plan
+from rl_launch.tools.plan.plan import make_plan
 from rl_megatron import MegatronTrainerConfig
 from rl_megatron.devices import prepare
 from rl_multimodal.testing import tiny_media_model

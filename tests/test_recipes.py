@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from rl_launch import load_config
 from rl_launch.cli import app
 from rl_launch.config import Role
-from rl_launch.planning.plan import make_plan
+from rl_launch.tools.plan.plan import make_plan
 
 ROOT = Path(__file__).parent.parent
 RECIPES = {path.stem: path for path in sorted(ROOT.glob("examples/recipes/*.yaml"))}

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from rl_launch.planning.plan import make_plan
 from rl_launch.testing import FinishedRun, TinyProject, assert_identical_runs
+from rl_launch.tools.plan.plan import make_plan
 
 
 @pytest.fixture

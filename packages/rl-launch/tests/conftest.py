@@ -21,7 +21,11 @@ def project(tmp_path_factory):
 def train(project, tmp_path):
     """Train the tiny project with these overrides, in a new folder or in the one that is named."""
     numbers = itertools.count()
-    return lambda *overrides, at=None: project.train(tmp_path / (at or f"run-{next(numbers)}"), *overrides)
+
+    def run(*overrides, at=None, callbacks=()):
+        return project.train(tmp_path / (at or f"run-{next(numbers)}"), *overrides, callbacks=callbacks)
+
+    return run
 
 
 @pytest.fixture

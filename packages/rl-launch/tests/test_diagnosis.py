@@ -27,8 +27,8 @@ QUICK_START = {  # its first five steps, and the fifth held
 # fmt: on
 
 
-def findings(prompts=8, advantage="group", **series):
-    diagnosis, found = Diagnosis(prompts, advantage), []
+def findings(prompts=8, within_groups=True, **series):
+    diagnosis, found = Diagnosis(prompts, within_groups), []
     assert not list(diagnosis.after({"step": 0, "eval/reward": 0}))
     for step, values in enumerate(zip(*series.values(), strict=True), start=1):
         metrics = {"reward/mean": 0.5, **{KEYS[name]: v for name, v in zip(series, values, strict=True)}}
@@ -44,7 +44,7 @@ def findings(prompts=8, advantage="group", **series):
         {"truncated": [0.9 - 0.03 * step for step in range(30)]},  # slow to learn brevity, but learning
         {"truncated": [0.5] * 30},
         {"uniform": [1, 1, 1, 1, 0.875] * 6},
-        {"uniform": [1] * 30, "advantage": "gae"},  # a critic compares across groups
+        {"uniform": [1] * 30, "within_groups": False},  # a critic compares across groups
         {"uniform": [1] * 39, "prompts": 1},
         {"entropy": [math.nan, 0] * 15},
     ],

@@ -21,9 +21,9 @@ from rl_core.testing import tiny_model
 from rl_core.weights import export as writing
 from rl_launch.cli import app
 from rl_launch.config import Role
-from rl_launch.evaluating.config import for_evaluation
 from rl_launch.run import durable
 from rl_launch.testing import TinyProject
+from rl_launch.tools.eval.config import for_evaluation
 
 TEMPLATE = "{% for m in messages %}Q {{ m.content }}{% endfor %} A"
 REWARDS = """
@@ -133,7 +133,7 @@ def test_sampled_figures_follow_from_the_responses_and_count_a_failed_scorer(run
         assert figures["outcomes"] == {**expected, "bad_format": 0, "unscored": failed}
         assert found["sources"][name]["prompts"] == prompts
 
-    monkeypatch.setattr("rl_launch.evaluating.evaluation._PASS_SAMPLES", 1)
+    monkeypatch.setattr("rl_launch.tools.eval.evaluation._PASS_SAMPLES", 1)
     shown = command("eval", *arguments, "run.prompts_per_step=3")
     assert "Sampling" not in shown.stdout
     figure = found["all"]["sampled"]["pass@2"]

@@ -1,6 +1,7 @@
 """The arithmetic of `rl-launch eval`, against tables, enumeration and simulation."""
 
 import random
+from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
 
@@ -8,37 +9,37 @@ import pytest
 
 from rl_core import InputError
 from rl_launch import Config
-from rl_launch.evaluating.estimates import mean_of, pass_at, share_of
-from rl_launch.evaluating.outcomes import Marking
-from rl_launch.evaluating.summary import summarise
+from rl_launch.tools.eval.estimates import mean_of, pass_at, share_of
+from rl_launch.tools.eval.outcomes import GradedSample, Grader
+from rl_launch.tools.eval.summary import summarise
 
 
-def marking(*rewards, **options):
+def grader(*rewards, **options):
     config = Config(model={"path": "m"}, data={"train": "t"}, rewards=list(rewards))
-    return Marking(config, **options)
+    return Grader(config, **options)
 
 
 def sample(response="", finish="stop", answer="7", **rewards):
-    total = sum(rewards.values()) if rewards else None
-    return {
-        **({} if rewards else {"failure": "error"}),
-        "prompt": "",
-        "response": response,
-        "finish_reason": finish,
-        "answer": answer,
-        "reward": total,
-        "rewards": rewards,
-    }
+    return GradedSample(
+        prompt="",
+        response=response,
+        finish_reason=finish,
+        answer=answer,
+        reward=sum(rewards.values()) if rewards else None,
+        rewards=rewards,
+        data_source="a",
+        tokens=1,
+        version=0,
+        failure=None if rewards else "error",
+    )
 
 
 def group(marks, source="a"):
     """1 is correct, 0 wrong, and x a failure of the scorer."""
-    kinds = {"1": (1.0, "correct"), "0": (0.0, "wrong"), "x": (None, "unscored")}
-    common = {"data_source": source, "finish_reason": "stop", "tokens": 1, "rewards": {}}
-    failed = {"x": {"failure": "error"}}
+    kinds = {"1": (1.0, "correct", None), "0": (0.0, "wrong", None), "x": (None, "unscored", "error")}
     return [
-        {**common, "reward": kinds[mark][0], "outcome": kinds[mark][1], **failed.get(mark, {})}
-        for mark in marks
+        replace(sample(), data_source=source, reward=reward, outcome=outcome, failure=failure)
+        for reward, outcome, failure in map(kinds.get, marks)
     ]
 
 
@@ -128,14 +129,14 @@ OWN, OTHER = ({"path": "own.py", "function": name} for name in ("own", "other"))
         ([BOXED, OWN], sample(r"\boxed{8}", format=1, own=0), "wrong"),
         ([OWN, MATH], sample("It is 8", own=1, math=0), "wrong"),
         ([{**OTHER, "weight": -1}, OWN], sample(other=1, own=0), "wrong"),
-        ([OWN, OTHER], {**sample(other=1), "failure": "error", "failed": ["other"]}, "unscored"),
-        ([OWN, MATH], {**sample("7", own=0, math=1), "failure": "error", "failed": ["own"]}, "correct"),
+        ([OWN, OTHER], replace(sample(other=1), failure="error", failed=["other"]), "unscored"),
+        ([OWN, MATH], replace(sample("7", own=0, math=1), failure="error", failed=["own"]), "correct"),
         ([OWN, OTHER], sample(other=1), "correct"),
     ],
 )
 def test_each_response_has_one_outcome(rewards, response, outcome):
-    assert marking(*rewards).mark([response]).doubt is None
-    assert response["outcome"] == outcome
+    assert grader(*rewards).grade([response]).doubt is None
+    assert response.outcome == outcome
 
 
 @pytest.mark.parametrize(
@@ -150,14 +151,14 @@ def test_each_response_has_one_outcome(rewards, response, outcome):
     ],
 )
 def test_nothing_is_correct_while_the_deciding_reward_is_in_doubt(rewards, options, response, advice):
-    assert advice in marking(*rewards, **options).mark([response]).doubt
-    assert response["outcome"] == "scored"
+    assert advice in grader(*rewards, **options).grade([response]).doubt
+    assert response.outcome == "scored"
 
 
 def test_the_user_can_say_what_is_correct():
     graded = sample(own=0.5, other=0.25)
     for label, outcome in (("own", "wrong"), ("reward", "correct"), ("own/acc", "unscored")):
-        marking(OWN, OTHER, label=label, threshold=0.75).mark([graded])
-        assert graded["outcome"] == outcome
+        grader(OWN, OTHER, label=label, threshold=0.75).grade([graded])
+        assert graded.outcome == outcome
     with pytest.raises(InputError, match="no response has a 'own/acc'"):
-        marking(OWN, label="own/acc").check([graded])
+        grader(OWN, label="own/acc").check([graded])

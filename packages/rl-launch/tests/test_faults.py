@@ -22,12 +22,12 @@ from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.device import Device
 from rl_launch import load_config
 from rl_launch.cluster.calls import is_symptom
-from rl_launch.driver.restarts import ProcessLost, restarting
-from rl_launch.driver.signals import Stopped, StopRequest
+from rl_launch.launch import with_restarts
 from rl_launch.run.checkpoints import Checkpoints
 from rl_launch.run.folder import RunFolder
+from rl_launch.signals import Stopped, StopRequest
 from rl_launch.testing import assert_identical_runs
-from rl_launch.workers.crew import Crew
+from rl_launch.workers.pool import ProcessLost, WorkerPool
 
 
 @pytest.fixture
@@ -93,13 +93,13 @@ def test_sigint_saves_the_prompts_in_flight_and_each_is_trained_once(project, tr
         "run={steps: 4, prompts_per_step: 2}",
     )
 
-    def start(crew, job, start=Crew.start):
+    def start(pool, job, start=WorkerPool.start):
         if job.stage == "update":
             signal.raise_signal(signal.SIGINT)
-        return start(crew, job)
+        return start(pool, job)
 
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="SIGINT after step 1") as stopped:
-        patch.setattr(Crew, "start", start)
+        patch.setattr(WorkerPool, "start", start)
         train(*settings, at="run")
     assert stopped.value.status == 130
     run = train(*settings, at="run")
@@ -120,7 +120,7 @@ def test_a_signal_in_start_up_stops_at_once(train, tmp_path, monkeypatch):
 def test_a_second_signal_stops_at_once():
     script = """
 import signal
-from rl_launch.driver.signals import catching_signals
+from rl_launch.signals import catching_signals
 with catching_signals() as stop, stop.deferred():
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.raise_signal(number)
@@ -134,7 +134,7 @@ def test_a_signal_that_comes_twice_and_ends_the_reader_of_the_output_leaves_time
     """As under `timeout`, and with `| tee`."""
     script = f"""
 import os, signal, threading
-from rl_launch.driver.signals import catching_signals
+from rl_launch.signals import catching_signals
 reader, writer = os.pipe()
 for descriptor in (1, 2):
     os.dup2(writer, descriptor)
@@ -155,7 +155,7 @@ with catching_signals() as stop, stop.deferred():
 
 
 def test_a_signal_before_the_first_step_trains_nothing(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(Crew, "sync", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(WorkerPool, "sync_weights", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(Stopped, match="after step 0"):
         train(at="run")
     assert (tmp_path / "run/metrics.jsonl").read_text() == ""
@@ -247,11 +247,11 @@ def test_restarts_are_bounded_and_a_new_checkpoint_renews_them(folder):
     def attempt(checkpoint, again):
         calls.append((checkpoint and checkpoint.step, again))
         if len(calls) == 3:
-            folder.checkpoints.save(5, {}, None, lambda folder: None)
+            folder.checkpoints.save(5, {})
         raise ProcessLost(f"loss {len(calls)}")
 
     with pytest.raises(ProcessLost, match=r"loss 5\n.*cluster\.max_restarts is 2"):
-        restarting(attempt, folder, 2, StopRequest())
+        with_restarts(attempt, folder, 2, StopRequest())
     assert calls == [(None, False), (None, True), (None, True), (5, True), (5, True)]
     lines = map(json.loads, (folder.path / "restarts.jsonl").read_text().splitlines())
     logged = [(line["from_step"], line["cause"]) for line in lines]
@@ -276,7 +276,7 @@ def test_what_is_not_restarted(error, asked_to_stop, raised, folder, monkeypatch
         raise error
 
     with pytest.raises(raised):
-        restarting(attempt, folder, 3, stop)
+        with_restarts(attempt, folder, 3, stop)
     assert calls == [1]
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import rl_launch
 from rl_core import InputError
 from rl_launch import launch, load_config
-from rl_launch.driver.loop import Loop
+from rl_launch.callbacks import Callback
 from rl_launch.run.saved import SavedRun
 
 
@@ -20,13 +20,21 @@ class Crash(BaseException):
     pass
 
 
-def crash_before(step, monkeypatch):
-    def train(self, number, train=Loop._train):
-        if number == step:
-            raise Crash
-        return train(self, number)
+class CrashBefore(Callback):
+    """The run dies when the step before this one has ended."""
 
-    monkeypatch.setattr(Loop, "_train", train)
+    def __init__(self, step):
+        self.step = step
+
+    def on_start(self, run):
+        if run.step == self.step - 1:
+            raise Crash
+
+    def on_step_end(self, run, result):
+        if run.step == self.step - 1:
+            if run.config.run.save_every == 1:
+                run.save()
+            raise Crash
 
 
 def state_of(folder):
@@ -133,9 +141,8 @@ def test_a_continued_run_records_each_change_with_its_step(finished, train, capl
 
 
 def test_a_change_that_trained_no_saved_step_leaves_no_record(finished, train, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        crash_before(5, patch)
-        train("run.steps=6", "trainer.lr=0.1", at="run")
+    with pytest.raises(Crash):
+        train("run.steps=6", "trainer.lr=0.1", at="run", callbacks=[CrashBefore(5)])
     with pytest.raises(InputError, match=r"trainer\.lr was 0\.01, and is now 0\.1"):
         train("trainer.lr=0.1", at="run")
     assert train("run.save_every=1", at="run").series("step") == [1, 2, 3]
@@ -145,9 +152,8 @@ def test_a_change_that_trained_no_saved_step_leaves_no_record(finished, train, m
 
 
 def test_a_stopped_continuation_leaves_no_stale_model(finished, original, train, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        crash_before(5, patch)
-        train("run.steps=5", "run.save_every=1", at="run")
+    with pytest.raises(Crash):
+        train("run.steps=5", "run.save_every=1", at="run", callbacks=[CrashBefore(5)])
     assert not (finished / "model").exists()
     earlier = load_file(finished / "outdated-model-step-3/model.safetensors")
     torch.testing.assert_close(earlier, load_file(original / "model/model.safetensors"), rtol=0, atol=0)
@@ -184,9 +190,8 @@ def test_a_continued_run_deletes_none_of_the_users_files(finished, train):
 def test_a_run_that_takes_over_an_untrained_folder_deletes_none_of_the_users_files(
     train, tmp_path, monkeypatch
 ):
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        crash_before(1, patch)
-        train(at="run")
+    with pytest.raises(Crash):
+        train(at="run", callbacks=[CrashBefore(1)])
     mine = [
         tmp_path / "run" / name for name in ("checkpoints/other.pt", "tracking/notes.txt", "model/card.md")
     ]

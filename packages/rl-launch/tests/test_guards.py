@@ -13,20 +13,28 @@ from rl_launch.preflight import open_inputs
 from rl_launch.run.fingerprints import description_fingerprint
 from rl_launch.run.marker import MARKER, Record, read_record
 from rl_launch.run.saved import SavedRun
-from rl_launch.stages.stage import Job, Output, Stage
-from rl_launch.workers.consumer import Alone, consume
+from rl_launch.stages.stage import Job, Stage, StageOutput
+from rl_launch.workers.jobs import SingleRankChannel, consume
 
 
 def test_a_stage_writes_only_what_it_declares():
     def work(tools, batch, job):
-        yield Output.of(batch, {Column.REWARD: cells, Column.SCORE: cells})
+        yield StageOutput.of(batch, {Column.REWARD: cells, Column.SCORE: cells})
 
     cells = Ragged.from_scalars(torch.tensor([1.0]))
     stage = Stage("mine", work, (Column.SEED,), (Column.REWARD,))
     dock = Dock.local(stage.consumers, timeout=0)
     dock.add(Batch([0], [0], {Column.SEED: cells}), ["mine"])
     with pytest.raises(RunError, match=f"mine wrote {Column.SCORE}, which"):
-        consume(stage, None, Job("mine", [0]), dock, Alone(), lambda: dock.claim("mine", "me", among=[0]), 1)
+        consume(
+            stage,
+            None,
+            Job("mine", [0]),
+            dock,
+            SingleRankChannel(),
+            lambda: dock.claim("mine", "me", among=[0]),
+            1,
+        )
 
 
 @pytest.mark.parametrize(("new_tokens", "warns"), [(32, False), (33, True)])

@@ -6,8 +6,8 @@ from statistics import fmean
 import pytest
 
 from rl_core.records import Column
-from rl_launch.config.algorithm import PRESETS
-from rl_launch.stages import advantages
+from rl_launch.algorithms.policy_gradient import PolicyGradient
+from rl_launch.algorithms.presets import PRESETS
 from rl_launch.testing import assert_same_run
 
 LONGER = ("run.steps=12", "run.prompts_per_step=6", "rollout.stop_ids=[]", "rollout.temperature=1")
@@ -24,14 +24,14 @@ def test_an_algorithm_learns_only_with_the_right_sign(name, train, monkeypatch):
     settings = (f"algorithm.name={name}", *LONGER, *SETTINGS.get(name, ()))
     assert has_learnt(train(*settings))
 
-    def flipped(*arguments, estimate=advantages.estimate):
+    def flipped(*arguments, estimate=PolicyGradient.advantages):
         for output in estimate(*arguments):
             column = output.batch[Column.ADVANTAGES]
             yield replace(
                 output, batch=output.batch.with_columns({Column.ADVANTAGES: column.like(-column.values)})
             )
 
-    monkeypatch.setattr(advantages, "estimate", flipped)
+    monkeypatch.setattr(PolicyGradient, "advantages", flipped)
     rewards = train(*settings).series("reward/lowercase")
     assert fmean(rewards[-2:]) < fmean(rewards[:2])
 

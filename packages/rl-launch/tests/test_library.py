@@ -17,8 +17,8 @@ from transformers.utils import logging as hub_logging
 
 import rl_launch
 from rl_core import InputError
-from rl_launch.driver.signals import Stopped, catching_signals
 from rl_launch.guest import as_guest
+from rl_launch.signals import Stopped, catching_signals
 from rl_launch.testing import FinishedRun, assert_identical_runs
 
 

@@ -21,7 +21,7 @@ from rl_launch.cli import app
 from rl_launch.config import Role
 from rl_launch.run.identity import identity
 from rl_launch.stages.stage import Phase
-from rl_launch.workers.residency import Residency
+from rl_launch.workers.offload import OffloadManager
 
 GIB = 2**30
 PPO = ("algorithm.name=ppo", "algorithm.kl_coef=0.1")
@@ -93,19 +93,19 @@ def test_each_phase_holds_what_a_real_worker_does(plan, project, tmp_path, offlo
             return sum(rest), sum(copies.values())
 
         spec, found = load_model_spec(config.model, Device())[0], {}
-        residency = Residency(config.cluster, Device(), 4, None, config.rollout.sleeps_on_cpu)
+        manager = OffloadManager(config.cluster, Device(), 4, None, config.rollout.sleeps_on_cpu)
         for role, head in ((Role.ACTOR, "lm"), (Role.CRITIC, "value"), (Role.REFERENCE, "lm")):
-            residency.admit_trainer(
+            manager.add_trainer(
                 role, config.trainer.build(spec, Device(), head=head, frozen=role == "reference")
             )
-        residency.admit_rollout(engine := config.rollout.build(spec, Device()))
+        manager.add_rollout(engine := config.rollout.build(spec, Device()))
         load = engine.load
         engine.load = lambda *arguments: (load(*arguments), found.update({("sync", "actor"): held()}))
-        residency.sync(0)
+        manager.sync(0)
         for phase, role in (key for key in planned if key[0] not in ("start", "sync")):  # in a step's order
             if phase == "generate":
-                residency.sync(1)
-            residency.enter(Phase(phase), Role(role))
+                manager.sync(1)
+            manager.enter(Phase(phase), Role(role))
             found[phase, role] = held()
         return found
 
@@ -239,7 +239,7 @@ def test_a_resume_may_name_other_devices(project, tmp_path):
 
 def test_it_needs_no_ray(plan, large, monkeypatch):
     for name in [
-        name for name in sys.modules if name.startswith(("rl_launch.cluster.", "rl_launch.planning."))
+        name for name in sys.modules if name.startswith(("rl_launch.cluster.", "rl_launch.tools.plan."))
     ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "ray", None)

@@ -9,11 +9,10 @@ from collections import Counter, defaultdict
 import pytest
 
 from rl_core import InputError
-from rl_launch.observing import timeline
-from rl_launch.observing.clock import Clock
+from rl_launch import timeline
 from rl_launch.observing.compare import compare
-from rl_launch.observing.timeline import drivers_lane, span
 from rl_launch.testing import assert_same_run
+from rl_launch.timeline import JobCounter, recording_driver, span
 
 PPO = ("algorithm={name: ppo, kl_coef: 0.1}", "critic.warmup_steps=1", "run.steps=2")
 
@@ -112,7 +111,7 @@ def test_a_span_adds_up_the_engine_calls_within_it(project, tmp_path, monkeypatc
         now[0] += microseconds
 
     monkeypatch.setattr(timeline, "_microseconds", lambda: now[0])
-    with drivers_lane(project.config(tmp_path, "profile.timeline=true"), Clock()):
+    with recording_driver(project.config(tmp_path, "profile.timeline=true"), JobCounter()):
         for calls in ([20, 300], [], [4000]):
             with span("step"):
                 for microseconds in calls:
@@ -135,7 +134,7 @@ def test_the_timeline_holds_nothing_in_memory(project, tmp_path):
                 pass
         return tracemalloc.get_traced_memory()[0]
 
-    with drivers_lane(project.config(tmp_path, "profile.timeline=true"), Clock()):
+    with recording_driver(project.config(tmp_path, "profile.timeline=true"), JobCounter()):
         tracemalloc.start()
         try:
             before, after = held_after(100), held_after(1000)

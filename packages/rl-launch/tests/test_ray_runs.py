@@ -10,10 +10,10 @@ import rl_launch
 from rl_core import InputError, RunError
 from rl_core.testing import tiny_model
 from rl_launch.cluster.shipping import Shipment
-from rl_launch.evaluating.config import load_evaluated
-from rl_launch.evaluating.evaluation import evaluate
-from rl_launch.evaluating.outcomes import Marking
 from rl_launch.testing import FinishedRun, assert_same_run
+from rl_launch.tools.eval.config import load_evaluated
+from rl_launch.tools.eval.evaluation import evaluate
+from rl_launch.tools.eval.outcomes import Grader
 
 JOIN = "cluster.address=auto"
 # Three workers share 4 groups, and then the 2 samples of the last mini-batch.
@@ -108,7 +108,7 @@ def test_ppo_with_partial_rollout_a_critic_that_shares_devices_and_a_separate_re
 
     def evaluated(run, *overrides):
         config = load_evaluated(run.folder, [f"data.eval={run.base.with_name('test.jsonl')}", *overrides], 3)
-        evaluate(config, Marking(config), responses=(path := tmp_path / f"{run.folder.name}.jsonl"))
+        evaluate(config, Grader(config), responses=(path := tmp_path / f"{run.folder.name}.jsonl"))
         samples = list(map(json.loads, path.read_text().splitlines()))
         return [sample["response"] for sample in samples], [sample["reward"] for sample in samples]
 

@@ -13,7 +13,7 @@ from rl_launch.config import Role
 from rl_launch.config.cluster import ClusterConfig
 from rl_launch.stages.stage import Phase
 from rl_launch.testing import assert_same_run
-from rl_launch.workers.residency import Residency
+from rl_launch.workers.offload import OffloadManager
 
 ALL = {"parameters": True, "gradients": True, "optimizer": True, "rollout": True}
 TRAINING = {"actor parameters", "actor gradients", "actor optimizer"}
@@ -25,7 +25,7 @@ class Rig:
     def __init__(self, folder, offload):
         spec, device = tiny_model(folder), Device()
         self.history = [set()]
-        self.residency = Residency(ClusterConfig(offload=offload), device, roles=3, bridge=None)
+        self.manager = OffloadManager(ClusterConfig(offload=offload), device, roles=3, bridge=None)
         for role in (Role.ACTOR, Role.REFERENCE):
             trainer = TransformersTrainerConfig().build(spec, device, frozen=role != Role.ACTOR)
 
@@ -35,11 +35,11 @@ class Rig:
             self.history.append(self.history[-1] | names(ALL.keys() - {"rollout"}))
             self.watch(trainer, "onload", set.union, names)
             self.watch(trainer, "offload", set.difference, names)
-            self.residency.admit_trainer(role, trainer)
+            self.manager.add_trainer(role, trainer)
         self.rollout = TransformersRolloutConfig().build(spec, device)
         self.watch(self.rollout, "load", set.union, lambda *_: {"engine"})
         self.watch(self.rollout, "sleep", set.difference, lambda: {"engine"})
-        self.residency.admit_rollout(self.rollout)
+        self.manager.add_rollout(self.rollout)
 
     def watch(self, backend, name, change, names):
         method = getattr(backend, name)
@@ -51,14 +51,14 @@ class Rig:
         setattr(backend, name, watched)
 
     def enter(self, phase, role):
-        self.residency.enter(phase, role)
+        self.manager.enter(phase, role)
         return self.history[-1]
 
 
 def test_only_a_sync_has_two_roles_on_the_device(tmp_path):
     rig = Rig(tmp_path, ALL)
     for version in range(2):
-        rig.residency.sync(version)
+        rig.manager.sync(version)
         assert rig.enter(Phase.GENERATE, Role.ROLLOUT) == {"engine"}
         assert rig.enter(Phase.FORWARD, Role.REFERENCE) == {"reference parameters"}
         assert rig.enter(Phase.FORWARD, Role.ACTOR) == {"actor parameters"}
@@ -72,18 +72,18 @@ def test_only_a_sync_has_two_roles_on_the_device(tmp_path):
 def test_each_offload_has_its_own_switch(kept, tmp_path):
     rig = Rig(tmp_path, {**ALL, kept: False})
     rig.enter(Phase.TRAIN, Role.ACTOR)
-    rig.residency.sync(1)
+    rig.manager.sync(1)
     assert rig.history[-1] - {"reference parameters"} == {"engine", f"actor {kept}"}
 
 
 def test_illegal_transitions_raise(tmp_path):
     rig = Rig(tmp_path, ALL)
-    rig.residency.sync(0)
+    rig.manager.sync(0)
     rig.rollout.add([Request(0, (1, 5), 4, 0, Sampling())])
     with pytest.raises(RunError, match="while 1 requests are being generated"):
         rig.enter(Phase.TRAIN, Role.ACTOR)
     with pytest.raises(RunError, match="cannot sync weights while"):
-        rig.residency.sync(1)
+        rig.manager.sync(1)
     rig.rollout.abort()
     rig.enter(Phase.TRAIN, Role.ACTOR)
     for phase, role, message in (

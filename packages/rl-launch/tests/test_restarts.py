@@ -17,7 +17,7 @@ from rl_launch.cluster.placement import reserved
 from rl_launch.cluster.ray_dock import dock_hosts
 from rl_launch.config import Role
 from rl_launch.testing import assert_identical_runs
-from rl_launch.workers.crew import Crew
+from rl_launch.workers.pool import WorkerPool
 
 JOIN = "cluster={address: auto, resource_wait_seconds: 60}"  # for the run before to give its CPUs back
 PARTIAL = ("algorithm.prompts_per_update=2", "rollout.max_splits=2", "run.save_every=2")
@@ -87,16 +87,16 @@ def test_a_worker_that_dies_as_the_kernel_counts_a_kill_for_memory_is_not_restar
 ):
     counter = control_group(tmp_path, "0::/", "memory.events")
 
-    def start(crew, job, start=Crew.start):
+    def start(pool, job, start=WorkerPool.start):
         if job.stage == "generate":
-            for host in dock_hosts(crew.dock).values():
+            for host in dock_hosts(pool.dock).values():
                 ray.get(host.actor.__ray_call__.remote(setattr, "_oom_kills", OomKills(tmp_path)))
             counter.write_text("oom_kill 4\n")
-            worker = crew.groups[Role.ACTOR].actors["actor rank 0"]
+            worker = pool.groups[Role.ACTOR].actors["actor rank 0"]
             worker.__ray_call__.remote(lambda _: os.kill(os.getpid(), signal.SIGKILL))
-        return start(crew, job)
+        return start(pool, job)
 
-    monkeypatch.setattr(Crew, "start", start)
+    monkeypatch.setattr(WorkerPool, "start", start)
     message = r"actor rank 0 was killed during generate, .* out of memory: .*rollout\.max_new_tokens"
     with pytest.raises(RunError, match=message):
         train(JOIN, at="run")
@@ -124,13 +124,13 @@ def test_a_run_outlives_a_dead_shard_a_stalled_worker_a_stalled_ledger_and_a_los
     }
     victims = []
 
-    def start(crew, job, start=Crew.start):
-        started = start(crew, job)
+    def start(pool, job, start=WorkerPool.start):
+        started = start(pool, job)
         if job.stage == "update" and job.step in faults:
-            crew.wait(started)  # so that the step's first update is applied, and has to be undone
+            pool.wait(started)  # so that the step's first update is applied, and has to be undone
             name, number = faults.pop(job.step)
-            actors = {name: host.actor for name, host in dock_hosts(crew.dock).items()}
-            actors |= crew.groups[Role.ACTOR].actors
+            actors = {name: host.actor for name, host in dock_hosts(pool.dock).items()}
+            actors |= pool.groups[Role.ACTOR].actors
             pid = actors.get(name, actors["actor rank 0"]).__ray_call__.remote(lambda _: os.getpid())
             struck = [psutil.Process(ray.get(pid))]
             if name == "node":
@@ -147,7 +147,7 @@ def test_a_run_outlives_a_dead_shard_a_stalled_worker_a_stalled_ledger_and_a_los
             victims.append(struck[-1])
         return started
 
-    monkeypatch.setattr(Crew, "start", start)
+    monkeypatch.setattr(WorkerPool, "start", start)
     run = train(*settings, JOIN, "cluster={timeout_seconds: 15, max_restarts: 1}")
     steps, causes = zip(*restarts(run), strict=True)
     assert steps == (0, 2, 4, 6)

@@ -10,28 +10,28 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_core import InputError
+from rl_core.builtin.trainer import TransformersTrainer
 from rl_launch import launch, load_config
-from rl_launch.driver.loop import Loop
+from rl_launch.callbacks import Callback
 from rl_launch.run import checkpoints, durable
 from rl_launch.run.folder import RunFolder
 from rl_launch.testing import assert_same_run
-from rl_launch.workers.crew import Crew
 
 
 class Crash(BaseException):
     pass
 
 
-def crash_in(step, monkeypatch):
-    """After that step's samples and metrics are logged, and before it is saved."""
+class Watcher(Callback):
+    """Notes the steps that are trained. It may crash after one is logged, and before it is saved."""
 
-    def log(self, metrics, log=RunFolder.log):
-        log(self, metrics)
-        if metrics["step"] == step:
+    def __init__(self, crash_in=None):
+        self.trained, self.crash_in = [], crash_in
+
+    def on_step_end(self, run, result):
+        self.trained.append(result.step)
+        if result.step == self.crash_in:
             raise Crash
-        return metrics
-
-    monkeypatch.setattr(RunFolder, "log", log)
 
 
 def saved_steps(folder):
@@ -103,17 +103,12 @@ def test_a_resumed_run_equals_one_that_never_stopped(settings, project, train, t
         f"data.eval={project.folder / 'test.jsonl'}",
         "run.eval_every=1",
     ]  # which must change nothing
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        crash_in(5, patch)
-        train(*settings, *evaluating, at="resumed")
+    with pytest.raises(Crash):
+        train(*settings, *evaluating, at="resumed", callbacks=[Watcher(crash_in=5)])
     saved = int(saved_steps(tmp_path / "resumed")[-1].removeprefix("step-"))
     assert saved in (3, 4)  # the later if it evaluated best
-    trained = []
-    monkeypatch.setattr(
-        Loop, "_train", lambda self, step, do=Loop._train: trained.append(step) or do(self, step)
-    )
-    resumed = train(*settings, at="resumed")
-    assert trained == list(range(saved + 1, 7))
+    resumed = train(*settings, at="resumed", callbacks=[watcher := Watcher()])
+    assert watcher.trained == list(range(saved + 1, 7))
     assert resumed.series("step") == [0, 1, 2, 3, 4, 5, 6]
     assert_same_run(resumed, train(*settings), tolerance=0)
 
@@ -129,7 +124,8 @@ def test_raising_the_steps_continues_a_finished_run_into_the_next_epoch(project,
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(Crew, "save"), (checkpoints, "checksums"), (durable, "flush"), (Path, "rename")]
+    ("owner", "name"),
+    [(TransformersTrainer, "save"), (checkpoints, "checksums"), (durable, "flush"), (Path, "rename")],
 )
 def test_a_full_disk_at_any_stage_of_a_save_leaves_the_earlier_checkpoint(owner, name, train, monkeypatch):
     settings = ("run.keep_checkpoints=1", "run.save_every=1")
@@ -165,7 +161,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(train, capl
 def test_the_best_checkpoint_is_kept_beside_the_latest(tmp_path):
     store = checkpoints.Checkpoints(tmp_path, keep=2)
     for step, reward in enumerate([0.1, 0.9, 0.3, None, 0.5], start=1):
-        store.save(step, {}, reward, lambda folder: None)
+        store.save(step, {}, reward)
     assert store.steps() == [2, 4, 5]
 
 

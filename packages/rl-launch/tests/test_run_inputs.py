@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 from rl_core import InputError
 from rl_core import model as models
 from rl_launch import load_config
-from rl_launch.evaluating.config import load_evaluated
 from rl_launch.exporting import export
 from rl_launch.preflight import open_inputs
 from rl_launch.run import fingerprints, pins
 from rl_launch.testing import TinyProject, assert_same_run
+from rl_launch.tools.eval.config import load_evaluated
 
 FIRST, SECOND = "a" * 40, "b" * 40
 

@@ -9,7 +9,7 @@ from rl_core import InputError
 from rl_core.builtin.config import TransformersRolloutConfig
 from rl_core.records import Finish
 from rl_launch.testing import assert_same_run
-from rl_launch.workers.residency import Residency
+from rl_launch.workers.offload import OffloadManager
 
 SAVE = "run.save_rollouts=true"
 PARTIAL = "rollout.max_splits=3"
@@ -33,7 +33,7 @@ def saved(project, tmp_path_factory):
 def test_a_replay_is_the_same_run_and_neither_builds_nor_syncs(settings, train, project, monkeypatch):
     first = train(*settings, SAVE, f"data.eval={project.folder / 'test.jsonl'}", "run.eval_every=1")
     monkeypatch.setattr(TransformersRolloutConfig, "build", None)
-    monkeypatch.delattr(Residency, "sync")
+    monkeypatch.delattr(OffloadManager, "sync")
     again = train(*settings, f"run.replay={first.folder}")
     assert_same_run(again, first, tolerance=0)
     for key in ("actor/tokens", "rollout/staleness_mean", "prompts/dropped/filtered"):

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 import pytest
 
 from rl_core import RunError
+from rl_launch.algorithms.policy_gradient import PolicyGradient
 from rl_launch.config import Role
-from rl_launch.stages import passes
 from rl_launch.testing import assert_same_run
 
 ODD_PROMPTS_VARY = """
@@ -100,12 +100,12 @@ def test_a_run_that_never_filled_a_batch_shows_its_samples_and_can_be_changed(tr
 def test_partial_rollout_trains_every_prompt_within_the_age_bound(split, algorithm, train, monkeypatch):
     ages = Counter()
 
-    def watched(kit, role, batch, loss, step, update=passes._update):
+    def watched(algorithm, role, context, batch, job, step=PolicyGradient.optimizer_step):
         assert role == Role.ACTOR
-        ages.update((step - 1 - batch["versions"].values).tolist())
-        return update(kit, role, batch, loss, step)
+        ages.update((job.step - 1 - batch["versions"].values).tolist())
+        return step(algorithm, role, context, batch, job)
 
-    monkeypatch.setattr(passes, "_update", watched)
+    monkeypatch.setattr(PolicyGradient, "optimizer_step", watched)
     run = train(*LONG_TAIL, "rollout.max_splits=3", f"rollout.split={split}", f"algorithm.name={algorithm}")
     assert_accounted_for(run)
     assert {0, 1} <= set(ages) <= {0, 1, 2}

@@ -4,18 +4,19 @@ import json
 import math
 import shutil
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
 
 from rl_core import RunError
 from rl_core.records import Batch, Column, Ragged
-from rl_launch.driver.metrics import evaluation_metrics, training_metrics
-from rl_launch.stages.advantages import estimate
-from rl_launch.stages.objective import without_unscored
-from rl_launch.stages.stage import Job, Kit
+from rl_launch.algorithms.policy_gradient import without_unscored
+from rl_launch.results import PromptCounts, SampleResult, TrainingBatch, TrainingResult
+from rl_launch.run.metrics import evaluation_metrics, training_metrics
+from rl_launch.stages.stage import Job, StageContext
 from rl_launch.testing import assert_same_run
-from rl_launch.workers.report import Report
+from rl_launch.workers.jobs import WorkerReport
 
 T, E = "timeout", "error"
 
@@ -26,13 +27,15 @@ def prepared(config, groups):
     rewards = [math.nan if value in (T, E) else value for value in values]
     columns = {
         Column.REWARD: Ragged.from_scalars(torch.tensor(rewards, dtype=torch.float64)),
-        Column.VERDICT: Ragged.from_json({"failure": value} if value in (T, E) else {} for value in values),
+        Column.VERDICT: Ragged.from_json(line(value).as_json() for value in values),
         Column.LOSS_MASK: Ragged.from_lists([[True, True]] * len(values), torch.bool),
     }
     if config.algorithm.advantage == "gae":
         columns[Column.OLD_VALUES] = Ragged.from_lists([[0.5, 0.25]] * len(values), torch.float32)
     batch = Batch(range(len(values)), [n for n, group in enumerate(groups) for _ in group], columns)
-    (output,) = estimate(Kit(config, {}, {}, {}), batch, Job("advantages", []))
+    (output,) = config.algorithm.build(config).advantages(
+        StageContext(config, {}, {}, {}), batch, Job("advantages", [])
+    )
     batch = without_unscored(batch.with_columns(output.batch.columns))
     return {name: batch[name].to_lists() for name in (*output.batch.columns, Column.LOSS_MASK)}
 
@@ -85,7 +88,7 @@ def test_a_time_out_that_waits_in_a_checkpoint_trains_as_a_wrong_answer(train, r
     ]
     expected = train(reward(source.format(None)), *settings)
     state = json.loads((expected.folder / "checkpoints/step-1/state.json").read_text())
-    waiting = {group["id"] for group in state["supply"]["pending"] if group["samples"]}
+    waiting = {group["id"] for group in state["source"]["pending"] if group["samples"]}
     trained = [g for g in groups_of(expected) if g[0]["group"] in waiting and "dropped" not in g[0]]
     wrong = ([sample for sample in group if sample["reward"] == 0] for group in trained)
     slow = next(own[0] for own in wrong if len({sample["response"] for sample in own}) == len(own) > 1)
@@ -102,9 +105,10 @@ def test_a_time_out_that_waits_in_a_checkpoint_trains_as_a_wrong_answer(train, r
 def line(value, group=0, source="a"):
     """Of a run whose reward `right` may fail, and whose `style` always gives 0."""
     common = {"group": group, "data_source": source, "tokens": 1, "finish_reason": "stop", "version": 0}
+    common |= {"prompt": "", "response": "", "answer": ""}
     if value in (T, E):
-        return {**common, "reward": None, "rewards": {"style": 0.0}, "failure": value, "failed": ["right"]}
-    return {**common, "reward": value, "rewards": {"right": value, "right/exact": value, "style": 0.0}}
+        return SampleResult(**common, reward=None, rewards={"style": 0.0}, failure=value, failed=["right"])
+    return SampleResult(**common, reward=value, rewards={"right": value, "right/exact": value, "style": 0.0})
 
 
 @pytest.mark.parametrize(
@@ -122,14 +126,15 @@ def test_a_source_that_was_never_scored_counts_but_an_evaluation_that_never_was_
 
 
 def test_a_reward_that_does_not_apply_to_a_failed_sample_keeps_its_mean():
-    other = {**line(1), "rewards": {"other": 1.0}}
+    other = replace(line(1), rewards={"other": 1.0})
     assert evaluation_metrics([other, line(T), line(1)])["eval/reward/other"] == 1
 
 
 def test_time_outs_do_not_raise_the_training_reward_and_failed_groups_are_not_uniform():
     groups = [[1, 1, T], [1, 0, E], [E, E, T], [1, T, E]]
     samples = [line(value, group) for group, values in enumerate(groups) for value in values]
-    metrics = training_metrics(1, samples, Report())
+    batch, prompts = TrainingBatch(1, range(4), samples), PromptCounts(4, 4, 0, {}, 0)
+    metrics = training_metrics(TrainingResult(batch, prompts, WorkerReport(), seconds=1))
     assert (metrics["reward/mean"], metrics["reward/right"]) == (4 / 8, 4 / 8)
     assert metrics["reward/uniform_group_share"] == 1 / 2
 

@@ -14,7 +14,7 @@ from rl_core.config import RolloutConfig, TrainerConfig
 from rl_core.device import Device
 from rl_launch.cluster.embedded import on_loopback
 from rl_launch.cluster.placement import reserved
-from rl_launch.cluster.ray_crew import RayGroup, _environments, _find_devices
+from rl_launch.cluster.ray_pool import RayGroup, _environments, _find_devices
 from rl_launch.cluster.teams import teams
 from rl_launch.config.cluster import ClusterConfig
 from rl_launch.testing import assert_same_run

@@ -13,11 +13,11 @@ _MULTIMODAL_TYPES = ("idefics3", "qwen2_5_vl", "qwen2_audio", "qwen2_vl")
 
 
 def trainer_config(backend: str) -> type[TrainerConfig]:
-    return _look_up("dockrl.trainers", backend, TrainerConfig)  # type: ignore[type-abstract]
+    return look_up("dockrl.trainers", backend, TrainerConfig)  # type: ignore[type-abstract]
 
 
 def rollout_config(backend: str) -> type[RolloutConfig]:
-    return _look_up("dockrl.rollouts", backend, RolloutConfig)  # type: ignore[type-abstract]
+    return look_up("dockrl.rollouts", backend, RolloutConfig)  # type: ignore[type-abstract]
 
 
 def media_family(model_type: str) -> Any:
@@ -37,16 +37,17 @@ def _install(package: str) -> str:
     return f"From a DockRL checkout, run: pip install ./packages/rl-core ./packages/{package}"
 
 
-def _look_up(group: str, backend: str, base: type[_Config]) -> type[_Config]:
+def look_up(group: str, name: str, base: type[_Config], noun: str = "backend") -> type[_Config]:
+    """The subclass of `base` that is registered under this name."""
     installed = entry_points(group=group)
-    if backend not in installed.names:
-        if package := _PACKAGES.get((group, backend)):
-            raise InputError(f"the {backend} backend is not installed. {_install(package)}")
-        raise InputError(f"there is no backend {backend!r}. Installed: {', '.join(sorted(installed.names))}")
+    if name not in installed.names:
+        if package := _PACKAGES.get((group, name)):
+            raise InputError(f"the {name} {noun} is not installed. {_install(package)}")
+        raise InputError(f"there is no {noun} {name!r}. Installed: {', '.join(sorted(installed.names))}")
     try:
-        config = installed[backend].load()
+        config = installed[name].load()
     except (ImportError, AttributeError) as error:
-        raise InputError(f"the {backend} backend does not load: {error}") from error
+        raise InputError(f"the {name} {noun} does not load: {error}") from error
     if not (isinstance(config, type) and issubclass(config, base)):
-        raise InputError(f"entry point {backend!r} of {group} must name a subclass of {base.__name__}")
+        raise InputError(f"entry point {name!r} of {group} must name a subclass of {base.__name__}")
     return config

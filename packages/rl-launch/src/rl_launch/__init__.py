@@ -1,21 +1,23 @@
 """DockRL's launcher: `train("grpo.yaml")` does what `rl-launch train grpo.yaml` does."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rl_launch.config import Config, load_config
-    from rl_launch.library import train
+    from rl_launch.config import Config as Config
+    from rl_launch.config import load_config as load_config
+    from rl_launch.library import train as train
+else:
+    # The first import of train.py binds the name `train` in this package, which belongs to the function.
+    from rl_launch import train
 
-__all__ = ["Config", "load_config", "train"]
+    del train
+
+_MODULES = {"Config": "rl_launch.config", "load_config": "rl_launch.config", "train": "rl_launch.library"}
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that `rl-launch --help` loads no pydantic, and a config error no torch.
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(
-        importlib.import_module("rl_launch.library" if name == "train" else "rl_launch.config"), name
-    )
+    return getattr(importlib.import_module(_MODULES[name]), name)

@@ -1,35 +1,38 @@
-"""A run from start to end: check it, own its folder, start its workers, and hand over to the loop."""
+"""A run from start to end: check its inputs, lock its folder, start its workers, and run the loop."""
 
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from rl_core import InputError
 from rl_core.device import Device
-from rl_core.dock import DockError
+from rl_launch.callbacks import Callback, Checkpointer, Evaluator, Exporter, Logger, TrackerNotifier
 from rl_launch.config import Config, Role
-from rl_launch.driver.data import Data
-from rl_launch.driver.loop import Loop
-from rl_launch.driver.restarts import restarting
-from rl_launch.driver.signals import catching_signals
-from rl_launch.preflight import Inputs, check_backends, read_inputs
+from rl_launch.preflight import RunInputs, check_backends, read_inputs
 from rl_launch.run.checkpoints import Checkpoint
 from rl_launch.run.fingerprints import training_fingerprints
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.progress import showing_progress
+from rl_launch.run.thumbnails import Thumbnails
+from rl_launch.signals import StopRequest, catching_signals
+from rl_launch.sources.collector import SampleCollector
+from rl_launch.sources.datasets import Datasets
+from rl_launch.sources.rollout import RolloutSource
+from rl_launch.timeline import recording_driver
 from rl_launch.tracking.trackers import check_trackers, tracking
-from rl_launch.workers.crew import Crew
-from rl_launch.workers.inline import inline_crew
+from rl_launch.train import Run
+from rl_launch.workers.inline import inline_workers
+from rl_launch.workers.pool import ProcessLost, WorkerPool
 
 _log = logging.getLogger(__name__)
 
 
-def train(config: Config, *, guest: bool = False) -> Path:
-    """Train, or resume, to `run.steps`. Returns the run folder. A `guest` is in another's program."""
+def train(config: Config, *, callbacks: Sequence[Callback] = (), embedded: bool = False) -> Path:
+    """Train, or resume, to `run.steps`. Returns the run folder. `embedded` means in a user's program."""
     check_trackers(config)
     inputs = read_inputs(config)
     config = inputs.config
@@ -43,35 +46,76 @@ def train(config: Config, *, guest: bool = False) -> Path:
         _log.info("The run has finished already. Its model is in %s", folder.path / "model")
         return folder.path
     folder.check_same_prompts(inputs.train)
-    data = Data(*inputs.sets)
+    data = Datasets(*inputs.sets)
     with (
-        placed(config, inputs) as start_crew,
+        worker_launcher(config, inputs) as start_workers,
         folder.owned(fingerprints, inputs.revisions),
-        catching_signals(guest) as stop,
+        catching_signals(embedded) as stop,
     ):
 
-        def attempt(checkpoint: Checkpoint | None, again: bool) -> None:
-            done = checkpoint.step if checkpoint else 0
+        def attempt(checkpoint: Checkpoint | None, is_restart: bool) -> None:
+            done = _step_of(checkpoint)
             with (
-                tracking(config, folder.metrics_file, done + 1 if checkpoint else 0) as track,
-                start_crew(again) as crew,
-                showing_progress(config, done, crew.half_precision, track) as progress,
+                tracking(config, folder.metrics_file, done + 1 if checkpoint else 0) as notify_trackers,
+                start_workers(is_restart) as workers,
+                showing_progress(config, done, workers.half_precision) as progress,
                 stop.deferred(),
+                workers.reporting_first_failure(),
+                recording_driver(config, workers.jobs),
+                closing(Thumbnails(folder.path, config.data.media.thumbnails_per_step)) as thumbnails,
             ):
-                try:
-                    Loop(config, data, crew, folder).run(checkpoint, progress, stop)
-                except DockError:
-                    crew.raise_failure()  # the dock only passes on what went wrong elsewhere
-                    raise
+                collector = SampleCollector(config, workers, thumbnails)
+                source = RolloutSource(config, data, workers, collector)
+                in_order = [
+                    Exporter(data.train.chat_template),
+                    *([Evaluator(data, collector)] if data.held_out else []),
+                    Logger(progress),
+                    TrackerNotifier(notify_trackers),
+                    *callbacks,
+                    Checkpointer(stop),
+                ]
+                Run(config, folder, workers, source, workers.stages.algorithm, in_order).train(checkpoint)
 
-        restarting(attempt, folder, config.cluster.max_restarts, stop)
+        with_restarts(attempt, folder, config.cluster.max_restarts, stop)
     _log.info("The trained model is in %s", folder.path / "model")
     return folder.path
 
 
+def with_restarts(
+    attempt: Callable[[Checkpoint | None, bool], None], folder: RunFolder, most: int, stop: StopRequest
+) -> None:
+    """Call `attempt` with the last checkpoint, and again whenever a process is lost, up to `most` times.
+
+    A new checkpoint renews the allowance, so a long run is not ended by faults that are days apart.
+    """
+    checkpoint, used = folder.rewind(), 0
+    if checkpoint:
+        _log.info("Resuming %s after step %d", folder.path, checkpoint.step)
+    while True:
+        try:
+            return attempt(checkpoint, used > 0)
+        except ProcessLost as lost:
+            saved = max(folder.checkpoints.steps(), default=0)
+            stop.exit_if_requested(saved)  # a scheduler's signal may have reached the workers too
+            used = 1 if saved > _step_of(checkpoint) else used + 1
+            if used > most:
+                lost.add_note(f"The restarts are used up: cluster.max_restarts is {most}")
+                raise
+            cause = str(lost)
+        _log.warning("%s. Restart %d of %d", cause.rstrip("."), used, most)
+        checkpoint = folder.rewind()
+        folder.log_restart(cause, _step_of(checkpoint))
+
+
+def _step_of(checkpoint: Checkpoint | None) -> int:
+    return checkpoint.step if checkpoint else 0
+
+
 @contextmanager
-def placed(config: Config, inputs: Inputs) -> Iterator[Callable[[bool], AbstractContextManager[Crew]]]:
-    """Find the devices and check the backends against them. Gives the way to (re)start the workers."""
+def worker_launcher(
+    config: Config, inputs: RunInputs
+) -> Iterator[Callable[[bool], AbstractContextManager[WorkerPool]]]:
+    """Find the devices and check the backends against them. Yields a function that starts the workers."""
     cluster, tokenizer = config.cluster, inputs.models[Role.ACTOR].tokenizer
     if cluster.inline:  # first, since it may say which devices are visible
         os.environ.update(cluster.env)
@@ -79,17 +123,17 @@ def placed(config: Config, inputs: Inputs) -> Iterator[Callable[[bool], Abstract
         device = Device.find(cluster.device)
         check_backends(config, inputs.models, device.kind)
     if cluster.inline:
-        yield lambda again: inline_crew(config, tokenizer, device)
+        yield lambda is_restart: inline_workers(config, tokenizer, device)
         return
     if not all(map(find_spec, ("ray", "psutil", "zmq"))):
         raise InputError(
             "cluster: several workers need Ray. From a DockRL checkout, run: "
             "pip install ./packages/rl-core './packages/rl-launch[ray]'"
         )
-    from rl_launch.cluster.ray_crew import ray_crew
+    from rl_launch.cluster.ray_pool import ray_workers
     from rl_launch.cluster.session import ray_session
 
     with ray_session(config) as kind:
         if cluster.address is not None:
             check_backends(config, inputs.models, kind)
-        yield partial(ray_crew, config, tokenizer, kind)
+        yield partial(ray_workers, config, tokenizer, kind)

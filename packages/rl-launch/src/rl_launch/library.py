@@ -10,11 +10,10 @@ from rl_core import InputError, RunError
 from rl_core.rewards import RewardConfig
 from rl_core.user_code import forget_user_file
 from rl_launch.config import Config
-from rl_launch.config.algorithm import Function
 from rl_launch.config.loading import as_config
-from rl_launch.driver.signals import Stopped
 from rl_launch.guest import as_guest
 from rl_launch.redaction import hidden
+from rl_launch.signals import Stopped
 
 
 def train(
@@ -35,10 +34,9 @@ def train(
         with as_guest(config.cluster.env if config.cluster.inline else {}):
             from rl_launch import launch
 
-            for own in (config.algorithm.loss, config.algorithm.advantage):
-                if isinstance(own, Function):  # it may have been edited since the last call
-                    forget_user_file(own.path)
-            return launch.train(config, guest=True)
+            for function in config.algorithm.user_functions.values():
+                forget_user_file(function.path)  # it may have been edited since the last call
+            return launch.train(config, embedded=True)
     except (InputError, RunError) as error:
         error.args = (hidden(str(error)),)
         raise

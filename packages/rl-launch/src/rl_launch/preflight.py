@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,24 +16,21 @@ from rl_core.data.template import choose_template
 from rl_core.device import Device
 from rl_core.model import ModelSpec, load_model_spec, position_limit
 from rl_launch.config import Config, Role
-from rl_launch.config.algorithm import AlgorithmConfig, Function
 from rl_launch.observing.checks import check_observing, check_profiler
 from rl_launch.run.fingerprints import description_fingerprint, model_fingerprint, text_fingerprint
 from rl_launch.run.pins import Pins
-from rl_launch.stages.objective import user_function
-from rl_launch.stages.recipe import Recipe
-from rl_launch.stages.stage import Model
+from rl_launch.stages.plan import StagePlan
+from rl_launch.stages.stage import ModelInfo
 
-_ARGUMENTS = {"advantage": ("rewards", "groups"), "loss": ("logprobs", "old_logprobs", "advantages")}
 _SCANNED_ROWS = 100_000  # a larger set is taken to hold a prompt as long as it may be
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Inputs:
+class RunInputs:
     config: Config
     """With the roles that the model implies, and with each Hub model's commit and the template's date."""
-    models: Mapping[Role, Model]
+    models: Mapping[Role, ModelInfo]
     sets: Sequence[PromptSet]
     """The training set, and the evaluation set if there is one."""
     fingerprints: Mapping[str, str]
@@ -46,27 +42,25 @@ class Inputs:
         return self.sets[0]
 
 
-def read_inputs(config: Config) -> Inputs:
+def read_inputs(config: Config) -> RunInputs:
     inputs = open_inputs(config)
     for held_out in inputs.sets[1:]:
         _check_held_out(inputs.config, held_out)
     return inputs
 
 
-def open_inputs(config: Config, *, weights: bool = True) -> Inputs:
+def open_inputs(config: Config, *, weights: bool = True) -> RunInputs:
     """Without a pass over the evaluation set. A Hub model may come without its `weights`."""
-    _check_functions(config.algorithm)
+    config.algorithm.build(config).check()
     if {"runtime_resources", "working_dir_files"} <= set(Path(config.run.dir).absolute().parts):
         raise InputError("run.dir lies in a Ray job's copy of its working directory: give an absolute path")
-    if config.critic_or_default.warmup_steps >= config.run.steps:
-        _log.warning("critic.warmup_steps covers all of run.steps, so the actor will not be trained")
     pins = Pins(config)
     models = _read_models(pins.recorded(), weights)
     templates = [choose_template(config.data, models[Role.ACTOR].tokenizer)]
     templates += [str(models[Role.REWARD_MODEL].tokenizer.chat_template)] if config.reward_model else []
     config, revisions = pins.settled({role: model.spec.folder for role, model in models.items()}, templates)
     config = with_encoder(config, models[Role.ACTOR].spec)
-    Recipe(config)
+    StagePlan(config)
     fingerprints = {f"{role.prefix}model": model_fingerprint(m.spec.folder) for role, m in models.items()}
     stop_ids, vocabulary = models[Role.ACTOR].spec.stop_ids, models[Role.ACTOR].tokenizer.get_vocab()
     fingerprints["tokenizer"] = text_fingerprint(json.dumps([sorted(stop_ids), vocabulary], sort_keys=True))
@@ -91,7 +85,7 @@ def open_inputs(config: Config, *, weights: bool = True) -> Inputs:
     if config.run.replay:
         fingerprints["the files of data.train"] = sets[0].content_fingerprint
     check_observing(config, models, fingerprints)
-    return Inputs(config, models, sets, fingerprints, revisions)
+    return RunInputs(config, models, sets, fingerprints, revisions)
 
 
 def with_encoder(config: Config, actor: ModelSpec) -> Config:
@@ -104,14 +98,14 @@ def with_encoder(config: Config, actor: ModelSpec) -> Config:
     return config
 
 
-def check_backends(config: Config, models: Mapping[Role, Model], device: str) -> None:
+def check_backends(config: Config, models: Mapping[Role, ModelInfo], device: str) -> None:
     check_layouts(config, {role: model.spec for role, model in models.items()}, device)
 
 
 def check_layouts(config: Config, specs: Mapping[Role, ModelSpec], device: str) -> None:
     """Whether each role's layout fits its model, its workers and this kind of device."""
     for role, settings in config.models.items():
-        with about(role):
+        with naming_role(role):
             _check_takes_media("trainer", settings.trainer, specs[role])
             settings.trainer.check(specs[role], config.cluster.workers_of(role), device)
     check_profiler(config, device)
@@ -126,14 +120,14 @@ def _check_takes_media(key: str, backend: TrainerConfig | RolloutConfig, model: 
         raise InputError(f"{key}.backend: {backend.backend} runs only text models")
 
 
-def _read_models(config: Config, weights: bool) -> dict[Role, Model]:
-    actor = Model(*load_model_spec(config.model, Device(), weights=weights))
+def _read_models(config: Config, weights: bool) -> dict[Role, ModelInfo]:
+    actor = ModelInfo(*load_model_spec(config.model, Device(), weights=weights))
     models = dict.fromkeys(config.models, actor)
     for role, settings in config.models.items():
         if settings.model == config.model:
             continue
-        with about(role):
-            models[role] = model = Model(*load_model_spec(settings.model, Device(), weights=weights))
+        with naming_role(role):
+            models[role] = model = ModelInfo(*load_model_spec(settings.model, Device(), weights=weights))
             if role == Role.REWARD_MODEL and not model.spec.media.kinds:
                 continue  # it can be given text
             if model.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
@@ -158,7 +152,7 @@ def _check_held_out(config: Config, prompts: PromptSet) -> None:
         _log.warning("%d prompts of data.eval are over %s, and are left out", dropped, limits)
 
 
-def _check_positions(config: Config, role: Role, model: Model, sets: Sequence[PromptSet]) -> None:
+def _check_positions(config: Config, role: Role, model: ModelInfo, sets: Sequence[PromptSet]) -> None:
     """Learned positions end at the model's limit. Rotary ones go on, though no better than guesses."""
     described = model.spec.hf_config().get_text_config()
     limit, longest = position_limit(described), config.data.max_prompt_tokens
@@ -174,20 +168,8 @@ def _check_positions(config: Config, role: Role, model: Model, sets: Sequence[Pr
         raise InputError(f"{shortage}: lower one of them")
 
 
-def _check_functions(algorithm: AlgorithmConfig) -> None:
-    for key, arguments in _ARGUMENTS.items():
-        if isinstance(named := getattr(algorithm, key), Function):
-            try:
-                inspect.signature(user_function(named).func).bind(*arguments, **named.kwargs)
-            except TypeError as error:
-                raise InputError(
-                    f"algorithm.{key}: {named.function} must take ({', '.join(arguments)}) and its kwargs:"
-                    f" {error}"
-                ) from None
-
-
 @contextmanager
-def about(role: Role) -> Iterator[None]:
+def naming_role(role: Role) -> Iterator[None]:
     """A backend's message names `trainer` or `model`; say whose."""
     try:
         yield

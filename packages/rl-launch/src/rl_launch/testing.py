@@ -1,6 +1,7 @@
 """Whole runs on a tiny random model, to test a backend through the launcher. Needs the `test` extra."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,8 @@ from torch import Tensor
 
 from rl_core.testing import tiny_model
 from rl_launch import launch
+from rl_launch.callbacks import Callback
 from rl_launch.config import Config, load_config
-
-__all__ = ["FinishedRun", "TinyProject", "assert_identical_runs", "assert_same_run"]
 
 _REWARDS = '''
 def lowercase(response, answer):
@@ -68,9 +68,9 @@ class TinyProject:
     def config(self, run_dir: Path, *overrides: str) -> Config:
         return load_config(self.config_file, [f"run.dir={run_dir}", *overrides])
 
-    def train(self, run_dir: Path, *overrides: str) -> FinishedRun:
+    def train(self, run_dir: Path, *overrides: str, callbacks: Sequence[Callback] = ()) -> FinishedRun:
         config = self.config(run_dir, *overrides)
-        return FinishedRun(launch.train(config), Path(config.model.path))
+        return FinishedRun(launch.train(config, callbacks=callbacks), Path(config.model.path))
 
 
 def assert_same_run(found: FinishedRun, expected: FinishedRun, tolerance: float = 1e-4) -> None:
@@ -95,9 +95,9 @@ def assert_same_run(found: FinishedRun, expected: FinishedRun, tolerance: float 
             raise AssertionError(f"{name} changed by {float(change.norm()):.3g}, and is {off:.3g} off")
 
 
-def assert_identical_runs(found: FinishedRun, expected: FinishedRun) -> None:
-    """Bit for bit: the model, the last checkpoint, samples, and all metrics but time and memory."""
-    ours, theirs = _contents(found.folder), _contents(expected.folder)
+def assert_identical_runs(found: FinishedRun, expected: FinishedRun, *, checkpoint: bool = True) -> None:
+    """Bit for bit: the model, the last `checkpoint`, samples, and all metrics but time and memory."""
+    ours, theirs = _contents(found.folder, checkpoint), _contents(expected.folder, checkpoint)
     if different := sorted(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name)):
         raise AssertionError(f"{len(different)} things differ: {', '.join(different[:8])}")
 
@@ -106,12 +106,12 @@ def _compared_metrics(run: FinishedRun) -> dict[str, bool]:
     """Each with whether this run's algorithm must have logged it."""
     algorithm = yaml.safe_load((run.folder / "config.yaml").read_bytes())["algorithm"]
     return dict.fromkeys(("actor/grad_norm", "actor/lr", "prompts/drawn"), True) | {
-        "critic/grad_norm": algorithm["advantage"] == "gae",
-        "actor/kl": algorithm["kl_coef"] > 0,
+        "critic/grad_norm": algorithm.get("advantage") == "gae",
+        "actor/kl": algorithm.get("kl_coef", 0) > 0,
     }
 
 
-def _contents(folder: Path) -> dict[str, Any]:
+def _contents(folder: Path, checkpoint: bool) -> dict[str, Any]:
     metrics = _lines(folder / "metrics.jsonl")
     contents: dict[str, Any] = {
         f"line {number} of {key}": value
@@ -119,7 +119,12 @@ def _contents(folder: Path) -> dict[str, Any]:
         for key, value in line.items()
         if not key.startswith(("time/", "perf/", "memory/"))
     }
-    for name in ("model", "samples", "evaluations", f"checkpoints/step-{metrics[-1]['step']}"):
+    for name in (
+        "model",
+        "samples",
+        "evaluations",
+        *[f"checkpoints/step-{metrics[-1]['step']}"] * checkpoint,
+    ):
         for path in (folder / name).rglob("*"):
             relative = str(path.relative_to(folder))
             if path.suffix == ".safetensors":  # whose headers are in no fixed order

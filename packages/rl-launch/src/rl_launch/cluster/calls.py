@@ -10,7 +10,7 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskErr
 
 from rl_core import InputError, RunError
 from rl_core.dock.terms import DockFailed, DockTimeout
-from rl_launch.driver.restarts import ProcessLost
+from rl_launch.workers.pool import ProcessLost
 
 START_UP_SECONDS = 600.0
 """The time allowed for imports and loading, even if `cluster.timeout_seconds` is less."""

@@ -22,12 +22,11 @@ from rl_launch.cluster.shipping import Shipment
 from rl_launch.cluster.teams import Team, teams
 from rl_launch.config import Config, Role
 from rl_launch.run.marker import MARKER
-from rl_launch.workers.consumer import Alone, Channel
-from rl_launch.workers.crew import Call
 from rl_launch.workers.environment import device_index, set_backend_environment
-from rl_launch.workers.report import Report
-from rl_launch.workers.scorer import Scorer
-from rl_launch.workers.worker import Seat, Worker
+from rl_launch.workers.jobs import Channel, SingleRankChannel, WorkerReport
+from rl_launch.workers.pool import Call
+from rl_launch.workers.scorer import ScoringWorker
+from rl_launch.workers.worker import RankInfo, Worker
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class WorkerHost:
 
         def channel(role: Role, topology: Topology) -> Channel:
             if len(ranks := topology.model_ranks) == 1:
-                return Alone()
+                return SingleRankChannel()
             name, host = f"replica/{role}/{topology.data_rank}", ray.util.get_node_ip_address()
             return ReplicaChannel(rendezvous, name, ranks, rank, host, config.cluster.broadcast_bytes)
 
@@ -99,10 +98,10 @@ class WorkerHost:
             rendezvous.group("bridge", members, (team.name, rank)) if (team.name, rank) in members else None
         )
         self._worker = Worker(
-            config, team.roles, briefing.dock, self._device, Seat(team.name, rank, channel, bridge)
+            config, team.roles, briefing.dock, self._device, RankInfo(team.name, rank, channel, bridge)
         )
 
-    def call(self, call: Call) -> Report:
+    def call(self, call: Call) -> WorkerReport:
         return call(self._worker)
 
 
@@ -120,7 +119,7 @@ class ScorerHost:
     def build(self, briefing: Briefing) -> None:
         config = briefing.shipment.unpack(briefing.config)
         tokenizer = briefing.tokenizer or load_model_spec(config.model, Device())[1]
-        self._scorer = Scorer(config, tokenizer, briefing.dock)
+        self._scorer = ScoringWorker(config, tokenizer, briefing.dock)
 
     def serve(self, holder: str) -> None:
         self._scorer.serve(holder)

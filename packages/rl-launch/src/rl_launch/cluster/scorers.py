@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rl_launch.cluster.calls import START_UP_SECONDS, Death, gather
 from rl_launch.cluster.hosts import Briefing, ScorerHost
-from rl_launch.workers.crew import Crew
+from rl_launch.workers.pool import WorkerPool
 
 _MAX_REPLACEMENTS = 10
 _JOIN_SECONDS = 30
@@ -36,10 +36,10 @@ class RemoteScorer:
         self._supervisor: threading.Thread | None = None
         self._actor = self._actor_class.remote()
 
-    def start(self, briefing: Briefing, crew: Crew) -> Any:
+    def start(self, briefing: Briefing, pool: WorkerPool) -> Any:
         """Start scoring. Returns the call that loads the rewards, for the caller to wait on."""
         built = self._actor.build.remote(briefing)
-        self._supervisor = threading.Thread(target=self._supervise, args=(briefing, crew, built), daemon=True)
+        self._supervisor = threading.Thread(target=self._supervise, args=(briefing, pool, built), daemon=True)
         self._supervisor.start()
         return built
 
@@ -50,7 +50,7 @@ class RemoteScorer:
         if self._supervisor:  # a Ray call after the shutdown would start a new Ray
             self._supervisor.join(_JOIN_SECONDS)
 
-    def _supervise(self, briefing: Briefing, crew: Crew, built: Any) -> None:
+    def _supervise(self, briefing: Briefing, pool: WorkerPool, built: Any) -> None:
         timeout = max(briefing.config.cluster.timeout_seconds, START_UP_SECONDS)
         try:
             for restarts in range(_MAX_REPLACEMENTS + 1):
@@ -63,10 +63,10 @@ class RemoteScorer:
                         if self._stopped or restarts == _MAX_REPLACEMENTS:
                             raise
                         _log.warning("%s. It is being replaced", lost)
-                        crew.dock.revoke(holder)
+                        pool.dock.revoke(holder)
                         ray.kill(self._actor)
                         self._actor = self._actor_class.remote()
                         built = self._actor.build.remote(briefing)
         except Exception as error:
             if not self._stopped:
-                crew.fail(error)
+                pool.fail(error)

@@ -12,9 +12,8 @@ from rl_core import RunError
 from rl_core.dock.terms import DockFailed, DockTimeout
 from rl_launch.cluster.calls import START_UP_SECONDS, ContactLost, Death, is_symptom, poll_failures
 from rl_launch.cluster.ray_dock import dock_hosts, stop_dock
-from rl_launch.driver.restarts import ProcessLost
-from rl_launch.workers.crew import Crew
-from rl_launch.workers.shortage import advice
+from rl_launch.workers.offload import oom_advice
+from rl_launch.workers.pool import ProcessLost, WorkerPool
 
 _HEARTBEAT_SECONDS = 2.0
 _DOCK_SECONDS = 60.0  # half of the dock's own reply time-out, so that this reports a stall first
@@ -30,9 +29,9 @@ class Watched:
 class Watch:
     """Checks the dock's actors regularly. Calls on workers have time-outs, but the dock enforces its own."""
 
-    def __init__(self, crew: Crew, workers: Mapping[str, Watched], timeout: float) -> None:
-        self._crew, self._deadline = crew, min(timeout, _DOCK_SECONDS)
-        self._dock = {name: Watched(host.actor, host.node) for name, host in dock_hosts(crew.dock).items()}
+    def __init__(self, pool: WorkerPool, workers: Mapping[str, Watched], timeout: float) -> None:
+        self._pool, self._deadline = pool, min(timeout, _DOCK_SECONDS)
+        self._dock = {name: Watched(host.actor, host.node) for name, host in dock_hosts(pool.dock).items()}
         self._all = {**workers, **self._dock}
         self._dock_failure: RunError | None = None
         self._ended = threading.Event()
@@ -50,7 +49,7 @@ class Watch:
             raise cause from error
         finally:
             self._ended.set()
-            stop_dock(self._crew.dock)
+            stop_dock(self._pool.dock)
             thread.join(_DOCK_SECONDS)  # a Ray call after the shutdown would start a new Ray
 
     def _watch_dock(self) -> None:
@@ -60,8 +59,8 @@ class Watch:
             found = self._failed_process(poll_failures(heartbeats, "the run", deadline))
             if found and not self._ended.is_set():
                 self._dock_failure = found
-                stop_dock(self._crew.dock)  # this ends every wait in the dock
-                self._crew.fail(found)
+                stop_dock(self._pool.dock)  # this ends every wait in the dock
+                self._pool.fail(found)
                 return
             deadline = self._deadline
 
@@ -102,7 +101,7 @@ class Watch:
 
     def _memory_advice(self, title: str) -> str:
         general = "put fewer workers on each machine, or turn off cluster.offload, which fills host memory"
-        stage = self._crew.recipe.on_workers.get(title)
+        stage = self._pool.stages.on_workers.get(title)
         if stage is None or stage.phase is None:
             return general
-        return f"on CPUs, {advice(stage.phase, stage.role)}; otherwise {general}"
+        return f"on CPUs, {oom_advice(stage.phase, stage.role)}; otherwise {general}"

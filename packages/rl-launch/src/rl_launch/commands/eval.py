@@ -57,19 +57,19 @@ def command(
 ) -> None:
     """Score a base model, a checkpoint or an export on data.eval."""
     with exit_status(), _only_stderr():
-        from rl_launch.driver.signals import Stopped, catching_signals
-        from rl_launch.evaluating.config import load_evaluated
+        from rl_launch.signals import Stopped, catching_signals
+        from rl_launch.tools.eval.config import load_evaluated
 
         loaded = load_evaluated(config, overrides or (), samples)
         if loaded.cluster.inline:
             os.environ.update(loaded.cluster.env)  # some are read when torch is imported
         try:
             with catching_signals():
-                from rl_launch.evaluating.evaluation import evaluate
-                from rl_launch.evaluating.outcomes import Marking
-                from rl_launch.evaluating.text import describe
+                from rl_launch.tools.eval.evaluation import evaluate
+                from rl_launch.tools.eval.outcomes import Grader
+                from rl_launch.tools.eval.text import describe
 
-                marking = Marking(loaded, correct_by, correct_from)
+                marking = Grader(loaded, correct_by, correct_from)
                 result = evaluate(loaded, marking, checkpoint, sampled=samples != 0, responses=responses)
         except Stopped as stopped:
             leave("stopped", stopped.status)

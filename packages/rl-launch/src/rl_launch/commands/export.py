@@ -19,7 +19,7 @@ Which = Annotated[str, typer.Option("--checkpoint", metavar="last|best|STEP", he
 def command(run_dir: RunDir, to: To, overrides: Overrides = None, checkpoint: Which = "last") -> None:
     """Turn a checkpoint into a Hugging Face folder, on the CPU."""
     with exit_status():
-        from rl_launch.driver.signals import Stopped, catching_signals
+        from rl_launch.signals import Stopped, catching_signals
 
         try:
             with catching_signals():

@@ -12,9 +12,9 @@ def command(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = F
 
         given = list(overrides or ())
         loaded = load_config(config, given)
-        from rl_launch.planning.output import as_object, as_text
-        from rl_launch.planning.plan import make_plan
-        from rl_launch.planning.search import suggest
+        from rl_launch.tools.plan.output import as_object, as_text
+        from rl_launch.tools.plan.plan import make_plan
+        from rl_launch.tools.plan.search import suggest
 
         plan = make_plan(loaded)
         found = as_object(plan, suggest(plan, lambda further: load_config(config, [*given, *further])))

@@ -3,6 +3,6 @@
 
 def command() -> None:
     """Print the JSON Schema of a config, for editors. It covers the backends that are installed."""
-    from rl_launch.config.json_schema import installed_backends, schema_text
+    from rl_launch.config.json_schema import installed_plugins, schema_text
 
-    print(schema_text(installed_backends()), end="")
+    print(schema_text(installed_plugins()), end="")

@@ -16,7 +16,7 @@ def command(config: ConfigFile, overrides: Overrides = None) -> None:
         if loaded.cluster.inline:
             os.environ.update(loaded.cluster.env)  # some are read when torch is imported
         from rl_launch import launch
-        from rl_launch.driver.signals import Stopped
+        from rl_launch.signals import Stopped
 
         try:
             launch.train(loaded)

@@ -1,27 +1,25 @@
-"""The `algorithm` section. An algorithm's name is a set of defaults for the other keys."""
+"""The keys of the `algorithm` section that every algorithm has."""
 
-from typing import Annotated, Any, Literal, Self
+from __future__ import annotations
 
-from pydantic import Field, model_validator
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
+from pydantic import Field
+
+from rl_core import InputError
 from rl_core.config import PATH, Section
+from rl_core.user_code import import_user_module, own_imports
+from rl_launch.config.cluster import Role
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "grpo": {},
-    "dapo": {"clip_high": 0.28, "filter": {}, "overlong": {}},
-    "ppo": {"advantage": "gae", "whiten": True, "kl_in": "reward", "kl_estimator": "k1"},
-    "rloo": {"advantage": "leave_one_out", "average": "sum", "kl_in": "reward", "kl_estimator": "k1"},
-    "reinforce_pp": {"advantage": "return", "whiten": True, "kl_in": "reward", "kl_estimator": "k1"},
-    "dr_grpo": {"advantage": "group_mean", "average": "budget"},
-    "gspo": {"loss": "gspo", "average": "sequence", "clip_low": 3e-4, "clip_high": 4e-4},
-    "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
-    "dpo": {"advantage": "best_worst", "loss": "dpo"},
-}
-
-WITHIN_GROUP = ("group", "group_mean", "leave_one_out", "best_worst")
+if TYPE_CHECKING:
+    from rl_launch.algorithms.base import Algorithm
+    from rl_launch.config.schema import Config
 
 
-class Function(Section):
+class UserFunction(Section):
     """A function of your own."""
 
     path: Annotated[str, PATH] = Field(min_length=1)
@@ -30,6 +28,12 @@ class Function(Section):
     """The function's name in `path`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Further keyword arguments for it."""
+
+    def load(self) -> partial[Any]:
+        function = getattr(import_user_module(self.path), self.function, None)
+        if not callable(function):
+            raise InputError(f"algorithm: {self.path} has no function {self.function}")
+        return partial(own_imports(self.path)(function), **self.kwargs)
 
 
 class Filter(Section):
@@ -55,51 +59,12 @@ class Overlong(Section):
 
 
 class AlgorithmConfig(Section):
-    """From rewards to a gradient."""
+    """What all algorithms share. An algorithm subclasses it and registers it under `dockrl.algorithms`."""
 
-    name: Literal["grpo", "dapo", "ppo", "rloo", "reinforce_pp", "dr_grpo", "gspo", "cispo", "dpo"] = "grpo"
-    """The algorithm: a set of defaults for the other keys of this section."""
+    name: str
+    """The algorithm: one of the built-in ones below, or one that another package adds."""
     samples_per_prompt: int = Field(8, ge=1)
     """The responses to each prompt, which form its group. At least 2 where they are compared."""
-    advantage: Literal["group", "group_mean", "leave_one_out", "best_worst", "return", "gae"] | Function = (
-        "group"
-    )
-    """How rewards become advantages: a built-in way, or your own function of `(rewards, groups)`."""
-    gamma: float = Field(1.0, ge=0, le=1)
-    """The discount per token, for `return` and `gae`."""
-    gae_lambda: float = Field(0.95, ge=0, le=1)
-    """For `gae`: from 0, which trusts the critic's next value, to 1, which takes the whole return."""
-    whiten: bool = False
-    """Give the advantages of a step's tokens mean 0 and deviation 1."""
-    loss: Literal["clipped", "gspo", "cispo", "dpo"] | Function = "clipped"
-    """The objective: a built-in one, or your own function of `(logprobs, old_logprobs, advantages)`."""
-    average: Literal["token", "sequence", "sum", "budget"] = "token"
-    """The mean over tokens; or over samples, of each one's mean (`sequence`), `sum`, or sum over
-    `max_new_tokens` (`budget`). The denominator spans the whole mini-batch, on all ranks."""
-    clip_low: float = Field(0.2, ge=0, le=1)
-    """The probability ratio is clipped below at 1 - `clip_low`. With one update a step it is always 1."""
-    clip_high: float = Field(0.2, ge=0)
-    """The probability ratio is clipped above at 1 + `clip_high`."""
-    dpo_beta: float = Field(0.1, gt=0)
-    """For `dpo`: the factor on each response's log-ratio to the reference."""
-    entropy_coef: float = 0.0
-    """The weight of an entropy bonus."""
-    kl_coef: float = Field(0.0, ge=0)
-    """The weight of the KL divergence from the reference. At 0, no reference is loaded."""
-    kl_estimator: Literal["k1", "abs", "mse", "k3"] = "k3"
-    """With d = log-prob - reference: `k1` is d, `abs` its size, `mse` is d * d / 2, and `k3` is exp(-d) + d -
-    1."""
-    kl_in: Literal["loss", "reward"] = "loss"
-    """Where the KL term goes. In a loss, the gradient of `k1` is zero in expectation."""
-    kl_target: float | None = Field(None, gt=0)
-    """Adapt `kl_coef` so that the KL per token nears this."""
-    kl_horizon_samples: int = Field(10_000, ge=1)
-    """How slowly `kl_coef` adapts to `kl_target`."""
-    correction: Literal["auto", "none", "truncate", "mask"] = "auto"
-    """Importance weights against the sampling log-probs: `truncate` caps one at `max_weight`, and `mask`
-    zeroes it. `auto` truncates wherever tokens can be stale."""
-    max_weight: float = Field(2.0, gt=1)
-    """Larger importance weights are truncated to this, or masked."""
     prompts_per_update: int | None = Field(None, ge=1)
     """The mini-batch; by default all of a step's prompts. The last one may be smaller."""
     epochs: int = Field(1, ge=1)
@@ -111,38 +76,25 @@ class AlgorithmConfig(Section):
     overlong: Overlong | None = None
     """A penalty that grows over the last tokens of the length budget. `{}` turns it on."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _apply_preset(cls, given: Any) -> Any:
-        return {**PRESETS.get(str(given.get("name")), {}), **given} if isinstance(given, dict) else given
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.samples_per_prompt == 1 and (self.advantage in WITHIN_GROUP or self.filter):
-            raise ValueError(
-                f"samples_per_prompt is 1, but {self.name} compares the samples of a prompt: use 2 or more"
-            )
-        if (self.loss == "dpo") != (self.advantage == "best_worst"):
-            raise ValueError("loss: dpo and advantage: best_worst go together")
-        surrogate = self.loss != "dpo"
-        for applies, keys, condition in (
-            (self.advantage in ("return", "gae"), ["gamma"], "advantage: return or gae"),
-            (self.advantage == "gae", ["gae_lambda"], "advantage: gae"),
-            (not surrogate, ["dpo_beta"], "loss: dpo"),
-            (surrogate, ["average", "whiten", "entropy_coef", "kl_coef", "correction"], "a loss but dpo"),
-            (self.loss in ("clipped", "gspo", "cispo"), ["clip_low", "clip_high"], "a clipped loss"),
-            (self.kl_target is not None, ["kl_horizon_samples"], "kl_target"),
-            (self.kl_coef > 0, ["kl_target"], "a kl_coef above 0 to start from"),
-            (self.correction != "none", ["max_weight"], "a correction"),
-        ):
-            if not applies and (key := next(filter(self.is_changed, keys), None)):
-                raise ValueError(f"{key} takes effect only with {condition}")
-        return self
-
-    def is_changed(self, key: str) -> bool:
-        """Whether a key differs from this algorithm's default."""
-        return bool(getattr(self, key) != PRESETS[self.name].get(key, type(self).model_fields[key].default))
+    @property
+    def roles(self) -> Sequence[Role]:
+        """The models that it needs besides the actor."""
+        return ()
 
     @property
-    def needs_reference(self) -> bool:
-        return self.kl_coef > 0 or self.loss == "dpo"
+    def compares_within_groups(self) -> bool:
+        """Whether a group whose samples all earn the same reward teaches it nothing."""
+        return False
+
+    @property
+    def user_functions(self) -> dict[str, UserFunction]:
+        """By key. Their files are fingerprinted, and imported when a worker starts."""
+        return {key: value for key, value in self if isinstance(value, UserFunction)}
+
+    def unused_role(self, role: Role) -> str:
+        """The message for a config that has a section for a role which this algorithm does not need."""
+        return f"{role} takes no effect: the algorithm {self.name} has none"
+
+    @abstractmethod
+    def build(self, config: Config) -> Algorithm:
+        """It is called in the driver and in each worker."""

@@ -5,18 +5,27 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from rl_core.config import Section
+from rl_core.config import Head, Section
 
 
 class Role(StrEnum):
     """What a worker can hold."""
 
-    ACTOR = "actor"
+    head: Head
+    """The output layer of its model."""
+    trains: bool
+
+    ACTOR = "actor", "lm", True
     ROLLOUT = "rollout"
     REFERENCE = "reference"
-    CRITIC = "critic"
-    REWARD_MODEL = "reward_model"
+    CRITIC = "critic", "value", True
+    REWARD_MODEL = "reward_model", "score"
     ENCODER = "encoder"
+
+    def __new__(cls, name: str, head: Head = "lm", trains: bool = False) -> Self:
+        role = str.__new__(cls, name)
+        role._value_, role.head, role.trains = name, head, trains
+        return role
 
     @property
     def prefix(self) -> str:

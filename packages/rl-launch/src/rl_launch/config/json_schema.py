@@ -1,7 +1,7 @@
 """The JSON Schema of a config file, for editors.
 
 pydantic's describes a loaded config. A file is looser: any value may be an interpolation, YAML readers differ
-on what is a number, a role inherits from the actor, and the keys of a backend depend on its name.
+on what is a number, a role inherits from the actor, and the keys of a plugin depend on its name.
 """
 
 import json
@@ -13,16 +13,15 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from rl_core import InputError
-from rl_core.config import RolloutConfig, Section, TrainerConfig
+from rl_core.config import Section
 from rl_launch.config.loading import PROVENANCE
-from rl_launch.config.roles import BACKENDS, DEFAULT_BACKEND
+from rl_launch.config.roles import DEFAULT_BACKEND, PLUGINS, plugin_class
 from rl_launch.config.schema import Config
 
 Node = dict[str, Any]
-Backends = Mapping[str, Mapping[str, type[Section]]]
-"""For `trainer` and for `rollout`, each backend's config class by its name."""
+Plugins = Mapping[str, Mapping[str, type[Section]]]
+"""For `algorithm`, `trainer` and `rollout`, each registered config class by its name."""
 
-_BASES: dict[str, type[Section]] = {"trainer": TrainerConfig, "rollout": RolloutConfig}
 _ROLES = ("reference", "critic", "reward_model")
 _INTERPOLATION = r"\$\{"
 _INTERPOLATED: Node = {"type": "string", "pattern": _INTERPOLATION}
@@ -33,27 +32,27 @@ _AS_TEXT = {"integer": _NUMBER, "number": _NUMBER, "boolean": _SWITCH}
 _log = logging.getLogger(__name__)
 
 
-def installed_backends() -> Backends:
+def installed_plugins() -> Plugins:
     """Those that load."""
-    found: dict[str, dict[str, type[Section]]] = {section: {} for section in _BASES}
-    for section, base in _BASES.items():
-        for name in sorted(entry_points(group=f"dockrl.{section}s").names):
+    found: dict[str, dict[str, type[Section]]] = {kind.section: {} for kind in PLUGINS.values()}
+    for base, kind in PLUGINS.items():
+        for name in sorted(entry_points(group=kind.group).names):
             try:
-                found[section][name] = BACKENDS[base](name)
+                found[kind.section][name] = plugin_class(base, name)
             except InputError as error:
                 _log.warning("%s. The schema leaves it out", error)
     return found
 
 
-def definitions(backends: Backends) -> tuple[dict[str, Node], dict[str, dict[str, str]]]:
-    """pydantic's own schema of every section, by name; and the name of each backend's among them."""
-    classes: list[type[Section]] = [Config, *(kind for kinds in backends.values() for kind in kinds.values())]
+def definitions(plugins: Plugins) -> tuple[dict[str, Node], dict[str, dict[str, str]]]:
+    """pydantic's own schema of every section, by name; and the name of each plugin's among them."""
+    classes: list[type[Section]] = [Config, *(kind for kinds in plugins.values() for kind in kinds.values())]
     references, schema = models_json_schema(
-        [(kind, "validation") for kind in classes], ref_template="#/definitions/{model}"
+        [(kind, "validation") for kind in dict.fromkeys(classes)], ref_template="#/definitions/{model}"
     )
     names = {
         section: {name: target(references[kind, "validation"]) for name, kind in kinds.items()}
-        for section, kinds in backends.items()
+        for section, kinds in plugins.items()
     }
     sections: dict[str, Node] = schema["$defs"]
     for field in (field for section in sections.values() for field in section.get("properties", {}).values()):
@@ -66,15 +65,15 @@ def target(reference: Node) -> str:
     return str(reference["$ref"]).rpartition("/")[2]
 
 
-def schema_text(backends: Backends) -> str:
-    strict, names = definitions(backends)
+def schema_text(plugins: Plugins) -> str:
+    strict, names = definitions(plugins)
     for key in ("address", "env"):  # `cluster` takes numbers for text
         _take_numbers(strict["ClusterConfig"]["properties"][key])
     parts = {name: _loosened(node) for name, node in strict.items()}
     root = parts.pop("Config")
-    for section, base in _BASES.items():
-        parts[base.__name__] = _by_backend(names[section])
-        unnamed = _unless_named(_reference(names[section][DEFAULT_BACKEND]))
+    for base, (section, selector, default) in PLUGINS.items():
+        parts[base.__name__] = _by_name(names[section], selector)
+        unnamed = _unless_named(_reference(names[section][default]), selector)
         root["properties"][section]["allOf"].append(unnamed)
     parts["ModelConfig"].pop("required")  # only the actor's needs a path
     root["properties"]["model"]["required"] = ["path"]
@@ -138,26 +137,26 @@ def _reference(name: str) -> Node:
     return {"$ref": f"#/definitions/{name}"}
 
 
-def _named(backend: Node) -> Node:
-    return {"type": "object", "required": ["backend"], "properties": {"backend": backend}}
+def _named(name: Node, selector: str = "backend") -> Node:
+    return {"type": "object", "required": [selector], "properties": {selector: name}}
 
 
-def _unless_named(keys: Node) -> Node:
-    return {"if": {"required": ["backend"]}, "else": keys}
+def _unless_named(keys: Node, selector: str = "backend") -> Node:
+    return {"if": {"required": [selector]}, "else": keys}
 
 
 def _cases(names: Mapping[str, str]) -> Iterator[tuple[Node, Node]]:
-    """What `backend` may be, and the keys that go with that."""
-    yield from (({"const": backend}, _reference(name)) for backend, name in names.items())
-    yield _INTERPOLATED, {"anyOf": list(map(_reference, names.values()))}
+    """Each value that selects a plugin, and the keys that go with it."""
+    yield from (({"const": plugin}, _reference(name)) for plugin, name in names.items())
+    yield _INTERPOLATED, {"anyOf": list(map(_reference, dict.fromkeys(names.values())))}
 
 
-def _by_backend(names: Mapping[str, str]) -> Node:
+def _by_name(names: Mapping[str, str], selector: str) -> Node:
     return {
         "type": ["object", "string"],
         "pattern": _INTERPOLATION,
-        "properties": {"backend": {"anyOf": [{"enum": list(names)}, _INTERPOLATED]}},
-        "allOf": [{"if": _named(backend), "then": keys} for backend, keys in _cases(names)],
+        "properties": {selector: {"anyOf": [{"enum": list(names)}, _INTERPOLATED]}},
+        "allOf": [{"if": _named(name, selector), "then": keys} for name, keys in _cases(names)],
     }
 
 

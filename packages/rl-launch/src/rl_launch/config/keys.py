@@ -9,12 +9,12 @@ from pydantic import BaseModel
 
 from rl_core import InputError
 from rl_core.config import PATH, TrainerConfig
-from rl_launch.config.roles import BACKENDS, DEFAULT_BACKEND
+from rl_launch.config.roles import DEFAULT_BACKEND, PLUGINS, plugin_class
 from rl_launch.config.schema import Config
 
 
 @dataclass(frozen=True)
-class Entry:
+class ConfigEntry:
     """One key of a raw config."""
 
     name: str  # dotted, from the top
@@ -26,27 +26,30 @@ class Entry:
     is_section: bool  # it may hold keys of the schema
 
 
-def entries(raw: dict[str, Any]) -> list[Entry]:
+def entries(raw: dict[str, Any]) -> list[ConfigEntry]:
     """Every key that is set, at any depth. Raises `InputError` for one that the schema does not have."""
     trainer = raw.get("trainer")
     backend = trainer.get("backend", DEFAULT_BACKEND) if isinstance(trainer, dict) else DEFAULT_BACKEND
     return list(_walk(Config, raw, "", str(backend)))
 
 
-def _walk(schema: type[BaseModel], raw: dict[str, Any], prefix: str, actor_backend: str) -> Iterator[Entry]:
-    if schema in BACKENDS:
-        backend = raw.get("backend", actor_backend if schema is TrainerConfig else DEFAULT_BACKEND)
+def _walk(
+    schema: type[BaseModel], raw: dict[str, Any], prefix: str, actor_backend: str
+) -> Iterator[ConfigEntry]:
+    if schema in PLUGINS:
+        selector = PLUGINS[schema].selector
+        name = raw.get(selector, actor_backend if schema is TrainerConfig else None)
         try:
-            schema = BACKENDS[schema](str(backend))
+            schema = plugin_class(schema, name)
         except InputError as error:
-            raise InputError(f"{prefix}backend: {error}") from None
+            raise InputError(f"{prefix}{selector}: {error}") from None
     for key, value in raw.items():
         if (field := schema.model_fields.get(key)) is None:
             raise InputError(f"{prefix}{key}: unknown key. {_hint(schema, str(key), prefix)}")
         is_path = any(marker is PATH for marker in field.metadata)
         is_open, inner = field.annotation == dict[str, Any], _section_in(field.annotation)
         is_text = not is_path and _takes_text(field.annotation)
-        yield Entry(prefix + key, raw, key, is_path, is_open, is_text, inner is not None)
+        yield ConfigEntry(prefix + key, raw, key, is_path, is_open, is_text, inner is not None)
         if inner is None:
             continue
         parts = {prefix + key: value}
@@ -74,6 +77,7 @@ def _hint(schema: type[BaseModel], key: str, prefix: str) -> str:
         return f"Did you mean {prefix}{close[0]}?"
     for name, field in Config.model_fields.items():
         section = _section_in(field.annotation)
+        section = plugin_class(section) if section in PLUGINS else section
         if section and (close := difflib.get_close_matches(key, section.model_fields, n=1, cutoff=0.9)):
             return f"Did you mean {name}.{close[0]}?"
     backend = schema.model_fields.get("backend")

@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_
 
 from rl_core import InputError
 from rl_core.user_code import local_module
-from rl_launch.config.keys import Entry, entries
+from rl_launch.config.keys import ConfigEntry, entries
 from rl_launch.config.limits import MAX_BYTES, check_interpolations, check_yaml
 from rl_launch.config.references import find_pasted_keys, find_references, leaves, register_secrets
 from rl_launch.config.roles import INHERITING
@@ -203,7 +203,7 @@ def _keys_set_by(value: Any, *path: str) -> Iterator[str]:
         yield ".".join(path)
 
 
-def _anchor(entry: Entry, config_folder: Path, overridden: Sequence[str]) -> None:
+def _anchor(entry: ConfigEntry, config_folder: Path, overridden: Sequence[str]) -> None:
     def absolute(name: str, value: Any) -> Any:
         if not isinstance(value, str) or not value or "://" in value:
             return value

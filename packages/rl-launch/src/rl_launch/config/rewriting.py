@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rl_launch.config.keys import Entry, entries
+from rl_launch.config.keys import ConfigEntry, entries
 from rl_launch.config.schema import Config
 
 
@@ -29,7 +29,7 @@ def with_paths(config: Config, moved: Mapping[str, str]) -> Config:
     return _rewritten(config, lambda entry, value: moved.get(value, value) if entry.is_path else value)
 
 
-def _rewritten(config: Config, change: Callable[[Entry, Any], Any]) -> Config:
+def _rewritten(config: Config, change: Callable[[ConfigEntry, Any], Any]) -> Config:
     raw = config.model_dump()
     for entry in entries(raw):
         value = entry.section[entry.key]

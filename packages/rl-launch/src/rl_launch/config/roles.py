@@ -1,38 +1,62 @@
-"""The sections of the models beside the actor, and how each section finds its backend's class."""
+"""The sections of the models beside the actor, and how a section finds its plugin's class."""
 
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from rl_core import InputError
 from rl_core.config import MEDIA_KEYS, ModelConfig, RolloutConfig, Section, TrainerConfig
-from rl_core.registry import rollout_config, trainer_config
+from rl_core.registry import look_up
+from rl_launch.config.algorithm import AlgorithmConfig
 from rl_launch.config.cluster import Role
 
 INHERITING = (Role.REFERENCE, Role.CRITIC, Role.REWARD_MODEL)
 DEFAULT_BACKEND = "transformers"
-BACKENDS: dict[type[Section], Callable[[str], type[Section]]] = {
-    TrainerConfig: trainer_config,
-    RolloutConfig: rollout_config,
+
+
+class PluginKind(NamedTuple):
+    """A section whose class is an entry point, which one of its keys selects."""
+
+    section: str
+    selector: str
+    default: str
+
+    @property
+    def group(self) -> str:
+        return f"dockrl.{self.section}s"
+
+
+PLUGINS: dict[type[Section], PluginKind] = {
+    AlgorithmConfig: PluginKind("algorithm", "name", "grpo"),
+    TrainerConfig: PluginKind("trainer", "backend", DEFAULT_BACKEND),
+    RolloutConfig: PluginKind("rollout", "backend", DEFAULT_BACKEND),
 }
 
 
-def _by_backend(base: type[Section]) -> BeforeValidator:
+def plugin_class(base: type[Section], name: object = None) -> type[Section]:
+    """The registered subclass of that name; without one, the default."""
+    kind = PLUGINS[base]
+    noun = "algorithm" if base is AlgorithmConfig else "backend"
+    return look_up(kind.group, kind.default if name is None else str(name), base, noun)
+
+
+def _as_plugin(base: type[Section]) -> BeforeValidator:
     def validate(given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         try:
-            section = BACKENDS[base](str(given.get("backend", DEFAULT_BACKEND)))
+            section = plugin_class(base, given.get(PLUGINS[base].selector))
         except InputError as error:
-            raise ValueError(f"backend: {error}") from None
+            raise ValueError(f"{PLUGINS[base].selector}: {error}") from None
         return section.model_validate(given)
 
     return BeforeValidator(validate)
 
 
-AnyTrainer = Annotated[SerializeAsAny[TrainerConfig], _by_backend(TrainerConfig)]
-AnyRollout = Annotated[SerializeAsAny[RolloutConfig], _by_backend(RolloutConfig)]
+AnyAlgorithm = Annotated[SerializeAsAny[AlgorithmConfig], _as_plugin(AlgorithmConfig)]
+AnyTrainer = Annotated[SerializeAsAny[TrainerConfig], _as_plugin(TrainerConfig)]
+AnyRollout = Annotated[SerializeAsAny[RolloutConfig], _as_plugin(RolloutConfig)]
 
 
 class RoleConfig(Section):

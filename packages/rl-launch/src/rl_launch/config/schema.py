@@ -11,11 +11,11 @@ from rl_core.config import PATH, EncoderConfig, ModelConfig, Section
 from rl_core.data import DataConfig
 from rl_core.rewards import RewardConfig, ScoringConfig
 from rl_core.rewards.callables import name_of
-from rl_launch.config.algorithm import AlgorithmConfig
 from rl_launch.config.cluster import ClusterConfig, Role
 from rl_launch.config.observing import ProbeConfig, ProfileConfig
 from rl_launch.config.roles import (
     INHERITING,
+    AnyAlgorithm,
     AnyRollout,
     AnyTrainer,
     CriticConfig,
@@ -83,7 +83,7 @@ class Config(Section):
     """The terms of the reward: each a built-in verifier by `name`, or your own `function`."""
     scoring: ScoringConfig = ScoringConfig()
     """How rewards are run."""
-    algorithm: AlgorithmConfig = AlgorithmConfig()
+    algorithm: AnyAlgorithm = Field(default_factory=dict, validate_default=True)
     """From rewards to a gradient."""
     rollout: AnyRollout = Field(default_factory=dict, validate_default=True)
     """How responses are generated."""
@@ -139,10 +139,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
-        if self.reference and not self.algorithm.needs_reference:
-            raise ValueError("reference takes effect only with algorithm.kl_coef above 0")
-        if self.critic and self.algorithm.advantage != "gae":
-            raise ValueError("critic takes effect only with algorithm.name: ppo, or advantage: gae")
+        for role in (Role.REFERENCE, Role.CRITIC):
+            if getattr(self, role) and role not in self.algorithm.roles:
+                raise ValueError(self.algorithm.unused_role(role))
         for role in self.cluster.placement.keys() - {Role.ENCODER, *self.roles}:
             raise ValueError(f"cluster.placement.{role}: this run has no {role}")
         if self.run.replay and self.data.eval:
@@ -207,10 +206,8 @@ class Config(Section):
     def models(self) -> dict[Role, RoleConfig]:
         """The models that this run loads into trainers."""
         models = {Role.ACTOR: RoleConfig(model=self.model, trainer=self.trainer)}
-        if self.algorithm.advantage == "gae":
-            models[Role.CRITIC] = self.critic_or_default
-        if self.algorithm.needs_reference:
-            models[Role.REFERENCE] = self.reference or models[Role.ACTOR]
+        for role in self.algorithm.roles:  # without a section of its own, a role is as the actor
+            models[role] = getattr(self, role) or models[Role.ACTOR]
         if self.reward_model:
             models[Role.REWARD_MODEL] = self.reward_model
         return models

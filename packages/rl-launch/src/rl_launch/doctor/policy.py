@@ -17,7 +17,7 @@ from rl_launch.config.cluster import ClusterConfig, Offload
 from rl_launch.doctor.bench import Bench
 from rl_launch.doctor.records import Outcome
 from rl_launch.stages.stage import Phase
-from rl_launch.workers.residency import Residency
+from rl_launch.workers.offload import OffloadManager
 
 _TEMPERATURE, _LR, _UPDATES = 0.7, 0.1, 2
 _REQUESTS = some_requests(Sampling(_TEMPERATURE))
@@ -53,13 +53,13 @@ def _follow_updates(bench: Bench, device: Device) -> tuple[list[float], list[flo
 
 def sampling_rounds(bench: Bench, device: Device) -> Iterator[tuple[int, Trainer, list[Completion]]]:
     """For each weight version: sync, sample, and yield with the trainer loaded. All offloading is on."""
-    residency = Residency(_CLUSTER, device, 2, None)
-    residency.admit_trainer(Role.ACTOR, trainer := bench.build_trainer(device))
-    residency.admit_rollout(engine := bench.build_rollout(device))
+    manager = OffloadManager(_CLUSTER, device, 2, None)
+    manager.add_trainer(Role.ACTOR, trainer := bench.build_trainer(device))
+    manager.add_rollout(engine := bench.build_rollout(device))
     for version in range(_UPDATES + 1):
-        residency.sync(version)
+        manager.sync(version)
         completions = _generate(engine, version)
-        residency.enter(Phase.TRAIN, Role.ACTOR)
+        manager.enter(Phase.TRAIN, Role.ACTOR)
         yield version, trainer, completions
 
 

@@ -9,16 +9,19 @@ from rl_launch.config import Config, Role
 from rl_launch.run.identity import differences, identity
 from rl_launch.run.marker import read_record
 from rl_launch.stages import replay
-from rl_launch.stages.recipe import GAP_CHECK, Recipe
-from rl_launch.stages.stage import Model
+from rl_launch.stages.logprob_gap import GAP_CHECK
+from rl_launch.stages.plan import StagePlan
+from rl_launch.stages.stage import ModelInfo
 
 _DECIDE_ROLLOUTS = ("data.", "rollout.", "run.", "the content of data.", "the files of data.")
 
 
-def check_observing(config: Config, models: Mapping[Role, Model], fingerprints: Mapping[str, str]) -> None:
-    recipe, trace, probe = Recipe(config), config.profile.trace, config.probe
-    stages = [name for name in recipe.on_workers if name != GAP_CHECK.name]
-    chores = ["sync"] * recipe.has_engine + ["save", "export"]
+def check_observing(
+    config: Config, models: Mapping[Role, ModelInfo], fingerprints: Mapping[str, str]
+) -> None:
+    plan, trace, probe = StagePlan(config), config.profile.trace, config.probe
+    stages = [name for name in plan.on_workers if name != GAP_CHECK.name]
+    chores = ["sync"] * plan.has_engine + ["save", "export"]
     for key, window, known in (("profile.trace", trace, stages + chores), ("probe", probe, stages)):
         if window and window.first_step > config.run.steps:
             raise InputError(f"{key}.first_step is {window.first_step}, but run.steps is {config.run.steps}")

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from rl_core import InputError
-from rl_core.config import Head
 from rl_core.device import Device
 from rl_core.flops import Work, costs_of
 from rl_core.interfaces import Loss, Trainer, Update
@@ -22,13 +21,14 @@ from rl_core.records import Batch, Column, Ragged
 from rl_core.stats import Stat, Stats, merge
 from rl_core.taps import Layered, listening
 from rl_core.tracing import named_range, peak_tflops, tracing
+from rl_launch import timeline
 from rl_launch.config import Config, Role
-from rl_launch.observing import dump, timeline
-from rl_launch.observing.clock import Moment
+from rl_launch.observing import dump
 from rl_launch.observing.msprobe import Msprobe
 from rl_launch.observing.throughput import generation_flops, work_stats
 from rl_launch.stages.replay import save_rollouts
-from rl_launch.stages.stage import Job, Kit, Output, Phase, Stage
+from rl_launch.stages.stage import Job, Phase, Stage, StageContext, StageOutput
+from rl_launch.timeline import JobId
 
 _HEAD_COLUMNS = (Column.LOGPROBS, Column.ENTROPY, Column.VALUES, Column.SCORE)
 
@@ -38,7 +38,7 @@ class _Call:
     """The work in hand."""
 
     name: str = ""
-    moment: Moment = field(default_factory=Moment)
+    job_id: JobId = field(default_factory=JobId)
     dump: dump.Dump | None = None
     leads: bool = False  # whether this rank speaks for its replica
     passes: int = 0
@@ -49,44 +49,48 @@ class Observer:
     def __init__(self, config: Config, device: Device, team: Role, rank: int, actor: ModelSpec) -> None:
         self._config, self._device, self._team, self._rank = config, device, team, rank
         self._folder, self._call = Path(config.run.dir), _Call()
-        self._lane = timeline.Lane(config, f"{team} rank {rank}") if config.profile.timeline else None
+        self._lane = (
+            timeline.TimelineTrack(config, f"{team} rank {rank}") if config.profile.timeline else None
+        )
         self._costs, self._peak = costs_of(actor.text_config()), self._peak_for(actor)
         self._half = any(model.model.dtype == "bfloat16" for model in config.models.values())
         msprobe = config.probe and config.probe.msprobe
         self._msprobe = Msprobe(msprobe, self._folder / dump.FOLDER) if msprobe else None
 
     @contextmanager
-    def during(self, name: str, moment: Moment) -> Iterator[Stats]:
+    def during(self, name: str, job_id: JobId) -> Iterator[Stats]:
         """One call from the driver. What it gives holds, by the end, the stats of the work that was done."""
-        self._call = call = _Call(name, moment)
+        self._call = call = _Call(name, job_id)
         profile, probe = self._config.profile, self._config.probe
-        if probe and moment.place and probe.covers(moment.step, name):
-            folder = moment.folder(self._folder / dump.FOLDER, name)
-            call.dump = dump.Dump(folder, self._rank, moment.place, self._half)
-        markers: list[timeline.Marker] = [partial(self._lane.span, step=moment.step)] if self._lane else []
+        if probe and job_id.index and probe.covers(job_id.step, name):
+            folder = job_id.folder(self._folder / dump.FOLDER, name)
+            call.dump = dump.Dump(folder, self._rank, job_id.index, self._half)
+        markers: list[timeline.Marker] = [partial(self._lane.span, step=job_id.step)] if self._lane else []
         with ExitStack() as stack:
             trace, ranges = profile.trace, profile.ranges
-            wanted = trace and moment.place and trace.covers(moment.step, name)
+            wanted = trace and job_id.index and trace.covers(job_id.step, name)
             if trace and wanted and (trace.ranks is None or self._rank in trace.ranks):
-                path = moment.folder(self._folder / timeline.FOLDER, name) / f"{self._team}-rank-{self._rank}"
+                path = job_id.folder(self._folder / timeline.FOLDER, name) / f"{self._team}-rank-{self._rank}"
                 details = trace.model_dump(include={"shapes", "memory", "stacks", "npu_level"})
                 stack.enter_context(tracing(self._device, path, **details))
                 ranges = True
             stack.enter_context(timeline.marking(*markers, *[partial(named_range, self._device)] * ranges))
             yield call.stats
 
-    def stage(self, stage: Stage[Kit], leads: bool) -> Stage[Kit]:
+    def stage(self, stage: Stage[StageContext], leads: bool) -> Stage[StageContext]:
         self._call.leads = leads
-        return replace(stage, work=partial(self._work, stage)) if leads and self._call.moment.place else stage
+        return replace(stage, work=partial(self._work, stage)) if leads and self._call.job_id.index else stage
 
-    def trainer(self, role: Role, trainer: Trainer, spec: ModelSpec, head: Head) -> Trainer:
-        return cast(Trainer, _ObservedTrainer(self, role, trainer, spec, head))
+    def trainer(self, role: Role, trainer: Trainer, spec: ModelSpec) -> Trainer:
+        return cast(Trainer, _ObservedTrainer(self, role, trainer, spec))
 
-    def _work(self, stage: Stage[Kit], kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
+    def _work(
+        self, stage: Stage[StageContext], context: StageContext, batch: Batch, job: Job
+    ) -> Iterator[StageOutput]:
         outputs = []
         if self._call.dump:
             self._call.dump.columns(dump.READ, [batch])
-        for output in stage.work(kit, batch, job):
+        for output in stage.work(context, batch, job):
             outputs.append(output)
             yield output
         written = [output.batch for output in outputs]
@@ -101,7 +105,7 @@ class Observer:
 
     def _count(self, tokens: int, flops: float | None, peak: float | None) -> None:
         call = self._call
-        if call.leads and call.moment.place:
+        if call.leads and call.job_id.index:
             call.stats.update(merge([call.stats, work_stats(call.name, tokens, flops, peak)]))
 
     def _peak_for(self, model: ModelSpec) -> float | None:
@@ -111,9 +115,9 @@ class Observer:
 class _ObservedTrainer:
     """Counts each pass, and dumps it when the probe asks. All else goes straight to the trainer."""
 
-    def __init__(self, observer: Observer, role: Role, trainer: Trainer, spec: ModelSpec, head: Head) -> None:
-        self._observer, self._trainer, self._head = observer, trainer, head
-        self._costs, self._peak = costs_of(spec.text_config(), head), observer._peak_for(spec)
+    def __init__(self, observer: Observer, role: Role, trainer: Trainer, spec: ModelSpec) -> None:
+        self._observer, self._trainer, self._head = observer, trainer, role.head
+        self._costs, self._peak = costs_of(spec.text_config(), role.head), observer._peak_for(spec)
         self._probe = probe = observer._config.probe
         self._max_norm = observer._config.models[role].trainer.max_grad_norm
         self._layers: dict[int, nn.Module] = {}
@@ -161,7 +165,7 @@ class _ObservedTrainer:
             if call.dump and (msprobe := self._observer._msprobe):
                 call.passes += 1
                 folder, rank = call.dump.folder / f"msprobe-{call.passes}", self._observer._rank
-                stack.enter_context(msprobe.dumping(self._as_model, folder, call.moment.step, rank))
+                stack.enter_context(msprobe.dumping(self._as_model, folder, call.job_id.step, rank))
             yield
 
 

@@ -8,18 +8,16 @@ from rl_core.flops import Costs, Work
 from rl_core.records import Batch, Column
 from rl_core.stats import Stat
 from rl_launch.config import Config
-from rl_launch.stages.recipe import Recipe
-from rl_launch.workers.report import Report
-
-_WORK = "work/"  # stats that only `rates` reads
+from rl_launch.results import WORK_STATS, TrainingResult
+from rl_launch.stages.plan import StagePlan
 
 
 def work_stats(stage: str, tokens: int, flops: float | None, peak_tflops: float | None) -> dict[str, Stat]:
     """One replica's part. What is unknown is NaN, and so stays unknown in any sum."""
     return {
-        f"{_WORK}{stage}/tokens": Stat("sum", tokens),
-        f"{_WORK}{stage}/flops": Stat("sum", math.nan if flops is None else flops),
-        f"{_WORK}{stage}/peak": Stat("mean", peak_tflops or math.nan),
+        f"{WORK_STATS}{stage}/tokens": Stat("sum", tokens),
+        f"{WORK_STATS}{stage}/flops": Stat("sum", math.nan if flops is None else flops),
+        f"{WORK_STATS}{stage}/peak": Stat("mean", peak_tflops or math.nan),
     }
 
 
@@ -40,18 +38,14 @@ def generation_flops(costs: Costs, before: Batch, outputs: Sequence[Batch]) -> i
     return costs.forward(work)
 
 
-def is_work(name: str) -> bool:
-    return name.startswith(_WORK)
-
-
-def rates(config: Config, recipe: Recipe, report: Report, step_tokens: float) -> dict[str, float]:
+def rates(config: Config, plan: StagePlan, training: TrainingResult) -> dict[str, float]:
     """A step's `perf/` metrics."""
-    cluster, stats, seconds = config.cluster, report.stats, report.seconds
+    cluster, stats, seconds = config.cluster, training.report.stats, training.report.seconds
     found: dict[str, float] = {}
-    roles = {name: stage.role for name, stage in recipe.on_workers.items()}
-    stages = [stage for stage in roles if f"{_WORK}{stage}/tokens" in stats and seconds.get(stage)]
+    roles = {name: stage.role for name, stage in plan.on_workers.items()}
+    stages = [stage for stage in roles if f"{WORK_STATS}{stage}/tokens" in stats and seconds.get(stage)]
     counts = {
-        kind: [stats[f"{_WORK}{stage}/{kind}"].value for stage in stages]
+        kind: [stats[f"{WORK_STATS}{stage}/{kind}"].value for stage in stages]
         for kind in ("tokens", "flops", "peak")
     }
     for stage, tokens, flops, peak in zip(stages, *counts.values(), strict=True):
@@ -59,7 +53,8 @@ def rates(config: Config, recipe: Recipe, report: Report, step_tokens: float) ->
     if stages:
         devices = cluster.workers + sum(placement.workers or 0 for placement in cluster.placement.values())
         flops, peak = sum(counts["flops"]), fmean(counts["peak"])
-        found |= _rates("step", step_tokens, flops, peak, seconds["step"], devices)
+        tokens = sum(sample.tokens for sample in training.batch.samples)
+        found |= _rates("step", tokens, flops, peak, training.seconds, devices)
     return found
 
 

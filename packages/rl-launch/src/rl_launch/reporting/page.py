@@ -11,6 +11,7 @@ from string import Template
 from typing import Any
 
 from rl_core import InputError
+from rl_launch.algorithms.presets import WITHIN_GROUP
 from rl_launch.reporting.curves import Curves
 from rl_launch.reporting.groups import read_groups
 from rl_launch.reporting.values import as_text, read_jsonl, script_json
@@ -66,7 +67,7 @@ def _describe(run: Path, name: str, budget: int) -> dict[str, Any]:
     prompts, steps = settings.get("run.prompts_per_step"), settings.get("run.steps")
     known = isinstance(prompts, int) and 0 < prompts < 2**31
     diagnosis = Diagnosis(
-        settings["run.prompts_per_step"] if known else 8, settings.get("algorithm.advantage")
+        settings["run.prompts_per_step"] if known else 8, settings.get("algorithm.advantage") in WITHIN_GROUP
     )
     curves = Curves(run / "metrics.jsonl", diagnosis.after)
     described = {

@@ -12,16 +12,26 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from rl_core import InputError
 from rl_launch.run import durable
 
-FORMAT = 1
+FORMAT = 2
 
 _MANIFEST, _STATE = "manifest.json", "state.json"
 _Checksums = Callable[[Iterable[str]], Mapping[str, Mapping[str, int]]]
 _log = logging.getLogger(__name__)
+
+
+class Component(Protocol):
+    """A named part of a checkpoint. It has an entry in `state.json`, a folder of its own, or both."""
+
+    def save_state(self, folder: Path) -> Any:
+        """Write any files to `folder`, which does not exist yet. Returns a JSON value, or None."""
+        ...
+
+    def load_state(self, folder: Path, state: Any) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,11 @@ class Checkpoint:
     folder: Path
     step: int
     state: Mapping[str, Any]
-    """The driver's."""
+    """Each component's JSON value, by its name."""
+
+    def restore(self, components: Mapping[str, Component]) -> None:
+        for name, component in components.items():
+            component.load_state(self.folder / name, self.state.get(name))
 
 
 class _Damaged(Exception):
@@ -46,15 +60,13 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self._folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def save(
-        self, step: int, state: Mapping[str, Any], eval_reward: float | None, write: Callable[[Path], None]
-    ) -> None:
-        """`write` adds what the workers and the dock hold. Old checkpoints go only once this one stands."""
+    def save(self, step: int, components: Mapping[str, Component], eval_reward: float | None = None) -> None:
+        """Older checkpoints are pruned only once this one is complete."""
         if step in self.steps():
             return
         with durable.writing_folder(self.path(step)) as folder:
-            write(folder)
-            (folder / _STATE).write_text(json.dumps(state))
+            state = {name: component.save_state(folder / name) for name, component in components.items()}
+            (folder / _STATE).write_text(json.dumps({k: v for k, v in state.items() if v is not None}))
             files = checksums(folder, durable.files_in(folder))
             manifest = {"format": FORMAT, "step": step, "eval_reward": eval_reward, "files": files}
             (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
@@ -137,7 +149,7 @@ def _read(folder: Path, step: int, measure: _Checksums) -> Checkpoint:
             for name, found in measure(expected).items():
                 if found != expected[name]:
                     raise _Damaged(f"{name} does not match its checksum")
-            return Checkpoint(folder, step, json.loads(state))
+            return Checkpoint(folder, step, _upgraded(json.loads(state), version))
     except FileNotFoundError as error:
         raise _Damaged(f"{Path(error.filename).name} is missing") from None
     except (ValueError, KeyError, TypeError) as error:
@@ -145,6 +157,14 @@ def _read(folder: Path, step: int, measure: _Checksums) -> Checkpoint:
     raise InputError(
         f"{folder} has format {version}, and this version of DockRL reads up to {FORMAT}: upgrade it"
     )
+
+
+def _upgraded(state: dict[str, Any], version: int) -> dict[str, Any]:
+    """Format 1 had the KL coefficient at the top, and called the source `supply`."""
+    if version == 1:
+        state["algorithm"] = {"kl_coef": state.pop("kl_coef")}
+        state["source"] = {"rounds": 0, "scored": {}, **state.pop("supply")}
+    return state
 
 
 def checksums(folder: Path, names: Iterable[str]) -> dict[str, dict[str, int]]:

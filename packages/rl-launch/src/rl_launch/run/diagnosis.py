@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from statistics import fmean
 
-from rl_launch.config.algorithm import WITHIN_GROUP
-
 # If a quarter of all groups vary, forty in a row that do not come once in 100,000 times.
 _UNIFORM_GROUPS = 40
 _TREND_STEPS = 10
@@ -17,8 +15,8 @@ _COLLAPSED_NATS = 0.01  # a run that has mastered a task with one-digit answers 
 class Diagnosis:
     """Each finding is made once, and only on evidence that chance does not explain."""
 
-    def __init__(self, prompts_per_step: int, advantage: object) -> None:
-        self._groups, self._compares_within_groups = prompts_per_step, advantage in WITHIN_GROUP
+    def __init__(self, prompts_per_step: int, compares_within_groups: bool) -> None:
+        self._groups, self._compares_within_groups = prompts_per_step, compares_within_groups
         self._few = math.ceil(_UNIFORM_GROUPS / prompts_per_step)
         self._many = max(self._few, _TREND_STEPS)
         self._recent: deque[Mapping[str, float]] = deque(maxlen=self._many)

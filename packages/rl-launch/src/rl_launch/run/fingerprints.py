@@ -13,7 +13,6 @@ from rl_core import user_code
 from rl_core.config import ModelConfig
 from rl_core.data import PromptSet
 from rl_launch.config import Config, Role
-from rl_launch.config.algorithm import Function
 
 _SAMPLED_BYTES = 2**20
 _MIN_CACHED_BYTES = 2**26  # a smaller file is quick to hash again
@@ -32,9 +31,8 @@ def training_fingerprints(
     for place, reward in enumerate(config.rewards):
         if reward.path:
             found[f"the code of rewards.{place}"] = reward.fingerprint()
-    for key in ("advantage", "loss"):
-        if isinstance(own := getattr(config.algorithm, key), Function):
-            found[f"the code of algorithm.{key}"] = user_code.fingerprint(own.path)
+    for key, function in config.algorithm.user_functions.items():
+        found[f"the code of algorithm.{key}"] = user_code.fingerprint(function.path)
     imports = dict.fromkeys(source for role in config.models.values() for source in role.model.imports)
     found["the code of model.imports"] = text_fingerprint(" ".join(map(user_code.fingerprint, imports)))
     return found

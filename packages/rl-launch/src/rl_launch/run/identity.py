@@ -6,14 +6,38 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_core.config import ModelConfig, RolloutConfig
-from rl_launch.config import Config, Role
+from rl_core.config import ModelConfig, RolloutConfig, Section
+from rl_launch.config import AlgorithmConfig, Config, Role
 from rl_launch.config.references import as_stored, is_private
+from rl_launch.config.roles import PLUGINS, RoleConfig
 from rl_launch.run.fingerprints import text_fingerprint
 
-# These only ever stop a run, or add to its log.
-_MEDIA_ASIDES = ("allow_urls", "limit_bytes", "limit_pixels", "limit_row_pixels", "thumbnails_per_step")
-_DATA_ASIDES = {"max_eval_prompts", "bad_rows", "doubtful_cells", "encoding"}
+# Every config key must match on resume, unless it is listed here. A name covers all keys under it.
+_FREE_KEYS = (
+    "cluster",
+    "encoder",
+    "probe",
+    "profile",
+    "scoring",
+    "tracking",
+    *(f"run.{key}" for key in ("dir", "steps", "save_every", "eval_every", "keep_checkpoints")),
+    "run.save_rollouts",
+    "run.replay",
+    "algorithm.filter.max_rounds",
+    "reward_model.label",
+    "rollout.backend",
+    # These only ever stop a run, or add to its log.
+    *(f"data.{key}" for key in ("max_eval_prompts", "bad_rows", "doubtful_cells", "encoding")),
+    *(f"data.media.limit_{unit}" for unit in ("bytes", "pixels", "row_pixels")),
+    "data.media.allow_urls",
+    "data.media.thumbnails_per_step",
+    # These are compared by their content or their effect instead.
+    *(f"data.{key}" for key in ("train", "eval", "chat_template", "chat_template_file")),
+    "rollout.run_ahead",
+    *(f"{role.prefix}{section}" for role in Role for section in ("model", "trainer")),
+)
+# Of each role's `model`. Its files are compared by their content.
+_FREE_MODEL_KEYS = {"path", "revision", "dtype", "imports", "trust_remote_code", "description"}
 _FREE_FINGERPRINTS = re.compile(r"the code of .*|the \w+ of data\.eval")
 # A run of format 1 does not have these.
 _NOT_ALWAYS_KNOWN = re.compile(r"the (files|code) of .*|data\.(template_date|encoding|ignore_columns)")
@@ -39,26 +63,16 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
 
     Models and data enter by their content, so that they can move.
     """
-    by_content = {"train", "eval", "chat_template", "chat_template_file"}
-    binding: dict[str, Any] = {
-        "data": set(type(config.data).model_fields) - by_content - _DATA_ASIDES,
-        "rewards": True,
-        "algorithm": True,
-        "rollout": set(RolloutConfig.model_fields) - {"backend", "run_ahead"},
-        "critic": {"warmup_steps", "value_clip"},
-        "reward_model": {"weight"},
-        "run": {"seed", "prompts_per_step"},
-    }
-    found = _by_name(config.model_dump(mode="json", include=binding, exclude_defaults=True))
-    for harmless in ("algorithm.filter.max_rounds", *(f"data.media.{key}" for key in _MEDIA_ASIDES)):
-        found.pop(harmless, None)
+    given = _by_name(config.model_dump(mode="json", exclude_defaults=True)) | _switches(config)
+    free = [*_FREE_KEYS, *(f"rollout.{k}" for k, _ in config.rollout if k not in RolloutConfig.model_fields)]
+    found = {k: v for k, v in given.items() if not any(f"{k}.".startswith(f"{name}.") for name in free)}
     found["data.ignore_columns"] = config.data.ignore_columns  # also if empty, which a run of format 1 lacks
-    found |= {"algorithm.filter": True} if config.algorithm.filter else {}
-    found |= {"algorithm.overlong": True} if config.algorithm.overlong else {}
+    if config.algorithm.name != PLUGINS[AlgorithmConfig].default:  # a plugin's name is its own default
+        found["algorithm.name"] = config.algorithm.name
     found |= {"rollout.run_ahead": True} if config.runs_ahead else {}
     for role, own in config.models.items():
         found |= model_identity(own.model, f"{role.prefix}model")
-        if role in (Role.ACTOR, Role.CRITIC):  # each backend has its own checkpoint format
+        if role.trains:  # each backend has its own checkpoint format
             found[f"{role.prefix}trainer.backend"] = own.trainer.backend
     known = stand_ins(config)
     for role in config.models.keys() - {Role.ACTOR}:
@@ -69,8 +83,19 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
 
 
 def model_identity(model: ModelConfig, name: str) -> dict[str, Any]:
-    keys = {"overrides", "processor", "freeze", "reuse_embeddings"}
-    return _by_name(model.model_dump(mode="json", include=keys, exclude_defaults=True), name)
+    given = _by_name(model.model_dump(mode="json", exclude=_FREE_MODEL_KEYS, exclude_defaults=True), name)
+    return given | _switches(model, f"{name}.")
+
+
+def _switches(section: Section, prefix: str = "") -> dict[str, bool]:
+    """The optional sections that are set, since `{}` turns one on. A role's own section turns nothing on."""
+    found: dict[str, bool] = {}
+    for key, value in section:
+        if isinstance(value, Section):
+            if type(section).model_fields[key].default is None and not isinstance(value, RoleConfig):
+                found[prefix + key] = True
+            found |= _switches(value, f"{prefix}{key}.")
+    return found
 
 
 def settings(described: Mapping[str, Any], fingerprints: Mapping[str, str]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import chain
@@ -14,8 +14,8 @@ from rich.console import Console
 
 from rl_core.data.prompts import TOO_LONG
 from rl_launch.config import Config
+from rl_launch.results import FRESH_GAP, GAP_LIMITS
 from rl_launch.run.diagnosis import Diagnosis
-from rl_launch.stages.objective import FRESH_GAP, GAP_LIMITS
 
 _log = logging.getLogger(__name__)
 
@@ -33,11 +33,9 @@ _DROPPED_BY_DESIGN = ("filtered", "stale")
 
 
 class Progress:
-    def __init__(
-        self, config: Config, bar: bars.Progress, done: int, half_precision: bool, on_step: Callable[[], None]
-    ) -> None:
-        self._steps, self._bar, self._on_step = config.run.steps, bar, on_step
-        self._diagnosis = Diagnosis(config.run.prompts_per_step, config.algorithm.advantage)
+    def __init__(self, config: Config, bar: bars.Progress, done: int, half_precision: bool) -> None:
+        self._steps, self._bar = config.run.steps, bar
+        self._diagnosis = Diagnosis(config.run.prompts_per_step, config.algorithm.compares_within_groups)
         self._task = bar.add_task("", total=self._steps, completed=done)
         self._gap_limit = GAP_LIMITS[half_precision]
         self._laps: deque[float] = deque(maxlen=max(20, config.run.eval_every))
@@ -62,7 +60,6 @@ class Progress:
         )
         for warning in chain(*warnings):
             _log.warning("step %d: %s", step, warning)
-        self._on_step()
 
     def _drops(self, metrics: Mapping[str, float]) -> Iterator[str]:
         """Each reason when it first occurs, whenever its count has grown tenfold, and at the last step."""
@@ -107,12 +104,10 @@ def warnings_about(metrics: Mapping[str, float], gap_limit: float) -> Iterator[s
 
 
 @contextmanager
-def showing_progress(
-    config: Config, done: int, half_precision: bool, on_step: Callable[[], None]
-) -> Iterator[Progress]:
+def showing_progress(config: Config, done: int, half_precision: bool) -> Iterator[Progress]:
     console = Console(highlight=False)
     columns = (bars.SpinnerColumn(), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
     with bars.Progress(
         *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
     ) as bar:
-        yield Progress(config, bar, done, half_precision, on_step)
+        yield Progress(config, bar, done, half_precision)

@@ -1,32 +1,61 @@
-"""Generation: each response is written as it ends, or appended to if it has to pause."""
+"""The stages that encode a prompt's media and generate its responses.
+
+Media are encoded once for all later passes. A response is written when it ends, or appended to if it pauses.
+"""
 
 import math
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from rl_core.data import Prompt
 from rl_core.records import Attachment, Batch, Column, Completion, Finish, Ragged, Request, Sampling
 from rl_core.seeds import derive_seed
 from rl_core.stats import Stat
 from rl_launch.config import Role
-from rl_launch.observing.timeline import in_engine
-from rl_launch.stages.encode import ATTACHED
-from rl_launch.stages.stage import Goal, Job, Kit, Output, Phase, Stage
+from rl_launch.stages.stage import GenerationLimits, Job, Phase, Stage, StageContext, StageOutput
+from rl_launch.timeline import in_engine
+
+MEDIA_COLUMNS = (Column.EMBEDS, Column.EMBED_SLOTS, Column.POSITIONS)
+"""What a pass through a multimodal model reads beside the prompt's ids."""
 
 
-def generate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
+def encode(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
+    members = batch.members()
+    media = [batch[Column.MEDIA][own[0]] for own in members.values()]
+    with in_engine():
+        cells, stats = context.encoders[Role.ENCODER].encode(media)
+    by_group = dict(zip(members, cells, strict=True))
+    embeds = Ragged.from_rows(by_group[group] for group in batch.groups)
+    yield StageOutput(
+        Batch(batch.ids, batch.groups, {Column.EMBEDS: embeds}, frozenset({Column.EMBEDS})), stats
+    )
+
+
+def affinity_key(prompt: Prompt) -> int:
+    """A hash of the prompt's media, which routes them to the worker whose cache has them."""
+    return zlib.crc32(prompt.cells[Column.MEDIA].numpy().data)
+
+
+ENCODE = Stage(
+    "encode", encode, (Column.MEDIA,), (Column.EMBEDS,), role=Role.ENCODER, phase=Phase.ENCODE, split="groups"
+)
+
+
+def generate(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
     if not batch:
         return
-    engine = kit.rollouts[Role.ROLLOUT]
+    engine = context.rollouts[Role.ROLLOUT]
     group_of = dict(zip(batch.ids, batch.groups, strict=True))
-    limit = job.goal.limit or kit.config.rollout.max_new_tokens
+    limit = job.limits.max_new_tokens or context.config.rollout.max_new_tokens
     room = {
         row: limit - length for row, length in zip(batch.ids, batch[Column.RESPONSE].lengths, strict=True)
     }
     unfinished = Counter(batch.groups)
 
-    def outputs(completions: Sequence[Completion]) -> Iterator[Output]:
+    def outputs(completions: Sequence[Completion]) -> Iterator[StageOutput]:
         ended = [c for c in completions if c.finish == Finish.STOP or len(c.tokens) == room[c.id]]
         unfinished.subtract(group_of[c.id] for c in ended)
         if ended:
@@ -34,7 +63,7 @@ def generate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
         if paused := [c for c in completions if c.finish != Finish.STOP and len(c.tokens) < room[c.id]]:
             yield output_of(paused, group_of, complete=False)
 
-    requests = _requests(kit, batch, job.goal, room)
+    requests = _requests(context, batch, job.limits, room)
     with in_engine():
         engine.add(requests)
     while engine.pending:
@@ -43,17 +72,19 @@ def generate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
         if completions:
             yield from outputs(completions)
             # The ranks of a replica see the same completions, so all of them stop at this engine step.
-            if engine.pending and _is_met(job.goal, unfinished):
+            if engine.pending and _should_pause(job.limits, unfinished):
                 with in_engine():
                     completions = engine.abort()
                 yield from outputs(completions)
 
 
-def _requests(kit: Kit, batch: Batch, goal: Goal, room: Mapping[int, int]) -> list[Request]:
-    settings = kit.config.rollout
-    spec = kit.models[Role.ACTOR].spec
+def _requests(
+    context: StageContext, batch: Batch, limits: GenerationLimits, room: Mapping[int, int]
+) -> list[Request]:
+    settings = context.config.rollout
+    spec = context.models[Role.ACTOR].spec
     ids = spec.stop_ids.union(settings.stop_ids), spec.media.placeholder_ids
-    if goal.greedy:
+    if limits.greedy:
         sampling = Sampling(0, None, 1.0, 0.0, *ids)
     else:
         sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, settings.min_p, *ids)
@@ -65,7 +96,7 @@ def _requests(kit: Kit, batch: Batch, goal: Goal, room: Mapping[int, int]) -> li
         Request(
             id=row,
             prompt=(*prompt, *response),
-            max_new_tokens=min(room[row], goal.tokens or room[row]),
+            max_new_tokens=min(room[row], limits.pause_after_tokens or room[row]),
             seed=derive_seed(seed, len(response)),
             sampling=sampling,
             attachment=attachments.get(row),
@@ -78,19 +109,21 @@ def _attachments(batch: Batch) -> dict[int, Attachment]:
     """By sample, for those whose prompt has embeddings."""
     found: dict[int, Attachment] = {}
     for places in batch.members().values() if Column.EMBEDS in batch else ():
-        attachment = Attachment(*(batch[name][places[0]] for name in ATTACHED))
+        attachment = Attachment(*(batch[name][places[0]] for name in MEDIA_COLUMNS))
         if len(attachment.slots):
             found |= {batch.ids[place]: attachment for place in places}
     return found
 
 
-def _is_met(goal: Goal, unfinished: Mapping[int, int]) -> bool:
+def _should_pause(limits: GenerationLimits, unfinished: Mapping[int, int]) -> bool:
     whole = sum(count == 0 for count in unfinished.values())
-    enough = max(1, math.ceil(goal.share * len(unfinished) - 1e-9))
-    return whole >= enough and not any(unfinished.get(group) for group in goal.groups)
+    enough = max(1, math.ceil(limits.pause_at_share * len(unfinished) - 1e-9))
+    return whole >= enough and not any(unfinished.get(group) for group in limits.required_groups)
 
 
-def output_of(completions: Sequence[Completion], group_of: Mapping[int, int], *, complete: bool) -> Output:
+def output_of(
+    completions: Sequence[Completion], group_of: Mapping[int, int], *, complete: bool
+) -> StageOutput:
     response = Ragged.from_lists([c.tokens for c in completions], torch.int64)
     logprobs = Ragged.from_lists([c.logprobs for c in completions], torch.float32)
     versions = torch.tensor([c.version for c in completions], dtype=torch.int32)
@@ -108,7 +141,7 @@ def output_of(completions: Sequence[Completion], group_of: Mapping[int, int], *,
         "rollout/tokens": Stat("sum", tokens),
         "rollout/entropy": Stat("mean", -logprobs.values.double().sum().item(), tokens),
     }
-    return Output(Batch(ids, [group_of[row] for row in ids], columns), stats, complete)
+    return StageOutput(Batch(ids, [group_of[row] for row in ids], columns), stats, complete)
 
 
 _PER_TOKEN = (Column.RESPONSE, Column.SAMPLING_LOGPROBS, Column.VERSIONS, Column.LOSS_MASK)

@@ -1,6 +1,6 @@
 """Saving what generation produced, and the stage that serves it again in place of an engine.
 
-A pass of generation is saved under its step and turn, so a replay also repeats where each response paused.
+A pass of generation is saved under its job's id, so a replay also repeats where each response paused.
 """
 
 import hashlib
@@ -18,12 +18,12 @@ from rl_core.records import Batch, Column, Completion, Finish, Ragged
 from rl_launch.config import Role
 from rl_launch.run import durable
 from rl_launch.stages.generate import GENERATE, output_of
-from rl_launch.stages.stage import Job, Kit, Output
+from rl_launch.stages.stage import Job, StageContext, StageOutput
 
 FOLDER = "rollouts"
 
 
-def save_rollouts(run: Path, job: Job, rank: int, before: Batch, outputs: Sequence[Output]) -> None:
+def save_rollouts(run: Path, job: Job, rank: int, before: Batch, outputs: Sequence[StageOutput]) -> None:
     """One replica's pass over the samples in `before`."""
     if not outputs:
         return
@@ -43,7 +43,7 @@ def save_rollouts(run: Path, job: Job, rank: int, before: Batch, outputs: Sequen
     }
     for name in (Column.RESPONSE, Column.SAMPLING_LOGPROBS, Column.VERSIONS):
         tensors[name.value] = torch.cat([batch[name].values for batch in batches])
-    folder = job.moment.folder(run / FOLDER, GENERATE.name)
+    folder = job.id.folder(run / FOLDER, GENERATE.name)
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"rank-{rank}.safetensors"
     path.write_bytes(save(tensors))
@@ -51,19 +51,18 @@ def save_rollouts(run: Path, job: Job, rank: int, before: Batch, outputs: Sequen
         durable.flush(written)
 
 
-def replay(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
-    folder = job.moment.folder(Path(kit.config.run.replay or "", FOLDER), GENERATE.name)
+def replay(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
+    folder = job.id.folder(Path(context.config.run.replay or "", FOLDER), GENERATE.name)
     wanted, group_of = _contexts(batch), dict(zip(batch.ids, batch.groups, strict=True))
-    may_pause = job.goal.tokens is not None or job.goal.share < 1
     for path in sorted(folder.glob("rank-*.safetensors")):
         found = [(context, saved) for context, saved in _read(path) if saved.id in wanted]
         for context, saved in found:
             about = f"run.replay: in {path}, sample {saved.id} (of group {group_of[saved.id]})"
             if context != wanted.pop(saved.id):
                 raise InputError(f"{about} continues another prompt or response than this run's")
-            if saved.finish == Finish.ABORTED and not may_pause:
+            if saved.finish == Finish.ABORTED and not job.limits.may_pause:
                 raise InputError(f"{about} is unfinished. With partial rollout, keep the saved run.steps")
-            if max(saved.tokens, default=0) >= kit.models[Role.ACTOR].spec.vocab_size:
+            if max(saved.tokens, default=0) >= context.models[Role.ACTOR].spec.vocab_size:
                 raise InputError(f"{about} has token ids that this model's tokenizer lacks")
         for complete in (True, False):
             if part := [saved for _, saved in found if (saved.finish != Finish.ABORTED) == complete]:

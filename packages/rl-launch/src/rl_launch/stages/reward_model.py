@@ -16,7 +16,7 @@ from rl_core.notices import say_once
 from rl_core.records import Batch, Column, Ragged
 from rl_core.stats import Stat
 from rl_launch.config import Role
-from rl_launch.stages.stage import Job, Kit, Model, Output, Phase, Stage
+from rl_launch.stages.stage import Job, ModelInfo, Phase, Stage, StageContext, StageOutput
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 _MARK = "7070707"
 
 
-def rate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
-    policy, judge = kit.models[Role.ACTOR], kit.models[Role.REWARD_MODEL]
+def score_with_model(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
+    policy, judge = context.models[Role.ACTOR], context.models[Role.REWARD_MODEL]
     inputs, cut = batch, 0
     if batch:
-        data = kit.config.data
+        data = context.config.data
         alike = _speak_alike(policy, judge, data)
         inputs, cut = _as_token_ids(batch, policy, judge) if alike else _as_text(batch, policy, judge, data)
     if cut:
@@ -36,10 +36,10 @@ def rate(kit: Kit, batch: Batch, job: Job) -> Iterator[Output]:
             "Some conversations are too long for the reward model, which reads them without their start."
         )
     stats = {"reward_model/cut_share": Stat("mean", cut, len(batch))}
-    yield Output.of(batch, kit.trainers[Role.REWARD_MODEL].forward(inputs), stats)
+    yield StageOutput.of(batch, context.trainers[Role.REWARD_MODEL].forward(inputs), stats)
 
 
-def _speak_alike(policy: Model, judge: Model, data: DataConfig) -> bool:
+def _speak_alike(policy: ModelInfo, judge: ModelInfo, data: DataConfig) -> bool:
     if policy.spec.media.kinds:  # a judge that reads media was checked to read the policy's
         return bool(judge.spec.media.kinds)
     ours, theirs = policy.tokenizer, judge.tokenizer
@@ -48,7 +48,7 @@ def _speak_alike(policy: Model, judge: Model, data: DataConfig) -> bool:
     return ours.chat_template == theirs.chat_template and ours.get_vocab() == theirs.get_vocab()
 
 
-def _as_token_ids(batch: Batch, policy: Model, judge: Model) -> tuple[Batch, int]:
+def _as_token_ids(batch: Batch, policy: ModelInfo, judge: ModelInfo) -> tuple[Batch, int]:
     """The sampled ids, and how many samples were cut.
 
     A reward model has learnt from whole turns, so every response ends as the template ends one, whether it
@@ -87,7 +87,7 @@ def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
 
-def _as_text(batch: Batch, policy: Model, judge: Model, data: DataConfig) -> tuple[Batch, int]:
+def _as_text(batch: Batch, policy: ModelInfo, judge: ModelInfo, data: DataConfig) -> tuple[Batch, int]:
     """The conversations in the reward model's own tokens, and how many were cut."""
     tokenizer = judge.tokenizer
     responses = policy.tokenizer.batch_decode(batch[Column.RESPONSE].to_lists(), skip_special_tokens=True)
@@ -119,7 +119,7 @@ def _plain(content: str | list[dict[str, Any]]) -> str:
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
-def _positions(judge: Model) -> int:
+def _positions(judge: ModelInfo) -> int:
     return position_limit(judge.spec.hf_config().get_text_config()) or sys.maxsize
 
 
@@ -134,7 +134,7 @@ def _one_group_each(batch: Batch, rows: Sequence[list[int]]) -> Batch:
 
 REWARD_MODEL = Stage(
     "reward_model",
-    rate,
+    score_with_model,
     reads=(Column.PROMPT, Column.RESPONSE, Column.SOURCE),
     writes=(Column.SCORE,),
     role=Role.REWARD_MODEL,

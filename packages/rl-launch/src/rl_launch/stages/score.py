@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,16 +17,17 @@ from rl_core.rewards.reasoning import TagDecoder, with_opening
 from rl_core.rewards.records import TrainerState
 from rl_launch.config import Config
 from rl_launch.config.schema import OVERLONG_LABEL
-from rl_launch.observing.timeline import in_engine
-from rl_launch.stages.stage import Job, Output, Stage
+from rl_launch.results import SampleResult
+from rl_launch.stages.stage import Job, Stage, StageOutput
+from rl_launch.timeline import in_engine
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
-class Judge:
-    """The tools of a scorer."""
+class ScoringContext:
+    """What a scoring worker gives the score stage."""
 
     config: Config
     tokenizer: PreTrainedTokenizerBase
@@ -37,7 +38,7 @@ class Judge:
         return TagDecoder(self.tokenizer, [reward.pattern or "" for reward in self.config.rewards])
 
 
-def score_stage(config: Config) -> Stage[Judge]:
+def score_stage(config: Config) -> Stage[ScoringContext]:
     reads = (Column.SOURCE, Column.SEED, Column.RESPONSE, Column.FINISH, Column.VERSIONS)
     return Stage(
         "score",
@@ -48,54 +49,55 @@ def score_stage(config: Config) -> Stage[Judge]:
     )
 
 
-def score(judge: Judge, batch: Batch, job: Job) -> Iterator[Output]:
+def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
     sources, responses = batch[Column.SOURCE].to_json(), batch[Column.RESPONSE].to_lists()
     seeds, versions = batch[Column.SEED].to_lists(), batch[Column.VERSIONS].to_lists()
     # Users' functions get the text that verl and TRL would give them.
-    texts = judge.tokenizer.batch_decode(responses, skip_special_tokens=True)
-    tagged = [judge.tags.decode(ids) or text for ids, text in zip(responses, texts, strict=True)]
+    texts = context.tokenizer.batch_decode(responses, skip_special_tokens=True)
+    tagged = [context.tags.decode(ids) or text for ids, text in zip(responses, texts, strict=True)]
     attempts = [
         Attempt(
             source["prompt"],
-            texts[place],
-            responses[place],
+            texts[index],
+            responses[index],
             source["answer"],
             source["fields"],
             source["data_source"],
-            seed=seeds[place][0],
+            seed=seeds[index][0],
             # By the weights, since the step at which a scorer comes to a sample depends on timing.
-            trainer_state=TrainerState(versions[place][-1], judge.config.run.steps),
-            tagged_response=with_opening(source["text"], tagged[place]),
+            trainer_state=TrainerState(versions[index][-1], context.config.run.steps),
+            tagged_response=with_opening(source["text"], tagged[index]),
         )
-        for place, source in enumerate(sources)
+        for index, source in enumerate(sources)
     ]
-    records = []
-    for place, verdict in enumerate(_rule_verdicts(judge.pool, batch, attempts)):
-        config, source, tokens = judge.config, sources[place], len(responses[place])
+    results = []
+    for index, verdict in enumerate(_rule_verdicts(context.pool, batch, attempts)):
+        config, source, tokens = context.config, sources[index], len(responses[index])
         if model := config.reward_model:
-            verdict = _plus(verdict, model.label, batch[Column.SCORE][place].item(), model.weight)
+            verdict = _plus(verdict, model.label, batch[Column.SCORE][index].item(), model.weight)
         if (overlong := config.algorithm.overlong) and source["split"] == "train":
             penalty = overlong_penalty(tokens, config.rollout.max_new_tokens, config.overlong_tokens)
             verdict = _plus(verdict, OVERLONG_LABEL, penalty, overlong.penalty)
-        record: dict[str, Any] = {
-            "prompt": source["text"],
-            "response": tagged[place],
-            "finish_reason": Finish(int(batch[Column.FINISH][place])).name.lower(),
-            "reward": verdict.reward,
-            "rewards": verdict.parts,
-            "answer": source["answer"],
-            "data_source": source["data_source"],
-            "tokens": tokens,
-            "version": versions[place][0],
-            **({"media": source["media"]} if "media" in source else {}),
-        }
-        if verdict.failure:
-            record |= {"failure": verdict.failure, "message": verdict.message, "failed": list(verdict.failed)}
-        records.append(record)
-    rewards = torch.tensor(
-        [math.nan if r["reward"] is None else r["reward"] for r in records], dtype=torch.float64
-    )
-    yield Output.of(
+        results.append(
+            SampleResult(
+                prompt=source["text"],
+                response=tagged[index],
+                finish_reason=Finish(int(batch[Column.FINISH][index])).name.lower(),
+                reward=verdict.reward,
+                rewards=verdict.parts,
+                answer=source["answer"],
+                data_source=source["data_source"],
+                tokens=tokens,
+                version=versions[index][0],
+                media=source.get("media", ()),
+                failure=verdict.failure,
+                message=verdict.message or "",
+                failed=verdict.failed,
+            )
+        )
+    rewards = torch.tensor([math.nan if r.reward is None else r.reward for r in results], dtype=torch.float64)
+    records = [result.as_json() for result in results]
+    yield StageOutput.of(
         batch, {Column.REWARD: Ragged.from_scalars(rewards), Column.VERDICT: Ragged.from_json(records)}
     )
 
@@ -105,13 +107,13 @@ def _rule_verdicts(pool: ScoringPool | None, batch: Batch, attempts: list[Attemp
         return [Verdict(0.0)] * len(batch)
     groups = list(batch.members().values())
     with in_engine():
-        verdicts = pool.score([[attempts[place] for place in places] for places in groups])
-    by_place = {
+        verdicts = pool.score([[attempts[index] for index in indices] for indices in groups])
+    by_index = {
         p: v
-        for places, found in zip(groups, verdicts, strict=True)
-        for p, v in zip(places, found, strict=True)
+        for indices, found in zip(groups, verdicts, strict=True)
+        for p, v in zip(indices, found, strict=True)
     }
-    return [by_place[place] for place in range(len(batch))]
+    return [by_index[index] for index in range(len(batch))]
 
 
 def _plus(verdict: Verdict, label: str, value: float, weight: float) -> Verdict:

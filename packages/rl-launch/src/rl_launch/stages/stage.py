@@ -1,25 +1,27 @@
-"""A stage, the jobs that it is given, and what it has to work with."""
+"""A stage reads and writes columns of the dock. This defines stages, their jobs and their outputs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from rl_core.dock import Consumer
 from rl_core.interfaces import Rollout, Trainer
 from rl_core.media import Encoder
 from rl_core.model import ModelSpec
-from rl_core.records import Batch, Ragged
+from rl_core.records import Batch, Column, Ragged
 from rl_core.stats import Stats
 from rl_launch.config import Config, Role
-from rl_launch.observing.clock import Moment
+from rl_launch.timeline import JobId
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Tools = TypeVar("Tools")
+Context = TypeVar("Context")
+
+TOKEN_COLUMNS = (Column.PROMPT, Column.RESPONSE)
 
 
 class Phase(StrEnum):
@@ -33,38 +35,41 @@ class Phase(StrEnum):
 
 
 @dataclass(frozen=True)
-class Goal:
-    """How far one pass of generation goes. By default, to the end of every response."""
+class GenerationLimits:
+    """How far one pass of generation goes. By default, it runs to the end of every response."""
 
     greedy: bool = False
-    limit: int | None = None
-    """A length budget below the run's."""
-    tokens: int | None = None
+    max_new_tokens: int | None = None
+    """A limit on a response's length, below the run's own."""
+    pause_after_tokens: int | None = None
     """Each response pauses after this many new tokens."""
-    share: float = 1.0
-    """All responses pause once this share of the groups is whole..."""
-    groups: frozenset[int] = frozenset()
-    """...and so are these."""
+    pause_at_share: float = 1.0
+    """All responses pause once this share of the groups, and all `required_groups`, have finished."""
+    required_groups: frozenset[int] = frozenset()
+
+    @property
+    def may_pause(self) -> bool:
+        return self.pause_after_tokens is not None or self.pause_at_share < 1
 
 
 @dataclass(frozen=True)
 class Job:
-    """One stage's turn at some groups."""
+    """One run of a stage on some groups."""
 
     stage: str
     groups: Sequence[int]
     step: int = 0
     epoch: int = 0
-    kl_coef: float = 0.0
-    goal: Goal = Goal()
-    moment: Moment = field(default_factory=Moment)
-    """Set by the crew as it starts the job."""
-    homes: Sequence[int] = ()
+    algorithm_state: Mapping[str, Any] = field(default_factory=dict)
+    limits: GenerationLimits = GenerationLimits()
+    id: JobId = field(default_factory=JobId)
+    """Set by the worker pool when it starts the job."""
+    affinity_keys: Sequence[int] = ()
     """For each group, a number that picks its worker. Without them, the workers share the groups evenly."""
 
 
 @dataclass(frozen=True)
-class Output:
+class StageOutput:
     """New cells for some of the claimed samples. Unless they are `complete`, the stage will add to them."""
 
     batch: Batch
@@ -72,41 +77,41 @@ class Output:
     complete: bool = True
 
     @classmethod
-    def of(cls, samples: Batch, columns: Mapping[str, Ragged], stats: Stats | None = None) -> Output:
+    def of(cls, samples: Batch, columns: Mapping[str, Ragged], stats: Stats | None = None) -> StageOutput:
         return cls(Batch(samples.ids, samples.groups, columns), stats or {})
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelInfo:
     spec: ModelSpec
     tokenizer: PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
-class Kit:
-    """The tools of a worker's stages. `models` always has the actor's; the rest are its own roles'."""
+class StageContext:
+    """What a worker gives its stages. `models` always has the actor; all else is for the worker's roles."""
 
     config: Config
-    models: Mapping[Role, Model]
+    models: Mapping[Role, ModelInfo]
     trainers: Mapping[Role, Trainer]
     rollouts: Mapping[Role, Rollout]
     encoders: Mapping[Role, Encoder] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Stage(Generic[Tools]):
+class Stage(Generic[Context]):
     name: str
-    work: Callable[[Tools, Batch, Job], Iterator[Output]]
+    work: Callable[[Context, Batch, Job], Iterator[StageOutput]]
     reads: tuple[str, ...]
     writes: tuple[str, ...] = ()
     """The only columns that its outputs may hold."""
     resumes: tuple[str, ...] = ()
-    """Columns that it appends to, and is given as far as they go."""
+    """Columns that it appends to. It is given what they hold so far."""
     role: Role = Role.ACTOR
     phase: Phase | None = None
     """None if it runs no model."""
     split: Literal["samples", "groups", "nothing"] = "samples"
-    """The least that can go to one replica. Groups stay whole anyway while there are enough of them."""
+    """The smallest unit that goes to one replica. Groups stay whole anyway while there are enough."""
     epochs: int = 1
     """How often each sample passes through it."""
 

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from rl_core import InputError
-from rl_launch.config.json_schema import installed_backends, schema_text
+from rl_launch.config.json_schema import installed_plugins, schema_text
 
 CONFIG = "config.yaml"
 
@@ -20,7 +20,7 @@ def write_project(folder: Path) -> list[str]:
     rows = _arithmetic()
     contents["train.jsonl"] = "".join(rows[:_TRAIN_ROWS])
     contents["test.jsonl"] = "".join(rows[_TRAIN_ROWS : _TRAIN_ROWS + _TEST_ROWS])
-    contents["config.schema.json"] = schema_text(installed_backends())
+    contents["config.schema.json"] = schema_text(installed_plugins())
     if taken := [name for name in contents if os.path.lexists(folder / name)]:
         raise InputError(
             f"{folder.absolute()} already has {', '.join(taken)}, so nothing was written."

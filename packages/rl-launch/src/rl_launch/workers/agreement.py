@@ -17,20 +17,20 @@ from rl_core.records import Batch, Column, Ragged, Request, Sampling
 from rl_core.seeds import derive_seed
 from rl_core.stats import Stat, Stats, merge
 from rl_launch.config import Role
-from rl_launch.stages.objective import GAP_LIMITS
-from rl_launch.stages.stage import Kit
-from rl_launch.workers.report import ProbeSample
+from rl_launch.results import GAP_LIMITS
+from rl_launch.stages.stage import StageContext
+from rl_launch.workers.jobs import ProbeSample
 
 _SAMPLES, _NEW_TOKENS, _SHORT_PROMPT = 4, 16, 16
 
 
-def sample_probe(kit: Kit) -> set[ProbeSample]:
+def sample_probe(context: StageContext) -> set[ProbeSample]:
     """Each replica samples its own. The run's temperature and truncation could hide a gap, or widen it."""
-    engine, spec, config = kit.rollouts[Role.ROLLOUT], kit.models[Role.ACTOR].spec, kit.config
+    engine, spec, config = context.rollouts[Role.ROLLOUT], context.models[Role.ACTOR].spec, context.config
     new = min(_NEW_TOKENS, config.rollout.max_new_tokens)
     wished = config.data.max_prompt_tokens + config.rollout.max_new_tokens
     longest = min(wished, position_limit(spec.text_config().get_text_config()) or wished) - new
-    text, sampling = _text(kit, longest), Sampling(banned_ids=spec.media.placeholder_ids)
+    text, sampling = _text(context, longest), Sampling(banned_ids=spec.media.placeholder_ids)
     lengths = [min(_SHORT_PROMPT, longest), longest] * _SAMPLES
     engine.add(
         [
@@ -44,11 +44,11 @@ def sample_probe(kit: Kit) -> set[ProbeSample]:
     return samples
 
 
-def probe_gaps(kit: Kit, samples: Sequence[ProbeSample]) -> Stats:
+def probe_gaps(context: StageContext, samples: Sequence[ProbeSample]) -> Stats:
     """The mean gap of this replica's share, named by the samples' length."""
-    trainer = kit.trainers[Role.ACTOR]
+    trainer = context.trainers[Role.ACTOR]
     own = sorted(samples, key=astuple)[trainer.topology.data_rank :: trainer.topology.data_size]
-    text = _text(kit, max(sample.prompt_tokens for sample in samples))
+    text = _text(context, max(sample.prompt_tokens for sample in samples))
     columns: dict[str, Ragged] = {
         Column.PROMPT: Ragged.from_lists([text[: sample.prompt_tokens] for sample in own], torch.int64),
         Column.RESPONSE: Ragged.from_lists([sample.tokens for sample in own], torch.int64),
@@ -74,9 +74,9 @@ def check_gaps(gaps: Stats, backend: str, half_precision: bool) -> None:
             )
 
 
-def _text(kit: Kit, tokens: int) -> tuple[int, ...]:
+def _text(context: StageContext, tokens: int) -> tuple[int, ...]:
     """Python's language reference, since a model hardly looks at the context of random tokens."""
-    tokenizer = kit.models[Role.ACTOR].tokenizer
+    tokenizer = context.models[Role.ACTOR].tokenizer
     prose = " ".join(" ".join(topics.values()).split())[: 8 * tokens]
     ids = tokenizer.encode(prose, add_special_tokens=False, verbose=False)
     start = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]

@@ -1,4 +1,8 @@
-"""What a worker's process needs before it first uses its device."""
+"""A worker's process state: environment variables, its device's index, kernels and global random seeds.
+
+Only users' code and models draw from the global generators. They are seeded anew for each job, so a
+checkpoint needs none of their state and fits any number of ranks.
+"""
 
 import gc
 import math
@@ -10,15 +14,16 @@ import torch
 
 from rl_core import InputError
 from rl_core.device import DeviceKind
+from rl_core.seeds import seed_globally
 from rl_launch.config import Config, Role
 from rl_launch.config.cluster import ClusterConfig
+from rl_launch.stages.stage import Job
 
 _ALWAYS: dict[DeviceKind, dict[str, str]] = {
     "cpu": {},
     "cuda": {},
-    "npu": {
-        "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"
-    },  # HCCL needs to see all of a node's NPUs
+    # HCCL needs to see all of a node's NPUs.
+    "npu": {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"},
 }
 _DETERMINISTIC: dict[DeviceKind, dict[str, str]] = {
     "cpu": {},
@@ -89,3 +94,16 @@ def kernels_for(cluster: ClusterConfig) -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def seed_start_up(config: Config) -> None:
+    """Users' files are imported now: in a job, what they draw or seed on import would change that job."""
+    for function in config.algorithm.user_functions.values():
+        seed_globally(config.run.seed, "import")
+        function.load()
+    seed_globally(config.run.seed, "start-up")
+
+
+def seed_job(config: Config, job: Job, replica: int) -> None:
+    """The ranks of a replica compute one loss, so they must draw the same numbers."""
+    seed_globally(config.run.seed, job.stage, job.step, job.epoch, replica, *job.groups)

@@ -1,4 +1,4 @@
-"""The crew of a one-worker run: in the driver's process, without Ray, so that breakpoints work."""
+"""The worker pool of a one-worker run: in the driver's process, without Ray, so that breakpoints work."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from rl_core.device import Device
 from rl_core.dock import Dock
 from rl_launch.config import Config
 from rl_launch.config.rewriting import with_dtypes
-from rl_launch.stages.recipe import Recipe
-from rl_launch.workers.crew import Call, Crew
+from rl_launch.stages.plan import StagePlan
 from rl_launch.workers.environment import device_environment, kernels_for, set_backend_environment
-from rl_launch.workers.report import Report
-from rl_launch.workers.scorer import Scorer
-from rl_launch.workers.worker import Seat, Worker
+from rl_launch.workers.jobs import WorkerReport
+from rl_launch.workers.pool import Call, WorkerPool
+from rl_launch.workers.scorer import ScoringWorker
+from rl_launch.workers.worker import RankInfo, Worker
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -32,37 +32,44 @@ class InlineGroup:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
-    def submit(self, call: Call, title: str) -> Future[Report]:
-        done: Future[Report] = Future()
+    def submit(self, call: Call, title: str) -> Future[WorkerReport]:
+        done: Future[WorkerReport] = Future()
         done.set_result(call(self._worker))
         return done
 
 
 @contextmanager
-def inline_crew(config: Config, tokenizer: PreTrainedTokenizerBase, device: Device) -> Iterator[Crew]:
+def inline_workers(
+    config: Config, tokenizer: PreTrainedTokenizerBase, device: Device
+) -> Iterator[WorkerPool]:
     """Only scoring has a thread of its own. Any other claim that cannot be met now never will, and raises."""
     os.environ.update(device_environment(config.cluster, device.kind) | config.cluster.env)
     set_backend_environment(config, config.roles, device.kind)
     config = with_dtypes(config, device.has_bfloat16)
-    recipe = Recipe(config)
-    crew = Crew(
-        recipe, Dock.local(recipe.consumers(), timeout=0), half_precision=config.model.dtype == "bfloat16"
+    plan = StagePlan(config)
+    workers = WorkerPool(
+        plan, Dock.local(plan.consumers(), timeout=0), half_precision=config.model.dtype == "bfloat16"
     )
     if config.cluster.threads:
         torch.set_num_threads(config.cluster.threads)
     # A tokenizer is not safe to use from two threads.
-    with kernels_for(config.cluster), closing(Scorer(config, copy.deepcopy(tokenizer), crew.dock)) as scorer:
-        threading.Thread(target=_serve, args=(scorer, crew), name="scorer", daemon=True).start()
+    with (
+        kernels_for(config.cluster),
+        closing(ScoringWorker(config, copy.deepcopy(tokenizer), workers.dock)) as scorer,
+    ):
+        threading.Thread(target=_serve, args=(scorer, workers), name="scorer", daemon=True).start()
         try:
             roles = config.roles
-            crew.groups = dict.fromkeys(roles, InlineGroup(Worker(config, roles, crew.dock, device, Seat())))
-            yield crew
+            workers.groups = dict.fromkeys(
+                roles, InlineGroup(Worker(config, roles, workers.dock, device, RankInfo()))
+            )
+            yield workers
         finally:
-            crew.fail(RunError("the run has ended"))
+            workers.fail(RunError("the run has ended"))
 
 
-def _serve(scorer: Scorer, crew: Crew) -> None:
+def _serve(scorer: ScoringWorker, workers: WorkerPool) -> None:
     try:
         scorer.serve("the scorer")
     except Exception as error:
-        crew.fail(error)
+        workers.fail(error)

@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING
 from rl_core.dock import Dock, DockTimeout
 from rl_core.rewards import ScoringPool
 from rl_launch.config import Config
-from rl_launch.observing.timeline import marking, scorers_lane
-from rl_launch.stages.score import Judge, score_stage
+from rl_launch.stages.score import ScoringContext, score_stage
 from rl_launch.stages.stage import Job
-from rl_launch.workers.consumer import Alone, consume
+from rl_launch.timeline import marking, scorer_markers
+from rl_launch.workers.jobs import SingleRankChannel, consume
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class Scorer:
+class ScoringWorker:
     def __init__(self, config: Config, tokenizer: PreTrainedTokenizerBase, dock: Dock) -> None:
         pool = ScoringPool(config.rewards, config.scoring) if config.rewards else None
-        self._judge, self._dock = Judge(config, tokenizer, pool), dock
+        self._context, self._dock = ScoringContext(config, tokenizer, pool), dock
 
     def serve(self, holder: str) -> None:
         """It ends with the `DockError` of a dock that has failed or was closed."""
-        config = self._judge.config
+        config = self._context.config
         stage = score_stage(config)
         claim_next = partial(
             self._dock.claim,
@@ -37,11 +37,19 @@ class Scorer:
             standing=True,
             timeout=config.cluster.timeout_seconds,
         )
-        lane = scorers_lane(config, holder)
+        lane = scorer_markers(config, holder)
         while True:
             with marking(*lane), suppress(DockTimeout):  # having nothing to score is no failure
-                consume(stage, self._judge, Job(stage.name, ()), self._dock, Alone(), claim_next, claims=1)
+                consume(
+                    stage,
+                    self._context,
+                    Job(stage.name, ()),
+                    self._dock,
+                    SingleRankChannel(),
+                    claim_next,
+                    claims=1,
+                )
 
     def close(self) -> None:
-        if self._judge.pool is not None:
-            self._judge.pool.close()
+        if self._context.pool is not None:
+            self._context.pool.close()

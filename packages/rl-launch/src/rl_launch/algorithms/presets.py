@@ -1,0 +1,129 @@
+"""The config of the policy-gradient algorithms. Each name is a set of defaults for the other keys."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rl_launch.config.algorithm import AlgorithmConfig, UserFunction
+from rl_launch.config.cluster import Role
+
+if TYPE_CHECKING:
+    from rl_launch.algorithms.base import Algorithm
+    from rl_launch.config import Config
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dapo": {"clip_high": 0.28, "filter": {}, "overlong": {}},
+    "ppo": {"advantage": "gae", "whiten": True, "kl_in": "reward", "kl_estimator": "k1"},
+    "rloo": {"advantage": "leave_one_out", "average": "sum", "kl_in": "reward", "kl_estimator": "k1"},
+    "reinforce_pp": {"advantage": "return", "whiten": True, "kl_in": "reward", "kl_estimator": "k1"},
+    "dr_grpo": {"advantage": "group_mean", "average": "budget"},
+    "gspo": {"loss": "gspo", "average": "sequence", "clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
+    "dpo": {"advantage": "best_worst", "loss": "dpo"},
+}
+
+WITHIN_GROUP = ("group", "group_mean", "leave_one_out", "best_worst")
+
+
+class PolicyGradientConfig(AlgorithmConfig):
+    """The policy-gradient algorithms. Each name is a set of defaults for these keys."""
+
+    name: Literal["grpo", "dapo", "ppo", "rloo", "reinforce_pp", "dr_grpo", "gspo", "cispo", "dpo"] = "grpo"
+    """Selects the defaults."""
+    advantage: (
+        Literal["group", "group_mean", "leave_one_out", "best_worst", "return", "gae"] | UserFunction
+    ) = "group"
+    """How rewards become advantages: a built-in way, or your own function of `(rewards, groups)`."""
+    gamma: float = Field(1.0, ge=0, le=1)
+    """The discount per token, for `return` and `gae`."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """For `gae`: from 0, which trusts the critic's next value, to 1, which takes the whole return."""
+    whiten: bool = False
+    """Give the advantages of a step's tokens mean 0 and deviation 1."""
+    loss: Literal["clipped", "gspo", "cispo", "dpo"] | UserFunction = "clipped"
+    """The objective: a built-in one, or your own function of `(logprobs, old_logprobs, advantages)`."""
+    average: Literal["token", "sequence", "sum", "budget"] = "token"
+    """The mean over tokens; or over samples, of each one's mean (`sequence`), `sum`, or sum over
+    `max_new_tokens` (`budget`). The denominator spans the whole mini-batch, on all ranks."""
+    clip_low: float = Field(0.2, ge=0, le=1)
+    """The probability ratio is clipped below at 1 - `clip_low`. With one update a step it is always 1."""
+    clip_high: float = Field(0.2, ge=0)
+    """The probability ratio is clipped above at 1 + `clip_high`."""
+    dpo_beta: float = Field(0.1, gt=0)
+    """For `dpo`: the factor on each response's log-ratio to the reference."""
+    entropy_coef: float = 0.0
+    """The weight of an entropy bonus."""
+    kl_coef: float = Field(0.0, ge=0)
+    """The weight of the KL divergence from the reference. At 0, no reference is loaded."""
+    kl_estimator: Literal["k1", "abs", "mse", "k3"] = "k3"
+    """With d = log-prob - reference: `k1` is d, `abs` its size, `mse` is d * d / 2, and `k3` is exp(-d) + d -
+    1."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Where the KL term goes. In a loss, the gradient of `k1` is zero in expectation."""
+    kl_target: float | None = Field(None, gt=0)
+    """Adapt `kl_coef` so that the KL per token nears this."""
+    kl_horizon_samples: int = Field(10_000, ge=1)
+    """How slowly `kl_coef` adapts to `kl_target`."""
+    correction: Literal["auto", "none", "truncate", "mask"] = "auto"
+    """Importance weights against the sampling log-probs: `truncate` caps one at `max_weight`, and `mask`
+    zeroes it. `auto` truncates wherever tokens can be stale."""
+    max_weight: float = Field(2.0, gt=1)
+    """Larger importance weights are truncated to this, or masked."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, given: Any) -> Any:
+        return {**PRESETS.get(str(given.get("name")), {}), **given} if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.samples_per_prompt == 1 and (self.compares_within_groups or self.filter):
+            raise ValueError(
+                f"samples_per_prompt is 1, but {self.name} compares the samples of a prompt: use 2 or more"
+            )
+        if (self.loss == "dpo") != (self.advantage == "best_worst"):
+            raise ValueError("loss: dpo and advantage: best_worst go together")
+        surrogate = self.loss != "dpo"
+        for applies, keys, condition in (
+            (self.advantage in ("return", "gae"), ["gamma"], "advantage: return or gae"),
+            (self.advantage == "gae", ["gae_lambda"], "advantage: gae"),
+            (not surrogate, ["dpo_beta"], "loss: dpo"),
+            (surrogate, ["average", "whiten", "entropy_coef", "kl_coef", "correction"], "a loss but dpo"),
+            (self.loss in ("clipped", "gspo", "cispo"), ["clip_low", "clip_high"], "a clipped loss"),
+            (self.kl_target is not None, ["kl_horizon_samples"], "kl_target"),
+            (self.kl_coef > 0, ["kl_target"], "a kl_coef above 0 to start from"),
+            (self.correction != "none", ["max_weight"], "a correction"),
+        ):
+            if not applies and (key := next(filter(self.is_changed, keys), None)):
+                raise ValueError(f"{key} takes effect only with {condition}")
+        return self
+
+    def is_changed(self, key: str) -> bool:
+        """Whether a key differs from this algorithm's default."""
+        return bool(getattr(self, key) != PRESETS[self.name].get(key, type(self).model_fields[key].default))
+
+    @property
+    def roles(self) -> Sequence[Role]:
+        needed = {
+            Role.CRITIC: self.advantage == "gae",
+            Role.REFERENCE: self.kl_coef > 0 or self.loss == "dpo",
+        }
+        return [role for role, is_needed in needed.items() if is_needed]
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return self.advantage in WITHIN_GROUP
+
+    def unused_role(self, role: Role) -> str:
+        if role == Role.CRITIC:
+            return "critic takes effect only with algorithm.name: ppo, or advantage: gae"
+        return "reference takes effect only with algorithm.kl_coef above 0"
+
+    def build(self, config: Config) -> Algorithm:
+        from rl_launch.algorithms.policy_gradient import PolicyGradient
+
+        return PolicyGradient(self, config)

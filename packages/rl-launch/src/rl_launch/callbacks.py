@@ -1,0 +1,135 @@
+"""What happens around the training steps: evaluation, logging, tracking, saving and the export."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rl_core.weights.model_files import add_stop_ids
+from rl_launch.observing.throughput import rates
+from rl_launch.results import EvaluationResult, StepResult
+from rl_launch.run.metrics import step_metrics
+from rl_launch.run.progress import Progress
+from rl_launch.run.template import save_template
+from rl_launch.signals import StopRequest
+from rl_launch.sources.collector import SampleCollector
+from rl_launch.sources.datasets import Datasets
+from rl_launch.timeline import span
+
+if TYPE_CHECKING:
+    from rl_launch.train import Run
+
+
+class Callback:
+    """A run calls its callbacks in order, in the driver's process, while no job is running."""
+
+    def on_start(self, run: Run) -> None:
+        """The workers are ready, and a resumed run has been restored to `run.step`."""
+
+    def on_step_end(self, run: Run, result: StepResult) -> None:
+        """A new run first ends step 0, which trains nothing but may be evaluated."""
+
+    def on_evaluation(self, run: Run, evaluation: EvaluationResult) -> None:
+        """An evaluation has ended. Its step has yet to be logged."""
+
+    def on_save(self, run: Run, checkpoint: Path) -> None:
+        """The checkpoint of `run.step` is complete on disk."""
+
+    def on_end(self, run: Run) -> None:
+        """The run has reached `run.steps`. It is not called after a failure or a signal."""
+
+
+@dataclass
+class Evaluator(Callback):
+    """Generates a greedy response to each held-out prompt: at the start, when it is due, and at the end."""
+
+    data: Datasets
+    collector: SampleCollector
+
+    def on_step_end(self, run: Run, result: StepResult) -> None:
+        if result.step == 0 or _is_due(run, run.config.run.eval_every):
+            start = time.perf_counter()
+            with span("evaluate"):
+                samples = self.collector.evaluate(self.data.evaluation_batches())
+            result.evaluation = EvaluationResult(result.step, samples, time.perf_counter() - start)
+            for callback in run.callbacks:
+                callback.on_evaluation(run, result.evaluation)
+
+
+@dataclass
+class Logger(Callback):
+    """Writes the samples and `metrics.jsonl`, and shows each step in the terminal."""
+
+    progress: Progress
+
+    def on_evaluation(self, run: Run, evaluation: EvaluationResult) -> None:
+        lines = [sample.as_json() for sample in evaluation.samples]
+        run.folder.log_samples("evaluations", evaluation.step, lines)
+
+    def on_step_end(self, run: Run, result: StepResult) -> None:
+        if not (result.training or result.evaluation):
+            return
+        metrics = step_metrics(result)
+        if training := result.training:
+            samples = [*training.batch.samples, *training.batch.dropped]
+            run.folder.log_samples("samples", result.step, [sample.as_json() for sample in samples])
+            metrics |= rates(run.config, run.workers.stages, training)
+        self.progress.show(run.folder.log(metrics))
+
+
+@dataclass
+class TrackerNotifier(Callback):
+    """Tells the trackers' processes that `metrics.jsonl` has grown."""
+
+    notify: Callable[[], None]
+
+    def on_step_end(self, run: Run, result: StepResult) -> None:
+        self.notify()
+
+
+@dataclass
+class Checkpointer(Callback):
+    """Saves when it is due, after a best evaluation, and before the run stops for a signal."""
+
+    stop: StopRequest
+
+    def on_start(self, run: Run) -> None:
+        self._exit_if_requested(run)  # there is nothing to lose yet
+
+    def on_step_end(self, run: Run, result: StepResult) -> None:
+        if result.training is None:
+            self._exit_if_requested(run)
+            return
+        every, reward = run.config.run.save_every, result.evaluation.reward if result.evaluation else None
+        is_best = every > 0 and run.folder.checkpoints.would_be_best(reward)
+        if self.stop.requested or is_best or _is_due(run, every):
+            run.save(reward)
+            self._exit_if_requested(run)
+
+    def _exit_if_requested(self, run: Run) -> None:
+        if run.step < run.config.run.steps:  # after the last step, the export is worth the wait
+            self.stop.exit_if_requested(run.step)
+
+
+@dataclass
+class Exporter(Callback):
+    """Writes `model/` at the end, and moves an earlier one aside once training has gone past it."""
+
+    chat_template: str | None
+
+    def on_step_end(self, run: Run, result: StepResult) -> None:
+        if result.training:
+            run.folder.set_model_aside()
+
+    def on_end(self, run: Run) -> None:
+        with span("export"), run.folder.writing_model() as folder:
+            run.workers.export(folder)
+            save_template(folder, run.config.data, self.chat_template)
+            add_stop_ids(folder, run.config.rollout.stop_ids)
+
+
+def _is_due(run: Run, every: int) -> bool:
+    return run.step == run.config.run.steps or (every > 0 and run.step % every == 0)

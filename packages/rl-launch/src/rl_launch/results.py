@@ -1,0 +1,170 @@
+"""What a sample, a batch, an evaluation and a step come to. The logs are derived from these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rl_core import RunError
+
+if TYPE_CHECKING:
+    from rl_launch.workers.jobs import WorkerReport
+
+WORK_STATS = "work/"
+"""The prefix of the stats that count tokens and FLOPs. They are logged only as rates."""
+FRESH_GAP, STALE_GAP = "rollout/logprob_gap", "rollout/stale_logprob_gap"
+# Rounding alone gives about 1e-6 in float32 and 0.06 in bfloat16; weights one large step old give 0.7.
+GAP_LIMITS = {False: 0.01, True: 0.25}
+"""The largest mean log-prob gap that rounding explains, by whether the model runs in bfloat16."""
+
+
+@dataclass(kw_only=True)
+class SampleResult:
+    """One scored response. Its fields are the keys of a line of `samples/*.jsonl`."""
+
+    group: int = 0
+    sample: int = 0
+    """Its number within the group."""
+    prompt: str
+    response: str
+    finish_reason: str
+    reward: float | None
+    """None if scoring failed, unless the failed reward sets a value for that."""
+    rewards: Mapping[str, float]
+    """The parts of the reward, by label."""
+    answer: Any
+    data_source: str
+    tokens: int
+    version: int
+    """Of the weights that sampled its first token."""
+    media: Sequence[str] = ()
+    failure: str | None = None
+    """`error` or `timeout`."""
+    message: str = ""
+    failed: Sequence[str] = ()
+    """The labels of the rewards that failed."""
+    dropped: str | None = None
+    """Why its group was not trained."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Without the optional fields that do not apply."""
+        unused = [name for name in ("media", "dropped") if not getattr(self, name)]
+        unused += [] if self.failure else ["failure", "message", "failed"]
+        return {name: value for name, value in vars(self).items() if name not in unused}
+
+    def has_failed(self, name: str) -> bool:
+        """Whether the reward behind `name`, a label or `label/extra`, failed on this sample."""
+        return name.partition("/")[0] in self.failed
+
+
+_Sample = TypeVar("_Sample", bound=SampleResult)
+
+
+def with_lowest_rewards(samples: Sequence[_Sample]) -> list[_Sample]:
+    """Copies for taking means. A reward that failed is replaced by the lowest one seen, and at most 0.
+
+    Responses that break a reward are rarely good ones, so leaving them out would raise the mean. A reward
+    that no sample has stays missing: on an unknown scale, even 0 may be high.
+    """
+    totals = [sample.reward for sample in samples if sample.reward is not None]
+    total = min(0.0, *totals) if totals else None
+    lowest: dict[str, float] = {}
+    for sample in samples:
+        for name, value in sample.rewards.items():
+            lowest[name] = min(value, lowest.get(name, 0.0))
+
+    def filled(sample: _Sample) -> _Sample:
+        lost = {name: low for name, low in lowest.items() if sample.has_failed(name)}
+        reward = total if sample.reward is None else sample.reward
+        return replace(sample, reward=reward, rewards={**lost, **sample.rewards})
+
+    return [filled(sample) if sample.failure else sample for sample in samples]
+
+
+@dataclass
+class FailureCount:
+    """How many samples could not be scored."""
+
+    samples: int = 0
+    errors: int = 0
+    timeouts: int = 0
+    first_message: str = ""
+
+    def add(self, samples: Iterable[SampleResult]) -> None:
+        for sample in samples:
+            self.samples += 1
+            self.errors += sample.failure == "error"
+            self.timeouts += sample.failure == "timeout"
+            self.first_message = self.first_message or sample.message
+
+    def check(self, allowed_share: float, expected_samples: int = 0) -> None:
+        """Stop if too large a share has failed: of the samples so far, or of those expected in all."""
+        if (failed := self.errors + self.timeouts) > allowed_share * max(self.samples, expected_samples):
+            raise RunError(
+                f"scoring failed for {failed} of {self.samples} samples"
+                f" ({self.errors} errors, {self.timeouts} time-outs),"
+                f" and scoring.max_failure_share is {allowed_share}. The first: {self.first_message}"
+            )
+
+
+@dataclass(frozen=True)
+class TrainingBatch:
+    """The groups that a step trains. Their tensors are in the dock."""
+
+    step: int
+    groups: Sequence[int]
+    samples: Sequence[SampleResult]
+    dropped: Sequence[SampleResult] = ()
+    """The samples of the groups that were dropped while the batch was being filled."""
+
+
+class BatchUnfilled(RunError):
+    """The filter let too few groups through. The run is otherwise sound, and can be saved."""
+
+    def __init__(self, message: str, samples: Sequence[SampleResult]) -> None:
+        super().__init__(message)
+        self.samples = samples
+
+
+@dataclass(frozen=True)
+class PromptCounts:
+    """Since the start of the run. Every prompt drawn is trained, pending or dropped."""
+
+    drawn: int
+    trained: int
+    pending: int
+    dropped: Mapping[str, int]
+    """By reason."""
+    epoch: int
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    batch: TrainingBatch
+    prompts: PromptCounts
+    report: WorkerReport
+    seconds: float
+
+
+@dataclass(frozen=True)
+class EvaluationResult:
+    step: int
+    samples: Sequence[SampleResult]
+    seconds: float
+
+    @property
+    def reward(self) -> float | None:
+        """The mean over all prompts, so that no failure can make a checkpoint the best."""
+        rewards = [s.reward for s in with_lowest_rewards(self.samples) if s.reward is not None]
+        return fmean(rewards) if rewards else None
+
+
+@dataclass
+class StepResult:
+    """Step 0 trains nothing."""
+
+    step: int
+    training: TrainingResult | None = None
+    evaluation: EvaluationResult | None = None

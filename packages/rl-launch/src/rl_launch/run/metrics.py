@@ -1,0 +1,90 @@
+"""A step's line in `metrics.jsonl`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from rl_launch.results import WORK_STATS, SampleResult, StepResult, TrainingResult, with_lowest_rewards
+
+Metrics = dict[str, float]
+
+
+def step_metrics(result: StepResult) -> Metrics:
+    metrics: Metrics = {"step": result.step}
+    if result.training:
+        metrics |= training_metrics(result.training)
+    if evaluation := result.evaluation:
+        metrics |= evaluation_metrics(evaluation.samples) | {"time/evaluate": evaluation.seconds}
+    return metrics
+
+
+def training_metrics(training: TrainingResult) -> Metrics:
+    """Rewards and lengths cover dropped groups too: the filter would otherwise hide what the model learns."""
+    batch, prompts, report = training.batch, training.prompts, training.report
+    samples = [*batch.samples, *batch.dropped]
+    # Training leaves out a sample whose reward raised an error, and so does its mean.
+    counted = [s for s in samples if s.reward is not None or s.failure == "timeout"]
+    staleness = [batch.step - 1 - sample.version for sample in batch.samples]
+    return {
+        **_rewards(with_lowest_rewards(counted), "reward/mean", "reward/"),
+        **_uniform_groups(samples),
+        **_lengths(samples, "response/"),
+        **_failures(samples, "scoring/"),
+        "rollout/staleness_mean": fmean(staleness),
+        "rollout/staleness_max": max(staleness),
+        "actor/tokens": sum(sample.tokens for sample in batch.samples),
+        **{name: s.value for name, s in sorted(report.stats.items()) if not name.startswith(WORK_STATS)},
+        **{f"time/{name}": seconds for name, seconds in report.seconds.items()},
+        "time/step": training.seconds,
+        "prompts/drawn": prompts.drawn,
+        "prompts/trained": prompts.trained,
+        "prompts/pending": prompts.pending,
+        **{f"prompts/dropped/{reason}": count for reason, count in prompts.dropped.items()},
+        "prompts/epoch": prompts.epoch,
+    }
+
+
+def evaluation_metrics(samples: Sequence[SampleResult]) -> Metrics:
+    """Every prompt counts, so that no failure can make a checkpoint the best."""
+    samples = with_lowest_rewards(samples)
+    metrics = _rewards(samples, "eval/reward", "eval/reward/") | _lengths(samples, "eval/")
+    metrics |= _failures(samples, "eval/scoring_") | {"eval/prompts": len(samples)}
+    if len(sources := {sample.data_source for sample in samples}) > 1:
+        for source in sorted(sources):
+            metrics |= _rewards([s for s in samples if s.data_source == source], f"eval/source/{source}")
+    return metrics
+
+
+def _rewards(samples: Sequence[SampleResult], total: str, parts: str | None = None) -> Metrics:
+    values = defaultdict(list)
+    for sample in samples:
+        if sample.reward is not None:
+            values[total].append(sample.reward)
+        for label, value in sample.rewards.items() if parts else ():
+            values[f"{parts}{label}"].append(value)
+    return {name: fmean(found) for name, found in values.items()}
+
+
+def _uniform_groups(samples: Sequence[SampleResult]) -> Metrics:
+    """A group that failures leave with nothing to compare is neither uniform nor varied."""
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[sample.group].append(sample.reward)
+    uniform = [
+        len(set(scored)) == 1
+        for rewards in groups.values()
+        if len(scored := [reward for reward in rewards if reward is not None]) >= min(2, len(rewards))
+    ]
+    return {"reward/uniform_group_share": fmean(uniform)} if uniform else {}
+
+
+def _lengths(samples: Sequence[SampleResult], prefix: str) -> Metrics:
+    return {
+        f"{prefix}tokens_mean": fmean(sample.tokens for sample in samples),
+        f"{prefix}tokens_max": max(sample.tokens for sample in samples),
+        f"{prefix}truncated_share": fmean(sample.finish_reason == "length" for sample in samples),
+    }
+
+
+def _failures(samples: Sequence[SampleResult], prefix: str) -> Metrics:
+    return {f"{prefix}{kind}s": sum(s.failure == kind for s in samples) for kind in ("error", "timeout")}

@@ -1,0 +1,123 @@
+"""Taking prompts through generation and scoring, for training and for evaluation."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rl_core.data import Prompt
+from rl_core.records import Batch, Column, Ragged
+from rl_core.seeds import derive_seed
+from rl_launch.config import Config, Role
+from rl_launch.redaction import hidden
+from rl_launch.results import FailureCount, SampleResult
+from rl_launch.run.thumbnails import Thumbnails
+from rl_launch.stages.generate import GENERATE, affinity_key
+from rl_launch.stages.logprob_gap import GAP_CHECK
+from rl_launch.stages.plan import RESULTS, Purpose
+from rl_launch.stages.stage import GenerationLimits, Job
+from rl_launch.workers.pool import WorkerPool
+
+_GAP_SAMPLES = _GAP_TOKENS = 4
+
+
+class SampleCollector:
+    def __init__(self, config: Config, workers: WorkerPool, thumbnails: Thumbnails | None = None) -> None:
+        self._config, self._workers, self._stages = config, workers, workers.stages
+        self._thumbnails = thumbnails
+        self.scoring_seconds = 0.0
+        """The wait for rewards after generation had ended, added up."""
+
+    def add(self, prompts: Mapping[int, Prompt], purpose: Purpose) -> None:
+        """Put these groups' rows in the dock, and start to encode their media."""
+        members = [self._stages.rows([group]) for group in prompts]
+        places = [place for place, rows in enumerate(members) for _ in rows]
+        seeds = [
+            derive_seed(self._config.run.seed, g, n)
+            for g, rows in zip(prompts, members, strict=True)
+            for n in range(len(rows))
+        ]
+        shared: dict[str, Ragged] = {
+            Column.PROMPT: Ragged.from_lists([prompt.ids for prompt in prompts.values()], torch.int64),
+            Column.SOURCE: Ragged.from_json(_source(prompt, purpose) for prompt in prompts.values()),
+        }
+        for name in next(iter(prompts.values())).cells:
+            shared[name] = Ragged.from_rows(prompt.cells[name] for prompt in prompts.values())
+        columns = {name: column.take(places) for name, column in shared.items()}
+        columns[Column.SEED] = Ragged.from_scalars(torch.tensor(seeds))
+        groups = list(prompts)
+        batch = Batch(self._stages.rows(groups), [groups[i] for i in places], columns, frozenset(shared))
+        self._workers.dock.add(batch, [c.name for c in self._stages.consumers(purpose)])
+        for stage in self._stages.encoding:
+            self._workers.start(
+                Job(stage.name, groups, affinity_keys=[affinity_key(prompt) for prompt in prompts.values()])
+            )
+        if self._thumbnails and purpose != "gap_check":
+            previews = (preview for prompt in prompts.values() for preview in prompt.previews)
+            self._thumbnails.keep(previews, (purpose, self._workers.jobs.step))
+
+    def collect(self, groups: Sequence[int], limits: GenerationLimits) -> dict[int, list[SampleResult]]:
+        """Run one pass of generation, and return the groups that it finished, scored."""
+        workers, stages = self._workers, self._stages
+        generation = workers.start(Job(GENERATE.name, groups, limits=limits))
+        if limits.may_pause:  # only afterwards is it known which groups have finished
+            paused = workers.wait(generation).paused_groups
+            groups = [group for group in groups if group not in paused]
+        if not groups:
+            return {}
+        for stage in stages.reward_models if limits.greedy else (*stages.reward_models, *stages.overlapped):
+            workers.start(Job(stage.name, groups))
+        workers.wait(generation)
+        start = time.perf_counter()
+        samples = self._read_results(groups)
+        self.scoring_seconds += time.perf_counter() - start
+        return samples
+
+    def complete(
+        self, prompts: Mapping[int, Prompt], limits: GenerationLimits
+    ) -> dict[int, list[SampleResult]]:
+        """The scored samples of held-out prompts."""
+        self.add(prompts, "eval")
+        scored = self.collect(list(prompts), limits)
+        self._workers.wait_all()
+        return scored
+
+    def evaluate(self, batches: Iterable[Mapping[int, Prompt]]) -> list[SampleResult]:
+        """Each held-out prompt's greedy response, with the prompt's place as its group."""
+        samples = [
+            replace(sample, group=-1 - group)
+            for prompts in batches
+            for group, (sample,) in self.complete(prompts, GenerationLimits(greedy=True)).items()
+        ]
+        failures = FailureCount()
+        failures.add(samples)
+        failures.check(self._config.scoring.max_failure_share)
+        return samples
+
+    def check_gap(self, prompt: Prompt, step: int) -> None:
+        """Start to measure the log-prob gap of every rollout replica, on samples that nothing trains."""
+        groups = list(range(-max(_GAP_SAMPLES, self._config.cluster.workers_of(Role.ROLLOUT)), 0))
+        self.add(dict.fromkeys(groups, prompt), "gap_check")
+        limit = min(_GAP_TOKENS, self._config.rollout.max_new_tokens)
+        self._workers.start(Job(GENERATE.name, groups, limits=GenerationLimits(max_new_tokens=limit)))
+        self._workers.start(Job(GAP_CHECK.name, groups, step))
+
+    def _read_results(self, groups: Sequence[int]) -> dict[int, list[SampleResult]]:
+        dock, timeout = self._workers.dock, self._config.cluster.timeout_seconds
+        claim = dock.claim(RESULTS.name, "the driver", among=self._stages.rows(groups), timeout=timeout)
+        assert claim is not None, "only the driver reads them"
+        samples: dict[int, list[SampleResult]] = {group: [] for group in groups}
+        for group, fields in zip(claim.groups, dock.read(claim)[Column.VERDICT].to_json(), strict=True):
+            sample = SampleResult(**fields)
+            message = sample.message and hidden(sample.message)  # a reward's error may quote its key
+            samples[group].append(replace(sample, group=group, sample=len(samples[group]), message=message))
+        dock.write(claim, Batch(claim.ids, claim.groups))
+        return samples
+
+
+def _source(prompt: Prompt, split: str) -> dict[str, Any]:
+    source = {k: v for k, v in vars(prompt).items() if k not in ("ids", "unfit", "cells", "previews")}
+    names = [preview.name for preview in prompt.previews]
+    return source | {"split": split} | ({"media": names} if names else {})

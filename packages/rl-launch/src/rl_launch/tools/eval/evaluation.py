@@ -1,0 +1,95 @@
+"""An evaluation from start to end, on the workers and stages of a run."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from rl_core import InputError
+from rl_core.data import Prompt
+from rl_launch.config import Config
+from rl_launch.launch import worker_launcher
+from rl_launch.preflight import read_inputs
+from rl_launch.results import FailureCount, SampleResult
+from rl_launch.run import durable
+from rl_launch.run.metrics import evaluation_metrics
+from rl_launch.sources.collector import SampleCollector
+from rl_launch.sources.datasets import Datasets
+from rl_launch.stages.stage import GenerationLimits
+from rl_launch.tools.eval.config import EvaluationConfig
+from rl_launch.tools.eval.estimates import CONFIDENCE
+from rl_launch.tools.eval.outcomes import GradedSample, Grader
+from rl_launch.tools.eval.subject import choose_subject
+from rl_launch.tools.eval.summary import summarise
+
+_PASS_SAMPLES = 512  # at least, since every pass ends by waiting for its longest response
+_log = logging.getLogger(__name__)
+
+
+def evaluate(
+    config: EvaluationConfig,
+    grader: Grader,
+    which: str | None = None,
+    *,
+    sampled: bool = True,
+    responses: Path | None = None,
+) -> dict[str, Any]:
+    """What `--json` prints. Its `eval/` keys are those of a run's metrics."""
+    if responses and (responses.exists() or not os.access(f"{responses.parent}/", os.W_OK)):
+        raise InputError(f"--responses: {responses} must be a new file in a folder that you can write to")
+    inputs = read_inputs(config)
+    subject, data = choose_subject(inputs, which), Datasets(*inputs.sets)
+    _log.info("Evaluating %s", subject.path)
+    with worker_launcher(inputs.config, inputs) as start_workers, start_workers(False) as workers:
+        collector = SampleCollector(inputs.config, workers)
+        with workers.reporting_first_failure():
+            workers.load_checkpoint(subject.saved, version=subject.step or 0)
+            greedy = collector.evaluate(data.evaluation_batches())
+            grader.check(greedy)
+            groups = list(_sampled(config, data, collector, len(greedy))) if sampled else []
+    graded = [[GradedSample(**vars(sample), greedy=True)] for sample in greedy]
+    drawn = [[GradedSample(**vars(sample)) for sample in group] for group in groups]
+    criterion = grader.grade(everything := [sample for group in (*graded, *drawn) for sample in group])
+    _warn(everything)
+    if responses:
+        durable.write_text(responses, "".join(json.dumps(sample.as_json()) + "\n" for sample in everything))
+    sampling = config.rollout.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p", "min_p"})
+    return {
+        "weights": {"path": subject.path, "step": subject.step},
+        "sampling": {"samples_per_prompt": len(groups[0]) if groups else 0, **sampling},
+        "correct": {"by": list(criterion.labels), "from": criterion.threshold, "doubt": criterion.doubt},
+        "confidence": CONFIDENCE,
+        **evaluation_metrics(greedy),
+        **summarise(graded, drawn, decided=not criterion.doubt),
+    }
+
+
+def _sampled(
+    config: Config, data: Datasets, collector: SampleCollector, prompts: int
+) -> Iterator[list[SampleResult]]:
+    """A prompt's group is its place in the set, so its samples do not depend on batches or workers."""
+    samples, done, failures = config.algorithm.samples_per_prompt, 0, FailureCount()
+    size = max(config.run.prompts_per_step, _PASS_SAMPLES * config.cluster.workers // samples)
+    for batch in data.evaluation_batches():
+        waiting = ((-1 - group, prompt) for group, prompt in batch.items())
+        part: dict[int, Prompt]
+        while part := dict(islice(waiting, size)):
+            _log.info("Sampling prompts %d to %d of %d", done + 1, done := done + len(part), prompts)
+            scored = collector.complete(part, GenerationLimits())
+            failures.add(sample for group in scored.values() for sample in group)
+            # Once the whole cannot pass, there is no use in going on.
+            failures.check(config.scoring.max_failure_share, prompts * samples)
+            yield from scored.values()
+
+
+def _warn(samples: Sequence[SampleResult]) -> None:
+    if failed := [sample for sample in samples if sample.failure]:
+        _log.warning(
+            "scoring failed for %d of %d responses. The first: %s",
+            len(failed),
+            len(samples),
+            failed[0].message,
+        )

@@ -1,0 +1,154 @@
+"""A plan as one JSON object, and that object as text."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rl_launch.cluster.teams import Team, devices_needed, teams
+from rl_launch.config import Role
+from rl_launch.tools.plan.batch import StepSizes
+from rl_launch.tools.plan.machine import GIB
+from rl_launch.tools.plan.phases import PARTS, RESERVE
+from rl_launch.tools.plan.plan import RunPlan, backends
+from rl_launch.tools.plan.search import Suggestion
+
+_ESTIMATED = ("activations", "buffers", "others")
+_VERDICTS = {True: "yes", False: "NO", None: "unknown"}
+
+
+def as_object(plan: RunPlan, suggestions: Sequence[Suggestion]) -> dict[str, Any]:
+    machine, devices = plan.machine, devices_needed(plan.config)
+    return {
+        "batch": asdict(StepSizes.of(plan.config)),
+        "cluster": {
+            "device": machine.device,
+            "devices": devices,
+            "nodes": -(-devices // (machine.devices_per_node or devices)),
+            "device_bytes": machine.device_bytes,
+            "host_bytes": machine.host_bytes,
+        },
+        "roles": {role: _role(plan, team, role) for team in teams(plan.config) for role in team.roles},
+        "phases": [asdict(phase) for phase in plan.phases],
+        "estimated": list(_ESTIMATED),
+        "fits": plan.fits,
+        "suggestions": [{"overrides": s.overrides, "device_bytes": s.plan.peak_bytes} for s in suggestions],
+        "notes": list(plan.notes()),
+    }
+
+
+def _role(plan: RunPlan, team: Team, role: Role) -> dict[str, Any]:
+    found, backend, memory = plan.footprints[role], backends(plan.config).get(role), None
+    if found:
+        kept = ("parameters", "gradients", "optimizer", "cache", "host")
+        fullest = max(found.ranks, key=lambda rank: sum(getattr(rank, part) for part in kept))
+        memory = {part: getattr(fullest, part) for part in kept}
+    return {
+        "backend": backend and backend.backend,
+        "parameter_count": plan.parameters(role),
+        "dtype": str(plan.specs[role].dtype).removeprefix("torch."),
+        "process": team.name,
+        "first_device": team.devices.start,
+        "workers": len(team.devices),
+        "share": team.share,
+        "layout": found and found.layout,
+        "replicas": found and found.replicas,
+        "cache_tokens": found and found.cache_tokens,
+        "bytes": memory,
+    }
+
+
+def as_text(plan: dict[str, Any]) -> str:
+    sections = (_batch(plan["batch"]), _roles(plan), _memory(plan), _verdict(plan))
+    return "\n\n".join("\n".join(section) for section in sections)
+
+
+def _batch(batch: dict[str, int]) -> Iterator[str]:
+    lines = [
+        "Each of {steps:,} steps",
+        "  prompts  {prompts_per_step:,}",
+        "  samples  {samples_per_step:,}, or {samples_per_prompt:,} for each prompt",
+        "  updates  {updates_per_step:,}, of {samples_per_update:,} samples each",
+        "  tokens   at most {tokens_per_step:,}, of which {response_tokens_per_step:,} are generated",
+    ]
+    if batch["max_rounds"] > 1:
+        lines.append(
+            "  The filter may make it generate up to {max_rounds} rounds of {prompts_in_flight:,} prompts."
+        )
+    elif batch["prompts_in_flight"] > batch["prompts_per_step"]:
+        lines.append("  Up to {prompts_in_flight:,} prompts are generated together.")
+    return (line.format(**batch) for line in lines)
+
+
+def _roles(plan: dict[str, Any]) -> Iterator[str]:
+    cluster = plan["cluster"]
+    yield f"Roles on {cluster['devices']:,} {cluster['device']} device(s) in {cluster['nodes']:,} node(s)"
+    rows = [["role", "backend", "devices", "process", "layout", "replicas", "parameters", "dtype"]]
+    for name, role in plan["roles"].items():
+        first, last = role["first_device"], role["first_device"] + role["workers"] - 1
+        devices = f"{first}-{last}" if last > first else str(first)
+        devices += f", {role['share']:g} of each" if role["share"] < 1 else ""
+        layout = [role["layout"] or "unknown", str(role["replicas"] or "unknown")]
+        rows.append([name, role["backend"] or "-", devices, role["process"], *layout])
+        rows[-1] += [f"{role['parameter_count']:,}", role["dtype"]]
+    yield from _table(rows, left=5)
+    if tokens := plan["roles"][Role.ROLLOUT]["cache_tokens"]:
+        samples = tokens // (plan["batch"]["max_prompt_tokens"] + plan["batch"]["max_new_tokens"])
+        yield f"  A rollout worker's cache holds {tokens:,} tokens, or {samples:,} of the longest samples."
+
+
+def _memory(plan: dict[str, Any]) -> Iterator[str]:
+    cluster, phases = plan["cluster"], plan["phases"]
+    name, unit = (
+        ("GiB", GIB)
+        if max(phase["host_bytes"] + phase["device_bytes"] for phase in phases) >= GIB
+        else ("MiB", 2**20)
+    )
+    parts = [part for part in PARTS if part != "others" or any(phase["parts"][part] for phase in phases)]
+
+    def shown(size: int | None) -> str:
+        return "unknown" if size is None else f"{size / unit:,.1f}" if size else "-"
+
+    yield f"Memory in {name}, on each phase's fullest device and host (~ marks an estimate)"
+    rows = [
+        [
+            "phase",
+            "role",
+            "rank",
+            *(f"~{p}" if p in _ESTIMATED else p for p in parts),
+            "device",
+            "host",
+            "fits",
+        ]
+    ]
+    for phase in phases:
+        sizes = [*(phase["parts"][part] for part in parts), phase["device_bytes"], phase["host_bytes"]]
+        rows.append(
+            [phase["phase"], phase["role"], str(phase["rank"]), *map(shown, sizes), _VERDICTS[phase["fits"]]]
+        )
+    device = "-" if cluster["device"] == "cpu" else shown(cluster["device_bytes"])
+    rows.append(["size", *[""] * (2 + len(parts)), device, shown(cluster["host_bytes"]), ""])
+    yield from _table(rows, left=2)
+
+
+def _verdict(plan: dict[str, Any]) -> Iterator[str]:
+    yield from plan["notes"]
+    yield {
+        True: f"It fits, with {RESERVE:.0%} kept free for the runtime. Activations are an estimate.",
+        False: f"It does not fit, with {RESERVE:.0%} kept free for the runtime. Activations are an estimate.",
+        None: "Whether it fits is unknown.",
+    }[plan["fits"]]
+    if plan["suggestions"]:
+        yield f"{'Other layouts' if plan['fits'] else 'Layouts'} that fit, each with its peak on a device:"
+        for found in plan["suggestions"]:
+            yield f"  {found['device_bytes'] / GIB:6.1f} GiB  {shlex.join(found['overrides'])}"
+    elif plan["fits"] is False:
+        yield "No layout that was tried fits."
+
+
+def _table(rows: list[list[str]], left: int) -> Iterator[str]:
+    """The first `left` columns are words, and the others figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{'<' if i < left else '>'}{widths[i]}}" for i, cell in enumerate(row))
+        yield f"  {'  '.join(cells)}".rstrip()

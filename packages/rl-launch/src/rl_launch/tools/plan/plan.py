@@ -1,0 +1,138 @@
+"""Asking each role's backend for its memory, and putting the answers together."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from rl_core import InputError
+from rl_core.config import RolloutConfig, TrainerConfig
+from rl_core.model import ModelSpec, outline_model
+from rl_core.sizing import Footprint, RankMemory, Workload
+from rl_core.sizing.activations import PATCHES_PER_TOKEN, Activations, Widths
+from rl_core.sizing.tensors import count_parameters
+from rl_launch.cluster.teams import devices_needed, teams
+from rl_launch.config import Config, Role
+from rl_launch.preflight import check_layouts, naming_role, with_encoder
+from rl_launch.stages.plan import StagePlan
+from rl_launch.tools.plan.batch import StepSizes
+from rl_launch.tools.plan.machine import GIB, Machine, find_machine
+from rl_launch.tools.plan.phases import PhaseMemory, phases
+
+Backend = TrainerConfig | RolloutConfig
+MOST_DEVICES = 2**16
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    config: Config
+    machine: Machine
+    specs: Mapping[Role, ModelSpec]
+    footprints: Mapping[Role, Footprint | None]
+    phases: list[PhaseMemory]
+
+    @property
+    def fits(self) -> bool | None:
+        verdicts = {phase.fits for phase in self.phases}
+        if False in verdicts or any(found and found.obstacle for found in self.footprints.values()):
+            return False
+        return None if None in verdicts else True
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(phase.device_bytes for phase in self.phases)
+
+    def parameters(self, role: Role) -> int:
+        if role == Role.ENCODER:
+            return self.specs[role].media.encoder_parameters
+        return count_parameters(self.specs[role], role.head)
+
+    def notes(self) -> Iterator[str]:
+        yield from self.machine.notes
+        per_node, needed = self.machine.devices_per_node, devices_needed(self.config)
+        if per_node and needed > per_node and self.config.cluster.address is None:
+            yield f"{needed} devices are more than one node's {per_node}, so the run needs cluster.address."
+        for role, found in self.footprints.items():
+            if found is None:
+                yield f"The {role}'s backend does not say what memory it needs, so the totals leave it out."
+            elif not found.exact:
+                yield f"The {role}'s parameters and cache are estimates too for this family of models."
+            if found and found.obstacle:
+                yield f"The {role} would not start: {found.obstacle}."
+        for team in teams(self.config):
+            own = max(p.device_bytes - p.parts["others"] for p in self.phases if p.role in team.roles)
+            if team.share < 1 and self.machine.device_bytes and own > team.share * self.machine.device_bytes:
+                yield f"The {team.name} takes {own / GIB:.1f} GiB, more than its share of {team.share:g}."
+
+
+def make_plan(config: Config) -> RunPlan:
+    """Raises `InputError` for a config that no memory would let run."""
+    if (needed := devices_needed(config)) > MOST_DEVICES:
+        raise InputError(
+            f"cluster.workers: {needed:,} devices are more than the {MOST_DEVICES:,} that can be planned"
+        )
+    machine = find_machine(config.cluster)
+    specs = {Role.ACTOR: outline_model(config.model, machine.half_precision)}
+    for role, settings in config.models.items():
+        with naming_role(role):
+            same = settings.model == config.model
+            specs[role] = specs[Role.ACTOR] if same else outline_model(settings.model, machine.half_precision)
+    specs[Role.ROLLOUT] = specs[Role.ENCODER] = specs[Role.ACTOR]
+    return plan_for(config, machine, specs)
+
+
+def plan_for(config: Config, machine: Machine, specs: Mapping[Role, ModelSpec]) -> RunPlan:
+    config = with_encoder(config, specs[Role.ACTOR])
+    StagePlan(config)
+    check_layouts(config, specs, machine.device)
+    footprints: dict[Role, Footprint | None] = {}
+    for role, backend in backends(config).items():
+        footprints[role] = footprint(role, backend, specs[role], workload(config, machine, role))
+    footprints |= other_footprints(config, specs[Role.ACTOR])
+    return RunPlan(config, machine, specs, footprints, phases(config, machine, footprints))
+
+
+def backends(config: Config) -> dict[Role, Backend]:
+    found: dict[Role, Backend] = {role: settings.trainer for role, settings in config.models.items()}
+    return found if config.run.replay else {**found, Role.ROLLOUT: config.rollout}
+
+
+def workload(config: Config, machine: Machine, role: Role) -> Workload:
+    sizes, workers = StepSizes.of(config), config.cluster.workers_of(role)
+    prompts = sizes.prompts_per_update if role.trains else sizes.prompts_per_step
+    return Workload(
+        workers=workers,
+        device=machine.device,
+        prompt_tokens=sizes.max_prompt_tokens,
+        response_tokens=sizes.max_new_tokens,
+        prompts=sizes.prompts_in_flight if role == Role.ROLLOUT else prompts,
+        samples_per_prompt=sizes.samples_per_prompt,
+        device_bytes=machine.host_bytes if machine.device == "cpu" else machine.device_bytes,
+        devices_per_node=machine.devices_per_node or workers,
+        alone=role == Role.ROLLOUT and config.rollout_is_alone,
+    )
+
+
+def other_footprints(config: Config, spec: ModelSpec) -> dict[Role, Footprint | None]:
+    """Of the roles that have no backend: the encoder, and a rollout that is replayed."""
+
+    def on_each(role: Role, layout: str, memory: RankMemory) -> Footprint:
+        return Footprint(layout, workers := config.cluster.workers_of(role), (memory,) * workers)
+
+    found: dict[Role, Footprint | None] = {}
+    if config.run.replay:
+        found[Role.ROLLOUT] = on_each(Role.ROLLOUT, "replayed", RankMemory(0))
+    if config.encoder:
+        memory = RankMemory(0)
+        if weights := spec.media.encoder_parameters * spec.dtype.itemsize:
+            # A layer of the tower is taken to be as wide as one of the language model.
+            patches = PATCHES_PER_TOKEN * config.data.max_prompt_tokens * config.encoder.batch_media
+            layer = Activations(Widths.of(spec.text_config()), spec.dtype.itemsize, patches)
+            memory = RankMemory(weights, host=config.encoder.cache_bytes, forward=layer.without_gradient)
+        found[Role.ENCODER] = on_each(Role.ENCODER, "whole", memory)
+    return found
+
+
+def footprint(role: Role, backend: Backend, spec: ModelSpec, load: Workload) -> Footprint | None:
+    if isinstance(backend, RolloutConfig):
+        return backend.footprint(spec, load)
+    with naming_role(role):
+        return backend.footprint(spec, load, head=role.head, frozen=not role.trains)

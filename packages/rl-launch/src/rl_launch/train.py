@@ -1,0 +1,92 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rl_launch.results import BatchUnfilled, StepResult, TrainingResult
+from rl_launch.timeline import span
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from rl_launch.algorithms.base import Algorithm
+    from rl_launch.callbacks import Callback
+    from rl_launch.config import Config
+    from rl_launch.run.checkpoints import Checkpoint, Component
+    from rl_launch.run.folder import RunFolder
+    from rl_launch.sources.base import Source
+    from rl_launch.workers.pool import WorkerPool
+
+
+@dataclass
+class Run:
+    config: Config
+    folder: RunFolder
+    workers: WorkerPool
+    source: Source
+    algorithm: Algorithm
+    callbacks: Sequence[Callback]
+    step: int = 0
+    """The last step that was trained."""
+
+    def train(self, checkpoint: Checkpoint | None) -> None:
+        if checkpoint:
+            self.restore(checkpoint)
+        self.workers.sync_weights(version=self.step)
+        self.workers.check_engine(self.config)
+        for callback in self.callbacks:
+            callback.on_start(self)
+        if checkpoint is None:
+            self.finish_step(StepResult(step=0))  # the evaluation before training
+        for step in range(self.step + 1, self.config.run.steps + 1):
+            try:
+                training = self.train_step(step)
+            except BatchUnfilled as error:  # nothing was trained, so the run can go on from here
+                self.workers.wait_all()
+                self.folder.log_samples("samples", step, [sample.as_json() for sample in error.samples])
+                self.save()
+                raise
+            self.step = step
+            self.finish_step(StepResult(step, training))
+        for callback in self.callbacks:
+            callback.on_end(self)
+
+    def train_step(self, step: int) -> TrainingResult:
+        """These calls only start jobs. Each job waits in the dock for its inputs, so that workers overlap."""
+        source, algorithm, workers = self.source, self.algorithm, self.workers
+        workers.jobs.begin_step(step)
+        start = time.perf_counter()
+        with span("step"):
+            batch = source.next_batch(step)  # generate, score and filter
+            algorithm.prepare(batch, workers)  # reference log-probs, values, advantages
+            algorithm.update(batch, workers)
+            source.prefetch(step + 1)  # an engine on workers of its own generates meanwhile
+            workers.sync_weights(version=step)
+
+            report = workers.wait_all()
+            algorithm.finish_step(batch, workers, report)
+            prompts = source.finish_step(report)
+        return TrainingResult(batch, prompts, report, seconds=time.perf_counter() - start)
+
+    def finish_step(self, result: StepResult) -> None:
+        """Evaluate, log and save."""
+        for callback in self.callbacks:
+            callback.on_step_end(self, result)
+
+    def save(self, eval_reward: float | None = None) -> None:
+        with span("save"):
+            self.folder.checkpoints.save(self.step, self.components(), eval_reward)
+        for callback in self.callbacks:
+            callback.on_save(self, self.folder.checkpoints.path(self.step))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.step = self.workers.jobs.step = checkpoint.step
+        with span("load"):
+            checkpoint.restore(self.components())
+
+    def components(self) -> dict[str, Component]:
+        """All that a checkpoint holds, by name."""
+        return {"source": self.source, "algorithm": self.algorithm, **self.workers.components()}
