@@ -1,12 +1,12 @@
 """What a worker asks of an engine's config before it builds anything."""
 
 import pytest
+from rl_launch.stages.recipe import Recipe
 
 from rl_core import InputError
 from rl_core.device import Device
 from rl_core.dock import Dock
 from rl_launch.config import Role
-from rl_launch.stages.recipe import Recipe
 from rl_launch.workers.worker import Seat, Worker
 
 
