@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import yaml
 
 from rl_core import InputError
 from rl_launch import load_config
@@ -162,3 +163,9 @@ def test_the_limit_on_a_step_is_on_its_samples(load):
     load(LEAST, "run.prompts_per_step=16384", "algorithm.samples_per_prompt=64")
     with pytest.raises(InputError, match="1,048,640 samples at once, and the limit is 1,048,576"):
         load(LEAST, "run.prompts_per_step=16385", "algorithm.samples_per_prompt=64")
+
+
+@pytest.mark.parametrize("suffix", ["\u201cBe brief\u201d", "Réponse:\xa0un nombre"])
+def test_a_runs_own_config_loads_whatever_text_it_holds(suffix, load):
+    stored = load(CLEAN.replace("Café, 2 €", f"'{suffix}'")).model_dump(mode="json") | {"provenance": {}}
+    assert load(yaml.safe_dump(stored, allow_unicode=True)).data.suffix == suffix  # which leaves it unquoted

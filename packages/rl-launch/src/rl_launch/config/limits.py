@@ -74,6 +74,7 @@ def check_yaml(text: str) -> None:
     stack: list[_Open] = []
     anchors: dict[str | None, _Size] = {}
     lines = text.splitlines()
+    by_hand = "provenance:" not in (line[:11] for line in lines)  # a run stores such text without quotes
     for event in yaml.parse(text, _LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
             stack.append(_Open(event))
@@ -83,7 +84,7 @@ def check_yaml(text: str) -> None:
             closed = stack.pop()
             size = anchors[closed.start.anchor] = closed.size
         elif isinstance(event, yaml.ScalarEvent):
-            _refuse(event, _misreading(event, lines))
+            _refuse(event, _misreading(event, lines) or (by_hand and _pasted_typography(event)))
             size = anchors[event.anchor] = _Size(1 + event.value.count("${"), len(event.value))
         elif isinstance(event, yaml.AliasEvent):
             size = anchors.get(event.anchor, _Size())  # the loader refuses an unknown or recursive one
@@ -96,16 +97,20 @@ def check_yaml(text: str) -> None:
 def _misreading(scalar: Any, lines: list[str]) -> str | None:
     if not scalar.style and _NOT_DECIMAL.fullmatch(scalar.value):
         return "YAML would read this number in base 8 or 60; write it plainly, or put text in quotes"
-    if not scalar.style and _FALSE_SPACE.search(scalar.value):
-        return "a non-breaking space, as text copied from a web page has, is no space to YAML"
-    if not scalar.style and _CURLY_QUOTES.fullmatch(scalar.value):
-        return "curly quotes would be part of the text; use straight ones"
     if not scalar.style and " " in scalar.value:
         end = scalar.end_mark
         if "".join(lines[end.line : end.line + 1]).startswith(" ####", end.column):
             return "#### would begin a comment, and the text would end before it; put the text in quotes"
     if scalar.style == '"' and _LOST_BACKSLASH.search(scalar.value):
         return r"in double quotes, the \b of \boxed or the \f of \frac is an escape; use single quotes"
+    return None
+
+
+def _pasted_typography(scalar: Any) -> str | None:
+    if not scalar.style and _FALSE_SPACE.search(scalar.value):
+        return "a non-breaking space, as text copied from a web page has, is no space to YAML"
+    if not scalar.style and _CURLY_QUOTES.fullmatch(scalar.value):
+        return "curly quotes would be part of the text; use straight ones"
     return None
 
 
