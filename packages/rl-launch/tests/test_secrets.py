@@ -13,6 +13,7 @@ from rl_core import InputError
 from rl_launch import load_config
 from rl_launch.cli import app
 from rl_launch.reporting.page import write_report
+from rl_launch.run.folder import RunFolder
 
 OLD, NEW = "sk-first-4f9a1c77", "sk-second-0b3e62d5"
 JUDGE = """
@@ -153,3 +154,9 @@ def test_a_reward_that_quotes_its_key_in_an_error(project, reward, tmp_path):
 
     CliRunner().invoke(app, [*arguments, "scoring.max_failure_share=1", "run.steps=1"])
     assert holding(tmp_path / "run", "is wrong") and holding(tmp_path / "run", OLD) == []
+
+
+def test_the_cause_of_a_restart_is_logged_without_the_key(project, tmp_path):
+    folder = RunFolder(project.config(tmp_path, KEYED[1]))
+    folder.log_restart(f"a worker died, and its last output was: 401 for {OLD}", 0)
+    assert holding(tmp_path, "401 for ${oc.env:JUDGE}") == ["restarts.jsonl"]

@@ -23,6 +23,7 @@ from rl_core.data import PromptSet
 from rl_launch.config import Config
 from rl_launch.config.loading import PROVENANCE
 from rl_launch.config.references import as_stored, escaped, is_private, map_leaves, references_of
+from rl_launch.redaction import hidden
 from rl_launch.run import durable, final_model
 from rl_launch.run.checkpoints import Checkpoint, Checkpoints
 from rl_launch.run.final_model import Export
@@ -167,7 +168,8 @@ class RunFolder:
         return metrics
 
     def log_restart(self, cause: str, step: int) -> None:
-        restart = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "from_step": step, "cause": cause}
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        restart = {"time": time, "from_step": step, "cause": hidden(cause)}
         with (self.path / "restarts.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(restart) + "\n")
 
