@@ -163,7 +163,7 @@ def test_a_worker_that_fails_with_rows_in_hand_ends_the_run_with_the_cause(
     with pytest.raises(RunError, match=message):
         train(own_loss(on_the_last_rank), JOIN, f"cluster={cluster}", at="run")
     assert not (tmp_path / "run/restarts.jsonl").exists()
-    assert json.loads((tmp_path / "run/run.json").read_text())["format"] == 1
+    assert json.loads((tmp_path / "run/run.json").read_text())["format"] == 2
     while ray.available_resources().get("CPU") != 4:  # its workers are gone, or the test times out
         time.sleep(0.1)
 
@@ -179,3 +179,15 @@ def test_a_worker_that_fails_with_rows_in_hand_ends_the_run_with_the_cause(
 def test_a_request_that_the_cluster_cannot_meet_states_needed_and_available(cluster, message, train):
     with pytest.raises(InputError, match=message):
         train(JOIN, f"cluster={cluster}")
+
+
+@pytest.mark.parametrize(
+    "where", ["rollout.run_ahead=true", "cluster={address: auto, placement: {rollout: {workers: 1}}}"]
+)
+def test_samples_that_wait_in_a_checkpoint_do_not_hold_a_key(where, train, reward, monkeypatch):
+    monkeypatch.setenv("JUDGE", "sk-first-4f9a1c77")
+    source = reward("def score(response, answer, key): raise ValueError(f'401: {key} is wrong')")
+    settings = ("rewards.0.kwargs.key=${oc.env:JUDGE}", "scoring.max_failure_share=1", "run.save_every=1")
+    run = train(source, *settings, "rollout.max_staleness=1", "run.steps=2", where)
+    dock = b"".join(path.read_bytes() for path in (run.folder / "checkpoints/step-1/dock").iterdir())
+    assert b"is wrong" in dock and b"sk-first" not in dock

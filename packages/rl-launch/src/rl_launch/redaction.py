@@ -14,6 +14,15 @@ def hide_variable(name: str) -> None:
         _variables[value] = name
 
 
+def known_keys() -> dict[str, str]:
+    """For `hide_keys` in another process of the run."""
+    return dict(_variables)
+
+
+def hide_keys(keys: dict[str, str]) -> None:
+    _variables.update(keys)
+
+
 def hidden(text: str) -> str:
     """With `${oc.env:NAME}` in place of each such value."""
     for value in sorted(_variables, key=len, reverse=True):

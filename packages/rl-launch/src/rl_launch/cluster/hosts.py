@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from rl_launch.cluster.rendezvous import Address, Rendezvous, interface_of, serv
 from rl_launch.cluster.shipping import Shipment
 from rl_launch.cluster.teams import Team, teams
 from rl_launch.config import Config, Role
+from rl_launch.redaction import hide_keys, known_keys
 from rl_launch.run.marker import MARKER
 from rl_launch.workers.consumer import Alone, Channel
 from rl_launch.workers.crew import Call
@@ -39,6 +40,7 @@ class Briefing:
     dock: Dock
     tokenizer: Any = None
     """For a scorer, which then need not open the model: that takes it seconds of imports."""
+    keys: dict[str, str] = field(default_factory=known_keys, repr=False)
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ def _bridge_members(all_teams: Sequence[Team]) -> list[tuple[Role, int]]:
 
 class ScorerHost:
     def build(self, briefing: Briefing) -> None:
+        hide_keys(briefing.keys)
         config = briefing.shipment.unpack(briefing.config)
         tokenizer = briefing.tokenizer or load_model_spec(config.model, Device())[1]
         self._scorer = Scorer(config, tokenizer, briefing.dock)

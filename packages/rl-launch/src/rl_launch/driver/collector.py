@@ -11,7 +11,6 @@ from rl_core.records import Batch, Column, Ragged
 from rl_core.seeds import derive_seed
 from rl_launch.config import Config, Role
 from rl_launch.driver.unscored import FailureTally
-from rl_launch.redaction import hidden
 from rl_launch.run.thumbnails import Thumbnails
 from rl_launch.stages.encode import home
 from rl_launch.stages.generate import GENERATE
@@ -111,8 +110,6 @@ class Collector:
         assert claim is not None, "no one else reviews"
         samples: dict[int, list[Sample]] = {group: [] for group in groups}
         for group, verdict in zip(claim.groups, dock.read(claim)[Column.VERDICT].to_json(), strict=True):
-            if "message" in verdict:  # a reward's error may quote its key
-                verdict["message"] = hidden(verdict["message"])
             samples[group].append({"group": group, "sample": len(samples[group]), **verdict})
         dock.write(claim, Batch(claim.ids, claim.groups))
         return samples

@@ -18,6 +18,7 @@ from rl_core.rewards.records import TrainerState
 from rl_launch.config import Config
 from rl_launch.config.schema import OVERLONG_LABEL
 from rl_launch.observing.timeline import in_engine
+from rl_launch.redaction import hidden
 from rl_launch.stages.stage import Job, Output, Stage
 
 if TYPE_CHECKING:
@@ -90,7 +91,8 @@ def score(judge: Judge, batch: Batch, job: Job) -> Iterator[Output]:
             **({"media": source["media"]} if "media" in source else {}),
         }
         if verdict.failure:
-            record |= {"failure": verdict.failure, "message": verdict.message, "failed": list(verdict.failed)}
+            message = verdict.message and hidden(verdict.message)  # a reward's error may quote its key
+            record |= {"failure": verdict.failure, "message": message, "failed": list(verdict.failed)}
         records.append(record)
     rewards = torch.tensor(
         [math.nan if r["reward"] is None else r["reward"] for r in records], dtype=torch.float64
