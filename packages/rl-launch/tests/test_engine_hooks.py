@@ -1,17 +1,17 @@
 """What a worker asks of an engine's config before it builds anything."""
 
 import pytest
-from rl_launch.stages.recipe import Recipe
 
 from rl_core import InputError
 from rl_core.device import Device
 from rl_core.dock import Dock
 from rl_launch.config import Role
-from rl_launch.workers.worker import Seat, Worker
+from rl_launch.stages.plan import StagePlan
+from rl_launch.workers.worker import RankInfo, Worker
 
 
 def start(config, roles):
-    Worker(config, roles, Dock.local(Recipe(config).consumers()), Device(), Seat())
+    Worker(config, roles, Dock.local(StagePlan(config).consumers()), Device(), RankInfo())
 
 
 def test_an_engine_refuses_its_device_before_a_trainer_is_built(project, tmp_path, monkeypatch):

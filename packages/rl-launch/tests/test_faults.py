@@ -12,6 +12,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -211,7 +212,11 @@ def test_the_stored_config_loads_with_text_that_looks_like_an_interpolation(proj
 
 def test_a_kill_before_any_file_operation_of_a_save_leaves_a_whole_checkpoint(tmp_path):
     def save(store, step):
-        store.save(step, {"at": step}, None, lambda folder: (folder / "weights").write_text(str(step)))
+        def save_state(file):
+            file.write_text(str(step))
+            return step
+
+        store.save(step, {"weights": SimpleNamespace(save_state=save_state)})
 
     def doomed(store, operations):
         gc.freeze()
@@ -233,7 +238,7 @@ def test_a_kill_before_any_file_operation_of_a_save_leaves_a_whole_checkpoint(tm
         process.start()
         process.join()
         latest = store.latest()
-        assert latest.state == {"at": int((latest.folder / "weights").read_text())} == {"at": latest.step}
+        assert latest.state["weights"] == int((latest.folder / "weights").read_text()) == latest.step
         found.append(latest.step)
         if process.exitcode != -signal.SIGKILL:
             break

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from rl_launch.cluster.rendezvous import Address, Rendezvous, interface_of, serv
 from rl_launch.cluster.shipping import Shipment
 from rl_launch.cluster.teams import Team, teams
 from rl_launch.config import Config, Role
+from rl_launch.redaction import hide_keys, known_keys
 from rl_launch.run.marker import MARKER
 from rl_launch.workers.environment import device_index, set_backend_environment
 from rl_launch.workers.jobs import Channel, SingleRankChannel, WorkerReport
@@ -38,6 +39,7 @@ class Briefing:
     dock: Dock
     tokenizer: Any = None
     """Given to scorers, so that they need not load the model's files, which takes seconds of imports."""
+    keys: dict[str, str] = field(default_factory=known_keys, repr=False)
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,7 @@ class ScorerHost:
     """Holds a scorer."""
 
     def build(self, briefing: Briefing) -> None:
+        hide_keys(briefing.keys)
         config = briefing.shipment.unpack(briefing.config)
         tokenizer = briefing.tokenizer or load_model_spec(config.model, Device())[1]
         self._scorer = ScoringWorker(config, tokenizer, briefing.dock)

@@ -11,7 +11,6 @@ from rl_core.data import Prompt
 from rl_core.records import Batch, Column, Ragged
 from rl_core.seeds import derive_seed
 from rl_launch.config import Config, Role
-from rl_launch.redaction import hidden
 from rl_launch.results import FailureCount, SampleResult
 from rl_launch.run.thumbnails import Thumbnails
 from rl_launch.stages.generate import GENERATE, affinity_key
@@ -110,9 +109,7 @@ class SampleCollector:
         assert claim is not None, "only the driver reads them"
         samples: dict[int, list[SampleResult]] = {group: [] for group in groups}
         for group, fields in zip(claim.groups, dock.read(claim)[Column.VERDICT].to_json(), strict=True):
-            sample = SampleResult(**fields)
-            message = sample.message and hidden(sample.message)  # a reward's error may quote its key
-            samples[group].append(replace(sample, group=group, sample=len(samples[group]), message=message))
+            samples[group].append(replace(SampleResult(**fields), group=group, sample=len(samples[group])))
         dock.write(claim, Batch(claim.ids, claim.groups))
         return samples
 

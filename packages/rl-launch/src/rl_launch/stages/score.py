@@ -17,6 +17,7 @@ from rl_core.rewards.reasoning import TagDecoder, with_opening
 from rl_core.rewards.records import TrainerState
 from rl_launch.config import Config
 from rl_launch.config.schema import OVERLONG_LABEL
+from rl_launch.redaction import hidden
 from rl_launch.results import SampleResult
 from rl_launch.stages.stage import Job, Stage, StageOutput
 from rl_launch.timeline import in_engine
@@ -91,7 +92,7 @@ def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutp
                 version=versions[index][0],
                 media=source.get("media", ()),
                 failure=verdict.failure,
-                message=verdict.message or "",
+                message=hidden(verdict.message or ""),  # a reward's error may quote its key
                 failed=verdict.failed,
             )
         )
