@@ -22,7 +22,7 @@ from rl_core.device import Device
 from rl_core.flops import Work, costs_of
 from rl_core.model import ModelSpec, load_model_spec
 from rl_core.records import Batch, Column, Ragged, Request, Shard
-from rl_core.sizing.activations import Widths
+from rl_core.sizing.estimates import Widths
 from rl_launch import Config, load_config
 
 _TOP_KERNELS, _PROFILED_TOKENS, _ROUNDS = 8, 33, 3

@@ -22,8 +22,8 @@ from torch import Tensor
 from rl_core.device import Device
 from rl_core.dock import Claim, Consumer, Dock, Share
 from rl_core.records import Batch, Ragged
-from rl_launch.cluster.embedded import embedded_ray
 from rl_launch.cluster.ray_dock import start_dock
+from rl_launch.cluster.session import embedded_ray
 
 CALLS, ROWS_PER_CALL, SHORTEST, LONGEST = 16, 256, 256, 8192
 GROWTH = 10

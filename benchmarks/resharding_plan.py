@@ -20,14 +20,14 @@ from transformers import AutoConfig
 
 from rl_core.model import ModelSpec
 from rl_core.records import Region
+from rl_core.weights.collectives import decode_regions, encode_regions
 from rl_core.weights.geometry import overlap
-from rl_core.weights.peers import decode_regions, encode_regions
 from rl_core.weights.plan import plan_transfer
 from rl_core.weights.transfer import BUCKET_BYTES
 from rl_megatron import MegatronTrainerConfig
 from rl_megatron.layout import stage_layers
 from rl_vllm import VllmRolloutConfig
-from rl_vllm.weights.checkpoint import checkpoint_shapes
+from rl_vllm.weights.receiver import checkpoint_shapes
 
 RANKS = 384
 # The trainer's tensor, pipeline and expert parallelism, and the rollout's tensor and expert parallelism.

@@ -15,8 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_launch.doctor.packages import Package
-from rl_launch.doctor.pairings import bad_pairings
+from rl_launch.tools.doctor.packages import Package, bad_pairings
 
 ROOT = Path(__file__).parent.parent
 CACHE = Path.home() / ".cache/dockrl-wheels/metadata"

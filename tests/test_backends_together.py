@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from rl_launch.observing.compare import compare
 from rl_launch.testing import FinishedRun, TinyProject, assert_same_run
+from rl_launch.tools.compare import compare
 
 
 @pytest.fixture(scope="module")

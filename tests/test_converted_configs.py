@@ -11,9 +11,9 @@ from omegaconf import OmegaConf
 from rl_core.testing import tiny_model
 from rl_launch import load_config
 from rl_launch.config import Role
-from rl_launch.convert import convert
 from rl_launch.stages.plan import StagePlan
 from rl_launch.testing import FinishedRun, TinyProject
+from rl_launch.tools.convert import convert
 
 GRPO = Path(__file__).parent.parent / "packages/rl-launch/tests/mindspeed/grpo.yaml"
 LARGE = [

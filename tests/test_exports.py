@@ -21,13 +21,13 @@ from rl_core.registry import trainer_config
 from rl_core.testing import tiny_model, tiny_tokenizer
 from rl_core.testing.oracle import assemble
 from rl_core.testing.ranks import run_apart
-from rl_core.weights.export import export_resting
-from rl_core.weights.resting import RestingWeights
+from rl_core.weights.checkpoint_weights import CheckpointWeights
+from rl_core.weights.export import export_checkpoint
 from rl_launch import load_config, train
-from rl_launch.exporting import export
 from rl_launch.tools.eval.config import load_evaluated
 from rl_launch.tools.eval.evaluation import evaluate
 from rl_launch.tools.eval.outcomes import Grader
+from rl_launch.tools.export import export
 from rl_multimodal.testing import MediaCase
 from rl_vllm import VllmRolloutConfig
 from rl_vllm.arguments import engine_arguments
@@ -78,13 +78,13 @@ def test_an_export_holds_one_file_and_one_chunk_though_its_source_is_deleted(
     backend, base, tmp_path, monkeypatch
 ):
     actor = shutil.copytree(FIXTURE / backend / "checkpoints/step-2/actor", tmp_path / "actor")
-    resting = RestingWeights(base, trainer_config(backend).open_checkpoint(actor))
+    stored_weights = CheckpointWeights(base, trainer_config(backend).open_checkpoint(actor))
     shutil.rmtree(actor)
-    sizes = [region.nbytes for region in resting.regions()]
+    sizes = [region.nbytes for region in stored_weights.regions()]
     monkeypatch.setattr("rl_core.weights.export.FILE_BYTES", max(sizes))
     (tmp_path / "out").mkdir()
     with PeakBytes() as held:
-        export_resting(tmp_path / "out", resting, base, tiny_tokenizer())
+        export_checkpoint(tmp_path / "out", stored_weights, base, tiny_tokenizer())
     assert max(sizes) <= held.peak <= 2 * max(sizes) < sum(sizes) / 2
     export(FIXTURE / backend, tmp_path / "whole")
     found = AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
@@ -106,8 +106,8 @@ def test_a_stored_copy_of_a_tied_embedding_does_not_outlive_its_training(tmp_pat
     copy = {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}
     save_file(stored | copy, spec.folder / "model.safetensors", {"format": "pt"})
     TransformersTrainerConfig().build(spec, Device()).save(tmp_path / "saved")
-    resting = RestingWeights(spec, TransformersTrainerConfig.open_checkpoint(tmp_path / "saved"))
-    assert {region.name for region in resting.regions()} == stored.keys()
+    stored_weights = CheckpointWeights(spec, TransformersTrainerConfig.open_checkpoint(tmp_path / "saved"))
+    assert {region.name for region in stored_weights.regions()} == stored.keys()
 
 
 @pytest.mark.parametrize("freeze", [["tower", "language"], []], ids=str)

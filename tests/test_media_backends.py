@@ -10,10 +10,8 @@ import torch
 from rl_core.device import Device
 from rl_core.records import Attachment
 from rl_core.testing import run_ranks
-from rl_core.testing.generating import generate, load_weights
-from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.samples import ProbeLoss, replica_share
-from rl_core.testing.training import TEST_SETTINGS
+from rl_core.testing.oracle import assemble, assert_agree, copied, generate, load_weights
+from rl_core.testing.training import TEST_SETTINGS, ProbeLoss, replica_share
 from rl_core.weights import Transfer
 from rl_megatron import MegatronTrainerConfig
 from rl_multimodal.testing import MediaCase

@@ -5,7 +5,7 @@ import json
 from PIL import Image
 
 from rl_launch import Config
-from rl_launch.checking.survey import check_splits
+from rl_launch.tools.check import check_splits
 from rl_multimodal.testing import MediaCase
 
 

@@ -11,7 +11,7 @@ from rl_core.config import ModelConfig
 from rl_core.device import Device
 from rl_core.model import load_model_spec
 from rl_core.testing import run_ranks
-from rl_core.testing.storage import check_rollout_footprint, check_trainer_footprint, live_storages
+from rl_core.testing.footprints import check_rollout_footprint, check_trainer_footprint, live_storages
 from rl_launch import Config
 from rl_launch.tools.plan.plan import make_plan
 from rl_megatron import MegatronTrainerConfig

@@ -3,7 +3,7 @@
 import yaml
 
 from rl_launch import load_config, train
-from rl_launch.observing.compare import compare
+from rl_launch.tools.compare import compare
 from rl_multimodal.testing import MediaCase
 
 

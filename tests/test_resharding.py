@@ -18,7 +18,7 @@ from rl_core.records import Batch, Column, Ragged, Sampling
 from rl_core.testing import Oracle, run_ranks, tiny_model
 from rl_core.testing.oracle import cut
 from rl_core.testing.rollout_contract import check_logprobs, generate, some_requests
-from rl_core.testing.samples import ProbeLoss, random_batch, replica_share
+from rl_core.testing.training import ProbeLoss, random_batch, replica_share
 from rl_core.weights import Transfer
 from rl_megatron import MegatronTrainerConfig as Megatron
 from rl_megatron.devices import prepare

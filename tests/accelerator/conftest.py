@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rl_core.device import Device
-from rl_core.notices import say_once
+from rl_core.errors import warn_once
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +30,7 @@ def dtype(request, device):
 
 @pytest.fixture(autouse=True)
 def _fresh_notices():
-    say_once.cache_clear()
+    warn_once.cache_clear()
 
 
 @pytest.fixture

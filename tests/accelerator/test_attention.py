@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_core.attention import Segment, Segments, attend, plain
-from rl_core.attention.blockwise import Block, block_kernel
+from rl_core.attention import Block, Segment, Segments, attend, block_kernel, plain
 from rl_core.attention.cached import CachedAttention
 
 # Of the result's norm. bfloat16 rounds to 0.4%, and a gradient passes through a few such roundings.

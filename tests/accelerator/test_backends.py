@@ -14,12 +14,11 @@ from rl_core.config import EncoderConfig
 from rl_core.interfaces import Memory
 from rl_core.records import Column, Request, Sampling
 from rl_core.testing import Oracle, tiny_model
-from rl_core.testing.generating import generate, load_weights
-from rl_core.testing.samples import ProbeLoss, random_batch
-from rl_core.testing.training import TEST_SETTINGS, side_by_side, train_twice
+from rl_core.testing.oracle import generate, load_weights
+from rl_core.testing.training import TEST_SETTINGS, ProbeLoss, random_batch, side_by_side, train_twice
 from rl_megatron import MegatronTrainerConfig
 from rl_multimodal.testing import MediaCase
-from rl_multimodal.testing.rows import SHAPES
+from rl_multimodal.testing.oracle import SHAPES
 
 TRAINERS = {
     "built-in": TransformersTrainerConfig(**TEST_SETTINGS),

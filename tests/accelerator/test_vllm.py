@@ -9,7 +9,7 @@ import torch
 from rl_core import InputError
 from rl_core.records import Sampling
 from rl_core.testing import Oracle, tiny_model
-from rl_core.testing.generating import generate, load_weights, some_requests
+from rl_core.testing.oracle import generate, load_weights, some_requests
 from rl_launch.config.cluster import ClusterConfig
 from rl_launch.workers.environment import device_environment, kernels_for
 

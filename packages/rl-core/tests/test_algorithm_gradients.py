@@ -12,7 +12,7 @@ from rl_core.device import Device
 from rl_core.records import Column, Ragged
 from rl_core.testing import Oracle, run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.samples import random_batch
+from rl_core.testing.training import random_batch
 
 TEMPERATURE = 0.7
 BUDGET = 32

@@ -15,10 +15,9 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_core.attention import Segment, Segments, cached, cuda, kernel_for, plain
-from rl_core.attention.blockwise import Block
-from rl_core.attention.copies import copies_of
-from rl_core.notices import say_once
+from rl_core.attention import Block, Segment, Segments, cached, cuda, kernel_for, plain
+from rl_core.attention.segments import copies_of
+from rl_core.errors import warn_once
 from rl_core.testing import npu_kernels
 
 # Each pack is groups of (prompt length, response lengths).
@@ -253,7 +252,7 @@ def test_torch_2_11_gets_the_fused_kernel_though_it_has_no_switch_for_grouped_he
 def test_a_gpu_that_gets_the_plain_kernel_says_why_once(monkeypatch, caplog, dtype, dim, capability, cause):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
     query = SimpleNamespace(device=torch.device("cuda", capability), dtype=dtype, shape=(5, 4, dim))
-    say_once.cache_clear()
+    warn_once.cache_clear()
     with caplog.at_level(logging.WARNING, "rl_core"):
         assert {kernel_for(query), kernel_for(query)} == {plain if cause else cuda}
     assert [cause in message for message in caplog.messages] == ([True] if cause else [])

@@ -8,7 +8,7 @@ from rl_core.device import Device
 from rl_core.flops import Work, costs_of
 from rl_core.records import Column
 from rl_core.testing import tiny_model
-from rl_core.testing.samples import random_batch
+from rl_core.testing.training import random_batch
 from rl_core.tracing import peak_by_name, peak_tflops
 
 

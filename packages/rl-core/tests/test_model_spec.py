@@ -10,7 +10,7 @@ from rl_core.config import ModelConfig
 from rl_core.device import Device
 from rl_core.model import load_model_spec
 from rl_core.testing import Oracle, run_ranks, tiny_model, tiny_tokenizer
-from rl_core.testing.samples import random_batch
+from rl_core.testing.training import random_batch
 
 CUSTOM_MODEL = """
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM

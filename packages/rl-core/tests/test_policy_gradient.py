@@ -16,7 +16,7 @@ from rl_core.flops import Work
 from rl_core.records import Batch, Column, Ragged
 from rl_core.testing import run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.samples import random_batch, replica_share
+from rl_core.testing.training import random_batch, replica_share
 
 TEMPERATURE = 0.7
 LOSSES = {

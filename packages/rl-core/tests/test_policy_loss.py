@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rl_core.algorithms import PolicyLoss, kl_estimate
-from rl_core.algorithms.surrogates import clipped_surrogate
+from rl_core.algorithms.losses import clipped_surrogate
 from rl_core.records import Batch, Column, Ragged
 
 ESTIMATORS = ["k1", "abs", "mse", "k3"]

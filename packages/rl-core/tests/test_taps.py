@@ -7,9 +7,9 @@ from rl_core.device import Device
 from rl_core.records import Region, Shard
 from rl_core.taps import listening
 from rl_core.testing import run_ranks, tiny_model
-from rl_core.testing.samples import random_batch
-from rl_core.testing.tapping import assert_taps
-from rl_core.weights.norms import shard_norms
+from rl_core.testing.oracle import assert_taps
+from rl_core.testing.training import random_batch
+from rl_core.weights.collectives import shard_norms
 
 
 @pytest.mark.parametrize("head", ["lm", "score"])

@@ -8,7 +8,7 @@ import ray
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from rl_launch.cluster.embedded import embedded_ray
+from rl_launch.cluster.session import embedded_ray
 from rl_launch.testing import TinyProject
 
 

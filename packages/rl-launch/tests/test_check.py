@@ -12,8 +12,8 @@ import pytest
 from huggingface_hub.utils import filter_repo_objects
 from typer.testing import CliRunner
 
-from rl_launch.checking import survey
 from rl_launch.cli import app
+from rl_launch.tools import check as check_tool
 
 MATH = "rewards=[{name: math}]"
 
@@ -75,7 +75,7 @@ def test_evaluation_prompts_that_are_also_trained_on_are_named(check, report, tm
         ],
     }
     assert "  prompts that are also in data.train: 2\n" in check(setting, rows=rows).stdout
-    monkeypatch.setattr(survey, "_READING_SECONDS", 0)
+    monkeypatch.setattr(check_tool, "_READING_SECONDS", 0)
     assert (
         "also in data.train: 0 among the rows read; --all"
         in check(f"data.eval={tmp_path / 'rows.jsonl'}").stdout
@@ -180,9 +180,9 @@ def test_a_large_set_is_sampled_from_end_to_end_and_says_so(report, tmp_path):
 
 
 def test_the_time_allowed_cuts_reading_and_scoring_short_unless_all_is_asked_for(check, monkeypatch):
-    monkeypatch.setattr(survey, "_SCORING_SECONDS", 1e-9)
+    monkeypatch.setattr(check_tool, "_SCORING_SECONDS", 1e-9)
     assert "1 of 1 gold answers" in check(MATH).stdout
-    monkeypatch.setattr(survey, "_READING_SECONDS", 0)
+    monkeypatch.setattr(check_tool, "_READING_SECONDS", 0)
     assert "40 rows, about 0 dropped\n  from a random sample of 1 rows" in check(MATH).stdout
     whole = check(MATH, "--all").stdout
     assert ("40 of 40 gold answers" in whole, "sample" in whole) == (True, False)

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from typer.testing import CliRunner
 
 from rl_launch.cli import app
-from rl_launch.convert import keys
+from rl_launch.tools.convert import keys
 
 FIXTURES = Path(__file__).parent / "mindspeed"
 DAPO = "megatron_training.stage=ray_dapo"
@@ -360,7 +360,7 @@ def test_other_files_and_endless_interpolation_are_refused(folder):
 
 def test_converting_imports_no_torch_and_no_backend():
     program = (
-        "import sys; from pathlib import Path; from rl_launch.convert import convert\n"
+        "import sys; from pathlib import Path; from rl_launch.tools.convert import convert\n"
         "convert(Path(sys.argv[1])).text('')\n"
         "print({'torch', 'transformers', 'ray', 'rl_megatron', 'rl_vllm'} & set(sys.modules))"
     )

@@ -10,11 +10,10 @@ import pytest
 
 from rl_core import InputError
 from rl_core.device import Device
-from rl_launch.doctor.agenda import Wishes, agenda
-from rl_launch.doctor.bench import Bench
-from rl_launch.doctor.examiner import run_check
-from rl_launch.doctor.records import Backend, Check, Devices, Invariant, Layout
-from rl_launch.doctor.survey import Survey
+from rl_launch.tools.doctor.checks import CheckSetup, run_check
+from rl_launch.tools.doctor.records import Backend, BackendLayout, Check, Devices, Invariant
+from rl_launch.tools.doctor.runner import DoctorOptions, select_checks
+from rl_launch.tools.doctor.survey import Survey
 
 BACKENDS = """
 import os, signal, time
@@ -121,7 +120,7 @@ def outcome(site, monkeypatch):
     monkeypatch.syspath_prepend(site)
 
     def run(invariant, trainer=None, rollout=None, *, dtype="float32", workers=1, seconds=100):
-        layouts = (name and Layout(name) for name in (trainer, rollout))
+        layouts = (name and BackendLayout(name) for name in (trainer, rollout))
         return run_check(Check(Invariant(invariant), "cpu", dtype, workers, *layouts), str(site), seconds)
 
     return run
@@ -263,7 +262,7 @@ def test_workers_can_be_new_interpreters_without_pytest(outcome, monkeypatch, tm
     (tmp_path / "sitecustomize.py").write_text(
         f"import sys; sys.modules['pytest'] = None; open({str(tmp_path / 'started')!r}, 'w')"
     )
-    monkeypatch.setattr(Bench, "environments", lambda _: [{"PYTHONPATH": python_path(tmp_path)}])
+    monkeypatch.setattr(CheckSetup, "environments", lambda _: [{"PYTHONPATH": python_path(tmp_path)}])
     monkeypatch.setitem(sys.modules, "__main__", type(sys)("__main__"))  # or they would import pytest's
     found = outcome("policy", "transformers", "transformers")
     assert (found.status, (tmp_path / "started").exists()) == ("passed", True), found
@@ -271,7 +270,7 @@ def test_workers_can_be_new_interpreters_without_pytest(outcome, monkeypatch, tm
 
 def test_each_worker_sees_one_of_the_users_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-abc,7")
-    bench = Bench(Check(Invariant.GRADIENT, "cuda", "float32", 2), None, None, None, None, 1)
+    bench = CheckSetup(Check(Invariant.GRADIENT, "cuda", "float32", 2), None, None, None, None, 1)
     assert [variables["CUDA_VISIBLE_DEVICES"] for variables in bench.environments()] == ["5", "GPU-abc"]
     assert "CUBLAS_WORKSPACE_CONFIG" not in bench.environments()[0]
     repeating = replace(bench, check=replace(bench.check, invariant=Invariant.DETERMINISTIC))
@@ -295,7 +294,9 @@ def test_a_backends_variants_and_latent_attention_are_checked_where_they_fit():
     names = {
         gpus: {
             str(check)
-            for check in agenda(replace(machine(gpus), backends=backends), Wishes(dtypes=["bfloat16"]))
+            for check in select_checks(
+                replace(machine(gpus), backends=backends), DoctorOptions(dtypes=["bfloat16"])
+            )
         }
         for gpus in (1, 2)
     }
@@ -311,7 +312,7 @@ def test_a_backends_variants_and_latent_attention_are_checked_where_they_fit():
 
 def test_an_accelerator_runs_both_dtypes_and_the_layouts_that_fit():
     layouts = [(1, "split"), (5, "split"), *((4, f"split {a}") for a in ("TP2", "PP2", "EP2", "TP2 PP2"))]
-    checks = agenda(machine(5), Wishes())
+    checks = select_checks(machine(5), DoctorOptions())
     found = [
         (c.invariant, c.dtype, c.workers, str(c.trainer))
         for c in checks
@@ -324,19 +325,19 @@ def test_an_accelerator_runs_both_dtypes_and_the_layouts_that_fit():
         "groups, 5 x cuda, bfloat16",
     ]
     assert {check.device for check in checks} == {"cuda"}
-    assert {check.workers for check in agenda(machine(1), Wishes())} == {1}
+    assert {check.workers for check in select_checks(machine(1), DoctorOptions())} == {1}
 
 
 @pytest.mark.parametrize(
-    ("wishes", "message"),
+    ("doctor_options", "message"),
     [
-        (Wishes(device="npu"), "--device is npu"),
-        (Wishes(workers=3), "has 2 cuda"),
-        (Wishes(trainers=["spilt"]), "no backend 'spilt'. Installed: split"),
-        (Wishes(rollouts=["plain"], invariants=[Invariant.GRADIENT]), "--rollout takes no effect"),
-        (Wishes(trainers=["split"], invariants=[Invariant.GROUPS]), "--trainer takes no effect"),
+        (DoctorOptions(device="npu"), "--device is npu"),
+        (DoctorOptions(workers=3), "has 2 cuda"),
+        (DoctorOptions(trainers=["spilt"]), "no backend 'spilt'. Installed: split"),
+        (DoctorOptions(rollouts=["plain"], invariants=[Invariant.GRADIENT]), "--rollout takes no effect"),
+        (DoctorOptions(trainers=["split"], invariants=[Invariant.GROUPS]), "--trainer takes no effect"),
     ],
 )
-def test_what_cannot_take_effect_is_refused(wishes, message):
+def test_what_cannot_take_effect_is_refused(doctor_options, message):
     with pytest.raises(InputError, match=message):
-        agenda(machine(2), wishes)
+        select_checks(machine(2), doctor_options)

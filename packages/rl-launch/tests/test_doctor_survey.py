@@ -11,9 +11,8 @@ import pytest
 from typer.testing import CliRunner
 
 from rl_launch.cli import app
-from rl_launch.doctor.isolated import CallError, Isolated
-from rl_launch.doctor.packages import read_packages
-from rl_launch.doctor.pairings import bad_pairings
+from rl_launch.tools.doctor.isolated import CallError, IsolatedCaller
+from rl_launch.tools.doctor.packages import bad_pairings, read_packages
 
 
 def install(site, name, number, *requires, python=None, source=None):
@@ -191,7 +190,7 @@ def ends(process):
 
 @pytest.mark.timeout(60)
 def test_a_hang_is_ended_with_all_that_it_started():
-    with Isolated({}) as isolated:
+    with IsolatedCaller({}) as isolated:
         grandchild = psutil.Process(
             isolated.call("os:spawnlp", os.P_NOWAIT, "sleep", "sleep", "300", seconds=30)
         )
@@ -204,7 +203,7 @@ def test_a_hang_is_ended_with_all_that_it_started():
 @pytest.mark.timeout(60)
 def test_nothing_outlives_a_doctor_that_is_killed():
     program = (
-        "from rl_launch.doctor.isolated import Isolated; child = Isolated({});"
+        "from rl_launch.tools.doctor.isolated import IsolatedCaller; child = IsolatedCaller({});"
         "print(child.call('os:getpid', seconds=30), flush=True);"
         "child.call('time:sleep', 300, seconds=300)"
     )

@@ -19,9 +19,9 @@ from typer.testing import CliRunner
 from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.testing import tiny_model
 from rl_core.weights import export as writing
+from rl_launch import durable
 from rl_launch.cli import app
 from rl_launch.config import Role
-from rl_launch.run import durable
 from rl_launch.testing import TinyProject
 from rl_launch.tools.eval.config import for_evaluation
 
@@ -246,12 +246,12 @@ def test_the_dtype_is_what_auto_came_to_in_the_run_unless_one_is_named(run, copy
 
 
 def test_a_checkpoint_that_is_pruned_meanwhile_is_still_exported(run, copy, tmp_path, monkeypatch):
-    def pruning(data, crc32=zlib.crc32, lock=threading.Lock()):  # noqa: B008
+    def pruning(data, start, crc32=zlib.crc32, lock=threading.Lock()):  # noqa: B008
         with lock:
             durable.remove_folder(copy / "checkpoints/step-4")
-        return crc32(data)
+        return crc32(data, start)
 
-    monkeypatch.setattr("rl_launch.run.saved.zlib.crc32", pruning)
+    monkeypatch.setattr("zlib.crc32", pruning)
     command("export", copy, "--to", tmp_path / "out")
     assert not (copy / "checkpoints/step-4").exists()
     torch.testing.assert_close(weights(tmp_path / "out"), weights(run.folder / "model"), rtol=0, atol=0)

@@ -22,7 +22,7 @@ from rl_core import InputError, RunError
 from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.device import Device
 from rl_launch import load_config
-from rl_launch.cluster.calls import is_symptom
+from rl_launch.cluster.failures import is_symptom
 from rl_launch.launch import with_restarts
 from rl_launch.run.checkpoints import Checkpoints
 from rl_launch.run.folder import RunFolder

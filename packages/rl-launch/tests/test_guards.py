@@ -11,7 +11,7 @@ from rl_core.dock import Dock
 from rl_core.records import Batch, Column, Ragged
 from rl_launch.preflight import open_inputs
 from rl_launch.run.fingerprints import description_fingerprint
-from rl_launch.run.marker import MARKER, Record, read_record
+from rl_launch.run.record import RECORD_FILE, RunRecord, read_record
 from rl_launch.run.saved import SavedRun
 from rl_launch.stages.stage import Job, Stage, StageOutput
 from rl_launch.workers.jobs import SingleRankChannel, consume
@@ -50,7 +50,7 @@ def test_a_checkpoint_needs_the_description_that_it_was_trained_with(tmp_path):
     (file := tmp_path / "model.json").write_text('{"freeze": true}')
     model = ModelConfig(path="base", description=str(file))
     contents = {"model": "abc", "model.description": description_fingerprint(model)}
-    Record({f"the content of {key}": value for key, value in contents.items()}).write(tmp_path)
+    RunRecord({f"the content of {key}": value for key, value in contents.items()}).write(tmp_path)
     SavedRun(tmp_path).check_model(model, "abc")
     file.write_text('{"freeze": false}')
     for other in (model, ModelConfig(path="base")):
@@ -62,7 +62,7 @@ def test_a_checkpoint_needs_the_description_that_it_was_trained_with(tmp_path):
     ("text", "message"), [("{", "is damaged"), ('{"format": 1}', "is damaged"), ('{"format": 99}', "upgrade")]
 )
 def test_a_marker_that_cannot_be_read_says_why(text, message, tmp_path):
-    (tmp_path / MARKER).write_text(text)
+    (tmp_path / RECORD_FILE).write_text(text)
     with pytest.raises(InputError, match=message):
         read_record(tmp_path)
 

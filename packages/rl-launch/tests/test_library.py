@@ -17,7 +17,7 @@ from transformers.utils import logging as hub_logging
 
 import rl_launch
 from rl_core import InputError
-from rl_launch.guest import as_guest
+from rl_launch.process_state import preserve_process_state
 from rl_launch.signals import Stopped, catching_signals
 from rl_launch.testing import FinishedRun, assert_identical_runs
 
@@ -141,5 +141,5 @@ def test_bad_input_names_its_key_before_anything_is_written(change, message, set
 def test_what_is_no_config_and_a_second_run_at_once_are_refused(settings):
     with pytest.raises(InputError, match="a Config, a mapping or a file's path, but this is 3"):
         rl_launch.train(3)
-    with as_guest({}), pytest.raises(InputError, match="training already"):
+    with preserve_process_state({}), pytest.raises(InputError, match="training already"):
         rl_launch.train(settings)

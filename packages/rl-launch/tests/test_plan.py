@@ -16,7 +16,7 @@ from rl_core.config import TrainerConfig
 from rl_core.device import Device
 from rl_core.model import load_model_spec
 from rl_core.testing import run_ranks
-from rl_core.testing.storage import live_storages
+from rl_core.testing.footprints import live_storages
 from rl_launch.cli import app
 from rl_launch.config import Role
 from rl_launch.run.identity import identity

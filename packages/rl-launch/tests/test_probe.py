@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 from rl_core import InputError
 from rl_core.records import Batch, Ragged
 from rl_launch.cli import app
-from rl_launch.observing.compare import compare
-from rl_launch.observing.dump import WROTE, Dump
+from rl_launch.observing.dump import WROTE, ProbeDump
 from rl_launch.testing import assert_same_run
+from rl_launch.tools.compare import compare
 
 STEPS = ("run.steps=2", "trainer.max_grad_norm=0.01")
 PROBED = (*STEPS, "probe={last_step: 2, layers: all, gradients: full}")
@@ -135,7 +135,7 @@ def test_one_odd_value_is_found_and_named(rows, detail, tmp_path):
     for name, values in (("a", [[1, 0], [torch.nan], [2]]), ("b", rows)):
         ids = range(len(values))
         batch = Batch(ids, ids, {"x": Ragged.from_lists(values, torch.float32)})
-        Dump(tmp_path / name / "step-1/job", 0, 1, False).columns(WROTE, [batch.take(ids[::-1])])
+        ProbeDump(tmp_path / name / "step-1/job", 0, 1, False).columns(WROTE, [batch.take(ids[::-1])])
     found = compare(tmp_path / "a", tmp_path / "b").divergences
     assert detail in found[0].detail if detail else not found
 

@@ -10,9 +10,9 @@ import pytest
 
 from rl_core import InputError
 from rl_launch import timeline
-from rl_launch.observing.compare import compare
 from rl_launch.testing import assert_same_run
 from rl_launch.timeline import JobCounter, recording_driver, span
+from rl_launch.tools.compare import compare
 
 PPO = ("algorithm={name: ppo, kl_coef: 0.1}", "critic.warmup_steps=1", "run.steps=2")
 

@@ -9,7 +9,7 @@ import ray
 import rl_launch
 from rl_core import InputError, RunError
 from rl_core.testing import tiny_model
-from rl_launch.cluster.shipping import Shipment
+from rl_launch.cluster.code_bundle import UserCodeBundle
 from rl_launch.testing import FinishedRun, assert_same_run
 from rl_launch.tools.eval.config import load_evaluated
 from rl_launch.tools.eval.evaluation import evaluate
@@ -59,13 +59,13 @@ def test_three_workers_on_two_nodes_that_lack_the_reward_files(train, reward, tm
     expected = train(scoring, *UNEVEN)
     assert all(sample["rewards"]["length"] == len(sample["response"]) / 2 for sample in expected.samples())
 
-    def taken_away(config, of=Shipment.of):
+    def taken_away(config, of=UserCodeBundle.of):
         shipment = of(config)
         for file in tmp_path.rglob("*.py"):
             file.unlink()
         return shipment
 
-    monkeypatch.setattr(Shipment, "of", taken_away)
+    monkeypatch.setattr(UserCodeBundle, "of", taken_away)
     assert_same_run(train(scoring, *UNEVEN, JOIN, "cluster.workers=3", "cluster.env.FLAVOUR=7"), expected)
     assert (tmp_path / "seen").read_text().split() == ["7"]
 

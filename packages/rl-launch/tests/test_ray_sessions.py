@@ -37,7 +37,7 @@ print(json.dumps([run.returncode, by_the_run, attempts(), sorted(listening), len
 """
 HEAD = """
 import sys, ray
-from rl_launch.cluster.embedded import embedded_ray
+from rl_launch.cluster.session import embedded_ray
 with embedded_ray(cpus=1):
     print(ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()

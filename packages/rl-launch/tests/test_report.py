@@ -171,4 +171,4 @@ def test_the_command_needs_no_torch(tmp_path):
     write(tmp_path / "run.json", "{}")
     command = [sys.executable, "-X", "importtime", "-m", "rl_launch", "report", "."]
     imported = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    assert "rl_launch.reporting" in imported and " torch" not in imported
+    assert "rl_launch.tools.report" in imported and " torch" not in imported

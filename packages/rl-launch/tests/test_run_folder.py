@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_core import InputError
 from rl_core.builtin.trainer import TransformersTrainer
-from rl_launch import launch, load_config
+from rl_launch import durable, launch, load_config
 from rl_launch.callbacks import Callback
-from rl_launch.run import checkpoints, durable
+from rl_launch.run import checkpoints
 from rl_launch.run.folder import RunFolder
 from rl_launch.testing import assert_same_run
 

@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 from rl_core import InputError
 from rl_core import model as models
 from rl_launch import load_config
-from rl_launch.exporting import export
 from rl_launch.preflight import open_inputs
-from rl_launch.run import fingerprints, pins
+from rl_launch.run import fingerprints
 from rl_launch.testing import TinyProject, assert_same_run
 from rl_launch.tools.eval.config import load_evaluated
+from rl_launch.tools.export import export
 
 FIRST, SECOND = "a" * 40, "b" * 40
 
@@ -110,7 +110,7 @@ def test_a_template_writes_the_day_on_which_the_run_began(project, train, tmp_pa
         class Date(datetime.date):
             today = staticmethod(lambda: datetime.date(2031, 5, day))
 
-        monkeypatch.setattr(pins, "date", Date)
+        monkeypatch.setattr("rl_launch.run.folder.date", Date)
 
     (tmp_path / "dated.jinja").write_text("{{ strftime_now('%d') }}|{{ messages[0].content }}")
     settings = (

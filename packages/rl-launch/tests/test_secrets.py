@@ -12,8 +12,8 @@ import rl_launch
 from rl_core import InputError
 from rl_launch import load_config
 from rl_launch.cli import app
-from rl_launch.reporting.page import write_report
 from rl_launch.run.folder import RunFolder
+from rl_launch.tools.report import write_report
 
 OLD, NEW = "sk-first-4f9a1c77", "sk-second-0b3e62d5"
 JUDGE = """

@@ -16,8 +16,8 @@ import pytest
 
 from rl_core import InputError
 from rl_launch import launch
-from rl_launch.checking.survey import check_splits
 from rl_launch.testing import assert_identical_runs
+from rl_launch.tools.check import check_splits
 from rl_launch.tracking.adapters import TrackerSpec
 from rl_launch.tracking.follower import _SentSteps
 from rl_launch.tracking.trackers import tracking

@@ -10,7 +10,7 @@ from transformers import dynamic_module_utils
 
 from rl_core import InputError
 from rl_launch import cli
-from rl_launch.terminal import inert
+from rl_launch.safe_text import escape_controls
 
 ESCAPES = "\x1b[2J\x1b]52;c;eA==\x07\x9b1m\r\x08[/][blink]"
 SPELT = r"\x1b[2J\x1b]52;c;eA==\x07\x9b1m\r\x08[/][blink]"
@@ -118,4 +118,4 @@ def test_a_files_name_stays_text_in_a_warning_and_in_an_error(stderr_of, tmp_pat
 
 def test_ordinary_text_is_left_as_it_is():
     text = "Café\t\\boxed{答案}\n\U0001f468\u200d\U0001f52c \u05e9\u05dc\u05d5\u05dd"
-    assert inert(text) == text
+    assert escape_controls(text) == text

@@ -12,10 +12,10 @@ import torch
 from rl_core import InputError
 from rl_core.config import RolloutConfig, TrainerConfig
 from rl_core.device import Device
-from rl_launch.cluster.embedded import on_loopback
 from rl_launch.cluster.placement import reserved
 from rl_launch.cluster.ray_pool import RayGroup, _environments, _find_devices
-from rl_launch.cluster.teams import teams
+from rl_launch.cluster.session import on_loopback
+from rl_launch.cluster.worker_groups import group_specs
 from rl_launch.config.cluster import ClusterConfig
 from rl_launch.testing import assert_same_run
 from rl_launch.workers.environment import device_environment, device_index
@@ -108,7 +108,9 @@ def start_workers(ray_with_accelerators, project, tmp_path):
         config = project.config(tmp_path, f"cluster.device={kind}", *overrides)
         variable = "CUDA_VISIBLE_DEVICES" if kind == "cuda" else "ASCEND_RT_VISIBLE_DEVICES"
         with reserved(config, kind, True) as slots, ExitStack() as cleanup:
-            groups = [RayGroup(config, t, slots, _environments(config, kind, slots)) for t in teams(config)]
+            groups = [
+                RayGroup(config, t, slots, _environments(config, kind, slots)) for t in group_specs(config)
+            ]
             for group in groups:
                 cleanup.callback(group.stop)
             actors = [actor for group in groups for actor in group.actors.values()]

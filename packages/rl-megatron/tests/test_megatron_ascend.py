@@ -16,8 +16,7 @@ from rl_core.errors import InputError
 from rl_core.interfaces import Memory
 from rl_core.testing import check_trainer, npu_kernels, run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.samples import ProbeLoss, random_batch, replica_share
-from rl_core.testing.training import LR, TEST_SETTINGS
+from rl_core.testing.training import LR, TEST_SETTINGS, ProbeLoss, random_batch, replica_share
 from rl_megatron import MegatronTrainerConfig
 from rl_megatron.config import AscendTrainerOptions
 

@@ -13,11 +13,11 @@ from rl_core.config import Head
 from rl_core.device import Device
 from rl_core.records import Column, Shard
 from rl_core.testing import check_trainer, run_ranks, tiny_model
-from rl_core.testing.samples import random_batch
 from rl_core.testing.trainer_contract import TEST_SETTINGS
+from rl_core.testing.training import random_batch
 from rl_megatron import MegatronTrainerConfig
-from rl_megatron.coordinates import Placed
-from rl_megatron.model import context, ring
+from rl_megatron.coordinates import LocalTensor
+from rl_megatron.model import context
 from rl_megatron.rotary import Rotary
 
 _ROPE = {"rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 64}
@@ -136,19 +136,19 @@ def test_a_planted_wrong_position_is_seen(tmp_path: Path, monkeypatch: pytest.Mo
 
 
 def test_a_planted_wrong_shard_is_seen(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    shards = Placed.shards
+    shards = LocalTensor.shards
 
-    def swapped(self: Placed, *args: Any) -> Iterator[Shard]:
+    def swapped(self: LocalTensor, *args: Any) -> Iterator[Shard]:
         return shards(replace(self, rank=1 - self.rank) if self.weight.split == "columns" else self, *args)
 
-    monkeypatch.setattr(Placed, "shards", swapped)
+    monkeypatch.setattr(LocalTensor, "shards", swapped)
     with pytest.raises(AssertionError, match="logprobs is off by"):
         check(tmp_path, "llama", 2, TP)
 
 
 def test_a_ring_that_masks_no_block_is_seen(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    block = ring.Block
-    monkeypatch.setattr(ring, "Block", lambda queries, keys, causal: block(queries, keys, False))
+    block = context.Block
+    monkeypatch.setattr(context, "Block", lambda queries, keys, causal: block(queries, keys, False))
     with pytest.raises(AssertionError, match="logprobs is off by"):
         check(tmp_path, "llama", 2, RING)
 

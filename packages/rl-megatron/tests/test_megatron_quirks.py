@@ -9,10 +9,9 @@ from rl_core.records import Batch, Column, Ragged
 from rl_core.testing import Oracle, check_trainer, run_ranks, tiny_model, tiny_tokenizer
 from rl_core.testing.models import store_tied_head
 from rl_core.testing.oracle import assemble, copied
-from rl_core.testing.samples import ProbeLoss, random_batch
-from rl_core.testing.training import TEST_SETTINGS
-from rl_core.weights.export import export_resting
-from rl_core.weights.resting import RestingWeights
+from rl_core.testing.training import TEST_SETTINGS, ProbeLoss, random_batch
+from rl_core.weights.checkpoint_weights import CheckpointWeights
+from rl_core.weights.export import export_checkpoint
 from rl_megatron import MegatronTrainerConfig
 
 
@@ -45,8 +44,8 @@ def test_a_checkpoint_that_had_such_a_head_tied_gives_the_model_that_it_trained(
     store_tied_head(spec.folder, differs=True)
     torch.testing.assert_close(assemble(run_ranks(2, resume)), trained, rtol=0, atol=0)
     (out := tmp_path / "out").mkdir()
-    resting = RestingWeights(spec, MegatronTrainerConfig.open_checkpoint(tmp_path / "saved"))
-    export_resting(out, resting, spec, tiny_tokenizer())
+    stored_weights = CheckpointWeights(spec, MegatronTrainerConfig.open_checkpoint(tmp_path / "saved"))
+    export_checkpoint(out, stored_weights, spec, tiny_tokenizer())
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained(out).state_dict(), trained, rtol=0, atol=0
     )

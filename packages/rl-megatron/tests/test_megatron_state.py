@@ -18,9 +18,9 @@ from rl_core.model import ModelSpec
 from rl_core.records import Shard
 from rl_core.testing import run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.samples import ProbeLoss, random_batch, replica_share
 from rl_core.testing.trainer_contract import TEST_SETTINGS
-from rl_core.weights.resting import RestingWeights
+from rl_core.testing.training import ProbeLoss, random_batch, replica_share
+from rl_core.weights.checkpoint_weights import CheckpointWeights
 from rl_megatron import MegatronTrainerConfig
 
 
@@ -147,8 +147,13 @@ def test_a_run_resumes_in_another_layout(
     middle, end = map(assemble, zip(*run_ranks(saved[0], unbroken), strict=True))
     loaded, resumed_end = map(assemble, zip(*run_ranks(resumed[0], broken), strict=True))
     assert_agree(loaded, middle, 0)
-    resting = RestingWeights(spec, MegatronTrainerConfig.open_checkpoint(folder))  # as an export reads it
-    read = {region.name: resting.read(region, torch.device("cpu")).tensor for region in resting.regions()}
+    stored_weights = CheckpointWeights(
+        spec, MegatronTrainerConfig.open_checkpoint(folder)
+    )  # as an export reads it
+    read = {
+        region.name: stored_weights.read(region, torch.device("cpu")).tensor
+        for region in stored_weights.regions()
+    }
     torch.testing.assert_close(read, middle, rtol=0, atol=0)
     assert_agree({n: resumed_end[n] - middle[n] for n in end}, {n: end[n] - middle[n] for n in end}, 1e-4)
 

@@ -3,8 +3,8 @@ import pytest
 from rl_core.device import Device
 from rl_core.taps import listening
 from rl_core.testing import run_ranks, tiny_model
-from rl_core.testing.samples import random_batch
-from rl_core.testing.tapping import assert_taps
+from rl_core.testing.oracle import assert_taps
+from rl_core.testing.training import random_batch
 from rl_megatron import MegatronTrainerConfig
 
 

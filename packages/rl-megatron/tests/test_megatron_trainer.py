@@ -20,8 +20,8 @@ from rl_core.interfaces import Topology
 from rl_core.records import Column, Ragged, Shard
 from rl_core.testing import Oracle, run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.samples import ProbeLoss, random_batch, replica_share
 from rl_core.testing.trainer_contract import TEST_SETTINGS
+from rl_core.testing.training import ProbeLoss, random_batch, replica_share
 from rl_megatron import MegatronTrainerConfig
 
 

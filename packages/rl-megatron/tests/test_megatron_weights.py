@@ -17,7 +17,7 @@ from rl_core.model import ModelSpec
 from rl_core.records import Column, Shard
 from rl_core.testing import Oracle, run_ranks, tiny_model, tiny_tokenizer
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.samples import ProbeLoss, random_batch
+from rl_core.testing.training import ProbeLoss, random_batch
 from rl_core.weights import export_model
 from rl_megatron import MegatronTrainerConfig
 from rl_megatron.architecture import describe

@@ -9,8 +9,8 @@ from rl_core.errors import InputError
 from rl_core.model import load_model_spec
 from rl_core.records import Column
 from rl_core.testing import tiny_model
-from rl_multimodal.cells import items_of
-from rl_multimodal.parts import Tower
+from rl_multimodal.encoder import Tower
+from rl_multimodal.medium import from_cell
 from rl_multimodal.testing import MediaCase, tiny_media_model
 
 
@@ -47,7 +47,7 @@ def test_each_medium_passes_the_tower_once(tmp_path, passes):
 
 def test_the_cache_is_bounded_and_keeps_what_was_used_last(tmp_path, passes):
     case = MediaCase(tmp_path, "idefics3", processor={"do_image_splitting": False})
-    size = items_of(case.embeds[1])[0]["features"].nbytes
+    size = from_cell(case.embeds[1])[0]["features"].nbytes
     encoder = encoder_of(case, cache_bytes=3 * size)
     runs = []
     for row in (1, 2, 1, 3, 1, 2):
@@ -63,7 +63,7 @@ def test_the_batch_size_changes_no_feature(tmp_path, passes, family):
     passes.clear()
     cells, _ = encoder_of(case, batch_media=3).encode(cells_of(case))
     assert passes[0] == 3
-    torch.testing.assert_close(list(map(items_of, cells)), list(map(items_of, case.embeds)))
+    torch.testing.assert_close(list(map(from_cell, cells)), list(map(from_cell, case.embeds)))
 
 
 def test_a_tower_that_shares_its_device_is_there_only_while_it_encodes(tmp_path):

@@ -11,8 +11,8 @@ from PIL import Image
 
 from rl_core.data.config import MediaConfig
 from rl_core.errors import InputError
-from rl_multimodal import files
-from rl_multimodal.files.sources import Source
+from rl_multimodal import reader
+from rl_multimodal.sources import MediaSource
 
 RED, WHITE = [255, 0, 0], [255, 255, 255]
 
@@ -20,8 +20,8 @@ RED, WHITE = [255, 0, 0], [255, 255, 255]
 def read(kind, data, **settings):
     """As the encoder gets it, which must be what the prompt was measured by."""
     config = MediaConfig(**settings)
-    medium, item = files.load_medium(Source(kind, data), config, 16000)
-    again = files.decoded(item, config)
+    medium, item = reader.load_medium(MediaSource(kind, data), config, 16000)
+    again = reader.decode_item(item, config)
     assert torch.equal(again.values, medium.values) and again.rate == medium.rate
     return medium
 

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from rl_core.data.config import MediaConfig
-from rl_multimodal.cells import from_bytes
-from rl_multimodal.previews import preview
+from rl_multimodal.medium import from_bytes
+from rl_multimodal.reader import preview
 
 
 def drawn(item):

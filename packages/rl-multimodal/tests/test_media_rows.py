@@ -19,14 +19,14 @@ from rl_core.model import load_model_spec
 from rl_core.records import Column
 from rl_core.testing import tiny_model
 from rl_multimodal import reader as media_reader
-from rl_multimodal.cells import items_of
+from rl_multimodal.medium import from_cell
 from rl_multimodal.testing import tiny_media_model
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
 def images_of(prompt):
-    return [item["image"].numpy().tobytes() for item in items_of(prompt.cells[Column.MEDIA])]
+    return [item["image"].numpy().tobytes() for item in from_cell(prompt.cells[Column.MEDIA])]
 
 
 def user(*parts):
@@ -91,7 +91,7 @@ def test_a_part_may_name_its_entry(prompt_set, png, tmp_path):
 def test_a_mediums_own_settings_take_effect(prompt_set, png, tmp_path, media, tokens):
     (tmp_path / "a.png").write_bytes(png(32, 32))
     (prompt,) = prompt_set([{"prompt": "Q", **media}])
-    assert (len(items_of(prompt.cells[Column.MEDIA])), len(prompt.cells[Column.EMBED_SLOTS])) == (1, tokens)
+    assert (len(from_cell(prompt.cells[Column.MEDIA])), len(prompt.cells[Column.EMBED_SLOTS])) == (1, tokens)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,7 @@ import pytest
 from rl_core.builtin import TransformersRolloutConfig
 from rl_core.device import Device
 from rl_core.errors import RunError
-from rl_core.testing.generating import load_weights
-from rl_core.testing.oracle import cut
+from rl_core.testing.oracle import cut, load_weights
 from rl_multimodal.testing import MediaCase
 
 

@@ -14,8 +14,7 @@ from rl_core.errors import RunError
 from rl_core.model import load_model_spec
 from rl_core.records import Column, Ragged
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.samples import ProbeLoss
-from rl_core.testing.training import TEST_SETTINGS
+from rl_core.testing.training import TEST_SETTINGS, ProbeLoss
 from rl_core.weights import ShardFiles, export_model
 from rl_multimodal.testing import MediaCase
 from rl_multimodal.testing.oracle import PLACES_VIDEOS, qwen_positions

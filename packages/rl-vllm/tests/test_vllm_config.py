@@ -3,7 +3,7 @@ import torch
 from pydantic import ValidationError
 
 from rl_core import InputError
-from rl_core.notices import say_once
+from rl_core.errors import warn_once
 from rl_core.registry import rollout_config
 from rl_core.testing import tiny_model
 from rl_vllm import VllmRolloutConfig
@@ -131,7 +131,7 @@ def test_in_deterministic_mode_a_gpu_times_no_kernels(models):
 
 
 def test_a_gpu_schedules_ahead_or_says_why_not(models, caplog):
-    say_once.cache_clear()
+    warn_once.cache_clear()
     assert on_a_gpu(models["experts"], tensor_parallel=2).async_scheduling is None  # vLLM's default is on
     assert not caplog.messages
     for key in ("pipeline_parallel", "expert_parallel"):

@@ -7,7 +7,7 @@ import torch
 
 from rl_core.sizing import Workload
 from rl_core.testing import tiny_model
-from rl_core.testing.storage import check_rollout_footprint
+from rl_core.testing.footprints import check_rollout_footprint
 from rl_vllm import VllmRolloutConfig
 from rl_vllm.arguments import engine_arguments
 

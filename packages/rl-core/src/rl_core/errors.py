@@ -1,4 +1,7 @@
-"""The two kinds of failure that are reported as a message rather than a traceback."""
+"""The two errors that are reported as a message without a traceback, and one-time warnings."""
+
+import logging
+from functools import cache
 
 
 class InputError(ValueError):
@@ -7,3 +10,8 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A failure while running. The message gives the first cause."""
+
+
+@cache
+def warn_once(message: str) -> None:
+    logging.getLogger("rl_core").warning(message)

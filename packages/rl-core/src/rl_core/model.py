@@ -11,14 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rl_core.config import MEDIA_KEYS, ModelConfig
+from rl_core.config import MEDIA_KEYS, ModelConfig, model_folder
 from rl_core.device import Device
 from rl_core.errors import InputError
-from rl_core.local_paths import model_folder
+from rl_core.hf_config import overridden, untie_stored_head
 from rl_core.media import Media, NoMedia
-from rl_core.model_overrides import overridden
 from rl_core.registry import media_family
-from rl_core.tied_head import untie_stored_head
 from rl_core.user_code import import_user_module
 
 if TYPE_CHECKING:

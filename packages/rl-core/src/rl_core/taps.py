@@ -12,7 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from rl_core.attention.segments import places_of
+from rl_core.attention.segments import indices_of
 from rl_core.batching import Pack
 from rl_core.records import Batch, Column
 
@@ -94,7 +94,7 @@ def _token_keys(samples: Batch, pack: Pack) -> tuple[Tensor, Tensor]:
 
     for index, path in enumerate(pack.paths):
         if pack.lengths[index]:
-            fed, length = places_of(path), samples[Column.PROMPT].lengths[index]
+            fed, length = indices_of(path), samples[Column.PROMPT].lengths[index]
             if (prompt := (samples.groups[index], path[0].start)) not in prompts:
                 prompts.add(prompt)
                 mark(PROMPT, samples.groups[index], fed[:length])

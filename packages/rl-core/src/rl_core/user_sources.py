@@ -23,13 +23,13 @@ class _Import(NamedTuple):
     names: Sequence[str] = ()
 
 
-class Sources:
+class UserSources:
     """A `.py` file and the modules that it imports, directly or indirectly, except installed ones."""
 
     def __init__(self, file: Path) -> None:
         self.file = file.expanduser().resolve()
         self.files: dict[Path, bytes] = {}
-        self.homes: dict[str, Path] = {}
+        self.roots: dict[str, Path] = {}
         """The folder that contains each top-level module: the file's own folder, or one above it."""
         self.package: Path | None = None
         """The root folder of the file's package, if the file must be imported as part of one."""
@@ -61,12 +61,12 @@ class Sources:
         # Skip sticky folders such as /tmp, where any user can plant a module.
         above = (folder for folder in self.file.parents[1:] if not folder.stat().st_mode & stat.S_ISVTX)
         for folder in (
-            [self.homes[top]] if top in self.homes else [self.file.parent, *self._added_folders, *above]
+            [self.roots[top]] if top in self.roots else [self.file.parent, *self._added_folders, *above]
         ):
             if files := _files_of(found, folder):
                 self._queue += files
                 if folder in self.file.parents:
-                    self.homes[top] = folder
+                    self.roots[top] = folder
                 if folder / top in self.file.parents:
                     self._set_package(folder / top)
                 return

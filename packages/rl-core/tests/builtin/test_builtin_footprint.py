@@ -10,8 +10,8 @@ from rl_core.device import Device
 from rl_core.records import Batch, Column, Ragged
 from rl_core.sizing import Workload
 from rl_core.testing import Oracle, tiny_model
-from rl_core.testing.samples import ProbeLoss
-from rl_core.testing.storage import check_rollout_footprint, check_trainer_footprint
+from rl_core.testing.footprints import check_rollout_footprint, check_trainer_footprint
+from rl_core.testing.training import ProbeLoss
 
 FULL, HALF = torch.float32, torch.bfloat16
 TIED = {"tie_word_embeddings": True}

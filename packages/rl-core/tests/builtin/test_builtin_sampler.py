@@ -12,10 +12,10 @@ from rl_core import RunError
 from rl_core.builtin import TransformersRolloutConfig
 from rl_core.builtin.architecture import adopt_attention
 from rl_core.builtin.lean_step import LeanStep
-from rl_core.builtin.loading import load_pretrained
-from rl_core.builtin.picking import pick
+from rl_core.builtin.sampling import sample_next_tokens
 from rl_core.device import Device
-from rl_core.notices import say_once
+from rl_core.errors import warn_once
+from rl_core.pretrained import load_pretrained
 from rl_core.records import Finish, Request, Sampling, Shard
 from rl_core.testing import Oracle, RolloutContract, tiny_model
 from rl_core.testing.rollout_contract import check_logprobs, generate, load_weights, some_requests
@@ -84,7 +84,7 @@ def test_any_causal_model_samples_its_own_distribution(tmp_path, family, fields)
 )
 def test_the_lean_step_serves_the_models_that_it_knows(tmp_path, caplog, family, fields, lean):
     spec, requests = tiny_model(tmp_path, family, **fields), some_requests(Sampling(0.7))
-    say_once.cache_clear()
+    warn_once.cache_clear()
     engine, layers = started(spec), []
     assert (
         len(re.findall("lean step: it has mlp_bias|lean step: its activation is gelu", caplog.text)) != lean
@@ -108,7 +108,7 @@ def test_a_model_that_departs_from_its_family_gets_no_lean_step(tmp_path, caplog
     model = load_pretrained(replace(tiny_model(tmp_path), dtype=dtype), "lm")
     assert adopt_attention(model) and LeanStep.of(model)
     model.get_submodule(part).register_forward_hook(lambda module, inputs, output: factor * output)
-    say_once.cache_clear()
+    warn_once.cache_clear()
     assert LeanStep.of(model) is None and cause in caplog.text
 
 
@@ -178,9 +178,12 @@ def test_a_token_is_picked_where_the_running_sum_passes_its_number(size):
     probs = weights / weights.sum(1, keepdim=True)
     rows, tokens = probs.nonzero().T
     middles = (probs.cumsum(1) - probs / 2)[rows, tokens]
-    assert pick(probs.log().float(), Sampling(), middles.float(), rows)[0].tolist() == tokens.tolist()
+    assert (
+        sample_next_tokens(probs.log().float(), Sampling(), middles.float(), rows)[0].tolist()
+        == tokens.tolist()
+    )
     for edge in (0.0, 1.0):
-        assert pick(probs.log().float(), Sampling(), torch.full((3,), edge))[1].isfinite().all()
+        assert sample_next_tokens(probs.log().float(), Sampling(), torch.full((3,), edge))[1].isfinite().all()
 
 
 def test_a_running_sum_that_rounds_unevenly_picks_no_token_without_probability(monkeypatch):
@@ -190,7 +193,10 @@ def test_a_running_sum_that_rounds_unevenly_picks_no_token_without_probability(m
         torch.Tensor, "cumsum", lambda x, dim: cumsum(x, dim) + 1e-6 * torch.arange(x.shape[1])
     )
     logits, uniforms = torch.tensor([[0.5, 0, 0, 0.5]]).log(), torch.linspace(0.49999, 0.50001, 200)
-    assert set(pick(logits, Sampling(), uniforms, torch.zeros(200).long())[0].tolist()) == {0, 3}
+    assert set(sample_next_tokens(logits, Sampling(), uniforms, torch.zeros(200).long())[0].tolist()) == {
+        0,
+        3,
+    }
 
 
 def test_abort_keeps_the_tokens_so_far(tmp_path):
@@ -214,7 +220,7 @@ def test_logits_that_are_not_finite_are_an_error(tmp_path):
 
 def test_a_banned_token_may_take_all_the_probability():
     sampling = Sampling(0.2, banned_ids=frozenset({0}))
-    tokens, logprobs = pick(torch.tensor([[30.0, 0, 1, 2]]), sampling, torch.tensor([0.5]))
+    tokens, logprobs = sample_next_tokens(torch.tensor([[30.0, 0, 1, 2]]), sampling, torch.tensor([0.5]))
     assert (tokens.item(), logprobs.item()) == (3, pytest.approx(-140))
 
 
@@ -236,12 +242,12 @@ def test_bfloat16_logprobs_are_off_by_about_what_plain_transformers_are(tmp_path
 
 
 def test_the_logprob_is_tempered():
-    tokens, logprobs = pick(torch.tensor([[2.0, 0.0]]), Sampling(0.5), torch.tensor([0.1]))
+    tokens, logprobs = sample_next_tokens(torch.tensor([[2.0, 0.0]]), Sampling(0.5), torch.tensor([0.1]))
     assert (tokens.item(), logprobs.item()) == (0, pytest.approx(-0.01815, abs=1e-5))
 
 
 def test_top_k_limits_the_choice_but_not_the_logprob():
     logits = torch.tensor([[0.5, 0.3, 0.2]]).log().expand(4, -1)
-    tokens, logprobs = pick(logits, Sampling(top_k=2), torch.tensor([0.0, 0.62, 0.63, 1.0]))
+    tokens, logprobs = sample_next_tokens(logits, Sampling(top_k=2), torch.tensor([0.0, 0.62, 0.63, 1.0]))
     assert tokens.tolist() == [0, 0, 1, 1]
     assert logprobs.tolist() == pytest.approx([math.log(p) for p in (0.5, 0.5, 0.3, 0.3)])

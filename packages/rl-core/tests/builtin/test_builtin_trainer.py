@@ -9,13 +9,13 @@ from rl_core.attention import Segment, Segments
 from rl_core.batching import pack
 from rl_core.builtin import TransformersTrainerConfig, trainer
 from rl_core.device import Device
+from rl_core.errors import warn_once
 from rl_core.interfaces import Memory
-from rl_core.notices import say_once
 from rl_core.records import Column
 from rl_core.testing import Oracle, TrainerContract, check_trainer, run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.samples import ProbeLoss, random_batch, replica_share
 from rl_core.testing.trainer_contract import TEST_SETTINGS
+from rl_core.testing.training import ProbeLoss, random_batch, replica_share
 
 CONFIG = TransformersTrainerConfig(**TEST_SETTINGS)
 
@@ -48,7 +48,7 @@ class TestSharded(TestOneProcess):
 def test_any_causal_model_trains_and_says_once_if_unpacked(tmp_path, caplog, family, fields, shares):
     spec = tiny_model(tmp_path, family, **fields)
     check_trainer(CONFIG, spec)
-    say_once.cache_clear()
+    warn_once.cache_clear()
     with caplog.at_level(logging.WARNING, "rl_core"):
         CONFIG.build(spec, Device())
         CONFIG.build(spec, Device(), frozen=True)

@@ -10,17 +10,15 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rl_core import InputError
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
 from rl_core.device import Device
-from rl_core.notices import say_once
+from rl_core.errors import warn_once
 from rl_core.records import Batch, Column, Ragged, Request, Sampling
-from rl_core.sizing.tensors import count_parameters
+from rl_core.sizing.estimates import count_parameters
 from rl_core.testing import Oracle, check_trainer, run_ranks, tiny_model, tiny_tokenizer
-from rl_core.testing.generating import generate, load_weights
 from rl_core.testing.models import store_tied_head
-from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.samples import ProbeLoss, random_batch
-from rl_core.testing.training import TEST_SETTINGS
-from rl_core.weights.export import export_resting
-from rl_core.weights.resting import RestingWeights
+from rl_core.testing.oracle import assemble, assert_agree, copied, generate, load_weights
+from rl_core.testing.training import TEST_SETTINGS, ProbeLoss, random_batch
+from rl_core.weights.checkpoint_weights import CheckpointWeights
+from rl_core.weights.export import export_checkpoint
 
 SWITCH = 12
 _FACTORS = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 3.0, 6.0, 9.0]}
@@ -76,7 +74,7 @@ def test_dynamic_rope_does_not_remember_an_earlier_request(tmp_path):
 
 @pytest.mark.parametrize("kind", ["phi3", "longrope"])
 def test_longrope_samples_each_token_as_a_pass_over_its_prefix_would(tmp_path, kind, caplog):
-    say_once.cache_clear()
+    warn_once.cache_clear()
     spec, prompt = scaled(tmp_path, kind), tuple(range(5, 13))
     model = AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
     for done in generate(sampler(spec), [Request(n, prompt, n, n, Sampling()) for n in (2, 5, 9)]):
@@ -100,14 +98,14 @@ def test_a_stored_tied_head_is_trained_sampled_and_exported_as_transformers_load
     assert assemble([trainer.weights()]).keys() == dict(plain.named_parameters()).keys()
     trainer.step(batch, ProbeLoss(), lr=0.05)
     trainer.save(tmp_path / "saved")
-    resting = RestingWeights(spec, TransformersTrainerConfig.open_checkpoint(tmp_path / "saved"))
+    stored_weights = CheckpointWeights(spec, TransformersTrainerConfig.open_checkpoint(tmp_path / "saved"))
     (out := tmp_path / "out").mkdir()
-    export_resting(out, resting, spec, tiny_tokenizer())
+    export_checkpoint(out, stored_weights, spec, tiny_tokenizer())
     exported = AutoModelForCausalLM.from_pretrained(out).requires_grad_(False)
     assert exported.config.tie_word_embeddings != differs  # or transformers 4 and vLLM would drop the head
 
     engine = TransformersRolloutConfig().build(spec, Device())
-    engine.load(resting.buckets(engine.wanted(), torch.device("cpu"), 2**20), 0)
+    engine.load(stored_weights.buckets(engine.wanted(), torch.device("cpu"), 2**20), 0)
     (done,) = generate(engine, [Request(0, (5, 6), 1, 0, Sampling())])
     expected = exported(torch.tensor([[5, 6]])).logits[0, -1, :100].log_softmax(0)[done.tokens[0]]
     assert done.logprobs[0] == pytest.approx(float(expected), abs=1e-4)

@@ -9,10 +9,10 @@ from rl_core import InputError
 from rl_core.builtin import TransformersRolloutConfig, sampler, static_decoding
 from rl_core.builtin.graphs import CheckedGraphs
 from rl_core.device import Device
-from rl_core.notices import say_once
+from rl_core.errors import warn_once
 from rl_core.records import Request, Sampling
 from rl_core.testing import Oracle, RolloutContract, tiny_model
-from rl_core.testing.generating import check_logprobs, generate, load_weights, some_requests
+from rl_core.testing.oracle import check_logprobs, generate, load_weights, some_requests
 
 aten = torch.ops.aten
 NEED_THE_HOST = {
@@ -84,7 +84,7 @@ class TestGraphsOnASmallCache(RolloutContract):
 
 
 def started(spec, **settings):
-    say_once.cache_clear()
+    warn_once.cache_clear()
     engine = TransformersRolloutConfig(**settings).build(spec, Device())
     load_weights(engine, Oracle(spec).weights())
     return engine

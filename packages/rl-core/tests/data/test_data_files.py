@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rl_core import InputError
-from rl_core.data import arrow, json_rows
+from rl_core.data import arrow, json_csv
 from rl_core.data.table import MAX_ROW_CHARACTERS
 
 PAIRS = [('Café, "noir"; 2 €?', "007"), ("Two\nlines", "12345678901234567890123"), ("3-10?", "-7")]
@@ -247,7 +247,7 @@ def test_a_row_over_the_limit_is_refused(write, load, name, form):
 
 @pytest.mark.parametrize("longest_row", [90, 97, 131])
 def test_an_array_is_read_a_part_at_a_time(write, load, monkeypatch, longest_row):
-    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", longest_row)
+    monkeypatch.setattr(json_csv, "MAX_ROW_CHARACTERS", longest_row)
     text = json.dumps(ROWS * 20, indent=1, ensure_ascii=False)
     assert pairs(load(write(text, "rows.json"))) == PAIRS * 20
     with pytest.raises(InputError, match=r"row 60 \(line 240\): not valid JSON"):  # four lines a row

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from rl_core.dock import Consumer, Dock, DockError, DockTimeout, LeaseLost, Share
+from rl_core.dock.client import LocalStorage
 from rl_core.dock.ledger import Ledger
 from rl_core.dock.service import LedgerService
-from rl_core.dock.storage import LocalStorage
 from rl_core.records import Batch, Ragged
 
 CONSUMERS = [Consumer("score", ()), Consumer("train", ("reward",))]

@@ -96,7 +96,7 @@ def module(tmp_path, monkeypatch):
 
 def test_a_modules_function_is_imported_even_from_a_folder_that_only_the_caller_searches(module, tmp_path):
     source = "import threading\nLOCK = threading.Lock()\ndef score(response):\n    with LOCK: return 5"
-    packed = RewardConfig(function=module(source).score).packed()
+    packed = RewardConfig(function=module(source).score).pickled()
     sys.path.remove(str(tmp_path))
     with pool_of(packed) as pool:
         assert verdict(pool, "").reward == 5

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import AddedToken
 
 from rl_core.rewards import Attempt, RewardConfig, ScoringConfig, ScoringPool, math_reward
-from rl_core.rewards.reasoning import TagDecoder
+from rl_core.rewards.extraction import TagDecoder
 from rl_core.testing.models import tiny_tokenizer
 
 FAMILIES = [

@@ -64,7 +64,7 @@ def test_all_that_a_callable_reads_counts(old, new):
 
 
 def test_a_callable_is_the_same_in_another_process_at_other_lines_and_packed():
-    show = "import rl_core.rewards as r\nprint(r.RewardConfig(function=reward).packed().fingerprint())"
+    show = "import rl_core.rewards as r\nprint(r.RewardConfig(function=reward).pickled().fingerprint())"
     for seed in "12":
         program = "# A note\nUNREAD = object()\n" * int(seed) + PROGRAM + show
         environment = {**os.environ, "PYTHONHASHSEED": seed}

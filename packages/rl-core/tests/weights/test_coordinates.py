@@ -6,11 +6,11 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.core_model_loading import Interleave, Transpose, WeightConverter
 
-from rl_core.builtin.coordinates import Coordinates
 from rl_core.errors import InputError
 from rl_core.records import Region, Shard
 from rl_core.testing import tiny_model
 from rl_core.weights import ShardFiles, copy_overlap
+from rl_core.weights.coordinates import Coordinates
 
 CASES = [
     ("llama", "lm", {"tie_word_embeddings": False}),

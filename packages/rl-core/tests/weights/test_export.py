@@ -9,10 +9,10 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rl_core.builtin.coordinates import Coordinates
 from rl_core.errors import InputError
 from rl_core.testing import run_ranks, tiny_model, tiny_tokenizer
 from rl_core.weights import ShardFiles, export_model, write_shards
+from rl_core.weights.coordinates import Coordinates
 
 CPU = torch.device("cpu")
 

@@ -14,10 +14,10 @@ from rl_core.model import load_model_spec
 from rl_core.records import Column
 from rl_core.testing import tiny_model, tiny_tokenizer
 from rl_core.testing.models import use_old_spelling
-from rl_core.testing.samples import ProbeLoss, random_batch
+from rl_core.testing.training import ProbeLoss, random_batch
 from rl_core.weights import export_model
-from rl_core.weights.export import export_resting
-from rl_core.weights.resting import RestingWeights
+from rl_core.weights.checkpoint_weights import CheckpointWeights
+from rl_core.weights.export import export_checkpoint
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 LINEAR = {"type": "linear", "factor": 2.0}
@@ -153,9 +153,9 @@ def test_a_model_that_was_trained_on_text_keeps_its_tower(tmp_path, family):
     trainer.step(batch, ProbeLoss(), lr=0.05)
     trainer.save(tmp_path / "saved")
     export_model(tmp_path / "live", trainer.weights(), spec, tokenizer, torch.device("cpu"))
-    resting = RestingWeights(spec, TransformersTrainerConfig.open_checkpoint(tmp_path / "saved"))
+    stored_weights = CheckpointWeights(spec, TransformersTrainerConfig.open_checkpoint(tmp_path / "saved"))
     (tmp_path / "resting").mkdir()
-    export_resting(tmp_path / "resting", resting, spec, tokenizer)
+    export_checkpoint(tmp_path / "resting", stored_weights, spec, tokenizer)
     for out in (tmp_path / "live", tmp_path / "resting"):
         after = load_file(out / "model.safetensors")
         assert after.keys() == before.keys()

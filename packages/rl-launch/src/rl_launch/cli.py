@@ -1,45 +1,425 @@
-"""`rl-launch`. Exit status: 0 done, 2 bad config, data or usage, 1 a failure while running."""
+"""The `rl-launch` command line. Exit status: 0 done, 2 bad config, data or usage, 1 a failure while running.
 
-import importlib
+Each command imports its dependencies when it runs, so that `--help` loads neither pydantic nor torch.
+"""
+
+import json
 import logging
-import pkgutil
+import math
+import os
+import shlex
 import sys
+import tempfile
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, NoReturn
 
 import typer
 
-from rl_launch import commands
-from rl_launch.redaction import hidden
-from rl_launch.terminal import inert
+from rl_core import InputError, RunError
+from rl_launch.safe_text import escape_controls, redact
+from rl_launch.tools.doctor.records import DEFAULT_TIMEOUT_SECONDS, Check, CheckResult, Invariant
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-@app.callback()
-def _commands() -> None:
-    """DockRL: reinforcement-learning post-training of language and vision-language models."""
-
-
-for _module in pkgutil.iter_modules(commands.__path__):
-    app.command(_module.name.replace("_", "-"))(
-        importlib.import_module(f"{commands.__name__}.{_module.name}").command
-    )
+app = typer.Typer(
+    help="DockRL: reinforcement-learning post-training of language and vision-language models.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 
-class _ToStderr(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = "warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
-        print(
-            inert(hidden(message)), file=sys.stderr
-        )  # looked up each time, since the progress bar replaces it
+        # sys.stderr is looked up on each call, since the progress bar replaces it.
+        print(escape_controls(redact(message)), file=sys.stderr)
 
 
 def main() -> None:
     for package in ("rl_core", "rl_launch"):
         logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_ToStderr()], False
+        logger.handlers, logger.propagate = [_StderrHandler()], False
         logger.setLevel(logging.INFO)
     try:
         app(prog_name="rl-launch")
     except Exception:  # its message may quote a prompt or a response
-        sys.exit(inert(hidden(traceback.format_exc().rstrip())))
+        sys.exit(escape_controls(redact(traceback.format_exc().rstrip())))
+
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+
+
+@contextmanager
+def _exit_on_error() -> Iterator[None]:
+    """Print an expected error without a traceback. Exit with 2 for bad input, and 1 for a failed run."""
+    try:
+        yield
+    except InputError as error:
+        _exit(f"error: {error}", 2)
+    except (RunError, OSError) as error:
+        _exit("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), 1)
+
+
+def _print_text(text: str) -> None:
+    """Print text from data or a model, escaping characters that standard output cannot encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _exit(message: str, status: int) -> NoReturn:
+    print(escape_controls(redact(message)), file=sys.stderr)
+    raise typer.Exit(status)
+
+
+InitFolder = Annotated[Path, typer.Argument(metavar="DIR", help="Where to write; created if missing.")]
+
+
+@app.command("init")
+def init_command(folder: InitFolder = Path()) -> None:
+    """Write a config, a reward and sample data that train as they are. Nothing is overwritten."""
+    with _exit_on_error():
+        from rl_launch.tools.init import CONFIG, write_project
+
+        written = write_project(folder)
+    config = shlex.quote(str(folder / CONFIG))
+    lines = [f"Wrote {', '.join(written)} in {folder.absolute()}", "Next:"]
+    print(escape_controls("\n".join([*lines, f"  rl-launch check {config}", f"  rl-launch train {config}"])))
+
+
+@app.command("train")
+def train_command(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train a model. The same command resumes an unfinished run."""
+    with _exit_on_error():
+        from rl_launch.config import load_config
+        from rl_launch.config.loading import check_paths
+
+        loaded = load_config(config, overrides or ())
+        check_paths(loaded)
+        if loaded.cluster.inline:
+            os.environ.update(loaded.cluster.env)  # some are read when torch is imported
+        from rl_launch import launch
+        from rl_launch.signals import Stopped
+
+        try:
+            launch.train(loaded)
+        except Stopped as stopped:
+            _exit(str(stopped), stopped.status)
+
+
+EveryRow = Annotated[bool, typer.Option("--all", help="Read and score every row, however long that takes.")]
+
+
+@app.command("check")
+def check_command(
+    config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False, every_row: EveryRow = False
+) -> None:
+    """Check the config, the data and the rewards, without loading weights."""
+    with _exit_on_error(), redirect_stdout(sys.stderr):  # keeps user code's output out of the report
+        from rl_launch.config import load_config
+        from rl_launch.config.loading import check_paths
+
+        loaded = load_config(config, overrides or ())
+        check_paths(loaded)
+        os.environ.update(loaded.cluster.env)  # as in a run, where rewards see these
+        from rl_launch.tools.check import check_splits, format_reports
+
+        reports = check_splits(loaded, every_row=every_row)
+    if as_json:
+        found = {split: asdict(report) for split, report in reports.items()}
+        del found["train"]["also_in_train"]
+        print(json.dumps(found))
+    else:
+        _print_text(format_reports(loaded, reports))
+
+
+@app.command("plan")
+def plan_command(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show a run's sizes, placement and memory. It needs no device, weights or data."""
+    with _exit_on_error():
+        from rl_launch.config import load_config
+
+        given = list(overrides or ())
+        loaded = load_config(config, given)
+        from rl_launch.tools.plan.output import as_object, as_text
+        from rl_launch.tools.plan.plan import make_plan
+        from rl_launch.tools.plan.search import suggest
+
+        plan = make_plan(loaded)
+        found = as_object(plan, suggest(plan, lambda further: load_config(config, [*given, *further])))
+        print(json.dumps(found, indent=2) if as_json else as_text(found))
+
+
+ConfigOrRun = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file, or a run folder.")]
+EvalCheckpoint = Annotated[
+    str | None,
+    typer.Option(
+        "--checkpoint",
+        metavar="last|best|STEP|base",
+        help="By default the last in run.dir, if that run began with model.path; else base: model.path.",
+    ),
+]
+Samples = Annotated[
+    int | None,
+    typer.Option(
+        "--samples",
+        "-k",
+        metavar="K",
+        min=0,
+        max=2**16,
+        help="Samples per prompt, besides the greedy one; by default algorithm.samples_per_prompt.",
+    ),
+]
+CorrectBy = Annotated[
+    str | None,
+    typer.Option("--correct-by", metavar="LABEL", help="The reward that says whether a response is correct."),
+]
+CorrectFrom = Annotated[
+    float | None,
+    typer.Option("--correct-from", metavar="X", help="The lowest correct score; 1 for a yes-or-no reward."),
+]
+Responses = Annotated[
+    Path | None, typer.Option("--responses", metavar="FILE", help="A new JSON Lines file for every response.")
+]
+
+
+@app.command("eval")
+def eval_command(
+    config: ConfigOrRun,
+    overrides: Overrides = None,
+    checkpoint: EvalCheckpoint = None,
+    samples: Samples = None,
+    correct_by: CorrectBy = None,
+    correct_from: CorrectFrom = None,
+    responses: Responses = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a base model, a checkpoint or an export on data.eval."""
+    with _exit_on_error(), _stdout_to_stderr():
+        from rl_launch.signals import Stopped, catching_signals
+        from rl_launch.tools.eval.config import load_evaluated
+
+        loaded = load_evaluated(config, overrides or (), samples)
+        if loaded.cluster.inline:
+            os.environ.update(loaded.cluster.env)  # some are read when torch is imported
+        try:
+            with catching_signals():
+                from rl_launch.tools.eval.evaluation import evaluate
+                from rl_launch.tools.eval.outcomes import Grader
+                from rl_launch.tools.eval.text import describe
+
+                marking = Grader(loaded, correct_by, correct_from)
+                result = evaluate(loaded, marking, checkpoint, sampled=samples != 0, responses=responses)
+        except Stopped as stopped:
+            _exit("stopped", stopped.status)
+    _print_text(json.dumps(result) if as_json else describe(result))
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep what engines and user code print out of the result, including output from native code."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+@app.command("export")
+def export_command(
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run folder. The run may be live.")],
+    to: Annotated[Path, typer.Option("--to", metavar="DIR", help="A new or empty folder.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="model.dtype, or model.path if the base model has moved."
+        ),
+    ] = None,
+    checkpoint: Annotated[str, typer.Option(metavar="last|best|STEP", help="Which checkpoint.")] = "last",
+) -> None:
+    """Turn a checkpoint into a Hugging Face folder, on the CPU."""
+    with _exit_on_error():
+        from rl_launch.signals import Stopped, catching_signals
+
+        try:
+            with catching_signals():
+                from rl_launch.tools.export import export
+
+                export(run_dir, to, checkpoint, overrides or ())
+        except Stopped as stopped:
+            _exit("stopped; nothing was exported", stopped.status)
+
+
+@app.command("report")
+def report_command(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Live or finished runs.")],
+    to: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="By default report.html: in the run folder, or for several runs in the working directory.",
+        ),
+    ] = None,
+    megabytes: Annotated[int, typer.Option(min=1, max=200, help="The page's maximum size.")] = 8,
+) -> None:
+    """Write one HTML page with the curves and samples of a run, or of several side by side."""
+    with _exit_on_error():
+        from rl_launch.tools.report import write_report
+
+        path = to or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+        write_report(runs, path, megabytes * 10**6)
+    print(escape_controls(str(path)))
+
+
+DumpFolder = Annotated[
+    Path, typer.Argument(help="A run folder with a probe dump, or one step's folder in it.")
+]
+_UNMATCHED_SHOWN = 3
+
+
+@app.command("compare")
+def compare_command(
+    a: DumpFolder,
+    b: DumpFolder,
+    rtol: Annotated[
+        float | None, typer.Option(min=0, help="By default 1e-4, or 0.25 if either run used bfloat16.")
+    ] = None,
+    atol: Annotated[float | None, typer.Option(min=0, help="By default 1e-7.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Go on after the first divergence.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Find where two runs' probe dumps first diverge. Exit status 1 if they do."""
+    with _exit_on_error():
+        if not all(math.isfinite(limit or 0) for limit in (rtol, atol)):
+            raise InputError("--rtol and --atol must be finite")
+        from rl_launch.tools.compare import compare
+
+        found = compare(a, b, rtol=rtol, atol=atol, every=every)
+    if as_json:
+        print(json.dumps(asdict(found)))
+    else:
+        if unmatched := found.unmatched:
+            more = (
+                f"; and {len(unmatched) - _UNMATCHED_SHOWN} more" if len(unmatched) > _UNMATCHED_SHOWN else ""
+            )
+            print(f"In one dump only, and not compared: {'; '.join(unmatched[:_UNMATCHED_SHOWN])}{more}")
+        print(f"{found.agreeing} tensors agree, to {found.largest_error:.2g} of their size.")
+        for number, divergence in enumerate(found.divergences):
+            print(f"{'Then' if number else 'First divergence'}: {divergence}")
+    raise typer.Exit(1 if found.divergences else 0)
+
+
+class _DeviceChoice(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+    NPU = "npu"
+
+
+class _DtypeChoice(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+
+
+@app.command("doctor")
+def doctor_command(
+    run: Annotated[bool, typer.Option("--run", help="Also check the invariants, with a tiny model.")] = False,
+    device: Annotated[
+        _DeviceChoice | None, typer.Option(help="By default an accelerator, if there is one.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="By default one per accelerator, or 2 on a CPU.")
+    ] = None,
+    trainer: Annotated[list[str] | None, typer.Option(help="Only this trainer. May be repeated.")] = None,
+    rollout: Annotated[list[str] | None, typer.Option(help="Only this engine. May be repeated.")] = None,
+    check: Annotated[list[Invariant] | None, typer.Option(help="Only this check. May be repeated.")] = None,
+    dtype: Annotated[
+        list[_DtypeChoice] | None, typer.Option(help="Run in this dtype. May be repeated.")
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(help="Seconds for each check, and for each import.")
+    ] = DEFAULT_TIMEOUT_SECONDS,
+    as_json: AsJson = False,
+) -> None:
+    """Show versions, devices, backends and known-bad pairings. Status 1 means an error or a failed check."""
+    from rl_launch.tools.doctor import output
+    from rl_launch.tools.doctor.runner import DoctorOptions, run_checks, select_checks
+    from rl_launch.tools.doctor.survey import survey
+
+    def say(*lines: str) -> None:
+        if not as_json:
+            print(*map(escape_controls, lines), sep="\n", flush=True)
+
+    with _exit_on_error():
+        chosen = {"trainer": trainer, "rollout": rollout, "check": check, "dtype": dtype}
+        options = {"device": device, "workers": workers, **chosen}
+        if not run and (given := [name for name, value in options.items() if value]):
+            raise InputError(f"--{given[0]} takes effect only with --run")
+        if not 0 < timeout <= 86400:
+            raise InputError(f"--timeout must be above 0 and at most 86400 seconds, not {timeout:g}")
+        found = survey(timeout)
+        say(*output.survey_lines(found))
+        results: list[tuple[Check, CheckResult]] = []
+        if run:
+            dtypes = [each.value for each in dtype or ()]
+            doctor_options = DoctorOptions(
+                (device or _DeviceChoice.AUTO).value,
+                workers,
+                trainer or (),
+                rollout or (),
+                check or (),
+                dtypes,
+            )
+            checks = select_checks(found, doctor_options) if found.devices else []
+            say(f"\nChecks ({len(checks)})")
+            for result in run_checks(checks, timeout):
+                results.append(result)
+                say(output.outcome_line(*result))
+            say("", output.total_line([outcome for _, outcome in results]))
+        failures = [(one, outcome) for one, outcome in results if outcome.status == "failed"]
+        healthy = found.healthy and not failures and (bool(results) or not run)
+        if as_json:
+            listed = [{"name": str(one), **asdict(one), **asdict(outcome)} for one, outcome in results]
+            print(json.dumps({"ok": healthy, **asdict(found), "checks": listed}, indent=2))
+        elif failures:
+            with tempfile.NamedTemporaryFile(
+                "w", prefix="dockrl-doctor-", suffix=".log", delete=False
+            ) as log:
+                log.writelines(f"{one}: {outcome.summary}\n{outcome.details}\n" for one, outcome in failures)
+            say(f"Tracebacks and output of the failed checks: {log.name}")
+    raise typer.Exit(0 if healthy else 1)
+
+
+@app.command("convert-config")
+def convert_config_command(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A MindSpeed-RL or MindSpeed-MM YAML file.")],
+    npu: Annotated[bool, typer.Option("--npu", help="Also write the options that only NPUs take.")] = False,
+) -> None:
+    """Print a MindSpeed-RL config in this format. Warnings go to standard error."""
+    with _exit_on_error():
+        from rl_launch.tools.convert import convert
+
+        converted = convert(file, npu=npu)
+        sys.stdout.buffer.write(converted.text(file.name).encode())  # configs are UTF-8 in any locale
+        for warning in converted.warnings():
+            print(escape_controls(f"warning: {warning}"), file=sys.stderr)
+
+
+@app.command("schema")
+def schema_command() -> None:
+    """Print the JSON Schema of a config, for editors. It covers the backends that are installed."""
+    from rl_launch.config.json_schema import installed_plugins, schema_text
+
+    print(schema_text(installed_plugins()), end="")

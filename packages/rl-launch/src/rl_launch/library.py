@@ -11,8 +11,8 @@ from rl_core.rewards import RewardConfig
 from rl_core.user_code import forget_user_file
 from rl_launch.config import Config
 from rl_launch.config.loading import as_config
-from rl_launch.guest import as_guest
-from rl_launch.redaction import hidden
+from rl_launch.process_state import preserve_process_state
+from rl_launch.safe_text import redact
 from rl_launch.signals import Stopped
 
 
@@ -31,14 +31,14 @@ def train(
     """
     config = _packed(as_config(config, rewards))
     try:
-        with as_guest(config.cluster.env if config.cluster.inline else {}):
+        with preserve_process_state(config.cluster.env if config.cluster.inline else {}):
             from rl_launch import launch
 
             for function in config.algorithm.user_functions.values():
                 forget_user_file(function.path)  # it may have been edited since the last call
             return launch.train(config, embedded=True)
     except (InputError, RunError) as error:
-        error.args = (hidden(str(error)),)
+        error.args = (redact(str(error)),)
         raise
     except Stopped as stopped:  # as Python ends on a signal, so that a sweep's `except Exception` lets it by
         if stopped.status == 128 + signal.SIGINT:
@@ -51,7 +51,7 @@ def _packed(config: Config) -> Config:
     rewards = []
     for index, reward in enumerate(config.rewards):
         try:
-            rewards.append(reward.packed())
+            rewards.append(reward.pickled())
         except InputError as error:
             raise InputError(f"rewards.{index}: {error}") from None
     return config.model_copy(update={"rewards": rewards})

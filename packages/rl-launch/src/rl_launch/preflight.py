@@ -18,7 +18,7 @@ from rl_core.model import ModelSpec, load_model_spec, position_limit
 from rl_launch.config import Config, Role
 from rl_launch.observing.checks import check_observing, check_profiler
 from rl_launch.run.fingerprints import description_fingerprint, model_fingerprint, text_fingerprint
-from rl_launch.run.pins import Pins
+from rl_launch.run.folder import RunPins
 from rl_launch.stages.plan import StagePlan
 from rl_launch.stages.stage import ModelInfo
 
@@ -54,7 +54,7 @@ def open_inputs(config: Config, *, weights: bool = True) -> RunInputs:
     config.algorithm.build(config).check()
     if {"runtime_resources", "working_dir_files"} <= set(Path(config.run.dir).absolute().parts):
         raise InputError("run.dir lies in a Ray job's copy of its working directory: give an absolute path")
-    pins = Pins(config)
+    pins = RunPins(config)
     models = _read_models(pins.recorded(), weights)
     templates = [choose_template(config.data, models[Role.ACTOR].tokenizer)]
     templates += [str(models[Role.REWARD_MODEL].tokenizer.chat_template)] if config.reward_model else []

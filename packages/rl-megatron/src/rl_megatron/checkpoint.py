@@ -19,8 +19,8 @@ from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, 
 from torch.distributed.checkpoint.api import CheckpointException
 
 from rl_core.errors import InputError, RunError
+from rl_core.hf_config import is_head
 from rl_core.records import Region, Shard
-from rl_core.tied_head import is_head
 from rl_megatron.optimizer import ParameterSlice, TrainerOptimizer
 from rl_megatron.stored import INDEX, StoredCheckpoint, read_index
 

@@ -135,7 +135,7 @@ class MegatronTrainerConfig(TrainerConfig):
         return footprint(self, model, workload, head, frozen)
 
     def alternatives(self, model: ModelSpec, workload: Workload) -> Iterable[dict[str, Any]]:
-        from rl_megatron.alternatives import alternatives
+        from rl_megatron.layout import alternatives
 
         return alternatives(self, model, workload)
 

@@ -1,17 +1,23 @@
-"""A rank's tensors as shards in Hugging Face coordinates. Every shard is a view."""
+"""A rank's tensors as views in Hugging Face coordinates, and loading them from a model's folder."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 from torch import Tensor
 
+from rl_core.config import Head
+from rl_core.errors import InputError
 from rl_core.records import Region, Shard
-from rl_megatron.weight_map import Weight
+from rl_core.weights import ShardFiles
+from rl_megatron.architecture import Architecture
+from rl_megatron.weight_map import SCORE, Weight, weight_map
 
 
 @dataclass(frozen=True)
-class Placed:
+class LocalTensor:
     """A local parameter or buffer: shard `rank` of the `ranks` that its weight is split into."""
 
     tensor: Tensor
@@ -58,3 +64,35 @@ def _boxes(flat: Tensor, start: int, row_shape: tuple[int, ...]) -> Iterator[tup
         elif len(part):
             yield from (([row, *offset], box[None]) for offset, box in _boxes(part, within, row_shape[1:]))
         start += len(part)
+
+
+def open_pretrained(folder: Path, model: Architecture, head: Head) -> ShardFiles:
+    """Open and check the weights. Every rank checks the whole model, so all fail or none does."""
+    files = ShardFiles(folder)
+    needed = {name: shape for w in weight_map(model, head).values() for name, shape in w.stored.items()}
+    missing = needed.keys() - files.shapes.keys() - ({SCORE} if head == "value" else set())
+    spare = files.shapes.keys() - needed.keys() - {model.lm_head}  # a tied copy, or replaced by another head
+    unused = {name for name in spare if not any(fnmatchcase(name, pattern) for pattern in model.ignored)}
+    misshapen = {
+        f"{name} is {files.shapes[name]}, not {shape}"
+        for name, shape in needed.items()
+        if files.shapes.get(name, shape) != shape
+    }
+    for problem, names in [
+        ("lacks weights", missing),
+        ("has weights that the model does not use", unused),
+        ("has weights of the wrong shape", misshapen),
+    ]:
+        if names:
+            more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+            raise InputError(f"model.path: {folder} {problem}: {', '.join(sorted(names)[:8])}{more}")
+    return files
+
+
+def fill(tensors: Iterable[LocalTensor], files: ShardFiles) -> None:
+    """Load this rank's slices. Vocabulary padding and a new value head are not stored, and start at zero."""
+    for placed in tensors:
+        placed.tensor.detach().zero_()
+        for shard in placed.shards():
+            if shard.region.name in files.shapes:
+                files.read_into(shard)

@@ -1,9 +1,10 @@
 """Each rank's memory under a layout, from the weight map. Nothing here needs Megatron."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +12,59 @@ from numpy.typing import NDArray
 from rl_core.config import Head
 from rl_core.model import ModelSpec
 from rl_core.sizing import Footprint, RankMemory, Workload
-from rl_core.sizing.activations import (
+from rl_core.sizing.estimates import (
     Activations,
     Widths,
     embedder_activations,
+    embedder_tensors,
     micro_batches,
     prompt_key_copies,
 )
-from rl_core.sizing.tensors import embedder_tensors
 from rl_megatron.architecture import GroupedQuery, describe
-from rl_megatron.buffers import BufferEntry, sharded_buffer
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.layout import pipelines_lie_within_replicas, stage_layers
 from rl_megatron.weight_map import Weight, WeightMap, weight_map
+
+_PARAMETER_ALIGNMENT, _BUCKET_ALIGNMENT, _WIDE_BUCKET_ALIGNMENT = 64, 128, 2**16
+
+
+class BufferEntry(NamedTuple):
+    elements: int
+    alone: bool = False  # an embedding tied across two stages gets its own bucket
+
+
+def sharded_buffer(
+    entries: Iterable[BufferEntry], holders: int, bucket_size: int | None, wide: bool
+) -> tuple[int, NDArray[np.int64]]:
+    """Mirror megatron-core's gradient buffer layout. `entries` are in reverse model order.
+
+    Returns the padded buffer size, and how many parameter elements each of the `holders` ranks updates.
+    """
+    alignment = math.lcm(holders, _WIDE_BUCKET_ALIGNMENT if wide else _BUCKET_ALIGNMENT)
+    edges, starts, sizes, end = [0], [], [], 0
+    for elements, alone in entries:
+        if alone and end > edges[-1]:
+            edges.append(end := _round_up(end, alignment))
+        starts.append(start := _round_up(end, _PARAMETER_ALIGNMENT))
+        sizes.append(elements)
+        end = start + elements
+        if alone or (bucket_size is not None and end - edges[-1] >= bucket_size):
+            edges.append(end := _round_up(end, alignment))
+    if end > edges[-1]:
+        edges.append(_round_up(end, alignment))
+    if not sizes:
+        return 0, np.zeros(holders, dtype=np.int64)
+
+    # Each bucket is cut into equal parts, one per rank, regardless of parameter boundaries.
+    cuts = np.array(edges[:-1])[:, None] + np.diff(edges)[:, None] // holders * np.arange(holders + 1)
+    last = np.searchsorted(starts, cuts, side="right") - 1
+    before = np.cumsum([0, *sizes])[last] + np.minimum(cuts - np.array(starts)[last], np.array(sizes)[last])
+    return edges[-1], np.diff(before).sum(0)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
 
 # The order in which a layer's modules are built, which decides the optimiser's shard boundaries.
 _GROUPED_QUERY = ("linear_proj", "linear_qkv", "q_layernorm", "k_layernorm")

@@ -1,7 +1,7 @@
-"""Megatron's gradient buffers and optimiser, sharded or not, seen as one list of slots."""
+"""Megatron's gradient buffers and optimiser as one list of parameter slices, and offloading them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,11 @@ from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_m
 from torch import Tensor
 
 from rl_core import adamw
+from rl_core.device import Device
+from rl_core.interfaces import Memory
+from rl_core.offload import TrainerMemory
 from rl_megatron.config import MegatronTrainerConfig
-from rl_megatron.coordinates import Placed
+from rl_megatron.coordinates import LocalTensor
 from rl_megatron.cpu import cuda_type_names
 from rl_megatron.model.stage import PipelineStage
 from rl_megatron.settings import data_parallel_config
@@ -24,7 +27,7 @@ from rl_megatron.settings import data_parallel_config
 class ParameterSlice:
     """The flat slice of a parameter, from `start`, that this rank updates. Gradient and state are float32."""
 
-    placed: Placed
+    placed: LocalTensor
     start: int
     gradient: Tensor
     state: dict[str, Tensor]  # "master", which may be the parameter itself, and the moments
@@ -41,7 +44,7 @@ class TrainerOptimizer:
     """Allocates all state up front, so that it can be offloaded and loaded before the first step."""
 
     def __init__(
-        self, stages: Sequence[PipelineStage], tensors: Sequence[Placed], config: MegatronTrainerConfig
+        self, stages: Sequence[PipelineStage], tensors: Sequence[LocalTensor], config: MegatronTrainerConfig
     ) -> None:
         parameters = {placed.tensor: placed for placed in tensors if placed.tensor.requires_grad}
         _mark_for_reduction(stages, parameters)
@@ -145,7 +148,7 @@ class TrainerOptimizer:
                 wrapped.start_param_sync(force_sync=True)
 
     def _slot(
-        self, placed: Placed, start: int, master: Tensor, adam: dict[Tensor, Any], decay: float
+        self, placed: LocalTensor, start: int, master: Tensor, adam: dict[Tensor, Any], decay: float
     ) -> ParameterSlice:
         state = {"master": master.detach().view(-1)}
         if not self.swapped:
@@ -179,7 +182,7 @@ def _data_parallel_group(expert: bool) -> dist.ProcessGroup:
     return group
 
 
-def _mark_for_reduction(stages: Sequence[PipelineStage], parameters: dict[Tensor, Placed]) -> None:
+def _mark_for_reduction(stages: Sequence[PipelineStage], parameters: dict[Tensor, LocalTensor]) -> None:
     """Tell Megatron over which ranks to sum each gradient."""
     for parameter, placed in parameters.items():
         # An unsplit weight sees only its tensor-parallel rank's tokens or heads.
@@ -193,7 +196,7 @@ def _mark_for_reduction(stages: Sequence[PipelineStage], parameters: dict[Tensor
             )
 
 
-def _masters(part: Any, parameters: dict[Tensor, Placed]) -> Iterator[tuple[Tensor, int, Tensor]]:
+def _masters(part: Any, parameters: dict[Tensor, LocalTensor]) -> Iterator[tuple[Tensor, int, Tensor]]:
     """Yield (parameter, first element, master weight) for one of Megatron's chained optimisers."""
     if isinstance(part, DistributedOptimizer):
         for originals, masters in zip(
@@ -206,3 +209,24 @@ def _masters(part: Any, parameters: dict[Tensor, Placed]) -> Iterator[tuple[Tens
     else:
         owners = {vars(parameter).get("main_param", parameter): parameter for parameter in parameters}
         yield from ((owners[master], 0, master) for master in part.get_parameters())
+
+
+class Offloader(TrainerMemory):
+    """Offloads a trainer. Storage is freed in place, so Megatron's views into it stay valid."""
+
+    def __init__(
+        self, tensors: Sequence[LocalTensor], optimizer: TrainerOptimizer | None, device: Device
+    ) -> None:
+        parts = {Memory.PARAMETERS: [placed.tensor for placed in tensors if placed.tensor.requires_grad]}
+        if optimizer:
+            # In float32 the masters are the parameters.
+            taken = {placed.tensor.untyped_storage().data_ptr() for placed in tensors}
+            state = (tensor for slot in optimizer.slots for tensor in slot.state.values())
+            own = (tensor for tensor in state if tensor.untyped_storage().data_ptr() not in taken)
+            parts[Memory.GRADIENTS] = list(optimizer.gradient_buffers())
+            parts[Memory.OPTIMIZER] = [] if optimizer.swapped else list(own)
+        super().__init__(parts, [p.tensor for p in tensors if not p.tensor.requires_grad], device)
+
+    def offload(self, parts: Collection[Memory]) -> None:
+        parallel_state.get_global_memory_buffer().buffer.clear()  # scratch space, which grows back
+        super().offload(parts)

@@ -13,7 +13,7 @@ from rl_core.errors import InputError
 from rl_core.records import Region, Shard
 from rl_core.weights import copy_overlap
 from rl_core.weights.geometry import Box, overlap
-from rl_core.weights.reading import mapped_bytes
+from rl_core.weights.shard_files import mapped_bytes
 
 INDEX = ".metadata"
 

@@ -20,12 +20,11 @@ from rl_core.stats import Stats, merge
 from rl_megatron import checkpoint, parallel
 from rl_megatron.architecture import describe
 from rl_megatron.config import MegatronTrainerConfig
+from rl_megatron.coordinates import fill, open_pretrained
 from rl_megatron.layout import check_layout, stage_layers
-from rl_megatron.loading import fill, open_pretrained
 from rl_megatron.model.inputs import Packer
 from rl_megatron.model.stage import PipelineStage
-from rl_megatron.offloader import Offloader
-from rl_megatron.optimizer import TrainerOptimizer
+from rl_megatron.optimizer import Offloader, TrainerOptimizer
 from rl_megatron.pipeline import Pipeline, from_last_stage, over_replicas
 from rl_megatron.settings import transformer_config
 from rl_megatron.weight_map import weight_map

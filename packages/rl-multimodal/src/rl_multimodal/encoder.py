@@ -1,19 +1,80 @@
-"""Encoding media once per prompt: the processor and, if it is frozen, the tower, whose output is cached."""
+"""A model's tower and projector, and encoding media once per prompt, with a frozen tower's output cached."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.initialization import no_init_weights
 
 from rl_core.config import EncoderConfig
 from rl_core.device import Device
+from rl_core.media import Embedder
 from rl_core.offload import Offloadable
 from rl_core.stats import Stat, Stats
-from rl_multimodal.cells import Item, digest, items_of, to_cell
-from rl_multimodal.parts import FEATURES, Tower
+from rl_multimodal.family import Family, Prefixes
+from rl_multimodal.medium import Item, digest, from_cell, to_cell
+
+FEATURES = "features"
+
+
+class Tower(nn.Module):
+    """A model's vision or audio encoder. Its parameters are uninitialised until the caller loads them."""
+
+    def __init__(self, family: Family, prefix: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._family, self._prefix, self._dtype = family, prefix, dtype
+        with no_init_weights():
+            self.module = family.tower(dtype).eval()
+
+    def stored(self) -> dict[str, nn.Parameter]:
+        return {self._prefix + name: parameter for name, parameter in self.module.named_parameters()}
+
+    def forward(self, inputs: Sequence[Item]) -> Sequence[Tensor]:
+        device = next(self.parameters()).device
+        moved = [
+            {name: t.to(device, self._dtype if t.is_floating_point() else None) for name, t in item.items()}
+            for item in inputs
+        ]
+        return self._family.run_tower(self.module, moved)
+
+
+class MediaEmbedder(Embedder):
+    """The projector, and also the tower unless the dock already holds the tower's output."""
+
+    def __init__(
+        self, family: Family, prefixes: Prefixes, dtype: torch.dtype, frozen: Collection[str], *, reuses: bool
+    ) -> None:
+        super().__init__()
+        self._family, self._prefix, self._dtype = family, prefixes.projector, dtype
+        self.tower = None if reuses else Tower(family, prefixes.tower, dtype)
+        with no_init_weights():
+            self.projector = family.projector().to(dtype)
+        for name, part in self.named_children():
+            if name in frozen:
+                part.requires_grad_(False)
+        self.eval()
+
+    def stored(self) -> dict[str, nn.Parameter]:
+        own = {self._prefix + name: parameter for name, parameter in self.projector.named_parameters()}
+        return {**(self.tower.stored() if self.tower else {}), **own}
+
+    def recompute_layers(self) -> None:
+        if self.tower:
+            for layers in self.tower.modules():
+                for layer in layers if isinstance(layers, nn.ModuleList) else ():
+                    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def forward(self, cells: Sequence[Tensor]) -> Tensor:
+        items = [item for cell in cells for item in from_cell(cell)]
+        device = next(self.projector.parameters()).device
+        features = self.tower(items) if self.tower else [i[FEATURES].to(device, self._dtype) for i in items]
+        return torch.cat([self._family.project(self.projector, each) for each in features])
+
 
 Process = Callable[[Item], Item]
 """Turns one medium of a MEDIA cell into the tower's input."""
@@ -39,7 +100,7 @@ class ProcessingEncoder:
         self._process = process
 
     def encode(self, cells: Sequence[Tensor]) -> tuple[list[Tensor], Stats]:
-        prompts = [items_of(cell) for cell in cells]
+        prompts = [from_cell(cell) for cell in cells]
         inputs = _process_in_threads(self._process, [item for items in prompts for item in items], 0)
         encoded = [to_cell(list(islice(inputs, len(items)))) for items in prompts]
         return encoded, {"encoder/media": Stat("sum", sum(map(len, prompts)))}
@@ -59,7 +120,7 @@ class ReusingEncoder:
         self._offload()
 
     def encode(self, cells: Sequence[Tensor]) -> tuple[list[Tensor], Stats]:
-        prompts = [[(digest(item), item) for item in items_of(cell)] for cell in cells]
+        prompts = [[(digest(item), item) for item in from_cell(cell)] for cell in cells]
         items = {key: item for prompt in prompts for key, item in prompt}
         features = {key: self._cache[key] for key in items if key in self._cache}
         computed = self._run_tower({key: item for key, item in items.items() if key not in features})

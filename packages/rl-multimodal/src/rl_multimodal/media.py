@@ -15,13 +15,10 @@ from rl_core.device import Device
 from rl_core.errors import InputError
 from rl_core.media import Encoder, Media, Naming
 from rl_core.weights import ShardFiles
-from rl_multimodal.cells import Item
-from rl_multimodal.encoder import ProcessingEncoder, ReusingEncoder
-from rl_multimodal.family import Family, Prefixes
-from rl_multimodal.files import decoded
-from rl_multimodal.parts import MediaEmbedder, Tower
-from rl_multimodal.preprocessing import save_preprocessor, stored_template
-from rl_multimodal.reader import Reader
+from rl_multimodal.encoder import MediaEmbedder, ProcessingEncoder, ReusingEncoder, Tower
+from rl_multimodal.family import Family, Prefixes, save_preprocessor, stored_template
+from rl_multimodal.medium import Item
+from rl_multimodal.reader import Reader, decode_item
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -85,7 +82,7 @@ class FamilyMedia:
         self, config: EncoderConfig, media: MediaConfig, dtype: torch.dtype, device: Device, *, stays: bool
     ) -> Encoder:
         def process(item: Item) -> Item:
-            inputs = self._family.process(decoded(item, media)).inputs
+            inputs = self._family.process(decode_item(item, media)).inputs
             return {name: t.to(dtype) if t.is_floating_point() else t for name, t in inputs.items()}
 
         if not self._reuses:

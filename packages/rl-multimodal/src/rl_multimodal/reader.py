@@ -1,7 +1,8 @@
-"""From a row with media to token ids, positions and the MEDIA cell. Files are read in the background."""
+"""Loading a row's media in the background, into token ids, positions, thumbnails and the MEDIA cell."""
 
 from __future__ import annotations
 
+import io
 import os
 import threading
 from collections import Counter, deque
@@ -9,26 +10,108 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from rl_core.data.config import MediaConfig
-from rl_core.data.example import naming
-from rl_core.data.media import Expansion, Preview
-from rl_core.data.table import Row
+from rl_core.data.media import ExpandedPrompt, Preview
+from rl_core.data.rows import errors_at
+from rl_core.data.table import DataRow
 from rl_core.errors import InputError
 from rl_core.records import Column
-from rl_multimodal.cells import Item, to_cell
 from rl_multimodal.family import Family
-from rl_multimodal.files import fetch_medium, load_medium
-from rl_multimodal.files.limits import RowBudget
-from rl_multimodal.files.sources import Source
-from rl_multimodal.medium import Medium
-from rl_multimodal.previews import preview
-from rl_multimodal.rows import detach, pieces
+from rl_multimodal.images import as_tensor, bounded, bounded_pixels, open_image, stored_pixels
+from rl_multimodal.medium import Item, Medium, digest, from_bytes, to_cell
+from rl_multimodal.sources import AudioSamples, MediaSource, RowBudget, detach, split_at_markers
+
+
+def fetch_medium(source: MediaSource, budget: RowBudget) -> tuple[MediaSource, float]:
+    """Read a medium's files and charge the row's budget, without decoding. Also returns its pixel count."""
+    if source.kind == "video":
+        from rl_multimodal import video_audio  # imported late, because it loads FFmpeg
+
+        return video_audio.fetch_video(source, budget)
+    if not isinstance(source.content, AudioSamples):
+        source = budget.read(source)
+    if source.kind == "audio":
+        return source, 0
+    stored = stored_pixels(source.read(budget.config), budget.config)
+    pixels = max(stored, bounded_pixels(stored, *_pixel_bounds(source, budget.config)))
+    budget.add_pixels(pixels)
+    return source, pixels
+
+
+def load_medium(source: MediaSource, config: MediaConfig, sample_rate: int) -> tuple[Medium, Item]:
+    """Decode a medium, and also return the form in which the dock stores it.
+
+    An image is stored as its file's bytes, which are small and quick to decode. For video and audio, only
+    what the model will see is stored: the sampled frames, or the samples at the model's rate.
+    """
+    if source.kind == "image":
+        bounds = torch.tensor(_pixel_bounds(source, config), dtype=torch.float64)
+        item = {"image": from_bytes(source.read(config)), "bounds": bounds}
+        return decode_item(item, config), item
+    from rl_multimodal import video_audio  # imported late, because it loads FFmpeg
+
+    video = source.kind == "video"
+    medium = (
+        video_audio.read_video(source, config)
+        if video
+        else video_audio.read_audio(source, config, sample_rate)
+    )
+    return medium, {medium.kind: medium.values, "rate": torch.tensor([medium.rate], dtype=torch.float64)}
+
+
+def decode_item(item: Item, config: MediaConfig) -> Medium:
+    """Decode a medium from its form in the dock."""
+    (kind,) = item.keys() - {"rate", "bounds"}
+    if kind == "image":
+        image = open_image(item[kind].numpy().tobytes(), config)
+        return Medium(kind, as_tensor(bounded(image, *item["bounds"].tolist())))
+    return Medium(kind, item[kind], float(item["rate"]))
+
+
+def _pixel_bounds(image: MediaSource, config: MediaConfig) -> tuple[float, float]:
+    min_pixels = image.options.get("min_pixels", config.min_pixels or 0)
+    return min_pixels, image.options.get("max_pixels", config.max_pixels or 0)
+
+
+_THUMBNAIL_SIDE = 320
+_WAVEFORM_HEIGHT = 96
+
+
+def preview(item: Item, config: MediaConfig) -> Preview:
+    return Preview(digest(item).hex()[:20], partial(_thumbnail_jpeg, item, config))
+
+
+def _thumbnail_jpeg(item: Item, config: MediaConfig) -> bytes:
+    medium = decode_item(item, config)
+    pixels = medium.values.numpy()
+    if medium.kind != "image":
+        pixels = _frame_grid(pixels) if medium.kind == "video" else _waveform(pixels)
+    picture, file = Image.fromarray(pixels), io.BytesIO()
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    picture.save(file, "JPEG", quality=80, optimize=True)
+    return file.getvalue()
+
+
+def _frame_grid(video: np.ndarray) -> np.ndarray:
+    """Four evenly spaced frames, from the first to the last, in a 2 x 2 grid."""
+    four = video[np.linspace(0, len(video) - 1, 4).round().astype(int)]
+    return np.vstack([np.hstack(list(four[:2])), np.hstack(list(four[2:]))])
+
+
+def _waveform(sound: np.ndarray) -> np.ndarray:
+    peaks = np.maximum.reduceat(np.abs(sound), np.arange(_THUMBNAIL_SIDE) * len(sound) // _THUMBNAIL_SIDE)
+    heights = np.abs(np.linspace(-1, 1, _WAVEFORM_HEIGHT + 1))[:, None]
+    return np.where(heights * max(peaks.max(), 1e-9) <= peaks, 70, 255).astype(np.uint8)
+
 
 _MAX_CACHED_SPANS = 1024
 _LARGE_PIXELS = 2**24  # such media are decoded one at a time, as each may take a gigabyte
@@ -61,20 +144,20 @@ class Reader:
         self._large_media_lock = threading.Lock()
         self._spans: dict[tuple[Any, ...], _TokenSpan] = {}
 
-    def detach(self, row: Row, prompt_key: str, folder: Path) -> tuple[Row, _PendingMedia]:
+    def detach(self, row: DataRow, prompt_key: str, folder: Path) -> tuple[DataRow, _PendingMedia]:
         columns, sources = detach(row.columns, prompt_key, folder, self.family.placeholders)
         for source in sources:
             source.check(self.config)
-        return Row(row.origin, columns), _PendingMedia(self, sources)
+        return DataRow(row.origin, columns), _PendingMedia(self, sources)
 
-    def files(self, rows: Iterable[Row], prompt_key: str, folder: Path) -> Iterator[Path]:
+    def files(self, rows: Iterable[DataRow], prompt_key: str, folder: Path) -> Iterator[Path]:
         for row in rows:
             with suppress(InputError):
                 for source in detach(row.columns, prompt_key, folder, self.family.placeholders)[1]:
                     yield from source.files
 
     def content(self, text: str, *, typed: bool) -> str | list[dict[str, Any]]:
-        split = pieces(text, self.family.placeholders)
+        split = split_at_markers(text, self.family.placeholders)
         if not typed:
             return "".join(self.family.markers[kind] if kind else piece for kind, piece in split)
         # Some templates go by a part's type, and some by its keys.
@@ -83,22 +166,22 @@ class Reader:
         ]
         return parts or [{"type": "text", "text": ""}]
 
-    def load(self, sources: Sequence[Source]) -> list[_LoadedMedium] | str:
+    def load(self, sources: Sequence[MediaSource]) -> list[_LoadedMedium] | str:
         """Load a row's media, or return the reason to drop the row."""
         budget, fetched, loaded = RowBudget(self.config), [], []
         labels = list(_labels(sources))
         for label, source in zip(labels, sources, strict=True):
-            with naming(label):
+            with errors_at(label):
                 fetched.append(fetch_medium(source, budget))
         for label, (source, pixels) in zip(labels, fetched, strict=True):
-            with naming(label), self._large_media_lock if pixels > _LARGE_PIXELS else nullcontext():
+            with errors_at(label), self._large_media_lock if pixels > _LARGE_PIXELS else nullcontext():
                 if isinstance(medium := self._load_one(source), str):
                     return medium
                 budget.add_stored_bytes(sum(tensor.nbytes for tensor in medium.item.values()))
                 loaded.append(medium)
         return loaded
 
-    def _load_one(self, source: Source) -> _LoadedMedium | str:
+    def _load_one(self, source: MediaSource) -> _LoadedMedium | str:
         medium, item = load_medium(source, self.config, self.family.sample_rate)
         if reason := self.family.unfit(medium):
             return reason
@@ -126,7 +209,7 @@ class Reader:
 
 
 class _PendingMedia:
-    def __init__(self, reader: Reader, sources: Sequence[Source]) -> None:
+    def __init__(self, reader: Reader, sources: Sequence[MediaSource]) -> None:
         self._reader, self._sources = reader, sources
         self._loading: Future[list[_LoadedMedium] | str] | None = None
         config, counts = reader.config, Counter(source.kind for source in sources)
@@ -138,12 +221,12 @@ class _PendingMedia:
         if self._sources and not self._drop_reason:
             self._loading = self._reader.threads.submit(self._reader.load, self._sources)
 
-    def expand(self, ids: tuple[int, ...]) -> Expansion:
+    def expand(self, ids: tuple[int, ...]) -> ExpandedPrompt:
         loaded = self._drop_reason or (
             self._loading.result() if self._loading else self._reader.load(self._sources)
         )
         if isinstance(loaded, str):
-            return Expansion(ids, unfit=loaded)
+            return ExpandedPrompt(ids, unfit=loaded)
         family = self._reader.family
         waiting = {
             token: deque(m for m in loaded if m.kind == kind) for kind, token in family.placeholders.items()
@@ -171,10 +254,10 @@ class _PendingMedia:
             Column.EMBED_SLOTS: torch.isin(tokens, torch.tensor(list(waiting))).nonzero().squeeze(1),
             Column.MEDIA: to_cell([medium.item for medium in placed]),
         }
-        return Expansion(tuple(tokens.tolist()), cells, previews=tuple(m.preview for m in placed))
+        return ExpandedPrompt(tuple(tokens.tolist()), cells, previews=tuple(m.preview for m in placed))
 
 
-def _labels(sources: Sequence[Source]) -> Iterator[str]:
+def _labels(sources: Sequence[MediaSource]) -> Iterator[str]:
     """Each medium's name in error messages, such as `image 2 (cat.png)`."""
     counts = Counter[str]()
     for source in sources:

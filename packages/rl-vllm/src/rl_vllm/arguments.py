@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from rl_core.errors import InputError
+from rl_core.errors import InputError, warn_once
 from rl_core.model import ModelSpec, position_limit
-from rl_core.notices import say_once
 from rl_vllm import ascend
 from rl_vllm.config import MEMORY_FRACTION, VllmRolloutConfig
 from rl_vllm.process import prepare_process
@@ -103,7 +102,7 @@ def engine_arguments(
     if layout := config.lockstep_layout:
         arguments["async_scheduling"] = False
         if device != "cpu":
-            say_once(f"vLLM waits for each step before it schedules the next, because of rollout.{layout}")
+            warn_once(f"vLLM waits for each step before it schedules the next, because of rollout.{layout}")
     if device == "cuda":
         arguments["compilation_config"] = _cuda_compilation()
     if device == "cpu":

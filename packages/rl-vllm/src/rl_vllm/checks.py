@@ -8,8 +8,7 @@ from rl_core.model import ModelSpec, position_limit
 from rl_vllm.arguments import check_engine_args
 from rl_vllm.ascend import check_ascend, check_installation
 from rl_vllm.config import VllmRolloutConfig
-from rl_vllm.experts.maps import ExpertMap
-from rl_vllm.experts.shape import expert_shape
+from rl_vllm.experts.maps import ExpertMap, expert_shape
 from rl_vllm.memory import can_free_pool, require_free_pool
 from rl_vllm.same_model import check_config
 

@@ -169,7 +169,7 @@ class VllmRolloutConfig(RolloutConfig):
         return footprint(self, model, workload)
 
     def alternatives(self, model: ModelSpec, workload: Workload) -> Iterable[dict[str, Any]]:
-        from rl_vllm.alternatives import alternatives
+        from rl_vllm.footprint import alternatives
 
         return alternatives(self, model, workload)
 

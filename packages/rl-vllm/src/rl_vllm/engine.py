@@ -32,8 +32,7 @@ from rl_vllm.process import engine_call, same_random_state, variables
 from rl_vllm.same_model import check_all_used, check_rotation
 from rl_vllm.sampling import adapt_sampler
 from rl_vllm.versions import gather_lone_tokens
-from rl_vllm.weights.checkpoint import checkpoint_shapes, empty_model
-from rl_vllm.weights.receiver import Receiver
+from rl_vllm.weights.receiver import Receiver, checkpoint_shapes, empty_model
 
 _WEIGHTS, _CACHE = "weights", "kv_cache"  # vLLM's sleep-mode memory tags
 

@@ -1,22 +1,30 @@
-"""Each rank's memory under a layout, by a copy of vLLM's rules so that vLLM need not be imported."""
+"""Each rank's memory by vLLM's rules, without importing vLLM, and layouts for `rl-launch plan` to try."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rl_core.errors import InputError
 from rl_core.model import ModelSpec
 from rl_core.sizing import Footprint, RankMemory, Workload
-from rl_core.sizing.activations import Activations, Widths, embedder_activations
-from rl_core.sizing.tensors import Stored, embedder_tensors, model_tensors
+from rl_core.sizing.estimates import (
+    Activations,
+    TensorInfo,
+    Widths,
+    embedder_activations,
+    embedder_tensors,
+    model_tensors,
+)
 from rl_vllm.arguments import longest_sequence
 from rl_vllm.ascend import sleep_level
+from rl_vllm.checks import check_rollout
 from rl_vllm.config import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES, MEMORY_FRACTION, VllmRolloutConfig
-from rl_vllm.experts.maps import ExpertMap
-from rl_vllm.experts.shape import expert_shape
+from rl_vllm.experts.maps import ExpertMap, expert_shape
 
 _FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 _EMBEDDING_ON_EVERY_STAGE = ("qwen3_moe",)  # vLLM gives each stage the embedding, the last norm and the head
@@ -86,7 +94,7 @@ def _stage_layers(layers: int, stages: int) -> list[range]:
 
 
 def _layer_bytes(
-    config: VllmRolloutConfig, text: Any, tensors: Mapping[str, Stored], dtype: torch.dtype
+    config: VllmRolloutConfig, text: Any, tensors: Mapping[str, TensorInfo], dtype: torch.dtype
 ) -> dict[int, int]:
     found: dict[int, int] = {}
     shares: dict[str, tuple[int, int]] = {}
@@ -114,7 +122,7 @@ def _share(config: VllmRolloutConfig, text: Any, name: str) -> tuple[int, int]:
 
 
 def _end_bytes(
-    config: VllmRolloutConfig, text: Any, tensors: Mapping[str, Stored], dtype: torch.dtype, stage: int
+    config: VllmRolloutConfig, text: Any, tensors: Mapping[str, TensorInfo], dtype: torch.dtype, stage: int
 ) -> int:
     """The embedding, the head, and what else lies outside the layers."""
     rows = (
@@ -169,3 +177,42 @@ def _allowance(config: VllmRolloutConfig, workload: Workload) -> int | None:
 
 def _kv_heads(text: Any) -> int:
     return int(getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1))
+
+
+_FRACTIONS = (0.5, 0.7, 0.85)
+_USEFUL_SAMPLES = 16  # an engine whose cache holds fewer full-length samples is slow
+
+
+def alternatives(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) -> Iterator[dict[str, Any]]:
+    """Layouts for `rl-launch plan` to try: small replicas first, and those with a small KV cache last."""
+    sizes = [size for size in range(1, workload.workers + 1) if workload.workers % size == 0]
+    tensor = [size for size in sizes if size <= workload.devices_per_node]
+    if expert_shape(spec.text_config().get_text_config()) is None:
+        layouts = [(tp, pp, 1) for tp, pp in product(tensor, sizes) if pp == 1 or tp > 1]
+    else:
+        layouts = [(tp, 1, ep) for tp, ep in product(tensor, sizes) if ep % tp == 0]
+    fractions = [config.memory_fraction]
+    if workload.device != "cpu":
+        settled = config.alone_on(workload.device) if workload.alone else config
+        present = settled.memory_fraction or MEMORY_FRACTION
+        fractions += [size for size in _FRACTIONS if size > present]
+        if present > _FRACTIONS[0]:  # a large fraction may be what crowds out the other roles
+            yield {"memory_fraction": _FRACTIONS[0]}
+    cramped = []
+    for tp, pp, ep in sorted(
+        layouts, key=lambda sizes: (max(sizes[0] * sizes[1], sizes[2]), sizes[1], sizes[0])
+    ):
+        changes: dict[str, Any] = {"tensor_parallel": tp, "pipeline_parallel": pp, "expert_parallel": ep}
+        try:
+            check_rollout(config.model_copy(update=changes), spec, workload.workers, workload.device)
+        except InputError:
+            continue
+        for fraction in fractions:
+            changes = {**changes, "memory_fraction": fraction}
+            found = footprint(config.model_copy(update=changes), spec, workload)
+            if found.cache_tokens >= min(_USEFUL_SAMPLES, config.max_sequences) * workload.sample_tokens:
+                yield changes
+                break
+            elif not found.obstacle:
+                cramped.append(changes)
+    yield from cramped

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
-from rl_core.builtin.picking import pick
+from rl_core.builtin.sampling import sample_next_tokens
 from rl_core.records import Request, Sampling
 from rl_core.seeds import derive_seed
 
@@ -56,7 +56,7 @@ def adapt_sampler(runner: Any, vocab_size: int) -> None:
         numbers = torch.from_numpy(uniforms(seeds, lengths.astype(np.uint64)))
         if logits.device.type != "cpu":
             numbers = numbers.pin_memory().to(logits.device, non_blocking=True)
-        return pick(truncate(logits, top_k, top_p), Sampling(), numbers)[0], None
+        return sample_next_tokens(truncate(logits, top_k, top_p), Sampling(), numbers)[0], None
 
     drawing.forward = draw
 

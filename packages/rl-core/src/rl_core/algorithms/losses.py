@@ -1,4 +1,4 @@
-"""The objectives, each a `Loss`."""
+"""Per-token KL(policy || reference) estimates, policy-gradient surrogates, and the `Loss` classes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +8,71 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from rl_core.algorithms.kl import KlEstimator, kl_estimate
-from rl_core.algorithms.surrogates import bounded_ratio, cispo_surrogate, clipped_surrogate, gspo_surrogate
 from rl_core.errors import InputError
 from rl_core.records import Batch, Column
 from rl_core.stats import Stat, Stats
+
+KlEstimator = Literal["k1", "abs", "mse", "k3"]
+
+MAX_LOG_RATIO = 20.0
+"""Log-ratios are clamped to this before `exp`, so that one stray token cannot overflow an update."""
+
+
+def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, estimator: KlEstimator = "k3") -> Tensor:
+    """With d = logprobs - ref_logprobs: k1 is d, abs is |d|, mse is d^2 / 2, and k3 is exp(-d) + d - 1."""
+    difference = logprobs - ref_logprobs
+    match estimator:
+        case "k1":
+            return difference
+        case "abs":
+            return difference.abs()
+        case "mse":
+            return difference.square() / 2
+        case "k3":
+            difference = difference.clamp(min=-MAX_LOG_RATIO)
+            return (-difference).expm1() + difference
+    raise ValueError(f"unknown KL estimator {estimator!r}; use k1, abs, mse or k3")
+
+
+def adapt_kl_coef(coef: float, kl: float, target: float, samples: int, horizon_samples: int) -> float:
+    """The proportional controller of Ziegler et al. (2019), after `samples` whose mean KL was `kl`."""
+    error = max(-0.2, min(0.2, kl / target - 1))
+    return coef * (1 + error * min(1.0, samples / horizon_samples))
+
+
+def bounded_ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+
+
+def clipped_surrogate(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """PPO's clipped loss. Like the other surrogates, it returns losses and a clipped mask, both [tokens]."""
+    ratio = bounded_ratio(logprobs - old_logprobs)
+    free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    return torch.where(clipped > free, clipped, free), clipped > free
+
+
+def gspo_surrogate(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """GSPO's loss for one sample, whose tokens share the geometric mean of their ratios.
+
+    This is the paper's GSPO-token. It equals GSPO when a sample has one advantage. Otherwise each token's
+    advantage and importance weight still apply to that token alone.
+    """
+    fixed = logprobs.detach()
+    return clipped_surrogate(logprobs - fixed, (old_logprobs - fixed).mean(), advantages, clip_low, clip_high)
+
+
+def cispo_surrogate(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """CISPO's loss: the clipped ratio is a detached weight, so clipped tokens keep their gradient."""
+    ratio = bounded_ratio(logprobs.detach() - old_logprobs)
+    weight = ratio.clamp(1 - clip_low, 1 + clip_high)
+    return -weight * advantages * logprobs, weight != ratio
+
 
 Surrogate = Callable[[Tensor, Tensor, Tensor], Tensor]
 """(log-probs, old log-probs, advantages) -> losses, each [tokens], for one sample's unmasked tokens."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rl_core.attention import kernel_for, plain
-from rl_core.notices import say_once
+from rl_core.errors import warn_once
 
 
 class CachedAttention:
@@ -43,7 +43,7 @@ class CachedAttention:
         else:
             if kernel is not plain:  # otherwise `kernel_for` has already warned
                 cause = "this device has none" if same_width else "its values are narrower than its keys"
-                say_once(f"The sampler decodes without a fused attention kernel: {cause}.")
+                warn_once(f"The sampler decodes without a fused attention kernel: {cause}.")
             output, log_sum = plain_attention(query, keys, values, self._mask, scale)
         return output.transpose(1, 2), log_sum.transpose(1, 2)
 

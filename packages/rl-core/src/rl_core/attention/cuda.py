@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from rl_core.attention.copies import copies_of, padded_to
-from rl_core.attention.segments import Block, Segments
+from rl_core.attention.segments import Block, Segments, copies_of, padded_to
 
 _flash_forward = torch.ops.aten._flash_attention_forward.default
 _flash_backward = torch.ops.aten._flash_attention_backward.default

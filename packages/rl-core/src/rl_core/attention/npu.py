@@ -9,8 +9,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from rl_core.attention.copies import copies_of, padded_to
-from rl_core.attention.segments import Block, Segments
+from rl_core.attention.segments import Block, Segments, copies_of, padded_to
 
 _UNMASKED, _BOTTOM_RIGHT_CAUSAL = 0, 3  # values of `sparse_mode`
 _MASK_SIDE = 2048  # the causal modes take a mask of this size for all lengths

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
-from rl_core.attention.copies import copies_of
-from rl_core.attention.segments import Block, Segment, Segments
+from rl_core.attention.segments import Block, Segment, Segments, copies_of
 
 _MAX_PADDING = 1.4  # a bucket's padded scores over its real ones
 _SMALL_SCORES = 4096  # below this, padding costs less than another call

@@ -1,10 +1,11 @@
-"""The attention structure of a pack: which tokens attend to which."""
+"""Which tokens of a pack attend to which, and the copies of keys and values that kernels need for that."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _Plan = TypeVar("_Plan")
 
@@ -12,7 +13,7 @@ Path = tuple[range, ...]
 """A sequence's token indices in a pack, as ranges."""
 
 
-def places_of(path: Path) -> Tensor:
+def indices_of(path: Path) -> Tensor:
     """int64 [tokens]."""
     return torch.cat([torch.arange(run.start, run.stop) for run in path])
 
@@ -34,7 +35,7 @@ class Segment(NamedTuple):
 
     def key_index(self) -> Tensor:
         """int64 [keys]: the prefix, then the segment itself."""
-        return places_of((*self.prefix, range(self.start, self.start + self.length)))
+        return indices_of((*self.prefix, range(self.start, self.start + self.length)))
 
 
 class Block(NamedTuple):
@@ -68,3 +69,30 @@ class Segments:
         """The key indices to gather, int64 [keys], and the block in which each segment follows its prefix."""
         index = torch.cat([segment.key_index() for segment in self.all]).to(device)
         return index, Block(tuple(s.length for s in self.all), tuple(s.keys for s in self.all), causal=True)
+
+
+def copies_of(states: Tensor, index: Tensor) -> Tensor:
+    """`states[index]`, with the gradient summed in float32, since a shared prefix has hundreds of copies."""
+    if states.itemsize >= 4 or not states.requires_grad:
+        return states.index_select(0, index)
+    copies: Tensor = _Copies.apply(states, index)  # type: ignore[no-untyped-call]
+    return copies
+
+
+def padded_to(states: Tensor, key: Tensor) -> Tensor:
+    """Contiguous `states` as wide as `key`. Fused kernels need that, and MLA's values are narrower."""
+    missing = key.shape[-1] - states.shape[-1]
+    return (pad(states, (0, missing)) if missing else states).contiguous()
+
+
+class _Copies(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = states.shape
+        return states.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, None]:
+        total = d_output.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, ctx.saved_tensors[0], d_output.float()).to(d_output.dtype), None

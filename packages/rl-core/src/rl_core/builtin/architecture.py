@@ -10,9 +10,9 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from rl_core.attention import Segments, attend, plain
 from rl_core.batching import pack
-from rl_core.builtin.loading import layers_of
 from rl_core.builtin.rotary import scaling_thresholds
-from rl_core.notices import say_once
+from rl_core.errors import warn_once
+from rl_core.pretrained import layers_of
 from rl_core.records import Batch, Column, Ragged
 
 Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
@@ -53,7 +53,7 @@ def adopt_attention(model: PreTrainedModel) -> bool:
     """Make `model` take an `attention=` argument. If that would change its output, warn and return False."""
     obstacle = declared_obstacle(model.config.get_text_config()) or _observed_obstacle(model)
     if obstacle:
-        say_once(
+        warn_once(
             f"{model.config.model_type} cannot share a prompt among samples: {obstacle}. It runs unpacked."
         )
     return obstacle is None
@@ -154,7 +154,7 @@ def has_plain_head(model: PreTrainedModel) -> bool:
             logits = model(input_ids=tokens, use_cache=False).logits
         if torch.equal(logits.flatten().float(), head(trial[None, None]).flatten().float()):
             return True
-    say_once(f"{model.config.model_type} transforms its logits, so a micro-batch's are held all at once.")
+    warn_once(f"{model.config.model_type} transforms its logits, so a micro-batch's are held all at once.")
     return False
 
 

@@ -13,12 +13,12 @@ from transformers import PreTrainedModel
 from rl_core.attachments import AttachmentEmbedder
 from rl_core.attention import Segments
 from rl_core.attention.cached import CachedAttention
-from rl_core.attention.segments import Path, places_of
-from rl_core.batching.tree import PrefixTree
+from rl_core.attention.segments import Path, indices_of
+from rl_core.batching.packing import PrefixTree
 from rl_core.builtin.architecture import Attention, head_input
 from rl_core.builtin.kv_cache import KVCache, query_table
 from rl_core.builtin.lean_step import LeanStep
-from rl_core.builtin.picking import SequenceState, extend
+from rl_core.builtin.sampling import SequenceState, extend
 from rl_core.records import Request
 
 PREFILL_TOKENS = 4096
@@ -153,7 +153,7 @@ class BatchedDecoder:
         embedded = self._model.get_input_embeddings()(tokens)
         for request, path in zip(requests, paths, strict=True):
             if request.attachment:
-                slots = places_of(path)[request.attachment.slots].to(self._device)
+                slots = indices_of(path)[request.attachment.slots].to(self._device)
                 embedded[slots] = self._embedder.embed(request.attachment).to(embedded)
         return {"inputs_embeds": embedded[None]}
 

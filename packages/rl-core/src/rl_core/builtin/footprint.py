@@ -15,18 +15,20 @@ from rl_core.adamw import PIECE_ELEMENTS
 from rl_core.builtin.architecture import declared_obstacle
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
 from rl_core.builtin.decoding import PREFILL_TOKENS
-from rl_core.builtin.loading import refuse_quantised
 from rl_core.config import Head
 from rl_core.model import ModelSpec
+from rl_core.pretrained import refuse_quantised
 from rl_core.sizing import Footprint, RankMemory, Workload
-from rl_core.sizing.activations import (
+from rl_core.sizing.estimates import (
     Activations,
+    TensorInfo,
     Widths,
     embedder_activations,
+    embedder_tensors,
     micro_batches,
+    model_tensors,
     prompt_key_copies,
 )
-from rl_core.sizing.tensors import Stored, embedder_tensors, model_tensors
 
 DEFAULT_CACHE_TOKENS = 65536
 _CACHE_SHARE = 0.8  # of the free memory; the rest is for prefill, and for a cache that is being resized
@@ -159,7 +161,7 @@ def _activations(
     spec: ModelSpec,
     workload: Workload,
     head: Head,
-    embedder: Sequence[Stored],
+    embedder: Sequence[TensorInfo],
 ) -> tuple[int, int]:
     """Activation bytes without and with gradients."""
     widths = Widths.of(spec.text_config().get_text_config())
@@ -181,7 +183,7 @@ def _activations(
     )
 
 
-def _units(tensors: Mapping[str, Stored]) -> tuple[int, int]:
+def _units(tensors: Mapping[str, TensorInfo]) -> tuple[int, int]:
     """The elements outside the layers, and those of the largest layer."""
     sizes: Counter[str] = Counter()
     for name, tensor in tensors.items():

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rl_core.notices import say_once
+from rl_core.errors import warn_once
 
 Step = Callable[[], None]
 """A step uses tensors at fixed addresses, and has no control flow that depends on their values."""
@@ -100,7 +100,7 @@ class CheckedGraphs:
                 cause = "a replay gave another result than the uncaptured step"
             except Exception as error:  # a model's own code may raise anything while it is captured
                 cause = str(error).strip().partition("\n")[0]
-            say_once(f"The sampler decodes without CUDA graphs, which is slower: {cause}")
+            warn_once(f"The sampler decodes without CUDA graphs, which is slower: {cause}")
             self._recorder = None
             _restore(state, before)
         step()

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rl_core.attention import Segments
 from rl_core.attention.cached import CachedAttention
-from rl_core.attention.segments import Path, places_of
+from rl_core.attention.segments import Path, indices_of
 from rl_core.builtin.architecture import Attention, over_segments
 
 
@@ -62,7 +62,7 @@ class KVCache:
     def prefill(self, segments: Segments, paths: Sequence[Path], first: int) -> Attention:
         """Attention over a pack of prompts, which also caches their keys and values from row `first` on."""
         attention, layer_numbers = over_segments(segments), count()
-        indices = pad_sequence([places_of(path) for path in paths], batch_first=True).to(self._device)
+        indices = pad_sequence([indices_of(path) for path in paths], batch_first=True).to(self._device)
 
         def store_and_attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             number = next(layer_numbers)

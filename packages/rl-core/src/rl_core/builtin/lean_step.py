@@ -9,7 +9,7 @@ from torch.nn.functional import linear, pad, rms_norm, silu
 from transformers import PreTrainedModel
 
 from rl_core.builtin.architecture import Attention, agree
-from rl_core.notices import say_once
+from rl_core.errors import warn_once
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _MKL_ROWS = 16  # MKL's kernels are no slower for a multiple of this many rows than for fewer
@@ -23,7 +23,7 @@ class LeanStep:
     def of(cls, model: PreTrainedModel) -> "LeanStep | None":
         """The lean step, or None with a notice if it differs from the model. Call after `adopt_attention`."""
         if obstacle := _declared_obstacle(model) or _observed_obstacle(model):
-            say_once(f"{model.config.model_type} decodes without the faster, lean step: {obstacle}.")
+            warn_once(f"{model.config.model_type} decodes without the faster, lean step: {obstacle}.")
             return None
         return cls(model)
 

@@ -11,12 +11,12 @@ from transformers import PreTrainedModel
 
 from rl_core.batching import Pack
 from rl_core.builtin.architecture import adopt_attention, has_plain_head, head_input, over_segments
-from rl_core.builtin.loading import layers_of, rope_sections, scores_each_token
 from rl_core.builtin.rotary import RotaryByRow
 from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.logprobs import Vocabulary, score_from_logits, token_logprobs
 from rl_core.media import Embedder
+from rl_core.pretrained import layers_of, rope_sections, scores_each_token
 from rl_core.records import Column
 
 

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
-from rl_core.builtin.picking import SequenceState, extend
 from rl_core.builtin.rotary import RotaryByRow
-from rl_core.errors import InputError
-from rl_core.notices import say_once
+from rl_core.builtin.sampling import SequenceState, extend
+from rl_core.errors import InputError, warn_once
 
 
 class PlainDecoder:
@@ -35,7 +34,7 @@ class PlainDecoder:
         end = start + max(len(sequence.tokens) for sequence in sequences)
         for kind, threshold in self._thresholds.items():
             if threshold < end and (start <= threshold or kind == "dynamic"):
-                say_once(
+                warn_once(
                     f"A sample grew past {threshold} tokens, where this model's RoPE changes its frequencies."
                     " As in transformers, training uses those of the final length for all of its tokens, so"
                     " their log-probs differ from the sampled ones. rollout/logprob_gap shows by how much."

@@ -11,21 +11,21 @@ from transformers import PreTrainedModel
 from rl_core.attachments import AttachmentEmbedder
 from rl_core.builtin.architecture import adopt_attention
 from rl_core.builtin.config import TransformersRolloutConfig
-from rl_core.builtin.coordinates import Coordinates
 from rl_core.builtin.decoding import BatchedDecoder
 from rl_core.builtin.footprint import DEFAULT_CACHE_TOKENS, cache_tokens_within
 from rl_core.builtin.graphs import CudaRecorder
-from rl_core.builtin.loading import load_pretrained, move_to
-from rl_core.builtin.picking import SequenceState
 from rl_core.builtin.plain_decoding import PlainDecoder
+from rl_core.builtin.sampling import SequenceState
 from rl_core.builtin.static_decoding import StaticDecoder
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Topology
 from rl_core.model import ModelSpec
 from rl_core.offload import Offloadable
+from rl_core.pretrained import load_pretrained, move_to
 from rl_core.records import Completion, Region, Request, Shard
-from rl_core.sizing.activations import Widths
+from rl_core.sizing.estimates import Widths
+from rl_core.weights.coordinates import Coordinates
 
 
 class TransformersRollout:

@@ -19,7 +19,7 @@ from rl_core.attention.cached import CachedAttention
 from rl_core.builtin.decoding import BatchedDecoder, CacheSize, DecodeRow
 from rl_core.builtin.graphs import CheckedGraphs, Recorder, Step
 from rl_core.builtin.kv_cache import query_table
-from rl_core.builtin.picking import SequenceState, pick
+from rl_core.builtin.sampling import SequenceState, sample_next_tokens
 from rl_core.records import Request, Sampling
 
 BURST_TOKENS = 16
@@ -166,7 +166,10 @@ class StaticDecoder(BatchedDecoder):
         )
         logits = self._next_logits(buffers.tokens[:, None], buffers.positions[:, None], attention)
         for number, sampling in enumerate(shape.samplings):
-            picked, chosen = pick(logits, sampling, buffers.uniforms), buffers.sampling == number
+            picked, chosen = (
+                sample_next_tokens(logits, sampling, buffers.uniforms),
+                buffers.sampling == number,
+            )
             for buffer, values in zip((buffers.tokens, buffers.logprobs), picked, strict=True):
                 buffer.copy_(values.where(chosen, buffer))
         # A row at `max_new_tokens` stops advancing, so it stays within the cache and the model's positions.

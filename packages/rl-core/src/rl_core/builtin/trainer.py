@@ -11,21 +11,20 @@ from torch import Tensor, nn
 from rl_core.adamw import MOMENTS
 from rl_core.batching import in_batch_order, pack, packed_micro_batches, padded_micro_batches
 from rl_core.builtin.config import TransformersTrainerConfig
-from rl_core.builtin.coordinates import Coordinates
-from rl_core.builtin.loading import layers_of, load_embedder, load_pretrained, move_to
 from rl_core.builtin.network import Network
-from rl_core.builtin.optimizer import TransformersOptimizer
-from rl_core.builtin.parameters import keep_unsharded, shard
+from rl_core.builtin.optimizer import TransformersOptimizer, keep_unsharded, shard
 from rl_core.config import Head
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Loss, Memory, Topology, Update
 from rl_core.model import ModelSpec
 from rl_core.offload import TrainerMemory
+from rl_core.pretrained import layers_of, load_embedder, load_pretrained, move_to
 from rl_core.records import Batch, Ragged, Region, Shard
 from rl_core.stats import merge
 from rl_core.taps import tapped
 from rl_core.weights import ShardFiles, write_shards
+from rl_core.weights.coordinates import Coordinates
 
 
 class TransformersTrainer:

@@ -3,4 +3,4 @@
 from rl_core.data.config import DataConfig as DataConfig
 from rl_core.data.prompts import Prompt as Prompt
 from rl_core.data.prompts import PromptSet as PromptSet
-from rl_core.data.stream import PromptStream as PromptStream
+from rl_core.data.prompts import PromptStream as PromptStream

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from rl_core.data.layout import canonical, is_blank, unpacked
-from rl_core.data.table import Row
+from rl_core.data.rows import canonical, is_blank, parse_cell
+from rl_core.data.table import DataRow
 from rl_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Preview:
 
 
 @dataclass(frozen=True)
-class Expansion:
+class ExpandedPrompt:
     """A prompt's token ids after its media placeholders have been expanded."""
 
     ids: tuple[int, ...]
@@ -48,7 +48,7 @@ class RowMedia(Protocol):
         """Start to read and decode them in the background."""
         ...
 
-    def expand(self, ids: tuple[int, ...]) -> Expansion:
+    def expand(self, ids: tuple[int, ...]) -> ExpandedPrompt:
         """Expand each placeholder in the rendered prompt to the number of tokens that its medium needs."""
         ...
 
@@ -59,14 +59,14 @@ class MediaReader(Protocol):
         """How many rows to prefetch."""
         ...
 
-    def detach(self, row: Row, prompt_key: str, folder: Path) -> tuple[Row, RowMedia]:
+    def detach(self, row: DataRow, prompt_key: str, folder: Path) -> tuple[DataRow, RowMedia]:
         """Split a row into its text, with markers such as `<image>`, and its media.
 
         Media paths are relative to `folder`.
         """
         ...
 
-    def files(self, rows: Iterable[Row], prompt_key: str, folder: Path) -> Iterable[Path]:
+    def files(self, rows: Iterable[DataRow], prompt_key: str, folder: Path) -> Iterable[Path]:
         """List the media files that the rows name, without opening any. Bad rows are skipped."""
         ...
 
@@ -80,13 +80,13 @@ class TextOnly:
 
     look_ahead = 0
 
-    def detach(self, row: Row, prompt_key: str, folder: Path) -> tuple[Row, RowMedia]:
+    def detach(self, row: DataRow, prompt_key: str, folder: Path) -> tuple[DataRow, RowMedia]:
         for column, value in row.columns.items():
-            if canonical(column) in MEDIA_COLUMNS and not is_blank(unpacked(value)):
+            if canonical(column) in MEDIA_COLUMNS and not is_blank(parse_cell(value)):
                 raise InputError(f"{column!r} holds media, and the model takes only text prompts")
         return row, self
 
-    def files(self, rows: Iterable[Row], prompt_key: str, folder: Path) -> Iterable[Path]:
+    def files(self, rows: Iterable[DataRow], prompt_key: str, folder: Path) -> Iterable[Path]:
         return ()
 
     def content(self, text: str, *, typed: bool) -> str:
@@ -95,5 +95,5 @@ class TextOnly:
     def prefetch(self) -> None:
         """There is nothing to read."""
 
-    def expand(self, ids: tuple[int, ...]) -> Expansion:
-        return Expansion(ids)
+    def expand(self, ids: tuple[int, ...]) -> ExpandedPrompt:
+        return ExpandedPrompt(ids)

@@ -1,10 +1,10 @@
-"""The prompts of one split, read and tokenised on demand."""
+"""The prompts of one split, read and tokenised on demand, and the stream that training draws from."""
 
 from __future__ import annotations
 
 import logging
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,19 +13,21 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from rl_core.data.config import DataConfig
-from rl_core.data.example import Example, naming, read_example
-from rl_core.data.fingerprint import combined, files_fingerprint
-from rl_core.data.layout import Layout, detect_layout
-from rl_core.data.media import Expansion, MediaReader, Preview, RowMedia, TextOnly
+from rl_core.data.media import ExpandedPrompt, MediaReader, Preview, RowMedia, TextOnly
+from rl_core.data.rows import ColumnLayout, Example, detect_layout, errors_at, read_example
 from rl_core.data.sources import open_tables, source_names
-from rl_core.data.table import Row, Table
+from rl_core.data.table import DataRow, DataTable, combine_digests, files_fingerprint
 from rl_core.data.template import Renderer
 from rl_core.errors import InputError
+from rl_core.seeds import derive_seed
 
 if TYPE_CHECKING:
     from torch import Tensor
     from transformers import PreTrainedTokenizerBase
+
 
 TOO_LONG = "too_long"
 
@@ -69,8 +71,8 @@ class Prompt:
 class _Subset:
     """One file or Hub dataset of a split."""
 
-    table: Table
-    layout: Layout
+    table: DataTable
+    layout: ColumnLayout
     data_source: str
     folder: Path
 
@@ -100,7 +102,7 @@ class PromptSet:
         named = zip(tables, source_names(tables), strict=True)
         self._subsets = [self._open_subset(table, source, checked_rows) for table, source in named]
         self.has_answers = _has_answers(self._subsets)
-        self.fingerprint = combined(table.digest for table in tables)
+        self.fingerprint = combine_digests(table.digest for table in tables)
         """A hash of the files in order, up to 256 MiB of each. Paths, times and config do not count."""
 
     @cached_property
@@ -108,7 +110,7 @@ class PromptSet:
         """Like `fingerprint`, but it also covers the rest of large data files, and the rows' media files."""
         stored = [path for subset in self._subsets for path in subset.table.stored_in]
         named = dict.fromkeys(path for subset in self._subsets for path in self._media_files(subset))
-        return combined([self.fingerprint, files_fingerprint(stored), files_fingerprint(list(named))])
+        return combine_digests([self.fingerprint, files_fingerprint(stored), files_fingerprint(list(named))])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -161,7 +163,7 @@ class PromptSet:
             return ()
         return named(len(subset.table))
 
-    def _open_subset(self, table: Table, source: str, count: int) -> _Subset:
+    def _open_subset(self, table: DataTable, source: str, count: int) -> _Subset:
         rows, strict = list(table.rows(range(min(count, len(table))))), self.config.bad_rows == "stop"
         for row in rows:
             if strict and row.error:
@@ -172,14 +174,14 @@ class PromptSet:
             self._renderer.check(self._example(subset, row)[0], row.origin)
         return subset
 
-    def _example(self, subset: _Subset, row: Row) -> tuple[Example, RowMedia]:
+    def _example(self, subset: _Subset, row: DataRow) -> tuple[Example, RowMedia]:
         if row.error:
             raise row.error
-        with naming(row.origin):
+        with errors_at(row.origin):
             row, media = self._media.detach(row, subset.layout.prompt_key, subset.folder)
         return read_example(row, subset.layout), media
 
-    def _prompts(self, rows: Iterable[tuple[_Subset, Row]]) -> Iterator[Prompt]:
+    def _prompts(self, rows: Iterable[tuple[_Subset, DataRow]]) -> Iterator[Prompt]:
         """Build the prompts in order, while the next `look_ahead` rows' media load in the background."""
         ahead: deque[Callable[[], Prompt]] = deque()
         for subset, row in rows:
@@ -189,7 +191,7 @@ class PromptSet:
         while ahead:
             yield ahead.popleft()()
 
-    def _prefetch(self, subset: _Subset, row: Row) -> Callable[[], Prompt]:
+    def _prefetch(self, subset: _Subset, row: DataRow) -> Callable[[], Prompt]:
         """Start loading the row's media. The returned function builds the prompt, or reports a bad row."""
         try:
             example, media = self._example(subset, row)
@@ -215,7 +217,7 @@ class PromptSet:
 
     def _prompt(self, subset: _Subset, origin: str, example: Example, media: RowMedia) -> Prompt:
         text, messages = self._renderer.render(example, origin)
-        with naming(origin):
+        with errors_at(origin):
             expanded = self._tokenize(text, media)
         too_long = len(expanded.ids) > self.config.max_prompt_tokens
         return Prompt(
@@ -232,22 +234,22 @@ class PromptSet:
             previews=expanded.previews,
         )
 
-    def _tokenize(self, text: str, media: RowMedia) -> Expansion:
+    def _tokenize(self, text: str, media: RowMedia) -> ExpandedPrompt:
         """Tokenising megabytes of text takes gigabytes, so a very long prompt's start is measured first."""
         limit = self.config.max_prompt_tokens
         start = text[: max(_ALWAYS_TOKENISED_CHARACTERS, 16 * limit)]
         if len(start) < len(text) and len(ids := self._renderer.encode(start)) > 2 * limit:
-            return Expansion(ids, unfit=TOO_LONG)
+            return ExpandedPrompt(ids, unfit=TOO_LONG)
         if not (ids := self._renderer.encode(text)):
             raise InputError(f"the model's tokenizer gives no tokens for the prompt {text!r:.60}")
         return media.expand(ids)
 
 
-def _open_split(config: DataConfig, split: Literal["train", "eval"]) -> list[Table]:
+def _open_split(config: DataConfig, split: Literal["train", "eval"]) -> list[DataTable]:
     sources = config.train if split == "train" else config.eval
     if sources is None:
         raise InputError("data.eval is not set")
-    tables: list[Table] = []
+    tables: list[DataTable] = []
     for source in [sources] if isinstance(sources, str) else sources:
         filled = [table for table in open_tables(source, split, config) if len(table)]
         if not filled:
@@ -264,3 +266,84 @@ def _has_answers(parts: list[_Subset]) -> bool:
             "Add one, or set data.answer_key to none if the rewards need no answer"
         )
     return True in names
+
+
+# If none of this many random rows fits, tokenising millions more would only delay the error.
+_MAX_INITIAL_DROPS = 10_000
+
+
+class PromptStream:
+    """An endless stream of training prompts. The seed and the number drawn determine what comes next."""
+
+    def __init__(self, prompt_set: PromptSet, seed: int) -> None:
+        self._prompts, self._seed = prompt_set, seed
+        self._ahead: Iterator[Prompt] = iter(())
+        self.drawn = 0
+        """Rows taken so far, dropped ones included."""
+        self.dropped: dict[str, int] = {}
+        """The number of dropped rows, by reason."""
+
+    @property
+    def epoch(self) -> int:
+        """Completed passes over the set."""
+        return self.drawn // len(self._prompts)
+
+    def draw(self, count: int) -> list[Prompt]:
+        """The next `count` prompts that fit, continuing into the next epoch if needed."""
+        return [self._next_fitting() for _ in range(count)]
+
+    def state(self) -> dict[str, Any]:
+        return {"drawn": self.drawn, "dropped": dict(self.dropped), **self._order_settings()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Resume from `state`, without reading the rows before that position."""
+        for name, value in self._order_settings().items():
+            if state[name] != value:
+                raise InputError(
+                    f"data.{self._prompts.split}: cannot resume, as its {name} was {state[name]} "
+                    f"and is now {value}"
+                )
+        self.drawn, self.dropped = state["drawn"], dict(state["dropped"])
+        self._ahead = iter(())
+
+    def _order_settings(self) -> dict[str, Any]:
+        prompts = self._prompts
+        return {"fingerprint": prompts.fingerprint, "seed": self._seed, "shuffle": prompts.config.shuffle}
+
+    def _next_fitting(self) -> Prompt:
+        config, rows = self._prompts.config, len(self._prompts)
+        lengths: list[int] = []
+        reasons: Counter[str] = Counter()
+        while reason := (prompt := self._next()).unfit:
+            self.dropped[reason] = self.dropped.get(reason, 0) + 1
+            lengths.append(len(prompt.ids))
+            reasons[reason] += 1
+            whole_epoch = len(lengths) >= rows and self.drawn % rows == 0
+            if whole_epoch or (config.shuffle and len(lengths) == self.drawn == _MAX_INITIAL_DROPS):
+                if set(reasons) != {TOO_LONG}:
+                    counts = ", ".join(f"{count} as {name}" for name, count in reasons.items())
+                    raise InputError(f"every prompt of data.{self._prompts.split} is dropped: {counts}")
+                raise InputError(
+                    f"data.max_prompt_tokens is {config.max_prompt_tokens}, and none of "
+                    f"{min(rows, len(lengths))} prompts of data.{self._prompts.split} fits: "
+                    f"they have {min(lengths)} to {max(lengths)} tokens"
+                )
+        return prompt
+
+    def _next(self) -> Prompt:
+        prompt = next(self._ahead, None)
+        if prompt is None:
+            self._ahead = self._prompts.read(self._next_indices())
+            prompt = next(self._ahead)
+        self.drawn += 1
+        return prompt
+
+    def _next_indices(self) -> list[int]:
+        rows = len(self._prompts)
+        start = self.drawn % rows
+        end = min(rows, start + self._prompts.read_ahead)
+        if not self._prompts.config.shuffle:
+            return list(range(start, end))
+        # Unlike Generator, RandomState promises the same numbers in every version of NumPy.
+        random = np.random.RandomState(derive_seed(self._seed, "shuffle", self.epoch) % 2**32)
+        return [int(index) for index in random.permutation(rows)[start:end]]

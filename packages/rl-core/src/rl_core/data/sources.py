@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from rl_core.config import data_path
 from rl_core.data.config import DataConfig
-from rl_core.data.delimited import read_delimited
-from rl_core.data.json_rows import read_json
-from rl_core.data.table import DataFile, Table
+from rl_core.data.json_csv import read_delimited, read_json
+from rl_core.data.table import DataFile, DataTable
 from rl_core.errors import InputError
-from rl_core.local_paths import data_path
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITED = (".csv", ".tsv")
@@ -22,7 +21,7 @@ _HUB = re.compile(r"hf://(?P<name>[^:]+)(?::(?P<config>[^:]*)(?::(?P<split>.+))?
 _HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
 
 
-def open_tables(source: str, split: str, config: DataConfig) -> Iterator[Table]:
+def open_tables(source: str, split: str, config: DataConfig) -> Iterator[DataTable]:
     """The tables of one entry of `data.train` or `data.eval`."""
     if (path := data_path(source, split)) is None:
         yield _open_hub(source, split)
@@ -31,9 +30,9 @@ def open_tables(source: str, split: str, config: DataConfig) -> Iterator[Table]:
         yield _open_file(file, split, config)
 
 
-def source_names(tables: Sequence[Table]) -> list[str]:
+def source_names(tables: Sequence[DataTable]) -> list[str]:
     """Each table's default `data_source`: its base name, with more of its path where two names are equal."""
-    by_name = defaultdict[str, list[Table]](list)
+    by_name = defaultdict[str, list[DataTable]](list)
     for table in tables:
         bare = _stem(table.path).name if table.path else table.name.removeprefix("hf://").partition(":")[0]
         by_name[bare].append(table)
@@ -73,7 +72,7 @@ def _files_in(folder: Path, split: str) -> list[Path]:
     return [folder / path for path in files]
 
 
-def _open_file(path: Path, split: str, config: DataConfig) -> Table:
+def _open_file(path: Path, split: str, config: DataConfig) -> DataTable:
     suffix = _suffix(path)
     if suffix in _JSON:
         return read_json(DataFile(path), config.encoding)
@@ -87,7 +86,7 @@ def _open_file(path: Path, split: str, config: DataConfig) -> Table:
     return ParquetTable(DataFile(path))
 
 
-def _open_hub(source: str, split: str) -> Table:
+def _open_hub(source: str, split: str) -> DataTable:
     if not (parts := _HUB.fullmatch(source)):
         raise InputError(f"data.{split}: {source} is no path, nor of the form hf://OWNER/NAME:CONFIG:SPLIT")
     _require("datasets", "hub", source)

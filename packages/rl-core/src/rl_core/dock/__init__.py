@@ -6,12 +6,12 @@ To host it in other processes, implement `LedgerClient` (to reach a `LedgerServi
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rl_core.dock.terms import Claim as Claim
-from rl_core.dock.terms import Consumer as Consumer
-from rl_core.dock.terms import DockError as DockError
-from rl_core.dock.terms import DockTimeout as DockTimeout
-from rl_core.dock.terms import LeaseLost as LeaseLost
-from rl_core.dock.terms import Share as Share
+from rl_core.dock.records import Claim as Claim
+from rl_core.dock.records import Consumer as Consumer
+from rl_core.dock.records import DockError as DockError
+from rl_core.dock.records import DockTimeout as DockTimeout
+from rl_core.dock.records import LeaseLost as LeaseLost
+from rl_core.dock.records import Share as Share
 
 if TYPE_CHECKING:
     from rl_core.dock.client import Dock as Dock

@@ -1,16 +1,141 @@
-"""`Dock`, the interface that stages use."""
+"""The client's side of the dock: tensor storage, the `Dock` interface that stages use, and snapshots.
+
+A snapshot is a JSON manifest, and a safetensors file with one flat tensor per column.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import accumulate, count
 from pathlib import Path
+from typing import Protocol
 
-from rl_core.dock.ledger import AddRequest, Ledger
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from rl_core.dock.ledger import AddRequest, Ledger, Manifest, capture, restore, unpin
+from rl_core.dock.records import (
+    Claim,
+    ClaimRequest,
+    Consumer,
+    DockError,
+    LeaseLost,
+    Share,
+    checked_timeout,
+    list_rows,
+)
 from rl_core.dock.service import LedgerClient, LedgerService
-from rl_core.dock.snapshot import load_snapshot, save_snapshot
-from rl_core.dock.storage import LocalStorage, Storage, get_batch, put_batch
-from rl_core.dock.terms import Claim, ClaimRequest, Consumer, Share, checked_timeout
-from rl_core.records import Batch
+from rl_core.dock.table import (
+    BatchLocation,
+    CellRange,
+    Cells,
+    ColumnLayout,
+    ColumnType,
+    Piece,
+    StoredBatch,
+    chunks_of,
+)
+from rl_core.records import Batch, Ragged
+
+Chunk = Mapping[str, Tensor]  # for each column, [total length, ...], contiguous and on the host
+
+
+class Storage(Protocol):
+    """A client's access to chunks. Only the `LedgerService` frees them, and views stay valid afterwards."""
+
+    def put(self, chunk: Chunk) -> str:
+        """Store a copy that outlives the calling process, and return its key."""
+        ...
+
+    def get(self, keys: Collection[str]) -> dict[str, Chunk]:
+        """Return the chunks, as views where possible. Keys that have been freed are left out."""
+        ...
+
+
+class LocalStorage:
+    """Chunks in this process's memory."""
+
+    def __init__(self) -> None:
+        self.chunks: dict[str, Chunk] = {}
+        self._keys = count()
+
+    def put(self, chunk: Chunk) -> str:
+        key = str(next(self._keys))
+        with torch.inference_mode(False):  # inference tensors could not be used in a loss later
+            self.chunks[key] = {name: values.clone() for name, values in chunk.items()}
+        return key
+
+    def get(self, keys: Collection[str]) -> dict[str, Chunk]:
+        return {key: chunk for key in keys if (chunk := self.chunks.get(key)) is not None}
+
+    def free(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            del self.chunks[key]
+
+
+def put_batch(batch: Batch, storage: Storage) -> StoredBatch:
+    """Put a batch's values in storage. Shared columns are stored once per group."""
+    ids, groups = list(map(int, batch.ids)), list(map(int, batch.groups))
+    if len(set(ids)) < len(ids):
+        raise DockError(f"the batch repeats {list_rows([row for row, n in Counter(ids).items() if n > 1])}")
+    if not ids or not batch.columns:
+        return StoredBatch(ids, groups, {}, None)
+    chunk, layouts = {}, {}
+    for name, column in batch.columns.items():
+        if name in batch.shared:
+            values, starts = _once_per_group(name, column, groups)
+        else:
+            values, starts = column.values, [0, *accumulate(column.lengths[:-1])]
+        chunk[str(name)] = values.detach().cpu().contiguous()
+        layouts[str(name)] = ColumnLayout(column_type(values, name in batch.shared), starts, column.lengths)
+    return StoredBatch(ids, groups, layouts, storage.put(chunk))
+
+
+def _once_per_group(name: str, column: Ragged, groups: Sequence[int]) -> tuple[Tensor, list[int]]:
+    first: dict[int, int] = {}
+    for index, group in enumerate(groups):
+        if column.lengths[first.setdefault(group, index)] != column.lengths[index]:
+            raise DockError(f"column {name} is shared, but its length differs within group {group}")
+    kept = column.take(list(first.values()))
+    starts = dict(zip(first, accumulate(kept.lengths, initial=0), strict=False))
+    return kept.values, [starts[group] for group in groups]
+
+
+def column_type(values: Tensor, shared: bool) -> ColumnType:
+    return ColumnType(str(values.dtype).removeprefix("torch."), tuple(values.shape[1:]), shared)
+
+
+def get_batch(location: BatchLocation, storage: Storage) -> Batch:
+    """Read a batch as views of storage. Only cells with several pieces are copied, to concatenate them."""
+    keys = chunks_of(cells for _, cells in location.columns.values())
+    chunks = storage.get(keys)
+    if len(chunks) < len(keys):
+        raise LeaseLost(f"some of {list_rows(location.ids)} left the dock while they were being read")
+    columns = {name: gather(name, kind, cells, chunks) for name, (kind, cells) in location.columns.items()}
+    shared = frozenset(name for name, (kind, _) in location.columns.items() if kind and kind.shared)
+    return Batch(location.ids, location.groups, columns, shared)
+
+
+def gather(name: str, kind: ColumnType | None, cells: Cells, chunks: Mapping[str, Chunk]) -> Ragged:
+    """Assemble one column from its cells. For a `CellRange`, the flat values are a view too."""
+    if isinstance(cells, CellRange):
+        return Ragged(chunks[cells.chunk][name].narrow(0, cells.start, sum(cells.lengths)), cells.lengths)
+    # A column that nobody has written has no dtype; concatenation promotes bool to any other.
+    dtype, trailing, _ = kind or ColumnType("bool", (), False)
+    empty = torch.empty((0, *trailing), dtype=getattr(torch, dtype))
+    if not any(cells):
+        return Ragged(empty, [0] * len(cells))
+
+    def join(cell: tuple[Piece, ...]) -> Tensor:
+        views = [chunks[chunk][name].narrow(0, start, length) for chunk, start, length in cell]
+        return views[0] if len(views) == 1 else torch.cat([empty, *views])
+
+    joined = {cell: join(cell) for cell in set(cells)}
+    return Ragged.from_rows(joined[cell] for cell in cells)
 
 
 class Dock:
@@ -115,3 +240,41 @@ class Dock:
 
     def _resolve_timeout(self, timeout: float | None) -> float:
         return self.timeout if timeout is None else checked_timeout(timeout)
+
+
+MANIFEST = "dock.json"
+VALUES = "dock.safetensors"
+
+
+def save_snapshot(ledger: LedgerClient, storage: Storage, folder: Path) -> None:
+    manifest, cells, keys = ledger.call(capture)
+    try:
+        chunks = storage.get(keys)
+    finally:
+        ledger.call(unpin, keys)
+    folder.mkdir(parents=True, exist_ok=True)
+    values = {name: gather(name, None, pieces, chunks).values for name, pieces in cells.items()}
+    (folder / MANIFEST).unlink(missing_ok=True)  # an old manifest must never be paired with new values
+    save_file(values, folder / VALUES)
+    (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+
+
+def load_snapshot(ledger: LedgerClient, storage: Storage, folder: Path) -> None:
+    try:
+        manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    except OSError as error:
+        raise DockError(f"cannot read {folder / MANIFEST}: {error.strerror}") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = ": ".join([*map(str, first["loc"]), first["msg"]])
+        raise DockError(f"{folder / MANIFEST} is not a dock snapshot of format 1: {reason}") from error
+    try:
+        values = load_file(folder / VALUES)
+    except (OSError, SafetensorError) as error:
+        raise DockError(f"cannot read {folder / VALUES}: {error}") from error
+    lengths = {name: (sum(cell.length for cell in saved.cells),) for name, saved in manifest.columns.items()}
+    if lengths != {name: tuple(tensor.shape[:1]) for name, tensor in values.items()}:
+        raise DockError(f"{folder / VALUES} does not hold the cells that {MANIFEST} lists")
+    kinds = {name: column_type(values[name], saved.shared) for name, saved in manifest.columns.items()}
+    chunk = storage.put(values) if values else None
+    ledger.call(restore, manifest, kinds, chunk, chunk=chunk)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Protocol, TypeVar, TypeVarTuple
 
 from rl_core.dock.ledger import AddRequest, Blocked, Ledger, LedgerEvents
-from rl_core.dock.terms import Claim, ClaimRequest, DockError, DockFailed, DockTimeout, LeaseLost
+from rl_core.dock.records import Claim, ClaimRequest, DockError, DockFailed, DockTimeout, LeaseLost
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-from rl_core.dock.terms import DockError
+from rl_core.dock.records import DockError
 
 Piece = tuple[str, int, int]  # chunk, start, length
 

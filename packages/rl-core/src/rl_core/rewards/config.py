@@ -1,9 +1,13 @@
-"""Which rewards a run uses, and how they are run."""
+"""Which rewards a run uses and how they are run, including rewards given as Python callables."""
 
 import difflib
 import inspect
+import pickle
 import re
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PlainSerializer, field_validator, model_validator
@@ -11,9 +15,63 @@ from pydantic.json_schema import SkipJsonSchema
 
 from rl_core.config import PATH, Section
 from rl_core.errors import InputError
-from rl_core.rewards.callables import IN_PYTHON, Packed, name_of
-from rl_core.rewards.fingerprints import callable_fingerprint
-from rl_core.user_code import fingerprint
+from rl_core.user_code import callable_fingerprint, fingerprint
+
+IN_PYTHON = "<python>"
+"""The `path` of a reward given as a callable. A saved config holds only this and the function's name."""
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    inner = _unwrap_partial(function)
+    return str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
+
+
+class PickledCallable:
+    """A snapshot of a callable and everything that it refers to. Only a scorer process unpickles it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        import cloudpickle  # type: ignore[import-untyped]
+
+        self.__name__ = name_of(function)
+        self._search_path = list(sys.path)  # a Ray worker's sys.path has fewer entries
+        try:
+            self._pickles = [cloudpickle.dumps(function)]
+        except Exception as error:  # pickling can raise any exception
+            raise InputError(
+                f"{self.__name__} cannot be sent to a scorer's process: {error}. Open locks, files and"
+                " connections inside the function, or put it in a file and name that as path"
+            ) from None
+        self.fingerprint = callable_fingerprint(function)
+        # A module's functions are pickled by reference, but another node may lack the module, so also pickle
+        # them by value.
+        module = sys.modules.get(getattr(_unwrap_partial(function), "__module__", ""))
+        if module and module.__name__ not in ("__main__", *cloudpickle.list_registry_pickle_by_value()):
+            cloudpickle.register_pickle_by_value(module)
+            with suppress(Exception):  # the pickle by reference may still work
+                self._pickles.append(cloudpickle.dumps(function))
+            cloudpickle.unregister_pickle_by_value(module)
+
+    def unpickle(self) -> Callable[..., Any]:
+        sys.path += [folder for folder in self._search_path if folder not in sys.path]
+        for pickled in self._pickles:
+            try:
+                function: Callable[..., Any] = pickle.loads(pickled)
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"
+            else:
+                return function
+        raise InputError(
+            f"a scorer cannot load {self.__name__}: {cause}. Install what it imports on every node,"
+            " or put it in a file and name that as path"
+        )
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self.unpickle()(**arguments)
+
+
+def _unwrap_partial(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _unwrap_partial(function.func) if isinstance(function, partial) else function
+
 
 VerifierName = Literal["math", "exact", "regex", "format"]
 FormatStyle = Literal["think_answer", "think", "boxed"]
@@ -96,20 +154,20 @@ class RewardConfig(Section):
             raise ValueError(f"label {self.label!r} holds a '/', which is kept for a reward's extra values")
         return self
 
-    def packed(self) -> Self:
+    def pickled(self) -> Self:
         """A copy to send to a scorer. Raises `InputError` if its callable is missing or unpicklable."""
-        if self.path != IN_PYTHON or isinstance(self.function, Packed):
+        if self.path != IN_PYTHON or isinstance(self.function, PickledCallable):
             return self
         if not callable(self.function):
             raise InputError(
                 f"{self.function} was a callable in the program that began this run, and was not saved. Give"
                 " it again, as in rl_launch.train(config, rewards=[...]), or name its file as path"
             )
-        return self.model_copy(update={"function": Packed(self.function)})
+        return self.model_copy(update={"function": PickledCallable(self.function)})
 
     def fingerprint(self) -> str:
         """A hash of the reward's code, without its settings. It is the same in every process."""
-        if isinstance(self.function, Packed):
+        if isinstance(self.function, PickledCallable):
             return self.function.fingerprint
         if callable(self.function):
             return callable_fingerprint(self.function)

@@ -12,11 +12,10 @@ from numbers import Real
 from typing import Any
 
 from rl_core.errors import InputError
-from rl_core.rewards.callables import Packed
-from rl_core.rewards.config import RewardConfig
-from rl_core.rewards.records import Attempt, Failure, Outcome, Score, TrainerState
+from rl_core.rewards.config import PickledCallable, RewardConfig
+from rl_core.rewards.records import Attempt, Failure, RewardOutcome, Score, TrainerState
 from rl_core.seeds import seed_globally
-from rl_core.user_code import import_user_module, own_imports
+from rl_core.user_code import import_user_module, isolated_imports
 
 # All calls share one event loop, because an async client that a function reuses is bound to its loop.
 _LOOP = asyncio.Runner()
@@ -106,8 +105,10 @@ class UserFunction:
 
     def __init__(self, config: RewardConfig) -> None:
         path, name, given = str(config.path), str(config.function_name), config.function
-        with own_imports(path):
-            self._function = given.unpack() if isinstance(given, Packed) else _find_function(path, name)
+        with isolated_imports(path):
+            self._function = (
+                given.unpickle() if isinstance(given, PickledCallable) else _find_function(path, name)
+            )
         self._path, self._name, self._kwargs = path, name, config.kwargs
         try:
             signature = inspect.signature(self._function)
@@ -124,11 +125,11 @@ class UserFunction:
     def prepare(self, attempts: Sequence[Attempt]) -> None:
         """There is nothing more to load after the import."""
 
-    def score(self, attempts: Sequence[Attempt]) -> list[Outcome]:
+    def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]:
         if attempts and attempts[0].seed is not None:
             seed_globally(attempts[0].seed, self._name)
         log = _TrlLog(len(attempts))
-        with own_imports(self._path):
+        with isolated_imports(self._path):
             result = self._function(**{**self._arguments(attempts, log), **self._kwargs})
             if inspect.isawaitable(result):
                 result = _LOOP.run(_awaited(result))
@@ -185,7 +186,7 @@ async def _awaited(result: Awaitable[Any]) -> Any:
     return await result
 
 
-def _read_list(result: Any, count: int) -> list[Outcome]:
+def _read_list(result: Any, count: int) -> list[RewardOutcome]:
     values = _to_python(result)
     if not isinstance(values, list | tuple):
         return [Failure("error", f"returned {reprlib.repr(result)}, not a list of {count} values")] * count
@@ -194,7 +195,7 @@ def _read_list(result: Any, count: int) -> list[Outcome]:
     return [None if value is None else _read_value(value) for value in values]
 
 
-def _read_value(result: Any) -> Outcome:
+def _read_value(result: Any) -> RewardOutcome:
     entries = result if isinstance(result, Mapping) else {"score": result}
     numbers = {
         str(key): number for key, value in entries.items() if (number := _finite_float(value)) is not None

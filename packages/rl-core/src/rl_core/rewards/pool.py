@@ -16,10 +16,10 @@ from typing import Any, Self
 from rl_core.errors import InputError, RunError
 from rl_core.processes import KillableProcess
 from rl_core.rewards.config import RewardConfig, ScoringConfig
-from rl_core.rewards.reasoning import with_opening
-from rl_core.rewards.records import Attempt, Failure, Outcome, Score, Verdict, is_timeout
+from rl_core.rewards.extraction import with_opening_tag
+from rl_core.rewards.records import Attempt, Failure, RewardOutcome, Score, Verdict, is_timeout
 
-_Calls = list[Future[list[Outcome]]]
+_Calls = list[Future[list[RewardOutcome]]]
 _STDERR = 2
 
 
@@ -48,7 +48,7 @@ class _ScorerProcess(KillableProcess):
             self._per_group = reply
         return self._per_group
 
-    def call(self, index: int, attempts: Sequence[Attempt], seconds: float) -> list[Outcome] | Failure:
+    def call(self, index: int, attempts: Sequence[Attempt], seconds: float) -> list[RewardOutcome] | Failure:
         """Run one reward. A time-out or a crash leaves this process `closed`."""
         try:
             request = pickle.dumps((index, attempts))
@@ -56,7 +56,9 @@ class _ScorerProcess(KillableProcess):
             return Failure("error", f"cannot be sent the row: {error}")
         self.wait_until_ready()
         self.send(request)
-        reply: list[Outcome] | Failure | None = self._receive_while_loading()  # None: the call has begun
+        reply: list[RewardOutcome] | Failure | None = (
+            self._receive_while_loading()
+        )  # None: the call has begun
         try:
             return reply or self.receive(seconds)
         except TimeoutError:
@@ -94,7 +96,7 @@ class ScoringPool:
         label, uses = Counter(reward.label for reward in rewards).most_common(1)[0]
         if uses > 1:
             raise InputError(f"rewards: {uses} are labelled {label!r}; give each its own label")
-        self._rewards, self._config = tuple(reward.packed() for reward in rewards), config
+        self._rewards, self._config = tuple(reward.pickled() for reward in rewards), config
         self._threads = ThreadPoolExecutor(config.processes, thread_name_prefix="scoring")
         self._lock = threading.Lock()  # no scorer starts and no call is queued once the pool is closed
         self._closed = False
@@ -120,7 +122,7 @@ class ScoringPool:
                 call.cancel()
             raise
 
-    def outcome(self, index: int, attempt: Attempt) -> Outcome:
+    def outcome(self, index: int, attempt: Attempt) -> RewardOutcome:
         """Score one attempt with only the reward at `index`."""
         with self._lock:
             self._check_open()
@@ -168,7 +170,7 @@ class ScoringPool:
         batches = [sent] if sent and self._per_group[index] else [[attempt] for attempt in sent]
         return [self._threads.submit(self._outcomes, index, batch) for batch in batches]
 
-    def _outcomes(self, index: int, attempts: Sequence[Attempt]) -> list[Outcome]:
+    def _outcomes(self, index: int, attempts: Sequence[Attempt]) -> list[RewardOutcome]:
         """Score the attempts. If a group times out, only those that also time out alone count as failed."""
         outcomes = self._call(index, attempts)
         if len(attempts) == 1 or not is_timeout(outcomes[0]):
@@ -180,7 +182,7 @@ class ScoringPool:
                 outcomes[i] = outcome
         return outcomes
 
-    def _call(self, index: int, attempts: Sequence[Attempt]) -> list[Outcome]:
+    def _call(self, index: int, attempts: Sequence[Attempt]) -> list[RewardOutcome]:
         seconds = self._config.timeout_seconds * len(attempts)
         slot = self._idle.get()
         try:
@@ -215,10 +217,10 @@ class ScoringPool:
 def _for_verifiers(attempt: Attempt) -> str:
     if attempt.tagged_response is not None:
         return attempt.tagged_response
-    return with_opening(attempt.prompt if isinstance(attempt.prompt, str) else "", attempt.response)
+    return with_opening_tag(attempt.prompt if isinstance(attempt.prompt, str) else "", attempt.response)
 
 
-def _verdict(rewards: Sequence[RewardConfig], outcomes: Sequence[Outcome]) -> Verdict:
+def _verdict(rewards: Sequence[RewardConfig], outcomes: Sequence[RewardOutcome]) -> Verdict:
     """Combine the outcomes of all rewards for one attempt."""
     total, parts, failed = 0.0, {}, []
     for reward, outcome in zip(rewards, outcomes, strict=True):

@@ -67,11 +67,11 @@ class Failure:
     cause: str
 
 
-Outcome = Score | Failure | None
+RewardOutcome = Score | Failure | None
 """The result of one reward for one attempt; None if the reward does not apply."""
 
 
-def is_timeout(outcome: Outcome) -> bool:
+def is_timeout(outcome: RewardOutcome) -> bool:
     return isinstance(outcome, Failure) and outcome.kind == "timeout"
 
 
@@ -85,4 +85,4 @@ class Reward(Protocol):
     def prepare(self, attempts: Sequence[Attempt]) -> None:
         """Load what these attempts need. The time limit starts afterwards."""
 
-    def score(self, attempts: Sequence[Attempt]) -> list[Outcome]: ...
+    def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]: ...

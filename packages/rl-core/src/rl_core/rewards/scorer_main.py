@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from rl_core.errors import InputError
 from rl_core.processes import connect_to_parent
 from rl_core.rewards.config import RewardConfig
-from rl_core.rewards.records import Failure, Outcome, Reward
+from rl_core.rewards.records import Failure, Reward, RewardOutcome
 from rl_core.rewards.verifiers import Verifier
 
 
@@ -41,7 +41,7 @@ def _load(index: int, config: RewardConfig) -> Reward:
         raise InputError(f"rewards.{index}: {error}") from error
 
 
-def _call(rewards: Sequence[Reward], request: bytes, parent: Connection) -> list[Outcome] | Failure:
+def _call(rewards: Sequence[Reward], request: bytes, parent: Connection) -> list[RewardOutcome] | Failure:
     try:
         index, attempts = pickle.loads(request)
         reward: Reward = rewards[index]

@@ -1,4 +1,4 @@
-"""Expected values from plain transformers, one sequence at a time, with none of DockRL's own paths."""
+"""Expected values from plain transformers, one sequence at a time, and checks of backends against them."""
 
 import copy
 import tempfile
@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rl_core.config import Head
+from rl_core.interfaces import Rollout
 from rl_core.model import ModelSpec
-from rl_core.records import Batch, Column, Ragged, Region, Shard
+from rl_core.records import Batch, Column, Completion, Ragged, Region, Request, Sampling, Shard
+from rl_core.seeds import derive_seed
+from rl_core.taps import PROMPT, RESPONSE
 
 
 class Oracle:
@@ -130,3 +133,65 @@ def relative_errors(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor]
 
 def _box(region: Region) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(region.offset, region.size, strict=True))
+
+
+PROMPTS = [(1, 2, 5), tuple(range(10, 90, 2)) * 4, (7,), (30, 0, 31, 2, 32, 33)]  # one spans cache blocks
+
+
+def some_requests(sampling: Sampling, seed: int = 0) -> list[Request]:
+    """Three samples for each of four prompts, with budgets that differ."""
+    return [Request(i, PROMPTS[i // 3], 3 + 5 * i % 11, derive_seed(seed, i), sampling) for i in range(12)]
+
+
+def load_weights(engine: Rollout, weights: Mapping[str, Tensor], version: int = 0) -> None:
+    engine.load(([shard] for shard in cut(weights, engine.wanted())), version)
+
+
+def generate(engine: Rollout, requests: Sequence[Request]) -> list[Completion]:
+    """The completions, in the requests' order."""
+    engine.add(requests)
+    done = []
+    while engine.pending:
+        done += engine.step()
+    assert sorted(completion.id for completion in done) == sorted(request.id for request in requests)
+    by_id = {completion.id: completion for completion in done}
+    return [by_id[request.id] for request in requests]
+
+
+@torch.no_grad()
+def check_logprobs(oracle: Oracle, requests: Sequence[Request], completions: Sequence[Completion]) -> None:
+    """Assert that sampling log-probs are the oracle's: tempered, over the real vocabulary, untruncated."""
+    for request, completion in zip(requests, completions, strict=True):
+        table = oracle.next_logprobs(request.prompt, completion.tokens, request.sampling.temperature or 1)
+        expected = table[range(len(table)), list(completion.tokens)]
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=1e-4)
+
+
+Tapped = tuple[Tensor, Mapping[tuple[int, str], Tensor]]
+
+
+@torch.no_grad()
+def assert_taps(spec: ModelSpec, head: Head, batch: Batch, tapped: Sequence[Tapped]) -> None:
+    """Assert that `tapped`, from all ranks, is exactly every token's state before and after each layer."""
+    model: Any = AutoModel.from_pretrained(spec.folder)
+    model.norm = torch.nn.Identity()
+    expected: dict[tuple[Any, ...], Tensor] = {}
+    for index, row in enumerate(batch.ids):
+        prompt, response = batch[Column.PROMPT][index], batch[Column.RESPONSE][index]
+        fed = response if head == "score" else response[:-1]
+        keys = [(PROMPT, batch.groups[index], n) for n in range(len(prompt))]
+        keys += [(RESPONSE, row, n) for n in range(len(fed))]
+        hidden = model(torch.cat([prompt, fed])[None], output_hidden_states=True).hidden_states
+        for layer in range(len(hidden) - 1):
+            for side, states in (("input", hidden[layer][0]), ("output", hidden[layer + 1][0])):
+                expected |= {(layer, side, *key): state for key, state in zip(keys, states, strict=True)}
+    found = [
+        ((layer, side, *key), state)
+        for token_keys, by_layer in tapped
+        for (layer, side), values in by_layer.items()
+        for key, state in zip(token_keys.tolist(), values, strict=True)
+    ]
+    if odd := {key for key, _ in found} ^ expected.keys():
+        raise AssertionError(f"{len(odd)} states are missing or unexpected, such as {min(odd)}")
+    wanted = torch.stack([expected[key] for key, _ in found])
+    torch.testing.assert_close(torch.stack([state for _, state in found]), wanted, rtol=1e-4, atol=1e-4)

@@ -17,9 +17,8 @@ from rl_core.interfaces import Rollout
 from rl_core.model import ModelSpec
 from rl_core.records import Completion, Finish, Request, Sampling
 from rl_core.seeds import derive_seed
-from rl_core.testing.generating import PROMPTS, check_logprobs, generate, load_weights, some_requests
 from rl_core.testing.models import tiny_model
-from rl_core.testing.oracle import Oracle, cut
+from rl_core.testing.oracle import PROMPTS, Oracle, check_logprobs, cut, generate, load_weights, some_requests
 
 _GREEDY = Sampling(temperature=0)
 

@@ -17,8 +17,15 @@ from rl_core.records import Column, Ragged, Shard
 from rl_core.testing.models import tiny_model
 from rl_core.testing.oracle import Oracle, assemble, assert_agree, copied
 from rl_core.testing.ranks import run_ranks
-from rl_core.testing.samples import ProbeLoss, random_batch, replica_share
-from rl_core.testing.training import LR, TEST_SETTINGS, change, check_trainer
+from rl_core.testing.training import (
+    LR,
+    TEST_SETTINGS,
+    ProbeLoss,
+    change,
+    check_trainer,
+    random_batch,
+    replica_share,
+)
 
 _Result = TypeVar("_Result")
 

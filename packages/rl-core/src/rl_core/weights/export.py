@@ -13,22 +13,20 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from rl_core.errors import InputError
+from rl_core.errors import InputError, warn_once
+from rl_core.hf_config import is_head
 from rl_core.model import ModelSpec
-from rl_core.notices import say_once
 from rl_core.records import Region, Shard
-from rl_core.tied_head import is_head
+from rl_core.weights.collectives import Peers
 from rl_core.weights.geometry import batches
 from rl_core.weights.model_files import write_model_files
-from rl_core.weights.peers import Peers
-from rl_core.weights.reading import HF_INDEX, HF_WEIGHTS, ShardFiles
+from rl_core.weights.shard_files import HF_INDEX, HF_WEIGHTS, ShardFiles, save_tensors
 from rl_core.weights.transfer import BUCKET_BYTES, Transfer
-from rl_core.weights.writing import save_tensors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from rl_core.weights.resting import RestingWeights
+    from rl_core.weights.checkpoint_weights import CheckpointWeights
 
 FILE_BYTES = 2 * 2**30
 
@@ -75,8 +73,8 @@ def export_model(
     peers.gather(0)  # so that every rank can read the folder on return
 
 
-def export_resting(
-    folder: Path, weights: RestingWeights, model: ModelSpec, tokenizer: PreTrainedTokenizerBase
+def export_checkpoint(
+    folder: Path, weights: CheckpointWeights, model: ModelSpec, tokenizer: PreTrainedTokenizerBase
 ) -> None:
     """Like `export_model`, but from checkpoint files, in one process, into an empty folder."""
     regions, host = weights.regions(), torch.device("cpu")
@@ -110,7 +108,7 @@ def _whole_weights(held: Iterable[Sequence[Region]]) -> list[Region]:
 
 
 def _missing_parts(model: ModelSpec, held: Collection[str]) -> _MissingParts:
-    from rl_core.builtin.loading import loads_language_part  # imported late: it imports this package
+    from rl_core.pretrained import loads_language_part  # imported late: it imports this package
 
     if prefixes := model.media.naming.media:
         stored = ShardFiles(model.folder).shards()
@@ -122,7 +120,7 @@ def _missing_parts(model: ModelSpec, held: Collection[str]) -> _MissingParts:
     files = ShardFiles(model.folder) if any(model.folder.glob("*.safetensors")) else None
     renamed = {name: found for name in held if files and (found := files.find(name))}
     if files is None or len(renamed) < len(held):
-        say_once(
+        warn_once(
             f"{model.folder} does not hold the language model as safetensors under known names, so the export"
             " is the language model alone, without the parts that read media."
         )

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rl_core.hf_config import overridden_fields
 from rl_core.model import ModelSpec
-from rl_core.model_overrides import overridden_fields
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase

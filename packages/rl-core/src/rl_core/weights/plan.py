@@ -36,7 +36,7 @@ class Bucket:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TransferPlan:
     """One rank's part in a transfer. All ranks have the same number of buckets, some of them empty."""
 
     rank: int
@@ -54,7 +54,7 @@ class Plan:
 
 def plan_transfer(
     held: Sequence[Sequence[Region]], wanted: Sequence[Sequence[Region]], rank: int, bucket_bytes: int
-) -> Plan:
+) -> TransferPlan:
     """What `rank` sends and receives, given every rank's regions. Buckets follow the order of `wanted`.
 
     Each wanted element arrives exactly once: locally if the rank holds it, otherwise from one of its holders,
@@ -80,7 +80,7 @@ def plan_transfer(
         scheduler = _SenderScheduler(group.ranks, rotation)
         for bucket, places in zip(buckets, rounds[rotation], strict=False):
             bucket.sends.extend(_sends(group.regions, places, layouts, scheduler, rank))
-    return Plan(rank, buckets)
+    return TransferPlan(rank, buckets)
 
 
 class _RankGroup(NamedTuple):

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_core.records import Region, Shard
+from rl_core.weights.collectives import Peers
 from rl_core.weights.geometry import batches, check_size, contains, slices
-from rl_core.weights.peers import Peers
-from rl_core.weights.plan import Bucket, Piece, Plan, plan_transfer
+from rl_core.weights.plan import Bucket, Piece, TransferPlan, plan_transfer
 
 BUCKET_BYTES = 256 * 2**20
 _ALIGNMENT = 8  # a byte buffer can be viewed as another dtype only at a multiple of its size
@@ -64,7 +64,7 @@ class Transfer:
     most three buckets: the one that it fills, one incoming and one outgoing.
     """
 
-    plan: Plan
+    plan: TransferPlan
     """This rank's part."""
     bytes_received: int
     """The weight bytes that arrived from other ranks in the latest run."""

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from rl_core import InputError, RunError
 from rl_core.device import DeviceKind
-from rl_launch.cluster.teams import devices_needed
+from rl_launch.cluster.worker_groups import devices_needed
 from rl_launch.config import Config
 
 RESOURCES: dict[DeviceKind, str] = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
@@ -24,7 +24,7 @@ _RELEASE_SECONDS = 3  # to wait for resources that a job which has just ended ma
 
 
 @dataclass(frozen=True)
-class Slot:
+class ReservedDevice:
     """One reserved device and one CPU: a bundle of the placement group."""
 
     group: PlacementGroup
@@ -43,7 +43,7 @@ class Slot:
 
 
 @contextmanager
-def reserved(config: Config, kind: DeviceKind, again: bool = False) -> Iterator[list[Slot]]:
+def reserved(config: Config, kind: DeviceKind, again: bool = False) -> Iterator[list[ReservedDevice]]:
     """Reserve all devices or none. They are ordered by node, to keep model-parallel groups local.
 
     `again` means that this is a restart, so the run's earlier workers may still be releasing them.
@@ -65,7 +65,7 @@ def reserved(config: Config, kind: DeviceKind, again: bool = False) -> Iterator[
         nodes: dict[int, str] = placement_group_table(group)["bundles_to_node_id"]
         sizes = Counter(nodes.values())
         order = sorted(nodes, key=lambda index: (-sizes[nodes[index]], nodes[index], index))
-        yield [Slot(group, index, nodes[index], resource) for index in order]
+        yield [ReservedDevice(group, index, nodes[index], resource) for index in order]
     finally:
         remove_placement_group(group)
 

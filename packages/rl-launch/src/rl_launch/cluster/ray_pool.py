@@ -14,15 +14,13 @@ import torch
 from rl_core import InputError, RunError
 from rl_core.device import DeviceKind
 from rl_core.processes import scratch_folder
-from rl_launch.cluster.calls import START_UP_SECONDS, gather
-from rl_launch.cluster.hosts import Briefing, FoundDevice, WorkerHost
-from rl_launch.cluster.placement import Slot, reserved
+from rl_launch.cluster.actors import FoundDevice, RemoteScorer, WorkerHost, WorkerInit
+from rl_launch.cluster.code_bundle import UserCodeBundle
+from rl_launch.cluster.failures import START_UP_SECONDS, HealthMonitor, MonitoredActor, gather
+from rl_launch.cluster.placement import ReservedDevice, reserved
 from rl_launch.cluster.ray_dock import start_dock, stop_dock
 from rl_launch.cluster.rendezvous import Address
-from rl_launch.cluster.scorers import RemoteScorer
-from rl_launch.cluster.shipping import Shipment
-from rl_launch.cluster.teams import Team, teams
-from rl_launch.cluster.watch import Watch, Watched
+from rl_launch.cluster.worker_groups import WorkerGroupSpec, group_specs
 from rl_launch.config import Config
 from rl_launch.config.rewriting import with_dtypes
 from rl_launch.stages.plan import StagePlan
@@ -35,19 +33,23 @@ class RayGroup:
     """A `WorkerGroup` of Ray actors. A thread in the driver hands them one call at a time."""
 
     def __init__(
-        self, config: Config, team: Team, slots: Sequence[Slot], environments: Mapping[str, dict[str, str]]
+        self,
+        config: Config,
+        spec: WorkerGroupSpec,
+        slots: Sequence[ReservedDevice],
+        environments: Mapping[str, dict[str, str]],
     ) -> None:
-        self.team, self._timeout = team, config.cluster.timeout_seconds
+        self.spec, self._timeout = spec, config.cluster.timeout_seconds
         host: Any = ray.remote(WorkerHost)
         self.actors = {
-            f"{team.name} rank {rank}": host.options(
-                **slots[device].options(team.share),
+            f"{spec.name} rank {rank}": host.options(
+                **slots[device].options(spec.share),
                 runtime_env={"env_vars": environments[slots[device].node]},
             ).remote()
-            for rank, device in enumerate(team.devices)
+            for rank, device in enumerate(spec.devices)
         }
-        self.nodes = [slots[device].node for device in team.devices]
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=team.name)
+        self.nodes = [slots[device].node for device in spec.devices]
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=spec.name)
         self._failed = False
 
     def submit(self, call: Call, title: str) -> Future[WorkerReport]:
@@ -60,7 +62,7 @@ class RayGroup:
 
     def _call(self, call: Call, title: str) -> WorkerReport:
         if self._failed:  # its ranks are out of step
-            raise RunError(f"the {self.team.name} workers have failed")
+            raise RunError(f"the {self.spec.name} workers have failed")
         self._failed = True
         reports = gather(
             {name: actor.call.remote(call) for name, actor in self.actors.items()}, title, self._timeout
@@ -71,16 +73,16 @@ class RayGroup:
 
 @contextmanager
 def ray_workers(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -> Iterator[WorkerPool]:
-    """`again` says that it takes the place of a pool that was lost."""
+    """Start the workers on Ray. `again` means that this is a restart after a failure."""
     plan, timeout = StagePlan(config), config.cluster.timeout_seconds
-    patience = max(timeout, START_UP_SECONDS)
+    start_up_timeout = max(timeout, START_UP_SECONDS)
     with ExitStack() as cleanup:
         address: Address = cleanup.enter_context(scratch_folder()) / "store"
         slots = cleanup.enter_context(reserved(config, kind, again))
         environments = _environments(config, kind, slots)
         dock = start_dock(plan.consumers(), capacity_rows=None, timeout=timeout, node_ids=list(environments))
         cleanup.callback(stop_dock, dock)
-        groups = [RayGroup(config, team, slots, environments) for team in teams(config)]
+        groups = [RayGroup(config, spec, slots, environments) for spec in group_specs(config)]
         scorers = {
             f"scorer {n}": RemoteScorer(f"scorer {n}", *node) for n, node in enumerate(environments.items())
         }
@@ -89,45 +91,45 @@ def ray_workers(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -
 
         actors = {name: actor for group in groups for name, actor in group.actors.items()}
         pool = WorkerPool(plan, dock, half_precision=False)
-        pool.groups = {role: group for group in groups for role in group.team.roles}
-        watched = map(Watched, actors.values(), (node for group in groups for node in group.nodes))
-        cleanup.enter_context(Watch(pool, dict(zip(actors, watched, strict=True)), timeout).running())
+        pool.groups = {role: group for group in groups for role in group.spec.roles}
+        watched = map(MonitoredActor, actors.values(), (node for group in groups for node in group.nodes))
+        cleanup.enter_context(HealthMonitor(pool, dict(zip(actors, watched, strict=True)), timeout).running())
 
-        found = _find_devices(config, groups, kind, patience)
+        found = _find_devices(config, groups, kind, start_up_timeout)
         config = with_dtypes(config, has_bfloat16=all(device.has_bfloat16 for device in found))
         pool.half_precision = config.model.dtype == "bfloat16"
         if config.cluster.address is not None:
             name, first = next(iter(actors.items()))
-            (address,) = gather({name: first.serve_store.remote(timeout)}, "start-up", patience)
+            (address,) = gather({name: first.serve_store.remote(timeout)}, "start-up", start_up_timeout)
 
-        briefing = Briefing(config, Shipment.of(config), dock)
-        # A class of the model's own, or of the user's, is found only by way of the model.
+        init = WorkerInit(config, UserCodeBundle.of(config), dock)
+        # A custom tokenizer class cannot be unpickled elsewhere, so scorers load that from the model.
         sent = tokenizer if type(tokenizer).__module__.startswith("transformers.") else None
         building = {
-            name: scorer.start(replace(briefing, tokenizer=sent), pool) for name, scorer in scorers.items()
+            name: scorer.start(replace(init, tokenizer=sent), pool) for name, scorer in scorers.items()
         }
-        # Those that share the actor's devices go first: an engine sizes its cache by the memory that is free.
-        guests = [group for group in groups[1:] if group.team.share < 1]
-        for wave in (guests, [group for group in groups if group not in guests]):
+        # Groups that share the actor's devices go first, since an engine sizes its cache by free memory.
+        colocated = [group for group in groups[1:] if group.spec.share < 1]
+        for wave in (colocated, [group for group in groups if group not in colocated]):
             for group in wave:
                 for rank, (name, actor) in enumerate(group.actors.items()):
-                    building[name] = actor.build.remote(briefing, group.team, rank, address)
+                    building[name] = actor.build.remote(init, group.spec, rank, address)
             if wave:
-                gather(building, "start-up", patience)
+                gather(building, "start-up", start_up_timeout)
         yield pool
 
 
 def _find_devices(
     config: Config, groups: Sequence[RayGroup], kind: DeviceKind, timeout: float
 ) -> list[FoundDevice]:
-    """Have each worker take its device. Only those that the placement puts together may have the same."""
+    """Have each worker activate its device, and check that only colocated workers share one."""
     calls = {
-        name: actor.find_device.remote(config, group.team, kind)
+        name: actor.find_device.remote(config, group.spec, kind)
         for group in groups
         for name, actor in group.actors.items()
     }
     found: list[FoundDevice] = gather(calls, "start-up", timeout)
-    slots = [slot for group in groups for slot in group.team.devices]
+    slots = [slot for group in groups for slot in group.spec.devices]
     first: dict[str, tuple[str, int]] = {}
     for name, slot, device in zip(calls, slots, found, strict=True):
         if device.identity:
@@ -140,7 +142,9 @@ def _find_devices(
     return found
 
 
-def _environments(config: Config, kind: DeviceKind, slots: Sequence[Slot]) -> dict[str, dict[str, str]]:
+def _environments(
+    config: Config, kind: DeviceKind, slots: Sequence[ReservedDevice]
+) -> dict[str, dict[str, str]]:
     """For each node that has workers, their environment variables."""
     cluster, common = config.cluster, device_environment(config.cluster, kind)
     cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
@@ -153,7 +157,7 @@ def _environments(config: Config, kind: DeviceKind, slots: Sequence[Slot]) -> di
             "HCCL_SOCKET_IFNAME": loopback,
             "VLLM_HOST_IP": "127.0.0.1",
         }
-    workers = Counter(slots[device].node for team in teams(config) for device in team.devices)
+    workers = Counter(slots[device].node for spec in group_specs(config) for device in spec.devices)
     return {
         node: {
             **common,

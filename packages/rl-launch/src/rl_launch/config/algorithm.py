@@ -11,7 +11,7 @@ from pydantic import Field
 
 from rl_core import InputError
 from rl_core.config import PATH, Section
-from rl_core.user_code import import_user_module, own_imports
+from rl_core.user_code import import_user_module, isolated_imports
 from rl_launch.config.cluster import Role
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class UserFunction(Section):
         function = getattr(import_user_module(self.path), self.function, None)
         if not callable(function):
             raise InputError(f"algorithm: {self.path} has no function {self.function}")
-        return partial(own_imports(self.path)(function), **self.kwargs)
+        return partial(isolated_imports(self.path)(function), **self.kwargs)
 
 
 class Filter(Section):

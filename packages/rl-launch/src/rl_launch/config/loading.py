@@ -14,16 +14,17 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_python
 
 from rl_core import InputError
+from rl_core.config import data_path, model_folder
 from rl_core.user_code import local_module
 from rl_launch.config.keys import ConfigEntry, entries
 from rl_launch.config.limits import MAX_BYTES, check_interpolations, check_yaml
 from rl_launch.config.references import find_pasted_keys, find_references, leaves, register_secrets
 from rl_launch.config.roles import INHERITING
 from rl_launch.config.schema import Config, Reference
-from rl_launch.redaction import hidden
+from rl_launch.safe_text import redact
 
 PROVENANCE = "provenance"  # the section of a run's config.yaml with versions, fingerprints and changes
-MARKER = "run.json"
+RECORD_FILE = "run.json"
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -108,7 +109,7 @@ def _from_file(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], di
 def _follow_run_folder(tree: DictConfig, path: Path) -> None:
     """Point a run's stored config at the folder that holds it, which may have been moved or copied."""
     written = dict(leaves(OmegaConf.to_container(tree)))
-    stored = tree.pop(PROVENANCE, None) is not None and path.with_name(MARKER).is_file()
+    stored = tree.pop(PROVENANCE, None) is not None and path.with_name(RECORD_FILE).is_file()
     edited = written.get("run.dir") != written.get(f"{PROVENANCE}.dir", written.get("run.dir"))
     if stored and not edited:
         OmegaConf.update(tree, "run.dir", ".")
@@ -129,7 +130,7 @@ def _validated(raw: dict[str, Any], references: Mapping[str, Reference]) -> Conf
         config = Config.model_validate(raw)
     except ValidationError as error:
         problems = (_describe_validation_error(problem, references) for problem in error.errors())
-        raise InputError(hidden("\n".join(dict.fromkeys(problems)))) from None
+        raise InputError(redact("\n".join(dict.fromkeys(problems)))) from None
     config._references = texts
     return config
 
@@ -234,9 +235,17 @@ def _describe_validation_error(error: ErrorDetails, references: Mapping[str, Ref
         return f"{key}: {message}" if key else message
     expected = "Input should be a mapping of keys" if error["type"] == "model_type" else error["msg"]
     expected = "should be a date as YYYY-MM-DD" if error["type"].startswith("date_") else expected
-    given = f"what {references[key].text} gives" if key in references else hidden(repr(error["input"]))[:80]
+    given = f"what {references[key].text} gives" if key in references else redact(repr(error["input"]))[:80]
     return f"{key}: {expected.removeprefix('Input ')}, but is {given}"
 
 
 def _first_line(error: BaseException) -> str:
     return str(getattr(error, "problem", None) or error).strip().partition("\n")[0]
+
+
+def check_paths(config: Config) -> None:
+    """Refuse a mistyped model or data path before torch and transformers take seconds to import."""
+    model_folder(config.model.path)
+    for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
+        for source in [sources] if isinstance(sources, str) else sources or ():
+            data_path(source, split)

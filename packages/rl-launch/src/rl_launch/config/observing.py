@@ -1,4 +1,4 @@
-"""The `profile` and `probe` sections: what a run records about its speed and its numbers."""
+"""The `tracking`, `profile` and `probe` sections: what a run records besides its metrics and samples."""
 
 from typing import Annotated, Literal, Self
 
@@ -6,10 +6,45 @@ from pydantic import Field, model_validator
 
 from rl_core.config import Section
 
+
+class TrackingConfig(Section):
+    """Where metrics go besides `metrics.jsonl`."""
+
+    trackers: list[Literal["tensorboard", "wandb", "swanlab"]] = Field(default_factory=list)
+    """Each needs rl-launch's extra of the same name."""
+    project: str = Field("dockrl", pattern=r"^[^/\\#?%:]{1,100}$")
+    """The project in Weights & Biases or SwanLab."""
+    name: str | None = Field(None, min_length=1, max_length=128)
+    """The run's name there; by default that of `run.dir`."""
+    team: str | None = Field(None, min_length=1)
+    """The entity or workspace that owns the project; by default the account's own."""
+    offline: bool = False
+    """Only store in the run folder, for `wandb sync` or `swanlab sync`."""
+    timeout_seconds: float = Field(120.0, gt=0, le=86_400)
+    """After this long without an answer, a tracker is given up. A run's end waits no longer for it."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(set(self.trackers)) < len(self.trackers):
+            raise ValueError("trackers names one twice")
+        for key in self.model_dump(exclude_defaults=True, exclude={"trackers"}):
+            if not self.trackers:
+                raise ValueError(
+                    f"{key} takes effect only with trackers. To track nothing, set tracking=null"
+                )
+            if self.trackers == ["tensorboard"] and key != "timeout_seconds":
+                raise ValueError(f"{key} takes effect only with wandb or swanlab among trackers")
+        if "swanlab" in self.trackers and not all(
+            c.isascii() and (c.isalnum() or c in "_-+.") for c in self.project
+        ):
+            raise ValueError("project: SwanLab takes only ASCII letters, digits and _ - + .")
+        return self
+
+
 _Numbers = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 
 
-class Window(Section):
+class StepWindow(Section):
     """Some stages in a range of steps."""
 
     first_step: int = Field(1, ge=1)
@@ -30,7 +65,7 @@ class Window(Section):
         return in_range and (self.stages is None or stage in self.stages)
 
 
-class TraceConfig(Window):
+class TraceConfig(StepWindow):
     """Operators and kernels, through torch's profiler or torch_npu's."""
 
     ranks: _Numbers | None = Field([0])
@@ -67,7 +102,7 @@ class MsprobeConfig(Section):
     """What is dumped: modules (`L0`), operators (`L1`), or both."""
 
 
-class ProbeConfig(Window):
+class ProbeConfig(StepWindow):
     """A dump of a step's tensors, for `rl-launch compare`."""
 
     layers: Literal["all"] | _Numbers | None = None

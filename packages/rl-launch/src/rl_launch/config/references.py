@@ -7,6 +7,7 @@ Numbers, choices and paths are stored as their resolved values.
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -15,7 +16,7 @@ from rl_launch.config.keys import entries
 from rl_launch.config.limits import INTERPOLATION
 from rl_launch.config.roles import INHERITING
 from rl_launch.config.schema import Config, Reference
-from rl_launch.redaction import SHORTEST_KEY, hide_variable
+from rl_launch.safe_text import SHORTEST_KEY, register_secret_variable
 
 _VARIABLE = re.compile(r"""oc\.env\s*:\s*['"]?(\w+)""")
 _MARK = re.compile("\uf8f0([0-9]+)\uf8f1")  # a placeholder, in Unicode's private-use characters
@@ -84,7 +85,7 @@ def register_secrets(references: Mapping[str, Reference], raw: dict[str, Any]) -
     texts = {key: reference for key, reference in references.items() if key not in known}
     for reference in texts.values():
         for name in _VARIABLE.findall(reference.text):
-            hide_variable(name)
+            register_secret_variable(name)
     return texts
 
 
@@ -136,3 +137,29 @@ def map_leaves(value: Any, change: Callable[[str, Any], Any], key: str = "") -> 
     if isinstance(value, list):
         return [map_leaves(item, change, f"{prefix}{place}") for place, item in enumerate(value)]
     return change(key, value)
+
+
+_MAX_SHARED_KEYS, _MAX_SHARED_DEPTH, _MAX_SHARED_CHARACTERS = 500, 8, 200
+
+
+def shareable(settings: Any) -> dict[str, Any]:
+    """Settings for a tracker or a report, by dotted key. Credentials are hidden, and long text is cut."""
+    return dict(islice(_shareable_leaves(settings, ()), _MAX_SHARED_KEYS))
+
+
+def _shareable_leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    name = ".".join(path)[:_MAX_SHARED_CHARACTERS]
+    if isinstance(value, dict | list):
+        if not value:
+            yield name, None
+        elif len(path) == _MAX_SHARED_DEPTH or is_private(f"{name}."):
+            yield name, "(not shown)"
+        else:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from _shareable_leaves(item, (*path, str(key)))
+    elif value is None or isinstance(value, int | float):
+        yield name, value
+    elif is_private(name):
+        yield name, "(not shown)"
+    else:
+        yield name, str(value)[:_MAX_SHARED_CHARACTERS] + "…" * (len(str(value)) > _MAX_SHARED_CHARACTERS)

@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field, PrivateAttr, field_validator, model_valid
 from rl_core.config import PATH, EncoderConfig, ModelConfig, Section
 from rl_core.data import DataConfig
 from rl_core.rewards import RewardConfig, ScoringConfig
-from rl_core.rewards.callables import name_of
+from rl_core.rewards.config import name_of
 from rl_launch.config.cluster import ClusterConfig, Role
-from rl_launch.config.observing import ProbeConfig, ProfileConfig
+from rl_launch.config.observing import ProbeConfig, ProfileConfig, TrackingConfig
 from rl_launch.config.roles import (
     INHERITING,
     AnyAlgorithm,
@@ -23,7 +23,6 @@ from rl_launch.config.roles import (
     RoleConfig,
     inherit,
 )
-from rl_launch.config.tracking import TrackingConfig
 
 OVERLONG_LABEL = "overlong"
 

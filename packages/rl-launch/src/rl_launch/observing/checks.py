@@ -7,7 +7,7 @@ from typing import Any
 from rl_core import InputError
 from rl_launch.config import Config, Role
 from rl_launch.run.identity import differences, identity
-from rl_launch.run.marker import read_record
+from rl_launch.run.record import read_record
 from rl_launch.stages import replay
 from rl_launch.stages.logprob_gap import GAP_CHECK
 from rl_launch.stages.plan import StagePlan

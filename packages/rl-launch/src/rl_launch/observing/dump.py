@@ -5,18 +5,22 @@ says what each of the n is: int64 [n, 3], as in `rl_core.taps`. Gradient norms a
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from rl_core import InputError
 from rl_core.records import Batch, Column, Ragged, Shard
 from rl_core.taps import PROMPT, RESPONSE
 from rl_core.weights import write_shards
-from rl_core.weights.norms import shard_norms
-from rl_core.weights.writing import save_tensors
+from rl_core.weights.collectives import shard_norms
+from rl_core.weights.shard_files import save_tensors
+from rl_launch.config.observing import MsprobeConfig
 
 FOLDER, FORMAT = "probe", 1
 KEYS, GRADIENTS = ".keys", "gradients"
@@ -25,7 +29,7 @@ READ, LAYERS, HEAD, NORMS, WROTE = "read", "layers", "head", "gradient_norm", "w
 """The first part of a tensor's name, in the order of computation."""
 
 
-class Dump:
+class ProbeDump:
     """Writes one rank's tensors for one job."""
 
     def __init__(self, folder: Path, rank: int, place: int, half_precision: bool) -> None:
@@ -79,3 +83,36 @@ def _keyed(batch: Batch, name: str, column: Ragged) -> tuple[Tensor, Tensor]:
     positions = torch.cat([torch.arange(length) for length in column.lengths])
     spread = column.spread(torch.tensor(list(owners)))
     return column.values.detach().cpu(), torch.stack([torch.full_like(spread, part), spread, positions], 1)
+
+
+class Msprobe:
+    """Dumps through msprobe, written against mindstudio-probe 26.2.
+
+    It has one debugger per process, whose hooks are never removed. They are idle between passes.
+    """
+
+    def __init__(self, config: MsprobeConfig, folder: Path) -> None:
+        try:
+            debugger_class = import_module("msprobe.pytorch").PrecisionDebugger
+        except ImportError as error:
+            raise InputError(
+                f"probe.msprobe: msprobe does not load ({error}). Run: pip install mindstudio-probe"
+            ) from None
+        self._debugger = debugger_class(task=config.task, level=config.level, dump_path=str(folder))
+        active = self._debugger.config
+        if (active.task, active.level) != (config.task, config.level):
+            raise InputError(
+                f"probe.msprobe: this process already runs it with task {active.task} at {active.level}"
+            )
+
+    @contextmanager
+    def dumping(self, model: nn.Module, folder: Path, step: int, rank: int) -> Iterator[None]:
+        # It keeps one dump for each step and rank, so each pass is given a folder of its own.
+        self._debugger.service.config.dump_path = str(folder)
+        self._debugger.set_init_step(step)
+        self._debugger.start(model, rank_id=rank)
+        try:
+            yield
+        finally:
+            self._debugger.stop()
+            self._debugger.step()

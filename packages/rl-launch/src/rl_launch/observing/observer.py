@@ -24,7 +24,7 @@ from rl_core.tracing import named_range, peak_tflops, tracing
 from rl_launch import timeline
 from rl_launch.config import Config, Role
 from rl_launch.observing import dump
-from rl_launch.observing.msprobe import Msprobe
+from rl_launch.observing.dump import Msprobe
 from rl_launch.observing.throughput import generation_flops, work_stats
 from rl_launch.stages.replay import save_rollouts
 from rl_launch.stages.stage import Job, Phase, Stage, StageContext, StageOutput
@@ -39,7 +39,7 @@ class _Call:
 
     name: str = ""
     job_id: JobId = field(default_factory=JobId)
-    dump: dump.Dump | None = None
+    dump: dump.ProbeDump | None = None
     leads: bool = False  # whether this rank speaks for its replica
     passes: int = 0
     stats: dict[str, Stat] = field(default_factory=dict)
@@ -64,7 +64,7 @@ class Observer:
         profile, probe = self._config.profile, self._config.probe
         if probe and job_id.index and probe.covers(job_id.step, name):
             folder = job_id.folder(self._folder / dump.FOLDER, name)
-            call.dump = dump.Dump(folder, self._rank, job_id.index, self._half)
+            call.dump = dump.ProbeDump(folder, self._rank, job_id.index, self._half)
         markers: list[timeline.Marker] = [partial(self._lane.span, step=job_id.step)] if self._lane else []
         with ExitStack() as stack:
             trace, ranges = profile.trace, profile.ranges

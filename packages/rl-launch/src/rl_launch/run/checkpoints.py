@@ -4,10 +4,8 @@ import json
 import logging
 import re
 import time
-import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rl_core import InputError
-from rl_launch.run import durable
+from rl_launch import durable
 
 FORMAT = 2
 
@@ -67,7 +65,7 @@ class Checkpoints:
         with durable.writing_folder(self.path(step)) as folder:
             state = {name: component.save_state(folder / name) for name, component in components.items()}
             (folder / _STATE).write_text(json.dumps({k: v for k, v in state.items() if v is not None}))
-            files = checksums(folder, durable.files_in(folder))
+            files = durable.checksums(folder, durable.files_in(folder))
             manifest = {"format": FORMAT, "step": step, "eval_reward": eval_reward, "files": files}
             (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
         self.prune()
@@ -77,7 +75,7 @@ class Checkpoints:
         damaged: dict[Path, str] = {}
         for step in reversed(self.steps()):
             try:
-                checkpoint = _read(self.path(step), step, partial(checksums, self.path(step)))
+                checkpoint = _read(self.path(step), step, partial(durable.checksums, self.path(step)))
             except _Damaged as damage:
                 damaged[self.path(step)] = f"{self.path(step)} is damaged: {damage}"
                 continue
@@ -165,16 +163,3 @@ def _upgraded(state: dict[str, Any], version: int) -> dict[str, Any]:
         state["algorithm"] = {"kl_coef": state.pop("kl_coef")}
         state["source"] = {"rounds": 0, "scored": {}, **state.pop("supply")}
     return state
-
-
-def checksums(folder: Path, names: Iterable[str]) -> dict[str, dict[str, int]]:
-    def checksum(name: str) -> dict[str, int]:
-        crc = 0
-        with (folder / name).open("rb") as file:
-            while block := file.read(2**22):
-                crc = zlib.crc32(block, crc)
-            return {"bytes": file.tell(), "crc32": crc}
-
-    ordered = sorted(names)
-    with ThreadPoolExecutor() as threads:
-        return dict(zip(ordered, threads.map(checksum, ordered), strict=True))

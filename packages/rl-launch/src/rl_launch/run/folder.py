@@ -8,10 +8,10 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,15 @@ from typing import Any
 import yaml
 
 from rl_core import InputError
+from rl_core.config import ModelConfig
 from rl_core.data import PromptSet
-from rl_launch.config import Config
+from rl_core.model import hub_commit
+from rl_launch import durable
+from rl_launch.config import Config, Role
 from rl_launch.config.loading import PROVENANCE
 from rl_launch.config.references import as_stored, escaped, is_private, map_leaves, references_of
-from rl_launch.redaction import hidden
-from rl_launch.run import durable, final_model
+from rl_launch.config.roles import INHERITING
 from rl_launch.run.checkpoints import Checkpoint, Checkpoints
-from rl_launch.run.final_model import Export
 from rl_launch.run.identity import (
     affects_training,
     changed_settings,
@@ -36,7 +37,17 @@ from rl_launch.run.identity import (
     shown,
     stand_ins,
 )
-from rl_launch.run.marker import MARKER, Change, Record, read_record, stored_config
+from rl_launch.run.record import (
+    MODEL_FOLDER,
+    RECORD_FILE,
+    ExportedModel,
+    RunRecord,
+    SettingChange,
+    install_model,
+    read_record,
+    stored_config,
+)
+from rl_launch.safe_text import redact
 from rl_launch.tracking.trackers import forget_trackers
 
 _LOCK, _METRICS = ".lock", "metrics.jsonl"
@@ -68,7 +79,7 @@ class RunFolder:
         self.metrics_file = self.path / _METRICS
         self._config = config
         self._fingerprints: Mapping[str, str] = {}
-        self._record = Record({})
+        self._record = RunRecord({})
 
     def is_finished(self, fingerprints: Mapping[str, str]) -> bool:
         """Whether the run is complete. Raises `InputError` if it was trained with other settings or code."""
@@ -120,7 +131,7 @@ class RunFolder:
                 forget_trackers(self.path)
                 record = None
             if record is None:
-                self._record = Record(now, self._settings(), revisions=dict(revisions or {}))
+                self._record = RunRecord(now, self._settings(), revisions=dict(revisions or {}))
                 self._write()
             else:  # nothing is written until `rewind` has found a checkpoint to resume from
                 self._check_same_run(record)
@@ -171,7 +182,7 @@ class RunFolder:
 
     def log_restart(self, cause: str, step: int) -> None:
         time = datetime.now(UTC).isoformat(timespec="seconds")
-        restart = {"time": time, "from_step": step, "cause": hidden(cause)}
+        restart = {"time": time, "from_step": step, "cause": redact(cause)}
         with (self.path / "restarts.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(restart) + "\n")
 
@@ -189,18 +200,18 @@ class RunFolder:
         def commit(written: Path) -> None:
             if self._record.model:
                 self._record.model.remove(self.path)
-            self._record = replace(self._record, model=Export.of(written, self._config.run.steps))
+            self._record = replace(self._record, model=ExportedModel.of(written, self._config.run.steps))
             self._record.write(self.path)
-            final_model.move_in(written, self.path)
+            install_model(written, self.path)
 
-        return durable.writing_folder(self.path / final_model.FOLDER, commit=commit)
+        return durable.writing_folder(self.path / MODEL_FOLDER, commit=commit)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             names = {path.name for path in self.path.iterdir()}
-            if MARKER not in names and names - {_LOCK, f".{MARKER}.partial"}:
+            if RECORD_FILE not in names and names - {_LOCK, f".{RECORD_FILE}.partial"}:
                 raise InputError(
                     f"run.dir: {self.path} is not empty, and is not a run. Choose another folder"
                 )
@@ -214,22 +225,22 @@ class RunFolder:
                 raise InputError(f"run.dir: another process is training in {self.path}") from None
             yield
 
-    def _read_record(self) -> Record | None:
-        if not os.access(self.path / MARKER, os.F_OK):
+    def _read_record(self) -> RunRecord | None:
+        if not os.access(self.path / RECORD_FILE, os.F_OK):
             return None
         try:
             return read_record(self.path)
         except InputError as error:
             raise InputError(f"run.dir: {error}. To start afresh, choose another folder") from None
 
-    def _last_step(self, record: Record) -> int:
+    def _last_step(self, record: RunRecord) -> int:
         exported = record.model.step if record.model and record.model.is_in_place(self.path) else 0
         return max([exported or 0, *self.checkpoints.steps()])
 
-    def _has_trained(self, record: Record) -> bool:
+    def _has_trained(self, record: RunRecord) -> bool:
         return bool(record.model or self._last_step(record) or any(step for step, _ in self._metric_lines()))
 
-    def _check_same_run(self, record: Record) -> None:
+    def _check_same_run(self, record: RunRecord) -> None:
         if changes := differences(record.identity, identity(self._config, self._fingerprints)):
             raise InputError(
                 f"{self.path} holds a different run:\n  "
@@ -240,11 +251,11 @@ class RunFolder:
     def _settings(self) -> dict[str, Any]:
         return settings(self._config.model_dump(mode="json"), self._fingerprints) | stand_ins(self._config)
 
-    def _changes(self, record: Record, step: int) -> list[Change]:
+    def _changes(self, record: RunRecord, step: int) -> list[SettingChange]:
         """How this config differs from the settings that `step` was trained with."""
         before, now = record.settings_at(step), self._settings()
         keys = changed_settings(before, now, self._config) if before else []
-        return [Change(step, key, *shown(key, before.get(key), now.get(key))) for key in keys]
+        return [SettingChange(step, key, *shown(key, before.get(key), now.get(key))) for key in keys]
 
     def _record_changes(self, done: int) -> None:
         """Record this resume's changes. They replace earlier ones from `done` on, whose steps were undone."""
@@ -276,7 +287,7 @@ class RunFolder:
         text = yaml.safe_dump(described, sort_keys=False, allow_unicode=True)
         durable.write_text(self.path / "config.yaml", text)
 
-    def _forget_stored_keys(self, record: Record) -> None:
+    def _forget_stored_keys(self, record: RunRecord) -> None:
         """Replace stored values that now come from the environment. A finished run gets no other edit."""
         references, described = references_of(self._config), stored_config(self.path)
 
@@ -310,3 +321,55 @@ def _versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions
+
+
+class RunPins:
+    """Values that a run fixes at its start: each Hub model's commit, and the chat template's date.
+
+    They come from the run in `run.dir`, or else from the run that it replays.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._record = RunRecord({})
+        for run in filter(None, (config.run.replay, config.run.dir)):
+            with suppress(InputError):  # a new run, or a damaged one that is reported when it is opened
+                self._record = read_record(Path(run))
+        self._config = config
+
+    def recorded(self) -> Config:
+        """The config with the commits that the run began with."""
+        return _with_revisions(self._config, self._record.revisions.get)
+
+    def settled(
+        self, folders: Mapping[Role, Path], templates: Iterable[object]
+    ) -> tuple[Config, dict[str, str]]:
+        """The config with every commit and the date filled in, and the commits by `NAME@REVISION`."""
+        commits = {
+            _name(own.model): hub_commit(own.model, folders[role])
+            for role, own in self._config.models.items()
+        }
+        config = _with_revisions(self._config, commits.get)
+        if config.data.template_date is None:
+            day = self._record.identity.get("data.template_date")
+            if day or any("strftime_now" in str(template) for template in templates):
+                data = config.data.model_copy(
+                    update={"template_date": date.fromisoformat(day) if day else date.today()}
+                )
+                config = config.model_copy(update={"data": data})
+        return config, {name: commit for name, commit in commits.items() if commit}
+
+
+def _name(model: ModelConfig) -> str:
+    return f"{model.path}@{model.revision or 'main'}"
+
+
+def _with_revisions(config: Config, commit_of: Callable[[str], str | None]) -> Config:
+    def pinned(model: ModelConfig) -> ModelConfig:
+        return model.model_copy(update={"revision": commit_of(_name(model)) or model.revision})
+
+    roles = {
+        role.value: own.model_copy(update={"model": pinned(own.model)})
+        for role in INHERITING
+        if (own := getattr(config, role))
+    }
+    return config.model_copy(update={"model": pinned(config.model), **roles})

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,12 +13,13 @@ from rl_core.config import ModelConfig
 from rl_core.interfaces import StoredTensors
 from rl_core.model import local_folder
 from rl_core.registry import trainer_config
-from rl_core.weights.reading import mapped_bytes
+from rl_core.weights.shard_files import mapped_bytes
+from rl_launch import durable
 from rl_launch.config import Role
 from rl_launch.run.checkpoints import Checkpoint, Checkpoints
 from rl_launch.run.fingerprints import description_fingerprint, whole_model_fingerprint
 from rl_launch.run.identity import differences, model_identity
-from rl_launch.run.marker import read_record
+from rl_launch.run.record import read_record
 
 _TRIES = 3
 
@@ -79,13 +78,13 @@ class SavedRun:
             actor = SavedActor(folder / Role.ACTOR, self.identity["trainer.backend"])
             try:
                 # Every file is mapped before the first is checked, which may take minutes.
-                files = _mapped(folder)
+                measure = partial(_checksums, folder, _mapped(folder))
                 try:
                     tensors = actor.open()
                 except Exception:  # a failed checksum is the clearer error
-                    self._checkpoints.read(step, partial(_checksums, files))
+                    self._checkpoints.read(step, measure)
                     raise
-                return self._checkpoints.read(step, partial(_checksums, files)), actor, tensors
+                return self._checkpoints.read(step, measure), actor, tensors
             except (InputError, OSError):
                 if folder.exists():
                     raise
@@ -109,9 +108,9 @@ class SavedRun:
         )
 
 
-def _mapped(checkpoint: Path) -> dict[str, memoryview]:
-    paths = {str(path.relative_to(checkpoint)): path for path in checkpoint.rglob("*") if path.is_file()}
-    return {name: mapped_bytes(path) for name, path in paths.items() if _is_needed(name)}
+def _mapped(checkpoint: Path) -> dict[Path, memoryview]:
+    paths = (checkpoint / name for name in durable.files_in(checkpoint) if _is_needed(name))
+    return {path: mapped_bytes(path) for path in paths if path.is_file()}
 
 
 def _is_needed(name: str) -> bool:
@@ -119,12 +118,12 @@ def _is_needed(name: str) -> bool:
     return name.startswith(f"{Role.ACTOR}/") or "/" not in name
 
 
-def _checksums(files: Mapping[str, memoryview], names: Iterable[str]) -> dict[str, dict[str, int]]:
-    def checksum(name: str) -> dict[str, int]:
-        if name not in files:
-            raise FileNotFoundError(2, "", name)
-        return {"bytes": len(files[name]), "crc32": zlib.crc32(files[name])}
+def _checksums(
+    folder: Path, files: Mapping[Path, memoryview], names: Iterable[str]
+) -> dict[str, dict[str, int]]:
+    def read(path: Path) -> list[memoryview]:
+        if path not in files:
+            raise FileNotFoundError(2, "", path)
+        return [files[path]]
 
-    own = list(filter(_is_needed, names))
-    with ThreadPoolExecutor() as threads:
-        return dict(zip(own, threads.map(checksum, own), strict=True))
+    return durable.checksums(folder, filter(_is_needed, names), read)

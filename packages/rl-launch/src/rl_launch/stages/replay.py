@@ -15,8 +15,8 @@ from torch import Tensor
 
 from rl_core import InputError
 from rl_core.records import Batch, Column, Completion, Finish, Ragged
+from rl_launch import durable
 from rl_launch.config import Role
-from rl_launch.run import durable
 from rl_launch.stages.generate import GENERATE, output_of
 from rl_launch.stages.stage import Job, StageContext, StageOutput
 

@@ -11,8 +11,8 @@ import torch
 
 from rl_core.data import DataConfig
 from rl_core.data.template import with_date
+from rl_core.errors import warn_once
 from rl_core.model import position_limit
-from rl_core.notices import say_once
 from rl_core.records import Batch, Column, Ragged
 from rl_core.stats import Stat
 from rl_launch.config import Role
@@ -32,7 +32,7 @@ def score_with_model(context: StageContext, batch: Batch, job: Job) -> Iterator[
         alike = _speak_alike(policy, judge, data)
         inputs, cut = _as_token_ids(batch, policy, judge) if alike else _as_text(batch, policy, judge, data)
     if cut:
-        say_once(
+        warn_once(
             "Some conversations are too long for the reward model, which reads them without their start."
         )
     stats = {"reward_model/cut_share": Stat("mean", cut, len(batch))}

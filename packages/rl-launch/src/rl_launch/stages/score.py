@@ -13,12 +13,12 @@ import torch
 from rl_core.algorithms import overlong_penalty
 from rl_core.records import Batch, Column, Finish, Ragged
 from rl_core.rewards import Attempt, ScoringPool, Verdict
-from rl_core.rewards.reasoning import TagDecoder, with_opening
+from rl_core.rewards.extraction import TagDecoder, with_opening_tag
 from rl_core.rewards.records import TrainerState
 from rl_launch.config import Config
 from rl_launch.config.schema import OVERLONG_LABEL
-from rl_launch.redaction import hidden
 from rl_launch.results import SampleResult
+from rl_launch.safe_text import redact
 from rl_launch.stages.stage import Job, Stage, StageOutput
 from rl_launch.timeline import in_engine
 
@@ -67,7 +67,7 @@ def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutp
             seed=seeds[index][0],
             # By the weights, since the step at which a scorer comes to a sample depends on timing.
             trainer_state=TrainerState(versions[index][-1], context.config.run.steps),
-            tagged_response=with_opening(source["text"], tagged[index]),
+            tagged_response=with_opening_tag(source["text"], tagged[index]),
         )
         for index, source in enumerate(sources)
     ]
@@ -92,7 +92,7 @@ def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutp
                 version=versions[index][0],
                 media=source.get("media", ()),
                 failure=verdict.failure,
-                message=hidden(verdict.message or ""),  # a reward's error may quote its key
+                message=redact(verdict.message or ""),  # a reward's error may quote its key
                 failed=verdict.failed,
             )
         )

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from rl_launch.run import durable
+from rl_launch import durable
 from rl_launch.tracking.adapters import ADAPTERS, TrackerSpec
 
 SPEC_FILE, SENT_FILE = "assignment.json", "sent.json"

@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from rl_core import InputError
+from rl_launch import durable
 from rl_launch.config import Config
-from rl_launch.config.references import as_stored
-from rl_launch.run import durable
-from rl_launch.run.shareable import shareable
+from rl_launch.config.references import as_stored, shareable
 from rl_launch.tracking import follower
 from rl_launch.tracking.adapters import TrackerSpec
 

@@ -15,7 +15,7 @@ from rl_core.device import Device
 from rl_core.interfaces import Memory, Rollout, Trainer
 from rl_core.stats import Stat
 from rl_core.weights import Transfer
-from rl_core.weights.resting import RestingWeights
+from rl_core.weights.checkpoint_weights import CheckpointWeights
 from rl_launch.config import Role
 from rl_launch.config.cluster import ClusterConfig
 from rl_launch.stages.stage import Phase
@@ -44,7 +44,7 @@ class OffloadManager:
         self._trainers: dict[Role, Trainer] = {}
         self._rollout: Rollout | None = None
         self._transfer: Transfer | None = None
-        self._checkpoint: RestingWeights | None = None
+        self._checkpoint: CheckpointWeights | None = None
         self._state: tuple[Phase, Role] | None = None
         self._version: int | None = None  # of the actor's weights; None once they have changed
         self._engine_loaded = False
@@ -59,7 +59,7 @@ class OffloadManager:
         if self._sleeps:
             rollout.sleep()
 
-    def use_checkpoint(self, weights: RestingWeights) -> None:
+    def use_checkpoint(self, weights: CheckpointWeights) -> None:
         """In place of an actor: whenever the engine wakes, this rank reads its own slices from files."""
         self._checkpoint = weights
 
@@ -128,7 +128,7 @@ class OffloadManager:
         if self._rollout is not None:
             self._evict()
 
-    def _read(self, weights: RestingWeights) -> None:
+    def _read(self, weights: CheckpointWeights) -> None:
         assert self._rollout is not None and self._version is not None
         self._evict()
         buckets = weights.buckets(self._rollout.wanted(), self._device.torch, self._bucket_bytes)

@@ -17,7 +17,7 @@ from rl_core.model import ModelSpec, load_model_spec
 from rl_core.records import Column
 from rl_core.stats import Stat
 from rl_core.weights import export_model
-from rl_core.weights.resting import RestingWeights
+from rl_core.weights.checkpoint_weights import CheckpointWeights
 from rl_launch.config import Config, Role
 from rl_launch.observing.observer import Observer
 from rl_launch.run.saved import SavedActor
@@ -133,7 +133,7 @@ class Worker:
             return WorkerReport(dict(probe_gaps(self._context, samples)))
 
     def load_checkpoint(self, saved: SavedActor | None, version: int = 0) -> WorkerReport:
-        weights = RestingWeights(self._context.models[Role.ACTOR].spec, saved.open() if saved else None)
+        weights = CheckpointWeights(self._context.models[Role.ACTOR].spec, saved.open() if saved else None)
         self._offload.use_checkpoint(weights)
         return self.sync(version)
 

@@ -13,8 +13,7 @@ from rl_core.batching import Pack, pack
 from rl_core.config import Head
 from rl_core.records import Batch
 from rl_megatron.config import MegatronTrainerConfig
-from rl_megatron.model.context import Context, Ulysses, Whole, Zigzag
-from rl_megatron.model.ring import Ring
+from rl_megatron.model.context import Context, Ring, Ulysses, Whole, Zigzag
 from rl_megatron.rotary import Angles, Rotary
 
 

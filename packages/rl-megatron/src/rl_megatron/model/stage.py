@@ -17,10 +17,9 @@ from rl_core.logprobs import Vocabulary, score_from_logits, token_logprobs
 from rl_core.model import ModelSpec
 from rl_core.records import Column
 from rl_megatron.architecture import Architecture
-from rl_megatron.coordinates import Placed
+from rl_megatron.coordinates import LocalTensor
 from rl_megatron.model.inputs import StageInputs
-from rl_megatron.model.layers import block_spec
-from rl_megatron.model.parts import layer_classes
+from rl_megatron.model.layers import block_spec, layer_classes
 from rl_megatron.weight_map import WeightMap
 
 
@@ -107,7 +106,7 @@ class PipelineStage(nn.Module):
             held = {name: score_from_logits(logits.squeeze(1).index_select(0, inputs.reads.tokens))}
         return {name: _from_all_context_ranks(values, inputs) for name, values in held.items()}
 
-    def place(self, weights: WeightMap) -> Iterator[Placed]:
+    def place(self, weights: WeightMap) -> Iterator[LocalTensor]:
         """Each parameter and buffer, with its entry in the map."""
         own = (*self.named_parameters(), *self.named_buffers())
         named = {self._name_in_model(name): t for name, t in own if not name.startswith("embedder.")}
@@ -119,7 +118,7 @@ class PipelineStage(nn.Module):
                 group = parallel_state.get_expert_tensor_parallel_group()
             else:
                 group = parallel_state.get_tensor_model_parallel_group()
-            yield Placed(tensor, weight, group.rank(), group.size())
+            yield LocalTensor(tensor, weight, group.rank(), group.size())
 
     def _embed(self, inputs: StageInputs) -> Tensor:
         """Each rank replaces only its own tokens, so that the embedder's gradients add up over the ranks."""

@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from transformers import AutoImageProcessor, Idefics3Processor
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
-from rl_multimodal.cells import Item
-from rl_multimodal.family import Family, Prefixes, Processed
-from rl_multimodal.medium import Medium
-from rl_multimodal.preprocessing import load_preprocessor
+from rl_multimodal.family import Family, Prefixes, Processed, load_preprocessor
+from rl_multimodal.medium import Item, Medium
 
 
 class Idefics3(Family):

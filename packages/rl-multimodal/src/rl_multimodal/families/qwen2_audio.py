@@ -9,10 +9,8 @@ from torch import Tensor, nn
 from transformers import AutoFeatureExtractor, Qwen2AudioProcessor
 from transformers.models.qwen2_audio import modeling_qwen2_audio as modeling
 
-from rl_multimodal.cells import Item
-from rl_multimodal.family import Family, Prefixes, Processed
-from rl_multimodal.medium import Medium
-from rl_multimodal.preprocessing import load_preprocessor
+from rl_multimodal.family import Family, Prefixes, Processed, load_preprocessor
+from rl_multimodal.medium import Item, Medium
 
 
 class Qwen2Audio(Family):

@@ -10,10 +10,8 @@ from transformers import AutoImageProcessor, PreTrainedConfig, Qwen2Config
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen2_5_vl
 from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2_vl
 
-from rl_multimodal.cells import Item
-from rl_multimodal.family import Family, Prefixes, Processed
-from rl_multimodal.medium import Medium
-from rl_multimodal.preprocessing import load_preprocessor
+from rl_multimodal.family import Family, Prefixes, Processed, load_preprocessor
+from rl_multimodal.medium import Item, Medium
 
 _BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 

@@ -18,11 +18,10 @@ from rl_core.interfaces import Rollout
 from rl_core.model import load_model_spec
 from rl_core.records import Attachment, Batch, Column, Completion, Ragged, Request, Sampling
 from rl_core.testing import check_trainer
-from rl_core.testing.generating import generate, load_weights
-from rl_core.testing.samples import random_batch
+from rl_core.testing.oracle import generate, load_weights
+from rl_core.testing.training import random_batch
 from rl_multimodal.testing.models import tiny_media_model
-from rl_multimodal.testing.oracle import MediaOracle
-from rl_multimodal.testing.rows import SHAPES, random_medium, saved_row
+from rl_multimodal.testing.oracle import SHAPES, MediaOracle, random_medium, saved_row
 
 
 class MediaCase:

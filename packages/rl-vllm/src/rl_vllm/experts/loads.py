@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
-from rl_vllm.experts.shape import expert_shape
+from rl_vllm.experts.maps import expert_shape
 
 Loads = NDArray[np.int64]
 """Tokens, as [expert layers, experts]."""

@@ -1,4 +1,4 @@
-"""Which experts each device holds, in the file format of vllm-ascend's `expert_map_path`."""
+"""A model's experts, and the devices that hold them, in the format of vllm-ascend's `expert_map_path`."""
 
 from __future__ import annotations
 
@@ -6,9 +6,26 @@ import json
 import operator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from rl_core.errors import InputError
-from rl_vllm.experts.shape import ExpertShape
+
+
+class ExpertShape(NamedTuple):
+    layers: tuple[int, ...]
+    experts: int
+
+
+def expert_shape(model: Any) -> ExpertShape | None:
+    """From a text config, by the fields that DeepSeek, Qwen and Mixtral use. None for a dense model."""
+    counts = (getattr(model, name, None) for name in ("n_routed_experts", "num_experts", "num_local_experts"))
+    if not (experts := next(filter(None, counts), None)):
+        return None
+    dense, every = getattr(model, "mlp_only_layers", None) or (), getattr(model, "decoder_sparse_step", 1)
+    layers = range(getattr(model, "first_k_dense_replace", 0), model.num_hidden_layers)
+    sparse = tuple(i for i in layers if i not in dense and (i + 1) % every == 0)
+    return ExpertShape(sparse, experts) if sparse else None
+
 
 Placement = tuple[tuple[int, ...], ...]
 """One layer's expert in each slot, as [devices, slots]."""

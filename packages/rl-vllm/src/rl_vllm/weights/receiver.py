@@ -1,6 +1,6 @@
-"""Writing shards straight into a vLLM model's parameters.
+"""Write the trainer's shards straight into a vLLM model's parameters.
 
-vLLM's own reloading takes whole tensors, keeps references to them, and only warns of a layer left out.
+vLLM's own reloading takes whole tensors, keeps references to them, and only warns of a missing layer.
 """
 
 import math
@@ -9,13 +9,39 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
+import transformers
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from rl_core.errors import InputError, RunError
 from rl_core.media import Naming
+from rl_core.model import ModelSpec
 from rl_core.records import Region, Shard
+from rl_core.weights.coordinates import Coordinates
 from rl_vllm.weights.tracing import Trace, Write, trace_loading
+
+
+def empty_model(spec: ModelSpec) -> transformers.PreTrainedModel:
+    """transformers' language model, on the meta device: no weight file is opened."""
+    config = spec.text_config()
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    model: transformers.PreTrainedModel
+    with torch.device("meta"):
+        if named is None or spec.trust_remote_code:
+            model = transformers.AutoModelForCausalLM.from_config(
+                config, trust_remote_code=spec.trust_remote_code
+            )
+        else:
+            model = named(config)
+    return model
+
+
+def checkpoint_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """What the language model's `save_pretrained` would write."""
+    model = empty_model(spec)
+    coordinates, state = Coordinates(model), model.state_dict()
+    shards = (shard for name in coordinates.names for shard in coordinates.shards(name, state[name]))
+    return {shard.region.name: shard.region.shape for shard in shards}
 
 
 class Receiver:

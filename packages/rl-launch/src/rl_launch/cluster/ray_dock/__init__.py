@@ -12,8 +12,8 @@ import ray
 
 from rl_core.dock import Consumer, DockError
 from rl_core.dock.ledger import Ledger
+from rl_core.dock.records import checked_timeout
 from rl_core.dock.service import LedgerService
-from rl_core.dock.terms import checked_timeout
 from rl_launch.cluster.ray_dock.actor import HostedObject
 from rl_launch.cluster.ray_dock.shards import StorageShard, StorageShards
 

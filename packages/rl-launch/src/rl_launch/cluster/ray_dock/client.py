@@ -8,9 +8,9 @@ import ray
 from ray.exceptions import RayError
 
 from rl_core.dock import Claim
+from rl_core.dock.client import Chunk
 from rl_core.dock.ledger import AddRequest, Ledger
-from rl_core.dock.storage import Chunk
-from rl_core.dock.terms import ClaimRequest, DockFailed
+from rl_core.dock.records import ClaimRequest, DockFailed
 from rl_launch.cluster.ray_dock.actor import REPLY_SECONDS, HostedObject, reason
 from rl_launch.cluster.ray_dock.shards import PackedChunk, StorageShards, join
 from rl_launch.cluster.ray_dock.shared_memory import SharedBuffer

@@ -7,7 +7,7 @@ from typing import Any
 
 from rl_core import InputError
 from rl_launch.config import Config, Role, load_config
-from rl_launch.run.marker import MARKER
+from rl_launch.run.record import RECORD_FILE
 
 _KEPT = {"model", "data", "rewards", "scoring", "rollout", "reward_model", "encoder", "cluster", "run"}
 _ACROSS_STEPS = {"max_splits", "split", "wait_for_oldest", "max_staleness", "run_ahead"}
@@ -24,7 +24,7 @@ class EvaluationConfig(Config):
 
 def load_evaluated(path: Path, overrides: Sequence[str], samples: int | None) -> EvaluationConfig:
     """A run folder means that run, wherever it has been moved."""
-    if (path / MARKER).is_file():
+    if (path / RECORD_FILE).is_file():
         overrides = [f"run.dir={json.dumps(str(path.absolute()), ensure_ascii=False)}", *overrides]
         path /= "config.yaml"
     config = load_config(path, overrides)

@@ -10,11 +10,11 @@ from typing import Any
 
 from rl_core import InputError
 from rl_core.data import Prompt
+from rl_launch import durable
 from rl_launch.config import Config
 from rl_launch.launch import worker_launcher
 from rl_launch.preflight import read_inputs
 from rl_launch.results import FailureCount, SampleResult
-from rl_launch.run import durable
 from rl_launch.run.metrics import evaluation_metrics
 from rl_launch.sources.collector import SampleCollector
 from rl_launch.sources.datasets import Datasets

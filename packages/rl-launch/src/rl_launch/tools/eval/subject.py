@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rl_launch.preflight import RunInputs
-from rl_launch.run.marker import MARKER
+from rl_launch.run.record import RECORD_FILE
 from rl_launch.run.saved import SavedActor, SavedRun
 
 BASE = "base"
@@ -24,7 +24,7 @@ class Subject:
 def choose_subject(inputs: RunInputs, which: str | None) -> Subject:
     """By default, what the same arguments have trained; or the model itself, if they have trained nothing."""
     model, folder = inputs.config.model, Path(inputs.config.run.dir)
-    if which == BASE or (which is None and not (folder / MARKER).exists()):
+    if which == BASE or (which is None and not (folder / RECORD_FILE).exists()):
         return Subject(model.path)
     run, fingerprint = SavedRun(folder), inputs.fingerprints["model"]
     if which is None and not run.began_with(fingerprint):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rl_launch.terminal import inert
+from rl_launch.safe_text import escape_controls
 from rl_launch.tools.eval.estimates import Estimate
 
 
@@ -26,7 +26,7 @@ def describe(result: Mapping[str, Any]) -> str:
         for side, title in titles.items():
             if source[side]:
                 lines += _side(title, source[side], source["prompts"])
-    return inert("\n".join(lines))
+    return escape_controls("\n".join(lines))
 
 
 def _side(title: str, figures: Mapping[str, Any], prompts: int) -> Iterator[str]:

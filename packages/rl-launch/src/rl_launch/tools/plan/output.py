@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rl_launch.cluster.teams import Team, devices_needed, teams
+from rl_launch.cluster.worker_groups import WorkerGroupSpec, devices_needed, group_specs
 from rl_launch.config import Role
 from rl_launch.tools.plan.batch import StepSizes
 from rl_launch.tools.plan.machine import GIB
@@ -28,7 +28,11 @@ def as_object(plan: RunPlan, suggestions: Sequence[Suggestion]) -> dict[str, Any
             "device_bytes": machine.device_bytes,
             "host_bytes": machine.host_bytes,
         },
-        "roles": {role: _role(plan, team, role) for team in teams(plan.config) for role in team.roles},
+        "roles": {
+            role: _role(plan, group_spec, role)
+            for group_spec in group_specs(plan.config)
+            for role in group_spec.roles
+        },
         "phases": [asdict(phase) for phase in plan.phases],
         "estimated": list(_ESTIMATED),
         "fits": plan.fits,
@@ -37,7 +41,7 @@ def as_object(plan: RunPlan, suggestions: Sequence[Suggestion]) -> dict[str, Any
     }
 
 
-def _role(plan: RunPlan, team: Team, role: Role) -> dict[str, Any]:
+def _role(plan: RunPlan, group_spec: WorkerGroupSpec, role: Role) -> dict[str, Any]:
     found, backend, memory = plan.footprints[role], backends(plan.config).get(role), None
     if found:
         kept = ("parameters", "gradients", "optimizer", "cache", "host")
@@ -47,10 +51,10 @@ def _role(plan: RunPlan, team: Team, role: Role) -> dict[str, Any]:
         "backend": backend and backend.backend,
         "parameter_count": plan.parameters(role),
         "dtype": str(plan.specs[role].dtype).removeprefix("torch."),
-        "process": team.name,
-        "first_device": team.devices.start,
-        "workers": len(team.devices),
-        "share": team.share,
+        "process": group_spec.name,
+        "first_device": group_spec.devices.start,
+        "workers": len(group_spec.devices),
+        "share": group_spec.share,
         "layout": found and found.layout,
         "replicas": found and found.replicas,
         "cache_tokens": found and found.cache_tokens,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rl_core.interfaces import Memory
 from rl_core.sizing import Footprint, RankMemory
-from rl_launch.cluster.teams import Team, teams
+from rl_launch.cluster.worker_groups import WorkerGroupSpec, group_specs
 from rl_launch.config import Config, Role
 from rl_launch.tools.plan.machine import Machine
 
@@ -39,28 +39,30 @@ def phases(
 ) -> list[PhaseMemory]:
     """A role that `footprints` leaves out counts for nothing."""
     known = {role: footprint for role, footprint in footprints.items() if footprint}
-    worker_groups = [_GroupMemory(config, machine, team, known) for team in teams(config)]
-    per_node = machine.devices_per_node or max(group.team.devices.stop for group in worker_groups)
+    worker_groups = [_GroupMemory(config, machine, group_spec, known) for group_spec in group_specs(config)]
+    per_node = machine.devices_per_node or max(group.group_spec.devices.stop for group in worker_groups)
     found = []
     for group in worker_groups:
         # Other processes go through their own phases meanwhile, and keep the memory that they once took.
         beside = [
             other
             for other in worker_groups
-            if other is not group and other.team.devices == group.team.devices
+            if other is not group and other.group_spec.devices == group.group_spec.devices
         ]
         hosts: Counter[int] = Counter()
         for other in worker_groups:
-            for rank, device in enumerate(other.team.devices if other is not group else ()):
+            for rank, device in enumerate(other.group_spec.devices if other is not group else ()):
                 hosts[device // per_node] += other.host(rank) + (
                     other.peak(rank) if machine.device == "cpu" else 0
                 )
-        unknown = any(footprints.get(role, True) is None for c in (group, *beside) for role in c.team.roles)
-        others = [sum(other.peak(rank) for other in beside) for rank in range(len(group.team.devices))]
+        unknown = any(
+            footprints.get(role, True) is None for c in (group, *beside) for role in c.group_spec.roles
+        )
+        others = [sum(other.peak(rank) for other in beside) for rank in range(len(group.group_spec.devices))]
         for phase, role in group.phases:
             uses = [group.use(phase, role, rank) for rank in range(len(others))]
             nodes: Counter[int] = Counter()
-            for rank, device in enumerate(group.team.devices):
+            for rank, device in enumerate(group.group_spec.devices):
                 own = uses[rank].total() if machine.device == "cpu" else 0
                 nodes[device // per_node] += own + group.host(rank, starting=phase == "start")
             rank = max(range(len(uses)), key=lambda rank: uses[rank].total() + others[rank])
@@ -81,21 +83,31 @@ def _fits(machine: Machine, on_device: int, on_host: int) -> bool | None:
 
 
 class _GroupMemory:
-    """One team's processes. Most of its ranks are alike, and are worked out once."""
+    """One worker group's processes. Most of its ranks are alike, and are worked out once."""
 
     def __init__(
-        self, config: Config, machine: Machine, team: Team, footprints: Mapping[Role, Footprint]
+        self,
+        config: Config,
+        machine: Machine,
+        group_spec: WorkerGroupSpec,
+        footprints: Mapping[Role, Footprint],
     ) -> None:
-        self.team = team
-        self._footprints = {role: footprints[role] for role in team.roles if role in footprints}
+        self.group_spec = group_spec
+        self._footprints = {role: footprints[role] for role in group_spec.roles if role in footprints}
         self._bucket_bytes = config.cluster.bucket_bytes
-        leaving = config.cluster.offload.parts(machine.device, len(team.roles), config.rollout.sleeps_on_cpu)
-        self._leaves: dict[Role, Collection[str]] = dict.fromkeys(team.roles, leaving.intersection(Memory))
+        leaving = config.cluster.offload.parts(
+            machine.device, len(group_spec.roles), config.rollout.sleeps_on_cpu
+        )
+        self._leaves: dict[Role, Collection[str]] = dict.fromkeys(
+            group_spec.roles, leaving.intersection(Memory)
+        )
         self._leaves[Role.ROLLOUT] = _ENGINE if "rollout" in leaving else ()
         self._leaves[Role.ENCODER] = () if config.cluster.keeps_encoder(machine.device) else _STATE
-        self.phases = list(_phases(team.roles))
+        self.phases = list(_phases(group_spec.roles))
         kinds: dict[tuple[RankMemory, ...], int] = {}
-        by_rank = [[f.ranks[rank] for f in self._footprints.values()] for rank in range(len(team.devices))]
+        by_rank = [
+            [f.ranks[rank] for f in self._footprints.values()] for rank in range(len(group_spec.devices))
+        ]
         self._kind = [kinds.setdefault(tuple(memories), len(kinds)) for memories in by_rank]
         self._ranks = [dict(zip(self._footprints, memories, strict=True)) for memories in kinds]
         self._uses = [{key: self._use(*key, ranks) for key in self.phases} for ranks in self._ranks]
@@ -129,7 +141,9 @@ class _GroupMemory:
             return self._syncing(ranks)
         wanted = {role: {"train": _STATE, "generate": _ENGINE}.get(phase, _WEIGHTS)}
         if phase == "encode":  # nothing makes room for it: it follows a sync or a round of generation
-            wanted |= {Role.ROLLOUT: _ENGINE} if Role.ROLLOUT in self.team.roles else {Role.ACTOR: _STATE}
+            wanted |= (
+                {Role.ROLLOUT: _ENGINE} if Role.ROLLOUT in self.group_spec.roles else {Role.ACTOR: _STATE}
+            )
         use = self._present(ranks, wanted)
         if role in ranks:
             use["activations"] = ranks[role].train if phase == "train" else ranks[role].forward
@@ -147,7 +161,7 @@ class _GroupMemory:
 
     def _syncing(self, ranks: _Ranks) -> _Use:
         # The actor makes room only for an engine on its own device.
-        actor = _WEIGHTS if Role.ROLLOUT in self.team.roles else _STATE
+        actor = _WEIGHTS if Role.ROLLOUT in self.group_spec.roles else _STATE
         use = self._present(ranks, {Role.ACTOR: actor, Role.ROLLOUT: _WEIGHTS})
         weights = max((ranks[r].parameters for r in (Role.ACTOR, Role.ROLLOUT) if r in ranks), default=0)
         use["buffers"] = _STAGED_BUCKETS * min(self._bucket_bytes, weights)

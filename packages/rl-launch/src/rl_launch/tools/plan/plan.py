@@ -7,9 +7,8 @@ from rl_core import InputError
 from rl_core.config import RolloutConfig, TrainerConfig
 from rl_core.model import ModelSpec, outline_model
 from rl_core.sizing import Footprint, RankMemory, Workload
-from rl_core.sizing.activations import PATCHES_PER_TOKEN, Activations, Widths
-from rl_core.sizing.tensors import count_parameters
-from rl_launch.cluster.teams import devices_needed, teams
+from rl_core.sizing.estimates import PATCHES_PER_TOKEN, Activations, Widths, count_parameters
+from rl_launch.cluster.worker_groups import devices_needed, group_specs
 from rl_launch.config import Config, Role
 from rl_launch.preflight import check_layouts, naming_role, with_encoder
 from rl_launch.stages.plan import StagePlan
@@ -57,10 +56,17 @@ class RunPlan:
                 yield f"The {role}'s parameters and cache are estimates too for this family of models."
             if found and found.obstacle:
                 yield f"The {role} would not start: {found.obstacle}."
-        for team in teams(self.config):
-            own = max(p.device_bytes - p.parts["others"] for p in self.phases if p.role in team.roles)
-            if team.share < 1 and self.machine.device_bytes and own > team.share * self.machine.device_bytes:
-                yield f"The {team.name} takes {own / GIB:.1f} GiB, more than its share of {team.share:g}."
+        for group_spec in group_specs(self.config):
+            own = max(p.device_bytes - p.parts["others"] for p in self.phases if p.role in group_spec.roles)
+            if (
+                group_spec.share < 1
+                and self.machine.device_bytes
+                and own > group_spec.share * self.machine.device_bytes
+            ):
+                yield (
+                    f"The {group_spec.name} takes {own / GIB:.1f} GiB, "
+                    f"more than its share of {group_spec.share:g}."
+                )
 
 
 def make_plan(config: Config) -> RunPlan:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from rl_core import InputError
 from rl_core.sizing import Footprint
-from rl_launch.cluster.teams import devices_needed, teams
+from rl_launch.cluster.worker_groups import devices_needed, group_specs
 from rl_launch.config import Config, Role
 from rl_launch.preflight import with_encoder
 from rl_launch.tools.plan.phases import phases
@@ -99,10 +99,10 @@ def _layouts(start: RunPlan, first: list[str], reload: Reload) -> Iterator[Sugge
 
 def _groups(config: Config) -> Iterator[list[Role]]:
     """The trainers of one backend in one process may have to share a layout."""
-    for team in teams(config):
+    for group_spec in group_specs(config):
         by_kind: dict[type, list[Role]] = {}
         for role, backend in backends(config).items():
-            if role in team.roles:
+            if role in group_spec.roles:
                 by_kind.setdefault(type(backend), []).append(role)
         yield from by_kind.values()
 

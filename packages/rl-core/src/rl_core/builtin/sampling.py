@@ -1,0 +1,139 @@
+"""Sampling the next token of each unfinished sequence."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from rl_core.records import Completion, Finish, Request, Sampling
+
+_BLOCK = 128  # divides most vocabularies
+
+
+class SequenceState:
+    """A request's tokens so far. It has its own random generator, so it is independent of its batch."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.random = np.random.default_rng(request.seed)
+        self._first_position = len(request.prompt) + (request.attachment.shift if request.attachment else 0)
+
+    @property
+    def position(self) -> int:
+        """The position id of the newest token."""
+        return self._first_position + len(self.tokens) - 1
+
+    @property
+    def finish(self) -> Finish | None:
+        if self.tokens and self.tokens[-1] in self.request.sampling.stop_ids:
+            return Finish.STOP
+        return Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else None
+
+    def take(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        """Append tokens, up to the first stop id or `max_new_tokens`."""
+        stop_ids = self.request.sampling.stop_ids
+        end = next((index + 1 for index, token in enumerate(tokens) if token in stop_ids), len(tokens))
+        end = min(end, self.request.max_new_tokens - len(self.tokens))
+        self.tokens += tokens[:end]
+        self.logprobs += logprobs[:end]
+
+    def same_prompt(self, other: "SequenceState") -> bool:
+        """Whether both have the same prompt and media."""
+        ours, theirs = self.request, other.request
+        return ours.attachment is theirs.attachment and ours.prompt == theirs.prompt
+
+    @property
+    def limit(self) -> int:
+        """The longest that prompt and response together can get."""
+        return len(self.request.prompt) + self.request.max_new_tokens
+
+    def completion(self, version: int) -> Completion:
+        finish = Finish.ABORTED if self.finish is None else self.finish
+        return Completion(self.request.id, tuple(self.tokens), tuple(self.logprobs), finish, version)
+
+
+def extend(decode_rows: Sequence[Sequence[SequenceState]], logits: Tensor) -> None:
+    """Sample one token for each sequence. Each of `decode_rows` has a row of logits [rows, vocabulary]."""
+    by_sampling: defaultdict[Sampling, dict[SequenceState, int]] = defaultdict(dict)
+    for row, decode_row in enumerate(decode_rows):
+        for sequence in decode_row:
+            by_sampling[sequence.request.sampling][sequence] = row
+    for sampling, members in by_sampling.items():
+        rows = torch.tensor(list(members.values()), device=logits.device)
+        uniforms = torch.tensor([sequence.random.random() for sequence in members], device=logits.device)
+        if len(by_sampling) == 1:
+            tokens, logprobs = sample_next_tokens(logits, sampling, uniforms, rows)
+        else:
+            tokens, logprobs = sample_next_tokens(logits[rows], sampling, uniforms)
+        for sequence, token, logprob in zip(members, tokens.tolist(), logprobs.tolist(), strict=True):
+            sequence.tokens.append(token)
+            sequence.logprobs.append(logprob)
+
+
+def sample_next_tokens(
+    logits: Tensor, sampling: Sampling, uniforms: Tensor, rows: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Sample by inverse CDF, one token per uniform number. Returns tokens and log-probs, both [uniforms].
+
+    `rows` gives each number's row of `logits`. By default number i uses row i.
+    """
+    rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
+    tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
+    allowed = tempered
+    if sampling.banned_ids:
+        allowed = tempered.index_fill(1, _on_device(sampling.banned_ids, logits.device), -torch.inf)
+    probs = allowed.softmax(1, dtype=torch.float32)
+    greedy = sampling.temperature == 0
+    tokens = allowed.argmax(1)[rows] if greedy else _invert(_truncate(probs, sampling), rows, uniforms)
+    if sampling.banned_ids:  # banned ids keep their probability, as in the trainer
+        return tokens, tempered.log_softmax(1, dtype=torch.float32)[rows, tokens]
+    return tokens, probs[rows, tokens].log()
+
+
+@cache  # a CUDA graph cannot upload, and keeps this tensor's address
+def _on_device(ids: frozenset[int], device: torch.device) -> Tensor:
+    return torch.tensor(sorted(ids), device=device)
+
+
+def _invert(weights: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
+    """Pick a block, then a token in it. A cumulative sum over the whole vocabulary is slow and less exact."""
+    size = weights.shape[1]
+    blocks = pad(weights, (0, -size % _BLOCK)) if size % _BLOCK else weights
+    blocks = blocks.unflatten(1, (-1, _BLOCK))
+    ends = _running_sum(blocks.sum(2))[rows]
+    block, drawn = _locate(ends, uniforms[:, None] * ends[:, -1:])
+    before = pad(ends, (1, 0)).gather(1, block)
+    within, _ = _locate(_running_sum(blocks[rows, block[:, 0]]), drawn - before)
+    return (block * _BLOCK + within).squeeze(1).clamp_(max=size - 1)
+
+
+def _running_sum(weights: Tensor) -> Tensor:
+    """A cumulative sum in which a zero weight gets no interval, despite an accelerator's rounding."""
+    return weights.cumsum(1).where(weights > 0, 0).cummax(1).values
+
+
+def _locate(ends: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
+    """The interval of each row that holds `drawn` [rows, 1], and `drawn` clamped below the row's total."""
+    # Stay strictly below the total, so that rounding cannot select an empty interval. This replaces
+    # `nextafter`, which an NPU would run on the host.
+    drawn = drawn.minimum(ends[:, -1:] * (1 - 2**-24))
+    return torch.searchsorted(ends, drawn, right=True).clamp_(max=ends.shape[1] - 1), drawn
+
+
+def _truncate(probs: Tensor, sampling: Sampling) -> Tensor:
+    """Zero what top-k, then top-p, then min-p remove. Tokens that tie with the last one kept stay."""
+    if sampling.top_k is not None or sampling.top_p < 1:
+        best = probs.topk(min(sampling.top_k or probs.shape[1], probs.shape[1])).values
+        if sampling.top_p < 1:
+            before = best.cumsum(1) - best
+            best = best.where(before < sampling.top_p * best.sum(1, keepdim=True), torch.inf)
+        probs = probs * (probs >= best.amin(1, keepdim=True))
+    if sampling.min_p > 0:
+        probs = probs * (probs >= sampling.min_p * probs.amax(1, keepdim=True))
+    return probs

@@ -1,0 +1,322 @@
+"""Detecting which columns hold the prompt and the gold answer, and validating each row."""
+
+import ast
+import base64
+import json
+import math
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import date, time
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from rl_core.data.config import DataConfig
+from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, OVERSIZED, TOO_DEEP, DataRow
+from rl_core.errors import InputError
+
+VERL_GOLD = "reward_model.ground_truth"
+_PROMPTS = ("prompt", "question", "problem", "messages", "query", "instruction", "input")
+_ANSWERS = ("answer", "ground_truth", "final_answer", "expected_answer", "gold", "target", "label")
+# These often hold a worked solution, so they are used only if there is no other answer column.
+_FALLBACK_ANSWERS = ("solution", "extra_info.answer")
+SYSTEM_COLUMNS = ("system", "system_prompt")
+_TEMPLATE_COLUMNS = (*SYSTEM_COLUMNS, "chat_template_kwargs", "tools")
+_MAX_LITERAL_ITEMS = 200_000
+
+_Rows = Sequence[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class ColumnLayout:
+    prompt_key: str
+    answer_key: str | None
+    template_columns: Collection[str]
+    """The columns that are passed to the chat template, in rows that have them."""
+
+
+def detect_layout(rows: _Rows, config: DataConfig, name: str) -> ColumnLayout:
+    """Check the configured keys against the first `rows` of the file `name`, and detect the unset ones."""
+    for setting, key in (("prompt_key", config.prompt_key), ("answer_key", config.answer_key)):
+        if key not in (None, "none") and not _keys_with_values(rows, [key]):
+            raise InputError(f"data.{setting}: {name} has no values in {key!r}; {_list_columns(rows)}")
+    prompt_key = config.prompt_key or _detect_prompt(rows, name)
+    answer_key = config.answer_key or _detect_answer(rows, prompt_key, name)
+    taken = {canonical(key or "") for key in (prompt_key, answer_key, *config.ignore_columns)}
+    for_template = [column for column in _TEMPLATE_COLUMNS if canonical(column) not in taken]
+    return ColumnLayout(prompt_key, None if answer_key == "none" else answer_key, for_template)
+
+
+def prompt_columns(config: DataConfig) -> set[str]:
+    """The canonical names of the columns that may hold the prompt."""
+    key = config.prompt_key
+    return set(map(canonical, (key, key.partition(".")[0]) if key else _PROMPTS))
+
+
+def answer_columns(config: DataConfig) -> set[str]:
+    """The canonical names of the columns that may hold the gold answer."""
+    if config.answer_key == "none":
+        return set()
+    keys = [config.answer_key] if config.answer_key else [VERL_GOLD, *_ANSWERS, *_FALLBACK_ANSWERS]
+    return set(map(canonical, keys))
+
+
+@lru_cache(maxsize=1024)
+def canonical(column: str) -> str:
+    """Normalise a column name, so that `Final Answer`, `finalAnswer` and `final_answer` are equal."""
+    return re.sub(r"[\s_-]+", "", column).casefold()
+
+
+def look_up(value: Any, key: str) -> Any:
+    """The value at a dotted path, or None. A column whose name contains the dots takes precedence."""
+    value = parse_cell(value)
+    if isinstance(value, dict):
+        if key in value:
+            return value[key]
+        wanted = canonical(key)
+        for column in value:
+            if isinstance(column, str) and canonical(column) == wanted:
+                return value[column]
+    elif isinstance(value, list) and key.isdecimal():
+        return value[int(key)] if int(key) < len(value) else None
+    first, _, rest = key.partition(".")
+    return look_up(look_up(value, first), rest) if rest else None
+
+
+def parse_cell(value: Any) -> Any:
+    """Parse a list or mapping that a text cell holds as JSON or a Python literal. Other values are kept."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        # Python's parser takes about a kilobyte for each item.
+        few_items = value.count(",") <= _MAX_LITERAL_ITEMS
+        for parse in (json.loads, ast.literal_eval) if few_items else (json.loads,):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value)
+    return value
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def _detect_prompt(rows: _Rows, name: str) -> str:
+    found = _keys_with_values(rows, _PROMPTS)
+    if not found:
+        empty = _keys_present(rows, _PROMPTS)
+        cause = f"the column {empty[0]!r} is empty" if empty else "found no prompt column"
+        raise InputError(f"{name}: {cause}; {_list_columns(rows)}. Set data.prompt_key")
+    # verl and TRL both require the name `prompt`, and keep the columns that it was built from.
+    if "prompt" in found or _same_values(rows, found):
+        return found[0]
+    raise InputError(f"{name}: the prompt could be in {' or '.join(found)}. Set data.prompt_key")
+
+
+def _detect_answer(rows: _Rows, prompt_key: str, name: str) -> str | None:
+    tiers = ([VERL_GOLD], _ANSWERS, _FALLBACK_ANSWERS)
+    for tier in tiers:
+        if found := [key for key in _keys_with_values(rows, tier) if canonical(key) != canonical(prompt_key)]:
+            # EasyR1's layout. One revision of it also has a `ground_truth` that is not the gold answer.
+            if (prompt_key, found[0]) == ("problem", "answer") or _same_values(rows, found):
+                return found[0]
+            raise InputError(
+                f"{name}: the answer could be in {' or '.join(found)}. "
+                "Set data.answer_key to one of them, or to none if the rewards need no answer"
+            )
+    return None
+
+
+def _keys_present(rows: _Rows, keys: Sequence[str]) -> list[str]:
+    columns = {canonical(column) for column in {column for row in rows for column in row}}
+    return [key for key in keys if {canonical(key), canonical(key.partition(".")[0])} & columns]
+
+
+def _keys_with_values(rows: _Rows, keys: Sequence[str]) -> list[str]:
+    return [key for key in _keys_present(rows, keys) if any(not is_blank(look_up(row, key)) for row in rows)]
+
+
+def _same_values(rows: _Rows, keys: Sequence[str]) -> bool:
+    return all(look_up(row, key) == look_up(row, keys[0]) for key in keys[1:] for row in rows)
+
+
+def _list_columns(rows: _Rows) -> str:
+    names = list(dict.fromkeys(column for row in rows for column in row))
+    return "its columns are " + ", ".join(repr(name[:40]) for name in names[:20])
+
+
+Message = dict[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!)")
+_GSM8K_GOLD = re.compile(r"(?:^|\s)####(?!#)\s*(.*)\Z")
+
+
+@dataclass(frozen=True)
+class Example:
+    """A validated row, before the chat template."""
+
+    prompt: str | list[Message]
+    messages: list[Message]
+    """The prompt as a conversation whose contents are strings."""
+    systems: list[str]
+    """System prompts from the row's columns, except those that its messages already contain."""
+    template_kwargs: dict[str, Any]
+    answer: str | None
+    fields: dict[str, Any]
+
+
+def read_example(row: DataRow, layout: ColumnLayout) -> Example:
+    with errors_at(row.origin):
+        fields = _json_value(row.columns)
+        prompt = _prompt(look_up(fields, layout.prompt_key), layout.prompt_key)
+        messages = _conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        answer = None if layout.answer_key is None else _answer(row.columns, layout.answer_key)
+        filled = {canonical(column): value for column, value in fields.items() if not is_blank(value)}
+        given = {
+            name: filled[canonical(name)] for name in layout.template_columns if canonical(name) in filled
+        }
+        return Example(prompt, messages, _systems(given, messages), _template_kwargs(given), answer, fields)
+
+
+def how_to_ignore(column: str) -> str:
+    return f"If the column is not meant for the chat template, add {column} to data.ignore_columns"
+
+
+@contextmanager
+def errors_at(origin: str) -> Iterator[None]:
+    """Prefix any `InputError` with `origin`, such as the file and row."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
+
+
+def _json_value(value: Any, depth: int = 0) -> Any:
+    """A copy of `value` that strict JSON can hold."""
+    if depth > MAX_NESTING:
+        raise InputError(TOO_DEEP)
+    match value:
+        case str() if len(value) > MAX_ROW_CHARACTERS:
+            raise InputError(OVERSIZED)
+        case str() if not value.isascii() and re.search("[\ud800-\udfff]", value):
+            raise InputError("the text holds half of a Unicode surrogate pair; was an emoji cut in two?")
+        case str() | int() | None:
+            return value
+        case dict():
+            return {str(key): _json_value(item, depth + 1) for key, item in value.items()}
+        case list() | tuple():
+            return [_json_value(item, depth + 1) for item in value]
+        case float() | Decimal():
+            return float(value) if math.isfinite(value) else None
+        case bytes():
+            try:
+                return value.decode()
+            except UnicodeDecodeError:
+                return base64.b64encode(value).decode()
+        case date() | time():
+            return value.isoformat()
+    return str(value)
+
+
+def _prompt(value: Any, key: str) -> str | list[Message]:
+    if is_blank(value):
+        raise InputError(f"no prompt in {key!r}")
+    if isinstance(value, str):
+        if not _MESSAGES_AS_TEXT.match(value):
+            return value
+        value = _json_value(parse_cell(value))
+    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
+        raise InputError(f"{key!r} must be text or a list of messages, not {value!r:.60}")
+    # Parquet gives every message the keys of all the others, as nulls.
+    messages = [{name: item for name, item in message.items() if item is not None} for message in value]
+    return [{**message, "role": _role(message)} for message in messages]
+
+
+def _role(message: Message) -> str:
+    role = str(message.get("role")).strip().lower()
+    if role not in _ROLES:
+        raise InputError(f"a message needs a role out of {', '.join(_ROLES)}: {message!r:.60}")
+    return role
+
+
+def _conversation(messages: list[Message]) -> list[Message]:
+    if messages[-1]["role"] == "assistant":
+        raise InputError("the prompt ends with an assistant message; remove it, as the model writes that one")
+    conversation = [{**message, "content": _content(message)} for message in messages]
+    if not any(message["role"] == "user" and message["content"].strip() for message in conversation):
+        raise InputError("the prompt has no user message with text")
+    return conversation
+
+
+def _content(message: Message) -> str:
+    content = message.get("content", "" if "tool_calls" in message else None)
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise InputError(f"a message needs text as its content: {message!r:.60}")
+    for part in content:
+        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+            raise InputError(f"a message has the part {part!r:.60}, and the model takes only text prompts")
+    return "".join(part["text"] for part in content)
+
+
+def _systems(given: dict[str, Any], messages: list[Message]) -> list[str]:
+    """The system columns that the messages do not repeat. Many datasets keep both."""
+    systems, opening = [], messages[0]["content"]
+    for column in SYSTEM_COLUMNS:
+        if not isinstance(system := given.get(column, ""), str):
+            raise InputError(f"{column!r} must be text, not {system!r:.60}. {how_to_ignore(column)}")
+        is_repeated = (
+            system.strip() in opening if messages[0]["role"] != "user" else opening.startswith(system.strip())
+        )
+        if not is_repeated and system not in systems:
+            systems.append(system)
+    return systems
+
+
+def _template_kwargs(given: dict[str, Any]) -> dict[str, Any]:
+    column = "chat_template_kwargs"
+    if not isinstance(variables := parse_cell(given.get(column, {})), dict):
+        raise InputError(f"{column!r} must be a mapping, not {variables!r:.60}. {how_to_ignore(column)}")
+    tools = parse_cell(given.get("tools"))
+    if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):  # not just names
+        variables = {"tools": tools, **variables}
+    found: dict[str, Any] = _without_nulls(_json_value(variables))
+    return found
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every mapping the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _answer(columns: dict[str, Any], key: str) -> str:
+    value = look_up(columns, key)
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    text = "" if is_blank(value) else _as_text(value).strip()
+    if key != VERL_GOLD and (gold := _GSM8K_GOLD.search(text)):
+        text = gold[1]
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        raise InputError(f"{key!r} holds the spreadsheet error {text}")
+    if not text:
+        raise InputError(f"no answer in {key!r} (if the rewards need none, set data.answer_key to none)")
+    return text
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, float):
+        if abs(value) > 2**53:
+            raise InputError(f"the answer {value} is too large for a float to be exact; store it as text")
+        value = Decimal(repr(value))
+    if isinstance(value, Decimal):
+        if abs(value.adjusted()) > 1000:
+            return str(value)
+        return re.sub(r"\.0+$", "", f"{value:f}")
+    plain = _json_value(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)

@@ -1,0 +1,167 @@
+"""Loading a transformers model with one of our heads."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils import logging
+
+from rl_core.config import Head
+from rl_core.errors import InputError
+from rl_core.media import Embedder
+from rl_core.model import ModelSpec
+from rl_core.weights.shard_files import ShardFiles
+
+
+def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
+    """Load the model on the host. It stays in eval mode, since dropout would break log-prob agreement."""
+    config = spec.text_config()
+    refuse_quantised(spec)
+    auto = _auto_class(spec, config, head)
+    logging.disable_progress_bar()
+    verbosity = logging.get_verbosity()
+    if head == "value":  # it would report the new head as missing, and advise training it
+        logging.set_verbosity_error()
+    try:
+        model, report = _from_pretrained(auto, spec, config)
+    except Exception as error:  # a damaged file, an unknown class and a wrong shape each raise their own type
+        raise InputError(f"model.path: cannot load the weights in {spec.folder}: {error}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+    missing = set(report["missing_keys"])
+    if head == "value" and auto is AutoModelForCausalLM:
+        _swap_in_value_head(model)
+        missing &= model.state_dict().keys()
+        if "score.weight" in report["unexpected_keys"]:
+            ShardFiles(spec.folder).fill({"score.weight": model.score.weight})
+    elif head == "value":
+        if not scores_each_token(model):
+            raise InputError(f"{type(model).__name__} has no linear `score` layer to serve as a value head")
+        for name in {name for name in missing if name.startswith("score.")}:
+            nn.init.zeros_(model.get_parameter(name))
+            missing.remove(name)
+    if missing:
+        raise InputError(f"model.path: {spec.folder} lacks the weights {', '.join(sorted(missing)[:8])}")
+    if len(sections := rope_sections(config)) > 1:
+        model.base_model.rotary_emb.register_forward_hook(partial(_by_axis, sections))
+    loaded: PreTrainedModel = model.eval()
+    return loaded
+
+
+def empty_model(spec: ModelSpec, head: Head) -> PreTrainedModel:
+    """The same model in float32 on the meta device, for its names and shapes."""
+    config = spec.text_config()
+    auto = _auto_class(spec, config, head)
+    if auto is AutoModelForCausalLM and loads_language_part(config):
+        config = config.get_text_config()  # transformers 5.5 does this only in `from_pretrained`
+    with torch.device("meta"):
+        model: PreTrainedModel = auto.from_config(
+            config, dtype=torch.float32, trust_remote_code=spec.trust_remote_code
+        )
+    if head == "value" and auto is AutoModelForCausalLM:
+        _swap_in_value_head(model)
+    return model
+
+
+def loads_language_part(config: PreTrainedConfig) -> bool:
+    """Whether the causal class is only the language model of a larger one, as for Qwen3.5 and Llama 4."""
+    if (text := config.get_text_config()) is config or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return causal.config_class is type(text)
+
+
+def _auto_class(spec: ModelSpec, config: PreTrainedConfig, head: Head) -> Any:
+    """A critic is the family's classifier with one label, or its language model if it has no classifier."""
+    if head != "value":
+        return AutoModelForCausalLM if head == "lm" else AutoModelForSequenceClassification
+    config.num_labels = 1
+    own_code = getattr(config, "auto_map", {}) if spec.trust_remote_code else {}
+    if (
+        type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        or "AutoModelForSequenceClassification" in own_code
+    ):
+        return AutoModelForSequenceClassification
+    return AutoModelForCausalLM
+
+
+def _swap_in_value_head(model: Any) -> None:
+    """Give a language model the form of a classifier: its body, and a `score` layer of zeros."""
+    output = model.get_output_embeddings()
+    bodies = [name for name, child in model.named_children() if isinstance(child, PreTrainedModel)]
+    if len(bodies) != 1 or not isinstance(output, nn.Linear):
+        raise InputError(f"{type(model).__name__} has no linear output layer that a value head could replace")
+    model.base_model_prefix = bodies[0]  # a multimodal model's language part has the outer prefix
+    for name, child in list(model.named_children()):
+        if name not in bodies and output in child.modules():
+            delattr(model, name)
+    weight = output.weight
+    model.score = nn.Linear(output.in_features, 1, bias=False, device=weight.device, dtype=weight.dtype)
+    nn.init.zeros_(model.score.weight)
+
+
+def refuse_quantised(spec: ModelSpec) -> None:
+    if getattr(spec.text_config(), "quantization_config", None):
+        raise InputError(
+            f"model.path: {spec.folder} is quantised; the transformers backend needs plain weights"
+        )
+
+
+def _from_pretrained(auto: Any, spec: ModelSpec, config: PreTrainedConfig) -> Any:
+    settings = {"config": config, "dtype": spec.dtype, "output_loading_info": True}
+    if not (naming := spec.media.naming).media:
+        return auto.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code, **settings)
+    # Given the folder, transformers would expect the whole model's names.
+    own = (
+        shard for shard in ShardFiles(spec.folder).shards() if not shard.region.name.startswith(naming.media)
+    )
+    state = {naming.bare(shard.region.name): shard.tensor for shard in own}
+    return auto._model_mapping[type(config)].from_pretrained(None, state_dict=state, **settings)
+
+
+def load_embedder(spec: ModelSpec) -> Embedder:
+    embedder = spec.media.embedder(spec.dtype)
+    if parameters := embedder.stored():
+        ShardFiles(spec.folder).fill(parameters)
+    return embedder
+
+
+def rope_sections(config: PreTrainedConfig) -> list[int]:
+    """How many rotary frequencies follow each axis of the position ids. Empty for a single axis."""
+    return list((getattr(config, "rope_parameters", None) or {}).get("mrope_section", ()))
+
+
+def _by_axis(
+    sections: list[int], _: nn.Module, inputs: Any, tables: tuple[Tensor, ...]
+) -> tuple[Tensor, ...]:
+    """Apply mRoPE to axes passed as a batch: [axes, tokens, dim] -> [1, tokens, dim], by section."""
+    if len(tables[0]) == len(inputs[0]):
+        return tables
+    parts = (enumerate(table.split_with_sizes(sections * 2, -1)) for table in tables)
+    return tuple(torch.cat([part[i % len(sections)] for i, part in each], -1)[None] for each in parts)
+
+
+def scores_each_token(model: PreTrainedModel) -> bool:
+    """Whether a classifier is a decoder with one linear layer on top, rather than an encoder that pools."""
+    return isinstance(getattr(model, "score", None), nn.Linear)
+
+
+def move_to(model: nn.Module, device: torch.device) -> None:
+    """Move by copying: loaded weights may be views of the checkpoint file, which cannot be offloaded."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def layers_of(model: PreTrainedModel) -> list[nn.Module]:
+    """The repeated blocks, which are the units of sharding and recomputation."""
+    names = model._no_split_modules or ()
+    return [module for module in model.modules() if type(module).__name__ in names]

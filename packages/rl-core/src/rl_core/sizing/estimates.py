@@ -1,0 +1,193 @@
+"""A model's tensors, found by building it on the meta device, and estimates of its activation memory.
+
+The estimates suit any decoder whose attention does not store the score matrix.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from rl_core.config import Head
+from rl_core.errors import InputError
+from rl_core.logprobs import block_logits
+from rl_core.model import ModelSpec
+from rl_core.pretrained import empty_model
+from rl_core.sizing import Workload
+
+
+class TensorInfo(NamedTuple):
+    shape: tuple[int, ...]
+    trained: bool
+    buffer: bool = False
+    float32: bool = False  # whatever the model's dtype
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def itemsize(self, dtype: torch.dtype) -> int:
+        return 4 if self.float32 else dtype.itemsize
+
+
+_known: dict[tuple[str, Head, bool], Mapping[str, TensorInfo]] = {}  # a layout search repeats these look-ups
+
+
+def model_tensors(spec: ModelSpec, head: Head = "lm") -> Mapping[str, TensorInfo]:
+    """The language model's tensors by `state_dict` name, with tied weights listed once."""
+    config, trains = spec.text_config(), spec.media.trains_language
+    if (key := (config.to_json_string(use_diff=False), head, trains)) not in _known:
+        try:
+            model = empty_model(spec, head)
+        except Exception as error:  # each model class fails in its own way
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"model.path: cannot build the model in {spec.folder}: {cause}") from error
+        _known[key] = _tensors(model, trains)
+    return _known[key]
+
+
+def embedder_tensors(spec: ModelSpec) -> list[TensorInfo]:
+    """The `Embedder`'s parameters, in module order."""
+    with torch.device("meta"):
+        return [
+            TensorInfo(tuple(p.shape), p.requires_grad) for p in spec.media.embedder(spec.dtype).parameters()
+        ]
+
+
+def count_parameters(spec: ModelSpec, head: Head = "lm") -> int:
+    """The whole model's parameter count, including media parts."""
+    tensors = [*model_tensors(spec, head).values(), *embedder_tensors(spec)]
+    return sum(tensor.elements for tensor in tensors) + spec.media.encoder_parameters
+
+
+def _tensors(module: nn.Module, trains: bool) -> dict[str, TensorInfo]:
+    precise = getattr(module, "_keep_in_fp32_modules_strict", None) or ()
+    found: dict[int, tuple[str, TensorInfo]] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        buffer, float32 = not isinstance(tensor, nn.Parameter), any(part in name for part in precise)
+        trained = not buffer and (trains or name.startswith("score."))
+        found.setdefault(id(tensor), (name, TensorInfo(tuple(tensor.shape), trained, buffer, float32)))
+    return dict(found.values())
+
+
+_LIVE_WITHOUT_GRADIENT = 0.75  # share of the activations that a layer saves for backward
+_COPIES_OF_LOGITS = 3  # float32 copies alive during a block's backward pass
+PATCHES_PER_TOKEN = 4  # as in Qwen's towers
+_MATRICES_PER_LAYER = 5
+
+
+@dataclass(frozen=True)
+class Widths:
+    """Activation elements per token in one layer."""
+
+    layers: int
+    hidden: int
+    vocabulary: int
+    queries: int
+    keys_and_values: int  # as attention sees them
+    outputs: int  # of attention
+    latents: int  # latent attention's low-rank query and key-value states
+    mlp: int  # summed over a token's active experts
+    routes: int  # routed experts per token
+
+    @classmethod
+    def of(cls, config: Any) -> Widths:
+        """Read a text config. Missing fields default to a plain transformer's."""
+
+        def field(name: str, default: int = 0) -> int:
+            value = getattr(config, name, None)
+            return value if isinstance(value, int) and value else default
+
+        hidden, heads = field("hidden_size"), field("num_attention_heads", 1)
+        key = value = field("head_dim", hidden // heads)
+        if field("kv_lora_rank"):
+            key, value = field("qk_nope_head_dim") + field("qk_rope_head_dim"), field("v_head_dim")
+        mlp = field("intermediate_size", 4 * hidden)
+        if routes := field("num_experts_per_tok"):
+            mlp = (routes + field("n_shared_experts")) * field("moe_intermediate_size", mlp)
+        return cls(
+            layers=field("num_hidden_layers", 1),
+            hidden=hidden,
+            vocabulary=field("vocab_size"),
+            queries=heads * key,
+            keys_and_values=field("num_key_value_heads", heads) * (key + value),
+            outputs=heads * value,
+            latents=field("kv_lora_rank") + field("q_lora_rank"),
+            mlp=mlp,
+            routes=routes,
+        )
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Activation bytes of a micro-batch of `tokens`, of which a rank holds 1 / `split`."""
+
+    widths: Widths
+    itemsize: int
+    tokens: int
+    split: int = 1
+    key_copies: float = 1.0
+    """Keys stored per token. Each response copies its prompt's keys, and gathered keys are not split."""
+
+    @property
+    def boundary(self) -> int:
+        """A layer's input, which is all that is saved under full recomputation."""
+        return self._bytes(self.widths.hidden)
+
+    @property
+    def attention(self) -> int:
+        """Saved by the attention kernel."""
+        w = self.widths
+        return self._bytes(w.queries + self.key_copies * w.keys_and_values + w.outputs)
+
+    @property
+    def layer(self) -> int:
+        """Saved by one layer for its backward pass."""
+        w = self.widths
+        norms = (2 * w.hidden + w.latents) * (2 + 4 / self.itemsize)  # each also keeps its input in float32
+        routing = (2 * w.routes + 4 / self.itemsize) * w.hidden if w.routes else 0  # so does the router
+        return self.attention + self._bytes(norms + w.outputs + 4 * w.mlp + routing)
+
+    @property
+    def without_gradient(self) -> int:
+        return int(_LIVE_WITHOUT_GRADIENT * self.layer) + self.boundary
+
+    def logits(self, device: str, rows: int) -> int:
+        """The output layer's temporary memory, when this rank holds `rows` of the vocabulary."""
+        block = min(self.tokens * rows, block_logits(device))
+        return 4 * (_COPIES_OF_LOGITS * block + self.tokens * self.widths.hidden)
+
+    def _bytes(self, width: float) -> int:
+        return int(self.tokens * width * self.itemsize / self.split)
+
+
+def embedder_activations(
+    tensors: Sequence[TensorInfo], itemsize: int, prompt_tokens: int, *, kept: bool
+) -> int:
+    """Bytes for all-media prompts: inputs and outputs of every trained matrix if `kept`, else one layer's."""
+    matrices = [(t.shape[0] + t.elements // t.shape[0], t.trained) for t in tensors if len(t.shape) > 1]
+    passing = sum(sorted(width for width, _ in matrices)[-_MATRICES_PER_LAYER:])
+    held = sum(width for width, trained in matrices if trained) if kept else 0
+    return max(passing, held) * itemsize * prompt_tokens * PATCHES_PER_TOKEN
+
+
+def micro_batches(workload: Workload, replicas: int, budget: int) -> tuple[int, int]:
+    """The largest micro-batch's tokens, and the micro-batches per replica. A long sample runs alone."""
+    prompts, samples = workload.share(replicas)
+    total = prompts * workload.prompt_tokens + samples * workload.response_tokens
+    tokens = min(total, max(budget, workload.sample_tokens))
+    return tokens, min(samples, -(-samples * workload.sample_tokens // tokens) if total > tokens else 1)
+
+
+def prompt_key_copies(workload: Workload, tokens: int) -> float:
+    """Keys stored per token in a pack of one prompt and its responses."""
+    responses = min(
+        workload.samples_per_prompt, (tokens - workload.prompt_tokens) // workload.response_tokens
+    )
+    packed = workload.prompt_tokens + responses * workload.response_tokens
+    return 1 + responses * workload.prompt_tokens / packed

@@ -1,0 +1,231 @@
+"""Write shards to safetensors files, and read any slice of any weight back, whatever layout wrote it.
+
+Each rank writes its own files. A file's tensors are keyed by their index in its list of regions, which is in
+its metadata. The index file names the others and is written last, so a folder that has one is complete.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rl_core.errors import InputError
+from rl_core.records import Region, Shard
+from rl_core.weights import fp8
+from rl_core.weights.collectives import Peers, decode_regions, encode_regions
+from rl_core.weights.geometry import batches, check_shape, overlap, tile, view
+
+SHARD_INDEX = "shards.json"
+REGIONS_KEY = "regions"
+
+
+def write_shards(folder: Path, shards: Sequence[Shard], *, file_bytes: int = 512 * 2**20) -> None:
+    """Write every rank's shards to a folder that they all see, replacing any shards there. Collective.
+
+    A region that several ranks hold is written once. At most one file's worth of values is ever copied.
+    """
+    peers = Peers(torch.device("cpu"))
+    folder.mkdir(parents=True, exist_ok=True)
+    if peers.rank == 0:
+        for stale in [folder / SHARD_INDEX, *folder.glob("shards-*.safetensors")]:
+            stale.unlink(missing_ok=True)
+    by_region = {shard.region: shard for shard in shards}
+    regions = _share(peers.gather_regions(list(by_region)), peers.rank)
+    files = batches((region.nbytes for region in regions), file_bytes)
+    for number, indices in enumerate(files):
+        listed = regions[indices.start : indices.stop]
+        tensors = {str(key): view(by_region[region], region) for key, region in enumerate(listed)}
+        save_tensors(folder / _file_name(peers.rank, number), tensors, {REGIONS_KEY: encode_regions(listed)})
+    counts = peers.gather(len(files))
+    if peers.rank == 0:
+        names = [_file_name(rank, number) for rank, (count,) in enumerate(counts) for number in range(count)]
+        (folder / SHARD_INDEX).write_text(json.dumps({"files": names}, indent=2) + "\n")
+    peers.gather(0)  # so that every rank can read the folder on return
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Write one safetensors file, copying only tensors that are strided or share storage."""
+    storages: set[int] = set()
+    plain = {}
+    for key, tensor in tensors.items():
+        tensor = tensor.cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        plain[key] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    save_file(plain, path, {"format": "pt", **metadata})
+
+
+def _file_name(rank: int, number: int) -> str:
+    return f"shards-{rank:05}-{number:05}.safetensors"
+
+
+def _share(held: Sequence[Sequence[Region]], rank: int) -> list[Region]:
+    """The regions that `rank` writes. Each region goes to its least loaded holder."""
+    ranks_by_list = defaultdict(list)
+    for holder, regions in enumerate(held):
+        ranks_by_list[id(regions)].append(holder)
+    shapes: dict[str, tuple[int, ...]] = {}
+    holders: dict[Region, list[int]] = defaultdict(list)
+    for ranks in ranks_by_list.values():
+        for region in held[ranks[0]]:
+            check_shape(region, shapes.setdefault(region.name, region.shape))
+            holders[region] += ranks
+    loads, own = [0] * len(held), []
+    for region, ranks in holders.items():
+        writer = min(ranks, key=loads.__getitem__)
+        loads[writer] += region.nbytes
+        if writer == rank:
+            own.append(region)
+    return own
+
+
+HF_WEIGHTS = "model.safetensors"
+HF_INDEX = "model.safetensors.index.json"
+
+_LANGUAGE_PART = re.compile(r"\b(language|text)_model\.")
+
+
+class ShardFiles:
+    """A reader of a `write_shards` folder or a Hugging Face safetensors checkpoint.
+
+    The files are memory-mapped, so only the requested slices are read. FP8 weights are dequantised.
+    """
+
+    shapes: Mapping[str, tuple[int, ...]]
+    """Every tensor's full shape, by name. An FP8 checkpoint's scales are left out."""
+    dtypes: Mapping[str, torch.dtype]
+    """Stored dtypes by name, except for FP8 weights."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._stored: dict[str, list[Shard]] = defaultdict(list)
+        self._scales: dict[str, Tensor] = {}
+        self._block: tuple[int, ...] | None = None
+        if (folder / SHARD_INDEX).is_file():
+            self._add(_written_shards(folder))
+        else:
+            self._open_checkpoint()
+        self.shapes = {name: shards[0].region.shape for name, shards in self._stored.items()}
+        self.dtypes = {
+            n: shards[0].region.dtype for n, shards in self._stored.items() if n not in self._scales
+        }
+
+    def find(self, name: str) -> str | None:
+        """The stored name of a language model's tensor, which may be nested in a multimodal model."""
+        return name if name in self.shapes else self._by_bare_name.get(name)
+
+    def read_into(self, shard: Shard) -> None:
+        """Fill `shard.tensor` in place, whatever its dtype, device and strides."""
+        region = shard.region
+        if region.name not in self.shapes:
+            raise InputError(f"{self._folder} has no tensor {region.name}")
+        if (shape := self.shapes[region.name]) != region.shape:
+            raise InputError(f"{self._folder}: {region.name} has shape {shape}, not {region.shape}")
+        found = [(box, s) for s in self._stored[region.name] if (box := overlap(s.region, region))]
+        tiles = tile([box for box, _ in found])
+        if missing := math.prod(region.size) - sum(box.elements for box, _ in tiles):
+            raise InputError(
+                f"{self._folder} lacks {missing} elements of {region.name} "
+                f"(in size {region.size} at {region.offset}, of shape {shape})"
+            )
+        for box, indices in tiles:
+            stored = found[indices[0]][1]
+            values = view(stored, box)
+            if region.name in self._scales:
+                values = fp8.dequantise(values, box, stored.region, self._scales[region.name], self._block)
+            view(shard, box).copy_(values)
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        """Fill whole tensors in place, by name."""
+        for name, tensor in tensors.items():
+            self.read_into(Shard(Region.whole(name, tensor.shape, tensor.dtype), tensor.detach()))
+
+    def shards(self) -> list[Shard]:
+        """All stored shards, memory-mapped and not yet read."""
+        if self._scales:
+            raise InputError(f"{self._folder} holds FP8 weights, which only `read_into` dequantises")
+        return [shard for shards in self._stored.values() for shard in shards]
+
+    @cached_property
+    def _by_bare_name(self) -> dict[str, str]:
+        return {_LANGUAGE_PART.sub("", name, count=1): name for name in self.shapes}
+
+    def _add(self, shards: Iterator[Shard]) -> None:
+        for shard in shards:
+            self._stored[shard.region.name].append(shard)
+
+    def _open_checkpoint(self) -> None:
+        config = self._folder / "config.json"
+        with _reading(config):
+            fields = json.loads(config.read_text()) if config.is_file() else {}
+            quantization = fields.get("quantization_config") or (fields.get("text_config") or {}).get(
+                "quantization_config"
+            )
+        if quantization:
+            self._block = fp8.block_size(quantization, str(config))
+        self._add(_checkpoint_shards(self._folder))
+        weights = [name for name, (shard,) in self._stored.items() if shard.region.dtype in fp8.FP8_DTYPES]
+        for name in weights:
+            if (scale := fp8.scale_name(name, self._stored)) is None:
+                raise InputError(f"{self._folder}: {name} is stored in FP8, but its scale is missing")
+            self._scales[name] = self._stored.pop(scale)[0].tensor
+        if weights:
+            for name in list(filter(fp8.is_activation_scale, self._stored)):
+                del self._stored[name]
+
+
+def mapped_bytes(path: Path) -> memoryview:
+    """Memory-map a file. The mapping survives deletion and, unlike `mmap`, holds no file descriptor."""
+    if not (size := path.stat().st_size):
+        return memoryview(b"")
+    try:
+        return torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8).numpy().data
+    except RuntimeError as error:
+        raise OSError(None, str(error), str(path)) from error
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Turn errors from a missing, truncated or malformed file into an `InputError` that names it."""
+    try:
+        yield
+    except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from error
+
+
+def _written_shards(folder: Path) -> Iterator[Shard]:
+    with _reading(folder / SHARD_INDEX):
+        paths = [folder / name for name in json.loads((folder / SHARD_INDEX).read_text())["files"]]
+    for path in paths:
+        with _reading(path), safe_open(path, "pt") as file:
+            for key, region in enumerate(decode_regions(file.metadata()[REGIONS_KEY])):
+                yield Shard(region, file.get_tensor(str(key)))
+
+
+def _checkpoint_shards(folder: Path) -> Iterator[Shard]:
+    # As in transformers, a single file comes before an index.
+    files: dict[Path, list[str]] = defaultdict(list)
+    if (folder / HF_WEIGHTS).is_file():
+        files[folder / HF_WEIGHTS] = []
+    elif (folder / HF_INDEX).is_file():
+        with _reading(folder / HF_INDEX):
+            for name, file_name in json.loads((folder / HF_INDEX).read_text())["weight_map"].items():
+                files[folder / file_name].append(name)
+    else:
+        raise InputError(f"{folder} has no weights: expected {HF_WEIGHTS}, {HF_INDEX} or {SHARD_INDEX}")
+    for path, names in files.items():
+        with _reading(path), safe_open(path, "pt") as file:
+            for name in names or file.keys():
+                tensor = file.get_tensor(name)
+                yield Shard(Region.whole(name, tensor.shape, tensor.dtype), tensor)

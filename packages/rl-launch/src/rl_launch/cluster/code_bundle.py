@@ -1,0 +1,78 @@
+"""Copying the user's Python files to nodes that do not have them.
+
+Ray's mechanism for this is a job-wide runtime environment, which would clash with that of `ray job submit`.
+"""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+
+from rl_core.user_sources import UserSources
+from rl_launch.config import Config
+from rl_launch.config.rewriting import user_files, with_paths
+
+
+@dataclass(frozen=True)
+class UserCodeBundle:
+    """The contents of each Python file that a config names, and of the user's modules that it imports."""
+
+    targets: Mapping[str, Path]
+    """Each name's resolved path, since it may be a symbolic link."""
+    files: Mapping[str, Mapping[Path, bytes]]
+
+    @classmethod
+    def of(cls, config: Config) -> "UserCodeBundle":
+        found = {name: UserSources(Path(name)) for name in user_files(config) if Path(name).is_file()}
+        return cls(
+            {name: sources.file for name, sources in found.items()},
+            {name: _with_packages(sources) for name, sources in found.items()},
+        )
+
+    def unpack(self, config: Config) -> Config:
+        """Write the files that this node lacks, and return the config with their new paths.
+
+        Files that the node already has are used in place, next to their data.
+        """
+        missing = [
+            name
+            for name, files in self.files.items()
+            if not (Path(name).exists() and all(_has_content(path, data) for path, data in files.items()))
+        ]
+        if not missing:
+            return config
+        folder = _write_files({path: data for name in missing for path, data in self.files[name].items()})
+        return with_paths(config, {name: str(_under(folder, self.targets[name])) for name in missing})
+
+
+def _with_packages(sources: UserSources) -> dict[Path, bytes]:
+    """Include whole packages, since a package may import its modules dynamically."""
+    packages = [home / top for top, home in sources.roots.items()]
+    if sources.package and (sources.package / "__init__.py").is_file():
+        packages.append(sources.package)
+    files = (file for package in packages for file in package.glob("**/*.py") if file.is_file())
+    return {file: file.read_bytes() for file in files} | sources.files
+
+
+def _has_content(path: Path, data: bytes) -> bool:
+    try:
+        return path.read_bytes() == data
+    except OSError:
+        return False
+
+
+def _write_files(files: Mapping[Path, bytes]) -> Path:
+    """Write the files to a new folder in Ray's session folder, since a killed worker cannot clean up."""
+    context = ray.get_runtime_context()
+    folder = Path(tempfile.mkdtemp("", "dockrl-", Path(context.get_temp_dir(), context.get_session_name())))
+    for path, data in files.items():
+        _under(folder, path).parent.mkdir(parents=True, exist_ok=True)
+        _under(folder, path).write_bytes(data)
+    return folder
+
+
+def _under(folder: Path, path: Path) -> Path:
+    """Keep the file's whole path under `folder`, so that paths between the files still hold."""
+    return folder / path.relative_to(path.anchor)

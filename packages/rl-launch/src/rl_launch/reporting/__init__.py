@@ -1,1 +1,0 @@
-"""`rl-launch report`. It only reads run folders, and imports no torch."""

@@ -1,0 +1,171 @@
+"""`run.json`: what a run was trained with, and which files in `model/` it wrote.
+
+`model/` holds the model of the run's last step or no model. The user's own files in it are never deleted.
+"""
+
+import json
+import logging
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rl_core import InputError
+from rl_launch import durable
+from rl_launch.config.loading import PROVENANCE
+from rl_launch.config.loading import RECORD_FILE as RECORD_FILE
+from rl_launch.config.references import map_leaves, unescaped
+from rl_launch.run.checkpoints import Checkpoints
+from rl_launch.run.identity import affects_scores, describe, settings
+
+MODEL_FOLDER = "model"
+
+_CONFIG = "config.json"  # moved out first and in last, since no library loads a folder without it
+_USUAL_FILES = (_CONFIG, "model*.safetensors*", "*_config.json", "tokenizer.*", "chat_template.jinja")
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    """The files that a run wrote into `model/`. What a format-1 run did not record is None."""
+
+    step: int | None
+    files: Mapping[str, Mapping[str, int] | None]
+    """Each file's size and checksum."""
+
+    @classmethod
+    def of(cls, folder: Path, step: int) -> "ExportedModel":
+        return cls(step, durable.checksums(folder, durable.files_in(folder)))
+
+    def is_in_place(self, run: Path) -> bool:
+        return (run / MODEL_FOLDER / _CONFIG).exists()
+
+    def set_aside(self, run: Path) -> None:
+        """Move the files out of `model/`, where they would be mistaken for the run's final model."""
+        aside, names = self._aside(run), [name for name in self.files if (run / MODEL_FOLDER / name).exists()]
+        for name in sorted(names, key=lambda name: name != _CONFIG):
+            durable.move_without_loss(run / MODEL_FOLDER / name, aside / name)
+        with suppress(OSError):  # the user has files in it
+            (run / MODEL_FOLDER).rmdir()
+        if names:
+            _log.info("The earlier model is in %s until the run has finished again", aside)
+
+    def remove(self, run: Path) -> None:
+        """Delete the files. Those that the user has edited move to `kept/`."""
+        self.set_aside(run)
+        aside = self._aside(run)
+
+        def is_unchanged(name: str) -> bool:
+            return bool(self.files.get(name)) and durable.checksums(aside, [name])[name] == self.files[name]
+
+        durable.remove_own(aside, is_unchanged, run)
+
+    def _aside(self, run: Path) -> Path:
+        return run / ("outdated-model" if self.step is None else f"outdated-model-step-{self.step}")
+
+
+def unlisted_export(run: Path, step: int | None) -> ExportedModel | None:
+    """The export of a format-1 run, which listed no files. They are recognised by their names."""
+    if not (run / MODEL_FOLDER / _CONFIG).exists():
+        return None
+    names = (path.name for pattern in _USUAL_FILES for path in (run / MODEL_FOLDER).glob(pattern))
+    return ExportedModel(step, dict.fromkeys(sorted(names)))
+
+
+def install_model(written: Path, run: Path) -> None:
+    """Move a new export from `written` into `model/`, beside any files that the user keeps there."""
+    if not (model := run / MODEL_FOLDER).exists():
+        written.rename(model)
+    else:
+        for path in sorted(written.iterdir(), key=lambda path: path.name == _CONFIG):
+            if (model / path.name).exists():
+                kept = durable.move_without_loss(
+                    model / path.name, run / durable.KEPT / MODEL_FOLDER / path.name
+                )
+                _log.warning("The new model has its own %s, so the earlier one is now %s", path.name, kept)
+            shutil.move(path, model / path.name)
+        durable.flush(model)
+    durable.flush(run)
+
+
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class SettingChange:
+    """A setting that a resume accepted."""
+
+    step: int
+    """The last step that was trained with the old value."""
+    key: str
+    was: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return describe(self.key, self.was, self.now)
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    identity: dict[str, Any]
+    """What must match on resume."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """All settings by dotted key, as of the latest start."""
+    changes: list[SettingChange] = field(default_factory=list)
+    revisions: dict[str, str] = field(default_factory=dict)
+    """The commit that each Hub model's `NAME@REVISION` stood for when the run began."""
+    model: ExportedModel | None = None
+
+    @property
+    def rescored_after(self) -> list[int]:
+        """The steps after which the evaluation data or rewards changed."""
+        return sorted({change.step for change in self.changes if affects_scores(change.key)})
+
+    def settings_at(self, step: int) -> dict[str, Any]:
+        """The settings that this step was trained with."""
+        return self.settings | {c.key: c.was for c in reversed(self.changes) if c.step >= step}
+
+    def write(self, run: Path) -> None:
+        durable.write_text(run / RECORD_FILE, json.dumps({"format": FORMAT, **asdict(self)}, indent=1))
+
+
+def read_record(run: Path) -> RunRecord:
+    if not (marker := run / RECORD_FILE).is_file():
+        raise InputError(f"{run} is not a run folder: it has no {RECORD_FILE}")
+    try:
+        stored = json.loads(marker.read_text())
+        if (version := int(stored["format"])) == 1:
+            return _from_format_1(run, dict(stored["identity"]))
+        if version <= FORMAT:  # first, since a later format may have other keys
+            return RunRecord(
+                identity=dict(stored["identity"]),
+                settings=dict(stored["settings"]),
+                changes=[SettingChange(**change) for change in stored["changes"]],
+                revisions=dict(stored["revisions"]),
+                model=stored["model"] and ExportedModel(**stored["model"]),
+            )
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{marker} is damaged, or is not DockRL's") from None
+    raise InputError(f"{run} was written by a later version of DockRL: upgrade it")
+
+
+def stored_config(run: Path) -> dict[str, Any]:
+    """The run's `config.yaml` as it is written. Empty if it is missing or damaged."""
+    try:
+        return dict(yaml.safe_load((run / "config.yaml").read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError):
+        return {}
+
+
+def _from_format_1(run: Path, identity: dict[str, Any]) -> RunRecord:
+    """A format-1 `run.json` holds only the identity, so the settings come from `config.yaml`."""
+    described = map_leaves(stored_config(run), lambda _, v: unescaped(v) if isinstance(v, str) else v)
+    found = settings(described, described.pop(PROVENANCE, {}).get("fingerprints", {}))
+    last = max(Checkpoints(run / "checkpoints", keep=0).steps(), default=None)
+    return RunRecord(
+        identity, found, model=unlisted_export(run, last if last == found.get("run.steps") else None)
+    )

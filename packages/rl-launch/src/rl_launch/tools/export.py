@@ -1,0 +1,78 @@
+"""`rl-launch export`: writes a checkpoint as a Hugging Face folder, in one process on the CPU."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from omegaconf import OmegaConf
+from safetensors import SafetensorError
+
+from rl_core import InputError, RunError
+from rl_core.data.template import choose_template
+from rl_core.device import Device
+from rl_core.model import load_model_spec
+from rl_core.weights.checkpoint_weights import CheckpointWeights
+from rl_core.weights.export import export_checkpoint
+from rl_core.weights.model_files import add_stop_ids
+from rl_launch import durable
+from rl_launch.config import Config, load_config
+from rl_launch.config.loading import read_yaml
+from rl_launch.run.fingerprints import model_fingerprint, text_fingerprint
+from rl_launch.run.saved import SavedRun
+from rl_launch.run.template import save_template
+
+_OVERRIDABLE = ("model.path", "model.dtype", "model.imports", "model.description", "data.chat_template_file")
+_log = logging.getLogger(__name__)
+
+
+def export(run_dir: Path, to: Path, which: str = "last", overrides: Sequence[str] = ()) -> None:
+    """The folder `to` is written atomically."""
+    run, to = SavedRun(run_dir), to.resolve()
+    _check_target(to, run_dir.resolve())
+    config = _model_and_data(run, overrides)
+    checkpoint, _, tensors = run.open(which)
+    model = config.model
+    if model.dtype == "auto":  # the dtype that the run used, or lossless float32 if it recorded none
+        model = model.model_copy(update={"dtype": checkpoint.state.get("dtype", "float32")})
+    try:
+        spec, tokenizer = load_model_spec(model, Device())
+    except InputError as error:
+        raise InputError(f"{error}. If the model has moved, add model.path=FOLDER") from error
+    run.check_model(model, model_fingerprint(spec.folder))
+    template = choose_template(config.data, tokenizer)
+    if text_fingerprint(template or "") != run.identity["the content of data.chat_template"]:
+        raise InputError(f"the chat template has changed since {run_dir} was trained with it")
+    stop_ids = OmegaConf.select(read_yaml(run.path / "config.yaml"), "rollout.stop_ids", default=[])
+    try:
+        with durable.writing_folder(to) as folder:
+            export_checkpoint(folder, CheckpointWeights(spec, tensors), spec, tokenizer)
+            save_template(folder, config.data, template)
+            add_stop_ids(folder, stop_ids)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"cannot write {to}: {getattr(error, 'strerror', None) or error}") from error
+    _log.info("Step %d of %s is in %s, as %s", checkpoint.step, run_dir, to, model.dtype)
+
+
+def _check_target(to: Path, run_dir: Path) -> None:
+    if to.exists() and not (to.is_dir() and not any(to.iterdir())):
+        raise InputError(f"--to: {to} exists, and is not an empty folder. Choose another")
+    if to == Path.cwd() or to.is_mount():
+        raise InputError(f"--to: {to} cannot be replaced by the finished export. Name a new folder inside it")
+    for own in ("checkpoints", "model"):
+        if to.is_relative_to(run_dir / own):
+            raise InputError(
+                f"--to: the run itself replaces what is in {run_dir / own}. Choose another folder"
+            )
+    if not (above := next(parent for parent in to.parents if parent.exists())).is_dir():
+        raise InputError(f"--to: {above} is not a folder")
+
+
+def _model_and_data(run: SavedRun, overrides: Sequence[str]) -> Config:
+    """Load only `model` and `data`, since the run's backends and rewards may not be installed here."""
+    for key in (override.partition("=")[0] for override in overrides):
+        if key not in _OVERRIDABLE:
+            raise InputError(f"{key} takes no effect on an export; these do: {', '.join(_OVERRIDABLE)}")
+    unread = [f"{key}=null" for key in Config.model_fields if key not in ("model", "data")]
+    dummy_reward = f"rewards={json.dumps([{'name': 'exact'}])}"
+    return load_config(run.path / "config.yaml", [*unread, dummy_reward, *overrides])
