@@ -122,7 +122,7 @@ OWN, OTHER = ({"path": "own.py", "function": name} for name in ("own", "other"))
         ([BOXED, MATH], sample(r"\boxed{8}", format=1, math=0), "wrong"),
         ([BOXED, MATH], sample("It is 8", format=0, math=0), "bad_format"),
         ([BOXED, MATH], sample("It is 7", format=0, math=1), "correct"),
-        ([THINK, MATH], {**sample("Hm.</think> 8", format=1, math=0), "prompt": "a:<think>"}, "wrong"),
+        ([THINK, MATH], replace(sample("Hm.</think> 8", format=1, math=0), prompt="a:<think>"), "wrong"),
         ([PATTERN], sample("A=8", regex=0), "wrong"),
         ([PATTERN], sample("7", regex=0), "bad_format"),
         ([{"name": "exact"}], sample(" ", exact=0), "bad_format"),

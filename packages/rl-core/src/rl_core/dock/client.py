@@ -31,9 +31,9 @@ from rl_core.dock.records import (
 from rl_core.dock.service import LedgerClient, LedgerService
 from rl_core.dock.table import (
     BatchLocation,
+    CellPositions,
     CellRange,
     Cells,
-    ColumnLayout,
     ColumnType,
     Piece,
     StoredBatch,
@@ -91,7 +91,7 @@ def put_batch(batch: Batch, storage: Storage) -> StoredBatch:
         else:
             values, starts = column.values, [0, *accumulate(column.lengths[:-1])]
         chunk[str(name)] = values.detach().cpu().contiguous()
-        layouts[str(name)] = ColumnLayout(column_type(values, name in batch.shared), starts, column.lengths)
+        layouts[str(name)] = CellPositions(column_type(values, name in batch.shared), starts, column.lengths)
     return StoredBatch(ids, groups, layouts, storage.put(chunk))
 
 

@@ -17,9 +17,9 @@ from rl_core.dock.queues import LEASED, READY, WAITING, ConsumerQueue, Lease, Le
 from rl_core.dock.records import Claim, ClaimRequest, Consumer, DockError, LeaseLost, Share, list_rows
 from rl_core.dock.table import (
     BatchLocation,
+    CellPositions,
     Cells,
     CellTable,
-    ColumnLayout,
     ColumnType,
     Piece,
     RowEntry,
@@ -344,7 +344,7 @@ def restore(ledger: Ledger, manifest: Manifest, kinds: dict[str, ColumnType], ch
         table.insert([row.id], [row.group], row.consumers)
     for name, column in manifest.columns.items():
         ids, lengths = [cell.row for cell in column.cells], [cell.length for cell in column.cells]
-        layout = ColumnLayout(kinds[name], list(accumulate(lengths, initial=0)), lengths)
+        layout = CellPositions(kinds[name], list(accumulate(lengths, initial=0)), lengths)
         stored = StoredBatch(ids, [table.rows[row].group.id for row in ids], {name: layout}, chunk)
         for index, cell in enumerate(column.cells):
             table.store(stored, [index], cell.writer, complete=cell.complete)

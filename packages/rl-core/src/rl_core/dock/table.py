@@ -27,7 +27,7 @@ class ColumnType(NamedTuple):
         return f"{self.dtype} [{shape}] per {'group' if self.shared else 'row'}"
 
 
-class ColumnLayout(NamedTuple):
+class CellPositions(NamedTuple):
     """The position of each row's cell in a chunk's column. Rows of a group repeat that of a shared cell."""
 
     kind: ColumnType
@@ -41,7 +41,7 @@ class StoredBatch:
 
     ids: Sequence[int]
     groups: Sequence[int]
-    columns: Mapping[str, ColumnLayout]
+    columns: Mapping[str, CellPositions]
     chunk: str | None
 
 

@@ -100,7 +100,7 @@ _SIGNATURES = (
 )
 
 
-class UserFunction:
+class UserReward:
     """The `Reward` for a config with a `path`."""
 
     def __init__(self, config: RewardConfig) -> None:

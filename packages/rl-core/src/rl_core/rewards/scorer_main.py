@@ -33,10 +33,10 @@ def _load(index: int, config: RewardConfig) -> Reward:
     try:
         if config.path is None:
             return Verifier(config)
-        from rl_core.rewards.functions import UserFunction  # here, since asyncio is slow to import
+        from rl_core.rewards.functions import UserReward  # here, since asyncio is slow to import
 
         with _exiting_forks():
-            return UserFunction(config)
+            return UserReward(config)
     except InputError as error:
         raise InputError(f"rewards.{index}: {error}") from error
 

@@ -55,10 +55,10 @@ def replay(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOutpu
     folder = job.id.folder(Path(context.config.run.replay or "", FOLDER), GENERATE.name)
     wanted, group_of = _contexts(batch), dict(zip(batch.ids, batch.groups, strict=True))
     for path in sorted(folder.glob("rank-*.safetensors")):
-        found = [(context, saved) for context, saved in _read(path) if saved.id in wanted]
-        for context, saved in found:
+        found = [(digest, saved) for digest, saved in _read(path) if saved.id in wanted]
+        for digest, saved in found:
             about = f"run.replay: in {path}, sample {saved.id} (of group {group_of[saved.id]})"
-            if context != wanted.pop(saved.id):
+            if digest != wanted.pop(saved.id):
                 raise InputError(f"{about} continues another prompt or response than this run's")
             if saved.finish == Finish.ABORTED and not job.limits.may_pause:
                 raise InputError(f"{about} is unfinished. With partial rollout, keep the saved run.steps")
@@ -95,10 +95,10 @@ def _read(path: Path) -> list[tuple[int, Completion]]:
         per_sample = [stored[name].tolist() for name in ("samples", "contexts", "finish")]
         return [
             (
-                context,
+                digest,
                 Completion(row, tuple(tokens), tuple(logprobs), Finish(finish), max(versions, default=0)),
             )
-            for row, context, finish, tokens, logprobs, versions in zip(*per_sample, *per_token, strict=True)
+            for row, digest, finish, tokens, logprobs, versions in zip(*per_sample, *per_token, strict=True)
         ]
     except (OSError, SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"run.replay: {path} is damaged: {error}") from None
