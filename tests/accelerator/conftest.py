@@ -46,6 +46,7 @@ def measure_memory(device):
         return module.max_memory_allocated() - before, module.memory_allocated() - before
 
     def on_cpu(action):
+        gc.collect()  # or what an earlier test left would be freed meanwhile, and count against the peak
         with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
             action()
         events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())

@@ -314,5 +314,7 @@ def test_out_of_memory_in_building_a_model_names_the_role_and_the_setting(train,
         return torch.empty(2**58) if head == "value" else build(config, *arguments, head=head, **options)
 
     monkeypatch.setattr(TransformersTrainerConfig, "build", build)
-    with pytest.raises(RunError, match=r"out of memory while building the critic: raise cluster\.workers"):
+    with pytest.raises(
+        RunError, match=r"while building the critic: .*critic\.trainer\..*raise cluster\.workers"
+    ):
         train("algorithm.name=ppo")

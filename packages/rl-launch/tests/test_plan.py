@@ -147,9 +147,17 @@ def test_roles_apart_and_with_a_share(plan, large):
 @pytest.mark.parametrize(
     ("settings", "changed"),
     [
-        (["cluster.workers=1"], "cluster.workers"),
+        (["cluster.workers=1"], "trainer.optimizer_on_host"),
+        (["cluster.workers=1", "cluster.device_memory_gib=40"], "cluster.workers"),
         (["cluster.workers=8", "trainer.micro_batch_tokens=32768", "run.prompts_per_step=8192"], "trainer"),
-        ([*PPO, "cluster={workers: 2, offload: {optimizer: false, gradients: false}}"], "cluster.offload"),
+        (
+            [
+                *PPO,
+                "cluster={workers: 2, offload: {optimizer: false, gradients: false}}",
+                "cluster.device_memory_gib=48",
+            ],
+            "cluster.offload",
+        ),
     ],
 )
 def test_what_is_suggested_fits(plan, large, settings, changed):
@@ -166,7 +174,7 @@ def test_a_replayed_run_has_no_engine(plan, large):
     found = plan(*large, "cluster.workers=1", "run.replay=earlier")
     assert found["roles"]["rollout"]["layout"] == "replayed"
     assert by_phase(found)["generate", "rollout"]["device_bytes"] == 0
-    assert found["suggestions"][0]["overrides"] == ["cluster.workers=2"]
+    assert found["suggestions"][0]["overrides"] == ["trainer.optimizer_on_host=true"]
 
 
 def test_a_host_can_be_too_small(plan, large):
@@ -187,7 +195,7 @@ def test_the_text_has_every_phase_and_marks_estimates(command, large):
     train = next(line for line in lines if line[:1] == ["train"])
     assert train[3:6] == [f"{n * LLAMA_7B / GIB:.1f}" for n in (2, 4, 12)] and train[-1] == "NO"
     words = Counter(word for line in lines for word in line)
-    assert words["~activations"] == 1 and words["cluster.workers=2"] >= 1
+    assert words["~activations"] == 1 and words["trainer.optimizer_on_host=true"] >= 1
 
 
 def test_what_is_not_known_is_said_to_be(plan, command, monkeypatch):
