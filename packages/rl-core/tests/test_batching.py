@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_core.attention import Segment
-from rl_core.balancing import balance
 from rl_core.batching import in_batch_order, pack, packed_micro_batches, padded_micro_batches
+from rl_core.dock.ledger import balance
 from rl_core.records import Batch, Column, Ragged
 
 examples = settings(derandomize=True, deadline=None, database=None, max_examples=60)

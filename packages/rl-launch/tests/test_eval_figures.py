@@ -9,9 +9,8 @@ import pytest
 
 from rl_core import InputError
 from rl_launch import Config
-from rl_launch.tools.eval.estimates import mean_of, pass_at, share_of
 from rl_launch.tools.eval.outcomes import GradedSample, Grader
-from rl_launch.tools.eval.summary import summarise
+from rl_launch.tools.eval.summary import mean_of, pass_at, share_of, summarise
 
 
 def grader(*rewards, **options):

@@ -17,7 +17,7 @@ from transformers.utils import logging as hub_logging
 
 import rl_launch
 from rl_core import InputError
-from rl_launch.process_state import preserve_process_state
+from rl_launch.library import preserve_process_state
 from rl_launch.signals import Stopped, catching_signals
 from rl_launch.testing import FinishedRun, assert_identical_runs
 

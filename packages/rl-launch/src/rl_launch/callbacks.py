@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rl_core.weights.model_files import add_stop_ids
+from rl_core.data import DataConfig
+from rl_core.weights.model_files import add_stop_ids, set_chat_template
 from rl_launch.observing.throughput import rates
 from rl_launch.results import EvaluationResult, StepResult
 from rl_launch.run.metrics import step_metrics
 from rl_launch.run.progress import Progress
-from rl_launch.run.template import save_template
 from rl_launch.signals import StopRequest
 from rl_launch.sources.collector import SampleCollector
 from rl_launch.sources.datasets import Datasets
@@ -133,3 +133,9 @@ class Exporter(Callback):
 
 def _is_due(run: Run, every: int) -> bool:
     return run.step == run.config.run.steps or (every > 0 and run.step % every == 0)
+
+
+def save_template(folder: Path, data: DataConfig, template: str | None) -> None:
+    """The model's own is there already. A model that was trained on plain text is left with none."""
+    if data.chat_template_file or data.chat_template != "auto":
+        set_chat_template(folder, template)

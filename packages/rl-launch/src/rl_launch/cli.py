@@ -213,10 +213,10 @@ def eval_command(
             with catching_signals():
                 from rl_launch.tools.eval.evaluation import evaluate
                 from rl_launch.tools.eval.outcomes import Grader
-                from rl_launch.tools.eval.text import describe
+                from rl_launch.tools.eval.summary import describe
 
-                marking = Grader(loaded, correct_by, correct_from)
-                result = evaluate(loaded, marking, checkpoint, sampled=samples != 0, responses=responses)
+                grader = Grader(loaded, correct_by, correct_from)
+                result = evaluate(loaded, grader, checkpoint, sampled=samples != 0, responses=responses)
         except Stopped as stopped:
             _exit("stopped", stopped.status)
     _print_text(json.dumps(result) if as_json else describe(result))

@@ -3,6 +3,7 @@
 The ledger has no tensors, locks or clock, and it never blocks. This module imports no torch.
 """
 
+import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,6 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
-from rl_core.balancing import balance
 from rl_core.dock.queues import LEASED, READY, WAITING, ConsumerQueue, Lease, Leases, SharedRounds, State
 from rl_core.dock.records import Claim, ClaimRequest, Consumer, DockError, LeaseLost, Share, list_rows
 from rl_core.dock.table import (
@@ -350,3 +350,14 @@ def restore(ledger: Ledger, manifest: Manifest, kinds: dict[str, ColumnType], ch
             table.store(stored, [index], cell.writer, complete=cell.complete)
     for restored in table.rows.values():
         ledger.enqueue([restored])
+
+
+def balance(costs: Sequence[int], parts: int) -> list[list[int]]:
+    """Partition item indices into `parts` sorted lists of nearly equal cost. Some may be empty."""
+    assigned: list[list[int]] = [[] for _ in range(parts)]
+    loads = [(0, 0, part) for part in range(parts)]
+    for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
+        load, count, part = loads[0]
+        assigned[part].append(index)
+        heapq.heapreplace(loads, (load + costs[index], count + 1, part))
+    return [sorted(indices) for indices in assigned]

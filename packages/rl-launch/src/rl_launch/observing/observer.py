@@ -46,11 +46,11 @@ class _Call:
 
 
 class Observer:
-    def __init__(self, config: Config, device: Device, team: Role, rank: int, actor: ModelSpec) -> None:
-        self._config, self._device, self._team, self._rank = config, device, team, rank
+    def __init__(self, config: Config, device: Device, group: Role, rank: int, actor: ModelSpec) -> None:
+        self._config, self._device, self._group, self._rank = config, device, group, rank
         self._folder, self._call = Path(config.run.dir), _Call()
         self._lane = (
-            timeline.TimelineTrack(config, f"{team} rank {rank}") if config.profile.timeline else None
+            timeline.TimelineTrack(config, f"{group} rank {rank}") if config.profile.timeline else None
         )
         self._costs, self._peak = costs_of(actor.text_config()), self._peak_for(actor)
         self._half = any(model.model.dtype == "bfloat16" for model in config.models.values())
@@ -70,7 +70,9 @@ class Observer:
             trace, ranges = profile.trace, profile.ranges
             wanted = trace and job_id.index and trace.covers(job_id.step, name)
             if trace and wanted and (trace.ranks is None or self._rank in trace.ranks):
-                path = job_id.folder(self._folder / timeline.FOLDER, name) / f"{self._team}-rank-{self._rank}"
+                path = (
+                    job_id.folder(self._folder / timeline.FOLDER, name) / f"{self._group}-rank-{self._rank}"
+                )
                 details = trace.model_dump(include={"shapes", "memory", "stacks", "npu_level"})
                 stack.enter_context(tracing(self._device, path, **details))
                 ranges = True

@@ -16,11 +16,11 @@ from rl_core.weights.checkpoint_weights import CheckpointWeights
 from rl_core.weights.export import export_checkpoint
 from rl_core.weights.model_files import add_stop_ids
 from rl_launch import durable
+from rl_launch.callbacks import save_template
 from rl_launch.config import Config, load_config
 from rl_launch.config.loading import read_yaml
 from rl_launch.run.fingerprints import model_fingerprint, text_fingerprint
 from rl_launch.run.saved import SavedRun
-from rl_launch.run.template import save_template
 
 _OVERRIDABLE = ("model.path", "model.dtype", "model.imports", "model.description", "data.chat_template_file")
 _log = logging.getLogger(__name__)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,20 +14,50 @@ from rl_core.data import Prompt
 from rl_launch import durable
 from rl_launch.config import Config
 from rl_launch.launch import worker_launcher
-from rl_launch.preflight import read_inputs
+from rl_launch.preflight import RunInputs, read_inputs
 from rl_launch.results import FailureCount, SampleResult
 from rl_launch.run.metrics import evaluation_metrics
+from rl_launch.run.record import RECORD_FILE
+from rl_launch.run.saved import SavedActor, SavedRun
 from rl_launch.sources.collector import SampleCollector
 from rl_launch.sources.datasets import Datasets
 from rl_launch.stages.stage import GenerationLimits
 from rl_launch.tools.eval.config import EvaluationConfig
-from rl_launch.tools.eval.estimates import CONFIDENCE
 from rl_launch.tools.eval.outcomes import GradedSample, Grader
-from rl_launch.tools.eval.subject import choose_subject
-from rl_launch.tools.eval.summary import summarise
+from rl_launch.tools.eval.summary import CONFIDENCE, summarise
+
+BASE = "base"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Subject:
+    path: str
+    step: int | None = None
+    saved: SavedActor | None = None
+    """Without it, the model's own files."""
+
+
+def choose_subject(inputs: RunInputs, which: str | None) -> Subject:
+    """By default, what the same arguments have trained; or the model itself, if they have trained nothing."""
+    model, folder = inputs.config.model, Path(inputs.config.run.dir)
+    if which == BASE or (which is None and not (folder / RECORD_FILE).exists()):
+        return Subject(model.path)
+    run, fingerprint = SavedRun(folder), inputs.fingerprints["model"]
+    if which is None and not run.began_with(fingerprint):
+        _log.info("The run in %s began with another model, so its checkpoints are not used", folder)
+        return Subject(model.path)
+    if which is None and not run.has_checkpoints:
+        final = f" Its final model is model.path={folder / 'model'}" if (folder / "model").is_dir() else ""
+        _log.warning("%s has no checkpoint, so this is the base model's score.%s", folder, final)
+        return Subject(model.path)
+    run.check_model(model, fingerprint)
+    checkpoint, saved, _ = run.open(which or "last")
+    return Subject(str(checkpoint.folder), checkpoint.step, saved)
+
 
 _PASS_SAMPLES = 512  # at least, since every pass ends by waiting for its longest response
-_log = logging.getLogger(__name__)
 
 
 def evaluate(
