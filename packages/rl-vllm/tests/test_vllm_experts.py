@@ -13,8 +13,7 @@ from rl_core.testing import Oracle, run_ranks, tiny_model
 from rl_core.testing.rollout_contract import check_logprobs, generate, load_weights, some_requests
 from rl_vllm import VllmRolloutConfig
 from rl_vllm.experts.command import balance, main, peak_ratio
-from rl_vllm.experts.loads import read_loads
-from rl_vllm.experts.maps import ExpertMap, ExpertShape
+from rl_vllm.experts.maps import ExpertMap, ExpertShape, read_loads
 
 REQUESTS = some_requests(Sampling(0.7))
 EXPERT_LAYERS = (1, 2)

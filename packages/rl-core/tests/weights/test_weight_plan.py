@@ -106,7 +106,8 @@ def test_the_checks_notice_a_planted_fault(plant, message):
 def test_replicas_share_the_sending_evenly(receivers):
     model = [rows(0, 8, f"layer{layer}") for layer in range(12)]
     plans = plan_all([model] * 4 + [[]] * receivers, [[]] * 4 + [model] * receivers)
-    assert [plan.bytes_sent for plan in plans[:4]] == [receivers * 12 * 128 // 4] * 4
+    sent = [sum(piece.region.nbytes for bucket in plan.buckets for piece in bucket.sends) for plan in plans]
+    assert sent[:4] == [receivers * 12 * 128 // 4] * 4
     assert [plan.bytes_received for plan in plans[4:]] == [12 * 128] * receivers
 
 

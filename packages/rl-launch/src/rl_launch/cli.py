@@ -22,6 +22,7 @@ import typer
 
 from rl_core import InputError, RunError
 from rl_launch.safe_text import escape_controls, redact
+from rl_launch.signals import Stopped, catching_signals
 from rl_launch.tools.doctor.records import DEFAULT_TIMEOUT_SECONDS, Check, CheckResult, Invariant
 
 app = typer.Typer(
@@ -58,14 +59,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object inst
 
 
 @contextmanager
-def _exit_on_error() -> Iterator[None]:
-    """Print an expected error without a traceback. Exit with 2 for bad input, and 1 for a failed run."""
+def _exit_on_error(stopped: str = "") -> Iterator[None]:
+    """Print an expected error without a traceback. `stopped` is the message for a signal."""
     try:
         yield
     except InputError as error:
         _exit(f"error: {error}", 2)
     except (RunError, OSError) as error:
         _exit("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), 1)
+    except Stopped as signalled:
+        _exit(stopped or str(signalled), signalled.status)
 
 
 def _print_text(text: str) -> None:
@@ -106,12 +109,8 @@ def train_command(config: ConfigFile, overrides: Overrides = None) -> None:
         if loaded.cluster.inline:
             os.environ.update(loaded.cluster.env)  # some are read when torch is imported
         from rl_launch import launch
-        from rl_launch.signals import Stopped
 
-        try:
-            launch.train(loaded)
-        except Stopped as stopped:
-            _exit(str(stopped), stopped.status)
+        launch.train(loaded)
 
 
 EveryRow = Annotated[bool, typer.Option("--all", help="Read and score every row, however long that takes.")]
@@ -202,23 +201,19 @@ def eval_command(
     as_json: AsJson = False,
 ) -> None:
     """Score a base model, a checkpoint or an export on data.eval."""
-    with _exit_on_error(), _stdout_to_stderr():
-        from rl_launch.signals import Stopped, catching_signals
+    with _exit_on_error("stopped"), _stdout_to_stderr():
         from rl_launch.tools.eval.config import load_evaluated
 
         loaded = load_evaluated(config, overrides or (), samples)
         if loaded.cluster.inline:
             os.environ.update(loaded.cluster.env)  # some are read when torch is imported
-        try:
-            with catching_signals():
-                from rl_launch.tools.eval.evaluation import evaluate
-                from rl_launch.tools.eval.outcomes import Grader
-                from rl_launch.tools.eval.summary import describe
+        with catching_signals():
+            from rl_launch.tools.eval.evaluation import evaluate
+            from rl_launch.tools.eval.outcomes import Grader
+            from rl_launch.tools.eval.summary import describe
 
-                grader = Grader(loaded, correct_by, correct_from)
-                result = evaluate(loaded, grader, checkpoint, sampled=samples != 0, responses=responses)
-        except Stopped as stopped:
-            _exit("stopped", stopped.status)
+            grader = Grader(loaded, correct_by, correct_from)
+            result = evaluate(loaded, grader, checkpoint, sampled=samples != 0, responses=responses)
     _print_text(json.dumps(result) if as_json else describe(result))
 
 
@@ -250,16 +245,10 @@ def export_command(
     checkpoint: Annotated[str, typer.Option(metavar="last|best|STEP", help="Which checkpoint.")] = "last",
 ) -> None:
     """Turn a checkpoint into a Hugging Face folder, on the CPU."""
-    with _exit_on_error():
-        from rl_launch.signals import Stopped, catching_signals
+    with _exit_on_error("stopped; nothing was exported"), catching_signals():
+        from rl_launch.tools.export import export
 
-        try:
-            with catching_signals():
-                from rl_launch.tools.export import export
-
-                export(run_dir, to, checkpoint, overrides or ())
-        except Stopped as stopped:
-            _exit("stopped; nothing was exported", stopped.status)
+        export(run_dir, to, checkpoint, overrides or ())
 
 
 @app.command("report")
@@ -354,9 +343,8 @@ def doctor_command(
     as_json: AsJson = False,
 ) -> None:
     """Show versions, devices, backends and known-bad pairings. Status 1 means an error or a failed check."""
-    from rl_launch.tools.doctor import output
     from rl_launch.tools.doctor.runner import DoctorOptions, run_checks, select_checks
-    from rl_launch.tools.doctor.survey import survey
+    from rl_launch.tools.doctor.survey import outcome_line, survey, survey_lines, total_line
 
     def say(*lines: str) -> None:
         if not as_json:
@@ -370,7 +358,7 @@ def doctor_command(
         if not 0 < timeout <= 86400:
             raise InputError(f"--timeout must be above 0 and at most 86400 seconds, not {timeout:g}")
         found = survey(timeout)
-        say(*output.survey_lines(found))
+        say(*survey_lines(found))
         results: list[tuple[Check, CheckResult]] = []
         if run:
             dtypes = [each.value for each in dtype or ()]
@@ -386,8 +374,8 @@ def doctor_command(
             say(f"\nChecks ({len(checks)})")
             for result in run_checks(checks, timeout):
                 results.append(result)
-                say(output.outcome_line(*result))
-            say("", output.total_line([outcome for _, outcome in results]))
+                say(outcome_line(*result))
+            say("", total_line([outcome for _, outcome in results]))
         failures = [(one, outcome) for one, outcome in results if outcome.status == "failed"]
         healthy = found.healthy and not failures and (bool(results) or not run)
         if as_json:

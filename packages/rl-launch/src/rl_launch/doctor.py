@@ -3,9 +3,8 @@
 import sys
 
 from rl_launch.safe_text import escape_controls
-from rl_launch.tools.doctor.output import survey_lines
 from rl_launch.tools.doctor.records import DEFAULT_TIMEOUT_SECONDS
-from rl_launch.tools.doctor.survey import survey
+from rl_launch.tools.doctor.survey import survey, survey_lines
 
 if __name__ == "__main__":
     if sys.argv[1:]:

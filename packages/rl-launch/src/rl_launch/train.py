@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rl_launch.config import Config
     from rl_launch.run.checkpoints import Checkpoint, Component
     from rl_launch.run.folder import RunFolder
-    from rl_launch.sources.base import Source
+    from rl_launch.sources import Source
     from rl_launch.workers.pool import WorkerPool
 
 

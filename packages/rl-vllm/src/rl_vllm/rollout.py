@@ -17,7 +17,7 @@ from rl_core.model import ModelSpec
 from rl_core.records import Completion, Finish, Region, Request, Shard
 from rl_vllm.config import MIN_TEMPERATURE, VllmRolloutConfig
 from rl_vllm.engine import Engine
-from rl_vllm.experts.loads import LoadRecorder
+from rl_vllm.experts.maps import LoadRecorder
 from rl_vllm.process import engine_call
 from rl_vllm.sampling import sampling_params
 

@@ -14,7 +14,7 @@ from rl_core.attachments import AttachmentEmbedder
 from rl_core.attention import Segments
 from rl_core.attention.cached import CachedAttention
 from rl_core.attention.segments import Path, indices_of
-from rl_core.batching.packing import PrefixTree
+from rl_core.batching import PrefixTree
 from rl_core.builtin.architecture import Attention, head_input
 from rl_core.builtin.kv_cache import KVCache, query_table
 from rl_core.builtin.lean_step import LeanStep

@@ -47,10 +47,6 @@ class TransferPlan:
         """Bytes received from other ranks."""
         return sum(p.region.nbytes for bucket in self.buckets for p in bucket.receives if p.peer != self.rank)
 
-    @property
-    def bytes_sent(self) -> int:
-        return sum(piece.region.nbytes for bucket in self.buckets for piece in bucket.sends)
-
 
 def plan_transfer(
     held: Sequence[Sequence[Region]], wanted: Sequence[Sequence[Region]], rank: int, bucket_bytes: int

@@ -2,6 +2,7 @@
 
 Each rank writes its own files. A file's tensors are keyed by their index in its list of regions, which is in
 its metadata. The index file names the others and is written last, so a folder that has one is complete.
+An FP8 weight is multiplied by its scales as it is read.
 """
 
 from __future__ import annotations
@@ -10,10 +11,11 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,9 +24,8 @@ from torch import Tensor
 
 from rl_core.errors import InputError
 from rl_core.records import Region, Shard
-from rl_core.weights import fp8
 from rl_core.weights.collectives import Peers, decode_regions, encode_regions
-from rl_core.weights.geometry import batches, check_shape, overlap, tile, view
+from rl_core.weights.geometry import Box, batches, check_shape, overlap, tile, view
 
 SHARD_INDEX = "shards.json"
 REGIONS_KEY = "regions"
@@ -143,7 +144,7 @@ class ShardFiles:
             stored = found[indices[0]][1]
             values = view(stored, box)
             if region.name in self._scales:
-                values = fp8.dequantise(values, box, stored.region, self._scales[region.name], self._block)
+                values = dequantise(values, box, stored.region, self._scales[region.name], self._block)
             view(shard, box).copy_(values)
 
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
@@ -173,15 +174,15 @@ class ShardFiles:
                 "quantization_config"
             )
         if quantization:
-            self._block = fp8.block_size(quantization, str(config))
+            self._block = block_size(quantization, str(config))
         self._add(_checkpoint_shards(self._folder))
-        weights = [name for name, (shard,) in self._stored.items() if shard.region.dtype in fp8.FP8_DTYPES]
+        weights = [name for name, (shard,) in self._stored.items() if shard.region.dtype in FP8_DTYPES]
         for name in weights:
-            if (scale := fp8.scale_name(name, self._stored)) is None:
+            if (scale := scale_name(name, self._stored)) is None:
                 raise InputError(f"{self._folder}: {name} is stored in FP8, but its scale is missing")
             self._scales[name] = self._stored.pop(scale)[0].tensor
         if weights:
-            for name in list(filter(fp8.is_activation_scale, self._stored)):
+            for name in list(filter(is_activation_scale, self._stored)):
                 del self._stored[name]
 
 
@@ -229,3 +230,65 @@ def _checkpoint_shards(folder: Path) -> Iterator[Shard]:
             for name in names or file.keys():
                 tensor = file.get_tensor(name)
                 yield Shard(Region.whole(name, tensor.shape, tensor.dtype), tensor)
+
+
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+# Despite its name, `weight_scale_inv` multiplies the stored values, just as `weight_scale` does.
+_WEIGHT_SCALES = ("_scale_inv", "_scale")
+_ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".activation_scale", ".k_scale", ".v_scale")
+
+
+def block_size(quantization: Mapping[str, Any], source: str) -> tuple[int, ...] | None:
+    """The scale block size of a `quantization_config`, if any. Refuses every format but FP8."""
+    method = quantization.get("quant_method")
+    variant = quantization.get("format") or quantization.get("quant_algo")
+    if method in ("fp8", "fbgemm_fp8") or (method, variant) == ("modelopt", "FP8"):
+        return tuple(quantization.get("weight_block_size") or ()) or None
+    if (method, variant) == ("compressed-tensors", "float-quantized"):
+        weights = [group.get("weights") or {} for group in quantization.get("config_groups", {}).values()]
+        blocks = {tuple(scheme["block_structure"]) for scheme in weights if scheme.get("block_structure")}
+        if len(blocks) <= 1 and not quantization.get("transform_config"):
+            return next(iter(blocks), None)
+        variant = f"{variant}, with transforms or several block sizes"
+    named = f"{method} ({variant})" if variant else method
+    raise InputError(f"{source}: {named} quantisation is not supported; use unquantised or FP8 weights")
+
+
+def scale_name(weight: str, names: Collection[str]) -> str | None:
+    return next((weight + suffix for suffix in _WEIGHT_SCALES if weight + suffix in names), None)
+
+
+def is_activation_scale(name: str) -> bool:
+    return name.endswith(_ACTIVATION_SCALES)
+
+
+def dequantise(
+    values: Tensor, part: Box, weight: Region, scale: Tensor, block: tuple[int, ...] | None
+) -> Tensor:
+    """The float32 values of `part` of a weight, given its stored `values` and the weight's whole scale."""
+    spans = _spans(weight, scale, block)
+    factors = scale.float().reshape(
+        [-(-size // span) for size, span in zip(weight.shape, spans, strict=True)]
+    )
+    for axis, (start, size, span) in enumerate(zip(part.offset, part.size, spans, strict=True)):
+        if factors.shape[axis] > 1:
+            factors = factors.index_select(axis, torch.arange(start, start + size) // span)
+    return values.float().mul_(factors)
+
+
+def _spans(weight: Region, scale: Tensor, block: tuple[int, ...] | None) -> tuple[int, ...]:
+    """How many elements along each axis share a scale."""
+    shape = weight.shape
+    if scale.is_floating_point():
+        if block is not None and len(block) <= len(shape):
+            spans = (1,) * (len(shape) - len(block)) + block  # stacked experts are scaled one by one
+            if scale.shape == tuple(-(-size // span) for size, span in zip(shape, spans, strict=True)):
+                return spans
+        if scale.numel() == 1:
+            return shape
+        if scale.shape in (shape[:-1], (*shape[:-1], 1)):
+            return (1,) * (len(shape) - 1) + shape[-1:]
+    raise InputError(
+        f"{weight.name} of shape {shape} has a {scale.dtype} scale of shape {tuple(scale.shape)}, which is "
+        f"not one float per tensor, per channel or per block (the config's block size is {block})"
+    )

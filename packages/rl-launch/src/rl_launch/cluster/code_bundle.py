@@ -12,7 +12,7 @@ import ray
 
 from rl_core.user_sources import UserSources
 from rl_launch.config import Config
-from rl_launch.config.rewriting import user_files, with_paths
+from rl_launch.config.keys import user_files, with_paths
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from rl_launch.cluster.ray_dock import start_dock, stop_dock
 from rl_launch.cluster.rendezvous import Address
 from rl_launch.cluster.worker_groups import WorkerGroupSpec, group_specs
 from rl_launch.config import Config
-from rl_launch.config.rewriting import with_dtypes
+from rl_launch.config.keys import with_dtypes
 from rl_launch.stages.plan import StagePlan
 from rl_launch.workers.environment import device_environment
 from rl_launch.workers.jobs import WorkerReport

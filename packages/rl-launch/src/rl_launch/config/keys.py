@@ -1,7 +1,7 @@
-"""Walking a raw config beside its schema, to find unknown keys and the values that are paths."""
+"""Walking a raw config beside its schema: to find unknown keys, and to adapt paths and dtypes to workers."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args, get_origin
 
@@ -83,3 +83,35 @@ def _hint(schema: type[BaseModel], key: str, prefix: str) -> str:
     backend = schema.model_fields.get("backend")
     owner = f"The {backend.default} backend has" if backend else "The keys here are"
     return f"{owner}: {', '.join(schema.model_fields)}"
+
+
+def with_dtypes(config: Config, has_bfloat16: bool) -> Config:
+    """Resolve `dtype: auto` once for all workers, whose hardware may differ."""
+    chosen = "bfloat16" if has_bfloat16 else "float32"
+    return _rewritten(
+        config,
+        lambda entry, value: (
+            chosen if (entry.name.split(".")[-2:], value) == (["model", "dtype"], "auto") else value
+        ),
+    )
+
+
+def user_files(config: Config) -> list[str]:
+    """The `.py` files that the config names."""
+    values = (entry.section[entry.key] for entry in entries(config.model_dump()) if entry.is_path)
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    return sorted({item for item in items if isinstance(item, str) and item.endswith(".py")})
+
+
+def with_paths(config: Config, moved: Mapping[str, str]) -> Config:
+    return _rewritten(config, lambda entry, value: moved.get(value, value) if entry.is_path else value)
+
+
+def _rewritten(config: Config, change: Callable[[ConfigEntry, Any], Any]) -> Config:
+    raw = config.model_dump()
+    for entry in entries(raw):
+        value = entry.section[entry.key]
+        entry.section[entry.key] = (
+            [change(entry, v) for v in value] if isinstance(value, list) else change(entry, value)
+        )
+    return type(config).model_validate(raw)

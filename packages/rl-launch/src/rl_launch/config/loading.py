@@ -227,7 +227,7 @@ def _anchor(entry: ConfigEntry, config_folder: Path, overridden: Sequence[str]) 
 def _describe_validation_error(error: ErrorDetails, references: Mapping[str, Reference]) -> str:
     # Within a union, pydantic puts the name of the member that it tried into the location.
     parts = [str(part) for part in error["loc"]]
-    key = ".".join(p for p in parts if "[" not in p and p not in ("str", "int", "float", "Function"))
+    key = ".".join(p for p in parts if "[" not in p and p not in ("str", "int", "float", "UserFunction"))
     if error["type"] == "missing":
         return f"{key} is required"
     if error["type"] == "value_error":

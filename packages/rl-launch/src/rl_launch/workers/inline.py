@@ -16,7 +16,7 @@ from rl_core import RunError
 from rl_core.device import Device
 from rl_core.dock import Dock
 from rl_launch.config import Config
-from rl_launch.config.rewriting import with_dtypes
+from rl_launch.config.keys import with_dtypes
 from rl_launch.stages.plan import StagePlan
 from rl_launch.workers.environment import device_environment, kernels_for, set_backend_environment
 from rl_launch.workers.jobs import WorkerReport

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_core.errors import InputError
-from rl_vllm.experts.loads import Loads, read_loads
-from rl_vllm.experts.maps import ExpertMap, Placement
+from rl_vllm.experts.maps import ExpertMap, Loads, Placement, read_loads
 
 
 def balance(loads: Loads, devices: int, redundant: int) -> ExpertMap:

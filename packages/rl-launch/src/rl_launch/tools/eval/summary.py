@@ -8,6 +8,8 @@ from itertools import islice
 from statistics import NormalDist, fmean, variance
 from typing import Any, TypedDict
 
+from mpmath import betainc, findroot
+
 from rl_launch.results import with_lowest_rewards
 from rl_launch.safe_text import escape_controls
 from rl_launch.tools.eval.outcomes import GradedSample, ResponseOutcome
@@ -19,6 +21,8 @@ _EXACT_DEGREES = 1000  # past these, Student's quantile changes by a thousandth
 
 
 class Estimate(TypedDict):
+    """A mean with its interval. The samples of one prompt are alike, so a prompt is the unit."""
+
     value: float | None
     low: float | None
     high: float | None
@@ -59,22 +63,13 @@ def share_of(values: Sequence[float], samples: int = 1) -> Estimate:
 
 @cache
 def _student(degrees: int) -> float:
-    """The two-sided quantile, by bisection on the angle whose tangent is t over the root of the degrees."""
-    degrees, low, high = min(degrees, _EXACT_DEGREES), 0.0, math.pi / 2
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (middle, high) if _within(middle, degrees) < CONFIDENCE else (low, middle)
-    return math.sqrt(degrees) * math.tan(low)
+    """Student's two-sided quantile."""
+    degrees = min(degrees, _EXACT_DEGREES)
 
+    def excess(t: float) -> Any:
+        return betainc(degrees / 2, 0.5, 0, degrees / (degrees + t**2), regularized=True) - (1 - CONFIDENCE)
 
-def _within(angle: float, degrees: int) -> float:
-    """Student's central probability, which for whole degrees is a finite series in the cosine."""
-    odd, cosine = degrees % 2, math.cos(angle)
-    total, term = 0.0, cosine if odd else 1.0
-    for power in range(odd, degrees - 1, 2):
-        total += term
-        term *= cosine**2 * (power + 1) / (power + 2)
-    return (angle + math.sin(angle) * total) * 2 / math.pi if odd else math.sin(angle) * total
+    return float(findroot(excess, _Z))
 
 
 PromptResponses = Sequence[GradedSample]
