@@ -29,6 +29,11 @@ def test_a_stopped_run_goes_on_with_its_record(copy):
     assert changes[0] == {"step": 1, "key": "run.save_every", "was": 1, "now": 2}
 
 
+def test_a_checkpoint_of_named_components_resumes(copy):
+    run = FinishedRun(launch.train(load_config(copy / "components/config.yaml")), INPUTS / "model")
+    assert_same_run(run, FinishedRun(INPUTS / "expected", run.base))
+
+
 def test_a_finished_run_is_known_as_finished(copy):
     folder = copy / "finished"
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

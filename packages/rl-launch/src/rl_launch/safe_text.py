@@ -24,12 +24,12 @@ def register_secret_variable(name: str) -> None:
         _variables[value] = name
 
 
-def known_keys() -> dict[str, str]:
-    """For `hide_keys` in another process of the run."""
+def secret_values() -> dict[str, str]:
+    """For `register_secret_values` in another process of the run."""
     return dict(_variables)
 
 
-def hide_keys(keys: dict[str, str]) -> None:
+def register_secret_values(keys: dict[str, str]) -> None:
     _variables.update(keys)
 
 

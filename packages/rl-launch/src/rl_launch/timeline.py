@@ -178,9 +178,5 @@ def recording_driver(config: Config, jobs: JobCounter) -> Iterator[None]:
         raise
 
 
-def scorer_markers(config: Config, name: str) -> list[Marker]:
-    return [TimelineTrack(config, name).span] if config.profile.timeline else []
-
-
 def _microseconds() -> int:
     return time.time_ns() // 1000  # the one clock that machines share

@@ -26,7 +26,7 @@ from rl_launch.cluster.rendezvous import Address, Rendezvous, interface_of, serv
 from rl_launch.cluster.worker_groups import WorkerGroupSpec, group_specs
 from rl_launch.config import Config, Role
 from rl_launch.run.record import RECORD_FILE
-from rl_launch.safe_text import hide_keys, known_keys
+from rl_launch.safe_text import register_secret_values, secret_values
 from rl_launch.workers.environment import device_index, set_backend_environment
 from rl_launch.workers.jobs import Channel, SingleRankChannel, WorkerReport
 from rl_launch.workers.pool import Call, WorkerPool
@@ -43,7 +43,7 @@ class WorkerInit:
     dock: Dock
     tokenizer: Any = None
     """Given to scorers, so that they need not load the model's files, which takes seconds of imports."""
-    keys: dict[str, str] = field(default_factory=known_keys, repr=False)
+    keys: dict[str, str] = field(default_factory=secret_values, repr=False)
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class ScorerHost:
     """Holds a scorer."""
 
     def build(self, init: WorkerInit) -> None:
-        hide_keys(init.keys)
+        register_secret_values(init.keys)
         config = init.user_code.unpack(init.config)
         tokenizer = init.tokenizer or load_model_spec(config.model, Device())[1]
         self._scorer = ScoringWorker(config, tokenizer, init.dock)

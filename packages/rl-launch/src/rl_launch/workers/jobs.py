@@ -87,7 +87,7 @@ class SingleRankChannel:
 
 def consume(
     stage: Stage[Context],
-    tools: Context,
+    context: Context,
     job: Job,
     dock: Dock,
     channel: Channel,
@@ -102,7 +102,7 @@ def consume(
         if batch is None:
             break
         with report.timing(stage.name):
-            for output in stage.work(tools, batch, job):
+            for output in stage.work(context, batch, job):
                 if undeclared := output.batch.columns.keys() - set(stage.writes):
                     names = ", ".join(sorted(undeclared))
                     raise RunError(f"the stage {stage.name} wrote {names}, which it does not declare")

@@ -11,7 +11,7 @@ from rl_core.rewards import ScoringPool
 from rl_launch.config import Config
 from rl_launch.stages.score import ScoringContext, score_stage
 from rl_launch.stages.stage import Job
-from rl_launch.timeline import marking, scorer_markers
+from rl_launch.timeline import TimelineTrack, marking
 from rl_launch.workers.jobs import SingleRankChannel, consume
 
 if TYPE_CHECKING:
@@ -37,18 +37,11 @@ class ScoringWorker:
             standing=True,
             timeout=config.cluster.timeout_seconds,
         )
-        lane = scorer_markers(config, holder)
+        markers = [TimelineTrack(config, holder).span] if config.profile.timeline else []
+        job = Job(stage.name, ())
         while True:
-            with marking(*lane), suppress(DockTimeout):  # having nothing to score is no failure
-                consume(
-                    stage,
-                    self._context,
-                    Job(stage.name, ()),
-                    self._dock,
-                    SingleRankChannel(),
-                    claim_next,
-                    claims=1,
-                )
+            with marking(*markers), suppress(DockTimeout):  # having nothing to score is no failure
+                consume(stage, self._context, job, self._dock, SingleRankChannel(), claim_next, claims=1)
 
     def close(self) -> None:
         if self._context.pool is not None:

@@ -7,8 +7,7 @@ from typing import Any
 
 from rl_launch.cluster.worker_groups import WorkerGroupSpec, devices_needed, group_specs
 from rl_launch.config import Role
-from rl_launch.tools.plan.machine import GIB
-from rl_launch.tools.plan.phases import PARTS, RESERVE
+from rl_launch.tools.plan.phases import GIB, PARTS, RESERVE
 from rl_launch.tools.plan.plan import RunPlan, StepSizes, backends
 from rl_launch.tools.plan.search import Suggestion
 

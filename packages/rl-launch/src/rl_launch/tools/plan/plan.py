@@ -12,8 +12,7 @@ from rl_launch.cluster.worker_groups import devices_needed, group_specs
 from rl_launch.config import Config, Role
 from rl_launch.preflight import check_layouts, naming_role, with_encoder
 from rl_launch.stages.plan import StagePlan
-from rl_launch.tools.plan.machine import GIB, Machine, find_machine
-from rl_launch.tools.plan.phases import PhaseMemory, phases
+from rl_launch.tools.plan.phases import GIB, Machine, PhaseMemory, find_machine, phases
 
 
 @dataclass(frozen=True)
