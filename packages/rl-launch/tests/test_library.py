@@ -103,7 +103,7 @@ def test_an_interrupt_saves_and_the_process_is_left_as_it_was(settings, tmp_path
 
 
 def test_a_second_interrupt_raises_rather_than_ends_the_process():
-    with pytest.raises(Stopped), catching_signals(guest=True) as stop, stop.deferred():
+    with pytest.raises(Stopped), catching_signals(embedded=True) as stop, stop.deferred():
         signal.raise_signal(signal.SIGINT)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         signal.raise_signal(signal.SIGINT)
