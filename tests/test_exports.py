@@ -149,7 +149,8 @@ def test_vllm_answers_as_transformers_does_from_megatron_s_checkpoint_and_from_i
     export(FIXTURE / "megatron", folder := tmp_path / "export")
     settings = [f"data.eval={FIXTURE / 'train.jsonl'}", "data.max_eval_prompts=6", "cluster.workers=1"]
     config = load_evaluated(FIXTURE / "megatron", settings, 1)
-    config = config.model_copy(update={"rollout": VllmRolloutConfig(max_new_tokens=9)})
+    engine = VllmRolloutConfig(max_new_tokens=9, stop_ids=config.rollout.stop_ids)  # the export has them too
+    config = config.model_copy(update={"rollout": engine})
 
     def by_eval():
         evaluate(config, Marking(config), sampled=False, responses=tmp_path / "responses.jsonl")
