@@ -39,7 +39,8 @@ def installed(example, folder):
     package, site = shutil.copytree(EXAMPLES / example, folder / "package"), folder / "site"
 
     def python(*arguments):
-        environment = {**os.environ, "PYTHONPATH": str(site), "PYTEST_ADDOPTS": ""}
+        path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+        environment = {**os.environ, "PYTHONPATH": path, "PYTEST_ADDOPTS": ""}
         done = subprocess.run(
             [sys.executable, "-m", *arguments], cwd=package, env=environment, capture_output=True, text=True
         )
@@ -86,7 +87,8 @@ class FirstUpdate(Callback):
         monkeypatch.setattr(TransformersTrainer, "step", step)
 
     def on_step_end(self, run, result):
-        vars(self).setdefault("rewards", [sample.reward for sample in result.training.batch.samples])
+        if result.step == 1:
+            self.rewards = [sample.reward for sample in result.training.batch.samples]
 
 
 def test_the_outside_package_installs_adds_its_backend_and_passes_its_tests(tmp_path):
