@@ -208,7 +208,7 @@ def by_name(command):
     if " @ " in command:
         named = [word for word in named if not re.search(rf"{re.escape(word)} @ (git\+|file:)", command)]
     ours = set(re.findall(r"(?:examples/|(?:packages|dist)/rl[-_])([a-z]+|\{\w+\})", command))
-    return named + ["rl-core"] * bool(ours and "core" not in ours)
+    return named + ["rl-core"] * bool(ours and "core" not in ours and "--no-deps" not in words)
 
 
 @pytest.mark.parametrize(
@@ -217,6 +217,7 @@ def by_name(command):
         ("pip install 'rl-core[math]'", ["rl-core[math]"]),
         ("pip install ./packages/rl-core rl_launch==0.1", ["rl_launch==0.1"]),
         ("pip install -e ./packages/rl-vllm", ["rl-core"]),
+        ("pip install --no-deps ./packages/rl-vllm", []),
         ("pip install ./packages/rl-core './packages/rl-launch[ray]'", []),
         ("pip install 'rl-core @ git+file:///dockrl#subdirectory=packages/rl-core'", []),
     ],
