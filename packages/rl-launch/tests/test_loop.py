@@ -64,6 +64,7 @@ def test_a_checkpoint_holds_each_component_under_its_name(train):
     ("stage", "message"),
     [
         (Stage("mine", None, reads=("unwritten",)), "mine of grpo reads unwritten, which no stage before it"),
+        (Stage("mine", None, (), role=Role.REFERENCE), "mine of grpo runs on the reference"),
         (Stage("mine", None, (), role=Role.CRITIC, phase=Phase.FORWARD), "mine of grpo runs on the critic"),
     ],
 )
@@ -92,13 +93,19 @@ def test_a_new_section_must_match_on_resume_without_being_listed(project, tmp_pa
     assert model_identity(model(path="a", adapter={}), "model") == {"model.adapter": True}
 
 
+class Mine(AlgorithmConfig):
+    name: Literal["mine"] = "mine"
+
+    def build(self, config):
+        raise AssertionError("nothing is trained")
+
+
+def test_another_packages_algorithm_cannot_filter_groups_of_one_sample():
+    with pytest.raises(ValueError, match="samples_per_prompt is 1, but mine compares"):
+        Mine(samples_per_prompt=1, filter={})
+
+
 def test_another_packages_algorithm_is_another_run_though_all_its_keys_are_defaults(project, tmp_path):
-    class Mine(AlgorithmConfig):
-        name: Literal["mine"] = "mine"
-
-        def build(self, config):
-            raise AssertionError("nothing is trained")
-
     usual = project.config(tmp_path, "algorithm.samples_per_prompt=8")
     other = usual.model_copy(update={"algorithm": Mine()})
     assert differing(identity(usual, {}), identity(other, {})) == ["algorithm.name"]

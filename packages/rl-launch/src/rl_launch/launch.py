@@ -67,8 +67,8 @@ def train(config: Config, *, callbacks: Sequence[Callback] = (), embedded: bool 
                 collector = SampleCollector(config, workers, thumbnails)
                 source = RolloutSource(config, data, workers, collector)
                 in_order = [
-                    Exporter(data.train.chat_template),
                     *([Evaluator(data, collector)] if data.held_out else []),
+                    Exporter(data.train.chat_template),
                     Logger(progress),
                     TrackerNotifier(notify_trackers),
                     *callbacks,

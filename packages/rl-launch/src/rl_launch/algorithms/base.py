@@ -62,8 +62,8 @@ class Algorithm(ABC):
             workers.discard(batch.groups)  # or they would wait in the dock for the update that was left out
 
     def trains(self, role: Role, step: int) -> bool:
-        """Whether the role is updated in this step."""
-        return True
+        """Whether the role is updated in this step. During a critic's warm-up, the actor is not."""
+        return role == Role.CRITIC or step > self.config.critic_or_default.warmup_steps
 
     def measures_gap(self, step: int) -> bool:
         """Whether the actor sees the step's samples before any update, and so measures the log-prob gap."""
@@ -118,4 +118,6 @@ class Algorithm(ABC):
         yield StageOutput.of(batch, {}, {n if "/" in n else f"{role}/{n}": stat for n, stat in stats.items()})
 
     def learning_rate(self, role: Role, step: int) -> float:
-        return self.config.models[role].trainer.lr_at(step, self.config.run.steps)
+        """The actor's schedule starts when the critic's warm-up is over."""
+        waited = self.config.critic_or_default.warmup_steps if role == Role.ACTOR else 0
+        return self.config.models[role].trainer.lr_at(step - waited, self.config.run.steps - waited)

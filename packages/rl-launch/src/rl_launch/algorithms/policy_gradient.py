@@ -103,14 +103,6 @@ class PolicyGradient(Algorithm):
         if self._critic.warmup_steps >= self.config.run.steps:
             _log.warning("critic.warmup_steps covers all of run.steps, so the actor will not be trained")
 
-    def trains(self, role: Role, step: int) -> bool:
-        return role == Role.CRITIC or step > self._critic.warmup_steps
-
-    def learning_rate(self, role: Role, step: int) -> float:
-        """The actor's schedule starts when the critic's warm-up is over."""
-        waited = self._critic.warmup_steps if role == Role.ACTOR else 0
-        return self.config.models[role].trainer.lr_at(step - waited, self.config.run.steps - waited)
-
     def measures_gap(self, step: int) -> bool:
         """With several updates, the pass for the old log-probs measures it. DPO has no such pass."""
         return self.trains(Role.ACTOR, step) and (self.config.updates_once or self.settings.loss != "dpo")

@@ -81,10 +81,6 @@ class PolicyGradientConfig(AlgorithmConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.samples_per_prompt == 1 and (self.compares_within_groups or self.filter):
-            raise ValueError(
-                f"samples_per_prompt is 1, but {self.name} compares the samples of a prompt: use 2 or more"
-            )
         if (self.loss == "dpo") != (self.advantage == "best_worst"):
             raise ValueError("loss: dpo and advantage: best_worst go together")
         surrogate = self.loss != "dpo"

@@ -5,9 +5,9 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rl_core import InputError
 from rl_core.config import PATH, Section
@@ -75,6 +75,14 @@ class AlgorithmConfig(Section):
     """Dynamic sampling: groups whose samples all agree are replaced. `{}` turns it on."""
     overlong: Overlong | None = None
     """A penalty that grows over the last tokens of the length budget. `{}` turns it on."""
+
+    @model_validator(mode="after")
+    def _check_group_size(self) -> Self:
+        if self.samples_per_prompt == 1 and (self.compares_within_groups or self.filter):
+            raise ValueError(
+                f"samples_per_prompt is 1, but {self.name} compares the samples of a prompt: use 2 or more"
+            )
+        return self
 
     @property
     def roles(self) -> Sequence[Role]:

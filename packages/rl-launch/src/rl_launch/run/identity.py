@@ -12,7 +12,7 @@ from rl_launch.config.references import as_stored, is_private
 from rl_launch.config.roles import PLUGINS, RoleConfig
 from rl_launch.run.fingerprints import text_fingerprint
 
-# Every config key must match on resume, unless it is listed here. A name covers all keys under it.
+# Every config key must match on resume, but for these and an engine's own. A name covers all keys under it.
 _FREE_KEYS = (
     "cluster",
     "encoder",

@@ -84,7 +84,7 @@ class StagePlan:
             about = f"algorithm.name: the stage {stage.name} of {self._config.algorithm.name}"
             if missing := [column for column in stage.reads if column not in written]:
                 raise InputError(f"{about} reads {', '.join(missing)}, which no stage before it writes")
-            if stage.phase and stage.role not in (*self._config.models, GENERATE.role):
+            if stage.role not in (*self._config.models, GENERATE.role):
                 raise InputError(f"{about} runs on the {stage.role}, which is not among its config's roles")
             written.update(stage.writes)
 

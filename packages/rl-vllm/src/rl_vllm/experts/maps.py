@@ -9,13 +9,15 @@ import json
 import operator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rl_core.errors import InputError
-from rl_core.model import ModelSpec
+
+if TYPE_CHECKING:
+    from rl_core.model import ModelSpec
 
 
 class ExpertShape(NamedTuple):
