@@ -78,6 +78,7 @@ def test_another_model_is_refused_even_in_bfloat16(tmp_path, build, family, fiel
     spec = replace(tiny_model(tmp_path, family, **fields), dtype=torch.bfloat16)
     with pytest.raises(InputError, match=message):
         build(spec, max_prompt_tokens=160)
+    assert torch.get_default_dtype() == torch.float32
 
 
 def test_a_long_rotary_table_is_not_refused_for_its_rounding(tmp_path, build):

@@ -28,7 +28,7 @@ from rl_vllm.arguments import LOAD_FORMAT, engine_arguments
 from rl_vllm.attachments import PromptBuilder
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
-from rl_vllm.process import engine_call, same_random_state, variables
+from rl_vllm.process import engine_call, same_global_state, variables
 from rl_vllm.same_model import check_all_used, check_rotation
 from rl_vllm.sampling import adapt_sampler
 from rl_vllm.versions import gather_lone_tokens
@@ -59,7 +59,7 @@ class Engine:
         arguments = engine_arguments(config, spec, device.kind, max_prompt_tokens)
         self._trace_while_loading(config, spec)
         try:
-            with _in_world(config, device), same_random_state(device.torch), engine_call(device.kind):
+            with _in_world(config, device), same_global_state(device.torch), engine_call(device.kind):
                 seconds = math.ceil(device.world_timeout().total_seconds())
                 for name in ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds"):
                     arguments.setdefault(name, seconds)

@@ -95,9 +95,9 @@ def variables(**values: str) -> Iterator[None]:
 
 
 @contextmanager
-def same_random_state(device: torch.device) -> Iterator[None]:
-    """Restore the global random generators, which vLLM reseeds at start-up."""
-    python, numpy = random.getstate(), np.random.get_state()
+def same_global_state(device: torch.device) -> Iterator[None]:
+    """vLLM reseeds the global generators at start-up, and 0.23 leaves its default dtype set if that fails."""
+    python, numpy, dtype = random.getstate(), np.random.get_state(), torch.get_default_dtype()
     accelerators = [] if device.type == "cpu" else [device]
     try:
         with torch.random.fork_rng(accelerators, device_type=device.type):
@@ -105,3 +105,4 @@ def same_random_state(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+        torch.set_default_dtype(dtype)
