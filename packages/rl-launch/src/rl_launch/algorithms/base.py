@@ -26,7 +26,7 @@ class Algorithm(ABC):
     """
 
     def __init__(self, config: Config) -> None:
-        self.config = config
+        self.config, self._critic = config, config.critic_or_default
         self.state: dict[str, Any] = {}
         """What changes from step to step, as JSON values. It is saved in checkpoints."""
 
@@ -63,7 +63,7 @@ class Algorithm(ABC):
 
     def trains(self, role: Role, step: int) -> bool:
         """Whether the role is updated in this step. During a critic's warm-up, the actor is not."""
-        return role == Role.CRITIC or step > self.config.critic_or_default.warmup_steps
+        return role == Role.CRITIC or step > self._critic.warmup_steps
 
     def measures_gap(self, step: int) -> bool:
         """Whether the actor sees the step's samples before any update, and so measures the log-prob gap."""
@@ -119,5 +119,5 @@ class Algorithm(ABC):
 
     def learning_rate(self, role: Role, step: int) -> float:
         """The actor's schedule starts when the critic's warm-up is over."""
-        waited = self.config.critic_or_default.warmup_steps if role == Role.ACTOR else 0
+        waited = self._critic.warmup_steps if role == Role.ACTOR else 0
         return self.config.models[role].trainer.lr_at(step - waited, self.config.run.steps - waited)

@@ -41,7 +41,6 @@ class PolicyGradient(Algorithm):
     def __init__(self, settings: PolicyGradientConfig, config: Config) -> None:
         super().__init__(config)
         self.settings, self.state = settings, {"kl_coef": settings.kl_coef}
-        self._critic = config.critic_or_default
         self._kl_in_reward = settings.kl_coef > 0 and settings.kl_in == "reward"
 
     def stages(self) -> list[Stage[StageContext]]:
