@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rl_core.data import DataConfig
-from rl_core.weights.model_files import add_stop_ids, set_chat_template
+from rl_core.weights.model_files import apply_run_settings
 from rl_launch.observing.throughput import rates
 from rl_launch.results import EvaluationResult, StepResult
 from rl_launch.run.metrics import step_metrics
@@ -127,15 +126,8 @@ class Exporter(Callback):
     def on_end(self, run: Run) -> None:
         with span("export"), run.folder.writing_model() as folder:
             run.workers.export(folder)
-            save_template(folder, run.config.data, self.chat_template)
-            add_stop_ids(folder, run.config.rollout.stop_ids)
+            apply_run_settings(folder, run.config.data, self.chat_template, run.config.rollout.stop_ids)
 
 
 def _is_due(run: Run, every: int) -> bool:
     return run.step == run.config.run.steps or (every > 0 and run.step % every == 0)
-
-
-def save_template(folder: Path, data: DataConfig, template: str | None) -> None:
-    """The model's own is there already. A model that was trained on plain text is left with none."""
-    if data.chat_template_file or data.chat_template != "auto":
-        set_chat_template(folder, template)

@@ -20,6 +20,8 @@ from rl_core.model import ModelSpec
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+    from rl_core.data import DataConfig
+
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _TEMPLATE, _OLD_TEMPLATE, _NAMED_TEMPLATES = (
     "chat_template.jinja",
@@ -56,18 +58,22 @@ def write_model_files(
         shutil.copyfile(source, target)
     model.media.save(folder)
     if model.media.kinds and isinstance(tokenizer.chat_template, str):  # the processor's, or its family's
-        set_chat_template(folder, tokenizer.chat_template)
+        _set_chat_template(folder, tokenizer.chat_template)
     fields = _config_fields(model, dtype, text_only)
     _add_stop_ids(folder, fields, model.stop_ids, replace="eos_token_id" in model.overrides)
     _write(folder / _CONFIG, fields)
 
 
-def add_stop_ids(folder: Path, stop_ids: Collection[int]) -> None:
-    """Make `generate`, and servers that read the generation config, stop at these tokens too."""
+def apply_run_settings(
+    folder: Path, data: DataConfig, template: str | None, stop_ids: Collection[int]
+) -> None:
+    """Give an export the chat template that it was trained with, if any, and the run's further stop ids."""
+    if data.chat_template_file or data.chat_template != "auto":  # the model's own is there already
+        _set_chat_template(folder, template)
     _add_stop_ids(folder, _read(folder / _CONFIG), stop_ids, replace=False)
 
 
-def set_chat_template(folder: Path, template: str | None) -> None:
+def _set_chat_template(folder: Path, template: str | None) -> None:
     """Set the chat template in every file where any transformers version looks. None removes it."""
     for named in list(folder.glob(f"{_NAMED_TEMPLATES}/*.jinja")):
         named.unlink()

@@ -14,9 +14,8 @@ from rl_core.device import Device
 from rl_core.model import load_model_spec
 from rl_core.weights.checkpoint_weights import CheckpointWeights
 from rl_core.weights.export import export_checkpoint
-from rl_core.weights.model_files import add_stop_ids
+from rl_core.weights.model_files import apply_run_settings
 from rl_launch import durable
-from rl_launch.callbacks import save_template
 from rl_launch.config import Config, load_config
 from rl_launch.config.loading import read_yaml
 from rl_launch.run.fingerprints import model_fingerprint, text_fingerprint
@@ -47,8 +46,7 @@ def export(run_dir: Path, to: Path, which: str = "last", overrides: Sequence[str
     try:
         with durable.writing_folder(to) as folder:
             export_checkpoint(folder, CheckpointWeights(spec, tensors), spec, tokenizer)
-            save_template(folder, config.data, template)
-            add_stop_ids(folder, stop_ids)
+            apply_run_settings(folder, config.data, template, stop_ids)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {to}: {getattr(error, 'strerror', None) or error}") from error
     _log.info("Step %d of %s is in %s, as %s", checkpoint.step, run_dir, to, model.dtype)
