@@ -175,8 +175,8 @@ def test_the_best_evaluation_is_kept_though_no_save_was_due(project, train):
 
 
 def test_a_run_that_a_late_bad_row_stopped_goes_on_without_it(project, train, tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_core.data.prompts._SMALL_ROWS", 0)
-    monkeypatch.setattr("rl_core.data.prompts._SAMPLE_ROWS", 4)
+    monkeypatch.setattr("rl_core.data.row_set._SMALL_ROWS", 0)
+    monkeypatch.setattr("rl_core.data.row_set._SAMPLE_ROWS", 4)
     rows = (project.folder / "train.jsonl").read_text().splitlines()
     rows[9:11] = ['{"prompt": "", "answer": "9"}', '{"prompt": "cut']
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))

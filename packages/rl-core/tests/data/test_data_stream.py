@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rl_core import InputError
-from rl_core.data import PromptStream, prompts
+from rl_core.data import PromptStream, row_set
 from rl_core.testing import tiny_tokenizer
 
 
@@ -82,7 +82,7 @@ def test_a_state_is_refused_where_it_would_mean_other_rows(numbers, count, seed,
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
 def test_only_the_rows_drawn_from_a_large_file_are_tokenised(numbers, monkeypatch, name):
-    monkeypatch.setattr(prompts, "_SMALL_ROWS", 2000)
+    monkeypatch.setattr(row_set, "_SMALL_ROWS", 2000)
     watched, encoded = tiny_tokenizer(), []
     encode = watched.encode
     watched.encode = lambda text, **options: (encoded.append(text), encode(text, **options))[1]
@@ -93,7 +93,7 @@ def test_only_the_rows_drawn_from_a_large_file_are_tokenised(numbers, monkeypatc
 
 
 def test_a_bad_row_deep_in_a_large_file_is_named_when_it_is_drawn(write, load, monkeypatch):
-    monkeypatch.setattr(prompts, "_SMALL_ROWS", 1000)
+    monkeypatch.setattr(row_set, "_SMALL_ROWS", 1000)
     stream = PromptStream(load(write([{"prompt": "?"}] * 1500 + [{"prompt": ""}]), shuffle=False), seed=0)
     stream.restore({**stream.state(), "drawn": 1500})
     with pytest.raises(InputError, match="row 1501: no prompt"):

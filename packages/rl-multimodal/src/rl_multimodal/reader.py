@@ -140,6 +140,7 @@ class Reader:
 
     def __init__(self, family: Family, config: MediaConfig) -> None:
         self.family, self.config = family, config
+        self.placeholder_ids = frozenset(family.placeholders.values())
         self.threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), thread_name_prefix="media")
         self._large_media_lock = threading.Lock()
         self._spans: dict[tuple[Any, ...], _TokenSpan] = {}
@@ -221,7 +222,7 @@ class _PendingMedia:
         if self._sources and not self._drop_reason:
             self._loading = self._reader.threads.submit(self._reader.load, self._sources)
 
-    def expand(self, ids: tuple[int, ...]) -> ExpandedPrompt:
+    def expand(self, ids: tuple[int, ...], *, whole: bool = True) -> ExpandedPrompt:
         loaded = self._drop_reason or (
             self._loading.result() if self._loading else self._reader.load(self._sources)
         )
@@ -232,7 +233,8 @@ class _PendingMedia:
             token: deque(m for m in loaded if m.kind == kind) for kind, token in family.placeholders.items()
         }
         for kind, token in family.placeholders.items():
-            if ids.count(token) != len(waiting[token]):
+            missing = len(waiting[token]) - ids.count(token)
+            if missing < 0 or (missing and whole):
                 raise InputError(
                     f"the rendered prompt has {ids.count(token)} of the model's {kind} placeholders for"
                     f" {len(waiting[token])} {kind}s: the text holds one, or the chat template leaves one out"

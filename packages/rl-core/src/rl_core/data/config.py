@@ -60,6 +60,15 @@ class DataConfig(Section):
     """The prompt's column, or a dotted path such as `task.text`; detected by default."""
     answer_key: str | None = Field(None, min_length=1)
     """The column, or dotted path, of the gold answer; detected by default; `none` to read no answers."""
+    completion_key: str | None = Field(None, min_length=1)
+    """For `sft`: the column, or dotted path, of the reply to the prompt; detected by default."""
+    text_as_messages: bool = False
+    """For `sft` and `offline_dpo`: put a `prompt` column's text and its completions through the chat
+    template, as a user's and an assistant's message. By default they are joined as they are, as in TRL."""
+    max_tokens: int = Field(2048, ge=2)
+    """For `sft` and `offline_dpo`: the most tokens of a row, with its prompt and media."""
+    too_long: Literal["drop", "cut"] = "drop"
+    """Whether a row over `max_tokens` is dropped and counted, or loses its end. No image is cut in two."""
     max_prompt_tokens: int = Field(512, ge=1)
     """Prompts that are longer after the template are dropped and counted. None is cut."""
     system_prompt: str | None = Field(None, min_length=1)
@@ -123,6 +132,22 @@ class DataConfig(Section):
             raise ValueError("set chat_template or chat_template_file, not both")
         if self.chat_template == "none" and (self.system_prompt or self.chat_template_kwargs):
             raise ValueError("system_prompt and chat_template_kwargs take no effect with chat_template: none")
+        if self.chat_template == "none" and self.text_as_messages:
+            raise ValueError("text_as_messages takes no effect with chat_template: none")
         if self.max_eval_prompts is not None and self.eval is None:
             raise ValueError("max_eval_prompts takes effect only with eval")
         return self
+
+    def check_keys(self, rows: Literal["prompts", "sft", "preference"], *, generates: bool) -> None:
+        """Raise `ValueError` for a key that has no effect in a run that trains on such rows."""
+        unused = {} if rows == "sft" else {"completion_key": "only sft reads it"}
+        if rows == "prompts":
+            keys = ("max_tokens", "too_long", "text_as_messages")
+            unused |= dict.fromkeys(keys, "only sft and offline_dpo read it")
+        elif not generates:
+            reason = "the run generates nothing without data.eval and rewards"
+            unused |= dict.fromkeys(("answer_key", "doubtful_cells"), reason)
+            unused["max_prompt_tokens"] = f"{reason}. The limit on a row is data.max_tokens"
+        for key, reason in unused.items():
+            if getattr(self, key) != DataConfig.model_fields[key].default:
+                raise ValueError(f"data.{key} takes no effect: {reason}")

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from rl_core.data.config import DataConfig
-from rl_core.data.rows import answer_columns, canonical, prompt_columns
+from rl_core.data.rows import KnownColumns, canonical
 from rl_core.data.table import (
     BOM,
     MAX_ROW_CHARACTERS,
@@ -231,19 +231,24 @@ class _LeadingRow(NamedTuple):
         return len({canonical(cell) for cell in self.cells}.intersection(columns))
 
 
-def read_delimited(file: DataFile, config: DataConfig) -> JsonTable:
+def read_delimited(file: DataFile, config: DataConfig, columns: KnownColumns) -> JsonTable:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     name = str(file.path)
     delimiters = "\t,;|" if ".tsv" in file.path.name.lower() else ",;\t|"
     with open_text(file, config.encoding) as text:
         rest = (line.lstrip(BOM).rstrip("\r\n\x1a") + "\n" for line in read_lines(text, name))
         head = list(islice(rest, _HEADER_SEARCH_LINES))
-        header = _find_header({delimiter: _leading_rows(head, delimiter) for delimiter in delimiters}, config)
+        header = _find_header(
+            {delimiter: _leading_rows(head, delimiter) for delimiter in delimiters}, columns
+        )
         for number, line in enumerate(head[: header.span.stop], 1):
             check_decoded(line, text, f"{name}, row {min(number, header.number)}")
-        records = _records(chain(head[header.span.stop :], rest), header, text, name)
+        # The space that starts a completion is a part of it, unless the header has such spaces too.
+        padded = f"{header.delimiter} " in "".join(head[header.span.start : header.span.stop])
+        body = chain(head[header.span.stop :], rest)
+        records = _records(body, header, text, name, skip_spaces=padded or not columns.replies)
         if config.doubtful_cells == "stop":
-            records = _check_answers(records, header.delimiter, config, name)
+            records = _check_answers(records, header.delimiter, columns, name)
         return JsonTable(file, ((n, json.dumps(row, ensure_ascii=False)) for n, row in records), copy=True)
 
 
@@ -259,10 +264,10 @@ def _leading_rows(head: list[str], delimiter: str) -> list[_LeadingRow]:
     return [row for row in rows if row.filled]
 
 
-def _find_header(by_delimiter: dict[str, list[_LeadingRow]], config: DataConfig) -> _LeadingRow:
+def _find_header(by_delimiter: dict[str, list[_LeadingRow]], columns: KnownColumns) -> _LeadingRow:
     """The first row that names the prompt column. Rows above it are taken to be a title."""
-    prompts = prompt_columns(config)
-    known = prompts | answer_columns(config)
+    prompts = columns.prompts
+    known = prompts | columns.answers | columns.replies
     quoted = {line for rows in by_delimiter.values() for row in rows for line in row.span[1:]}
     candidates = [row for rows in by_delimiter.values() for row in rows if row.span.start not in quoted]
 
@@ -287,14 +292,16 @@ def _find_header(by_delimiter: dict[str, list[_LeadingRow]], config: DataConfig)
     return header._replace(delimiter=_NO_DELIMITER) if header.delimiter == "," else header
 
 
-def _records(body: Iterator[str], header: _LeadingRow, text: TextIO, name: str) -> _Records:
+def _records(
+    body: Iterator[str], header: _LeadingRow, text: TextIO, name: str, *, skip_spaces: bool
+) -> _Records:
     """The rows below the header, numbered as a spreadsheet would show them."""
     named = [cell for cell in header.cells if cell]
     if twice := [cell for cell, count in Counter(named).items() if count > 1]:
         raise InputError(f"{name}, row {header.number}: the column {twice[0]!r} appears twice")
     number, width = header.number, header.cells.index(named[-1]) + 1 if named else 0
     try:
-        reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+        reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=skip_spaces, strict=True)
         for number, cells in enumerate(reader, header.number + 1):
             check_decoded("".join(cells), text, f"{name}, row {number}")
             stripped = [cell.strip() for cell in cells]
@@ -316,9 +323,9 @@ def _records(body: Iterator[str], header: _LeadingRow, text: TextIO, name: str) 
         ) from error
 
 
-def _check_answers(records: _Records, delimiter: str, config: DataConfig, name: str) -> _Records:
+def _check_answers(records: _Records, delimiter: str, columns: KnownColumns, name: str) -> _Records:
     """Yield the records, then refuse ambiguous number formats in the answers, and a final totals row."""
-    prompts, answers = prompt_columns(config), answer_columns(config)
+    prompts, answers = columns.prompts, columns.answers
     doubts: dict[_NumberFormat, str] = {}
     ruled_out: set[_NumberFormat] = set()
     number, row, has_numbers = 0, dict[str, str](), False

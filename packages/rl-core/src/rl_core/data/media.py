@@ -48,8 +48,11 @@ class RowMedia(Protocol):
         """Start to read and decode them in the background."""
         ...
 
-    def expand(self, ids: tuple[int, ...]) -> ExpandedPrompt:
-        """Expand each placeholder in the rendered prompt to the number of tokens that its medium needs."""
+    def expand(self, ids: tuple[int, ...], *, whole: bool = True) -> ExpandedPrompt:
+        """Expand each placeholder in the rendered prompt to the number of tokens that its medium needs.
+
+        Unless they are the `whole` prompt, `ids` may end before the row's last media.
+        """
         ...
 
 
@@ -57,6 +60,11 @@ class MediaReader(Protocol):
     @property
     def look_ahead(self) -> int:
         """How many rows to prefetch."""
+        ...
+
+    @property
+    def placeholder_ids(self) -> frozenset[int]:
+        """The tokens that stand for media in a rendered prompt."""
         ...
 
     def detach(self, row: DataRow, prompt_key: str, folder: Path) -> tuple[DataRow, RowMedia]:
@@ -79,6 +87,7 @@ class TextOnly:
     """The `MediaReader` and `RowMedia` of a text model. It refuses rows that have media."""
 
     look_ahead = 0
+    placeholder_ids: frozenset[int] = frozenset()
 
     def detach(self, row: DataRow, prompt_key: str, folder: Path) -> tuple[DataRow, RowMedia]:
         for column, value in row.columns.items():
@@ -95,5 +104,5 @@ class TextOnly:
     def prefetch(self) -> None:
         """There is nothing to read."""
 
-    def expand(self, ids: tuple[int, ...]) -> ExpandedPrompt:
+    def expand(self, ids: tuple[int, ...], *, whole: bool = True) -> ExpandedPrompt:
         return ExpandedPrompt(ids)

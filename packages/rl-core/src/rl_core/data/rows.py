@@ -5,7 +5,7 @@ import base64
 import json
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date, time
@@ -26,7 +26,22 @@ SYSTEM_COLUMNS = ("system", "system_prompt")
 _TEMPLATE_COLUMNS = (*SYSTEM_COLUMNS, "chat_template_kwargs", "tools")
 _MAX_LITERAL_ITEMS = 200_000
 
-_Rows = Sequence[dict[str, Any]]
+Rows = Sequence[dict[str, Any]]
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Replies:
+    """What a row of `sft` or `offline_dpo` holds after its prompt."""
+
+    completions: tuple[str | list[Message], ...]
+    """One for `sft`; the chosen and the rejected one for `offline_dpo`. Text follows the prompt as it is."""
+    trained_context: int = 0
+    """How many of the prompt's last messages are trained on too, where they are the assistant's."""
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.completions[0], str)
 
 
 @dataclass(frozen=True)
@@ -36,31 +51,49 @@ class ColumnLayout:
     template_columns: Collection[str]
     """The columns that are passed to the chat template, in rows that have them."""
 
+    def split(self, row: DataRow) -> tuple[DataRow, Replies | None]:
+        """The row with only its prompt under `prompt_key`, and what follows the prompt, if that is read."""
+        return row, None
 
-def detect_layout(rows: _Rows, config: DataConfig, name: str) -> ColumnLayout:
+
+def detect_layout(rows: Rows, config: DataConfig, name: str) -> ColumnLayout:
     """Check the configured keys against the first `rows` of the file `name`, and detect the unset ones."""
-    for setting, key in (("prompt_key", config.prompt_key), ("answer_key", config.answer_key)):
-        if key not in (None, "none") and not _keys_with_values(rows, [key]):
-            raise InputError(f"data.{setting}: {name} has no values in {key!r}; {_list_columns(rows)}")
-    prompt_key = config.prompt_key or _detect_prompt(rows, name)
-    answer_key = config.answer_key or _detect_answer(rows, prompt_key, name)
-    taken = {canonical(key or "") for key in (prompt_key, answer_key, *config.ignore_columns)}
-    for_template = [column for column in _TEMPLATE_COLUMNS if canonical(column) not in taken]
+    check_named_columns(rows, config, name, ("prompt_key", "answer_key"))
+    prompt_key = config.prompt_key or detect_prompt(rows, name)
+    answer_key = config.answer_key or detect_answer(rows, prompt_key, name)
+    for_template = template_columns(config, prompt_key, answer_key)
     return ColumnLayout(prompt_key, None if answer_key == "none" else answer_key, for_template)
 
 
-def prompt_columns(config: DataConfig) -> set[str]:
-    """The canonical names of the columns that may hold the prompt."""
+def check_named_columns(rows: Rows, config: DataConfig, name: str, settings: Sequence[str]) -> None:
+    for setting in settings:
+        key = getattr(config, setting)
+        if key not in (None, "none") and not keys_with_values(rows, [key]):
+            raise InputError(f"data.{setting}: {name} has no values in {key!r}; {list_columns(rows)}")
+
+
+def template_columns(config: DataConfig, *taken: str | None) -> list[str]:
+    """The columns for the chat template, but for those that are `taken` for something else, or ignored."""
+    excluded = {canonical(key or "") for key in (*taken, *config.ignore_columns)}
+    return [column for column in _TEMPLATE_COLUMNS if canonical(column) not in excluded]
+
+
+@dataclass(frozen=True)
+class KnownColumns:
+    """The canonical names of the columns that may hold each part of a row. They identify a table's header."""
+
+    prompts: Set[str]
+    answers: Set[str]
+    replies: Set[str] = frozenset()
+
+
+def known_columns(config: DataConfig) -> KnownColumns:
     key = config.prompt_key
-    return set(map(canonical, (key, key.partition(".")[0]) if key else _PROMPTS))
-
-
-def answer_columns(config: DataConfig) -> set[str]:
-    """The canonical names of the columns that may hold the gold answer."""
-    if config.answer_key == "none":
-        return set()
-    keys = [config.answer_key] if config.answer_key else [VERL_GOLD, *_ANSWERS, *_FALLBACK_ANSWERS]
-    return set(map(canonical, keys))
+    prompts = (key, key.partition(".")[0]) if key else _PROMPTS
+    answers = [config.answer_key] if config.answer_key else [VERL_GOLD, *_ANSWERS, *_FALLBACK_ANSWERS]
+    return KnownColumns(
+        set(map(canonical, prompts)), set() if config.answer_key == "none" else set(map(canonical, answers))
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -102,22 +135,22 @@ def is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
-def _detect_prompt(rows: _Rows, name: str) -> str:
-    found = _keys_with_values(rows, _PROMPTS)
+def detect_prompt(rows: Rows, name: str) -> str:
+    found = keys_with_values(rows, _PROMPTS)
     if not found:
         empty = _keys_present(rows, _PROMPTS)
         cause = f"the column {empty[0]!r} is empty" if empty else "found no prompt column"
-        raise InputError(f"{name}: {cause}; {_list_columns(rows)}. Set data.prompt_key")
+        raise InputError(f"{name}: {cause}; {list_columns(rows)}. Set data.prompt_key")
     # verl and TRL both require the name `prompt`, and keep the columns that it was built from.
     if "prompt" in found or _same_values(rows, found):
         return found[0]
     raise InputError(f"{name}: the prompt could be in {' or '.join(found)}. Set data.prompt_key")
 
 
-def _detect_answer(rows: _Rows, prompt_key: str, name: str) -> str | None:
+def detect_answer(rows: Rows, prompt_key: str, name: str) -> str | None:
     tiers = ([VERL_GOLD], _ANSWERS, _FALLBACK_ANSWERS)
     for tier in tiers:
-        if found := [key for key in _keys_with_values(rows, tier) if canonical(key) != canonical(prompt_key)]:
+        if found := [key for key in keys_with_values(rows, tier) if canonical(key) != canonical(prompt_key)]:
             # EasyR1's layout. One revision of it also has a `ground_truth` that is not the gold answer.
             if (prompt_key, found[0]) == ("problem", "answer") or _same_values(rows, found):
                 return found[0]
@@ -128,25 +161,23 @@ def _detect_answer(rows: _Rows, prompt_key: str, name: str) -> str | None:
     return None
 
 
-def _keys_present(rows: _Rows, keys: Sequence[str]) -> list[str]:
+def _keys_present(rows: Rows, keys: Sequence[str]) -> list[str]:
     columns = {canonical(column) for column in {column for row in rows for column in row}}
     return [key for key in keys if {canonical(key), canonical(key.partition(".")[0])} & columns]
 
 
-def _keys_with_values(rows: _Rows, keys: Sequence[str]) -> list[str]:
+def keys_with_values(rows: Rows, keys: Sequence[str]) -> list[str]:
     return [key for key in _keys_present(rows, keys) if any(not is_blank(look_up(row, key)) for row in rows)]
 
 
-def _same_values(rows: _Rows, keys: Sequence[str]) -> bool:
+def _same_values(rows: Rows, keys: Sequence[str]) -> bool:
     return all(look_up(row, key) == look_up(row, keys[0]) for key in keys[1:] for row in rows)
 
 
-def _list_columns(rows: _Rows) -> str:
+def list_columns(rows: Rows) -> str:
     names = list(dict.fromkeys(column for row in rows for column in row))
     return "its columns are " + ", ".join(repr(name[:40]) for name in names[:20])
 
-
-Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
@@ -166,11 +197,12 @@ class Example:
     template_kwargs: dict[str, Any]
     answer: str | None
     fields: dict[str, Any]
+    replies: Replies | None
 
 
-def read_example(row: DataRow, layout: ColumnLayout) -> Example:
+def read_example(row: DataRow, layout: ColumnLayout, replies: Replies | None) -> Example:
     with errors_at(row.origin):
-        fields = _json_value(row.columns)
+        fields = json_value(row.columns)
         prompt = _prompt(look_up(fields, layout.prompt_key), layout.prompt_key)
         messages = _conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         answer = None if layout.answer_key is None else _answer(row.columns, layout.answer_key)
@@ -178,7 +210,8 @@ def read_example(row: DataRow, layout: ColumnLayout) -> Example:
         given = {
             name: filled[canonical(name)] for name in layout.template_columns if canonical(name) in filled
         }
-        return Example(prompt, messages, _systems(given, messages), _template_kwargs(given), answer, fields)
+        systems, variables = _systems(given, messages), _template_kwargs(given)
+        return Example(prompt, messages, systems, variables, answer, fields, replies)
 
 
 def how_to_ignore(column: str) -> str:
@@ -194,7 +227,7 @@ def errors_at(origin: str) -> Iterator[None]:
         raise InputError(f"{origin}: {error}") from None
 
 
-def _json_value(value: Any, depth: int = 0) -> Any:
+def json_value(value: Any, depth: int = 0) -> Any:
     """A copy of `value` that strict JSON can hold."""
     if depth > MAX_NESTING:
         raise InputError(TOO_DEEP)
@@ -206,9 +239,9 @@ def _json_value(value: Any, depth: int = 0) -> Any:
         case str() | int() | None:
             return value
         case dict():
-            return {str(key): _json_value(item, depth + 1) for key, item in value.items()}
+            return {str(key): json_value(item, depth + 1) for key, item in value.items()}
         case list() | tuple():
-            return [_json_value(item, depth + 1) for item in value]
+            return [json_value(item, depth + 1) for item in value]
         case float() | Decimal():
             return float(value) if math.isfinite(value) else None
         case bytes():
@@ -227,15 +260,15 @@ def _prompt(value: Any, key: str) -> str | list[Message]:
     if isinstance(value, str):
         if not _MESSAGES_AS_TEXT.match(value):
             return value
-        value = _json_value(parse_cell(value))
+        value = json_value(parse_cell(value))
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise InputError(f"{key!r} must be text or a list of messages, not {value!r:.60}")
     # Parquet gives every message the keys of all the others, as nulls.
     messages = [{name: item for name, item in message.items() if item is not None} for message in value]
-    return [{**message, "role": _role(message)} for message in messages]
+    return [{**message, "role": role_of(message)} for message in messages]
 
 
-def _role(message: Message) -> str:
+def role_of(message: Message) -> str:
     role = str(message.get("role")).strip().lower()
     if role not in _ROLES:
         raise InputError(f"a message needs a role out of {', '.join(_ROLES)}: {message!r:.60}")
@@ -245,13 +278,13 @@ def _role(message: Message) -> str:
 def _conversation(messages: list[Message]) -> list[Message]:
     if messages[-1]["role"] == "assistant":
         raise InputError("the prompt ends with an assistant message; remove it, as the model writes that one")
-    conversation = [{**message, "content": _content(message)} for message in messages]
+    conversation = [{**message, "content": text_content(message)} for message in messages]
     if not any(message["role"] == "user" and message["content"].strip() for message in conversation):
         raise InputError("the prompt has no user message with text")
     return conversation
 
 
-def _content(message: Message) -> str:
+def text_content(message: Message) -> str:
     content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, str):
         return content
@@ -284,22 +317,22 @@ def _template_kwargs(given: dict[str, Any]) -> dict[str, Any]:
     tools = parse_cell(given.get("tools"))
     if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):  # not just names
         variables = {"tools": tools, **variables}
-    found: dict[str, Any] = _without_nulls(_json_value(variables))
+    found: dict[str, Any] = without_nulls(json_value(variables))
     return found
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Parquet gives every mapping the keys of all the others in its column, as nulls."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _answer(columns: dict[str, Any], key: str) -> str:
     value = look_up(columns, key)
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    text = "" if is_blank(value) else _as_text(value).strip()
+    text = "" if is_blank(value) else as_text(value).strip()
     if key != VERL_GOLD and (gold := _GSM8K_GOLD.search(text)):
         text = gold[1]
     if _SPREADSHEET_ERROR.fullmatch(text):
@@ -309,7 +342,7 @@ def _answer(columns: dict[str, Any], key: str) -> str:
     return text
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, float):
         if abs(value) > 2**53:
             raise InputError(f"the answer {value} is too large for a float to be exact; store it as text")
@@ -318,5 +351,5 @@ def _as_text(value: Any) -> str:
         if abs(value.adjusted()) > 1000:
             return str(value)
         return re.sub(r"\.0+$", "", f"{value:f}")
-    plain = _json_value(value)
+    plain = json_value(value)
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)

@@ -10,6 +10,7 @@ from pathlib import Path
 from rl_core.config import data_path
 from rl_core.data.config import DataConfig
 from rl_core.data.json_csv import read_delimited, read_json
+from rl_core.data.rows import KnownColumns
 from rl_core.data.table import DataFile, DataTable
 from rl_core.errors import InputError
 
@@ -21,13 +22,13 @@ _HUB = re.compile(r"hf://(?P<name>[^:]+)(?::(?P<config>[^:]*)(?::(?P<split>.+))?
 _HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
 
 
-def open_tables(source: str, split: str, config: DataConfig) -> Iterator[DataTable]:
+def open_tables(source: str, split: str, config: DataConfig, columns: KnownColumns) -> Iterator[DataTable]:
     """The tables of one entry of `data.train` or `data.eval`."""
     if (path := data_path(source, split)) is None:
         yield _open_hub(source, split)
         return
     for file in _files_in(path, split) if path.is_dir() else [path]:
-        yield _open_file(file, split, config)
+        yield _open_file(file, split, config, columns)
 
 
 def source_names(tables: Sequence[DataTable]) -> list[str]:
@@ -72,12 +73,12 @@ def _files_in(folder: Path, split: str) -> list[Path]:
     return [folder / path for path in files]
 
 
-def _open_file(path: Path, split: str, config: DataConfig) -> DataTable:
+def _open_file(path: Path, split: str, config: DataConfig, columns: KnownColumns) -> DataTable:
     suffix = _suffix(path)
     if suffix in _JSON:
         return read_json(DataFile(path), config.encoding)
     if suffix in (*_DELIMITED, ".txt"):  # Excel saves tab-separated text as .txt
-        return read_delimited(DataFile(path), config)
+        return read_delimited(DataFile(path), config, columns)
     if suffix not in _PARQUET:
         raise InputError(f"data.{split}: {path} does not end in one of {', '.join(_SUFFIXES)}")
     _require("pyarrow", "data", path)

@@ -91,8 +91,16 @@ class ChatMarkup:
 
 
 _MAX_TEMPLATE_BYTES = 2**20
+_ALWAYS_TOKENISED_CHARACTERS = 2**18
 _RESERVED_VARIABLES = {"messages", "conversations", "self"}
-_PLACEHOLDER = re.compile(r"7\d{6}7")
+PLACEHOLDER = re.compile(r"7\d{6}7")
+SAMPLE_CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"x": "7070707"}}}
+    ],
+}
 
 
 class Renderer:
@@ -117,7 +125,7 @@ class Renderer:
         """Refuse a row if the template would lose or misread part of it. This is faster than `render`."""
         with errors_at(origin):
             if self._already_rendered(example) is None:
-                self._conversation(example)
+                self.conversation(example)
 
     def render(self, example: Example, origin: str) -> tuple[str, list[Message]]:
         """The model's input text, and the messages that it represents."""
@@ -125,8 +133,8 @@ class Renderer:
             if (text := self._already_rendered(example)) is not None:
                 plain = [{"role": "user", "content": self._markup.stripped(text)}]
                 return str(self._media.content(text, typed=False)), plain
-            messages = self._conversation(example)
-            return self._apply(messages, example.template_kwargs), messages
+            messages = self.conversation(example)
+            return self.apply(messages, example.template_kwargs), messages
 
     def is_rendered(self, example: Example) -> bool:
         """Whether the prompt has been through the template already."""
@@ -141,6 +149,16 @@ class Renderer:
             del ids[0]
         return tuple(ids)
 
+    def encode_within(self, text: str, limit: int) -> tuple[tuple[int, ...], bool]:
+        """The ids, and whether they are all of them. Of text far over `limit` tokens they are the start.
+
+        Tokenising megabytes of text takes gigabytes.
+        """
+        start = text[: max(_ALWAYS_TOKENISED_CHARACTERS, 16 * limit)]
+        if len(start) < len(text) and len(ids := self.encode(start)) > 2 * limit:
+            return ids, False
+        return self.encode(text), True
+
     def _variable_error(self, variable: str) -> str | None:
         if variable in self._reserved:
             return f"{variable} cannot be set"
@@ -149,7 +167,14 @@ class Renderer:
     def _already_rendered(self, example: Example) -> str | None:
         if self.template is None or len(example.messages) > 1:
             return None
-        if (text := self._markup.rendered(example.messages[0]["content"])) is None:
+        text = example.messages[0]["content"]
+        if example.replies is None:
+            text, cause = self._markup.rendered(text), "the prompt has been through the chat template already"
+        elif example.replies.is_text:
+            cause = "the row's text does not go through the chat template (see data.text_as_messages)"
+        else:
+            return None
+        if text is None:
             return None
         additions = {
             "data.system_prompt": self._config.system_prompt,
@@ -161,10 +186,10 @@ class Renderer:
             "its variables or tools (see data.ignore_columns)": example.template_kwargs,
         }
         if name := next(filter(additions.get, additions), None):
-            raise InputError(f"the prompt has been through the chat template already, so {name} cannot apply")
-        return text
+            raise InputError(f"{cause}, so {name} cannot apply")
+        return str(text)
 
-    def _conversation(self, example: Example) -> list[Message]:
+    def conversation(self, example: Example) -> list[Message]:
         """The example's messages, validated, with the system prompts and the suffix added."""
         for name, value in example.template_kwargs.items():
             if (name in self._reserved or not is_blank(value)) and (problem := self._variable_error(name)):
@@ -175,8 +200,17 @@ class Renderer:
                 "its system column needs a chat template; "
                 "set data.chat_template, or add the column to data.ignore_columns"
             )
-        for text in (*example.systems, *(m["content"] for m in example.messages)) if self.template else ():
+        completions = example.replies.completions if example.replies else ()
+        later = [
+            message for completion in completions if isinstance(completion, list) for message in completion
+        ]
+        texts = (*example.systems, *(message["content"] for message in (*example.messages, *later)))
+        for text in texts if self.template else ():
             if token := self._markup.found_in(text):
+                if later:
+                    raise InputError(
+                        f"a message holds {token}, which is a chat template's to write; remove it"
+                    )
                 raise InputError(
                     f"the prompt holds the chat markup {token}, and the chat template would add its own. "
                     "Remove the markup, or set data.chat_template to none to use prompts as they are"
@@ -189,18 +223,35 @@ class Renderer:
             if messages[0]["role"] == "system":
                 systems.append(messages.pop(0)["content"])
             messages.insert(0, {"role": "system", "content": "\n\n".join(systems)})
-        self._check_roles(messages, example.template_kwargs)
+        if example.replies:
+            messages = self.with_usable_calls(messages)
+        self._check_roles(messages, example.template_kwargs, tools=bool(later))
         return messages
 
-    def _check_roles(self, messages: list[Message], variables: dict[str, Any]) -> None:
+    def with_usable_calls(self, messages: list[Message]) -> list[Message]:
+        """The messages with their tool calls in the form that the template writes out."""
+        return [_with_call_form(m, *self._call_form) if m.get("tool_calls") else m for m in messages]
+
+    @cached_property
+    def _call_form(self) -> tuple[bool, str | None]:
+        """Whether the template wants a call's arguments as JSON text, and what it wants for no content."""
+        for form in ((False, ""), (True, ""), (False, None), (True, None)):
+            with suppress(InputError):
+                messages = [{"role": "user", "content": "a"}, _with_call_form(SAMPLE_CALL, *form)]
+                if "7070707" in self.apply(messages, {}, reply=False):
+                    return form
+        return False, ""
+
+    def _check_roles(self, messages: list[Message], variables: dict[str, Any], *, tools: bool) -> None:
         """Refuse messages that the template rejects or omits. Each sequence of roles is checked once."""
         roles = tuple(message["role"] for message in messages)
         if roles in self._checked_roles:
             return
-        marked = _with_placeholders(messages)
-        text = self._apply(marked, variables)
+        marked = with_placeholders(messages)
+        text = self.apply(marked, variables)
         for message in marked:
-            if message["role"] in ("system", "user") and message["content"] not in text:
+            needed = message["role"] in ("system", "user") or (tools and message["role"] == "tool")
+            if needed and message["content"] not in text:
                 raise InputError(
                     f"the chat template leaves out a {message['role']} message; "
                     "set data.chat_template to one that writes it"
@@ -210,7 +261,7 @@ class Renderer:
     @cached_property
     def _markup(self) -> ChatMarkup:
         def template_parts(roles: Sequence[str]) -> list[str]:
-            return _PLACEHOLDER.split(self._apply(_with_placeholders([{"role": r} for r in roles]), {}))
+            return PLACEHOLDER.split(self.apply(with_placeholders([{"role": r} for r in roles]), {}))
 
         tokenizer = self._tokenizer
         bos, eos = str(tokenizer.bos_token or ""), str(tokenizer.eos_token or "")
@@ -226,14 +277,16 @@ class Renderer:
             return False
         return "7070707" in text and "'7070707'" not in text
 
-    def _apply(self, messages: list[Message], variables: dict[str, Any]) -> str:
+    def apply(self, messages: list[Message], variables: dict[str, Any], *, reply: bool = True) -> str:
+        """Render the messages, followed by the opening of the assistant's turn if a `reply` is to come."""
+        typed = self._accepts_content_parts
         shaped = [
-            {**m, "content": self._media.content(m["content"], typed=self._accepts_content_parts)}
+            m if m["content"] is None else {**m, "content": self._media.content(m["content"], typed=typed)}
             for m in messages
         ]
-        return self._run_template(shaped, variables)
+        return self._run_template(shaped, variables, reply=reply)
 
-    def _run_template(self, messages: list[Message], variables: dict[str, Any]) -> str:
+    def _run_template(self, messages: list[Message], variables: dict[str, Any], *, reply: bool = True) -> str:
         if self.template is None:
             if len(messages) > 1:
                 raise InputError("several messages need a chat template; set data.chat_template")
@@ -242,7 +295,7 @@ class Renderer:
             text = self._tokenizer.apply_chat_template(
                 messages,
                 chat_template=self._dated_template,
-                add_generation_prompt=True,
+                add_generation_prompt=reply,
                 tokenize=False,
                 **self._config.chat_template_kwargs | variables,
             )
@@ -251,7 +304,18 @@ class Renderer:
         return str(text)
 
 
-def _with_placeholders(messages: list[Message]) -> list[Message]:
+def _with_call_form(message: Message, as_json: bool, no_content: str | None) -> Message:
+    calls = message["tool_calls"]
+    if as_json:
+        dumped = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
+        calls = [
+            {**call, "function": {**call["function"], "arguments": arguments}}
+            for call, arguments in zip(calls, dumped, strict=True)
+        ]
+    return {**message, "content": message["content"] or no_content, "tool_calls": calls}
+
+
+def with_placeholders(messages: list[Message]) -> list[Message]:
     return [{**message, "content": f"7{place:06}7"} for place, message in enumerate(messages)]
 
 

@@ -12,7 +12,7 @@ from statistics import fmean
 from rich import progress as bars
 from rich.console import Console
 
-from rl_core.data.prompts import TOO_LONG
+from rl_core.data.row_set import TOO_LONG
 from rl_launch.config import Config
 from rl_launch.results import FRESH_GAP, GAP_LIMITS
 from rl_launch.run.diagnosis import Diagnosis

@@ -1,0 +1,229 @@
+"""The rows of one split, from all of its files, read and tokenised on demand."""
+
+from __future__ import annotations
+
+import logging
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Generic, Literal, Protocol, TypeVar
+
+from rl_core.data.config import DataConfig
+from rl_core.data.media import MediaReader, RowMedia, TextOnly
+from rl_core.data.rows import ColumnLayout, Example, KnownColumns, errors_at, read_example
+from rl_core.data.sources import open_tables, source_names
+from rl_core.data.table import DataRow, DataTable, combine_digests, files_fingerprint
+from rl_core.data.template import Renderer
+from rl_core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Split = Literal["train", "eval"]
+TOO_LONG = "too_long"
+
+# Opening a dataset within both limits checks every row. A larger one has the start of each file checked.
+_SMALL_ROWS = 100_000
+_SMALL_BYTES = 2**26
+_SAMPLE_ROWS = 1000
+_READ_AHEAD_ROWS = 8192
+_MAX_WARNED_ROWS = 10
+_MAX_SCAN_BYTES = 2**30
+_log = logging.getLogger(__name__)
+
+
+class TokenisedRow(Protocol):
+    @property
+    def unfit(self) -> str | None:
+        """The reason to drop it, such as `too_long`."""
+
+    @property
+    def tokens(self) -> int:
+        """The length that is compared with the limit."""
+
+
+RowT = TypeVar("RowT", bound=TokenisedRow, covariant=True)
+
+
+@dataclass(frozen=True)
+class Subset:
+    """One file or Hub dataset of a split."""
+
+    table: DataTable
+    layout: ColumnLayout
+    data_source: str
+    folder: Path
+
+    def source_of(self, example: Example) -> str:
+        return str(example.fields.get("data_source") or self.data_source)
+
+
+class RowSet(ABC, Generic[RowT]):
+    """The rows of `data.train` or `data.eval`, over-long ones included. Each file has its own layout."""
+
+    noun: ClassVar[str]
+    """What messages call one row."""
+    limit_key: ClassVar[str]
+    """The key of `data` that limits a row's tokens."""
+
+    def __init__(
+        self,
+        config: DataConfig,
+        split: Split,
+        tokenizer: PreTrainedTokenizerBase,
+        media: MediaReader | None = None,
+    ) -> None:
+        """`media` is a multimodal model's `spec.media.reader(config.media)`."""
+        self.config, self.split, self._media = config, split, media or TextOnly()
+        self._renderer = Renderer(config, tokenizer, self._media)
+        self.chat_template = self._renderer.template
+        self._warned_rows: set[str] = set()
+        tables = _open_split(config, split, self._known_columns())
+        self._starts = [0, *accumulate(map(len, tables))]
+        size_bytes = sum(table.size_bytes for table in tables)
+        self.read_ahead = min(_READ_AHEAD_ROWS, 1 + _SMALL_BYTES * len(self) // max(1, size_bytes))
+        """How many rows to request per `read`, since each call may scan a whole Parquet file."""
+        small = len(self) <= _SMALL_ROWS and size_bytes <= _SMALL_BYTES
+        checked_rows = len(self) if small else min(_SAMPLE_ROWS, self.read_ahead)
+        named = zip(tables, source_names(tables), strict=True)
+        self._subsets = [self._open_subset(table, source, checked_rows) for table, source in named]
+        self.fingerprint = combine_digests(table.digest for table in tables)
+        """A hash of the files in order, up to 256 MiB of each. Paths, times and config do not count."""
+
+    @cached_property
+    def content_fingerprint(self) -> str:
+        """Like `fingerprint`, but it also covers the rest of large data files, and the rows' media files."""
+        stored = [path for subset in self._subsets for path in subset.table.stored_in]
+        named = dict.fromkeys(path for subset in self._subsets for path in self._media_files(subset))
+        return combine_digests([self.fingerprint, files_fingerprint(stored), files_fingerprint(list(named))])
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> RowT:
+        """One row. For many, iterating or `read` is much faster on Parquet."""
+        return next(self.read([range(len(self))[index]]))
+
+    def __iter__(self) -> Iterator[RowT]:
+        return self._tokenised((p, row) for p in self._subsets for row in p.table.rows(range(len(p.table))))
+
+    def read(self, indices: Sequence[int]) -> Iterator[RowT]:
+        """The rows at `indices`. They are fetched in one pass, and tokenised one by one."""
+        ascending = sorted(set(indices))
+        rows = {}
+        for subset, start, end in zip(self._subsets, self._starts, self._starts[1:], strict=False):
+            if wanted := ascending[bisect_left(ascending, start) : bisect_left(ascending, end)]:
+                for index, row in zip(wanted, subset.table.rows([i - start for i in wanted]), strict=True):
+                    rows[index] = subset, row
+        return self._tokenised(rows[index] for index in indices)
+
+    def fitting(self, limit: int | None = None) -> tuple[list[RowT], int]:
+        """The first `limit` rows that are not dropped, and how many were dropped on the way."""
+        kept: list[RowT] = []
+        dropped = 0
+        rows = iter(self)
+        while len(kept) != limit and (row := next(rows, None)):
+            if row.unfit:
+                dropped += 1
+            else:
+                kept.append(row)
+        return kept, dropped
+
+    @abstractmethod
+    def _known_columns(self) -> KnownColumns: ...
+
+    @abstractmethod
+    def _layout(self, rows: Sequence[DataRow], table: DataTable) -> ColumnLayout:
+        """Detect a file's layout from its first rows."""
+
+    @abstractmethod
+    def _tokenise(self, subset: Subset, origin: str, example: Example, media: RowMedia) -> RowT: ...
+
+    @abstractmethod
+    def _dropped(self, subset: Subset, origin: str, reason: str) -> RowT:
+        """What stands for a row that has no tokens."""
+
+    def _media_files(self, subset: Subset) -> Iterable[Path]:
+        def readable(count: int) -> Iterator[DataRow]:
+            for row in subset.table.rows(range(count)):
+                with suppress(InputError):  # a bad row is reported when it is drawn
+                    yield subset.layout.split(row)[0]
+
+        def named(count: int) -> Iterable[Path]:
+            return self._media.files(readable(count), subset.layout.prompt_key, subset.folder)
+
+        # Scanning a huge file takes minutes. If its first rows name no files, assume its media are inline.
+        if subset.table.size_bytes > _MAX_SCAN_BYTES and not any(named(min(_SAMPLE_ROWS, len(subset.table)))):
+            return ()
+        return named(len(subset.table))
+
+    def _open_subset(self, table: DataTable, source: str, count: int) -> Subset:
+        rows, strict = list(table.rows(range(min(count, len(table))))), self.config.bad_rows == "stop"
+        for row in rows:
+            if strict and row.error:
+                raise row.error
+        subset = Subset(table, self._layout(rows, table), source, table.path.parent if table.path else Path())
+        for row in rows if strict else ():
+            self._renderer.check(self._example(subset, row)[0], row.origin)
+        return subset
+
+    def _example(self, subset: Subset, row: DataRow) -> tuple[Example, RowMedia]:
+        if row.error:
+            raise row.error
+        with errors_at(row.origin):
+            row, replies = subset.layout.split(row)
+            row, media = self._media.detach(row, subset.layout.prompt_key, subset.folder)
+        return read_example(row, subset.layout, replies), media
+
+    def _tokenised(self, rows: Iterable[tuple[Subset, DataRow]]) -> Iterator[RowT]:
+        """Tokenise the rows in order, while the next `look_ahead` rows' media load in the background."""
+        ahead: deque[Callable[[], RowT]] = deque()
+        for subset, row in rows:
+            ahead.append(self._prefetch(subset, row))
+            if len(ahead) > self._media.look_ahead:
+                yield ahead.popleft()()
+        while ahead:
+            yield ahead.popleft()()
+
+    def _prefetch(self, subset: Subset, row: DataRow) -> Callable[[], RowT]:
+        """Start loading the row's media. The returned function tokenises it, or reports a bad row."""
+        try:
+            example, media = self._example(subset, row)
+        except InputError as error:
+            return partial(self._bad_row, subset, row.origin, error)
+        media.prefetch()
+
+        def finish(origin: str = row.origin) -> RowT:
+            try:
+                return self._tokenise(subset, origin, example, media)
+            except InputError as error:
+                return self._bad_row(subset, origin, error)
+
+        return finish
+
+    def _bad_row(self, subset: Subset, origin: str, error: InputError) -> RowT:
+        if self.config.bad_rows == "stop":
+            raise InputError(f"{error}. To pass over such rows, set data.bad_rows to drop") from None
+        if len(self._warned_rows) < _MAX_WARNED_ROWS and origin not in self._warned_rows:
+            self._warned_rows.add(origin)
+            _log.warning("%s. It is dropped", error)
+        return self._dropped(subset, origin, "bad_row")
+
+
+def _open_split(config: DataConfig, split: Split, columns: KnownColumns) -> list[DataTable]:
+    sources = config.train if split == "train" else config.eval
+    if sources is None:
+        raise InputError("data.eval is not set")
+    tables: list[DataTable] = []
+    for source in [sources] if isinstance(sources, str) else sources:
+        filled = [table for table in open_tables(source, split, config, columns) if len(table)]
+        if not filled:
+            raise InputError(f"data.{split}: {source} has no rows")
+        tables += filled
+    return tables

@@ -1,0 +1,161 @@
+"""Finding each assistant turn in a chat template's output, without generation markers.
+
+A turn is what the template adds to the prompt that generation would get, up to its end-of-turn token. So it
+is rendered as the conversation's last message, where templates still write its reasoning.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rl_core.data.rows import Message
+from rl_core.data.shapes import shared_length
+from rl_core.data.template import PLACEHOLDER, SAMPLE_CALL, Renderer, with_placeholders
+from rl_core.errors import InputError
+
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_THINK_TAG = re.compile("</?think>")
+_MARK = "7999999997"
+_OTHER_TEMPLATE = "Set data.chat_template_file to a template that does"
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """An assistant turn as text. It starts where `prompt` and `text` differ."""
+
+    prompt: str
+    text: str
+    """The conversation up to the turn's end-of-turn token."""
+    trailer: str
+    """What the template writes after that token, such as a line break."""
+
+
+@dataclass(frozen=True)
+class _Ending:
+    """How a template ends an assistant turn."""
+
+    token: str | None
+    trailer: str = ""
+    by_next_turn: bool = False
+    """The template writes nothing, and the model stops with the token that opens the next turn (GLM)."""
+
+
+class TurnFinder:
+    def __init__(self, renderer: Renderer, added_tokens: Collection[str]) -> None:
+        self._renderer = renderer
+        # Some tokenizers also add runs of white space.
+        tokens = sorted((token for token in added_tokens if len(token.strip()) > 1), key=len, reverse=True)
+        self._token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        self._warned: set[str] = set()
+
+    @property
+    def end_token(self) -> str | None:
+        """The token that ends a turn without a tool call. None if the template ends it with plain text."""
+        return self._ending.token
+
+    def last_turn(self, messages: list[Message], variables: dict[str, Any]) -> Turn:
+        """The last of the messages, which is the assistant's."""
+        prompt = self._renderer.apply(messages[:-1], variables)
+        text = self._renderer.apply(messages, variables, reply=False)
+        if not text.startswith(prompt):
+            text = self._in_generation_context(prompt, text, messages, variables)
+        self.check_written(messages[-1], text[shared_length(prompt, text) :], prompt)
+        ending = self._ending
+        if ending.by_next_turn:
+            token = self._tool_opening if messages[-1].get("tool_calls") else ending.token
+            return Turn(prompt, f"{text}{token}", "")
+        turn = text.removesuffix(ending.trailer)
+        return Turn(prompt, turn, text[len(turn) :])
+
+    def check_written(self, message: Message, turn: str, prompt: str) -> None:
+        """Refuse a message of which the rendered `turn` lacks what the row is meant to teach."""
+        calls = message.get("tool_calls", ())
+        # The turn's first characters may happen to equal those with which the prompt ends.
+        written = prompt[-64:] + turn
+        if any(call["function"]["name"] not in turn for call in calls):
+            raise InputError(f"the chat template does not write a tool call. {_OTHER_TEMPLATE}")
+        for piece in _THINK_TAG.split(message["content"] or ""):
+            if piece.strip()[1:] not in written:
+                if not calls:
+                    raise InputError(
+                        f"the chat template does not write {piece.strip()!r:.60} of an assistant message,"
+                        f" even as the last one. {_OTHER_TEMPLATE}"
+                    )
+                self._warn("does not write the text beside a tool call, so that text is not trained on")
+        reasoning = [text for key in _REASONING_KEYS if isinstance(text := message.get(key), str)]
+        if any(text.strip() not in written for text in reasoning):
+            self._warn("does not write a message's reasoning field, so that reasoning is not trained on")
+
+    def _in_generation_context(
+        self, prompt: str, text: str, messages: list[Message], variables: dict[str, Any]
+    ) -> str:
+        """Put the turn after the earlier messages as `prompt` has them.
+
+        Some of Mistral's templates write the system message only while a user's message is the last.
+        """
+        marked = [*messages[:-2], {**messages[-2], "content": messages[-2]["content"].rstrip() + _MARK}]
+        _, found, opening = self._renderer.apply(marked, variables).rpartition(_MARK)
+        if found and shared_length(prompt, text) >= len(prompt) - len(opening):
+            return text  # they differ only in how the turn opens, as with an empty <think> block
+        _, kept, turn = self._renderer.apply([*marked, messages[-1]], variables, reply=False).rpartition(
+            _MARK
+        )
+        if not (found and kept and prompt.endswith(opening)):
+            raise InputError(
+                "the chat template does not write the message before an assistant's, so the start of the"
+                f" turn cannot be found. {_OTHER_TEMPLATE}"
+            )
+        return prompt.removesuffix(opening) + turn
+
+    @cached_property
+    def _ending(self) -> _Ending:
+        closing = self._text_after(["user", "assistant"], 1, reply=False)
+        between = ""
+        with suppress(InputError):  # a template may take only one exchange
+            between = self._text_after(["user", "assistant", "user"], 1, reply=True)
+        if tokens := list(self._token.finditer(closing)):
+            if closing == self._text_after(["user"], 0, reply=True):  # it opens a new turn unasked
+                tokens = tokens[:1]
+            # Phi-3 ends every turn with one token, and the whole conversation with another.
+            last = ([token for token in tokens if between.startswith(closing[: token.end()])] or tokens)[-1]
+            return _Ending(last[0], closing[last.end() :])
+        if not closing.strip() and (opening := self._token.match(between.removeprefix(closing))):
+            return _Ending(opening[0], by_next_turn=True)
+        if not closing:
+            raise InputError(
+                "the chat template writes nothing at the end of an assistant turn, so the model could not"
+                " learn to stop. Set data.chat_template to one that ends the turn with {{ eos_token }}"
+            )
+        self._warn(f"ends an assistant turn with {closing!r} and no token on which generation could stop")
+        return _Ending(None)
+
+    @cached_property
+    def _tool_opening(self) -> str:
+        call = self._renderer.with_usable_calls([{"role": "user", "content": "a"}, SAMPLE_CALL])
+        result = {"role": "tool", "name": "f", "tool_call_id": "abcdefghi", "content": "b"}
+        before, after = self._renderer.apply(call, {}, reply=False), self._renderer.apply([*call, result], {})
+        if not (after.startswith(before) and (token := self._token.match(after, len(before)))):
+            raise InputError(f"the chat template does not end a tool call with a token. {_OTHER_TEMPLATE}")
+        return token[0]
+
+    def _text_after(self, roles: list[str], index: int, *, reply: bool) -> str:
+        """What the template writes between the message at `index` and the next one's content."""
+        messages = with_placeholders([{"role": role} for role in roles])
+        _, found, rest = self._renderer.apply(messages, {}, reply=reply).rpartition(
+            messages[index]["content"]
+        )
+        if not found:
+            raise InputError(f"the chat template does not write the {roles[index]}'s text. {_OTHER_TEMPLATE}")
+        return PLACEHOLDER.split(rest)[0]
+
+    def _warn(self, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            _log.warning("The chat template %s", problem)
