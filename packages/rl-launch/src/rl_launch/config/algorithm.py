@@ -99,6 +99,10 @@ class AlgorithmConfig(Section):
         """By key. Their files are fingerprinted, and imported when a worker starts."""
         return {key: value for key, value in self if isinstance(value, UserFunction)}
 
+    def off_policy(self) -> Self:
+        """This config for an engine whose policy is known to differ a little from the trainer's."""
+        return self
+
     def unused_role(self, role: Role) -> str:
         """The message for a config that has a section for a role which this algorithm does not need."""
         return f"{role} takes no effect: the algorithm {self.name} has none"
