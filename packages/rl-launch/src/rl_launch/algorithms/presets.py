@@ -114,6 +114,10 @@ class PolicyGradientConfig(AlgorithmConfig):
     def compares_within_groups(self) -> bool:
         return self.advantage in WITHIN_GROUP
 
+    def off_policy(self) -> Self:
+        corrects = self.correction == "auto" and self.loss != "dpo"
+        return self.model_copy(update={"correction": "truncate"}) if corrects else self
+
     def unused_role(self, role: Role) -> str:
         if role == Role.CRITIC:
             return "critic takes effect only with algorithm.name: ppo, or advantage: gae"
