@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from abc import abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
@@ -12,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from rl_core.errors import InputError
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Mapping
 
     from rl_core.device import Device
     from rl_core.interfaces import Rollout, StoredTensors, Trainer
@@ -44,6 +45,76 @@ MEDIA_KEYS = frozenset({"processor", "freeze", "description", "reuse_embeddings"
 """Keys of the `model` section that apply only to multimodal models."""
 
 
+ALL_LINEAR = "all-linear"
+ADAPTER_CONFIG = "adapter_config.json"
+LORA_LR_FACTOR = 10
+"""How much higher than in full training a learning rate should be under LoRA."""
+
+
+class LoraConfig(Section):
+    """Train low-rank factors beside the model's matrices, and leave its own weights frozen."""
+
+    rank: int | None = Field(None, ge=1, le=4096)
+    """The factors' inner size: by default 32, or that of `path`."""
+    alpha: float | None = Field(None, gt=0)
+    """The update is scaled by `alpha / rank`: by default 32, or that of `path`."""
+    rslora: bool | None = None
+    """Scale it by `alpha / sqrt(rank)` instead."""
+    targets: Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1)] | None = None
+    """The layers to adapt: PEFT's module names, such as `[q_proj, v_proj]`, or one regular expression. By
+    default `all-linear`, which has all experts, and neither routers nor the output layer."""
+    exclude: str | list[str] | None = None
+    """Layers to leave out, written like `targets`."""
+    dropout: Literal[0] | None = None
+    """It can only be 0, which lets an adapter that was trained with dropout go on without."""
+    path: Annotated[str | None, PATH] = Field(None, min_length=1)
+    """A PEFT folder or Hub id. Its adapter is trained further, in place of a new one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if isinstance(dropout := given.get("dropout"), int | float) and dropout:
+            raise ValueError(f"dropout: {NO_DROPOUT}")
+        usual = {} if given.get("path") else {"rank": 32, "alpha": 32, "rslora": False, "targets": ALL_LINEAR}
+        return {**given, **{key: value for key, value in usual.items() if given.get(key) is None}}
+
+    @model_validator(mode="after")
+    def _check_patterns(self) -> Self:
+        for key in ("targets", "exclude"):
+            try:
+                re.compile(pattern if isinstance(pattern := getattr(self, key), str) else "")
+            except re.error as error:
+                raise ValueError(f"{key} is no regular expression: {error}") from None
+        return self
+
+
+CANNOT_TRAIN_FOUR_BITS = "model: 4-bit weights cannot be trained. Set model.lora to train an adapter on them"
+NO_DROPOUT = "dropout would make the trainer score another policy than the engine sampled from"
+
+# The options of PEFT's config that are honoured, or that change nothing in what an adapter computes.
+_PEFT_OPTIONS = frozenset(
+    """r lora_alpha use_rslora rank_pattern alpha_pattern target_modules target_parameters exclude_modules
+    layers_to_transform layers_pattern fan_in_fan_out lora_dropout task_type auto_mapping peft_version
+    base_model_name_or_path revision inference_mode megatron_core qalora_group_size eva_config
+    ensure_weight_tying runtime_config""".split()  # noqa: SIM905
+)
+# The other ways to initialise an adapter also change the base model's weights.
+_PEFT_VALUES = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "orthogonal", "eva"),
+}
+
+
+def refuse_peft_options(settings: Mapping[str, Any], source: str) -> None:
+    """Refuse whatever is turned on and is not known to be harmless, so also the options of a later PEFT."""
+    for key, value in settings.items():
+        if value and key not in _PEFT_OPTIONS and value not in _PEFT_VALUES.get(key, ()):
+            raise InputError(f"{source} has {key}={value!r:.80}, which DockRL cannot honour")
+
+
 class ModelConfig(Section):
     """Which model to load, and how."""
 
@@ -53,6 +124,11 @@ class ModelConfig(Section):
     """A Hub model's branch, tag or commit; by default `main`. A run keeps the commit that it began with."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The compute dtype; `auto` is bfloat16 where the hardware has it. Master weights are float32."""
+    lora: LoraConfig | None = None
+    """Train a LoRA adapter and not the whole model. `{}` turns it on."""
+    quantization: Literal["nf4", "fp4"] | None = None
+    """Hold the frozen matrices in this 4-bit format of bitsandbytes: with `lora`, that is QLoRA. A folder
+    that is stored in it needs no setting."""
     overrides: dict[str, Any] = {}
     """Fields of the model's `config.json` to change."""
     imports: Annotated[list[str], PATH] = []
@@ -62,7 +138,8 @@ class ModelConfig(Section):
     processor: dict[str, Any] = {}
     """Settings of a multimodal model's image processor or feature extractor. An export keeps them."""
     freeze: list[Literal["tower", "projector", "language"]] | None = None
-    """The parts of a multimodal model that are not trained; by default the tower."""
+    """The parts of a multimodal model that are not trained; by default the tower, and with `lora` the
+    projector too."""
     description: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A MindSpeed-MM model description, from which to build the tower and the projector."""
     reuse_embeddings: bool | None = None
@@ -78,7 +155,8 @@ class ModelConfig(Section):
 
     @property
     def frozen(self) -> frozenset[str]:
-        return frozenset(["tower"] if self.freeze is None else self.freeze)
+        usual = ["tower", "projector"] if self.lora else ["tower"]
+        return frozenset(usual if self.freeze is None else self.freeze)
 
 
 class EncoderConfig(Section):
@@ -95,11 +173,15 @@ class TrainerConfig(Section):
 
     takes_media: ClassVar[bool] = False
     """Whether the backend supports media: it holds the `Embedder`, and uses `text_config` and `Naming`."""
+    takes_lora: ClassVar[bool] = False
+    """Whether it trains `adapter_of(model)`. Its trainer is then also an `AdaptedTrainer`."""
+    takes_quantization: ClassVar[bool] = False
+    """Whether it computes with the 4-bit weights that `load_pretrained` gives."""
 
     backend: str
     """The trainer: `transformers`, `megatron`, or one that another package adds."""
     lr: float = Field(1e-6, ge=0)
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. With `model.lora`, the default is ten times as high."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     """AdamW's decay rates for the mean of the gradient and of its square."""
     eps: float = Field(1e-8, gt=0)
@@ -187,6 +269,10 @@ class RolloutConfig(Section):
 
     takes_media: ClassVar[bool] = False
     """Whether the backend honours a request's `attachment` and `banned_ids`."""
+    takes_lora: ClassVar[bool] = False
+    """Whether it reads the base model's files itself, and wants only the factors of `adapter_of(model)`."""
+    takes_quantization: ClassVar[bool] = False
+    """Whether it computes with the 4-bit weights that `load_pretrained` gives."""
     sleeps_on_cpu: ClassVar[bool] = False
     """Whether `sleep` frees memory on a CPU too, and is cheap enough to be the default there."""
     has_own_models: ClassVar[bool] = False
@@ -248,6 +334,18 @@ class RolloutConfig(Section):
     def check_device(self, device: Device) -> None:
         """Raise `InputError` if the engine cannot run on this device. Called before any trainer is built."""
 
+    def merged_targets(self, model: ModelSpec) -> list[str]:
+        """The adapted matrices that the engine merges with their update, and so rounds."""
+        return []
+
+    def shares_base(self, trainer: TrainerConfig, model: ModelSpec, workers: int) -> bool:
+        """Whether the engine can use the frozen weights of that trainer, when both are in one process."""
+        return False
+
+    def build_on(self, trainer: Trainer, model: ModelSpec, device: Device) -> Rollout:
+        """In place of `build`, if it `shares_base`. It needs the trainer's parameters to generate."""
+        raise NotImplementedError
+
     def alone_on(self, device: str) -> Self:
         """This config, adjusted for an engine that has its devices to itself."""
         return self
@@ -266,6 +364,11 @@ class RolloutConfig(Section):
     @abstractmethod
     def build(self, model: ModelSpec, device: Device, *, max_prompt_tokens: int | None = None) -> Rollout:
         """`max_prompt_tokens` is the longest prompt, for engines that reserve memory up front."""
+
+
+def is_four_bit(quantization: Mapping[str, Any]) -> bool:
+    """Whether a model's `quantization_config` is that of bitsandbytes in 4 bits."""
+    return bool(quantization.get("load_in_4bit"))
 
 
 def model_folder(path: str) -> Path | None:

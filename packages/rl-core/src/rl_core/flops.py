@@ -43,7 +43,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Costs:
-    """FLOPs of a forward pass through all layers. The backward pass takes twice as many."""
+    """FLOPs of a forward pass through all layers."""
 
     per_token: int
     per_pair: int
@@ -51,6 +51,10 @@ class Costs:
 
     def forward(self, work: Work) -> int:
         return self.per_token * work.tokens + self.per_pair * work.pairs + self.per_output * work.outputs
+
+    def backward(self, work: Work, *, frozen_weights: bool) -> int:
+        """A frozen matrix needs no gradient of its own. An adapter's small products are not counted."""
+        return self.forward(work) + (self.per_pair * work.pairs if frozen_weights else self.forward(work))
 
 
 def costs_of(config: Any, head: Head = "lm") -> Costs | None:

@@ -7,6 +7,7 @@ calls in the same order.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -95,7 +96,7 @@ class Trainer(Protocol):
         """This rank's current weights, without padding. A tied weight appears only under its stored name.
 
         The regions never change, and may repeat across ranks. Together they cover the language model and its
-        `Embedder`.
+        `Embedder`. Under LoRA they are only what is trained: the factors in float32, and a value head.
         """
         ...
 
@@ -117,6 +118,14 @@ class Trainer(Protocol):
         ...
 
     def load(self, folder: Path) -> None: ...
+
+
+class AdaptedTrainer(Trainer, Protocol):
+    """A trainer under LoRA, which can stand in for its own reference model."""
+
+    def at_start(self) -> AbstractContextManager[None]:
+        """Within it, `forward` gives the outputs of the model as it was before any training."""
+        ...
 
 
 class StoredTensors(Protocol):

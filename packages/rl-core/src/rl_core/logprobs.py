@@ -122,9 +122,11 @@ class _LogProbs(torch.autograd.Function):
         hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
         vocabulary, temperature = ctx.settings
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight, d_bias = torch.empty_like(weight), None if bias is None else torch.zeros_like(bias)
-        # Zero the padding rows. With no tokens zero all, since an empty matmul may leave its output unset.
-        d_weight[max(0, vocabulary.size - vocabulary.start) if len(hidden) else 0 :] = 0
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        if d_weight is not None:
+            # Zero the padding rows. With no tokens zero all: an empty matmul may leave its output unset.
+            d_weight[max(0, vocabulary.size - vocabulary.start) if len(hidden) else 0 :] = 0
         d_picked = d_logprobs[:, None] / temperature
         for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, vocabulary, temperature):
             logits -= normaliser[:, None]
@@ -133,7 +135,8 @@ class _LogProbs(torch.autograd.Function):
                 factor = factor - d_entropy[:, None] / temperature * (logits + entropy[:, None])
             d_logits = logits.exp_().mul_(factor).scatter_add_(1, columns, d_picked * inside).to(hidden.dtype)
             d_hidden += d_logits @ weight[rows]
-            torch.mm(d_logits.T, hidden, out=d_weight[rows])
+            if d_weight is not None:
+                torch.mm(d_logits.T, hidden, out=d_weight[rows])
             if d_bias is not None:
                 d_bias[rows] = d_logits.sum(0)
         return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None, None

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rl_core.config import MEDIA_KEYS, ModelConfig, model_folder
+from rl_core.config import ADAPTER_CONFIG, MEDIA_KEYS, LoraConfig, ModelConfig, is_four_bit, model_folder
 from rl_core.device import Device
 from rl_core.errors import InputError
 from rl_core.hf_config import overridden, untie_stored_head
@@ -24,7 +24,16 @@ if TYPE_CHECKING:
 
 
 # Hub repositories often hold the same weights in further formats.
-_HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_HUB_FILES = [
+    "*.json",
+    "*.safetensors",
+    "*.txt",
+    "*.model",
+    "*.jinja",
+    "*.tiktoken",
+    "*.py",
+    "adapter_model.bin",
+]
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,22 @@ class ModelSpec:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     media: Media = field(default_factory=NoMedia)
+    lora: LoraConfig | None = None
+    quantization: str | None = None
+    """The 4-bit format of its matrices: the configured one, or the one in which they are stored."""
+    seed: int = 0
+    """Decides a new adapter's first values."""
+    adapters: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The cache of `rl_core.lora.adapter_of`."""
+
+    @property
+    def frozen_base(self) -> bool:
+        """Whether the stored weights never change, so that an engine reads them from their files."""
+        return self.lora is not None or self.quantization is not None
+
+    def before_training(self) -> ModelSpec:
+        """For a frozen copy of this model. A new adapter changes nothing yet, so it is left out."""
+        return replace(self, lora=None) if self.lora and not self.lora.path else self
 
     def hf_config(self) -> PreTrainedConfig:
         """A fresh copy of the config with the overrides applied, untied if the stored head differs."""
@@ -50,7 +75,7 @@ class ModelSpec:
 
 
 def load_model_spec(
-    config: ModelConfig, device: Device, *, weights: bool = True
+    config: ModelConfig, device: Device, *, weights: bool = True, seed: int = 0
 ) -> tuple[ModelSpec, PreTrainedTokenizerBase]:
     """Import the user's modules, download the model if needed, and read its config and tokenizer.
 
@@ -77,6 +102,9 @@ def load_model_spec(
         overrides=config.overrides,
         trust_remote_code=config.trust_remote_code,
         media=_open_media(config, folder, whole, tokenizer),
+        lora=config.lora,
+        quantization=_quantization(config, whole),
+        seed=seed,
     )
     return spec, tokenizer
 
@@ -95,6 +123,8 @@ def outline_model(config: ModelConfig, has_bfloat16: bool) -> ModelSpec:
         overrides=config.overrides,
         trust_remote_code=config.trust_remote_code,
         media=_open_media(config, folder, whole, None),
+        lora=config.lora,
+        quantization=_quantization(config, whole),
     )
 
 
@@ -118,6 +148,20 @@ def _import_modules(config: ModelConfig) -> None:
 def _dtype(config: ModelConfig, has_bfloat16: bool) -> torch.dtype:
     half = has_bfloat16 if config.dtype == "auto" else config.dtype == "bfloat16"
     return torch.bfloat16 if half else torch.float32
+
+
+def _quantization(model: ModelConfig, config: PreTrainedConfig) -> str | None:
+    stored = stored_quantization(config)
+    kind: str | None = stored.get("bnb_4bit_quant_type", "fp4") if is_four_bit(stored) else None
+    if stored and model.quantization not in (None, kind):
+        named = kind or stored.get("quant_method")
+        raise InputError(f"model.quantization is {model.quantization}, but {model.path} is stored in {named}")
+    return kind or model.quantization
+
+
+def stored_quantization(config: PreTrainedConfig) -> Mapping[str, Any]:
+    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    return next(filter(None, found), {})
 
 
 def _with_description(model: ModelConfig, folder: Path) -> tuple[ModelConfig, PreTrainedConfig]:
@@ -146,6 +190,17 @@ def local_folder(model: ModelConfig, *, weights: bool = True) -> Path:
         return _downloaded(model.path, model.revision, weights)
     if model.revision:
         raise InputError(f"model.revision takes effect only on a Hub model, and {folder} is a folder")
+    return folder
+
+
+def adapter_folder(path: str) -> Path:
+    """Where the files of `lora.path` are. A Hub adapter is downloaded first."""
+    try:
+        folder = model_folder(path) or _downloaded(path, None, True)
+    except InputError as error:
+        raise InputError(str(error).replace("model.path", "model.lora.path", 1)) from error
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise InputError(f"model.lora.path: {folder} is no PEFT folder: it has no {ADAPTER_CONFIG}")
     return folder
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 from rl_core.device import Device
 from rl_core.errors import RunError
 from rl_core.interfaces import Memory
+from rl_core.records import Region, Shard
 
 _PIECE_BYTES = 2**26  # a larger storage is copied in pieces, which fill the slabs evenly
 _SLAB_BYTES = 2**32
@@ -140,3 +141,41 @@ class TrainerMemory:
         self.require(Memory.GRADIENTS)
         if not self._has_gradients:
             raise RunError("the last step's gradients were dropped when they were offloaded")
+
+
+class EngineWeights:
+    """An engine's tensors: those that it receives in each sync, and `frozen` ones that it keeps.
+
+    Sleep drops the first kind. The second waits on the host, and so on a CPU stays where it is.
+    """
+
+    def __init__(self, received: Iterable[Shard], frozen: Iterable[Tensor], device: Device) -> None:
+        self._tensors = {shard.region: shard.tensor for shard in received}
+        self._received = Offloadable(self._tensors.values())
+        self._frozen = Offloadable(frozen if device.kind != "cpu" else (), frozen=True)
+
+    @property
+    def regions(self) -> list[Region]:
+        return list(self._tensors)
+
+    def taking_own(self, buckets: Iterable[Sequence[Shard]]) -> Iterator[list[Shard]]:
+        """Wake, load its own shards from each bucket, and yield the rest."""
+        self._frozen.onload()
+        self._received.onload()
+        missing = set(self._tensors)
+        for bucket in buckets:
+            yield [shard for shard in bucket if not self._take(shard, missing)]
+            del bucket  # free it before the next bucket is built
+        if missing:
+            raise RunError(f"the engine got no weights for {', '.join(sorted(r.name for r in missing)[:8])}")
+
+    def sleep(self) -> None:
+        self._received.offload(keep=False)
+        self._frozen.offload()
+
+    def _take(self, shard: Shard, missing: set[Region]) -> bool:
+        if shard.region not in missing:
+            return False
+        missing.remove(shard.region)
+        self._tensors[shard.region].copy_(shard.tensor)
+        return True

@@ -1,5 +1,6 @@
 """Loading a transformers model with one of our heads."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -15,15 +16,21 @@ from transformers import (
 )
 from transformers.utils import logging
 
-from rl_core.config import Head
+from rl_core.config import Head, is_four_bit
 from rl_core.errors import InputError
 from rl_core.media import Embedder
-from rl_core.model import ModelSpec
+from rl_core.model import ModelSpec, stored_quantization
+from rl_core.quantization import quantizable, replace_weights, stored_in_four_bits
+from rl_core.weights.coordinates import Coordinates
+from rl_core.weights.four_bit import FourBit
 from rl_core.weights.shard_files import ShardFiles
 
 
-def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
-    """Load the model on the host. It stays in eval mode, since dropout would break log-prob agreement."""
+def load_pretrained(spec: ModelSpec, head: Head, device: torch.device | None = None) -> PreTrainedModel:
+    """Load the model on the host. It stays in eval mode, since dropout would break log-prob agreement.
+
+    With `model.quantization`, each matrix visits `device` to be quantised.
+    """
     config = spec.text_config()
     refuse_quantised(spec)
     auto = _auto_class(spec, config, head)
@@ -32,7 +39,8 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
     if head == "value":  # it would report the new head as missing, and advise training it
         logging.set_verbosity_error()
     try:
-        model, report = _from_pretrained(auto, spec, config)
+        packed, state = _read_four_bit(spec, head) if is_stored_in_four_bits(spec) else ({}, None)
+        model, report = _from_pretrained(auto, spec, config, state)
     except Exception as error:  # a damaged file, an unknown class and a wrong shape each raise their own type
         raise InputError(f"model.path: cannot load the weights in {spec.folder}: {error}") from error
     finally:
@@ -53,6 +61,11 @@ def load_pretrained(spec: ModelSpec, head: Head) -> PreTrainedModel:
         raise InputError(f"model.path: {spec.folder} lacks the weights {', '.join(sorted(missing)[:8])}")
     if len(sections := rope_sections(config)) > 1:
         model.base_model.rotary_emb.register_forward_hook(partial(_by_axis, sections))
+    replace_weights(model, packed)
+    if spec.quantization and state is None:
+        for name in quantizable(model):  # one at a time, so that each frees its memory
+            weight = FourBit.of(model.get_parameter(name), spec.quantization, device or torch.device("cpu"))
+            replace_weights(model, {name: weight})
     loaded: PreTrainedModel = model.eval()
     return loaded
 
@@ -109,23 +122,48 @@ def _swap_in_value_head(model: Any) -> None:
     nn.init.zeros_(model.score.weight)
 
 
+def is_stored_in_four_bits(spec: ModelSpec) -> bool:
+    return spec.quantization is not None and is_four_bit(stored_quantization(spec.hf_config()))
+
+
 def refuse_quantised(spec: ModelSpec) -> None:
-    if getattr(spec.text_config(), "quantization_config", None):
+    if getattr(spec.text_config(), "quantization_config", None) and not spec.quantization:
         raise InputError(
-            f"model.path: {spec.folder} is quantised; the transformers backend needs plain weights"
+            f"model.path: {spec.folder} is quantised; the transformers backend needs plain weights, or those"
+            " of bitsandbytes in 4 bits"
         )
 
 
-def _from_pretrained(auto: Any, spec: ModelSpec, config: PreTrainedConfig) -> Any:
+def _from_pretrained(
+    auto: Any, spec: ModelSpec, config: PreTrainedConfig, state: dict[str, Tensor] | None
+) -> Any:
     settings = {"config": config, "dtype": spec.dtype, "output_loading_info": True}
-    if not (naming := spec.media.naming).media:
+    if state is None and not spec.media.naming.media:
         return auto.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code, **settings)
-    # Given the folder, transformers would expect the whole model's names.
-    own = (
-        shard for shard in ShardFiles(spec.folder).shards() if not shard.region.name.startswith(naming.media)
-    )
-    state = {naming.bare(shard.region.name): shard.tensor for shard in own}
+    # Given the folder, transformers would expect the whole model's names, or put in its own 4-bit layers.
+    state = _language_weights(spec, ShardFiles(spec.folder)) if state is None else state
+    settings["config"] = config = config.get_text_config() if loads_language_part(config) else config
+    vars(config).pop("quantization_config", None)
     return auto._model_mapping[type(config)].from_pretrained(None, state_dict=state, **settings)
+
+
+def _language_weights(spec: ModelSpec, files: ShardFiles, skipped: Collection[str] = ()) -> dict[str, Tensor]:
+    naming = spec.media.naming
+    shards = files.shards(lambda name: not name.startswith(naming.media) and name not in skipped)
+    return {naming.bare(shard.region.name): shard.tensor for shard in shards}
+
+
+def _read_four_bit(spec: ModelSpec, head: Head) -> tuple[dict[str, FourBit], dict[str, Tensor]]:
+    """A 4-bit folder's packed parameters, and a state dict with stand-ins for them that are never touched."""
+    files, empty = ShardFiles(spec.folder), empty_model(spec, head)
+    coordinates, packed, taken = Coordinates(empty, spec.media.naming), {}, set()
+    for name in quantizable(empty):
+        views = coordinates.shards(name, parameter := empty.get_parameter(name))
+        if weight := stored_in_four_bits(views, tuple(parameter.shape), files):
+            packed[name] = weight
+            taken |= {str(files.find(view.region.name)) for view in views}
+    stand_ins = {name: torch.empty(weight.shape, dtype=spec.dtype) for name, weight in packed.items()}
+    return packed, _language_weights(spec, files, taken) | stand_ins
 
 
 def load_embedder(spec: ModelSpec) -> Embedder:

@@ -143,8 +143,5 @@ class FamilyMedia:
 
     def _stored_tower(self) -> Item:
         tower, projector = self._prefixes.tower, self._prefixes.projector
-        return {
-            name.removeprefix(tower): shard.tensor
-            for shard in ShardFiles(self._folder).shards()
-            if (name := shard.region.name).startswith(tower) and not name.startswith(projector)
-        }
+        own = ShardFiles(self._folder).shards(lambda n: n.startswith(tower) and not n.startswith(projector))
+        return {shard.region.name.removeprefix(tower): shard.tensor for shard in own}

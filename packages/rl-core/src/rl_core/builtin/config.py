@@ -23,6 +23,8 @@ class TransformersTrainerConfig(TrainerConfig):
     """Any causal model of transformers; on several workers, sharded with FSDP2."""
 
     takes_media = True
+    takes_lora = True
+    takes_quantization = True
 
     backend: Literal["transformers"] = "transformers"
     """Selects the built-in trainer."""
@@ -60,6 +62,8 @@ class TransformersRolloutConfig(RolloutConfig):
     """Continuous batching on a transformers model; each worker holds a whole copy."""
 
     takes_media = True
+    takes_lora = True
+    takes_quantization = True
     sleeps_on_cpu = True
 
     backend: Literal["transformers"] = "transformers"
@@ -95,3 +99,14 @@ class TransformersRolloutConfig(RolloutConfig):
         from rl_core.builtin.sampler import TransformersRollout
 
         return TransformersRollout(self, model, device)
+
+    def shares_base(self, trainer: TrainerConfig, model: ModelSpec, workers: int) -> bool:
+        """On several workers, each trainer has only a shard of the weights."""
+        return model.lora is not None and workers == 1 and isinstance(trainer, TransformersTrainerConfig)
+
+    def build_on(self, trainer: Trainer, model: ModelSpec, device: Device) -> Rollout:
+        from rl_core.builtin.sampler import TransformersRollout
+        from rl_core.builtin.trainer import TransformersTrainer
+
+        assert isinstance(trainer, TransformersTrainer)
+        return TransformersRollout(self, model, device, trainer.base_model())

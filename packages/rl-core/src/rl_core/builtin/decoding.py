@@ -88,6 +88,8 @@ class BatchedDecoder:
 
     def clear(self) -> None:
         self._cache, self._cache_tokens = KVCache(self._device), 0
+        if self._lean_step:
+            self._lean_step.clear()
         # Both in the order of the cache's rows.
         self._decode_rows: list[DecodeRow] = []
         self._prompt_lengths: list[int] = []

@@ -17,12 +17,13 @@ from rl_core.builtin.config import TransformersRolloutConfig, TransformersTraine
 from rl_core.builtin.decoding import PREFILL_TOKENS
 from rl_core.config import Head
 from rl_core.model import ModelSpec
-from rl_core.pretrained import refuse_quantised
+from rl_core.pretrained import is_stored_in_four_bits, refuse_quantised
 from rl_core.sizing import Footprint, RankMemory, Workload
 from rl_core.sizing.estimates import (
     Activations,
     TensorInfo,
     Widths,
+    adapter_tensors,
     embedder_activations,
     embedder_tensors,
     micro_batches,
@@ -42,10 +43,13 @@ def trainer_footprint(
     refuse_quantised(spec)
     named = {name: tensor for name, tensor in model_tensors(spec, head).items() if not tensor.buffer}
     embedder, workers, itemsize = embedder_tensors(spec), workload.workers, spec.dtype.itemsize
-    tensors = [*named.values(), *embedder]
+    factors = adapter_tensors(spec, head)
+    tensors = [*named.values(), *embedder, *factors]
     trained = [tensor for tensor in tensors if tensor.trained and not frozen]
-    loaded = sum(tensor.elements * tensor.itemsize(spec.dtype) for tensor in tensors)
+    loaded = sum(tensor.nbytes(spec.dtype) for tensor in tensors)
+    loading, exact = _loading_bytes(spec, tensors), not is_stored_in_four_bits(spec)
     forward, train = _activations(config, spec, workload, head, embedder)
+    forward, train = (size + _expanded_bytes(spec, tensors) for size in (forward, train))
     largest = max((tensor.elements for tensor in trained), default=0)
     if workers == 1:
         elements = sum(tensor.elements for tensor in trained)
@@ -53,27 +57,54 @@ def trainer_footprint(
         # A gradient exists in the compute dtype until it has been added to the float32 one.
         train = train + itemsize * largest if trained else 0
         state = loaded, 4 * elements, 8 * elements + 4 * masters
-        memory = RankMemory(*state, forward=forward, train=train, loading=loaded)
-        return Footprint("whole", 1, (_with_optimizer_placed(config, memory, largest),))
+        memory = RankMemory(
+            *state, forward=forward, train=train, loading=loading, adapter=_elements(factors) * 4
+        )
+        return Footprint("whole", 1, (_with_optimizer_placed(config, memory, largest),), exact)
 
     # FSDP2 keeps the weights outside the layers gathered for a whole pass, and two layers at a time.
     outside, layer = _units(named)
     outside += sum(tensor.elements for tensor in embedder)
     forward += itemsize * (outside + 2 * layer)
     train += itemsize * (outside + 2 * layer) + (itemsize + 4) * (outside + layer)
-    shapes, trained_shapes = (Counter(tensor.shape for tensor in some) for some in (tensors, trained))
-    padded = _own_elements(shapes, 0, workers)  # every rank's rows are padded to the first one's
+    fixed = [tensor for tensor in tensors if not tensor.packed and (frozen or not tensor.trained)]
+    fixed_shapes, trained_shapes = (Counter(tensor.shape for tensor in some) for some in (fixed, trained))
+    # Every rank's rows are padded to the first one's. 4-bit weights are not sharded.
+    padded = _own_elements(trained_shapes, 0, workers)
+    kept = itemsize * _own_elements(fixed_shapes, 0, workers) + sum(
+        t.nbytes(spec.dtype) for t in tensors if t.packed
+    )
 
     def rank(number: int) -> RankMemory:
         if frozen:
-            return RankMemory(itemsize * padded, forward=forward, loading=loaded)
-        own, cast = _own_elements(trained_shapes, number, workers), itemsize * padded if itemsize < 4 else 0
+            return RankMemory(kept, forward=forward, loading=loading)
+        own = _own_elements(trained_shapes, number, workers)
         memory = RankMemory(
-            4 * padded, 4 * own, 8 * own, forward=forward, train=train, sync=cast, loading=loaded
+            kept + 4 * padded, 4 * own, 8 * own, forward=forward, train=train, loading=loading
+        )
+        memory = (
+            replace(memory, adapter=4 * padded)
+            if factors
+            else replace(memory, sync=itemsize * padded * (itemsize < 4))
         )
         return _with_optimizer_placed(config, memory, -(-largest // workers))
 
-    return Footprint("FSDP2", workers, tuple(map(rank, range(workers))))
+    return Footprint("FSDP2", workers, tuple(map(rank, range(workers))), exact)
+
+
+def _elements(tensors: Sequence[TensorInfo]) -> int:
+    return sum(tensor.elements for tensor in tensors)
+
+
+def _loading_bytes(spec: ModelSpec, tensors: Sequence[TensorInfo]) -> int:
+    """A model that is quantised as it is loaded is first read whole."""
+    stored = is_stored_in_four_bits(spec)
+    return sum((tensor if stored else tensor._replace(packed=False)).nbytes(spec.dtype) for tensor in tensors)
+
+
+def _expanded_bytes(spec: ModelSpec, tensors: Sequence[TensorInfo]) -> int:
+    """A 4-bit weight is expanded to the compute dtype for each product."""
+    return spec.dtype.itemsize * max((tensor.elements for tensor in tensors if tensor.packed), default=0)
 
 
 def trainer_alternatives(config: TransformersTrainerConfig, workload: Workload) -> Iterator[dict[str, Any]]:
@@ -101,10 +132,15 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
     text, itemsize = spec.text_config().get_text_config(), spec.dtype.itemsize
     widths = Widths.of(text)
     embedder = embedder_tensors(spec)
-    weights = sum(t.elements * t.itemsize(spec.dtype) for t in (*model_tensors(spec).values(), *embedder))
+    language, adapter = list(model_tensors(spec).values()), _elements(adapter_tensors(spec)) * itemsize
+    own = [*([] if workload.shares_base else language), *embedder]
+    weights = adapter + sum(tensor.nbytes(spec.dtype) for tensor in own)
+    shared = (
+        sum(tensor.nbytes(spec.dtype) for tensor in language) + 2 * adapter if workload.shares_base else 0
+    )
     free = None
     if workload.device != "cpu" and workload.device_bytes and _has_plain_cache(text):
-        free = max(0, workload.device_bytes - weights)
+        free = max(0, workload.device_bytes - weights - shared)
     limit = cache_tokens_within(config, widths, spec.dtype, free)
     prompts, rows = _decoded_together(limit, workload, _has_plain_cache(text))
     tokens = prompts * workload.prompt_tokens + rows * workload.response_tokens
@@ -115,12 +151,17 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
     )
     step += embedder_activations(embedder, itemsize, workload.prompt_tokens, kept=False)
     cache = tokens * widths.layers * widths.keys_and_values * itemsize
-    memory = RankMemory(weights, cache=cache, forward=step, loading=weights)
+    step += _expanded_bytes(spec, language) + 2 * adapter  # the lean step joins copies of the factors
+    asleep = weights - adapter if spec.frozen_base and workload.device != "cpu" else 0
+    memory = RankMemory(
+        weights, cache=cache, adapter=adapter, asleep=asleep, forward=step, loading=_loading_bytes(spec, own)
+    )
     return Footprint(
         "whole",
         workload.workers,
         (memory,) * workload.workers,
-        exact=_has_plain_cache(text),
+        exact=_has_plain_cache(text) and not is_stored_in_four_bits(spec),
+        shares_base=workload.shares_base,
         cache_tokens=tokens,
         keeps_cache=False,
     )
@@ -187,7 +228,7 @@ def _units(tensors: Mapping[str, TensorInfo]) -> tuple[int, int]:
     """The elements outside the layers, and those of the largest layer."""
     sizes: Counter[str] = Counter()
     for name, tensor in tensors.items():
-        sizes[found[0] if (found := _LAYER.match(name)) else ""] += tensor.elements
+        sizes[found[0] if (found := _LAYER.match(name)) else ""] += 0 if tensor.packed else tensor.elements
     return sizes.pop("", 0), max(sizes.values(), default=0)
 
 

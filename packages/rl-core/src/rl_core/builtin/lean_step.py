@@ -1,5 +1,6 @@
 """A decoding step for Llama-like models with few operators, since their overhead dominates small batches."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -31,6 +32,12 @@ class LeanStep:
         self._base, self._head = model.base_model, model.get_output_embeddings()
         self._layers = [_LeanLayer(layer) for layer in self._base.layers]
 
+    def clear(self) -> None:
+        """Drop what was derived from an adapter, which may change before the next step."""
+        for layer in self._layers:
+            for projection in layer.projections:
+                projection.clear()
+
     @torch.inference_mode()
     def __call__(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """tokens, positions [rows, 1] -> logits [rows, vocabulary]."""
@@ -46,23 +53,20 @@ class LeanStep:
 
 class _LeanLayer:
     def __init__(self, layer: Any) -> None:
-        self_attn, mlp = layer.self_attn, layer.mlp
+        self_attn = layer.self_attn
         inputs = self_attn.q_proj, self_attn.k_proj, self_attn.v_proj
         self._norms = layer.input_layernorm, layer.post_attention_layernorm
         self._head_norms = [
             getattr(self_attn, name) for name in ("q_norm", "k_norm") if hasattr(self_attn, name)
         ]
         self._heads, self._scale = [p.out_features // self_attn.head_dim for p in inputs], self_attn.scaling
-        self._qkv = _fuse([p.weight for p in inputs])
-        self._bias = None if self_attn.q_proj.bias is None else _fuse([p.bias for p in inputs])
-        self._gate_up = _fuse([mlp.gate_proj.weight, mlp.up_proj.weight])
-        self._out, self._down = self_attn.o_proj.weight, mlp.down_proj.weight
+        self.projections = [_Projection(linears) for linears in _projections(layer)]
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
         """hidden [rows and padding, width]; cos, sin as `_rotation` gives them."""
         rows, dim, (queries, keys, _) = len(cos), cos.shape[-1], self._heads
-        states = _project(_normed(hidden, self._norms[0]), self._qkv)[:rows].contiguous()
-        states = (states if self._bias is None else states.add_(self._bias)).view(rows, -1, 1, dim)
+        qkv, out, gate_up, down = self.projections
+        states = qkv(_normed(hidden, self._norms[0]))[:rows].contiguous().view(rows, -1, 1, dim)
         query_key, value = states.split_with_sizes([queries + keys, keys], 1)
         if self._head_norms:
             query_key = torch.cat(list(map(_normed, query_key.split(queries, 1), self._head_norms)), 1)
@@ -71,9 +75,64 @@ class _LeanLayer:
         mixed = attention(query, key, value, self._scale).reshape(rows, -1)
         if rows < len(hidden):
             mixed = pad(mixed, (0, 0, 0, len(hidden) - rows))
-        hidden = _project(mixed, self._out).add_(hidden)
-        gate, up = _project(_normed(hidden, self._norms[1]), self._gate_up).chunk(2, 1)
-        return _project(silu(gate, inplace=True).mul_(up), self._down).add_(hidden)
+        hidden = out(mixed).add_(hidden)
+        gate, up = gate_up(_normed(hidden, self._norms[1])).chunk(2, 1)
+        return down(silu(gate, inplace=True).mul_(up)).add_(hidden)
+
+
+class _Projection:
+    """Linear layers with one input as one product, and their adapters as two more."""
+
+    def __init__(self, linears: Sequence[Any]) -> None:
+        self._linears = linears
+        self._weight, self._bias = _fuse_linears(linears)
+        self._adapted = any(hasattr(one, "lora") for one in linears)
+        self._factors: tuple[Tensor, Tensor] | None = None
+
+    def clear(self) -> None:
+        self._factors = None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if self._weight is None:
+            return torch.cat([one(inputs) for one in self._linears], 1)
+        outputs = _project(inputs, self._weight)
+        if self._bias is not None:
+            outputs.add_(self._bias)
+        if self._adapted:
+            a, b = self._factors = self._factors or self._joined_factors(self._weight)
+            outputs.addmm_(_project(inputs, a), b.T)
+        return outputs
+
+    def _joined_factors(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """All A stacked, and all B, scaled, on a diagonal."""
+        own = [one.lora["weight"] if hasattr(one, "lora") else None for one in self._linears]
+        blocks = [
+            factors.scale * factors.b[0] if factors else weight.new_empty(one.out_features, 0)
+            for one, factors in zip(self._linears, own, strict=True)
+        ]
+        return torch.cat([factors.a[0] for factors in own if factors]), torch.block_diag(*blocks)
+
+
+def fuse_projections(model: PreTrainedModel) -> None:
+    """Lay the weights out as the lean step will, if it applies."""
+    if not _declared_obstacle(model):
+        for layer in model.base_model.layers:
+            for linears in _projections(layer):
+                _fuse_linears(linears)
+
+
+def _projections(layer: Any) -> list[list[Any]]:
+    attention, mlp = layer.self_attn, layer.mlp
+    qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
+    return [qkv, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+
+
+def _fuse_linears(linears: Sequence[Any]) -> tuple[Tensor | None, Tensor | None]:
+    """Their joint weight and bias. There are none if a weight is in 4 bits."""
+    if any(hasattr(one, "packed") for one in linears):
+        return None, None
+    bias = None if linears[0].bias is None else _fuse([one.bias for one in linears])
+    return _fuse([one.weight for one in linears]), bias
 
 
 def _declared_obstacle(model: PreTrainedModel) -> str | None:
@@ -133,8 +192,11 @@ def _runs_on_mkl(tensor: Tensor) -> bool:
 
 
 def _fuse(parameters: list[Tensor]) -> Tensor:
-    """Concatenate the parameters, and make each a view of the result."""
-    joined = torch.cat(parameters)
+    """Concatenate the parameters, and make each a view of the result, unless they already are."""
+    first = parameters[0].detach()
+    if len({parameter.untyped_storage().data_ptr() for parameter in parameters}) == 1:
+        return first.as_strided((sum(map(len, parameters)), *first.shape[1:]), first.stride())
+    joined = torch.cat([parameter.detach() for parameter in parameters])
     for parameter, part in zip(parameters, joined.split_with_sizes(list(map(len, parameters))), strict=True):
         parameter.data = part
     return joined

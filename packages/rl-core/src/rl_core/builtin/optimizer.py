@@ -48,7 +48,7 @@ def _accumulate_into(total: Tensor, parameter: Tensor) -> None:
     parameter.register_post_accumulate_grad_hook(accumulate)
 
 
-def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) -> dict[str, LocalParameter]:
+def shard(network: Network, device: Device, dtype: torch.dtype) -> dict[str, LocalParameter]:
     """Shard a network with FSDP2, moving it from the host layer by layer so that no device holds it all."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -66,7 +66,7 @@ def shard(network: Network, device: Device, dtype: torch.dtype, frozen: bool) ->
     for unit in units:
         for parameter in unit.parameters():
             if not isinstance(parameter, DTensor):
-                parameter.data = parameter.data.to(dtype if frozen else torch.float32)
+                parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
         sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
         # The loss already has a global denominator, so gradients are summed, not averaged.
         sharded.set_gradient_divide_factor(1.0)

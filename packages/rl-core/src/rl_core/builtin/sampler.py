@@ -20,28 +20,45 @@ from rl_core.builtin.static_decoding import StaticDecoder
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Topology
+from rl_core.lora import adapter_of
+from rl_core.lora.layers import adapt_language
 from rl_core.model import ModelSpec
-from rl_core.offload import Offloadable
+from rl_core.offload import EngineWeights
 from rl_core.pretrained import load_pretrained, move_to
+from rl_core.quantization import packed_tensors
 from rl_core.records import Completion, Region, Request, Shard
 from rl_core.sizing.estimates import Widths
 from rl_core.weights.coordinates import Coordinates
 
 
 class TransformersRollout:
-    def __init__(self, config: TransformersRolloutConfig, spec: ModelSpec, device: Device) -> None:
+    """Under LoRA it receives only the factors. The frozen weights are `shared` with a trainer, or its own."""
+
+    def __init__(
+        self,
+        config: TransformersRolloutConfig,
+        spec: ModelSpec,
+        device: Device,
+        shared: PreTrainedModel | None = None,
+    ) -> None:
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.topology = Topology(rank, ranks, (rank,))
         self._device = device
-        model = load_pretrained(spec, "lm").requires_grad_(False)
-        move_to(model, device.torch)
+        model = shared or load_pretrained(spec, "lm", device.torch)
+        if shared is None:
+            move_to(model, device.torch)
+        adapter = adapter_of(spec)
+        factors = adapt_language(model, adapter, spec.dtype).values() if adapter else ()
+        model.requires_grad_(False).to(device.torch)
         self._embedder = AttachmentEmbedder(spec, device)
         self._decoder = _decoder(config, spec, device, model, self._embedder)
-        coordinates, state = Coordinates(model, spec.media.naming), model.state_dict()
-        self._weights = {
-            s.region: s.tensor for name in coordinates.names for s in coordinates.shards(name, state[name])
-        }
-        self._memory = Offloadable(self._weights.values())
+        shards = [shard for factor in factors for shard in factor.shards()]
+        if not spec.frozen_base:
+            coordinates, state = Coordinates(model, spec.media.naming), model.state_dict()
+            shards = [shard for name in coordinates.names for shard in coordinates.shards(name, state[name])]
+        base = set(model.parameters()) - {factor.parameter for factor in factors}
+        kept = [*base, *packed_tensors(model)] if spec.frozen_base and shared is None else []
+        self._weights = EngineWeights(shards, kept, device)
         self._version: int | None = None
         self._waiting: deque[SequenceState] = deque()
         self._empty: list[SequenceState] = []  # requests with max_new_tokens of 0
@@ -73,33 +90,22 @@ class TransformersRollout:
         return [sequence.completion(self._loaded_version()) for sequence in sequences]
 
     def wanted(self) -> list[Region]:
-        return [*self._weights, *self._embedder.wanted()]
+        return [*self._weights.regions, *self._embedder.wanted()]
 
     def load(self, buckets: Iterable[Sequence[Shard]], version: int) -> None:
         self._require_idle("take new weights")
         self._version = None
-        self._memory.onload()
-        missing = set(self._weights)
-        for bucket in self._embedder.taking_own(buckets):
-            self._take(bucket, missing)
-            del bucket  # free it before the next bucket is built
-        if missing:
-            raise RunError(f"the sampler got no weights for {', '.join(sorted(r.name for r in missing)[:8])}")
+        for bucket in self._weights.taking_own(self._embedder.taking_own(buckets)):
+            if bucket:
+                raise RunError(f"the sampler did not ask for {bucket[0].region}, or has it already")
         self._version = version
 
     def sleep(self) -> None:
         self._require_idle("sleep")
         self._version = None
-        self._memory.offload(keep=False)
+        self._weights.sleep()
         self._embedder.sleep()
         self._device.release_cache()
-
-    def _take(self, bucket: Sequence[Shard], missing: set[Region]) -> None:
-        for shard in bucket:
-            if shard.region not in missing:
-                raise RunError(f"the sampler did not ask for {shard.region}, or has it already")
-            missing.remove(shard.region)
-            self._weights[shard.region].copy_(shard.tensor)
 
     def _loaded_version(self) -> int:
         if self._version is None:

@@ -1,25 +1,32 @@
 """The `Trainer` on plain transformers."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from rl_core.adamw import MOMENTS
 from rl_core.batching import in_batch_order, pack, packed_micro_batches, padded_micro_batches
 from rl_core.builtin.config import TransformersTrainerConfig
+from rl_core.builtin.lean_step import fuse_projections
 from rl_core.builtin.network import Network
 from rl_core.builtin.optimizer import TransformersOptimizer, keep_unsharded, shard
-from rl_core.config import Head
+from rl_core.config import CANNOT_TRAIN_FOUR_BITS, Head
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Loss, Memory, Topology, Update
+from rl_core.lora import adapter_of
+from rl_core.lora.layers import Factors, adapt_embedder, adapt_language
 from rl_core.model import ModelSpec
 from rl_core.offload import TrainerMemory
-from rl_core.pretrained import layers_of, load_embedder, load_pretrained, move_to
+from rl_core.pretrained import empty_model, layers_of, load_embedder, load_pretrained, move_to
+from rl_core.quantization import packed_tensors
 from rl_core.records import Batch, Ragged, Region, Shard
 from rl_core.stats import merge
 from rl_core.taps import tapped
@@ -35,13 +42,26 @@ class TransformersTrainer:
         self.topology = Topology(rank, ranks, (rank,))
         self._config, self._device, self._dtype, self._sharded = config, device, spec.dtype, ranks > 1
 
-        model, embedder = load_pretrained(spec, head), load_embedder(spec)
-        self._coordinates = Coordinates(model, spec.media.naming, embedder.stored())
+        model, embedder = load_pretrained(spec, head, device.torch), load_embedder(spec)
+        if spec.quantization and not (spec.lora or frozen):
+            raise InputError(CANNOT_TRAIN_FOUR_BITS)
+        plain = empty_model(spec, head) if spec.quantization else model
+        self._coordinates = Coordinates(plain, spec.media.naming, embedder.stored())
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_(spec.media.trains_language or name.startswith("score."))
+            parameter.requires_grad_(
+                (spec.media.trains_language and not spec.lora) or name.startswith("score.")
+            )
         if not self._sharded:
             move_to(model, device.torch)
-            embedder.to(device.torch)
+        self._adapter, self._factors = adapter_of(spec, head), {}
+        if self._adapter:
+            if not self._sharded:
+                fuse_projections(model)  # now, so that a sampler that shares the weights need not move them
+                self._base = _sharing_tensors(model)
+            self._factors = adapt_language(model, self._adapter, torch.float32)
+            self._factors |= adapt_embedder(embedder.requires_grad_(False), self._adapter, torch.float32)
+        if not self._sharded:
+            nn.ModuleList([model, embedder]).to(device.torch)
         self._network = Network(model, embedder, head, spec.vocab_size)
         self._layers = layers_of(model)  # FSDP renames their classes
         if frozen:
@@ -49,7 +69,7 @@ class TransformersTrainer:
         if config.recompute == "full" and not frozen:
             self._network.recompute_layers()
         if self._sharded:
-            self._slots = shard(self._network, device, spec.dtype, frozen)
+            self._slots = shard(self._network, device, spec.dtype)
         else:
             self._slots = keep_unsharded(self._network)
         self._buffers = {name: b for name, b in model.named_buffers() if name in self._coordinates.names}
@@ -60,7 +80,7 @@ class TransformersTrainer:
             parts[Memory.GRADIENTS] = list(self._adam.gradients.values())
             parts[Memory.OPTIMIZER] = self._adam.device_state()
         untrained = [slot.weights for slot in self._slots.values() if slot.gradient is None]
-        self._memory = TrainerMemory(parts, untrained, device)
+        self._memory = TrainerMemory(parts, [*untrained, *packed_tensors(model)], device)
 
     @torch.no_grad()
     def forward(self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False) -> dict[str, Ragged]:
@@ -96,6 +116,9 @@ class TransformersTrainer:
 
     def weights(self) -> list[Shard]:
         self._memory.require(Memory.PARAMETERS)
+        if self._adapter:
+            trained = (n for n, s in self._slots.items() if n in self._factors or s.gradient is not None)
+            return self._shards({name: self._slots[name].weights for name in trained})
         # Under FSDP only the masters exist between passes.
         current = {
             name: s.weights.to(self._dtype) if self._sharded else s.weights for name, s in self._slots.items()
@@ -105,6 +128,18 @@ class TransformersTrainer:
     def gradients(self) -> list[Shard]:
         self._memory.require_gradients()
         return self._shards(self._optimizer.gradients)
+
+    def at_start(self) -> AbstractContextManager[None]:
+        assert self._adapter is not None, "only an adapter can be taken back"
+        layers = (module for module in self._network.modules() if isinstance(module, Factors))
+        self._memory.require(Memory.PARAMETERS)
+        return self._adapter.at_start(
+            self._shards({n: self._slots[n].weights for n in self._factors}), layers
+        )
+
+    def base_model(self) -> PreTrainedModel:
+        """Under LoRA on one worker: the model without its adapter, on this trainer's own tensors."""
+        return _sharing_tensors(self._base)
 
     def layers(self) -> dict[int, nn.Module]:
         if not self._layers:
@@ -145,13 +180,14 @@ class TransformersTrainer:
         return state
 
     def _shards(self, tensors: Mapping[str, Tensor], prefix: str = "") -> list[Shard]:
-        return [
-            piece.renamed(prefix + piece.region.name)
-            for name, tensor in tensors.items()
-            for piece in self._coordinates.shards(
-                name, tensor, self._slots[name].first_row if name in self._slots else 0
-            )
-        ]
+        shards = []
+        for name, tensor in tensors.items():
+            first_row = self._slots[name].first_row if name in self._slots else 0
+            if name in self._factors:
+                shards += self._factors[name].shards(tensor, first_row)
+            else:
+                shards += self._coordinates.shards(name, tensor, first_row)
+        return [piece.renamed(prefix + piece.region.name) for piece in shards] if prefix else shards
 
     def _split(self, batch: Batch, bundles: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
         """Split into micro-batches, padded with empty ones to the count of the busiest rank."""
@@ -172,3 +208,8 @@ class TransformersTrainer:
         if self._sharded:
             dist.all_reduce(reduced, operation)
         return reduced.item()
+
+
+def _sharing_tensors(model: PreTrainedModel) -> PreTrainedModel:
+    """A copy of the modules, whose parameters and buffers are the original's."""
+    return deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})

@@ -19,6 +19,8 @@ class Workload:
     devices_per_node: int = 8
     alone: bool = False
     """Whether an engine has its devices to itself."""
+    shares_base: bool = False
+    """Whether an engine runs on the frozen weights of the actor's trainer."""
 
     @property
     def sample_tokens(self) -> int:
@@ -45,6 +47,10 @@ class RankMemory:
     """An engine's KV cache."""
     host: int = 0
     """Permanent host memory, not counting offloaded copies."""
+    adapter: int = 0
+    """The part of `parameters` that is LoRA factors, which are all that a sync moves."""
+    asleep: int = 0
+    """On the host, once an engine has slept: the frozen weights that it keeps."""
 
     # Estimates of temporary memory, on top of the above.
     forward: int = 0
@@ -72,5 +78,7 @@ class Footprint:
     """How many tokens a rank's cache holds."""
     keeps_cache: bool = True
     """False if the cache exists only while it generates."""
+    shares_base: bool = False
+    """Whether it also needs the actor's parameters, which are not counted here."""
     obstacle: str | None = None
     """Why the backend would refuse to start in the given memory, if it would."""

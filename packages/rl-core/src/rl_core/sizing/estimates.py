@@ -6,7 +6,7 @@ The estimates suit any decoder whose attention does not store the score matrix.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,9 +16,12 @@ from torch import nn
 from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.logprobs import block_logits
+from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec
 from rl_core.pretrained import empty_model
+from rl_core.quantization import quantizable
 from rl_core.sizing import Workload
+from rl_core.weights.four_bit import packed_bytes
 
 
 class TensorInfo(NamedTuple):
@@ -26,6 +29,8 @@ class TensorInfo(NamedTuple):
     trained: bool
     buffer: bool = False
     float32: bool = False  # whatever the model's dtype
+    packed: bool = False  # in 4 bits
+    factor: bool = False  # of an adapter
 
     @property
     def elements(self) -> int:
@@ -34,20 +39,23 @@ class TensorInfo(NamedTuple):
     def itemsize(self, dtype: torch.dtype) -> int:
         return 4 if self.float32 else dtype.itemsize
 
+    def nbytes(self, dtype: torch.dtype) -> int:
+        return packed_bytes(self.elements) if self.packed else self.elements * self.itemsize(dtype)
 
-_known: dict[tuple[str, Head, bool], Mapping[str, TensorInfo]] = {}  # a layout search repeats these look-ups
+
+_known: dict[tuple[Any, ...], Mapping[str, TensorInfo]] = {}  # a layout search repeats these look-ups
 
 
 def model_tensors(spec: ModelSpec, head: Head = "lm") -> Mapping[str, TensorInfo]:
     """The language model's tensors by `state_dict` name, with tied weights listed once."""
-    config, trains = spec.text_config(), spec.media.trains_language
-    if (key := (config.to_json_string(use_diff=False), head, trains)) not in _known:
+    config, trains = spec.text_config(), spec.media.trains_language and not spec.lora
+    if (key := (config.to_json_string(use_diff=False), head, trains, spec.quantization)) not in _known:
         try:
             model = empty_model(spec, head)
         except Exception as error:  # each model class fails in its own way
             cause = str(error).partition("\n")[0]
             raise InputError(f"model.path: cannot build the model in {spec.folder}: {cause}") from error
-        _known[key] = _tensors(model, trains)
+        _known[key] = _tensors(model, trains, quantizable(model) if spec.quantization else ())
     return _known[key]
 
 
@@ -55,8 +63,21 @@ def embedder_tensors(spec: ModelSpec) -> list[TensorInfo]:
     """The `Embedder`'s parameters, in module order."""
     with torch.device("meta"):
         return [
-            TensorInfo(tuple(p.shape), p.requires_grad) for p in spec.media.embedder(spec.dtype).parameters()
+            TensorInfo(tuple(p.shape), p.requires_grad and not spec.lora)
+            for p in spec.media.embedder(spec.dtype).parameters()
         ]
+
+
+def adapter_tensors(spec: ModelSpec, head: Head = "lm") -> list[TensorInfo]:
+    """The factors as the built-in backends hold them, with a layer's experts stacked."""
+    adapter, found = adapter_of(spec, head), []
+    for parts in adapter.by_parameter().values() if adapter else ():
+        experts = () if parts[0][0].matrix.expert is None else (len(parts[0]),)
+        shapes = {name: shape for part in parts for name, shape in part[0].shapes.items()}
+        found += [
+            TensorInfo((*experts, *shape), True, float32=True, factor=True) for shape in shapes.values()
+        ]
+    return found
 
 
 def count_parameters(spec: ModelSpec, head: Head = "lm") -> int:
@@ -65,13 +86,15 @@ def count_parameters(spec: ModelSpec, head: Head = "lm") -> int:
     return sum(tensor.elements for tensor in tensors) + spec.media.encoder_parameters
 
 
-def _tensors(module: nn.Module, trains: bool) -> dict[str, TensorInfo]:
+def _tensors(module: nn.Module, trains: bool, packed: Collection[str]) -> dict[str, TensorInfo]:
     precise = getattr(module, "_keep_in_fp32_modules_strict", None) or ()
     found: dict[int, tuple[str, TensorInfo]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
         buffer, float32 = not isinstance(tensor, nn.Parameter), any(part in name for part in precise)
         trained = not buffer and (trains or name.startswith("score."))
-        found.setdefault(id(tensor), (name, TensorInfo(tuple(tensor.shape), trained, buffer, float32)))
+        found.setdefault(
+            id(tensor), (name, TensorInfo(tuple(tensor.shape), trained, buffer, float32, name in packed))
+        )
     return dict(found.values())
 
 

@@ -6,15 +6,21 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from rl_core.errors import InputError
 from rl_core.interfaces import StoredTensors
+from rl_core.lora import adapter_of
+from rl_core.lora.matrices import Matrix, model_matrices
 from rl_core.model import ModelSpec
+from rl_core.pretrained import empty_model, is_stored_in_four_bits, load_pretrained
 from rl_core.records import Region, Shard
 from rl_core.weights.coordinates import Coordinates
+from rl_core.weights.four_bit import FourBit
 from rl_core.weights.geometry import batches, copy_overlap
 from rl_core.weights.shard_files import ShardFiles
 
@@ -22,24 +28,43 @@ _MASTER = "master/"
 
 
 class CheckpointWeights:
-    """Reads lazily. A weight that the checkpoint lacks was never trained, and comes from the base model."""
+    """Reads lazily. A weight that the checkpoint lacks was never trained, and comes from the base model.
 
-    def __init__(self, model: ModelSpec, checkpoint: StoredTensors | None = None) -> None:
-        self._model, self._checkpoint = model, checkpoint
+    Under LoRA, the factors themselves may take the checkpoint's place. Matrices are quantised on `device`.
+    """
+
+    def __init__(
+        self,
+        model: ModelSpec,
+        checkpoint: StoredTensors | Mapping[str, Tensor] | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        self._model, self._adapter, self._device = model, adapter_of(model), device or torch.device("cpu")
+        self._factors = checkpoint if isinstance(checkpoint, Mapping) else None
+        self._checkpoint = checkpoint = None if isinstance(checkpoint, Mapping) else checkpoint
         stored = checkpoint.shapes if checkpoint else {}
         self._masters = {name.removeprefix(_MASTER): name for name in stored if name.startswith(_MASTER)}
         if checkpoint and not self._masters:
             raise InputError("the checkpoint holds no master weights")
+        if checkpoint and self._adapter and (odd := self._masters.keys() ^ self._adapter.shapes.keys()):
+            raise InputError(
+                f"the checkpoint holds another adapter than model.lora: they differ in {min(odd)}"
+            )
         embedding, head = map(model.media.naming.stored, ("model.embed_tokens.weight", "lm_head.weight"))
         if embedding in self._masters and head not in self._masters and self._stores_own(head):
             self._masters[head] = self._masters[embedding]  # in format 1, Megatron tied such a head
-        self._master_shapes = {name: stored[key] for name, key in self._masters.items()}
+        self._master_shapes = (
+            {} if self._adapter else {name: stored[key] for name, key in self._masters.items()}
+        )
 
     def read(self, region: Region, device: torch.device) -> Shard:
+        """A slice of a weight or of a factor."""
         tensor = torch.empty(region.size, dtype=region.dtype, device=device)
         shard = Shard(region, tensor)
         if self._checkpoint and region.name in self._masters:
             self._checkpoint.read_into(shard.renamed(self._masters[region.name]))
+        elif self._adapter and region.name in self._adapter.shapes:
+            self._adapter.read_into(shard)
         elif (
             (files := self._files)
             and (name := files.find(region.name))
@@ -49,6 +74,27 @@ class CheckpointWeights:
         elif sum(copy_overlap(s, shard) for s in self._converted[region.name]) != math.prod(region.size):
             raise InputError(f"model.path: {self._model.folder} lacks the weight {region.name}")
         return shard
+
+    def factors(self) -> Mapping[str, Tensor]:
+        """The whole adapter, in float32 on the host."""
+        if self._factors is None:
+            shapes = self._adapter.shapes if self._adapter else {}
+            regions = (Region.whole(name, shape, torch.float32) for name, shape in shapes.items())
+            self._factors = {region.name: self.read(region, torch.device("cpu")).tensor for region in regions}
+        return self._factors
+
+    def merged(self, region: Region, device: torch.device) -> Shard:
+        """A whole weight as the policy has it: with any quantisation's rounding, and with its update."""
+        adapted = self._adapter is not None and region.name in self._adapter.targets
+        if not adapted and region.name not in self._quantized:
+            return self.read(region, device)
+        base = self.read(replace(region, dtype=torch.float32), self._device)
+        if matrix := self._quantized.get(region.name):
+            in_memory = base.tensor.mT if matrix.flipped else base.tensor
+            packed = FourBit.of(in_memory, str(self._model.quantization), self._device).to(self._device)
+            in_memory.copy_(packed.dense(torch.float32))
+        values = self._adapter.merged(base, self.factors()) if self._adapter and adapted else base.tensor
+        return Shard(region, values.to(device, region.dtype))
 
     def buckets(self, wanted: Sequence[Region], device: torch.device, limit: int) -> Iterator[list[Shard]]:
         """Buckets for `Rollout.load`, each of at most `limit` bytes unless one region is larger."""
@@ -60,12 +106,10 @@ class CheckpointWeights:
 
         The base model's files may hold more, such as a copy of a tied embedding, which would now be stale.
         """
-        from rl_core.pretrained import empty_model
-
         model, media = self._model, self._model.media
         empty = empty_model(model, "lm")
         coordinates, state = Coordinates(empty, media.naming), empty.state_dict()
-        trained = dict(empty.named_parameters()) if self._masters and media.trains_language else {}
+        trained = dict(empty.named_parameters()) if self._master_shapes and media.trains_language else {}
         shapes = {
             shard.region.name: shard.region.shape
             for name in coordinates.names
@@ -77,7 +121,8 @@ class CheckpointWeights:
         exact = [pattern.replace("*", ".*") for pattern in empty._keep_in_fp32_modules_strict or ()]
 
         def dtype(name: str) -> torch.dtype:
-            if self._files and name in on_disk and name not in self._masters:
+            changed = name in self._masters or (self._adapter and name in self._adapter.targets)
+            if self._files and name in on_disk and not changed and name not in self._quantized:
                 return self._files.dtypes.get(name, model.dtype)
             return torch.float32 if any(re.search(pattern, name) for pattern in exact) else model.dtype
 
@@ -90,15 +135,20 @@ class CheckpointWeights:
         return not tied and self._files is not None and head in self._files.shapes
 
     @cached_property
+    def _quantized(self) -> dict[str, Matrix]:
+        """The matrices that are quantised as they are loaded."""
+        if not self._model.quantization or is_stored_in_four_bits(self._model):
+            return {}
+        return {matrix.name: matrix for matrix in model_matrices(self._model) if matrix.quantizable}
+
+    @cached_property
     def _files(self) -> ShardFiles | None:
         return ShardFiles(self._model.folder) if any(self._model.folder.glob("*.safetensors")) else None
 
     @cached_property
     def _converted(self) -> Mapping[str, list[Shard]]:
         """The weights as transformers loads them, for checkpoints with legacy names or formats."""
-        from rl_core.pretrained import load_pretrained
-
-        loaded = load_pretrained(self._model, "lm")
+        loaded = load_pretrained(replace(self._model, quantization=None), "lm")
         coordinates, state = Coordinates(loaded, self._model.media.naming), loaded.state_dict()
         by_name = defaultdict(list)
         for name in coordinates.names:

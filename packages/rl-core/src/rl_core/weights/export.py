@@ -6,13 +6,16 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
+from rl_core.config import ModelConfig
 from rl_core.errors import InputError, warn_once
 from rl_core.hf_config import is_head
 from rl_core.model import ModelSpec
@@ -55,31 +58,74 @@ def export_model(
 
     Rank 0 writes, holding about one file's weights on the host at a time. Each weight keeps its regions'
     dtype. A tower that no trainer holds is copied from the base model. `config.json` is written last, so a
-    folder that has one is complete.
+    folder that has one is complete. Under LoRA the shards are the factors, which are merged into the base.
     """
     if folder.resolve() == model.folder.resolve():
         raise InputError(f"cannot export to {folder}: it is the folder that the model was loaded from")
-    peers = Peers(device)
-    weights = _whole_weights(peers.gather_regions([shard.region for shard in shards]))
-    held = [shard.region for shard in shards]
-    wanted = weights if peers.rank == 0 else []
-    transfer = Transfer(held, wanted, device, bucket_bytes=min(file_bytes, BUCKET_BYTES))
-    arriving = (shard for bucket in transfer.run(shards) for shard in bucket)
-    if peers.rank == 0:
+    with _on_first_rank(shards, device, min(file_bytes, BUCKET_BYTES)) as (weights, arriving):
+        if not weights:
+            return
         _clear(folder)
-        _write(folder, weights, arriving, model, tokenizer, _main_dtype(weights), file_bytes)
+        if model.lora:
+            from rl_core.weights.checkpoint_weights import CheckpointWeights  # late: it imports this package
+
+            merging = CheckpointWeights(model, _on_host(arriving), device)
+            export_checkpoint(folder, merging, model, tokenizer, file_bytes=file_bytes)
+        else:
+            _write(folder, weights, arriving, model, tokenizer, _main_dtype(weights), file_bytes)
+
+
+def export_adapter(
+    folder: Path, shards: Sequence[Shard], model: ModelSpec, base: ModelConfig, device: torch.device
+) -> None:
+    """Write a trainer's factors as a PEFT folder, which names `base` as its model. Collective."""
+    with _on_first_rank(shards, device, BUCKET_BYTES) as (weights, arriving):
+        if weights:
+            export_factors(folder, _on_host(arriving), model, base)
+
+
+def export_factors(folder: Path, factors: Mapping[str, Tensor], model: ModelSpec, base: ModelConfig) -> None:
+    """Like `export_adapter`, but from whole factors, in one process."""
+    from rl_core.lora import adapter_of  # late: it imports this package
+    from rl_core.lora.peft_folder import write_adapter
+
+    if (adapter := adapter_of(model)) is None:
+        raise InputError("there is no adapter to export: the model was trained without model.lora")
+    write_adapter(folder, adapter, factors, base.path, base.revision)
+
+
+@contextmanager
+def _on_first_rank(
+    shards: Sequence[Shard], device: torch.device, bucket_bytes: int
+) -> Iterator[tuple[list[Region], Iterator[Shard]]]:
+    """The whole weights, and their values as they arrive. The other ranks get none."""
+    peers, held = Peers(device), [shard.region for shard in shards]
+    weights = _whole_weights(peers.gather_regions(held))
+    wanted = weights if peers.rank == 0 else []
+    transfer = Transfer(held, wanted, device, bucket_bytes=bucket_bytes)
+    arriving = (shard for bucket in transfer.run(shards) for shard in bucket)
+    yield wanted, arriving
     for _ in arriving:  # the other ranks do their sending here
         pass
     peers.gather(0)  # so that every rank can read the folder on return
 
 
+def _on_host(shards: Iterable[Shard]) -> dict[str, Tensor]:
+    return {shard.region.name: shard.tensor.cpu() for shard in shards}
+
+
 def export_checkpoint(
-    folder: Path, weights: CheckpointWeights, model: ModelSpec, tokenizer: PreTrainedTokenizerBase
+    folder: Path,
+    weights: CheckpointWeights,
+    model: ModelSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    file_bytes: int = FILE_BYTES,
 ) -> None:
     """Like `export_model`, but from checkpoint files, in one process, into an empty folder."""
     regions, host = weights.regions(), torch.device("cpu")
-    arriving = (weights.read(region, host) for region in regions)
-    _write(folder, regions, arriving, model, tokenizer, model.dtype, FILE_BYTES)
+    arriving = (weights.merged(region, host) for region in regions)
+    _write(folder, regions, arriving, model, tokenizer, model.dtype, file_bytes)
 
 
 def _write(
@@ -111,9 +157,8 @@ def _missing_parts(model: ModelSpec, held: Collection[str]) -> _MissingParts:
     from rl_core.pretrained import loads_language_part  # imported late: it imports this package
 
     if prefixes := model.media.naming.media:
-        stored = ShardFiles(model.folder).shards()
         return _MissingParts(
-            [s for s in stored if s.region.name.startswith(prefixes) and s.region.name not in held]
+            ShardFiles(model.folder).shards(lambda n: n.startswith(prefixes) and n not in held)
         )
     if not loads_language_part(model.hf_config()):
         return _MissingParts()
@@ -131,7 +176,7 @@ def _missing_parts(model: ModelSpec, held: Collection[str]) -> _MissingParts:
     rest = {
         name for name in files.shapes.keys() - trained if not is_head(name) and not name.startswith(layers)
     }
-    return _MissingParts([shard for shard in files.shards() if shard.region.name in rest], renamed)
+    return _MissingParts(files.shards(rest.__contains__), renamed)
 
 
 def _main_dtype(weights: Iterable[Region]) -> torch.dtype:

@@ -2,7 +2,7 @@
 
 Each rank writes its own files. A file's tensors are keyed by their index in its list of regions, which is in
 its metadata. The index file names the others and is written last, so a folder that has one is complete.
-An FP8 weight is multiplied by its scales as it is read.
+An FP8 or 4-bit weight is multiplied by its scales as it is read.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -22,9 +22,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rl_core.config import is_four_bit
 from rl_core.errors import InputError
 from rl_core.records import Region, Shard
 from rl_core.weights.collectives import Peers, decode_regions, encode_regions
+from rl_core.weights.four_bit import STATE, FourBit, stored_shape
 from rl_core.weights.geometry import Box, batches, check_shape, overlap, tile, view
 
 SHARD_INDEX = "shards.json"
@@ -97,30 +99,40 @@ HF_INDEX = "model.safetensors.index.json"
 _LANGUAGE_PART = re.compile(r"\b(language|text)_model\.")
 
 
+def bare_name(name: str) -> str:
+    """Without the step from a multimodal model into its language model."""
+    return _LANGUAGE_PART.sub("", name, count=1)
+
+
 class ShardFiles:
     """A reader of a `write_shards` folder or a Hugging Face safetensors checkpoint.
 
-    The files are memory-mapped, so only the requested slices are read. FP8 weights are dequantised.
+    The files are memory-mapped, so only the requested slices are read. FP8 and 4-bit weights are dequantised.
     """
 
-    shapes: Mapping[str, tuple[int, ...]]
-    """Every tensor's full shape, by name. An FP8 checkpoint's scales are left out."""
+    shapes: dict[str, tuple[int, ...]]
+    """Every tensor's full shape, by name. A quantised checkpoint's scales are left out."""
     dtypes: Mapping[str, torch.dtype]
-    """Stored dtypes by name, except for FP8 weights."""
+    """Stored dtypes by name, except for quantised weights."""
+    four_bit: dict[str, dict[str, Tensor]]
+    """For each 4-bit weight, the tensors that are stored under its name."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._stored: dict[str, list[Shard]] = defaultdict(list)
         self._scales: dict[str, Tensor] = {}
         self._block: tuple[int, ...] | None = None
+        self.four_bit = {}
         if (folder / SHARD_INDEX).is_file():
             self._add(_written_shards(folder))
         else:
             self._open_checkpoint()
         self.shapes = {name: shards[0].region.shape for name, shards in self._stored.items()}
-        self.dtypes = {
-            n: shards[0].region.dtype for n, shards in self._stored.items() if n not in self._scales
-        }
+        for name, parts in self.four_bit.items():
+            with _reading(folder):
+                self.shapes[name] = stored_shape(next(t for key, t in parts.items() if STATE in key))
+        quantised = self._scales.keys() | self.four_bit.keys()
+        self.dtypes = {n: shards[0].region.dtype for n, shards in self._stored.items() if n not in quantised}
 
     def find(self, name: str) -> str | None:
         """The stored name of a language model's tensor, which may be nested in a multimodal model."""
@@ -133,7 +145,7 @@ class ShardFiles:
             raise InputError(f"{self._folder} has no tensor {region.name}")
         if (shape := self.shapes[region.name]) != region.shape:
             raise InputError(f"{self._folder}: {region.name} has shape {shape}, not {region.shape}")
-        found = [(box, s) for s in self._stored[region.name] if (box := overlap(s.region, region))]
+        found = [(box, s) for s in self._shards_of(region.name) if (box := overlap(s.region, region))]
         tiles = tile([box for box, _ in found])
         if missing := math.prod(region.size) - sum(box.elements for box, _ in tiles):
             raise InputError(
@@ -152,15 +164,25 @@ class ShardFiles:
         for name, tensor in tensors.items():
             self.read_into(Shard(Region.whole(name, tensor.shape, tensor.dtype), tensor.detach()))
 
-    def shards(self) -> list[Shard]:
-        """All stored shards, memory-mapped and not yet read."""
+    def read_four_bit(self, name: str) -> FourBit:
+        with _reading(self._folder):
+            return FourBit.from_stored(self._stored[name][0].tensor, self.four_bit[name])
+
+    def shards(self, wanted: Callable[[str], bool] = lambda name: True) -> list[Shard]:
+        """The stored shards of the wanted names, memory-mapped and not yet read unless they are 4-bit."""
         if self._scales:
             raise InputError(f"{self._folder} holds FP8 weights, which only `read_into` dequantises")
-        return [shard for shards in self._stored.values() for shard in shards]
+        return [shard for name in filter(wanted, self._stored) for shard in self._shards_of(name)]
+
+    def _shards_of(self, name: str) -> list[Shard]:
+        if name not in self.four_bit:
+            return self._stored[name]
+        values = self.read_four_bit(name).dense(torch.float32)
+        return [Shard(Region.whole(name, values.shape, values.dtype), values)]
 
     @cached_property
     def _by_bare_name(self) -> dict[str, str]:
-        return {_LANGUAGE_PART.sub("", name, count=1): name for name in self.shapes}
+        return {bare_name(name): name for name in self.shapes}
 
     def _add(self, shards: Iterator[Shard]) -> None:
         for shard in shards:
@@ -173,9 +195,15 @@ class ShardFiles:
             quantization = fields.get("quantization_config") or (fields.get("text_config") or {}).get(
                 "quantization_config"
             )
-        if quantization:
+        if quantization and not is_four_bit(quantization):
             self._block = block_size(quantization, str(config))
         self._add(_checkpoint_shards(self._folder))
+        self.four_bit = {name.partition(STATE)[0]: {} for name in self._stored if STATE in name}
+        for name in list(self._stored) if self.four_bit else ():
+            if (
+                weight := name.partition(STATE)[0] if STATE in name else name.rpartition(".")[0]
+            ) in self.four_bit:
+                self.four_bit[weight][name] = self._stored.pop(name)[0].tensor
         weights = [name for name, (shard,) in self._stored.items() if shard.region.dtype in FP8_DTYPES]
         for name in weights:
             if (scale := scale_name(name, self._stored)) is None:
@@ -251,7 +279,9 @@ def block_size(quantization: Mapping[str, Any], source: str) -> tuple[int, ...] 
             return next(iter(blocks), None)
         variant = f"{variant}, with transforms or several block sizes"
     named = f"{method} ({variant})" if variant else method
-    raise InputError(f"{source}: {named} quantisation is not supported; use unquantised or FP8 weights")
+    raise InputError(
+        f"{source}: {named} quantisation is not supported; use unquantised, FP8 or bitsandbytes 4-bit weights"
+    )
 
 
 def scale_name(weight: str, names: Collection[str]) -> str | None:

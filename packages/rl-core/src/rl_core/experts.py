@@ -1,0 +1,69 @@
+"""A forward pass for transformers' stacked experts that takes LoRA factors and 4-bit weights.
+
+transformers multiplies by the stacks themselves, so an adapter would have to be merged into a copy of every
+expert in every pass, and bfloat16 would round a small update away.
+"""
+
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import grouped_mm, linear, pad
+from torch.utils.checkpoint import checkpoint
+
+_ALIGNMENT = 8  # elements; the grouped product needs rows of whole 16-byte words
+
+
+def is_stacked_experts(module: nn.Module) -> bool:
+    """Whether the module has the form that transformers' own grouped kernels rely on."""
+    return hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False)
+
+
+def use_grouped_forward(experts: nn.Module) -> None:
+    experts.forward = MethodType(_forward, experts)
+
+
+def grouped_linear(inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """inputs [rows, in] by expert, weights [experts, out, in], int32 ends [experts] -> [rows, out]."""
+    if inputs.device.type not in ("cpu", "cuda"):
+        return torch.cat(list(map(linear, inputs.tensor_split(ends[:-1].tolist()), weights)))
+    width = weights.shape[1]
+    more_out, more_in = (-size % _ALIGNMENT for size in weights.shape[1:])
+    if more_out or more_in:
+        inputs, weights = pad(inputs, (0, more_in)), pad(weights, (0, more_in, 0, more_out))
+    outputs = grouped_mm(inputs.contiguous(), weights.mT, offs=ends)
+    return outputs[:, :width] if more_out else outputs
+
+
+def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """hidden_states [tokens, hidden]; the others [tokens, chosen experts]. The names are transformers'."""
+    experts, order = top_k_index.flatten().sort(stable=True)
+    every = torch.arange(self.num_experts, device=experts.device, dtype=experts.dtype)
+    ends = torch.searchsorted(experts, every, right=True, out_int32=True)
+    project = partial(_project, self, experts, ends)
+    inputs = hidden_states[order // top_k_index.shape[1]]
+    if self.has_gate:
+        inner = self._apply_gate(project("gate_up_proj", inputs))
+    else:
+        inner = self.act_fn(project("up_proj", inputs))
+    outputs = project("down_proj", inner)[order.argsort()].unflatten(0, top_k_index.shape)
+    return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+def _project(self: Any, experts: Tensor, ends: Tensor, name: str, inputs: Tensor) -> Tensor:
+    packed = getattr(self, "packed", {})
+
+    def by_base(inputs: Tensor) -> Tensor:
+        weights = packed[name].dense(inputs.dtype) if name in packed else getattr(self, name)
+        return grouped_linear(inputs, weights.mT if self.is_transposed else weights, ends)
+
+    # Autograd would keep every layer's expanded weights until the backward pass.
+    again = name in packed and inputs.requires_grad
+    outputs: Tensor = checkpoint(by_base, inputs, use_reentrant=False) if again else by_base(inputs)
+    if self.has_bias:
+        outputs = outputs + getattr(self, f"{name}_bias")[experts]
+    if name in getattr(self, "lora", {}) and (factors := self.lora[name]).enabled:
+        outputs = outputs + factors(inputs, partial(grouped_linear, ends=ends))
+    return outputs
