@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rl_core.model import local_folder
 from rl_core.weights.model_files import apply_run_settings
 from rl_launch.observing.throughput import rates
 from rl_launch.results import EvaluationResult, StepResult
+from rl_launch.run.adapters import record_base
 from rl_launch.run.metrics import step_metrics
 from rl_launch.run.progress import Progress
+from rl_launch.run.record import ADAPTER_FOLDER, MODEL_FOLDER
 from rl_launch.signals import StopRequest
 from rl_launch.sources.collector import SampleCollector
 from rl_launch.sources.datasets import Datasets
@@ -115,18 +118,24 @@ class Checkpointer(Callback):
 
 @dataclass
 class Exporter(Callback):
-    """Writes `model/` at the end, and moves an earlier one aside once training has gone past it."""
+    """Writes `model/` and any `adapter/` at the end, and moves earlier ones aside once training goes on."""
 
     chat_template: str | None
 
     def on_step_end(self, run: Run, result: StepResult) -> None:
         if result.training:
-            run.folder.set_model_aside()
+            run.folder.set_exports_aside()
 
     def on_end(self, run: Run) -> None:
-        with span("export"), run.folder.writing_model() as folder:
-            run.workers.export(folder)
-            apply_run_settings(folder, run.config.data, self.chat_template, run.config.rollout.stop_ids)
+        config, model = run.config, run.config.model
+        with span("export"):
+            for name in (ADAPTER_FOLDER, MODEL_FOLDER) if model.lora else (MODEL_FOLDER,):
+                with run.folder.writing_export(name) as folder:
+                    run.workers.export(folder, adapter=name == ADAPTER_FOLDER)
+                    if name == MODEL_FOLDER:
+                        apply_run_settings(folder, config.data, self.chat_template, config.rollout.stop_ids)
+                    if model.lora:
+                        record_base(folder, model, local_folder(model))
 
 
 def _is_due(run: Run, every: int) -> bool:

@@ -243,12 +243,15 @@ def export_command(
         ),
     ] = None,
     checkpoint: Annotated[str, typer.Option(metavar="last|best|STEP", help="Which checkpoint.")] = "last",
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Of a LoRA run, write the PEFT folder and not the merged model.")
+    ] = False,
 ) -> None:
     """Turn a checkpoint into a Hugging Face folder, on the CPU."""
     with _exit_on_error("stopped; nothing was exported"), catching_signals():
         from rl_launch.tools.export import export
 
-        export(run_dir, to, checkpoint, overrides or ())
+        export(run_dir, to, checkpoint, overrides or (), adapter=adapter)
 
 
 @app.command("report")

@@ -24,16 +24,18 @@ def train(
     config: Config | Mapping[str, Any] | str | os.PathLike[str],
     *,
     rewards: Sequence[Callable[..., Any] | Mapping[str, Any] | RewardConfig] | None = None,
+    peft_config: Any = None,
 ) -> Path:
     """Train, or resume, to `run.steps`. Returns the run folder.
 
     `config` is a `Config`, a mapping with a config file's keys, or the path of such a file. `rewards` takes
-    the place of its own. In either place, a reward may be a plain callable.
+    the place of its own. In either place, a reward may be a plain callable. `peft_config` is a
+    `peft.LoraConfig`, which takes the place of `model.lora`.
 
     Raises `rl_core.InputError` for a bad config or bad data, and `rl_core.RunError` for a failure while
     running. SIGINT and SIGTERM save the run, and then raise `KeyboardInterrupt` and `SystemExit`.
     """
-    config = _packed(as_config(config, rewards))
+    config = _packed(as_config(config, rewards, peft_config))
     try:
         with preserve_process_state(config.cluster.env if config.cluster.inline else {}):
             from rl_launch import launch

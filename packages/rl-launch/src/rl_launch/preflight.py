@@ -11,13 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from rl_core import InputError
-from rl_core.config import EncoderConfig, RolloutConfig, TrainerConfig
+from rl_core.config import CANNOT_TRAIN_FOUR_BITS, EncoderConfig, RolloutConfig, TrainerConfig
 from rl_core.data import PromptSet
 from rl_core.data.template import choose_template
 from rl_core.device import Device
+from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec, load_model_spec, position_limit
+from rl_core.weights.four_bit import require_bitsandbytes
 from rl_launch.config import Config, Role
-from rl_launch.run.fingerprints import description_fingerprint, model_fingerprint, text_fingerprint
+from rl_launch.run.adapters import check_base, check_no_dropout
+from rl_launch.run.fingerprints import (
+    adapter_fingerprint,
+    description_fingerprint,
+    model_fingerprint,
+    text_fingerprint,
+)
 from rl_launch.run.folder import RunPins
 from rl_launch.run.identity import differences, identity
 from rl_launch.run.record import read_record
@@ -64,8 +72,17 @@ def open_inputs(config: Config, *, weights: bool = True) -> RunInputs:
     templates += [str(models[Role.REWARD_MODEL].tokenizer.chat_template)] if config.reward_model else []
     config, revisions = pins.settled({role: model.spec.folder for role, model in models.items()}, templates)
     config = with_encoder(config, models[Role.ACTOR].spec)
+    config = with_correction(config, models[Role.ACTOR].spec)
     StagePlan(config)
     fingerprints = {f"{role.prefix}model": model_fingerprint(m.spec.folder) for role, m in models.items()}
+    for role, settings in config.models.items():
+        with naming_role(role):
+            if adapter := adapter_fingerprint(settings.model):
+                fingerprints[f"{role.prefix}model.lora"] = adapter
+            if weights:
+                check_base(settings.model, models[role].spec.folder)
+            if role.trains and role in config.roles:
+                check_no_dropout(settings.model)
     stop_ids, vocabulary = models[Role.ACTOR].spec.stop_ids, models[Role.ACTOR].tokenizer.get_vocab()
     fingerprints["tokenizer"] = text_fingerprint(json.dumps([sorted(stop_ids), vocabulary], sort_keys=True))
     if described := description_fingerprint(config.model):
@@ -102,6 +119,22 @@ def with_encoder(config: Config, actor: ModelSpec) -> Config:
     return config
 
 
+def with_correction(config: Config, actor: ModelSpec) -> Config:
+    """An engine that merges part of an adapter rounds it, so it samples from a slightly different policy."""
+    if not (merged := config.rollout.merged_targets(actor)):
+        return config
+    algorithm = config.algorithm.off_policy()
+    _log.warning(
+        "%s cannot take %d of the adapted matrices as an adapter, such as %s, and merges them instead.%s",
+        config.rollout.backend,
+        len(merged),
+        merged[0],
+        " So the off-policy correction is on."
+        * (algorithm != config.algorithm and Role.ACTOR in config.roles),
+    )
+    return config.model_copy(update={"algorithm": algorithm})
+
+
 def check_backends(config: Config, models: Mapping[Role, ModelInfo], device: str) -> None:
     check_layouts(config, {role: model.spec for role, model in models.items()}, device)
 
@@ -110,18 +143,34 @@ def check_layouts(config: Config, specs: Mapping[Role, ModelSpec], device: str) 
     """Whether each role's layout fits its model, its workers and this kind of device."""
     for role, settings in config.models.items():
         with naming_role(role):
-            _check_takes_media("trainer", settings.trainer, specs[role])
+            _check_takes_model("trainer", settings.trainer, specs[role])
+            _check_adapter(specs[role], role, device, trained=role.trains and role in config.roles)
             settings.trainer.check(specs[role], config.cluster.workers_of(role), device)
     check_profiler(config, device)
     if config.run.replay:
         return
-    _check_takes_media("rollout", config.rollout, specs[Role.ACTOR])
+    _check_takes_model("rollout", config.rollout, specs[Role.ACTOR])
     config.rollout.check(specs[Role.ACTOR], config.cluster.workers_of(Role.ROLLOUT), device)
 
 
-def _check_takes_media(key: str, backend: TrainerConfig | RolloutConfig, model: ModelSpec) -> None:
+def _check_takes_model(key: str, backend: TrainerConfig | RolloutConfig, model: ModelSpec) -> None:
     if model.media.kinds and not backend.takes_media:
         raise InputError(f"{key}.backend: {backend.backend} runs only text models")
+    if model.lora and not backend.takes_lora:
+        raise InputError(f"{key}.backend: {backend.backend} does not support model.lora")
+    if model.quantization and not backend.takes_quantization:
+        raise InputError(
+            f"{key}.backend: {backend.backend} cannot compute with 4-bit weights, and so would run"
+            f" another policy. Set {key}.backend=transformers"
+        )
+
+
+def _check_adapter(model: ModelSpec, role: Role, device: str, *, trained: bool) -> None:
+    adapter_of(model, role.head)
+    if model.quantization and trained and not model.lora:
+        raise InputError(CANNOT_TRAIN_FOUR_BITS)
+    if model.quantization and device == "npu":
+        raise InputError("model.quantization: bitsandbytes has no kernels for an npu")
 
 
 def _read_models(config: Config, weights: bool) -> dict[Role, ModelInfo]:
@@ -137,6 +186,8 @@ def _read_models(config: Config, weights: bool) -> dict[Role, ModelInfo]:
             if model.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
                 raise InputError("model.path: its tokenizer differs from the actor's, whose tokens it reads")
             model.spec.media.check_reads(actor.spec.media)
+    if any(model.spec.quantization for model in models.values()):
+        require_bitsandbytes()
     if unknown := [token for token in config.rollout.stop_ids if token >= actor.spec.vocab_size]:
         raise InputError(f"rollout.stop_ids: {unknown} are past the tokenizer's {actor.spec.vocab_size} ids")
     return models

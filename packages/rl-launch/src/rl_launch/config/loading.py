@@ -14,8 +14,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_python
 
 from rl_core import InputError
-from rl_core.config import data_path, model_folder
+from rl_core.config import ModelConfig, data_path, model_folder
 from rl_core.user_code import local_module
+from rl_launch.config.adapters import is_peft_config, lora_section, peft_default_targets, with_base_of_adapter
 from rl_launch.config.keys import ConfigEntry, entries
 from rl_launch.config.limits import MAX_BYTES, check_interpolations, check_yaml
 from rl_launch.config.references import find_pasted_keys, find_references, leaves, register_secrets
@@ -32,9 +33,9 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     return _validated(*_from_file(Path(path), overrides))
 
 
-def as_config(given: object, rewards: object = None) -> Config:
-    """Accepts a `Config`, a mapping or a file's path. `rewards`, if given, replaces the config's rewards."""
-    if isinstance(given, Config) and rewards is None:
+def as_config(given: object, rewards: object = None, peft_config: object = None) -> Config:
+    """Accepts a `Config`, a mapping or a file's path. The other two replace `rewards` and `model.lora`."""
+    if isinstance(given, Config) and rewards is None and peft_config is None:
         config = given.model_copy()
     else:
         if isinstance(given, str | os.PathLike):
@@ -43,6 +44,7 @@ def as_config(given: object, rewards: object = None) -> Config:
             raw, references = _from_mapping(given), _references_in(given)
         else:
             raise InputError(f"a config is a Config, a mapping or a file's path, but this is {given!r:.80}")
+        raw = _with_peft_config(raw, peft_config)
         config = _validated(raw if rewards is None else raw | _from_mapping({"rewards": rewards}), references)
     plain = config.model_dump(warnings=False)  # sections may have been given as objects
     config._references = register_secrets(find_pasted_keys(plain), plain) | config._references
@@ -53,6 +55,21 @@ def as_config(given: object, rewards: object = None) -> Config:
             except (PydanticSerializationError, ValueError) as error:
                 raise InputError(f"{entry.name}: config.yaml can hold only plain values. {error}") from None
     return config
+
+
+def _with_peft_config(raw: dict[str, Any], peft_config: object) -> dict[str, Any]:
+    model = raw.get("model")
+    model = model.model_dump() if isinstance(model, ModelConfig) and peft_config is not None else model
+    if not isinstance(model, dict) or (peft_config is None and not is_peft_config(model.get("lora"))):
+        return raw
+    lora = lora_section(model["lora"] if peft_config is None else peft_config)
+    raw = {**raw, "model": {**model, "lora": lora}}
+    if lora["targets"] is None:
+        try:
+            lora["targets"] = peft_default_targets(ModelConfig.model_validate(raw["model"]))
+        except ValidationError:
+            return raw  # the whole config's validation words it
+    return raw
 
 
 def _from_mapping(given: Mapping[str, Any] | Config) -> dict[str, Any]:
@@ -126,6 +143,9 @@ def _drop_stale_revisions(tree: DictConfig, before: Any, overridden: Sequence[st
 
 def _validated(raw: dict[str, Any], references: Mapping[str, Reference]) -> Config:
     texts = register_secrets(find_pasted_keys(raw) | dict(references), raw)
+    for section in (raw, *(raw.get(role) for role in INHERITING)):
+        if isinstance(section, dict) and isinstance(section.get("model"), dict):
+            section["model"] = with_base_of_adapter(section["model"])
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:

@@ -1,12 +1,13 @@
 """The sections of the models beside the actor, and how a section finds its plugin's class."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from rl_core import InputError
-from rl_core.config import MEDIA_KEYS, ModelConfig, RolloutConfig, Section, TrainerConfig
+from rl_core.config import LORA_LR_FACTOR, MEDIA_KEYS, ModelConfig, RolloutConfig, Section, TrainerConfig
 from rl_core.registry import look_up
 from rl_launch.config.algorithm import AlgorithmConfig
 from rl_launch.config.cluster import Role
@@ -87,16 +88,31 @@ class RewardModelConfig(RoleConfig):
 
 
 def inherit(
-    role: Mapping[str, Any], model: Mapping[str, Any], trainer: Mapping[str, Any], *, reads_media: bool
+    role: Role, section: Mapping[str, Any], model: Mapping[str, Any], trainer: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A role's section, filled in from the actor's `model` and `trainer` where those keys can apply."""
-    own_model, own_trainer = role.get("model", {}), role.get("trainer", {})
+    own_model, own_trainer = section.get("model", {}), section.get("trainer", {})
     if not isinstance(own_model, dict) or not isinstance(own_trainer, dict):
-        return dict(role)
+        return dict(section)
+    actor_adapted, adapted = model.get("lora") is not None, own_model.get("lora") is not None
     if "path" in own_model:
-        kept = ("dtype", *MEDIA_KEYS) if reads_media else ("dtype",)
+        kept = ("dtype",) if role == Role.REWARD_MODEL else ("dtype", *MEDIA_KEYS)
         model = {key: value for key, value in model.items() if key in kept}
+    elif role != Role.REFERENCE:  # an adapter is the actor's own, and so is the base that only it needs
+        left = ("lora",) if adapted else ("lora", "quantization")
+        model = {key: value for key, value in model.items() if key not in left}
     backend = trainer.get("backend", DEFAULT_BACKEND)
     if own_trainer.get("backend", backend) != backend:
         trainer = {key: value for key, value in trainer.items() if key in TrainerConfig.model_fields}
-    return {**role, "model": {**model, **own_model}, "trainer": {**trainer, **own_trainer}}
+    if role.trains and adapted != actor_adapted:
+        trainer = scaled_rates(trainer, LORA_LR_FACTOR if adapted else 1 / LORA_LR_FACTOR)
+    return {**section, "model": {**model, **own_model}, "trainer": {**trainer, **own_trainer}}
+
+
+def scaled_rates(trainer: Mapping[str, Any], factor: float) -> dict[str, Any]:
+    """The section with its learning rates, given or default, multiplied. They stay round numbers."""
+    scaled = {"lr": TrainerConfig.model_fields["lr"].default, **trainer}
+    for key in scaled.keys() & {"lr", "min_lr"}:
+        with suppress(TypeError, ValueError):  # the section's own validation words it
+            scaled[key] = float(f"{float(scaled[key]) * factor:.12g}")
+    return scaled

@@ -2,12 +2,21 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
 from operator import attrgetter
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, Field, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    PrivateAttr,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
-from rl_core.config import PATH, EncoderConfig, ModelConfig, Section
+from rl_core.config import LORA_LR_FACTOR, PATH, EncoderConfig, ModelConfig, Section
 from rl_core.data import DataConfig
 from rl_core.rewards import RewardConfig, ScoringConfig
 from rl_core.rewards.config import name_of
@@ -22,6 +31,7 @@ from rl_launch.config.roles import (
     RewardModelConfig,
     RoleConfig,
     inherit,
+    scaled_rates,
 )
 
 OVERLONG_LABEL = "overlong"
@@ -91,7 +101,7 @@ class Config(Section):
     reference: RoleConfig | None = None
     """The model that the KL term and DPO compare with; by default the actor as it started."""
     critic: CriticConfig | None = None
-    """The value model of PPO; by default the actor's model with a new head."""
+    """The value model of PPO; by default the actor's model with a new head, and without its adapter."""
     reward_model: RewardModelConfig | None = None
     """A sequence classifier whose output is added to the reward."""
     encoder: EncoderConfig | None = None
@@ -115,12 +125,22 @@ class Config(Section):
         if not isinstance(given, dict):
             return given
         given = {"rewards": [], **given} if given.get("reward_model") else dict(given)
-        actor = [given.get(key, {}) for key in ("model", "trainer")]
-        actor = [part.model_dump() if isinstance(part, BaseModel) else part for part in actor]
-        if all(isinstance(part, dict) for part in actor):
-            for role in INHERITING:
-                if isinstance(given.get(role), dict):
-                    given[role] = inherit(given[role], *actor, reads_media=role != Role.REWARD_MODEL)
+        model, trainer = (given.get(key, {}) for key in ("model", "trainer"))
+        model = model.model_dump() if isinstance(model, BaseModel) else model
+        if isinstance(trainer, BaseModel):
+            trainer = trainer.model_dump(exclude=None if "lr" in trainer.model_fields_set else {"lr"})
+        if not isinstance(model, dict) or not isinstance(trainer, dict):
+            return given
+        if model.get("lora") is not None:
+            if "lr" not in trainer:
+                given["trainer"] = trainer = {**trainer, **scaled_rates({}, LORA_LR_FACTOR)}
+            with suppress(ValidationError):  # the field's own validation words it
+                algorithm = TypeAdapter(AnyAlgorithm).validate_python(given.get("algorithm", {}))
+                if Role.CRITIC in algorithm.roles and given.get("critic") is None:
+                    given["critic"] = {}  # it differs from the actor, having no adapter
+        for role in INHERITING:
+            if isinstance(given.get(role), dict):
+                given[role] = inherit(role, given[role], model, trainer)
         return given
 
     @field_validator("rewards", mode="before")
@@ -143,6 +163,12 @@ class Config(Section):
                 raise ValueError(self.algorithm.unused_role(role))
         for role in self.cluster.placement.keys() - {Role.ENCODER, *self.roles}:
             raise ValueError(f"cluster.placement.{role}: this run has no {role}")
+        for role, settings in self.models.items():
+            lora = settings.model.lora
+            if lora and not (
+                role.trains or lora.path or (role == Role.REFERENCE and lora == self.model.lora)
+            ):
+                raise ValueError(f"{role}.model.lora takes effect only with path: the {role} is not trained")
         if self.run.replay and self.data.eval:
             raise ValueError("data.eval needs an engine, and run.replay builds none: set data.eval=null")
         return self
@@ -214,6 +240,13 @@ class Config(Section):
     @property
     def roles(self) -> list[Role]:
         return [*self.models, Role.ROLLOUT, *([Role.ENCODER] if self.encoder else [])]
+
+    @property
+    def actor_is_reference(self) -> bool:
+        """Whether the actor's trainer also serves as the reference, with its adapter as at the start."""
+        models = self.models
+        same = models.get(Role.REFERENCE) == models[Role.ACTOR]
+        return same and self.model.lora is not None and Role.REFERENCE not in self.cluster.placement
 
     @property
     def critic_or_default(self) -> CriticConfig:

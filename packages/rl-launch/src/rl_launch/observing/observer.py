@@ -120,6 +120,7 @@ class _ObservedTrainer:
     def __init__(self, observer: Observer, role: Role, trainer: Trainer, spec: ModelSpec) -> None:
         self._observer, self._trainer, self._head = observer, trainer, role.head
         self._costs, self._peak = costs_of(spec.text_config(), role.head), observer._peak_for(spec)
+        self._adapted = spec.lora is not None
         self._probe = probe = observer._config.probe
         self._max_norm = observer._config.models[role].trainer.max_grad_norm
         self._layers: dict[int, nn.Module] = {}
@@ -136,7 +137,7 @@ class _ObservedTrainer:
         call = self._observer._call
         with self._probing(call), timeline.in_engine():
             outputs = self._trainer.forward(batch, **options)
-        self._count(batch, range(len(batch)), passes=1)
+        self._count(batch, range(len(batch)), backward=False)
         if call.dump and call.leads:
             call.dump.columns(dump.HEAD, [Batch(batch.ids, batch.groups, outputs)])
         return outputs
@@ -145,7 +146,7 @@ class _ObservedTrainer:
         call, seen = self._observer._call, _SeenLoss(loss, keeps=self._observer._call.dump is not None)
         with self._probing(call), timeline.in_engine():
             update = self._trainer.step(batch, seen, **options)
-        self._count(batch, seen.places, passes=3)
+        self._count(batch, seen.places, backward=True)
         if call.dump and self._probe:
             call.dump.columns(dump.HEAD, seen.outputs)
             limit, norm = self._max_norm, update.grad_norm
@@ -153,9 +154,11 @@ class _ObservedTrainer:
             call.dump.gradients(self._trainer.gradients(), unclip, self._probe.gradients == "full")
         return update
 
-    def _count(self, batch: Batch, places: Sequence[int], passes: int) -> None:
+    def _count(self, batch: Batch, places: Sequence[int], *, backward: bool) -> None:
         work = Work.of(batch, places, self._head)
-        flops = passes * self._costs.forward(work) if self._costs else None
+        flops = None
+        if costs := self._costs:
+            flops = costs.forward(work) + backward * costs.backward(work, frozen_weights=self._adapted)
         self._observer._count(work.tokens, flops, self._peak)
 
     @contextmanager

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from rl_core import user_code
-from rl_core.config import ModelConfig
+from rl_core import InputError, user_code
+from rl_core.config import ADAPTER_CONFIG, ModelConfig
 from rl_core.data import PromptSet
 from rl_launch.config import Config, Role
 
@@ -63,6 +63,27 @@ def whole_model_fingerprint(folder: Path, model: ModelConfig) -> str:
     with ThreadPoolExecutor() as threads:
         digest.update(" ".join(threads.map(_sha256, [*_weight_files(folder), *code])).encode())
     return digest.hexdigest()[:32]
+
+
+def weights_fingerprint(folder: Path) -> str:
+    with ThreadPoolExecutor() as threads:
+        return text_fingerprint(" ".join(threads.map(_sha256, _weight_files(folder))))
+
+
+def adapter_fingerprint(model: ModelConfig) -> str | None:
+    """Of the adapter that a model starts from."""
+    if not (model.lora and model.lora.path):
+        return None
+    from rl_core.lora.peft_folder import weights_file
+    from rl_core.model import adapter_folder
+
+    folder = adapter_folder(model.lora.path)
+    try:
+        settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        scale = [settings.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        return text_fingerprint(json.dumps([scale, _sha256(weights_file(folder))]))
+    except (OSError, ValueError, AttributeError) as error:
+        raise InputError(f"model.lora.path: cannot read {folder}: {error}") from None
 
 
 def description_fingerprint(model: ModelConfig) -> str | None:

@@ -38,12 +38,11 @@ from rl_launch.run.identity import (
     stand_ins,
 )
 from rl_launch.run.record import (
-    MODEL_FOLDER,
     RECORD_FILE,
     ExportedModel,
     RunRecord,
     SettingChange,
-    install_model,
+    install_export,
     read_record,
     stored_config,
 )
@@ -95,6 +94,8 @@ class RunFolder:
                 + "\nChoose another run.dir to train anew, or raise run.steps to go on with these"
             )
         exported = record.model and record.model.step == steps and record.model.is_in_place(self.path)
+        if record.adapter and not record.adapter.is_in_place(self.path):
+            return False
         if not exported or record.settings.get("run.steps") != steps:
             return False
         if ignored := [change.key for change in changes if not change.key.startswith("tracking.")]:
@@ -191,20 +192,23 @@ class RunFolder:
         lines = (json.dumps({"step": step, **sample}) + "\n" for sample in samples)
         durable.write_text(self.path / kind / f"step-{step:06}.jsonl", "".join(lines))
 
-    def set_model_aside(self) -> None:
-        """Move the model of an earlier finish out of `model/`, once training has gone past it."""
-        if self._record.model:
-            self._record.model.set_aside(self.path)
+    def set_exports_aside(self) -> None:
+        """Move the model and adapter of an earlier finish out of the way, once training has gone past it."""
+        for export in filter(None, (self._record.model, self._record.adapter)):
+            export.set_aside(self.path)
 
-    def writing_model(self) -> AbstractContextManager[Path]:
+    def writing_export(self, name: str) -> AbstractContextManager[Path]:
+        """`name` is `MODEL_FOLDER` or `ADAPTER_FOLDER`."""
+
         def commit(written: Path) -> None:
-            if self._record.model:
-                self._record.model.remove(self.path)
-            self._record = replace(self._record, model=ExportedModel.of(written, self._config.run.steps))
+            if earlier := getattr(self._record, name):
+                earlier.remove(self.path)
+            export: dict[str, Any] = {name: ExportedModel.of(written, self._config.run.steps, name)}
+            self._record = replace(self._record, **export)
             self._record.write(self.path)
-            install_model(written, self.path)
+            install_export(written, self.path, name)
 
-        return durable.writing_folder(self.path / MODEL_FOLDER, commit=commit)
+        return durable.writing_folder(self.path / name, commit=commit)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -84,6 +84,7 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
 
 def model_identity(model: ModelConfig, name: str) -> dict[str, Any]:
     given = _by_name(model.model_dump(mode="json", exclude=_FREE_MODEL_KEYS, exclude_defaults=True), name)
+    given.pop(f"{name}.lora.path", None)
     return given | _switches(model, f"{name}.")
 
 

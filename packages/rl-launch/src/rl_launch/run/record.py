@@ -1,6 +1,6 @@
-"""`run.json`: what a run was trained with, and which files in `model/` it wrote.
+"""`run.json`: what a run was trained with, and which files in `model/` and `adapter/` it wrote.
 
-`model/` holds the model of the run's last step or no model. The user's own files in it are never deleted.
+Each holds that of the run's last step, or none. The user's own files in them are never deleted.
 """
 
 import json
@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from rl_core import InputError
+from rl_core.config import ADAPTER_CONFIG
 from rl_launch import durable
 from rl_launch.config.loading import PROVENANCE
 from rl_launch.config.loading import RECORD_FILE as RECORD_FILE
@@ -22,37 +23,43 @@ from rl_launch.config.references import map_leaves, unescaped
 from rl_launch.run.checkpoints import Checkpoints
 from rl_launch.run.identity import affects_scores, describe, settings
 
-MODEL_FOLDER = "model"
+MODEL_FOLDER, ADAPTER_FOLDER = "model", "adapter"
+BASE_FILE = "base_model.json"
+"""In an export of a LoRA run: which weights the adapter was trained on."""
 
-_CONFIG = "config.json"  # moved out first and in last, since no library loads a folder without it
+_CONFIG = "config.json"
+# These are moved out first and in last, since no library loads a folder without its config.
+_CONFIGS = {MODEL_FOLDER: _CONFIG, ADAPTER_FOLDER: ADAPTER_CONFIG}
 _USUAL_FILES = (_CONFIG, "model*.safetensors*", "*_config.json", "tokenizer.*", "chat_template.jinja")
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ExportedModel:
-    """The files that a run wrote into `model/`. What a format-1 run did not record is None."""
+    """The files that a run wrote into `folder`. What a format-1 run did not record is None."""
 
     step: int | None
     files: Mapping[str, Mapping[str, int] | None]
     """Each file's size and checksum."""
+    folder: str = MODEL_FOLDER
 
     @classmethod
-    def of(cls, folder: Path, step: int) -> "ExportedModel":
-        return cls(step, durable.checksums(folder, durable.files_in(folder)))
+    def of(cls, written: Path, step: int, folder: str) -> "ExportedModel":
+        return cls(step, durable.checksums(written, durable.files_in(written)), folder)
 
     def is_in_place(self, run: Path) -> bool:
-        return (run / MODEL_FOLDER / _CONFIG).exists()
+        return (run / self.folder / _CONFIGS[self.folder]).exists()
 
     def set_aside(self, run: Path) -> None:
-        """Move the files out of `model/`, where they would be mistaken for the run's final model."""
-        aside, names = self._aside(run), [name for name in self.files if (run / MODEL_FOLDER / name).exists()]
-        for name in sorted(names, key=lambda name: name != _CONFIG):
-            durable.move_without_loss(run / MODEL_FOLDER / name, aside / name)
+        """Move the files out of their folder, where they would be mistaken for the run's final ones."""
+        aside, folder = self._aside(run), run / self.folder
+        names = [name for name in self.files if (folder / name).exists()]
+        for name in sorted(names, key=lambda name: name != _CONFIGS[self.folder]):
+            durable.move_without_loss(folder / name, aside / name)
         with suppress(OSError):  # the user has files in it
-            (run / MODEL_FOLDER).rmdir()
+            folder.rmdir()
         if names:
-            _log.info("The earlier model is in %s until the run has finished again", aside)
+            _log.info("The earlier %s is in %s until the run has finished again", self.folder, aside)
 
     def remove(self, run: Path) -> None:
         """Delete the files. Those that the user has edited move to `kept/`."""
@@ -65,7 +72,7 @@ class ExportedModel:
         durable.remove_own(aside, is_unchanged, run)
 
     def _aside(self, run: Path) -> Path:
-        return run / ("outdated-model" if self.step is None else f"outdated-model-step-{self.step}")
+        return run / (f"outdated-{self.folder}" + ("" if self.step is None else f"-step-{self.step}"))
 
 
 def unlisted_export(run: Path, step: int | None) -> ExportedModel | None:
@@ -76,17 +83,15 @@ def unlisted_export(run: Path, step: int | None) -> ExportedModel | None:
     return ExportedModel(step, dict.fromkeys(sorted(names)))
 
 
-def install_model(written: Path, run: Path) -> None:
-    """Move a new export from `written` into `model/`, beside any files that the user keeps there."""
-    if not (model := run / MODEL_FOLDER).exists():
+def install_export(written: Path, run: Path, name: str) -> None:
+    """Move a new export from `written` into the folder `name`, beside any files that the user keeps there."""
+    if not (model := run / name).exists():
         written.rename(model)
     else:
-        for path in sorted(written.iterdir(), key=lambda path: path.name == _CONFIG):
+        for path in sorted(written.iterdir(), key=lambda path: path.name == _CONFIGS[name]):
             if (model / path.name).exists():
-                kept = durable.move_without_loss(
-                    model / path.name, run / durable.KEPT / MODEL_FOLDER / path.name
-                )
-                _log.warning("The new model has its own %s, so the earlier one is now %s", path.name, kept)
+                kept = durable.move_without_loss(model / path.name, run / durable.KEPT / name / path.name)
+                _log.warning("The new %s has its own %s, so the earlier one is now %s", name, path.name, kept)
             shutil.move(path, model / path.name)
         durable.flush(model)
     durable.flush(run)
@@ -119,6 +124,7 @@ class RunRecord:
     revisions: dict[str, str] = field(default_factory=dict)
     """The commit that each Hub model's `NAME@REVISION` stood for when the run began."""
     model: ExportedModel | None = None
+    adapter: ExportedModel | None = None
 
     @property
     def rescored_after(self) -> list[int]:
@@ -147,6 +153,7 @@ def read_record(run: Path) -> RunRecord:
                 changes=[SettingChange(**change) for change in stored["changes"]],
                 revisions=dict(stored["revisions"]),
                 model=stored["model"] and ExportedModel(**stored["model"]),
+                adapter=ExportedModel(**stored["adapter"]) if stored.get("adapter") else None,
             )
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{marker} is damaged, or is not DockRL's") from None

@@ -13,25 +13,39 @@ from rl_core.data.template import choose_template
 from rl_core.device import Device
 from rl_core.model import load_model_spec
 from rl_core.weights.checkpoint_weights import CheckpointWeights
-from rl_core.weights.export import export_checkpoint
+from rl_core.weights.export import export_checkpoint, export_factors
 from rl_core.weights.model_files import apply_run_settings
 from rl_launch import durable
 from rl_launch.config import Config, load_config
 from rl_launch.config.loading import read_yaml
+from rl_launch.run.adapters import record_base
 from rl_launch.run.fingerprints import model_fingerprint, text_fingerprint
 from rl_launch.run.saved import SavedRun
 
-_OVERRIDABLE = ("model.path", "model.dtype", "model.imports", "model.description", "data.chat_template_file")
+_OVERRIDABLE = (
+    "model.path",
+    "model.lora.path",
+    "model.dtype",
+    "model.imports",
+    "model.description",
+    "data.chat_template_file",
+)
 _log = logging.getLogger(__name__)
 
 
-def export(run_dir: Path, to: Path, which: str = "last", overrides: Sequence[str] = ()) -> None:
-    """The folder `to` is written atomically."""
+def export(
+    run_dir: Path, to: Path, which: str = "last", overrides: Sequence[str] = (), *, adapter: bool = False
+) -> None:
+    """The folder `to` is written atomically. With `adapter` it is a PEFT folder, and not the merged model."""
     run, to = SavedRun(run_dir), to.resolve()
     _check_target(to, run_dir.resolve())
     config = _model_and_data(run, overrides)
     checkpoint, _, tensors = run.open(which)
     model = config.model
+    if adapter and not model.lora:
+        raise InputError(f"--adapter: {run_dir} was trained without model.lora, and so has none")
+    if adapter and any(override.startswith("model.dtype=") for override in overrides):
+        raise InputError("model.dtype takes no effect with --adapter: an adapter is always float32")
     if model.dtype == "auto":  # the dtype that the run used, or lossless float32 if it recorded none
         model = model.model_copy(update={"dtype": checkpoint.state.get("dtype", "float32")})
     try:
@@ -45,11 +59,23 @@ def export(run_dir: Path, to: Path, which: str = "last", overrides: Sequence[str
     stop_ids = OmegaConf.select(read_yaml(run.path / "config.yaml"), "rollout.stop_ids", default=[])
     try:
         with durable.writing_folder(to) as folder:
-            export_checkpoint(folder, CheckpointWeights(spec, tensors), spec, tokenizer)
-            apply_run_settings(folder, config.data, template, stop_ids)
+            weights = CheckpointWeights(spec, tensors)
+            if adapter:
+                export_factors(folder, weights.factors(), spec, model)
+            else:
+                export_checkpoint(folder, weights, spec, tokenizer)
+                apply_run_settings(folder, config.data, template, stop_ids)
+            if model.lora:
+                record_base(folder, model, spec.folder)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {to}: {getattr(error, 'strerror', None) or error}") from error
-    _log.info("Step %d of %s is in %s, as %s", checkpoint.step, run_dir, to, model.dtype)
+    _log.info(
+        "Step %d of %s is in %s, as %s",
+        checkpoint.step,
+        run_dir,
+        to,
+        "an adapter" if adapter else model.dtype,
+    )
 
 
 def _check_target(to: Path, run_dir: Path) -> None:
@@ -57,7 +83,7 @@ def _check_target(to: Path, run_dir: Path) -> None:
         raise InputError(f"--to: {to} exists, and is not an empty folder. Choose another")
     if to == Path.cwd() or to.is_mount():
         raise InputError(f"--to: {to} cannot be replaced by the finished export. Name a new folder inside it")
-    for own in ("checkpoints", "model"):
+    for own in ("checkpoints", "model", "adapter"):
         if to.is_relative_to(run_dir / own):
             raise InputError(
                 f"--to: the run itself replaces what is in {run_dir / own}. Choose another folder"

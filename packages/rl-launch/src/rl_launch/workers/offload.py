@@ -48,11 +48,21 @@ class OffloadManager:
         self._state: tuple[Phase, Role] | None = None
         self._version: int | None = None  # of the actor's weights; None once they have changed
         self._engine_loaded = False
+        self._engine_shares = False
+        self._holders: dict[Role, Role] = {}
 
-    def add_trainer(self, role: Role, trainer: Trainer) -> None:
-        """Take over a role that was just built, and make room for building the next."""
+    def add_trainer(self, role: Role, trainer: Trainer, *, shared_with_engine: bool = False) -> None:
+        """Take over a role that was just built, and make room for building the next.
+
+        If the engine shares the actor's frozen weights, the actor's parameters stay while it generates.
+        """
         self._trainers[role] = trainer
-        trainer.offload(self._movable)
+        self._engine_shares |= shared_with_engine
+        trainer.offload(self._movable - {Memory.PARAMETERS} if shared_with_engine else self._movable)
+
+    def add_alias(self, role: Role, holder: Role) -> None:
+        """A frozen role that has no memory of its own, but runs on that of `holder`."""
+        self._holders[role] = holder
 
     def add_rollout(self, rollout: Rollout) -> None:
         self._rollout = rollout
@@ -72,7 +82,8 @@ class OffloadManager:
                 if phase == Phase.GENERATE:
                     self._wake_engine()
                 else:
-                    self._wake_trainer(role, {Memory.PARAMETERS} if phase == Phase.FORWARD else set(Memory))
+                    parts = {Memory.PARAMETERS} if phase == Phase.FORWARD else set(Memory)
+                    self._wake_trainer(self._holders.get(role, role), parts)
             if (phase, role) == (Phase.TRAIN, Role.ACTOR):
                 self._version = None
         return report
@@ -93,7 +104,7 @@ class OffloadManager:
                 raise RunError(f"cannot {action}: this worker has no such engine")
             if self._version is None:
                 raise RunError(f"cannot {action}: the actor's current weights have not been synced")
-        elif role not in self._trainers:
+        elif self._holders.get(role, role) not in self._trainers:
             raise RunError(f"cannot {action}: this worker has no such model")
         elif phase != Phase.FORWARD and not role.trains:
             raise RunError(f"cannot {action}: it is frozen")
@@ -125,8 +136,15 @@ class OffloadManager:
                 self._reshard()
             else:
                 self._read(self._checkpoint)
-        if self._rollout is not None:
+        if self._engine_shares:
+            self._keep_only_actor_parameters()
+        elif self._rollout is not None:
             self._evict()
+
+    def _keep_only_actor_parameters(self) -> None:
+        self._evict(but=Role.ACTOR)
+        self._trainers[Role.ACTOR].offload(self._movable - {Memory.PARAMETERS})
+        self._trainers[Role.ACTOR].onload({Memory.PARAMETERS})
 
     def _read(self, weights: CheckpointWeights) -> None:
         assert self._rollout is not None and self._version is not None
@@ -180,7 +198,8 @@ def oom_advice(phase: Phase | None, role: Role) -> str:
         return f"lower {trainer}.micro_batch_tokens, or set {trainer}.recompute"
     elsewhere = "raise cluster.workers, turn on cluster.offload, or move a role with cluster.placement"
     if role.trains:  # offloading makes room only for other roles
-        return f"with the built-in trainer, set {trainer}.optimizer_on_host; or {elsewhere}"
+        smaller = f"set {role.prefix}model.lora; with the built-in trainer, set {trainer}.optimizer_on_host"
+        return f"{smaller}; or {elsewhere}"
     return elsewhere
 
 

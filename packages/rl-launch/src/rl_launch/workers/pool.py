@@ -86,8 +86,10 @@ class WorkerPool:
     def discard(self, groups: Sequence[int]) -> None:
         self.dock.drop(self.stages.rows(groups))
 
-    def export(self, folder: Path) -> None:
-        self.submit(self.groups[Role.ACTOR], partial(Worker.export, folder=folder), "the export")
+    def export(self, folder: Path, *, adapter: bool = False) -> None:
+        self.submit(
+            self.groups[Role.ACTOR], partial(Worker.export, folder=folder, adapter=adapter), "the export"
+        )
         self.wait_all()
 
     def wait(self, started: Future[WorkerReport]) -> WorkerReport:

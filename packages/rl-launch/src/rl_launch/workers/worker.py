@@ -1,23 +1,27 @@
 """One rank of a worker group: some roles on one device."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
+from torch import nn
 from torch.distributed import ProcessGroup
 
 from rl_core.device import Device
 from rl_core.dock import Dock, Share
-from rl_core.interfaces import Rollout, Topology, Trainer
+from rl_core.interfaces import AdaptedTrainer, Rollout, Topology, Trainer
 from rl_core.media import Encoder
 from rl_core.model import ModelSpec, load_model_spec
-from rl_core.records import Column
+from rl_core.records import Batch, Column, Ragged
 from rl_core.stats import Stat
+from rl_core.taps import Layered
 from rl_core.weights import export_model
 from rl_core.weights.checkpoint_weights import CheckpointWeights
+from rl_core.weights.export import export_adapter
 from rl_launch.config import Config, Role
 from rl_launch.observing.observer import Observer
 from rl_launch.run.saved import SavedActor
@@ -42,6 +46,26 @@ class RankInfo:
     bridge: ProcessGroup | None = None
 
 
+class _ActorAtStart:
+    """The reference under LoRA: the actor's own trainer, with its adapter as it was at the start."""
+
+    def __init__(self, actor: AdaptedTrainer) -> None:
+        self._actor, self.topology = actor, actor.topology
+
+    def forward(self, batch: Batch, **options: Any) -> dict[str, Ragged]:
+        with self._actor.at_start():
+            return self._actor.forward(batch, **options)
+
+    def layers(self) -> Mapping[int, nn.Module]:
+        return cast(Layered, self._actor).layers()
+
+
+def engine_shares_base(config: Config, actor: ModelSpec) -> bool:
+    """Whether the engine runs on the frozen weights of the actor's trainer."""
+    together = Role.ROLLOUT not in config.cluster.placement
+    return together and config.rollout.shares_base(config.trainer, actor, config.cluster.workers)
+
+
 class Worker:
     @collecting_seldom()
     def __init__(
@@ -57,27 +81,23 @@ class Worker:
         self._offload = OffloadManager(
             config.cluster, device, len(roles), rank_info.bridge, config.rollout.sleeps_on_cpu
         )
-        models = {Role.ACTOR: ModelInfo(*load_model_spec(config.model, device))}
-        trainers: dict[Role, Trainer] = {}
-        for role, settings in config.models.items():
-            if role in roles:
-                same = settings.model == config.model
-                models[role] = (
-                    models[Role.ACTOR] if same else ModelInfo(*load_model_spec(settings.model, device))
-                )
-                with explaining_oom(None, role):
-                    trainers[role] = settings.trainer.build(
-                        models[role].spec, device, head=role.head, frozen=not role.trains
-                    )
-                    self._offload.add_trainer(role, trainers[role])
+        models = self._read_models(roles)
+        shares = (
+            Role.ROLLOUT in roles
+            and Role.ACTOR in roles
+            and engine_shares_base(config, models[Role.ACTOR].spec)
+        )
+        trainers = self._build_trainers(roles, models, shares)
         encoders = self._build_encoders(roles, models[Role.ACTOR].spec)
         rollouts: dict[Role, Rollout] = {}
         if Role.ROLLOUT in roles:  # last, since an engine sizes its cache by the memory that is free
             longest = config.data.max_prompt_tokens
             engine = config.rollout.alone_on(device.kind) if config.rollout_is_alone else config.rollout
             with explaining_oom(None, Role.ROLLOUT):
-                rollouts[Role.ROLLOUT] = engine.build(
-                    models[Role.ACTOR].spec, device, max_prompt_tokens=longest
+                rollouts[Role.ROLLOUT] = (
+                    engine.build_on(trainers[Role.ACTOR], models[Role.ACTOR].spec, device)
+                    if shares
+                    else engine.build(models[Role.ACTOR].spec, device, max_prompt_tokens=longest)
                 )
             self._offload.add_rollout(rollouts[Role.ROLLOUT])
         self._observer = Observer(config, device, rank_info.group, rank_info.rank, models[Role.ACTOR].spec)
@@ -149,12 +169,45 @@ class Worker:
             self._context.trainers[role].load(folder)
         return WorkerReport()
 
-    def export(self, folder: Path) -> WorkerReport:
+    def export(self, folder: Path, adapter: bool) -> WorkerReport:
         with explaining_oom(Phase.STORE, Role.ACTOR):
             self._offload.enter(Phase.FORWARD, Role.ACTOR)
             model, weights = self._context.models[Role.ACTOR], self._context.trainers[Role.ACTOR].weights()
-            export_model(folder, weights, model.spec, model.tokenizer, self._device.torch)
+            if adapter:
+                export_adapter(folder, weights, model.spec, self._config.model, self._device.torch)
+            else:
+                export_model(folder, weights, model.spec, model.tokenizer, self._device.torch)
         return WorkerReport()
+
+    def _read_models(self, roles: Collection[Role]) -> dict[Role, ModelInfo]:
+        config = self._config
+        read = partial(load_model_spec, device=self._device, seed=config.run.seed)
+        models = {Role.ACTOR: ModelInfo(*read(config.model))}
+        for role, settings in config.models.items():
+            if role in roles:
+                same = settings.model == config.model
+                models[role] = models[Role.ACTOR] if same else ModelInfo(*read(settings.model))
+        return models
+
+    def _build_trainers(
+        self, roles: Collection[Role], models: Mapping[Role, ModelInfo], shares: bool
+    ) -> dict[Role, Trainer]:
+        """An actor that `shares` its weights with the engine comes last, so that they need not leave."""
+        config, trainers = self._config, dict[Role, Trainer]()
+        borrowed = {Role.REFERENCE} if config.actor_is_reference and Role.ACTOR in roles else set()
+        own = [role for role in config.models if role in roles and role not in borrowed]
+        for role in sorted(own, key=lambda role: shares and role == Role.ACTOR):
+            spec, settings = models[role].spec, config.models[role].trainer
+            with explaining_oom(None, role):
+                built = spec if role.trains else spec.before_training()
+                trainers[role] = settings.build(built, self._device, head=role.head, frozen=not role.trains)
+                self._offload.add_trainer(
+                    role, trainers[role], shared_with_engine=shares and role == Role.ACTOR
+                )
+        for role in borrowed:
+            trainers[role] = cast(Trainer, _ActorAtStart(cast(AdaptedTrainer, trainers[Role.ACTOR])))
+            self._offload.add_alias(role, Role.ACTOR)
+        return trainers
 
     def _build_encoders(self, roles: Collection[Role], spec: ModelSpec) -> dict[Role, Encoder]:
         config, device = self._config, self._device

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rl_core import InputError
+from rl_core.config import ADAPTER_CONFIG
 from rl_launch.config import Config, Role, load_config
-from rl_launch.run.record import RECORD_FILE
+from rl_launch.run.record import BASE_FILE, RECORD_FILE, stored_config
 
 _KEPT = {"model", "data", "rewards", "scoring", "rollout", "reward_model", "encoder", "cluster", "run"}
 _ACROSS_STEPS = {"max_splits", "split", "wait_for_oldest", "max_staleness", "run_ahead"}
@@ -28,9 +29,21 @@ def load_evaluated(path: Path, overrides: Sequence[str], samples: int | None) ->
         overrides = [f"run.dir={json.dumps(str(path.absolute()), ensure_ascii=False)}", *overrides]
         path /= "config.yaml"
     config = load_config(path, overrides)
+    if _is_merged_export(config, overrides):
+        config = load_config(path, [*overrides, "model.lora=null", "model.quantization=null"])
     if config.data.eval is None:
         raise InputError("data.eval is not set: name the prompts to evaluate on, as in data.eval=test.jsonl")
     return for_evaluation(config, samples or config.algorithm.samples_per_prompt)
+
+
+def _is_merged_export(config: Config, overrides: Sequence[str]) -> bool:
+    """Whether `model.path` was pointed at a LoRA run's merged model, which has the adapter in it already."""
+    given = dict(override.partition("=")[::2] for override in overrides)
+    if "model.path" not in given or any(key.startswith(("model.lora", "model.quant")) for key in given):
+        return False
+    folder = Path(given["model.path"]).expanduser()
+    merged = (folder / BASE_FILE).is_file() and not (folder / ADAPTER_CONFIG).is_file()
+    return merged and config.model.path != stored_config(Path(config.run.dir)).get("model", {}).get("path")
 
 
 def for_evaluation(config: Config, samples: int) -> EvaluationConfig:

@@ -42,16 +42,17 @@ class Subject:
 def choose_subject(inputs: RunInputs, which: str | None) -> Subject:
     """By default, what the same arguments have trained; or the model itself, if they have trained nothing."""
     model, folder = inputs.config.model, Path(inputs.config.run.dir)
+    untrained = Subject((model.lora and model.lora.path) or model.path)
     if which == BASE or (which is None and not (folder / RECORD_FILE).exists()):
-        return Subject(model.path)
+        return untrained
     run, fingerprint = SavedRun(folder), inputs.fingerprints["model"]
-    if which is None and not run.began_with(fingerprint):
+    if which is None and not run.began_with(model, fingerprint):
         _log.info("The run in %s began with another model, so its checkpoints are not used", folder)
-        return Subject(model.path)
+        return untrained
     if which is None and not run.has_checkpoints:
         final = f" Its final model is model.path={folder / 'model'}" if (folder / "model").is_dir() else ""
         _log.warning("%s has no checkpoint, so this is the base model's score.%s", folder, final)
-        return Subject(model.path)
+        return untrained
     run.check_model(model, fingerprint)
     checkpoint, saved, _ = run.open(which or "last")
     return Subject(str(checkpoint.folder), checkpoint.step, saved)

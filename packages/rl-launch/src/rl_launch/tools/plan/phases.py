@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -174,6 +175,10 @@ class _GroupMemory:
         )
         self._leaves[Role.ROLLOUT] = _ENGINE if "rollout" in leaving else ()
         self._leaves[Role.ENCODER] = () if config.cluster.keeps_encoder(machine.device) else _STATE
+        # Roles that run on the actor's parameters, and so need them on the device.
+        self._borrowers = {role for role, footprint in self._footprints.items() if footprint.shares_base}
+        alone = self._footprints.keys() - self._borrowers <= {Role.ACTOR, Role.ENCODER}
+        self._staying = (Role.ACTOR, "parameters") if Role.ROLLOUT in self._borrowers and alone else None
         self.phases = list(_phases(group_spec.roles))
         kinds: dict[tuple[RankMemory, ...], int] = {}
         by_rank = [
@@ -196,12 +201,14 @@ class _GroupMemory:
         Gradients, and an engine's weights and cache, are dropped instead.
         """
         ranks = self._ranks[self._kind[rank]]
-        copies = (
+        copies: Iterator[int] = (
             getattr(memory, part)
             for role, memory in ranks.items()
             for part in self._leaves[role]
-            if role != Role.ROLLOUT and part != Memory.GRADIENTS
+            if role != Role.ROLLOUT and part != Memory.GRADIENTS and (role, part) != self._staying
         )
+        if Role.ROLLOUT in ranks and self._leaves[Role.ROLLOUT]:
+            copies = chain(copies, [ranks[Role.ROLLOUT].asleep])
         loading = max((m.loading for m in ranks.values()), default=0) if starting else 0
         return int(sum(copies)) + sum(memory.host for memory in ranks.values()) + loading
 
@@ -215,6 +222,8 @@ class _GroupMemory:
             wanted |= (
                 {Role.ROLLOUT: _ENGINE} if Role.ROLLOUT in self.group_spec.roles else {Role.ACTOR: _STATE}
             )
+        if self._borrowers & wanted.keys():
+            wanted[Role.ACTOR] = _WEIGHTS
         use = self._present(ranks, wanted)
         if role in ranks:
             use["activations"] = ranks[role].train if phase == "train" else ranks[role].forward
@@ -222,9 +231,13 @@ class _GroupMemory:
 
     def _starting(self, role: Role, ranks: _Ranks) -> _Use:
         """Roles are built in turn, the engine last, and each is whole before any of it leaves."""
-        order = sorted(ranks, key=lambda role: role == Role.ROLLOUT)
+        shares = Role.ROLLOUT in self._borrowers
+        order = sorted(ranks, key=lambda role: (role == Role.ROLLOUT, shares and role == Role.ACTOR))
         built = {earlier: ranks[earlier] for earlier in order[: order.index(role) + 1]}
-        use, memory = self._present(built, {role: _STATE}), ranks[role]
+        use, memory = (
+            self._present(built, ({Role.ACTOR: _WEIGHTS} if shares else {}) | {role: _STATE}),
+            ranks[role],
+        )
         use["buffers"] += memory.building
         if memory.claim:  # it wants all of its share to be free, even if its cache then takes less
             use["cache"] = max(memory.cache, memory.claim - memory.parameters)
@@ -234,7 +247,10 @@ class _GroupMemory:
         # The actor makes room only for an engine on its own device.
         actor = _WEIGHTS if Role.ROLLOUT in self.group_spec.roles else _STATE
         use = self._present(ranks, {Role.ACTOR: actor, Role.ROLLOUT: _WEIGHTS})
-        weights = max((ranks[r].parameters for r in (Role.ACTOR, Role.ROLLOUT) if r in ranks), default=0)
+        weights = max(
+            (ranks[r].adapter or ranks[r].parameters for r in (Role.ACTOR, Role.ROLLOUT) if r in ranks),
+            default=0,
+        )
         use["buffers"] = _STAGED_BUCKETS * min(self._bucket_bytes, weights)
         use["buffers"] += ranks[Role.ACTOR].sync if Role.ACTOR in ranks else 0
         return use

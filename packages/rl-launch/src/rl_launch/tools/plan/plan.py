@@ -1,10 +1,11 @@
 """A run's sizes, placement and memory, worked out from its config alone."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rl_core import InputError
 from rl_core.config import RolloutConfig, TrainerConfig
+from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec, outline_model
 from rl_core.sizing import Footprint, RankMemory, Workload
 from rl_core.sizing.estimates import PATCHES_PER_TOKEN, Activations, Widths, count_parameters
@@ -13,6 +14,7 @@ from rl_launch.config import Config, Role
 from rl_launch.preflight import check_layouts, naming_role, with_encoder
 from rl_launch.stages.plan import StagePlan
 from rl_launch.tools.plan.phases import GIB, Machine, PhaseMemory, find_machine, phases
+from rl_launch.workers.worker import engine_shares_base
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,10 @@ class RunPlan:
         per_node, needed = self.machine.devices_per_node, devices_needed(self.config)
         if per_node and needed > per_node and self.config.cluster.address is None:
             yield f"{needed} devices are more than one node's {per_node}, so the run needs cluster.address."
+        for role in self.config.models:
+            if role.trains and (adapter := adapter_of(self.specs[role], role.head)):
+                size = f"{adapter.parameters:,} parameters on {len(adapter.targets):,} matrices"
+                yield f"The {role} trains an adapter of {size}."
         for role, found in self.footprints.items():
             if found is None:
                 yield f"The {role}'s backend does not say what memory it needs, so the totals leave it out."
@@ -121,13 +127,17 @@ def make_plan(config: Config) -> RunPlan:
             f"cluster.workers: {needed:,} devices are more than the {MOST_DEVICES:,} that can be planned"
         )
     machine = find_machine(config.cluster)
+    return plan_for(config, machine, outline_models(config, machine))
+
+
+def outline_models(config: Config, machine: Machine) -> dict[Role, ModelSpec]:
     specs = {Role.ACTOR: outline_model(config.model, machine.half_precision)}
     for role, settings in config.models.items():
         with naming_role(role):
             same = settings.model == config.model
             specs[role] = specs[Role.ACTOR] if same else outline_model(settings.model, machine.half_precision)
     specs[Role.ROLLOUT] = specs[Role.ENCODER] = specs[Role.ACTOR]
-    return plan_for(config, machine, specs)
+    return specs
 
 
 def plan_for(config: Config, machine: Machine, specs: Mapping[Role, ModelSpec]) -> RunPlan:
@@ -136,7 +146,7 @@ def plan_for(config: Config, machine: Machine, specs: Mapping[Role, ModelSpec]) 
     check_layouts(config, specs, machine.device)
     footprints: dict[Role, Footprint | None] = {}
     for role, backend in backends(config).items():
-        footprints[role] = footprint(role, backend, specs[role], workload(config, machine, role))
+        footprints[role] = footprint(config, role, backend, specs[role], workload(config, machine, role))
     footprints |= other_footprints(config, specs[Role.ACTOR])
     return RunPlan(config, machine, specs, footprints, phases(config, machine, footprints))
 
@@ -182,8 +192,20 @@ def other_footprints(config: Config, spec: ModelSpec) -> dict[Role, Footprint | 
     return found
 
 
-def footprint(role: Role, backend: Backend, spec: ModelSpec, load: Workload) -> Footprint | None:
+def footprint(
+    config: Config, role: Role, backend: Backend, spec: ModelSpec, load: Workload
+) -> Footprint | None:
     if isinstance(backend, RolloutConfig):
-        return backend.footprint(spec, load)
+        return backend.footprint(spec, replace(load, shares_base=engine_shares_base(config, spec)))
+    borrows = role == Role.REFERENCE and config.actor_is_reference
     with naming_role(role):
-        return backend.footprint(spec, load, head=role.head, frozen=not role.trains)
+        found = backend.footprint(
+            spec if role.trains or borrows else spec.before_training(),
+            load,
+            head=role.head,
+            frozen=not role.trains,
+        )
+    if found and borrows:
+        ranks = tuple(RankMemory(0, forward=rank.forward) for rank in found.ranks)
+        return replace(found, layout="the actor's", ranks=ranks, shares_base=True)
+    return found

@@ -1,7 +1,7 @@
 """Finding overrides under which a run fits. Each backend proposes its own layouts."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice, product
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rl_core import InputError
+from rl_core.config import LORA_LR_FACTOR
 from rl_core.sizing import Footprint
 from rl_launch.cluster.worker_groups import devices_needed, group_specs
 from rl_launch.config import Config, Role
@@ -21,6 +22,7 @@ from rl_launch.tools.plan.plan import (
     backends,
     footprint,
     other_footprints,
+    outline_models,
     plan_for,
     workload,
 )
@@ -46,28 +48,55 @@ class _Option:
 
 
 def suggest(plan: RunPlan, reload: Reload) -> list[Suggestion]:
-    """Other layouts on the same devices; failing that, with everything offloaded; then on more devices."""
+    """Other layouts on the same devices; failing that, with everything offloaded.
+
+    Where neither helps, it gives the first that fits of LoRA and QLoRA, and then layouts on more devices.
+    """
     if plan.fits is None:
         return []
-    for first in [[]] if plan.fits else _escalations(plan):
+    if plan.fits:
+        return _first_found(plan, [[]], reload, _SUGGESTIONS)
+    offload = [
+        f"cluster.offload.{part}=true" for part, moves in plan.config.cluster.offload if moves is False
+    ]
+    offload = [] if plan.machine.device == "cpu" else offload  # it adds nothing to a host's memory
+    if found := _first_found(plan, [[], offload] if offload else [[]], reload, _SUGGESTIONS):
+        return found
+    adapted = _first_found(plan, _adapters(plan.config, offload, reload), reload, 1)
+    return adapted + _first_found(plan, _more_devices(plan, offload), reload, _SUGGESTIONS - len(adapted))
+
+
+def _first_found(plan: RunPlan, attempts: Iterable[list[str]], reload: Reload, most: int) -> list[Suggestion]:
+    for first in attempts:
         try:
-            start = (
-                replace(plan, config=with_encoder(reload(first), plan.specs[Role.ACTOR])) if first else plan
+            config = with_encoder(reload(first), plan.specs[Role.ACTOR]) if first else plan.config
+            same = all(own.model == plan.config.models[role].model for role, own in config.models.items())
+            start = replace(
+                plan, config=config, specs=plan.specs if same else outline_models(config, plan.machine)
             )
+            if found := list(islice(_layouts(start, first, reload), most)):
+                return found
         except InputError:
             continue
-        if found := list(islice(_layouts(start, first, reload), _SUGGESTIONS)):
-            return found
     return []
 
 
-def _escalations(plan: RunPlan) -> Iterator[list[str]]:
+def _adapters(config: Config, first: list[str], reload: Reload) -> Iterator[list[str]]:
+    """LoRA for every trained role, at a rate that suits it; then also on a 4-bit base."""
+    trained = {role: own for role, own in config.models.items() if role.trains}
+    lora = [f"{role.prefix}model.lora.rank=32" for role, own in trained.items() if not own.model.lora]
+    if not config.model.lora and reload([*first, *lora]).trainer.lr == config.trainer.lr:
+        lora.append(f"trainer.lr={config.trainer.lr * LORA_LR_FACTOR:.3g}")
+    if lora:
+        yield [*first, *lora]
+    if not config.model.quantization:
+        yield [*first, *lora, "model.quantization=nf4"]
+
+
+def _more_devices(plan: RunPlan, offload: list[str]) -> Iterator[list[str]]:
     cluster = plan.config.cluster
-    yield []
-    if plan.machine.device == "cpu":  # neither offloading nor further workers add to a host's memory
+    if plan.machine.device == "cpu":  # its workers share one host's memory
         return
-    if offload := [f"cluster.offload.{part}=true" for part, moves in cluster.offload if moves is False]:
-        yield offload
     for factor in (2**power for power in range(1, _DOUBLINGS + 1)):
         if devices_needed(plan.config) * factor <= MOST_DEVICES:
             apart = {role: place.workers for role, place in cluster.placement.items() if place.workers}
@@ -120,7 +149,7 @@ def _options(start: RunPlan, roles: Sequence[Role]) -> Iterator[_Option]:
             footprints: dict[Role, Footprint | None] = {}
             for role, backend in changed.items():
                 backend.check(start.specs[role], loads[role].workers, start.machine.device)
-                footprints[role] = footprint(role, backend, start.specs[role], loads[role])
+                footprints[role] = footprint(start.config, role, backend, start.specs[role], loads[role])
                 if not _fit(start, footprints):
                     break
             else:
