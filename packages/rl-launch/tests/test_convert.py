@@ -29,6 +29,8 @@ FILTER = [
     "rl_config={filter_groups_enable: true, filter_groups_train_batch_size: 6}",
     "rl_config.filter_groups_metric=math_17k_acc",
 ]
+LORA = "megatron_training.lora_target_modules=[linear_qkv, linear_proj, linear_fc1, linear_fc2]"
+REFERENCE = "rl_config.integrated_mode_config.ref_model_load_path=/checkpoints/sft"
 VISION = ["defaults=[]", "model=toy.json", "rl_config.is_multimodal=true"]
 
 
@@ -182,6 +184,28 @@ MEANINGS = {
     "a dump, whose steps count from 0 there": (["msprobe_config={msprobe: true, step_end: 1}"], {
         "probe": {"first_step": 1, "last_step": 2},
     }),
+    "lora on a shared backbone": (
+        [LORA, "megatron_training={lora_r: 128, lora_alpha: 64, lora_fusion: true, lora_ckpt_filter: true}",
+         "rl_config={share_backbone: true, ref_forward_micro_batch_size: 7}", REFERENCE],
+        {"model.lora": {"rank": 128, "alpha": 64, "targets": "all-linear"}, "trainer.lr": 3e-6,
+         "reference": "absent"},
+    ),
+    "lora beside another reference": ([LORA, REFERENCE], {"reference.model": {"path": "/checkpoints/sft"}}),
+    "lora on some layers": (["actor_config.lora_target_modules=[linear_qkv, linear_fc2]"], {
+        "model.lora": {"rank": 8, "alpha": 16, "targets": ["q_proj", "k_proj", "v_proj", "down_proj"]},
+    }),
+    "lora on latent attention": ([LORA, "actor_config={q_lora_rank: 24, kv_lora_rank: 16}"], {
+        "model.lora.rank": 8, "model.lora.targets": [
+            "q_a_proj", "kv_a_proj_with_mqa", "o_proj", "gate_proj", "up_proj", "down_proj",
+        ],
+    }),
+    "a rank without lora": (["actor_config.lora_r=4"], {"model.lora": "absent"}),
+    "lora for actor and critic": ([*PPO, LORA, "critic_config.lora_r=4"], {
+        "model.lora.rank": 8, "critic.model.lora": {"rank": 4, "alpha": 16, "targets": "all-linear"},
+    }),
+    "lora for the actor alone": ([*PPO, "actor_config={lora_target_modules: [linear_proj], lr: 9e-6}"], {
+        "model.lora.targets": ["o_proj"], "critic.model": "absent", "critic.trainer.lr": 9e-6,
+    }),
     "context": (["actor_config.context-parallel-size=2"], {
         "trainer.context_parallel": 2, "trainer.context_split": "ulysses",
     }),
@@ -223,7 +247,6 @@ def test_every_key_in_the_tables_has_a_place(convert):
     ("change", "words"),
     [
         ("megatron_training.ai_framework=mindspore", "MindSpore is not supported"),
-        ("megatron_training.lora_target_modules=[linear_qkv]", "LoRA is not supported"),
         ("rl_config.multi_turn_enable=true", "tools are not supported"),
         ("actor_config={num_experts: 8, moe_aux_loss_coeff: 0.01}", "MoE auxiliary loss is not supported"),
         ("actor_config.hidden_dropout=0.1", "dropout"),
@@ -239,6 +262,11 @@ def test_what_changes_the_run_is_said_in_the_file_and_on_standard_error(convert,
     converted = convert(change)
     assert words in converted.messages
     assert words in " ".join(converted.under(keys.Heading.CHANGES).replace("#", "").split())
+
+
+def test_a_fused_layer_is_said_to_get_an_adapter_for_each_part(convert):
+    assert "each of q_proj, k_proj, v_proj has its own" in convert(LORA).messages
+    assert "LoRA" not in convert("actor_config.lora_target_modules=[linear_proj]").messages
 
 
 def test_harmless_values_raise_no_alarm_but_paths_do(convert):
@@ -340,6 +368,7 @@ def test_a_vision_language_file_follows_its_description(convert, folder):
         ("rl_config.verifier_weight=[1,2]", "2 weight(s) for 1"),
         ("actor_config.num_layer_list='4,4'", "num_layer_list"),
         ("actor_config.noop_layers='10'", "0 to 9"),
+        ("actor_config.lora_target_modules=[q_proj]", "'q_proj' is none of linear_qkv"),
         ("defaults=[changed]", "include each other"),
         ("defaults=[base]", "base.yaml, which is missing"),
         ("defaults=[3]", "an entry of defaults"),

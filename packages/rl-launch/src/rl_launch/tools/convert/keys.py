@@ -69,7 +69,6 @@ def _changes(names: str, reason: str, *harmless: Any) -> KeyTable:
 
 
 FROM_CONFIG = "the model's config.json says this"
-_LORA = "LoRA is not supported: all weights are trained"
 _TOOLS = "tools are not supported: each response is one turn without tool calls"
 _PACKED = "samples are always packed, and balanced by tokens"
 _RESUMING = "a run saves its whole state in run.dir, and the same command resumes it"
@@ -109,7 +108,7 @@ MEGATRON: KeyTable = {
     "num_layer_list": Used(_Numbers, None, "the layers are split as evenly as can be"),
     "noop_layers": Used(_Numbers, [], "the layers are split as evenly as can be"),
     "num_layers": Used(_Ranks, None, FROM_CONFIG),
-    "num_experts": Used(_Count, None, FROM_CONFIG),
+    **_all("num_experts q_lora_rank kv_lora_rank", Used(_Count, None, FROM_CONFIG)),
     "moe_aux_loss_coeff": Used(_Amount, 0.001, "there is no auxiliary loss"),
     "moe_router_load_balancing_type": Used(_Text, "aux_loss", "there is no auxiliary loss"),
     "recompute_granularity": Used(Literal["full", "selective"]),
@@ -128,7 +127,7 @@ MEGATRON: KeyTable = {
         normalization norm_epsilon swiglu rope_scaling_type rope_scaling_factor low_freq_factor
         high_freq_factor original_max_position_embeddings beta_fast beta_slow rope_scaling_mscale
         rope_scaling_mscale_all_dim rope_scaling_original_max_position_embeddings multi_latent_attention
-        qk_pos_emb_head_dim qk_head_dim q_lora_rank kv_lora_rank v_head_dim qk_layernorm first_k_dense_replace
+        qk_pos_emb_head_dim qk_head_dim v_head_dim qk_layernorm first_k_dense_replace
         moe_layer_freq moe_router_topk n_shared_experts moe_ffn_hidden_size moe_router_num_groups
         moe_router_group_topk moe_router_topk_scaling_factor norm_topk_prob moe_router_score_function spec
         mm_model""",
@@ -173,7 +172,7 @@ MEGATRON: KeyTable = {
     ),
     **_lacking(
         """use_ascend_coc coc_mode coc_parallel_num coc_fused_kernel use_cp_send_recv_overlap
-        use_fused_ring_attention_update overlap_param_gather""",
+        use_fused_ring_attention_update overlap_param_gather lora_fusion""",
         "this overlap of communication and computation is not used",
     ),
     **_lacking(
@@ -186,8 +185,10 @@ MEGATRON: KeyTable = {
     **_changes("seq_aux", "the MoE auxiliary loss is not supported"),
     **_changes("moe_router_enable_expert_bias", "the routing bias is read from the weights and stays fixed"),
     **_changes("prompt_type prompt_type_path", "set data.chat_template, data.system_prompt or data.suffix"),
-    **_changes("lora_target_modules", _LORA),
-    **_needless("lora_r lora_alpha lora_fusion lora_ckpt_filter", "it belongs to LoRA"),
+    "lora_target_modules": Used(list[_Text], [], "it names no module, or its role is not trained"),
+    "lora_r": Used(_Count, 8, "no adapter is trained"),
+    "lora_alpha": Used(Annotated[float, Field(gt=0)], 16, "no adapter is trained"),
+    **_needless("lora_ckpt_filter", "the checkpoints of a LoRA run never hold the base model"),
     # From releases 2.0 to 2.3.
     **_needless(
         """moe_intermediate_size multi_head_latent_attention n_group topk_group routed_scaling_factor
@@ -281,7 +282,7 @@ RL: KeyTable = {
     **_all("wandb_project wandb_exp_name swanlab_project swanlab_exp_name swanlab_mode", Used(str, "")),
     **_needless("wandb_save_dir swanlab_save_dir", "a tracker keeps its files in run.dir"),
     **_lacking("td_status_log enable_sharding_validate", "these checks of releases 2.0 and 2.1 do not run"),
-    **_changes("share_backbone", _LORA),
+    "share_backbone": Used(bool, False, "under LoRA, the reference is the actor with its adapter off"),
     **_changes("multi_turn_enable", _TOOLS),
     **_needless(
         """tool_config_path max_tool_calls max_parallel_calls max_total_response_length

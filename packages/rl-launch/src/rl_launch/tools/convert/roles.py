@@ -64,6 +64,7 @@ def translate_trainers(run: MindSpeedRun, target: ConvertedConfig) -> None:
 
 def _trained_role(run: MindSpeedRun, role: KeyScope, target: ConvertedConfig) -> None:
     _layout(role, target)
+    _lora(role, target)
     target.copy(role, lr="trainer.lr", weight_decay="trainer.weight_decay")
     betas = ("adam_beta1", "adam_beta2")
     target.put("trainer.betas", [role[name] for name in betas], *role.origin(*betas))
@@ -84,6 +85,43 @@ def _trained_role(run: MindSpeedRun, role: KeyScope, target: ConvertedConfig) ->
             target.skip(role, "moe_router_load_balancing_type", Heading.NEEDLESS, "it names that loss")
         elif kind != "none":
             target.skip(role, "moe_router_load_balancing_type", Heading.CHANGES, "routing is never balanced")
+
+
+def _lora(role: KeyScope, target: ConvertedConfig) -> None:
+    if not (named := list(dict.fromkeys(role["lora_target_modules"]))):
+        return
+    layers = _linear_layers(role)
+    for name in named:
+        if name not in layers:
+            known = ", ".join(layers)
+            raise InputError(f"{role.label('lora_target_modules')}: {name!r:.80} is none of {known}")
+    modules = list(dict.fromkeys(module for name in named for module in layers[name]))
+    covers_all = all(module in modules for parts in layers.values() for module in parts)
+    target.copy(role, lora_r="model.lora.rank", lora_alpha="model.lora.alpha")
+    target.put(
+        "model.lora.targets", "all-linear" if covers_all else modules, *role.origin("lora_target_modules")
+    )
+    for name in named:
+        if len(layers[name]) > 1:
+            target.note_difference(
+                f"lora_target_modules: the fused {name} has one LoRA matrix A there. Here, as in PEFT, each"
+                f" of {', '.join(layers[name])} has its own"
+            )
+
+
+def _linear_layers(role: KeyScope) -> dict[str, list[str]]:
+    """Megatron's linear layers, each with the Hugging Face modules that it holds."""
+    layers = {
+        "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+        "linear_proj": ["o_proj"],
+        "linear_fc1": ["gate_proj", "up_proj"],
+        "linear_fc2": ["down_proj"],
+    }
+    if role["kv_lora_rank"]:  # latent attention, whose ranks have nothing to do with adapters
+        layers["linear_qkv"] = ["q_a_proj" if role["q_lora_rank"] else "q_proj", "kv_a_proj_with_mqa"]
+        layers |= {"linear_q_up_proj": ["q_b_proj"]} if role["q_lora_rank"] else {}
+        layers |= {"linear_kv_up_proj": ["kv_b_proj"]}
+    return layers
 
 
 def _schedule(run: MindSpeedRun, role: KeyScope, target: ConvertedConfig) -> None:
@@ -140,12 +178,15 @@ def _budget(
 
 def _reference(run: MindSpeedRun, target: ConvertedConfig) -> None:
     rl, own = run.rl, ConvertedConfig(target.npu)
-    integrated = rl["use_integrated_worker"]
+    integrated, path = rl["use_integrated_worker"], "integrated_mode_config.ref_model_load_path"
+    if integrated and run.actor["lora_target_modules"] and (rl["share_backbone"] or not rl[path]):
+        target.skip(rl, path, Heading.NEEDLESS, "the reference is the actor with its adapter off")
+        return
     role = run.actor if integrated else run.source.role("ref_config")
     _layout(role, own)
     _budget(run, role, own, "forward_batch_tokens", "ref_max_packing_token_size", "ref")
-    if integrated and rl[name := "integrated_mode_config.ref_model_load_path"]:
-        target.copy(rl, **{name: "reference.model.path"})
+    if integrated and rl[path]:
+        target.copy(rl, **{path: "reference.model.path"})
         target.note_path("reference.model.path", "name a Hugging Face folder, not a Megatron checkpoint")
     _add_role(run, target, "reference", role, own, None if integrated else "reference_resource.num_npus")
 
@@ -163,16 +204,18 @@ def _add_role(
     for text in own.changes:
         target.note_difference(text)
     target.listed = {**own.listed, **target.listed}
-    whole: list[str] = []  # a mapping is inherited whole or not at all
+    written: list[str] = []  # even where they equal the actor's
+    if name == "critic" and bool(role["lora_target_modules"]) != bool(run.actor["lora_target_modules"]):
+        written += ["trainer.lr", "trainer.min_lr"]  # inherited, they would be scaled
     for option, unset in _UNSET.items():
         if name == "critic" or option in _LAYOUT:
             mine, theirs = (_settings_under(d, f"trainer.{option}") for d in (own, target))
             if theirs and not mine:
                 own.put(f"trainer.{option}", unset)
-            if isinstance(unset, dict) and mine != theirs:
-                whole += _settings_under(own, f"trainer.{option}")
+            if isinstance(unset, dict) and mine != theirs:  # a mapping is inherited whole or not at all
+                written += _settings_under(own, f"trainer.{option}")
     for key, setting in own.settings.items():
-        if key in whole or setting.value != actor.get(key, _UNSET.get(key.removeprefix("trainer."))):
+        if key in written or setting.value != actor.get(key, _UNSET.get(key.removeprefix("trainer."))):
             target.put(f"{name}.{key}", setting.value, *setting.origins)
         for origin in set(setting.origins) & role.values.keys():
             entry = (Heading.NEEDLESS, f"the {name} inherits it from the actor", role.values[origin])
