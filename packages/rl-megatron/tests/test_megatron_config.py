@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,7 @@ def test_an_impossible_layout_comes_with_valid_ones(
         changes = {key: None if value == "null" else value for key, value in pairs}
         config = MegatronTrainerConfig(**layout | changes)
         config.check(spec, workers, "cpu")
-        transformer_config(config, describe(spec), spec.dtype, "cpu")  # Megatron's own checks
+        transformer_config(config, describe(spec), spec, "cpu")  # Megatron's own checks
 
 
 def test_spare_layers_go_to_the_middle_stages() -> None:
@@ -135,7 +136,9 @@ def test_a_bad_option_is_named(tmp_path: Path, recompute: str, options: dict[str
 def test_options_reach_megatron(tmp_path: Path) -> None:
     options = {"recompute_method": "block", "recompute_num_layers": "5", "bucket_size": 1e6}
     config = MegatronTrainerConfig(recompute="full", megatron=options)
-    built = transformer_config(config, describe(described(tmp_path)), torch.bfloat16, "cpu")
+    built = transformer_config(
+        config, describe(spec := described(tmp_path)), replace(spec, dtype=torch.bfloat16), "cpu"
+    )
     assert (built.recompute_method, built.recompute_num_layers) == ("block", 5)
     assert data_parallel_config(config, replicated=True).bucket_size == 1_000_000
 

@@ -37,6 +37,7 @@ class MegatronTrainerConfig(TrainerConfig):
     """megatron-core. The workers left over by tensor, pipeline and context parallelism are data parallel."""
 
     takes_media = True
+    takes_lora = True
 
     backend: Literal["megatron"] = "megatron"
     """Selects the trainer of rl-megatron."""
@@ -109,7 +110,7 @@ class MegatronTrainerConfig(TrainerConfig):
             import_megatron(device)
             from rl_megatron.settings import transformer_config
 
-            transformer_config(self, architecture, model.dtype, device)
+            transformer_config(self, architecture, model, device)
 
     @classmethod
     def variants(cls, device: str) -> dict[str, dict[str, Any]]:

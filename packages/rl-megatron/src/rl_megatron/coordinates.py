@@ -24,6 +24,8 @@ class LocalTensor:
     weight: Weight
     rank: int = 0
     ranks: int = 1
+    first_row: int | None = None
+    """Where its rows begin, if the ranks do not hold equally many."""
 
     def shards(self, values: Tensor | None = None, start: int = 0) -> Iterator[Shard]:
         """Views in Hugging Face coordinates, without the vocabulary's padding rows.
@@ -32,24 +34,26 @@ class LocalTensor:
         """
         flat = (self.tensor if values is None else values).detach().view(-1)
         first_row = self.rank * len(self.tensor) if self.weight.split == "rows" else 0
+        first_row = first_row if self.first_row is None else self.first_row
         for (row, *within), box in _boxes(flat, start, tuple(self.tensor.shape[1:])):
             if self.weight.split == "columns":
                 within[0] += self.rank * self.tensor.shape[1]
-            for name, stored_row, rows in self._sources(first_row + row, len(box)):
+            for name, stored_row, rows in fused_rows(self.weight, self.ranks, first_row + row, len(box)):
                 shape, part = self.weight.stored[name], box[rows]
                 yield Shard(Region(name, shape, (stored_row, *within), tuple(part.shape), part.dtype), part)
 
-    def _sources(self, first: int, count: int) -> Iterator[tuple[str, int, slice]]:
-        """Map `count` fused rows from `first` to (stored name, first stored row, slice of those rows)."""
-        interleave = self.ranks if self.weight.interleave == "per rank" else self.weight.interleave
-        at = -first
-        for chunk in range(interleave):
-            for name, shape in self.weight.stored.items():
-                length = shape[0] // interleave
-                low, high = max(at, 0), min(at + length, count)
-                if low < high:
-                    yield name, chunk * length + low - at, slice(low, high)
-                at += length
+
+def fused_rows(weight: Weight, ranks: int, first: int, count: int) -> Iterator[tuple[str, int, slice]]:
+    """Map `count` fused rows from `first` to (stored name, first stored row, slice of those rows)."""
+    interleave = ranks if weight.interleave == "per rank" else weight.interleave
+    at = -first
+    for chunk in range(interleave):
+        for name, shape in weight.stored.items():
+            length = shape[0] // interleave
+            low, high = max(at, 0), min(at + length, count)
+            if low < high:
+                yield name, chunk * length + low - at, slice(low, high)
+            at += length
 
 
 def _boxes(flat: Tensor, start: int, row_shape: tuple[int, ...]) -> Iterator[tuple[list[int], Tensor]]:

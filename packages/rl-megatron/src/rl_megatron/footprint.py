@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_core.config import Head
+from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec
 from rl_core.sizing import Footprint, RankMemory, Workload
 from rl_core.sizing.estimates import (
@@ -22,6 +23,7 @@ from rl_core.sizing.estimates import (
 )
 from rl_megatron.architecture import GroupedQuery, describe
 from rl_megatron.config import MegatronTrainerConfig
+from rl_megatron.factors import local_targets
 from rl_megatron.layout import pipelines_lie_within_replicas, stage_layers
 from rl_megatron.weight_map import Weight, WeightMap, weight_map
 
@@ -93,6 +95,7 @@ def footprint(
     config: MegatronTrainerConfig, spec: ModelSpec, workload: Workload, head: Head, frozen: bool
 ) -> Footprint:
     all_stages, itemsize = _StageSizer(config, spec, head, frozen), spec.dtype.itemsize
+    trained_size = 4 if spec.lora else itemsize
     media = partial(embedder_activations, all_stages.embedder, itemsize, workload.prompt_tokens)
     widths = Widths.of(spec.text_config())
     widths = replace(widths, mlp=widths.mlp * 5 // 4)  # its unfused gate keeps a fifth copy of that width
@@ -120,14 +123,15 @@ def footprint(
         forward, train = _activations(config, widths, itemsize, workload, replicas, pipeline_rank, head)
         if pipeline_rank == 0:
             forward, train = max(forward, media(kept=False)), train + media(kept=config.recompute != "full")
-        memory = RankMemory(itemsize * held + sum(stage.fixed_bytes for stage in stages), forward=forward)
+        memory = RankMemory(trained_size * held + sum(stage.fixed_bytes for stage in stages), forward=forward)
+        memory = replace(memory, adapter=4 * held if spec.lora else 0)
         if not frozen:
             # A gradient exists in the compute dtype until it has been added to the float32 buffer.
             largest = max((entry.elements for stage in stages for entry in stage.dense), default=0)
             memory = replace(memory, gradients=4 * held, train=train + itemsize * largest)
         for within in range(per_stage):
             owned = dense.owned[within // tensor] + experts.owned[within // across_experts % holders[1]]
-            yield memory if frozen else _with_optimizer(memory, config, int(owned), itemsize)
+            yield memory if frozen else _with_optimizer(memory, config, int(owned), trained_size)
 
     by_pipeline_rank = [list(ranks_of(pipeline_rank)) for pipeline_rank in range(pipeline)]
     run = tensor * config.context_parallel if pipelines_lie_within_replicas(config) else per_stage
@@ -135,7 +139,7 @@ def footprint(
         by_pipeline_rank[rank // run % pipeline][rank // (run * pipeline) * run + rank % run]
         for rank in range(workload.workers)
     )
-    return Footprint(_layout_name(config), replicas, tuple(ranks))
+    return Footprint(_layout_name(config), replicas, tuple(ranks), all_stages.exact)
 
 
 def _with_optimizer(
@@ -160,7 +164,15 @@ class _StageSizer:
     def __init__(self, config: MegatronTrainerConfig, spec: ModelSpec, head: Head, frozen: bool) -> None:
         self.model, self.embedder = describe(spec), embedder_tensors(spec)
         self._config, self._head, self._frozen = config, head, frozen
-        self._itemsize, self._trains = spec.dtype.itemsize, spec.media.trains_language and not frozen
+        self._itemsize, self._trains = (
+            spec.dtype.itemsize,
+            spec.media.trains_language and not (frozen or spec.lora),
+        )
+        self._adapter = adapter_of(spec, head)
+        # With fewer key-value heads than ranks, the ranks hold unequal shares of the factors.
+        heads = getattr(self.model.attention, "kv_heads", config.tensor_parallel)
+        self.exact = not self._adapter or heads >= config.tensor_parallel
+        self._maps: dict[bool, list[Weight]] = {}
         self._dense = weight_map(replace(self.model, layers=1, experts=None), head)
         self._layers = {False: self._layer(self._dense)}
         if experts := self.model.experts:
@@ -177,12 +189,38 @@ class _StageSizer:
         if first:
             parts.append(self._part(self._outer("embedding.weight"), self._trains, alone=tied and not last))
         for layer in range(sum(counts[:number]), sum(counts[: number + 1])):
-            parts.append(self._layers[self.model.experts_in(layer) is not None])
+            parts += [self._layers[self.model.experts_in(layer) is not None], self._factors(layer)]
         if last:
             parts.append(self._part(self._outer("decoder.final_layernorm.weight"), self._trains))
         if first:
             parts += [self._part(t.elements, t.trained and not self._frozen) for t in self.embedder]
+            targets = self._adapter.targets.values() if self._adapter else ()
+            media = (shape for t in targets if not t.matrix.language for shape in t.shapes.values())
+            parts += [self._factor(math.prod(shape)) for shape in media]
         return _joined(parts)
+
+    def _factors(self, layer: int) -> _StageSizes:
+        """A layer's LoRA factors. One expert stands for all, since they are adapted alike."""
+        if self._adapter is None:
+            return _joined([])
+        config, experts = self._config, self.model.experts_in(layer)
+        dense, one_expert = list[_StageSizes](), list[_StageSizes]()
+        for weight in self._maps[experts is not None]:
+            stored = {
+                name.replace("layers.0.", f"layers.{layer}.", 1): s for name, s in weight.stored.items()
+            }
+            ranks = config.expert_tensor_parallel if weight.expert else config.tensor_parallel
+            own = local_targets(replace(weight, stored=stored), self._adapter, 0, ranks)
+            factors = [*{one.target.a: one.a for one in own}.values(), *(one.b for one in own)]
+            (one_expert if weight.expert else dense).extend(
+                self._factor(math.prod(f.shape), weight.expert) for f in factors
+            )
+        return _joined(dense + one_expert * (experts.count // config.expert_parallel if experts else 0))
+
+    def _factor(self, elements: int, expert: bool = False) -> _StageSizes:
+        return (
+            _StageSizes([], [], 4 * elements) if self._frozen else self._part(elements, True, expert=expert)
+        )
 
     def _outer(self, name: str) -> int:
         return _elements(self._dense[name], self._config.tensor_parallel)
@@ -202,9 +240,10 @@ class _StageSizer:
         config = self._config
         attention = _GROUPED_QUERY if isinstance(self.model.attention, GroupedQuery) else _LATENT
         modules = ["input_layernorm", *(f"self_attention.{m}" for m in attention), "pre_mlp_layernorm", "mlp"]
-        parts, one_expert = [], []
+        parts, one_expert, in_order = [], [], self._maps.setdefault(bool(experts), [])
         for prefix in (f"decoder.layers.0.{module}." for module in modules):
             for name, weight in ((name, w) for name, w in weights.items() if name.startswith(prefix)):
+                in_order.append(weight)
                 if weight.expert:
                     elements = _elements(weight, config.expert_tensor_parallel)
                     one_expert.append(self._part(elements, self._trains, expert=True))

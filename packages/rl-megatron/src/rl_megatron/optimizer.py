@@ -186,9 +186,8 @@ def _mark_for_reduction(stages: Sequence[PipelineStage], parameters: dict[Tensor
     """Tell Megatron over which ranks to sum each gradient."""
     for parameter, placed in parameters.items():
         # An unsplit weight sees only its tensor-parallel rank's tokens or heads.
-        vars(parameter).update(
-            allreduce=not placed.weight.expert, sequence_parallel=placed.weight.split is None
-        )
+        dense = not placed.weight.expert
+        vars(parameter).update(allreduce=dense, sequence_parallel=dense and placed.weight.split is None)
     for stage in stages:
         if stage.share_embeddings_and_output_weights and stage.pre_process != stage.post_process:
             vars(stage.shared_embedding_or_output_weight()).update(

@@ -11,6 +11,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from pydantic import TypeAdapter, ValidationError
 
 from rl_core.errors import InputError
+from rl_core.model import ModelSpec
 from rl_megatron.architecture import Architecture, Experts, GroupedQuery
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.devices import uses_transformer_engine
@@ -39,6 +40,8 @@ _TUNABLE: dict[str, tuple[str, ...]] = {
     "recompute_modules": ("recompute: selective",),
     "recompute_num_layers": ("recompute: full",),
 }
+# With these, an expert's matrices are not layers of their own, or do not do their own communication.
+_WITHOUT_LORA = frozenset({"moe_grouped_gemm", "moe_shared_expert_overlap"})
 _RECOMPUTABLE: dict[str, tuple[str, ...]] = {
     "core_attn": (),
     "layernorm": ("Transformer Engine",),
@@ -113,9 +116,12 @@ def _require(key: str, name: str, needs: dict[str, tuple[str, ...]], present: di
 
 
 def transformer_config(
-    config: MegatronTrainerConfig, model: Architecture, dtype: torch.dtype, device: str
+    config: MegatronTrainerConfig, model: Architecture, spec: ModelSpec, device: str
 ) -> TransformerConfig:
     check_options(config, model, device)
+    for name in _WITHOUT_LORA & {name for name, value in config.megatron.items() if value and spec.lora}:
+        raise InputError(f"trainer.megatron.{name} does not work with model.lora")
+    dtype = spec.dtype
     settings = {
         **_model_fields(model),
         **(_expert_fields(model.experts, config, device) if model.experts else {}),
@@ -129,7 +135,9 @@ def transformer_config(
         "transformer_impl": "transformer_engine" if uses_transformer_engine(device) else "local",
         "use_te_activation_func": config.ascend.fused_swiglu,  # use the activation module of our spec
     }
-    settings |= options_of(TransformerConfig, config)
+    settings |= options_of(TransformerConfig, config) | dict.fromkeys(
+        _WITHOUT_LORA if spec.lora else (), False
+    )
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*core_attn")  # advice on an attention that we do not use

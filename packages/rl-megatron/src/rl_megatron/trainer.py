@@ -1,6 +1,7 @@
 """The `Trainer` on megatron-core."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
@@ -14,15 +15,17 @@ from rl_core.config import Head
 from rl_core.device import Device
 from rl_core.errors import RunError
 from rl_core.interfaces import Loss, Memory, Update
+from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec
 from rl_core.records import Batch, Ragged, Shard
 from rl_core.stats import Stats, merge
 from rl_megatron import checkpoint, parallel
 from rl_megatron.architecture import describe
 from rl_megatron.config import MegatronTrainerConfig
-from rl_megatron.coordinates import fill, open_pretrained
+from rl_megatron.coordinates import LocalTensor, fill, open_pretrained
 from rl_megatron.layout import check_layout, stage_layers
 from rl_megatron.model.inputs import Packer
+from rl_megatron.model.lora import adapt_stage, adapter_layers
 from rl_megatron.model.stage import PipelineStage
 from rl_megatron.optimizer import Offloader, TrainerOptimizer
 from rl_megatron.pipeline import Pipeline, from_last_stage, over_replicas
@@ -36,7 +39,7 @@ class MegatronTrainer:
     ) -> None:
         model = describe(spec)
         check_layout(config, model, parallel.world_size())
-        transformer = transformer_config(config, model, spec.dtype, device.kind)
+        transformer = transformer_config(config, model, spec, device.kind)
         files = open_pretrained(spec.folder, model, head)
         self.topology = parallel.join(config, device, has_experts=model.experts is not None)
 
@@ -45,13 +48,21 @@ class MegatronTrainer:
             parallel_state.get_pipeline_model_parallel_rank(), config.stages, config.pipeline_parallel
         )
         stages = [PipelineStage(transformer, model, head, spec, layer_counts, n, device.torch) for n in own]
+        weights, self._adapter = weight_map(model, head), adapter_of(spec, head)
+        self._tensors: list[LocalTensor] = []
+        self._factors: list[LocalTensor] = []
+        for stage in stages:
+            fill(base := list(stage.place(weights)), files)
+            self._tensors += base
+            self._factors += adapt_stage(stage, base, self._adapter) if self._adapter else []
+        self._synced = [
+            t for t in self._tensors if t.tensor.requires_grad or not self._adapter
+        ] + self._factors
+        self._tensors += self._factors
         if frozen:
             torch.nn.ModuleList(stages).requires_grad_(False)
-        weights = weight_map(model, head)
-        self._tensors = [placed for stage in stages for placed in stage.place(weights)]
-        fill(self._tensors, files)
 
-        self._config = config
+        self._config, self._stages = config, stages
         self._pipeline = Pipeline(stages, Packer(config, model.rotary, head, spec.dtype, device.torch))
         self._adam = None if frozen else TrainerOptimizer(stages, self._tensors, config)
         self._memory = Offloader(self._tensors, self._adam, device)
@@ -94,6 +105,12 @@ class MegatronTrainer:
         slots = self._optimizer.slots
         return [shard for slot in slots for shard in slot.placed.shards(slot.gradient, slot.start)]
 
+    def at_start(self) -> AbstractContextManager[None]:
+        assert self._adapter is not None, "only an adapter can be taken back"
+        self._memory.require(Memory.PARAMETERS)
+        factors = [shard for placed in self._factors for shard in placed.shards()]
+        return self._adapter.at_start(factors, adapter_layers(self._stages))
+
     def layers(self) -> dict[int, nn.Module]:
         return self._pipeline.layers()
 
@@ -114,7 +131,7 @@ class MegatronTrainer:
     @cached_property
     def _shards(self) -> list[Shard]:
         """Cached views. They stay valid, since updates, loads and offloading all work in place."""
-        return [shard for placed in self._tensors for shard in placed.shards()]
+        return [shard for placed in self._synced for shard in placed.shards()]
 
     @property
     def _optimizer(self) -> TrainerOptimizer:

@@ -63,6 +63,7 @@ class Adapter:
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
+    @cached_property
     def by_parameter(self) -> dict[str, list[list[Target]]]:
         """For each parameter in memory, its parts (such as gate and up), each with a target per expert."""
         parts: dict[str, dict[int, list[Target]]] = defaultdict(lambda: defaultdict(list))

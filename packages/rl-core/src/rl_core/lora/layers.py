@@ -53,13 +53,20 @@ def adapt_language(model: nn.Module, adapter: Adapter, dtype: torch.dtype) -> di
         for t in adapter.targets.values()
         if t.matrix.language
     }
-    return dict(_attach({name: model.get_submodule(path) for name, path in paths.items()}, adapter, dtype))
+    return adapt_modules({name: model.get_submodule(path) for name, path in paths.items()}, adapter, dtype)
 
 
 def adapt_embedder(embedder: Embedder, adapter: Adapter, dtype: torch.dtype) -> dict[str, Factor]:
     """The same for a tower and a projector, by the names that `Embedder.stored` will give them."""
     owners = {parameter: module for module in embedder.modules() for parameter in module.parameters(False)}
     modules = {name: owners[weight] for name, weight in embedder.stored().items() if name in adapter.targets}
+    return adapt_modules(modules, adapter, dtype)
+
+
+def adapt_modules(
+    modules: Mapping[str, nn.Module], adapter: Adapter, dtype: torch.dtype
+) -> dict[str, Factor]:
+    """`modules` are keyed by the `Matrix.parameter` that each holds whole."""
     return dict(_attach(modules, adapter, dtype))
 
 
@@ -69,9 +76,8 @@ def _attach(modules: Mapping[str, Any], adapter: Adapter, dtype: torch.dtype) ->
         parameter = nn.Parameter(values.to(dtype, copy=True, memory_format=torch.contiguous_format))
         return Factor(parameter, names, stacked)
 
-    by_parameter = adapter.by_parameter()
     for name, module in modules.items():
-        parts, (path, _, leaf) = by_parameter[name], name.rpartition(".")
+        parts, (path, _, leaf) = adapter.by_parameter[name], name.rpartition(".")
         first: Target = parts[0][0]
         stacked = first.matrix.expert is not None
         a = [factor(names, stacked) for names in dict.fromkeys(tuple(t.a for t in part) for part in parts)]

@@ -209,7 +209,7 @@ def _number(value: float) -> float:
 def _expert_layers(adapter: Adapter) -> Iterator[tuple[str, list[list[list[Target]]]]]:
     """Each module of experts, with its adapted parameters in the order in which PEFT wraps them."""
     layers = defaultdict(list)
-    for name, parts in sorted(adapter.by_parameter().items(), key=lambda item: item[0].endswith("down_proj")):
+    for name, parts in sorted(adapter.by_parameter.items(), key=lambda item: item[0].endswith("down_proj")):
         if parts[0][0].matrix.kind == "experts":
             layers[parts[0][0].matrix.peft_parameter.removesuffix(name[name.rindex(".") :])].append(parts)
     yield from layers.items()

@@ -99,7 +99,7 @@ def _check_agrees(config: LoraConfig, adapter: Adapter, matrices: Sequence[Matri
 def _check_whole_stacks(adapter: Adapter, matrices: Sequence[Matrix]) -> None:
     """A layer's experts run as one product, and PEFT adapts them as one parameter."""
     sizes = Counter(matrix.parameter for matrix in matrices)
-    for parameter, parts in adapter.by_parameter().items():
+    for parameter, parts in adapter.by_parameter.items():
         targets = [target for part in parts for target in part]
         if len(targets) != sizes[parameter] or len({(t.rank, t.scale) for t in targets}) > 1:
             raise InputError(

@@ -71,7 +71,7 @@ def embedder_tensors(spec: ModelSpec) -> list[TensorInfo]:
 def adapter_tensors(spec: ModelSpec, head: Head = "lm") -> list[TensorInfo]:
     """The factors as the built-in backends hold them, with a layer's experts stacked."""
     adapter, found = adapter_of(spec, head), []
-    for parts in adapter.by_parameter().values() if adapter else ():
+    for parts in adapter.by_parameter.values() if adapter else ():
         experts = () if parts[0][0].matrix.expert is None else (len(parts[0]),)
         shapes = {name: shape for part in parts for name, shape in part[0].shapes.items()}
         found += [

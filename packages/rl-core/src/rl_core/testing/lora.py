@@ -143,7 +143,7 @@ def _factors_in(model: Any, adapter: Adapter) -> Iterator[tuple[str, Tensor, _Vi
         for path, layer in model.named_modules()
         if hasattr(layer, "lora_A")
     }
-    for parts in adapter.by_parameter().values():
+    for parts in adapter.by_parameter.values():
         layer = layers[parts[0][0].matrix.peft_parameter]
         a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
         shared = len({part[0].a for part in parts}) == 1

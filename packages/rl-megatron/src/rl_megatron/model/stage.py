@@ -71,11 +71,16 @@ class PipelineStage(nn.Module):
             )
         if self.post_process and not (self.pre_process and self.share_embeddings_and_output_weights):
             shape = (rows if head == "lm" else model.head_rows(head), model.hidden)
-            self.head_weight = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
+            # Under LoRA all that is trained is float32, and so shares one gradient buffer.
+            dtype = torch.float32 if spec.lora and head == "value" else config.params_dtype
+            self.head_weight = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+        trains = spec.media.trains_language and not spec.lora
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(spec.media.trains_language or (name == "head_weight" and head != "lm"))
+            parameter.requires_grad_(trains or (name == "head_weight" and head != "lm"))
         if self.pre_process:
             self.embedder = spec.media.embedder(spec.dtype).to(device)
+            if spec.lora:
+                self.embedder.requires_grad_(False)
             if config.recompute_granularity == "full":
                 self.embedder.recompute_layers()
 
@@ -100,7 +105,7 @@ class PipelineStage(nn.Module):
             held = self._logprobs(hidden, inputs, temperature, entropy)
         else:
             logits = tensor_parallel.gather_from_sequence_parallel_region(
-                linear(hidden, self.head_weight), tensor_parallel_output_grad=False
+                linear(hidden, self.head_weight.to(hidden.dtype)), tensor_parallel_output_grad=False
             )
             name = Column.VALUES if self._head == "value" else Column.SCORE
             held = {name: score_from_logits(logits.squeeze(1).index_select(0, inputs.reads.tokens))}
@@ -131,7 +136,10 @@ class PipelineStage(nn.Module):
             embeds = self.embedder.embed(inputs.pack.embeds, len(inputs.pack.embed_slots)).to(own)
             own = own.index_copy(0, slots.tokens, embeds[slots.entries, None])
         # The clone frees the other ranks' tokens, and Megatron's schedules reject views.
-        return self.embedder.tie_in(own).clone()
+        own = self.embedder.tie_in(own).clone()
+        # Megatron recomputes a layer only if its input needs a gradient, which frozen embeddings do not.
+        again = self.training and self.config.recompute_granularity is not None
+        return own.requires_grad_() if again and not own.requires_grad else own
 
     def _logprobs(
         self, hidden: Tensor, inputs: StageInputs, temperature: float, entropy: bool

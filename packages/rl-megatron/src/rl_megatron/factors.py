@@ -1,0 +1,51 @@
+"""Which LoRA factors a rank holds for one of Megatron's weights. Nothing here needs Megatron.
+
+Each stored matrix keeps its own A and B, as in PEFT, also where Megatron fuses several. The factor on the
+side that tensor parallelism splits is split with the weight, and the other is replicated.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rl_core.lora import Adapter, Target
+from rl_megatron.coordinates import fused_rows
+from rl_megatron.weight_map import Weight
+
+
+class LocalFactor(NamedTuple):
+    weight: Weight
+    shape: tuple[int, int]
+    first_row: int = 0
+
+
+class LocalTarget(NamedTuple):
+    target: Target
+    a: LocalFactor
+    b: LocalFactor
+    rows: Sequence[slice]
+    """The local weight's rows that are this matrix's, in order."""
+
+
+def local_targets(weight: Weight, adapter: Adapter, rank: int, ranks: int) -> list[LocalTarget]:
+    """The adapted matrices in shard `rank` of a weight."""
+    found = []
+    for target in (adapter.targets[name] for name in weight.stored if name in adapter.targets):
+        matrix, shapes = target.matrix, target.shapes
+        by_rows, by_columns = weight.split == "rows", weight.split == "columns"
+        pieces = [(0, slice(0, matrix.outputs))]
+        if by_rows:
+            each = sum(shape[0] for shape in weight.stored.values()) // ranks
+            own = fused_rows(weight, ranks, rank * each, each)
+            pieces = [(first, rows) for name, first, rows in own if name == matrix.name]
+        a = LocalFactor(
+            Weight({target.a: shapes[target.a]}, "columns" if by_columns else None, expert=weight.expert),
+            (target.rank, matrix.inputs // (ranks if by_columns else 1)),
+        )
+        # With fewer key-value heads than ranks, the ranks hold unequal shares of a matrix, or none of it.
+        b = LocalFactor(
+            Weight({target.b: shapes[target.b]}, "rows" if by_rows else None, expert=weight.expert),
+            (sum(rows.stop - rows.start for _, rows in pieces), target.rank),
+            pieces[0][0] if pieces else 0,
+        )
+        found.append(LocalTarget(target, a, b, [rows for _, rows in pieces]))
+    return found
