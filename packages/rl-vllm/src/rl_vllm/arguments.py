@@ -48,7 +48,8 @@ _RESERVED = {
     ("max_model_len",): "it is data.max_prompt_tokens plus rollout.max_new_tokens",
     ("enable_return_routed_experts",): "use rollout.record_expert_loads",
     ("enable_eplb", "eplb_config", "enable_elastic_ep"): "use rollout.expert_map",
-    ("quantization*", "enable_lora", "cpu_offload_*"): "the engine must hold the trainer's own weights",
+    ("*lora*",): "use model.lora",
+    ("quantization*", "cpu_offload_*"): "the engine must hold the trainer's own weights",
     ("spec_*", "speculative_config", "logits_processors", "override_generation_config"): (
         "tokens must follow the policy's own distribution"
     ),

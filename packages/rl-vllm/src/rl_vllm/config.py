@@ -42,6 +42,7 @@ class VllmRolloutConfig(RolloutConfig):
     """vLLM in the workers' own processes. The workers are divided into replicas of one layout."""
 
     takes_media = True
+    takes_lora = True
     has_own_models = True
 
     backend: Literal["vllm"] = "vllm"
@@ -132,6 +133,11 @@ class VllmRolloutConfig(RolloutConfig):
         if device == "cpu" or self.memory_fraction:
             return self
         return self.model_copy(update={"memory_fraction": _MEMORY_FRACTION_ALONE})
+
+    def merged_targets(self, model: ModelSpec) -> list[str]:
+        from rl_vllm.same_model import merged_targets
+
+        return merged_targets(model)
 
     def check_device(self, device: Device) -> None:
         from rl_vllm.checks import check_process

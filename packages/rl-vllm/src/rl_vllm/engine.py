@@ -21,6 +21,7 @@ from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 from rl_core.attachments import AttachmentEmbedder
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
+from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec
 from rl_core.records import Region, Shard
 from rl_vllm import ascend, memory
@@ -32,6 +33,7 @@ from rl_vllm.process import engine_call, same_global_state, variables
 from rl_vllm.same_model import check_all_used, check_rotation
 from rl_vllm.sampling import adapt_sampler
 from rl_vllm.versions import gather_lone_tokens
+from rl_vllm.weights.adapter import AdapterReceiver
 from rl_vllm.weights.receiver import Receiver, checkpoint_shapes, empty_model
 
 _WEIGHTS, _CACHE = "weights", "kv_cache"  # vLLM's sleep-mode memory tags
@@ -41,7 +43,7 @@ class Engine:
     """A vLLM engine in this process. Construction is collective over all ranks, and leaves it asleep."""
 
     llm: LLMEngine
-    weights: Receiver
+    weights: Receiver | AdapterReceiver
 
     def __init__(
         self, config: VllmRolloutConfig, spec: ModelSpec, device: Device, max_prompt_tokens: int | None
@@ -110,7 +112,9 @@ class Engine:
         self._drain()
         self.wake_cache()  # vLLM ignores the call while any part is asleep
         with engine_call(self._device.kind), memory.collecting_young_objects():
-            self.llm.sleep(level=self._sleep_level)
+            # Under LoRA a sync brings only the factors, so the base has to outlast the sleep.
+            keeps = isinstance(self.weights, AdapterReceiver) and self.weights.has_base
+            self.llm.sleep(level=1 if keeps else self._sleep_level)
         self._note_asleep([_WEIGHTS, _CACHE])
         self._embedder.sleep()
         self._device.release_cache()
@@ -172,7 +176,7 @@ class Engine:
 
     def _trace_while_loading(self, config: VllmRolloutConfig, spec: ModelSpec) -> None:
         """Register a model loader, the only hook that sees parameters before vLLM repacks them."""
-        engine, naming = self, spec.media.naming
+        engine, naming, adapter = self, spec.media.naming, adapter_of(spec)
         reference, shapes = empty_model(spec), checkpoint_shapes(spec)
 
         @register_model_loader(LOAD_FORMAT)
@@ -190,11 +194,14 @@ class Engine:
 
                     place_experts(model, ExpertMap.read(Path(config.expert_map)))
                 gather_lone_tokens(model)
-                engine.weights = Receiver(model, shapes, spec.dtype, naming)
-                held, world = {r.name for r in engine.weights.regions}, parallel_state.get_world_group()
-                check_all_used([naming.stored(name) for name in shapes], held, world.cpu_group)
+                engine.weights = receiver = Receiver(model, shapes, spec.dtype, naming)
+                held, world = {r.name for r in receiver.regions}, parallel_state.get_world_group()
+                adapted = [n for n, t in adapter.targets.items() if t.matrix.language] if adapter else []
+                check_all_used([*map(naming.stored, shapes), *adapted], held, world.cpu_group)
                 check_rotation(model, reference, model_config.max_model_len)
                 super().load_weights(model, model_config)
+                if adapter:
+                    engine.weights = AdapterReceiver(receiver, spec, adapter, engine._device)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from rl_core.sizing.estimates import (
     Activations,
     TensorInfo,
     Widths,
+    adapter_tensors,
     embedder_activations,
     embedder_tensors,
     model_tensors,
@@ -47,6 +48,9 @@ def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) ->
     ]
     step = _step_bytes(config, text, itemsize, workload.device)
     beside_step = embedder_activations(embedder, itemsize, workload.prompt_tokens, kept=False)
+    # Each layer holds its factors with B as blocks on a diagonal.
+    adapter = itemsize * sum(tensor.elements for tensor in adapter_tensors(spec)) // len(stages)
+    step += 2 * adapter
     token = _token_bytes(config, text, itemsize, workload.device)
     block = int(config.engine_args.get("block_size") or _BLOCK_TOKENS[workload.device])
     sequence = -(-(longest_sequence(config, spec, workload.prompt_tokens) or workload.sample_tokens) // block)
@@ -64,6 +68,7 @@ def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) ->
 
     claim = 0 if workload.device == "cpu" else _allowance(config, workload) or 0
     asleep = workload.device == "npu" and sleep_level(text) == 1  # the weights then wait on the host
+    keeps = spec.lora is not None and workload.device != "cpu" and not asleep
     by_stage = [
         RankMemory(
             taken + beside,
@@ -71,6 +76,8 @@ def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) ->
             forward=step + beside_step,
             claim=claim,
             host=taken * asleep,
+            adapter=adapter,
+            asleep=(taken + beside) * keeps,
         )
         for own, taken in zip(stages, weights, strict=True)
     ]

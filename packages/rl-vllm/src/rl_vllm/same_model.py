@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 from rl_core.errors import InputError
+from rl_core.lora import adapter_of
+from rl_core.lora.matrices import Matrix
 from rl_core.model import ModelSpec, position_limit
 
 # Built into transformers' models, while vLLM reads them from the config.
@@ -19,6 +21,17 @@ _IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"
 # vLLM honours these in any config, and transformers only in a family that declares them.
 _UNDECLARED = ("sliding_window", "logit_scale")
 _ROTARY_TABLES = ("cos_sin_cache", "long_short_cos_sin_cache")  # the second starts with the short factors
+_CALLED_LAYERS = (
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "qkv_proj",
+    "o_proj",
+    "gate_proj",
+    "up_proj",
+    "gate_up_proj",
+    "down_proj",
+)
 _ADVICE = "Use rollout.backend: transformers for this model"
 
 
@@ -74,6 +87,19 @@ def check_config(config: Any, longest: int | None) -> None:
         )
     if getattr(config, "kv_lora_rank", None) and not getattr(config, "rope_interleave", True):
         raise InputError(f"rollout: vLLM ignores this model's rope_interleave: false. {_ADVICE}")
+
+
+def merged_targets(spec: ModelSpec) -> list[str]:
+    """The adapted matrices that vLLM's kernels read directly, or may, in place of calling their layer."""
+    if (adapter := adapter_of(spec)) is None:
+        return []
+    latent = bool(getattr(spec.text_config().get_text_config(), "kv_lora_rank", None))
+
+    def is_called(matrix: Matrix) -> bool:
+        plain = matrix.kind == "linear" and matrix.stem.rpartition(".")[2] in _CALLED_LAYERS
+        return plain and not (latent and ".self_attn." in matrix.name)
+
+    return [name for name, t in adapter.targets.items() if t.matrix.language and not is_called(t.matrix)]
 
 
 def check_all_used(names: Sequence[str], held: Collection[str], group: dist.ProcessGroup) -> None:

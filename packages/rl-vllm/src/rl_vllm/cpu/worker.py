@@ -44,7 +44,9 @@ class SleepingWorker(CPUWorker):
 
     def sleep(self, level: int = 1) -> None:
         self._memory = {
-            "weights": Offloadable(self.get_model().parameters()),
+            "weights": Offloadable(
+                self.get_model().parameters() if level == 2 else ()
+            ),  # 1 keeps them on the host
             "kv_cache": Offloadable(tree_leaves(self.model_runner.kv_caches)),
         }
         for memory in self._memory.values():

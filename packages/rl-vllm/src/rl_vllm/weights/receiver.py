@@ -75,9 +75,18 @@ class Receiver:
     def regions(self) -> list[Region]:
         return list(self._writes)
 
+    def by_module(self) -> dict[nn.Module, list[Write]]:
+        """What each module takes, with the regions under their stored names."""
+        found = defaultdict(list)
+        for region, writes in self._writes.items():
+            for layer, _, write in writes:
+                found[layer.module].append(write._replace(region=region))
+        return found
+
     @torch.no_grad()
-    def load(self, buckets: Iterable[Sequence[Shard]]) -> None:
-        missing = set(self._writes)
+    def load(self, buckets: Iterable[Sequence[Shard]], regions: Iterable[Region] | None = None) -> None:
+        """Load all regions, or the given ones, which must be all those of some modules."""
+        missing = set(self._writes if regions is None else regions)
         try:
             for bucket in buckets:
                 self._take(bucket, missing)
