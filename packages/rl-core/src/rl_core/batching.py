@@ -98,7 +98,7 @@ class Pack:
     paths: tuple[Path, ...]  # each sample's input tokens in the pack, prompt first
     reads: Tensor  # int64 [reads], the tokens whose hidden states the head reads
     targets: Tensor  # int64 [reads], the response tokens that they predict; empty for the score head
-    outputs: Tensor  # int64 [outputs], which read gives each output, in the batch's order
+    outputs: Tensor  # int64 [outputs], which read gives each output in the batch's order; or len(reads)
     lengths: tuple[int, ...]  # outputs per sample
     embed_slots: Tensor  # int64 [n], tokens whose input embeddings are replaced
     embeds: tuple[Tensor, ...]  # the EMBEDS cells of prompts with such slots, kept on the host
@@ -123,8 +123,8 @@ class Pack:
         return replace(self, reads=reads)
 
     def by_sample(self, values: Tensor) -> Ragged:
-        """[reads] -> each sample's outputs."""
-        return Ragged(values.index_select(0, self.outputs), self.lengths)
+        """[reads] -> each sample's outputs. Those that OUTPUT_MASK left unread are 0."""
+        return Ragged(torch.cat([values, values.new_zeros(1)]).index_select(0, self.outputs), self.lengths)
 
 
 def pack(batch: Batch, head: Head = "lm", *, share_prefix: bool = True, multiple_of: int = 1) -> Pack:
@@ -162,7 +162,11 @@ def pack(batch: Batch, head: Head = "lm", *, share_prefix: bool = True, multiple
     )
     targets = batch[Column.RESPONSE].values.long() if predicts else torch.zeros_like(reads)
     base = int(targets.max()) + 1 if len(targets) else 1
-    pairs, outputs = (reads * base + targets).unique(return_inverse=True)
+    wanted = torch.ones_like(reads, dtype=torch.bool)
+    if predicts and Column.OUTPUT_MASK in batch:
+        wanted = batch[Column.OUTPUT_MASK].values
+    pairs, places = (reads * base + targets)[wanted].unique(return_inverse=True)
+    outputs = torch.full_like(reads, len(pairs)).masked_scatter(wanted, places)
     return Pack(
         tokens=tree.tokens(),
         positions=tree.positions(),

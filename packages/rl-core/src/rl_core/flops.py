@@ -37,7 +37,8 @@ class Work:
                 groups.add(batch.groups[index])
                 work.add_run(prompt)
             work.add_run(response if head == "score" else max(0, response - 1), prompt)
-            work.outputs += 1 if head == "score" else response
+            read = int(batch[Column.OUTPUT_MASK][index].sum()) if Column.OUTPUT_MASK in batch else response
+            work.outputs += 1 if head == "score" else read
         return work
 
 

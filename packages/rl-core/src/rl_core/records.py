@@ -38,6 +38,7 @@ class Column(StrEnum):
     # One value per response token.
     RESPONSE = "response_ids"  # int64
     LOSS_MASK = "loss_mask"  # bool
+    OUTPUT_MASK = "output_mask"  # bool; where it is false, a trainer may skip its head and give 0
     VERSIONS = "versions"  # int32, the weight version that sampled the token
     SAMPLING_LOGPROBS = "sampling_logprobs"
     OLD_LOGPROBS = "old_logprobs"

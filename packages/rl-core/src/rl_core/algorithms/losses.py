@@ -238,6 +238,92 @@ class PreferenceLoss:
 
 
 @dataclass(frozen=True)
+class CrossEntropyLoss:
+    """Supervised fine-tuning: the negative log-prob, averaged over the tokens of LOSS_MASK."""
+
+    @property
+    def needs_entropy(self) -> bool:
+        return False
+
+    def weight(self, batch: Batch) -> float:
+        return sum(_unmasked_counts(batch))
+
+    def bundles(self, batch: Batch) -> list[list[int]]:
+        return [[index] for index, count in enumerate(_unmasked_counts(batch)) if count]
+
+    def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
+        return -_UnmaskedTokens(batch, Column.LOGPROBS)[Column.LOGPROBS].sum(), {}
+
+
+REF_LOGPROB_SUM = "ref_logprob_sum"
+"""A column with one float32 a sample: the `logprob_sums` of the reference."""
+
+
+def logprob_sums(batch: Batch) -> Tensor:
+    """[samples]: each one's LOGPROBS, summed where LOSS_MASK is set."""
+    live = _UnmaskedTokens(batch, Column.LOGPROBS)
+    return torch.stack([tokens.sum() for (tokens,) in live.by_sample(live[Column.LOGPROBS])])
+
+
+@dataclass(frozen=True)
+class OfflinePreferenceLoss:
+    """DPO on given pairs, averaged over them. It reads LOSS_MASK and REF_LOGPROB_SUM.
+
+    A group is one pair, and its sample with the lower id is the chosen one.
+
+    `sigmoid` is DPO's loss, with the labels taken to be wrong with probability `label_smoothing`. `ipo` is
+    (d - 1 / (2 beta))^2, where d is the difference of the two samples' log-ratios per token.
+
+    `sft_coef` adds the mean cross-entropy of the chosen tokens. That mean is over tokens, not pairs, so it
+    needs `chosen_tokens_mean`: the chosen samples' mean length in the whole batch, on all ranks.
+    """
+
+    beta: float = 0.1
+    kind: Literal["sigmoid", "ipo"] = "sigmoid"
+    label_smoothing: float = 0.0
+    sft_coef: float = 0.0
+    chosen_tokens_mean: float = 1.0
+
+    @property
+    def needs_entropy(self) -> bool:
+        return False
+
+    def weight(self, batch: Batch) -> float:
+        return len(self.bundles(batch))
+
+    def bundles(self, batch: Batch) -> list[list[int]]:
+        """Each group's chosen and rejected sample."""
+        pairs = [sorted(indices, key=batch.ids.__getitem__) for indices in batch.members().values()]
+        if any(len(pair) != 2 for pair in pairs):
+            raise ValueError("DPO needs each group's one chosen and one rejected sample in the same batch")
+        return pairs
+
+    def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
+        logprobs = logprob_sums(batch)
+        log_ratios = logprobs - batch[REF_LOGPROB_SUM].values.to(logprobs.device)
+        chosen, rejected = map(list, zip(*self.bundles(batch), strict=True))
+        counts = _unmasked_counts(batch)
+        margins = self.beta * (log_ratios[chosen] - log_ratios[rejected])
+        if self.kind == "ipo":
+            per_token = log_ratios / log_ratios.new_tensor(counts)
+            losses = (per_token[chosen] - per_token[rejected] - 1 / (2 * self.beta)).square()
+        else:
+            doubt = self.label_smoothing
+            losses = -(1 - doubt) * logsigmoid(margins) - doubt * logsigmoid(-margins)
+        stats = {
+            "accuracy": _mean(margins > 0),
+            "margin": _mean(margins),
+            "chosen_reward": _mean(self.beta * log_ratios[chosen]),
+            "rejected_reward": _mean(self.beta * log_ratios[rejected]),
+        }
+        if self.sft_coef:
+            losses = losses - self.sft_coef * logprobs[chosen] / self.chosen_tokens_mean
+            total = -float(logprobs[chosen].detach().sum())
+            stats["sft_loss"] = Stat("mean", total, sum(counts[index] for index in chosen))
+        return losses.sum(), stats
+
+
+@dataclass(frozen=True)
 class ValueLoss:
     """PPO's clipped squared error, halved, over tokens. It reads LOSS_MASK, OLD_VALUES and RETURNS."""
 
