@@ -26,7 +26,6 @@ from rl_core.weights.export import export_checkpoint
 from rl_launch import load_config, train
 from rl_launch.tools.eval.config import load_evaluated
 from rl_launch.tools.eval.evaluation import evaluate
-from rl_launch.tools.eval.outcomes import Grader
 from rl_launch.tools.export import export
 from rl_multimodal.testing import MediaCase
 from rl_vllm import VllmRolloutConfig
@@ -138,8 +137,8 @@ def test_a_vision_language_model_gets_its_frozen_parts_from_the_base(freeze, tmp
     first, last = (
         json.loads(line)["eval/reward"] for line in (run / "metrics.jsonl").read_text().splitlines()
     )
-    config = load_evaluated(run, [], 2)
-    assert evaluate(config, Grader(config))["eval/reward"] == last != first
+    config = load_evaluated(run, [])
+    assert evaluate(config, samples=2)["eval/reward"] == last != first
 
 
 def test_vllm_answers_as_transformers_does_from_megatron_s_checkpoint_and_from_its_export(tmp_path):
@@ -148,12 +147,12 @@ def test_vllm_answers_as_transformers_does_from_megatron_s_checkpoint_and_from_i
     importlib.import_module("rl_vllm.rollout")
     export(FIXTURE / "megatron", folder := tmp_path / "export")
     settings = [f"data.eval={FIXTURE / 'train.jsonl'}", "data.max_eval_prompts=6", "cluster.workers=1"]
-    config = load_evaluated(FIXTURE / "megatron", settings, 1)
+    config = load_evaluated(FIXTURE / "megatron", settings)
     engine = VllmRolloutConfig(max_new_tokens=9, stop_ids=config.rollout.stop_ids)  # the export has them too
     config = config.model_copy(update={"rollout": engine})
 
     def by_eval():
-        evaluate(config, Grader(config), sampled=False, responses=tmp_path / "responses.jsonl")
+        evaluate(config, samples=0, responses=tmp_path / "responses.jsonl")
 
     run_apart([by_eval], 200)  # forked, since an engine changes its process for good
     samples = [json.loads(line) for line in (tmp_path / "responses.jsonl").read_text().splitlines()]

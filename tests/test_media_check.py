@@ -5,7 +5,7 @@ import json
 from PIL import Image
 
 from rl_launch import Config
-from rl_launch.tools.check import check_splits
+from rl_launch.tools.check.splits import check_run
 from rl_multimodal.testing import MediaCase
 
 
@@ -21,5 +21,5 @@ def test_one_question_about_another_picture_is_not_in_the_training_set(tmp_path)
         data={split: str(path) for split, path in files.items()},
         rewards=[{"name": "format"}],
     )
-    found = check_splits(config, every_row=False)["eval"].also_in_train
+    found = check_run(config, every_row=False).splits["eval"].also_in_train
     assert found.examples == [{"eval": f"{files['eval']}, row 2", "train": f"{files['train']}, row 1"}]

@@ -112,7 +112,7 @@ def test_the_tower_runs_once_over_all_epochs_and_passes(case, tmp_path):
 
 
 def test_an_evaluation_in_several_batches_gives_the_same(case, inline, tmp_path, monkeypatch):
-    monkeypatch.setattr("rl_launch.sources.datasets._EVALUATED_MEDIA_TOKENS", 12)
+    monkeypatch.setattr("rl_launch.sources.splits._EVALUATED_MEDIA_TOKENS", 12)
     found = run(case, tmp_path, KL, "run.steps=1")
     assert found.samples("evaluations")[:5] == inline.samples("evaluations")[:5]
 

@@ -13,7 +13,7 @@ from huggingface_hub.utils import filter_repo_objects
 from typer.testing import CliRunner
 
 from rl_launch.cli import app
-from rl_launch.tools import check as check_tool
+from rl_launch.tools.check import splits as check_tool
 
 MATH = "rewards=[{name: math}]"
 

@@ -1,6 +1,6 @@
 from rl_core.rewards import Attempt, RewardConfig
 from rl_core.rewards.records import Failure, Score
-from rl_launch.tools.check import GoldTrials
+from rl_launch.tools.check.gold import GoldTrials
 
 
 def test_a_time_out_is_not_hidden_by_a_form_that_earns_nothing():

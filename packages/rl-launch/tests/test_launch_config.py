@@ -92,7 +92,7 @@ def test_a_bad_setting_is_named(override, message, load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "model is required\ndata is required\nrewards is required"),
+        ("", "model is required\ndata is required"),
         ("- model", "must be a mapping"),
         ("7", "must be a mapping"),
         (LEAST + "run: {steps: 1\n", r"demo.yaml, line \d"),

@@ -21,7 +21,6 @@ from rl_launch.config.loading import as_config
 from rl_launch.testing import TinyProject, assert_identical_runs, assert_same_run
 from rl_launch.tools.eval.config import load_evaluated
 from rl_launch.tools.eval.evaluation import evaluate
-from rl_launch.tools.eval.outcomes import Grader
 from rl_launch.tools.export import export
 
 LORA = ("model.lora={rank: 4, alpha: 16}", "algorithm.kl_coef=0.1")
@@ -132,8 +131,8 @@ def test_a_checkpoint_holds_only_the_adapter_and_export_gives_either_form(traine
 
 def test_eval_takes_the_checkpoint_the_adapter_or_the_merged_model(project, trained, tmp_path):
     def responses(name, *overrides):
-        config = load_evaluated(trained.folder, list(overrides), None)
-        evaluate(config, Grader(config, None, None), sampled=False, responses=tmp_path / name)
+        config = load_evaluated(trained.folder, list(overrides))
+        evaluate(config, samples=0, responses=tmp_path / name)
         return [json.loads(line)["response"] for line in (tmp_path / name).read_text().splitlines()]
 
     by_step = {

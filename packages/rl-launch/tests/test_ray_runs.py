@@ -13,7 +13,6 @@ from rl_launch.cluster.code_bundle import UserCodeBundle
 from rl_launch.testing import FinishedRun, assert_same_run
 from rl_launch.tools.eval.config import load_evaluated
 from rl_launch.tools.eval.evaluation import evaluate
-from rl_launch.tools.eval.outcomes import Grader
 
 JOIN = "cluster.address=auto"
 # Three workers share 4 groups, and then the 2 samples of the last mini-batch.
@@ -107,8 +106,8 @@ def test_ppo_with_partial_rollout_a_critic_that_shares_devices_and_a_separate_re
     assert_same_run(run := train(*settings, JOIN, placed), inline := train(*settings))
 
     def evaluated(run, *overrides):
-        config = load_evaluated(run.folder, [f"data.eval={run.base.with_name('test.jsonl')}", *overrides], 3)
-        evaluate(config, Grader(config), responses=(path := tmp_path / f"{run.folder.name}.jsonl"))
+        config = load_evaluated(run.folder, [f"data.eval={run.base.with_name('test.jsonl')}", *overrides])
+        evaluate(config, samples=3, responses=(path := tmp_path / f"{run.folder.name}.jsonl"))
         samples = list(map(json.loads, path.read_text().splitlines()))
         return [sample["response"] for sample in samples], [sample["reward"] for sample in samples]
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import pytest
 from PIL import Image
 
+from rl_launch.testing import TinyProject
 from rl_launch.tools.report import write_report
 
 PROGRAM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -313,3 +314,15 @@ def test_the_page_follows_the_systems_scheme_until_its_button_is_pressed(show, t
     after = page.screenshot().convert("L").getpixel((2, 2))
     light, dark = (before, after) if scheme == "light" else (after, before)
     assert light > 230 and dark < 30
+
+
+def test_a_run_on_pairs_shows_its_loss_accuracy_and_rows(show, tmp_path):
+    project = TinyProject(tmp_path / "project").on_dataset("offline_dpo")
+    run = project.train(tmp_path / "run", f"data.eval={project.folder / 'test.jsonl'}", "run.epochs=1")
+    page = show(run.folder)
+    keys = page.each(".chart select", "value")
+    assert keys[:4] == ["actor/loss", "eval/loss", "actor/accuracy", "actor/margin"]
+    assert page.each(".curve", "points.length") == [len(run.series(key)) for key in keys]
+    assert "offline_dpo 3 of 3 finished loss 0.693 →" in page.rows("#runs")[0]
+    assert page.rows("#prompts")[:2] == ["drawn 12 100%", "trained 12 100%"]
+    assert [row.split()[0] for row in page.rows("#detail")] == ["chosen", "rejected"]

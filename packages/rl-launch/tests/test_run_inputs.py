@@ -122,9 +122,9 @@ def test_a_template_writes_the_day_on_which_the_run_began(project, train, tmp_pa
     today_is(18)
     run = train(*settings, "run.steps=2", at="run")
     assert {sample["prompt"][:3] for sample in run.samples() + run.samples("evaluations")} == {"17|"}
-    for config in (load_evaluated(run.folder, [], 1), project.config(run.folder, *settings)):
+    for config in (load_evaluated(run.folder, []), project.config(run.folder, *settings)):
         assert open_inputs(config).sets[1][0].text.startswith("17|")
-    assert open_inputs(project.config(tmp_path / "new", *settings)).train[0].text.startswith("18|")
+    assert open_inputs(project.config(tmp_path / "new", *settings)).data.train[0].text.startswith("18|")
     with pytest.raises(InputError, match=r"data\.template_date was 2031-05-17, and is now 2031-05-18"):
         train(*settings, "data.template_date=2031-05-18", at="run")
 

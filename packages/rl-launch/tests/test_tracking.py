@@ -17,7 +17,7 @@ import pytest
 from rl_core import InputError
 from rl_launch import launch
 from rl_launch.testing import assert_identical_runs
-from rl_launch.tools.check import check_splits
+from rl_launch.tools.check.splits import check_run
 from rl_launch.tracking.adapters import TrackerSpec
 from rl_launch.tracking.follower import _SentSteps
 from rl_launch.tracking.trackers import tracking
@@ -204,7 +204,7 @@ def test_a_tracker_that_is_not_installed_is_refused_before_the_run(project, tmp_
     config = project.config(tmp_path / "run", "tracking.trackers=[wandb,swanlab]")
     (tmp_path / "wandb").mkdir()  # as an earlier use of it leaves behind
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    for start in (launch.train, lambda config: check_splits(config, every_row=False)):
+    for start in (launch.train, lambda config: check_run(config, every_row=False)):
         with pytest.raises(InputError, match=r"pip install .* './packages/rl-launch\[wandb,swanlab\]'"):
             start(config)
     assert not (tmp_path / "run").exists()

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rl_core.model import local_folder
 from rl_core.weights.model_files import apply_run_settings
 from rl_launch.observing.throughput import rates
-from rl_launch.results import EvaluationResult, StepResult
+from rl_launch.results import EvaluationResult, SampleResult, StepResult
 from rl_launch.run.adapters import record_base
 from rl_launch.run.metrics import step_metrics
 from rl_launch.run.progress import Progress
 from rl_launch.run.record import ADAPTER_FOLDER, MODEL_FOLDER
 from rl_launch.signals import StopRequest
 from rl_launch.sources.collector import SampleCollector
-from rl_launch.sources.datasets import Datasets
+from rl_launch.sources.held_out import measure_held_out
+from rl_launch.sources.splits import Datasets
 from rl_launch.timeline import span
 
 if TYPE_CHECKING:
@@ -46,7 +48,10 @@ class Callback:
 
 @dataclass
 class Evaluator(Callback):
-    """Generates a greedy response to each held-out prompt: at the start, when it is due, and at the end."""
+    """Evaluates at the start, when it is due, and at the end.
+
+    It runs the algorithm's held-out stages, and with rewards it scores a greedy response to each prompt.
+    """
 
     data: Datasets
     collector: SampleCollector
@@ -55,10 +60,16 @@ class Evaluator(Callback):
         if result.step == 0 or _is_due(run, run.config.run.eval_every):
             start = time.perf_counter()
             with span("evaluate"):
-                samples = self.collector.evaluate(self.data.evaluation_batches())
-            result.evaluation = EvaluationResult(result.step, samples, time.perf_counter() - start)
+                held_out = measure_held_out(run.config, self.data, run.workers, result.step)
+                samples = self._greedy(run) if run.config.has_rewards else held_out.samples
+            result.evaluation = replace(held_out, samples=samples, seconds=time.perf_counter() - start)
             for callback in run.callbacks:
                 callback.on_evaluation(run, result.evaluation)
+
+    def _greedy(self, run: Run) -> Sequence[SampleResult]:
+        if not run.config.algorithm.generates:  # its steps leave the engine alone
+            run.workers.sync_weights(version=run.step)
+        return self.collector.evaluate(self.data.evaluation_batches())
 
 
 @dataclass
@@ -68,16 +79,15 @@ class Logger(Callback):
     progress: Progress
 
     def on_evaluation(self, run: Run, evaluation: EvaluationResult) -> None:
-        lines = [sample.as_json() for sample in evaluation.samples]
-        run.folder.log_samples("evaluations", evaluation.step, lines)
+        if lines := [sample.as_json() for sample in evaluation.samples]:
+            run.folder.log_samples("evaluations", evaluation.step, lines)
 
     def on_step_end(self, run: Run, result: StepResult) -> None:
         if not (result.training or result.evaluation):
             return
         metrics = step_metrics(result)
         if training := result.training:
-            samples = [*training.batch.samples, *training.batch.dropped]
-            run.folder.log_samples("samples", result.step, [sample.as_json() for sample in samples])
+            run.folder.log_samples("samples", result.step, training.batch.sample_lines())
             metrics |= rates(run.config, run.workers.stages, training)
         self.progress.show(run.folder.log(metrics))
 
@@ -105,10 +115,13 @@ class Checkpointer(Callback):
         if result.training is None:
             self._exit_if_requested(run)
             return
-        every, reward = run.config.run.save_every, result.evaluation.reward if result.evaluation else None
-        is_best = every > 0 and run.folder.checkpoints.would_be_best(reward)
+        every, score = (
+            run.config.run.save_every,
+            _score(run, result.evaluation) if result.evaluation else None,
+        )
+        is_best = every > 0 and run.folder.checkpoints.would_be_best(score)
         if self.stop.requested or is_best or _is_due(run, every):
-            run.save(reward)
+            run.save(score)
             self._exit_if_requested(run)
 
     def _exit_if_requested(self, run: Run) -> None:
@@ -136,6 +149,14 @@ class Exporter(Callback):
                         apply_run_settings(folder, config.data, self.chat_template, config.rollout.stop_ids)
                     if model.lora:
                         record_base(folder, model, local_folder(model))
+
+
+def _score(run: Run, evaluation: EvaluationResult) -> float | None:
+    """What the best checkpoint has most of: the reward, or without rewards the negated held-out loss."""
+    if run.config.has_rewards:
+        return evaluation.reward
+    loss = evaluation.metrics.get(run.algorithm.held_out_metric, math.nan)
+    return -loss if math.isfinite(loss) else None
 
 
 def _is_due(run: Run, every: int) -> bool:

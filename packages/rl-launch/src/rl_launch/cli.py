@@ -128,15 +128,14 @@ def check_command(
         loaded = load_config(config, overrides or ())
         check_paths(loaded)
         os.environ.update(loaded.cluster.env)  # as in a run, where rewards see these
-        from rl_launch.tools.check import check_splits, format_reports
+        from rl_launch.tools.check.output import as_object, as_text
+        from rl_launch.tools.check.splits import check_run
 
-        reports = check_splits(loaded, every_row=every_row)
+        reports = check_run(loaded, every_row=every_row)
     if as_json:
-        found = {split: asdict(report) for split, report in reports.items()}
-        del found["train"]["also_in_train"]
-        print(json.dumps(found))
+        print(json.dumps(as_object(loaded, reports)))
     else:
-        _print_text(format_reports(loaded, reports))
+        _print_text(as_text(loaded, reports))
 
 
 @app.command("plan")
@@ -204,16 +203,21 @@ def eval_command(
     with _exit_on_error("stopped"), _stdout_to_stderr():
         from rl_launch.tools.eval.config import load_evaluated
 
-        loaded = load_evaluated(config, overrides or (), samples)
+        loaded = load_evaluated(config, overrides or ())
         if loaded.cluster.inline:
             os.environ.update(loaded.cluster.env)  # some are read when torch is imported
         with catching_signals():
             from rl_launch.tools.eval.evaluation import evaluate
-            from rl_launch.tools.eval.outcomes import Grader
             from rl_launch.tools.eval.summary import describe
 
-            grader = Grader(loaded, correct_by, correct_from)
-            result = evaluate(loaded, grader, checkpoint, sampled=samples != 0, responses=responses)
+            result = evaluate(
+                loaded,
+                checkpoint,
+                samples=samples,
+                correct_by=correct_by,
+                correct_from=correct_from,
+                responses=responses,
+            )
     _print_text(json.dumps(result) if as_json else describe(result))
 
 

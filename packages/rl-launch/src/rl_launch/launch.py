@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rl_core import InputError
+from rl_core.data import PromptSet
 from rl_core.device import Device
 from rl_launch.callbacks import Callback, Checkpointer, Evaluator, Exporter, Logger, TrackerNotifier
 from rl_launch.config import Config, Role
@@ -20,7 +21,7 @@ from rl_launch.run.progress import showing_progress
 from rl_launch.run.thumbnails import Thumbnails
 from rl_launch.signals import StopRequest, catching_signals
 from rl_launch.sources.collector import SampleCollector
-from rl_launch.sources.datasets import Datasets
+from rl_launch.sources.dataset import DatasetSource
 from rl_launch.sources.rollout import RolloutSource
 from rl_launch.timeline import recording_driver
 from rl_launch.tracking.trackers import check_trackers, tracking
@@ -45,8 +46,9 @@ def train(config: Config, *, callbacks: Sequence[Callback] = (), embedded: bool 
                 pass  # each is sent the steps that it lacks
         _log.info("The run has finished already. Its model is in %s", folder.path / "model")
         return folder.path
-    folder.check_same_prompts(inputs.train)
-    data = Datasets(*inputs.sets)
+    data, tokenizer = inputs.data, inputs.models[Role.ACTOR].tokenizer
+    if isinstance(data.train, PromptSet):
+        folder.check_same_prompts(data.train)
     with (
         worker_launcher(config, inputs) as start_workers,
         folder.owned(fingerprints, inputs.revisions),
@@ -65,7 +67,11 @@ def train(config: Config, *, callbacks: Sequence[Callback] = (), embedded: bool 
                 closing(Thumbnails(folder.path, config.data.media.thumbnails_per_step)) as thumbnails,
             ):
                 collector = SampleCollector(config, workers, thumbnails)
-                source = RolloutSource(config, data, workers, collector)
+                source = (
+                    RolloutSource(config, data, workers, collector)
+                    if config.algorithm.generates
+                    else DatasetSource(config, data.train, tokenizer, workers, thumbnails)
+                )
                 in_order = [
                     *([Evaluator(data, collector)] if data.held_out else []),
                     Exporter(data.train.chat_template),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +12,14 @@ from typing import Any
 
 from rl_core import InputError
 from rl_core.config import CANNOT_TRAIN_FOUR_BITS, EncoderConfig, RolloutConfig, TrainerConfig
-from rl_core.data import PromptSet
+from rl_core.data import PreferenceSet, PromptSet, RowSet, SftSet
 from rl_core.data.template import choose_template
 from rl_core.device import Device
 from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec, load_model_spec, position_limit
 from rl_core.weights.four_bit import require_bitsandbytes
 from rl_launch.config import Config, Role
+from rl_launch.config.algorithm import RowKind
 from rl_launch.run.adapters import check_base, check_no_dropout
 from rl_launch.run.fingerprints import (
     adapter_fingerprint,
@@ -29,45 +30,53 @@ from rl_launch.run.fingerprints import (
 from rl_launch.run.folder import RunPins
 from rl_launch.run.identity import differences, identity
 from rl_launch.run.record import read_record
+from rl_launch.sources.splits import Datasets
 from rl_launch.stages import replay
-from rl_launch.stages.logprob_gap import GAP_CHECK
 from rl_launch.stages.plan import StagePlan
 from rl_launch.stages.stage import ModelInfo
 
 _SCANNED_ROWS = 100_000  # a larger set is taken to hold a prompt as long as it may be
+_SETS: Mapping[RowKind, type[PromptSet | SftSet | PreferenceSet]] = {
+    "prompts": PromptSet,
+    "sft": SftSet,
+    "preference": PreferenceSet,
+}
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RunInputs:
     config: Config
-    """With the roles that the model implies, and with each Hub model's commit and the template's date."""
+    """With the roles that the model implies, the Hub models' commits, the template's date and `run.steps`."""
     models: Mapping[Role, ModelInfo]
-    sets: Sequence[PromptSet]
-    """The training set, and the evaluation set if there is one."""
+    data: Datasets
     fingerprints: Mapping[str, str]
     revisions: Mapping[str, str]
     """The commit that each Hub model's `NAME@REVISION` stands for."""
 
     @property
-    def train(self) -> PromptSet:
-        return self.sets[0]
+    def sets(self) -> list[RowSet[Any]]:
+        """The training set, and the evaluation set if there is one."""
+        return [rows for rows in (self.data.train, self.data.held_out) if rows is not None]
 
 
-def read_inputs(config: Config) -> RunInputs:
-    inputs = open_inputs(config)
-    for held_out in inputs.sets[1:]:
+def read_inputs(config: Config, row_kind: RowKind | None = None) -> RunInputs:
+    """The data's `row_kind` is by default the algorithm's."""
+    inputs = open_inputs(config, row_kind)
+    for held_out in dict.fromkeys(filter(None, (inputs.data.held_out, inputs.data.held_out_prompts))):
         _check_held_out(inputs.config, held_out)
     return inputs
 
 
-def open_inputs(config: Config, *, weights: bool = True) -> RunInputs:
-    """Without a pass over the evaluation set. A Hub model may come without its `weights`."""
-    config.algorithm.build(config).check()
+def open_inputs(config: Config, row_kind: RowKind | None = None, *, quick: bool = False) -> RunInputs:
+    """Without a pass over the evaluation set.
+
+    If `quick`, a Hub model may come without its weights, and `run.epochs` takes every row to fit.
+    """
     if {"runtime_resources", "working_dir_files"} <= set(Path(config.run.dir).absolute().parts):
         raise InputError("run.dir lies in a Ray job's copy of its working directory: give an absolute path")
     pins = RunPins(config)
-    models = _read_models(pins.recorded(), weights)
+    models = _read_models(pins.recorded(), weights=not quick)
     templates = [choose_template(config.data, models[Role.ACTOR].tokenizer)]
     templates += [str(models[Role.REWARD_MODEL].tokenizer.chat_template)] if config.reward_model else []
     config, revisions = pins.settled({role: model.spec.folder for role, model in models.items()}, templates)
@@ -79,7 +88,7 @@ def open_inputs(config: Config, *, weights: bool = True) -> RunInputs:
         with naming_role(role):
             if adapter := adapter_fingerprint(settings.model):
                 fingerprints[f"{role.prefix}model.lora"] = adapter
-            if weights:
+            if not quick:
                 check_base(settings.model, models[role].spec.folder)
             if role.trains and role in config.roles:
                 check_no_dropout(settings.model)
@@ -89,24 +98,48 @@ def open_inputs(config: Config, *, weights: bool = True) -> RunInputs:
         fingerprints["model.description"] = described
     tokenizer = models[Role.ACTOR].tokenizer
     media = models[Role.ACTOR].spec.media.reader(config.data.media)
-    sets = [PromptSet(config.data, "train", tokenizer, media)]
-    sets += [PromptSet(config.data, "eval", tokenizer, media)] if config.data.eval else []
+    set_class = _SETS[row_kind or config.algorithm.row_kind]
+    sets = [set_class(config.data, "train", tokenizer, media)]
+    sets += [set_class(config.data, "eval", tokenizer, media)] if config.data.eval else []
+    fingerprints |= {f"data.{rows.split}": rows.fingerprint for rows in sets}
+    fingerprints["data.chat_template"] = text_fingerprint(sets[0].chat_template or "")
+    prompt_sets = [rows for rows in sets if isinstance(rows, PromptSet)]
+    if config.has_rewards:
+        prompt_sets += [rows.prompts() for rows in sets[1:] if not isinstance(rows, PromptSet)]
+    _check_answers(config, prompt_sets)
+    for role in models.keys() - {Role.REWARD_MODEL}:
+        if role == Role.ACTOR or models[role] is not models[Role.ACTOR]:
+            _check_positions(config, role, models[role], list(dict.fromkeys([*sets, *prompt_sets])))
+    if config.run.replay:
+        fingerprints["the files of data.train"] = sets[0].content_fingerprint
+    if config.run.epochs is not None:
+        run = config.run.in_steps(len(sets[0]) if quick else _fitting_rows(config, sets[0]))
+        config = config.model_copy(update={"run": run})
+    config.algorithm.build(config).check()
+    check_observing(config, models, fingerprints)
+    data = (
+        Datasets(sets[0], sets[1], prompt_sets[-1] if prompt_sets else None)
+        if sets[1:]
+        else Datasets(sets[0])
+    )
+    return RunInputs(config, models, data, fingerprints, revisions)
+
+
+def _fitting_rows(config: Config, rows: RowSet[Any]) -> int:
+    _log.info("run.epochs: counting which of the %s rows of data.train fit", f"{len(rows):,}")
+    if not (count := sum(not row.unfit for row in rows)):
+        raise InputError(f"no row of data.train fits {_limits(config, rows)}")
+    return count
+
+
+def _check_answers(config: Config, sets: Sequence[PromptSet]) -> None:
     for prompts in sets:
-        fingerprints[f"data.{prompts.split}"] = prompts.fingerprint
         for reward in config.rewards:
             if reward.needs_answer and not prompts.has_answers:
                 raise InputError(
                     f"the reward {reward.title} needs gold answers, but data.{prompts.split} has none."
                     " Name their column with data.answer_key"
                 )
-    fingerprints["data.chat_template"] = text_fingerprint(sets[0].chat_template or "")
-    for role in models.keys() - {Role.REWARD_MODEL}:
-        if role == Role.ACTOR or models[role] is not models[Role.ACTOR]:
-            _check_positions(config, role, models[role], sets)
-    if config.run.replay:
-        fingerprints["the files of data.train"] = sets[0].content_fingerprint
-    check_observing(config, models, fingerprints)
-    return RunInputs(config, models, sets, fingerprints, revisions)
 
 
 def with_encoder(config: Config, actor: ModelSpec) -> Config:
@@ -147,7 +180,7 @@ def check_layouts(config: Config, specs: Mapping[Role, ModelSpec], device: str) 
             _check_adapter(specs[role], role, device, trained=role.trains and role in config.roles)
             settings.trainer.check(specs[role], config.cluster.workers_of(role), device)
     check_profiler(config, device)
-    if config.run.replay:
+    if not config.has_engine:
         return
     _check_takes_model("rollout", config.rollout, specs[Role.ACTOR])
     config.rollout.check(specs[Role.ACTOR], config.cluster.workers_of(Role.ROLLOUT), device)
@@ -193,34 +226,48 @@ def _read_models(config: Config, weights: bool) -> dict[Role, ModelInfo]:
     return models
 
 
-def _check_held_out(config: Config, prompts: PromptSet) -> None:
+def _check_held_out(config: Config, prompts: RowSet[Any]) -> None:
     kept = dropped = 0
     for prompt in prompts:
         kept, dropped = kept + (not prompt.unfit), dropped + bool(prompt.unfit)
         if kept == config.data.max_eval_prompts:
             break
-    limits = f"data.max_prompt_tokens ({config.data.max_prompt_tokens})"
-    limits += " or the limits on media" if config.encoder else ""
+    noun, limits = "prompt" if isinstance(prompts, PromptSet) else "row", _limits(config, prompts)
     if not kept:
-        raise InputError(f"no prompt of data.eval fits {limits}")
+        raise InputError(f"no {noun} of data.eval fits {limits}")
     if dropped:
-        _log.warning("%d prompts of data.eval are over %s, and are left out", dropped, limits)
+        _log.warning("%d %ss of data.eval are over %s, and are left out", dropped, noun, limits)
 
 
-def _check_positions(config: Config, role: Role, model: ModelInfo, sets: Sequence[PromptSet]) -> None:
+def _limits(config: Config, rows: RowSet[Any]) -> str:
+    media = " or the limits on media" if config.encoder else ""
+    return f"data.{rows.limit_key} ({getattr(config.data, rows.limit_key)}){media}"
+
+
+def _check_positions(config: Config, role: Role, model: ModelInfo, sets: Sequence[RowSet[Any]]) -> None:
     """Learned positions end at the model's limit. Rotary ones go on, though no better than guesses."""
-    described = model.spec.hf_config().get_text_config()
-    limit, longest = position_limit(described), config.data.max_prompt_tokens
-    if not limit or (room := limit - config.rollout.max_new_tokens) >= longest:
-        return
-    shortage = (
-        f"{role.prefix}model has {limit} positions, fewer than data.max_prompt_tokens ({longest}) and"
-        f" rollout.max_new_tokens ({config.rollout.max_new_tokens}) together"
+    described, data, new = (
+        model.spec.hf_config().get_text_config(),
+        config.data,
+        config.rollout.max_new_tokens,
     )
-    if getattr(described, "rope_parameters", None):
-        _log.warning("%s", shortage)
-    elif any(len(s) > _SCANNED_ROWS or any(room < len(p.ids) <= longest for p in s) for s in sets):
-        raise InputError(f"{shortage}: lower one of them")
+    if not (limit := position_limit(described)):
+        return
+
+    def report(keys: str, advice: str, own: Sequence[RowSet[Any]], tokens: Callable[[Any], int]) -> None:
+        shortage = f"{role.prefix}model has {limit} positions, fewer than {keys}"
+        if getattr(described, "rope_parameters", None):
+            _log.warning("%s", shortage)
+        elif any(len(s) > _SCANNED_ROWS or any(not r.unfit and tokens(r) > limit for r in s) for s in own):
+            raise InputError(f"{shortage}: {advice}")
+
+    if (own := [s for s in sets if isinstance(s, PromptSet)]) and data.max_prompt_tokens + new > limit:
+        keys = (
+            f"data.max_prompt_tokens ({data.max_prompt_tokens}) and rollout.max_new_tokens ({new}) together"
+        )
+        report(keys, "lower one of them", own, lambda prompt: len(prompt.ids) + new)
+    if (whole := [s for s in sets if not isinstance(s, PromptSet)]) and data.max_tokens > limit:
+        report(f"data.max_tokens ({data.max_tokens})", "lower that", whole, lambda row: row.tokens)
 
 
 @contextmanager
@@ -241,7 +288,7 @@ def check_observing(
     config: Config, models: Mapping[Role, ModelInfo], fingerprints: Mapping[str, str]
 ) -> None:
     plan, trace, probe = StagePlan(config), config.profile.trace, config.probe
-    stages = [name for name in plan.on_workers if name != GAP_CHECK.name]
+    stages = [stage.name for stage in (*plan.encoding, *plan.training)]
     chores = ["sync"] * plan.has_engine + ["save", "export"]
     for key, window, known in (("profile.trace", trace, stages + chores), ("probe", probe, stages)):
         if window and window.first_step > config.run.steps:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rl_core import RunError
 
 if TYPE_CHECKING:
+    from rl_core.data import TokenGroup
     from rl_launch.workers.jobs import WorkerReport
 
 WORK_STATS = "work/"
@@ -31,7 +32,7 @@ class SampleResult:
     response: str
     finish_reason: str
     reward: float | None
-    """None if scoring failed, unless the failed reward sets a value for that."""
+    """None in a run without rewards, or if scoring failed and the failed reward sets no value for that."""
     rewards: Mapping[str, float]
     """The parts of the reward, by label."""
     answer: Any
@@ -109,15 +110,51 @@ class FailureCount:
             )
 
 
+@dataclass(frozen=True, kw_only=True)
+class DatasetSample:
+    """One response from the data. Its fields are the keys of a line of `samples/*.jsonl`."""
+
+    group: int
+    """Counts the rows that were trained."""
+    sample: int
+    prompt: str
+    response: str
+    tokens: int
+    """Those that are trained."""
+    data_source: str
+    row: str
+    """The file and row."""
+    label: str | None
+    """In a pair, `chosen` or `rejected`."""
+    media: Sequence[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value or name not in ("label", "media")}
+
+
 @dataclass(frozen=True)
 class TrainingBatch:
     """The groups that a step trains. Their tensors are in the dock."""
 
     step: int
     groups: Sequence[int]
-    samples: Sequence[SampleResult]
+    samples: Sequence[SampleResult] = ()
+    """Those that were generated."""
     dropped: Sequence[SampleResult] = ()
     """The samples of the groups that were dropped while the batch was being filled."""
+    dataset_samples: Sequence[DatasetSample] = ()
+    """Those that were read from the data."""
+    token_groups: Mapping[int, TokenGroup] = field(default_factory=dict)
+    """The tokens of those, by group."""
+
+    @property
+    def tokens(self) -> int:
+        """Of the responses that are trained."""
+        return sum(s.tokens for s in self.samples) + sum(s.tokens for s in self.dataset_samples)
+
+    def sample_lines(self) -> list[dict[str, Any]]:
+        generated = (sample.as_json() for sample in (*self.samples, *self.dropped))
+        return [*generated, *(sample.as_json() for sample in self.dataset_samples)]
 
 
 class BatchUnfilled(RunError):
@@ -138,6 +175,8 @@ class PromptCounts:
     dropped: Mapping[str, int]
     """By reason."""
     epoch: int
+    cut: int | None = None
+    """The trained rows of a dataset that were cut to `data.max_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +191,10 @@ class TrainingResult:
 class EvaluationResult:
     step: int
     samples: Sequence[SampleResult]
+    """The greedy responses. Without rewards, those that were sampled for the held-out stages, if any."""
     seconds: float
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Of the algorithm's held-out stages."""
 
     @property
     def reward(self) -> float | None:

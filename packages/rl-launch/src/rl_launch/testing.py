@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import yaml
@@ -37,8 +37,11 @@ class FinishedRun:
         return [line for path in sorted((self.folder / kind).glob("*.jsonl")) for line in _lines(path)]
 
     def weight_changes(self) -> dict[str, Tensor]:
+        """Under LoRA, only of the weights that changed, since the others are frozen."""
         before, after = _weights(self.base), _weights(self.folder / "model")
-        return {name: after[name] - tensor for name, tensor in before.items()}
+        changes = {name: after[name] - tensor for name, tensor in before.items()}
+        adapted = (self.folder / "adapter").is_dir()
+        return {name: change for name, change in changes.items() if not adapted or change.any()}
 
 
 class TinyProject:
@@ -65,6 +68,17 @@ class TinyProject:
         }
         self.config_file.write_text(yaml.safe_dump(settings))
 
+    def on_dataset(self, algorithm: str) -> Self:
+        """Make it a project of `sft` or `offline_dpo`. Its rows are conversations of one or two turns."""
+        for name, numbers in (("train", range(10)), ("test", range(40, 45))):
+            rows = (_dataset_row(n, pair=algorithm == "offline_dpo") for n in numbers)
+            (self.folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        settings = yaml.safe_load(self.config_file.read_text())
+        del settings["rewards"], settings["rollout"]
+        settings |= {"algorithm": {"name": algorithm}, "data": {"train": "train.jsonl", "max_tokens": 64}}
+        self.config_file.write_text(yaml.safe_dump(settings))
+        return self
+
     def config(self, run_dir: Path, *overrides: str) -> Config:
         return load_config(self.config_file, [f"run.dir={run_dir}", *overrides])
 
@@ -73,13 +87,25 @@ class TinyProject:
         return FinishedRun(launch.train(config, callbacks=callbacks), Path(config.model.path))
 
 
+def _dataset_row(n: int, pair: bool) -> dict[str, Any]:
+    def said(role: str, text: str) -> list[dict[str, str]]:
+        return [{"role": role, "content": text}]
+
+    prompt = said("user", f"{n}{'?' * (n % 7)}")
+    prompt += (said("assistant", "what?") + said("user", f"say {n}")) * (n % 2)
+    good, bad = said("assistant", f"it is {n}{'.' * (n % 3)}"), said("assistant", f"it {'NO' * (1 + n % 4)}")
+    return {"prompt": prompt, "chosen": good, "rejected": bad} if pair else {"messages": prompt + good}
+
+
 def assert_same_run(found: FinishedRun, expected: FinishedRun, tolerance: float = 1e-4) -> None:
     """The same samples and rewards; gradient norms and weight changes to a relative `tolerance`."""
     ours, theirs = found.samples(), expected.samples()
     if len(ours) != len(theirs) or not ours:
         raise AssertionError(f"{len(ours)} samples, and not {len(theirs)}")
     for one, other in zip(ours, theirs, strict=True):
-        numbers = [{"reward": sample.pop("reward") or 0, **sample.pop("rewards")} for sample in (one, other)]
+        numbers = [
+            {"reward": sample.pop("reward", 0) or 0, **sample.pop("rewards", {})} for sample in (one, other)
+        ]
         if one != other:
             raise AssertionError(f"the sample {one} is not {other}")
         torch.testing.assert_close(numbers[0], numbers[1], rtol=tolerance, atol=tolerance / 10)
@@ -88,8 +114,10 @@ def assert_same_run(found: FinishedRun, expected: FinishedRun, tolerance: float 
         if required and not series[0][key]:
             raise AssertionError(f"no step of {found.folder} has the metric {key}")
         torch.testing.assert_close(series[0], series[1], rtol=tolerance, atol=tolerance / 100)
-    changes = found.weight_changes()
-    for name, change in expected.weight_changes().items():
+    changes, expected_changes = found.weight_changes(), expected.weight_changes()
+    if not changes or changes.keys() != expected_changes.keys():
+        raise AssertionError(f"the weights {sorted(changes)} changed, and not {sorted(expected_changes)}")
+    for name, change in expected_changes.items():
         if not change.any() or not (changes[name] - change).norm() <= tolerance * change.norm():
             off = float((changes[name] - change).norm())
             raise AssertionError(f"{name} changed by {float(change.norm()):.3g}, and is {off:.3g} off")
@@ -106,6 +134,8 @@ def _compared_metrics(run: FinishedRun) -> dict[str, bool]:
     """Each with whether this run's algorithm must have logged it."""
     algorithm = yaml.safe_load((run.folder / "config.yaml").read_bytes())["algorithm"]
     return dict.fromkeys(("actor/grad_norm", "actor/lr", "prompts/drawn"), True) | {
+        **dict.fromkeys(["actor/loss"] * (algorithm["name"] in ("sft", "offline_dpo")), True),
+        "eval/loss": False,
         "critic/grad_norm": algorithm.get("advantage") == "gae",
         "actor/kl": algorithm.get("kl_coef", 0) > 0,
     }

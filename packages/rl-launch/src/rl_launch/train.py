@@ -60,11 +60,12 @@ class Run:
         workers.jobs.begin_step(step)
         start = time.perf_counter()
         with span("step"):
-            batch = source.next_batch(step)  # generate, score and filter
+            batch = source.next_batch(step)  # generate, score and filter; or read
             algorithm.prepare(batch, workers)  # reference log-probs, values, advantages
             algorithm.update(batch, workers)
             source.prefetch(step + 1)  # an engine on workers of its own generates meanwhile
-            workers.sync_weights(version=step)
+            if self.config.algorithm.generates:  # or else only an evaluation needs the engine
+                workers.sync_weights(version=step)
 
             report = workers.wait_all()
             algorithm.finish_step(batch, workers, report)
@@ -76,9 +77,9 @@ class Run:
         for callback in self.callbacks:
             callback.on_step_end(self, result)
 
-    def save(self, eval_reward: float | None = None) -> None:
+    def save(self, score: float | None = None) -> None:
         with span("save"):
-            self.folder.checkpoints.save(self.step, self.components(), eval_reward)
+            self.folder.checkpoints.save(self.step, self.components(), score)
         for callback in self.callbacks:
             callback.on_save(self, self.folder.checkpoints.path(self.step))
 

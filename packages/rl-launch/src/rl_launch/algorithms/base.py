@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from rl_core.dock import Consumer
 from rl_core.interfaces import Loss
 from rl_core.records import Batch, Column
 from rl_core.seeds import derive_seed
@@ -25,6 +26,11 @@ class Algorithm(ABC):
     state. The workers' run the stages, and find that state in `job.algorithm_state`.
     """
 
+    held_out_metric = "eval/loss"
+    """The stat of `held_out_stages` whose lowest value marks the best checkpoint, if there are no rewards."""
+    driver_consumers: Sequence[Consumer] = ()
+    """What the driver's instance itself claims from the dock, of every batch."""
+
     def __init__(self, config: Config) -> None:
         self.config, self._critic = config, config.critic_or_default
         self.state: dict[str, Any] = {}
@@ -38,6 +44,13 @@ class Algorithm(ABC):
     def loss(self, role: Role, job: Job) -> Loss:
         """What that role's update minimises."""
 
+    def held_out_stages(self) -> Sequence[Stage[StageContext]]:
+        """What `data.eval` goes through in an evaluation. Their stats under `eval/` are logged.
+
+        An algorithm that generates gets one sampled response to each prompt. They may include its `stages`.
+        """
+        return ()
+
     def check(self) -> None:
         """Raise `InputError` for what the config's own validation cannot see. No weights are loaded yet."""
         return
@@ -47,7 +60,11 @@ class Algorithm(ABC):
     def prepare(self, batch: TrainingBatch, workers: WorkerPool) -> None:
         """Start the stages whose output the updates read."""
         for stage in workers.stages.preparation:
-            workers.start(Job(stage.name, batch.groups, batch.step, algorithm_state=dict(self.state)))
+            self.start(stage, batch, workers)
+
+    def start(self, stage: Stage[StageContext], batch: TrainingBatch, workers: WorkerPool) -> None:
+        """Start one stage on a whole batch, of training or of held-out samples."""
+        workers.start(Job(stage.name, batch.groups, batch.step, algorithm_state=dict(self.state)))
 
     def update(self, batch: TrainingBatch, workers: WorkerPool) -> None:
         """Start an optimiser step of each trained role on each mini-batch."""
@@ -92,10 +109,11 @@ class Algorithm(ABC):
     ) -> Stage[StageContext]:
         """The stage that trains `role`. Its loss gets the tokens, their mask, and the columns in `reads`."""
         is_actor = role == Role.ACTOR
+        sampling = SAMPLING_COLUMNS if is_actor and self.config.algorithm.generates else ()
         return Stage(
             "update" if is_actor else f"{role}_update",
             partial(self.optimizer_step, role),
-            reads=(*TOKEN_COLUMNS, Column.LOSS_MASK, *(SAMPLING_COLUMNS if is_actor else ()), *reads),
+            reads=(*TOKEN_COLUMNS, Column.LOSS_MASK, *sampling, *reads),
             role=role,
             phase=Phase.TRAIN,
             split=split,
@@ -106,9 +124,12 @@ class Algorithm(ABC):
         self, role: Role, context: StageContext, batch: Batch, job: Job
     ) -> Iterator[StageOutput]:
         trainer, loss, lr = context.trainers[role], self.loss(role, job), self.learning_rate(role, job.step)
-        if role == Role.ACTOR and self.config.updates_once and Column.OLD_LOGPROBS not in batch:
+        sampled = self.config.algorithm.generates
+        if sampled and role == Role.ACTOR and self.config.updates_once and Column.OLD_LOGPROBS not in batch:
             loss = GapMeasuringLoss(loss, job.step)
-        update = trainer.step(batch, loss, lr=lr, temperature=self.config.rollout.temperature)
+        update = trainer.step(
+            batch, loss, lr=lr, temperature=self.config.rollout.temperature if sampled else 1.0
+        )
         stats = dict(update.stats)
         if trainer.topology.data_rank == 0:  # all replicas agree on these
             stats["lr"] = Stat("max", lr)

@@ -21,7 +21,7 @@ from rl_launch.cluster.placement import ReservedDevice, reserved
 from rl_launch.cluster.ray_dock import start_dock, stop_dock
 from rl_launch.cluster.rendezvous import Address
 from rl_launch.cluster.worker_groups import WorkerGroupSpec, group_specs
-from rl_launch.config import Config
+from rl_launch.config import Config, Role
 from rl_launch.config.keys import with_dtypes
 from rl_launch.stages.plan import StagePlan
 from rl_launch.workers.environment import device_environment
@@ -84,7 +84,9 @@ def ray_workers(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -
         cleanup.callback(stop_dock, dock)
         groups = [RayGroup(config, spec, slots, environments) for spec in group_specs(config)]
         scorers = {
-            f"scorer {n}": RemoteScorer(f"scorer {n}", *node) for n, node in enumerate(environments.items())
+            f"scorer {n}": RemoteScorer(f"scorer {n}", *node)
+            for n, node in enumerate(environments.items())
+            if Role.ROLLOUT in config.roles
         }
         for stop in (*(group.stop for group in groups), *(scorer.stop for scorer in scorers.values())):
             cleanup.callback(stop)

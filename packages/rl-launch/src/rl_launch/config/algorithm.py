@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -15,8 +15,12 @@ from rl_core.user_code import import_user_module, isolated_imports
 from rl_launch.config.cluster import Role
 
 if TYPE_CHECKING:
+    from rl_core.interfaces import Loss
     from rl_launch.algorithms.base import Algorithm
     from rl_launch.config.schema import Config
+
+RowKind = Literal["prompts", "sft", "preference"]
+"""What a row of the data holds: a prompt to generate from, a text to imitate, or a preference pair."""
 
 
 class UserFunction(Section):
@@ -61,6 +65,11 @@ class Overlong(Section):
 class AlgorithmConfig(Section):
     """What all algorithms share. An algorithm subclasses it and registers it under `dockrl.algorithms`."""
 
+    default_lr: ClassVar[float] = 1e-6
+    """`trainer.lr`, where the config gives none."""
+    needs_rewards: ClassVar[bool] = True
+    row_kind: ClassVar[RowKind] = "prompts"
+
     name: str
     """The algorithm: one of the built-in ones below, or one that another package adds."""
     samples_per_prompt: int = Field(8, ge=1)
@@ -85,6 +94,16 @@ class AlgorithmConfig(Section):
         return self
 
     @property
+    def generates(self) -> bool:
+        """Whether it trains on responses that the model generates, rather than on the data's own."""
+        return self.row_kind == "prompts"
+
+    @property
+    def max_group_size(self) -> int:
+        """The most samples that one prompt has."""
+        return self.samples_per_prompt
+
+    @property
     def roles(self) -> Sequence[Role]:
         """The models that it needs besides the actor."""
         return ()
@@ -107,6 +126,49 @@ class AlgorithmConfig(Section):
         """The message for a config that has a section for a role which this algorithm does not need."""
         return f"{role} takes no effect: the algorithm {self.name} has none"
 
+    def check_config(self, config: Config) -> None:
+        """Raise `ValueError` for a key of another section that takes no effect with this algorithm."""
+
     @abstractmethod
     def build(self, config: Config) -> Algorithm:
         """It is called in the driver and in each worker."""
+
+
+ACROSS_STEPS = frozenset({"max_splits", "split", "wait_for_oldest", "max_staleness", "run_ahead"})
+"""The keys of `rollout` that concern only the samples of training steps."""
+
+
+class DatasetAlgorithmConfig(AlgorithmConfig):
+    """An algorithm that trains on the responses in its data, with one update a step."""
+
+    needs_rewards: ClassVar[bool] = False
+
+    @model_validator(mode="after")
+    def _check_shared_keys(self) -> Self:
+        instead = {"epochs": ": set run.epochs", "prompts_per_update": ": set run.prompts_per_step"}
+        for key in AlgorithmConfig.model_fields:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} takes no effect with {self.name}{instead.get(key, '')}")
+        return self
+
+    def check_config(self, config: Config) -> None:
+        if config.has_rewards and not config.data.eval:
+            key = "rewards" if config.rewards else "reward_model"
+            raise ValueError(f"{key}: {self.name} uses rewards only to evaluate, and data.eval is not set")
+        # An export keeps the stop ids, so they take effect even without an engine.
+        changed = config.rollout.model_dump(exclude_defaults=True, exclude={"stop_ids"}).keys()
+        changed |= {"backend"} if config.rollout.backend != "transformers" else set()
+        unused = [f"rollout.{key}" for key in sorted(changed & ACROSS_STEPS)]
+        unused += [f"run.{key}" for key in ("save_rollouts", "replay") if getattr(config.run, key)]
+        for key in unused:
+            raise ValueError(f"{key} takes no effect: {self.name} trains on no generated responses")
+        unused = [f"rollout.{key}" for key in sorted(changed)]
+        unused += ["cluster.offload.rollout"] if config.cluster.offload.rollout is not None else []
+        for key in () if config.has_rewards else unused:
+            raise ValueError(
+                f"{key} takes no effect: {self.name} generates only to evaluate, with data.eval and rewards"
+            )
+
+    @abstractmethod
+    def objective(self, first_tokens_mean: float) -> Loss:
+        """The loss of a batch, in which a group's first sample has this many trained tokens on average."""

@@ -108,6 +108,7 @@ def _from_file(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], di
     as_written = OmegaConf.to_container(tree)
     overridden = [key for override in overrides for key in _override(tree, override)]
     _drop_stale_revisions(tree, as_written, overridden)
+    _keep_overriding_length(tree, overridden)
     check_interpolations(written := OmegaConf.to_container(tree))
     try:
         raw = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
@@ -139,6 +140,14 @@ def _drop_stale_revisions(tree: DictConfig, before: Any, overridden: Sequence[st
         path, revision = f"{model}.path", f"{model}.revision"
         if now.get(revision) and revision not in overridden and was.get(path) != now.get(path):
             OmegaConf.update(tree, revision, None)
+
+
+def _keep_overriding_length(tree: DictConfig, overridden: Sequence[str]) -> None:
+    """An override of `run.steps` or `run.epochs` takes the place of the file's other one."""
+    given = dict(leaves(OmegaConf.to_container(tree)))
+    chosen = [key for key in ("run.steps", "run.epochs") if key in overridden and given.get(key) is not None]
+    if len(chosen) == 1:
+        tree.run.pop("epochs" if chosen == ["run.steps"] else "steps", None)
 
 
 def _validated(raw: dict[str, Any], references: Mapping[str, Reference]) -> Config:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from contextlib import suppress
+from fractions import Fraction
 from operator import attrgetter
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -10,9 +10,11 @@ from pydantic import (
     BaseModel,
     Field,
     PrivateAttr,
+    SerializerFunctionWrapHandler,
     TypeAdapter,
     ValidationError,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -20,6 +22,7 @@ from rl_core.config import LORA_LR_FACTOR, PATH, EncoderConfig, ModelConfig, Sec
 from rl_core.data import DataConfig
 from rl_core.rewards import RewardConfig, ScoringConfig
 from rl_core.rewards.config import name_of
+from rl_launch.config.algorithm import AlgorithmConfig
 from rl_launch.config.cluster import ClusterConfig, Role
 from rl_launch.config.observing import ProbeConfig, ProfileConfig, TrackingConfig
 from rl_launch.config.roles import (
@@ -65,14 +68,16 @@ class RunConfig(Section):
     """The run folder; by default `runs/NAME` in the working directory, for a config file `NAME.yaml`."""
     steps: int = Field(100, ge=1)
     """Steps to train. Raising it continues a finished run. The data repeats when it runs out."""
+    epochs: float | None = Field(None, gt=0, le=10**6)
+    """In place of `steps`: as many steps as it takes to train on every row that fits this many times."""
     prompts_per_step: int = Field(8, ge=1)
-    """The prompts of one step, over all workers. Each gets `algorithm.samples_per_prompt` samples."""
+    """The data's rows in one step, over all workers. A prompt gets `algorithm.samples_per_prompt` samples."""
     seed: int = 0
     """Decides the order of the data, sampling and mini-batches."""
     save_every: int = Field(10, ge=0)
     """Steps between checkpoints. A best evaluation and the last step are saved too; with 0, only the last."""
     eval_every: int = Field(10, ge=0)
-    """Steps between greedy evaluations on `data.eval`. There is always one at the start and at the end."""
+    """Steps between evaluations on `data.eval`. There is always one at the start and at the end."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the latest checkpoints are kept, besides the one that evaluated best."""
     save_rollouts: bool = False
@@ -80,15 +85,32 @@ class RunConfig(Section):
     replay: Annotated[str | None, PATH] = Field(None, min_length=1)
     """The folder of a run with saved rollouts. They are trained on, and no engine is built."""
 
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.epochs is not None and "steps" in self.model_fields_set:
+            raise ValueError("set steps or epochs, not both")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_steps(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        return {key: value for key, value in serialize(self).items() if key != "steps" or self.epochs is None}
+
+    def in_steps(self, rows: int) -> Self:
+        """With `epochs` over so many rows turned into `steps`. The next epoch fills up the last step."""
+        if self.epochs is None:
+            return self
+        steps = math.ceil(Fraction(str(self.epochs)) * rows / self.prompts_per_step)
+        return self.model_copy(update={"steps": steps, "epochs": None})
+
 
 class Config(Section):
-    """Everything that `rl-launch train` needs. Only `model.path`, `data.train` and `rewards` are required."""
+    """The settings of a run. Only `model.path`, `data.train` and, for RL, `rewards` are required."""
 
     model: ModelConfig
     """The model to train, and how to load it."""
     data: DataConfig
     """Where the prompts are, and how a row becomes model input."""
-    rewards: list[RewardConfig]
+    rewards: list[RewardConfig] = Field(default_factory=list)
     """The terms of the reward: each a built-in verifier by `name`, or your own `function`."""
     scoring: ScoringConfig = ScoringConfig()
     """How rewards are run."""
@@ -124,20 +146,23 @@ class Config(Section):
     def _inherit(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        given = {"rewards": [], **given} if given.get("reward_model") else dict(given)
+        given = dict(given)
         model, trainer = (given.get(key, {}) for key in ("model", "trainer"))
         model = model.model_dump() if isinstance(model, BaseModel) else model
         if isinstance(trainer, BaseModel):
             trainer = trainer.model_dump(exclude=None if "lr" in trainer.model_fields_set else {"lr"})
         if not isinstance(model, dict) or not isinstance(trainer, dict):
             return given
-        if model.get("lora") is not None:
-            if "lr" not in trainer:
-                given["trainer"] = trainer = {**trainer, **scaled_rates({}, LORA_LR_FACTOR)}
-            with suppress(ValidationError):  # the field's own validation words it
-                algorithm = TypeAdapter(AnyAlgorithm).validate_python(given.get("algorithm", {}))
-                if Role.CRITIC in algorithm.roles and given.get("critic") is None:
-                    given["critic"] = {}  # it differs from the actor, having no adapter
+        try:
+            algorithm = TypeAdapter(AnyAlgorithm).validate_python(given.get("algorithm", {}))
+        except ValidationError:  # the field's own validation words it
+            algorithm = None
+        adapted = model.get("lora") is not None
+        if "lr" not in trainer:
+            rates = {"lr": (algorithm or AlgorithmConfig).default_lr}
+            given["trainer"] = trainer = {**trainer, **scaled_rates(rates, LORA_LR_FACTOR if adapted else 1)}
+        if adapted and algorithm and Role.CRITIC in algorithm.roles and given.get("critic") is None:
+            given["critic"] = {}  # it differs from the actor, having no adapter
         for role in INHERITING:
             if isinstance(given.get(role), dict):
                 given[role] = inherit(role, given[role], model, trainer)
@@ -155,6 +180,15 @@ class Config(Section):
                 seen[name := name_of(reward)] += 1
                 rewards[place] = {"function": reward, "label": name + f"_{seen[name]}" * (seen[name] > 1)}
         return rewards
+
+    @model_validator(mode="after")
+    def _check_algorithm(self) -> Self:
+        self.algorithm.check_config(self)
+        self._check_data_keys()
+        return self
+
+    def _check_data_keys(self) -> None:
+        self.data.check_keys(self.algorithm.row_kind, generates=Role.ROLLOUT in self.roles)
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
@@ -175,8 +209,14 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
-        if not self.rewards and not self.reward_model:
-            raise ValueError("rewards: name at least one, or set reward_model")
+        if not self.has_rewards:
+            if self.algorithm.needs_rewards:
+                raise ValueError(
+                    f"rewards is required for {self.algorithm.name}: name at least one, or set reward_model"
+                )
+            unused = [f"algorithm.{key}" for key in ("filter", "overlong") if getattr(self.algorithm, key)]
+            for key in (*unused, *(f"scoring.{k}" for k in self.scoring.model_dump(exclude_defaults=True))):
+                raise ValueError(f"{key} takes effect only with rewards")
         labels = [reward.label for reward in self.rewards]
         labels += [self.reward_model.label] if self.reward_model else []
         labels += [OVERLONG_LABEL] if self.algorithm.overlong else []
@@ -239,7 +279,16 @@ class Config(Section):
 
     @property
     def roles(self) -> list[Role]:
-        return [*self.models, Role.ROLLOUT, *([Role.ENCODER] if self.encoder else [])]
+        rollout = [Role.ROLLOUT] if self.algorithm.generates or self.has_rewards else []
+        return [*self.models, *rollout, *([Role.ENCODER] if self.encoder else [])]
+
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.rewards or self.reward_model)
+
+    @property
+    def has_engine(self) -> bool:
+        return Role.ROLLOUT in self.roles and self.run.replay is None
 
     @property
     def actor_is_reference(self) -> bool:

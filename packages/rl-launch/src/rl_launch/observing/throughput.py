@@ -53,8 +53,7 @@ def rates(config: Config, plan: StagePlan, training: TrainingResult) -> dict[str
     if stages:
         devices = cluster.workers + sum(placement.workers or 0 for placement in cluster.placement.values())
         flops, peak = sum(counts["flops"]), fmean(counts["peak"])
-        tokens = sum(sample.tokens for sample in training.batch.samples)
-        found |= _rates("step", tokens, flops, peak, training.seconds, devices)
+        found |= _rates("step", training.batch.tokens, flops, peak, training.seconds, devices)
     return found
 
 

@@ -18,6 +18,7 @@ from rl_launch import durable
 FORMAT = 2
 
 _MANIFEST, _STATE = "manifest.json", "state.json"
+_SCORE = "eval_reward"  # in the manifest. Without rewards, it holds the negated held-out loss
 _Checksums = Callable[[Iterable[str]], Mapping[str, Mapping[str, int]]]
 _log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self._folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def save(self, step: int, components: Mapping[str, Component], eval_reward: float | None = None) -> None:
+    def save(self, step: int, components: Mapping[str, Component], score: float | None = None) -> None:
         """Older checkpoints are pruned only once this one is complete."""
         if step in self.steps():
             return
@@ -66,7 +67,7 @@ class Checkpoints:
             state = {name: component.save_state(folder / name) for name, component in components.items()}
             (folder / _STATE).write_text(json.dumps({k: v for k, v in state.items() if v is not None}))
             files = durable.checksums(folder, durable.files_in(folder))
-            manifest = {"format": FORMAT, "step": step, "eval_reward": eval_reward, "files": files}
+            manifest = {"format": FORMAT, "step": step, _SCORE: score, "files": files}
             (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
         self.prune()
 
@@ -94,9 +95,9 @@ class Checkpoints:
         except _Damaged as damage:
             raise InputError(f"{self.path(step)} is damaged: {damage}") from None
 
-    def would_be_best(self, eval_reward: float | None) -> bool:
+    def would_be_best(self, score: float | None) -> bool:
         kept = self._scores().get(len(self.rescored_after), {})
-        return eval_reward is not None and all(eval_reward > reward for reward in kept.values())
+        return score is not None and all(score > other for other in kept.values())
 
     def best(self) -> int | None:
         """The step that scored best on the latest evaluation; of equal ones, the latest."""
@@ -122,13 +123,13 @@ class Checkpoints:
         """By version of the evaluation, and then by step."""
         scores: dict[int, dict[int, float]] = {}
         for step in self.steps():
-            if (reward := self._eval_reward(step)) is not None:
-                scores.setdefault(bisect_left(self.rescored_after, step), {})[step] = reward
+            if (score := self._score(step)) is not None:
+                scores.setdefault(bisect_left(self.rescored_after, step), {})[step] = score
         return scores
 
-    def _eval_reward(self, step: int) -> float | None:
+    def _score(self, step: int) -> float | None:
         try:
-            return float(json.loads((self.path(step) / _MANIFEST).read_text())["eval_reward"])
+            return float(json.loads((self.path(step) / _MANIFEST).read_text())[_SCORE])
         except (OSError, ValueError, KeyError, TypeError):
             return None
 

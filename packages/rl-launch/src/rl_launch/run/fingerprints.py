@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rl_core import InputError, user_code
 from rl_core.config import ADAPTER_CONFIG, ModelConfig
-from rl_core.data import PromptSet
+from rl_core.data import RowSet
 from rl_launch.config import Config, Role
 
 _SAMPLED_BYTES = 2**20
@@ -20,7 +21,7 @@ _CONFIG_FILES = ("config.json", "generation_config.json", "tokenizer.json")
 
 
 def training_fingerprints(
-    config: Config, models: Mapping[Role, Path], sets: Sequence[PromptSet]
+    config: Config, models: Mapping[Role, Path], sets: Sequence[RowSet[Any]]
 ) -> dict[str, str]:
     """The fingerprints that only training needs. They may read all the weights and media."""
     found = {

@@ -4,7 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from rl_launch.results import WORK_STATS, SampleResult, StepResult, TrainingResult, with_lowest_rewards
+from rl_launch.results import (
+    WORK_STATS,
+    SampleResult,
+    StepResult,
+    TrainingBatch,
+    TrainingResult,
+    with_lowest_rewards,
+)
 
 Metrics = dict[str, float]
 
@@ -14,13 +21,30 @@ def step_metrics(result: StepResult) -> Metrics:
     if result.training:
         metrics |= training_metrics(result.training)
     if evaluation := result.evaluation:
-        metrics |= evaluation_metrics(evaluation.samples) | {"time/evaluate": evaluation.seconds}
+        metrics |= evaluation_metrics(evaluation.samples) if evaluation.samples else {}
+        metrics |= {**evaluation.metrics, "time/evaluate": evaluation.seconds}
     return metrics
 
 
 def training_metrics(training: TrainingResult) -> Metrics:
-    """Rewards and lengths cover dropped groups too: the filter would otherwise hide what the model learns."""
     batch, prompts, report = training.batch, training.prompts, training.report
+    return {
+        **(_generated(batch) if batch.samples else {}),
+        "actor/tokens": batch.tokens,
+        **{name: s.value for name, s in sorted(report.stats.items()) if not name.startswith(WORK_STATS)},
+        **{f"time/{name}": seconds for name, seconds in report.seconds.items()},
+        "time/step": training.seconds,
+        "prompts/drawn": prompts.drawn,
+        "prompts/trained": prompts.trained,
+        "prompts/pending": prompts.pending,
+        **{f"prompts/dropped/{reason}": count for reason, count in prompts.dropped.items()},
+        "prompts/epoch": prompts.epoch,
+        **({} if prompts.cut is None else {"prompts/cut": prompts.cut}),
+    }
+
+
+def _generated(batch: TrainingBatch) -> Metrics:
+    """Rewards and lengths cover dropped groups too: the filter would otherwise hide what the model learns."""
     samples = [*batch.samples, *batch.dropped]
     # Training leaves out a sample whose reward raised an error, and so does its mean.
     counted = [s for s in samples if s.reward is not None or s.failure == "timeout"]
@@ -32,15 +56,6 @@ def training_metrics(training: TrainingResult) -> Metrics:
         **_failures(samples, "scoring/"),
         "rollout/staleness_mean": fmean(staleness),
         "rollout/staleness_max": max(staleness),
-        "actor/tokens": sum(sample.tokens for sample in batch.samples),
-        **{name: s.value for name, s in sorted(report.stats.items()) if not name.startswith(WORK_STATS)},
-        **{f"time/{name}": seconds for name, seconds in report.seconds.items()},
-        "time/step": training.seconds,
-        "prompts/drawn": prompts.drawn,
-        "prompts/trained": prompts.trained,
-        "prompts/pending": prompts.pending,
-        **{f"prompts/dropped/{reason}": count for reason, count in prompts.dropped.items()},
-        "prompts/epoch": prompts.epoch,
     }
 
 

@@ -21,12 +21,18 @@ _log = logging.getLogger(__name__)
 
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
+    "actor/loss": "loss {:.4f}",
+    "actor/accuracy": "accuracy {:.3f}",
+    "actor/margin": "margin {:.3g}",
     "response/tokens_mean": "tokens {:.1f}",
     "actor/grad_norm": "grad norm {:.3g}",
     "actor/kl": "kl {:.3g}",
     "time/step": "{:.1f} s",
+    "eval/loss": "eval loss {:.4f}",
+    "eval/accuracy": "eval accuracy {:.3f}",
     "eval/reward": "eval reward {:.3f}",
 }
+_OF_DATASETS = ("actor/loss", "actor/margin")  # on generated samples, these say little about progress
 _FAILURES = {"reward/mean": "scoring/", "eval/reward": "eval/scoring_"}
 _DROPPED = "prompts/dropped/"
 _DROPPED_BY_DESIGN = ("filtered", "stale")
@@ -40,13 +46,16 @@ class Progress:
         self._gap_limit = GAP_LIMITS[half_precision]
         self._laps: deque[float] = deque(maxlen=max(20, config.run.eval_every))
         self._last_time = time.monotonic()
-        self._prompt_limit = config.data.max_prompt_tokens
+        generates = config.algorithm.generates
+        limit = "max_prompt_tokens" if generates else "max_tokens"
+        self._limit = f"data.{limit} is {getattr(config.data, limit)}"
+        self._shown = [name for name in _SHOWN if not (generates and name in _OF_DATASETS)]
         self._drops_told: dict[str, float] = {}
 
     def show(self, metrics: Mapping[str, float]) -> None:
         step, now = int(metrics["step"]), time.monotonic()
         parts = [f"step {step:{len(str(self._steps))}}/{self._steps}"]
-        parts += [_figure(metrics, name) for name in _SHOWN if name in metrics]
+        parts += [_figure(metrics, name) for name in self._shown if name in metrics]
         if 0 < step < self._steps:
             self._laps.append(now - self._last_time)
             parts.append(f"{timedelta(seconds=round(fmean(self._laps) * (self._steps - step)))} left")
@@ -70,7 +79,7 @@ class Progress:
                 continue
             if last or count >= 10 * self._drops_told.get(reason, 0):
                 self._drops_told[reason] = count
-                limit = f" (data.max_prompt_tokens is {self._prompt_limit})" if reason == TOO_LONG else ""
+                limit = f" ({self._limit})" if reason == TOO_LONG else ""
                 yield (
                     f"{count:,} of the {metrics['prompts/drawn']:,} training prompts drawn so far were"
                     f" dropped: {reason.replace('_', ' ')}{limit}"

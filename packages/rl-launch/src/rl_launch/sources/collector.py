@@ -11,9 +11,10 @@ from rl_core.data import Prompt
 from rl_core.records import Batch, Column, Ragged
 from rl_core.seeds import derive_seed
 from rl_launch.config import Config, Role
-from rl_launch.results import FailureCount, SampleResult
+from rl_launch.results import FailureCount, SampleResult, TrainingBatch
 from rl_launch.run.thumbnails import Thumbnails
-from rl_launch.stages.generate import GENERATE, affinity_key
+from rl_launch.sources.groups import add_groups
+from rl_launch.stages.generate import GENERATE
 from rl_launch.stages.logprob_gap import GAP_CHECK
 from rl_launch.stages.plan import RESULTS, Purpose
 from rl_launch.stages.stage import GenerationLimits, Job
@@ -31,29 +32,17 @@ class SampleCollector:
 
     def add(self, prompts: Mapping[int, Prompt], purpose: Purpose) -> None:
         """Put these groups' rows in the dock, and start to encode their media."""
-        members = [self._stages.rows([group]) for group in prompts]
-        places = [place for place, rows in enumerate(members) for _ in rows]
-        seeds = [
-            derive_seed(self._config.run.seed, g, n)
-            for g, rows in zip(prompts, members, strict=True)
-            for n in range(len(rows))
+        samples = self._config.algorithm.samples_per_prompt
+        sizes = {group: samples if group >= 0 else 1 for group in prompts}
+        seeds = [derive_seed(self._config.run.seed, g, n) for g, size in sizes.items() for n in range(size)]
+        sources = Ragged.from_json(_source(prompt, purpose) for prompt in prompts.values())
+        shared = [
+            {Column.PROMPT: torch.tensor(prompt.ids), Column.SOURCE: source, **prompt.cells}
+            for prompt, source in zip(prompts.values(), sources, strict=True)
         ]
-        shared: dict[str, Ragged] = {
-            Column.PROMPT: Ragged.from_lists([prompt.ids for prompt in prompts.values()], torch.int64),
-            Column.SOURCE: Ragged.from_json(_source(prompt, purpose) for prompt in prompts.values()),
-        }
-        for name in next(iter(prompts.values())).cells:
-            shared[name] = Ragged.from_rows(prompt.cells[name] for prompt in prompts.values())
-        columns = {name: column.take(places) for name, column in shared.items()}
-        columns[Column.SEED] = Ragged.from_scalars(torch.tensor(seeds))
-        groups = list(prompts)
-        batch = Batch(self._stages.rows(groups), [groups[i] for i in places], columns, frozenset(shared))
-        self._workers.dock.add(batch, [c.name for c in self._stages.consumers(purpose)])
-        for stage in self._stages.encoding:
-            self._workers.start(
-                Job(stage.name, groups, affinity_keys=[affinity_key(prompt) for prompt in prompts.values()])
-            )
-        if self._thumbnails and purpose != "gap_check":
+        seeded: dict[str, Ragged] = {Column.SEED: Ragged.from_scalars(torch.tensor(seeds))}
+        add_groups(self._workers, sizes, shared, seeded, purpose)
+        if self._thumbnails and purpose in ("train", "eval"):
             previews = (preview for prompt in prompts.values() for preview in prompt.previews)
             self._thumbnails.keep(previews, (purpose, self._workers.jobs.step))
 
@@ -94,6 +83,13 @@ class SampleCollector:
         failures.add(samples)
         failures.check(self._config.scoring.max_failure_share)
         return samples
+
+    def sample_held_out(self, prompts: Mapping[int, Prompt], step: int) -> TrainingBatch:
+        """Sample one response to each prompt, for the algorithm's held-out stages."""
+        self.add(prompts, "held_out")
+        self._workers.start(Job(GENERATE.name, list(prompts), limits=GenerationLimits(whole_vocabulary=True)))
+        results = self._read_results(list(prompts)) if self._stages.logs_held_out else {}
+        return TrainingBatch(step, list(prompts), [replace(s, group=-1 - g) for g, (s,) in results.items()])
 
     def check_gap(self, prompt: Prompt, step: int) -> None:
         """Start to measure the log-prob gap of every rollout replica, on samples that nothing trains."""

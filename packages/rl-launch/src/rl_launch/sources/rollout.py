@@ -12,7 +12,7 @@ from rl_core.data import PromptStream
 from rl_launch.config import Config, Role
 from rl_launch.results import BatchUnfilled, FailureCount, PromptCounts, SampleResult, TrainingBatch
 from rl_launch.sources.collector import SampleCollector
-from rl_launch.sources.datasets import Datasets
+from rl_launch.sources.splits import Datasets
 from rl_launch.stages.stage import GenerationLimits
 from rl_launch.workers.jobs import WorkerReport
 from rl_launch.workers.pool import WorkerPool

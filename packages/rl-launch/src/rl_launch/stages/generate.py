@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+from torch import Tensor
 
-from rl_core.data import Prompt
 from rl_core.records import Attachment, Batch, Column, Completion, Finish, Ragged, Request, Sampling
 from rl_core.seeds import derive_seed
 from rl_core.stats import Stat
@@ -34,9 +34,9 @@ def encode(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOutpu
     )
 
 
-def affinity_key(prompt: Prompt) -> int:
-    """A hash of the prompt's media, which routes them to the worker whose cache has them."""
-    return zlib.crc32(prompt.cells[Column.MEDIA].numpy().data)
+def affinity_key(media: Tensor) -> int:
+    """A hash of a prompt's MEDIA, which routes them to the worker whose cache has them."""
+    return zlib.crc32(media.numpy().data)
 
 
 ENCODE = Stage(
@@ -86,6 +86,8 @@ def _requests(
     ids = spec.stop_ids.union(settings.stop_ids), spec.media.placeholder_ids
     if limits.greedy:
         sampling = Sampling(0, None, 1.0, 0.0, *ids)
+    elif limits.whole_vocabulary:
+        sampling = Sampling(settings.temperature, None, 1.0, 0.0, *ids)
     else:
         sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, settings.min_p, *ids)
     attachments = _attachments(batch)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from rl_core import InputError
 from rl_core.dock import Consumer
 from rl_core.records import Column
-from rl_launch.config import Config
+from rl_launch.config import Config, Role
 from rl_launch.stages.generate import ENCODE, GENERATE, MEDIA_COLUMNS
 from rl_launch.stages.logprob_gap import GAP_CHECK
 from rl_launch.stages.replay import REPLAY
@@ -18,69 +18,82 @@ from rl_launch.stages.stage import TOKEN_COLUMNS, Phase, Stage, StageContext
 RESULTS = Consumer("review", (Column.VERDICT,))
 """The driver, which reads each scored sample's `SampleResult`."""
 
-Purpose = Literal["train", "eval", "gap_check"]
+Purpose = Literal["train", "eval", "held_out", "gap_check"]
+"""`eval` is generated and scored. `held_out` goes through the algorithm's `held_out_stages`."""
 
 
 class StagePlan:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.algorithm = config.algorithm.build(config)
-        self.has_engine = config.run.replay is None
+        self.has_engine = config.has_engine
         self.encoding = [ENCODE] if config.encoder else []
         """What a prompt goes through once, before anything else."""
-        self._generate, self._gap = self._with_media([GENERATE if self.has_engine else REPLAY, GAP_CHECK])
+        self._generate, self._gap = self._with_media([REPLAY if config.run.replay else GENERATE, GAP_CHECK])
         self.reward_models = self._with_media([REWARD_MODEL] if config.reward_model else [])
         """What scoring waits for, once a response has ended."""
         self.score = score_stage(config)
 
-        own = self.algorithm.stages()
-        overlapped = [stage for stage in own if config.trains_every_draw and _can_overlap(stage)]
+        own, generates = self.algorithm.stages(), config.algorithm.generates
+        overlapped = [s for s in own if generates and config.trains_every_draw and _can_overlap(s)]
         rest = [stage for stage in own if stage not in overlapped]
         self.overlapped = self._with_media(overlapped)
         """The algorithm's stages that start on a batch while it is still being generated."""
         self.preparation = self._with_media([stage for stage in rest if stage.phase != Phase.TRAIN])
         self.updates = self._with_media([stage for stage in rest if stage.phase == Phase.TRAIN])
+        self.held_out = self._with_media(self.algorithm.held_out_stages())
 
-        self._training = [
-            self._generate,
-            *self.reward_models,
-            *self.overlapped,
-            *self.preparation,
-            *self.updates,
-        ]
-        self.on_workers = {stage.name: stage for stage in (*self.encoding, *self._training, self._gap)}
-        self._check_inputs()
-        sized = [self.score.name, *(stage.name for stage in self._training if stage.phase == Phase.FORWARD)]
+        sampling = [self._generate, *self.reward_models] if Role.ROLLOUT in config.roles else []
+        self.training = [*(sampling if generates else ()), *self.overlapped, *self.preparation, *self.updates]
+        """What a training step's samples go through on the workers, once their media are encoded."""
+        self._held_out = [self._generate, *self.held_out] if generates else self.held_out
+        self.logs_held_out = generates and not config.has_rewards
+        """Without rewards there are no greedy responses, so an evaluation logs its sampled ones."""
+        everything = (*self.encoding, *sampling, *self.training, *self.held_out, *[self._gap] * generates)
+        self.on_workers = {stage.name: stage for stage in everything}
+        self._check_inputs(self.training, self.score.writes if generates else ())
+        self._check_inputs(self._held_out)
+        sized = [self.score.name] if sampling else []
+        sized += [s.name for s in self.on_workers.values() if s.phase == Phase.FORWARD and s is not self._gap]
         for name in config.cluster.claim_prompts.keys() - sized:
             raise InputError(
                 f"cluster.claim_prompts.{name}: in this run, a size can be set for {', '.join(sized)}"
             )
 
     def consumers(self, purpose: Purpose | None = None) -> list[Consumer]:
-        """The dock's consumers of the samples that are generated for this purpose; by default, for any."""
+        """The dock's consumers of the samples that are added for this purpose; by default, for any."""
+        scoring = [self.score] if self._config.algorithm.generates else []
         stages: dict[Purpose | None, Sequence[Stage[Any]]] = {
             None: [*self.on_workers.values(), self.score],
-            "train": [*self.encoding, *self._training, self.score],
+            "train": [*self.encoding, *self.training, *scoring],
+            "held_out": [*self.encoding, *self._held_out, *[self.score] * self.logs_held_out],
             "eval": [*self.encoding, self._generate, *self.reward_models, self.score],
             "gap_check": [*self.encoding, self._generate, self._gap],
         }
         found = [consumer for stage in stages[purpose] for consumer in stage.consumers]
-        return found if purpose == "gap_check" else [*found, RESULTS]
+        found += [RESULTS] if self.score in stages[purpose] else []
+        return found if purpose in ("eval", "gap_check") else [*found, *self.algorithm.driver_consumers]
 
     def rows(self, groups: Sequence[int]) -> list[int]:
-        """The ids of these groups' samples. A group below 0 is not for training, and has one sample."""
-        size = self._config.algorithm.samples_per_prompt
-        return [row for g in groups for row in (range(g * size, (g + 1) * size) if g >= 0 else [g])]
+        """The ids that these groups' samples may have. A smaller group uses the first of its ids.
+
+        A group below 0 is not for training. If it is generated, it has one sample.
+        """
+        algorithm = self._config.algorithm
+        sizes = (1 if group < 0 and algorithm.generates else algorithm.max_group_size for group in groups)
+        return [row for g, size in zip(groups, sizes, strict=True) for row in range(g * size, (g + 1) * size)]
 
     def _with_media(self, stages: Sequence[Stage[StageContext]]) -> list[Stage[StageContext]]:
         """A stage that runs a model on a prompt also reads the prompt's encoded media."""
         extra = MEDIA_COLUMNS if self.encoding else ()
         return [replace(s, reads=(*s.reads, *extra)) if Column.PROMPT in s.reads else s for s in stages]
 
-    def _check_inputs(self) -> None:
+    def _check_inputs(self, stages: Sequence[Stage[StageContext]], scored: Sequence[str] = ()) -> None:
         """A stage that reads a column which nothing writes would wait for it until the time-out."""
-        written = {Column.PROMPT, Column.SOURCE, Column.SEED, *MEDIA_COLUMNS, *self.score.writes}
-        for stage in self._training:
+        generates = self._config.algorithm.generates
+        given = (Column.SOURCE, Column.SEED) if generates else (Column.RESPONSE, Column.LOSS_MASK)
+        written = {Column.PROMPT, *given, *MEDIA_COLUMNS, *scored}
+        for stage in stages:
             about = f"algorithm.name: the stage {stage.name} of {self._config.algorithm.name}"
             if missing := [column for column in stage.reads if column not in written]:
                 raise InputError(f"{about} reads {', '.join(missing)}, which no stage before it writes")

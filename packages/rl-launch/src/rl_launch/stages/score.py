@@ -32,7 +32,7 @@ class ScoringContext:
 
     config: Config
     tokenizer: PreTrainedTokenizerBase
-    pool: ScoringPool | None  # None when a reward model is the only reward
+    pool: ScoringPool | None  # None without `rewards`
 
     @cached_property
     def tags(self) -> TagDecoder:
@@ -72,7 +72,7 @@ def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutp
         for index, source in enumerate(sources)
     ]
     results = []
-    for index, verdict in enumerate(_rule_verdicts(context.pool, batch, attempts)):
+    for index, verdict in enumerate(_rule_verdicts(context, batch, attempts)):
         config, source, tokens = context.config, sources[index], len(responses[index])
         if model := config.reward_model:
             verdict = _plus(verdict, model.label, batch[Column.SCORE][index].item(), model.weight)
@@ -103,9 +103,9 @@ def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutp
     )
 
 
-def _rule_verdicts(pool: ScoringPool | None, batch: Batch, attempts: list[Attempt]) -> list[Verdict]:
-    if pool is None:
-        return [Verdict(0.0)] * len(batch)
+def _rule_verdicts(context: ScoringContext, batch: Batch, attempts: list[Attempt]) -> list[Verdict]:
+    if (pool := context.pool) is None:
+        return [Verdict(0.0 if context.config.has_rewards else None)] * len(batch)
     groups = list(batch.members().values())
     with in_engine():
         verdicts = pool.score([[attempts[index] for index in indices] for indices in groups])

@@ -39,6 +39,8 @@ class GenerationLimits:
     """How far one pass of generation goes. By default, it runs to the end of every response."""
 
     greedy: bool = False
+    whole_vocabulary: bool = False
+    """Sample at the run's temperature, but without its top-k, top-p and min-p."""
     max_new_tokens: int | None = None
     """A limit on a response's length, below the run's own."""
     pause_after_tokens: int | None = None

@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 from safetensors import SafetensorError
 
 from rl_core import InputError, RunError
+from rl_core.data import DataConfig
 from rl_core.data.template import choose_template
 from rl_core.device import Device
 from rl_core.model import load_model_spec
@@ -30,6 +31,7 @@ _OVERRIDABLE = (
     "model.description",
     "data.chat_template_file",
 )
+_OF_TRAINING_ROWS = ("max_tokens", "too_long", "completion_key", "text_as_messages")
 _log = logging.getLogger(__name__)
 
 
@@ -98,5 +100,8 @@ def _model_and_data(run: SavedRun, overrides: Sequence[str]) -> Config:
         if key not in _OVERRIDABLE:
             raise InputError(f"{key} takes no effect on an export; these do: {', '.join(_OVERRIDABLE)}")
     unread = [f"{key}=null" for key in Config.model_fields if key not in ("model", "data")]
+    # The default algorithm stands in for the run's, and would refuse the keys of other kinds of rows.
+    defaults = {key: DataConfig.model_fields[key].default for key in _OF_TRAINING_ROWS}
+    unread += [f"data.{key}={json.dumps(value)}" for key, value in defaults.items()]
     dummy_reward = f"rewards={json.dumps([{'name': 'exact'}])}"
     return load_config(run.path / "config.yaml", [*unread, dummy_reward, *overrides])

@@ -8,10 +8,11 @@ from typing import Any
 from rl_core import InputError
 from rl_core.config import ADAPTER_CONFIG
 from rl_launch.config import Config, Role, load_config
+from rl_launch.config.algorithm import ACROSS_STEPS
+from rl_launch.config.observing import ProfileConfig
 from rl_launch.run.record import BASE_FILE, RECORD_FILE, stored_config
 
 _KEPT = {"model", "data", "rewards", "scoring", "rollout", "reward_model", "encoder", "cluster", "run"}
-_ACROSS_STEPS = {"max_splits", "split", "wait_for_oldest", "max_staleness", "run_ahead"}
 
 
 class EvaluationConfig(Config):
@@ -22,8 +23,11 @@ class EvaluationConfig(Config):
         others = (role for role in super().roles if role not in (Role.ACTOR, Role.ROLLOUT))
         return [Role.ROLLOUT, *others]
 
+    def _check_data_keys(self) -> None:
+        """They were checked with the run's own algorithm."""
 
-def load_evaluated(path: Path, overrides: Sequence[str], samples: int | None) -> EvaluationConfig:
+
+def load_evaluated(path: Path, overrides: Sequence[str]) -> Config:
     """A run folder means that run, wherever it has been moved."""
     if (path / RECORD_FILE).is_file():
         overrides = [f"run.dir={json.dumps(str(path.absolute()), ensure_ascii=False)}", *overrides]
@@ -33,7 +37,13 @@ def load_evaluated(path: Path, overrides: Sequence[str], samples: int | None) ->
         config = load_config(path, [*overrides, "model.lora=null", "model.quantization=null"])
     if config.data.eval is None:
         raise InputError("data.eval is not set: name the prompts to evaluate on, as in data.eval=test.jsonl")
-    return for_evaluation(config, samples or config.algorithm.samples_per_prompt)
+    return config
+
+
+def for_held_out_stages(config: Config) -> Config:
+    """They run on the workers of a run, which here record nothing and count no epochs."""
+    run = config.run.model_copy(update={"epochs": None, "save_rollouts": False})
+    return config.model_copy(update={"run": run, "probe": None, "profile": ProfileConfig()})
 
 
 def _is_merged_export(config: Config, overrides: Sequence[str]) -> bool:
@@ -48,7 +58,7 @@ def _is_merged_export(config: Config, overrides: Sequence[str]) -> bool:
 
 def for_evaluation(config: Config, samples: int) -> EvaluationConfig:
     raw = config.model_dump(include=_KEPT)
-    raw["rollout"] = {key: value for key, value in raw["rollout"].items() if key not in _ACROSS_STEPS}
+    raw["rollout"] = {key: value for key, value in raw["rollout"].items() if key not in ACROSS_STEPS}
     raw["cluster"] |= _placement(config)
     step = config.run.prompts_per_step * config.algorithm.samples_per_prompt
     # A step keeps its number of samples, which the user has found to fit.

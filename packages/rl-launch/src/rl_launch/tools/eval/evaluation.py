@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from typing import Any
 from rl_core import InputError
 from rl_core.data import Prompt
 from rl_launch import durable
-from rl_launch.config import Config
+from rl_launch.config import Config, Role
+from rl_launch.config.algorithm import RowKind
 from rl_launch.launch import worker_launcher
 from rl_launch.preflight import RunInputs, read_inputs
 from rl_launch.results import FailureCount, SampleResult
@@ -20,9 +22,10 @@ from rl_launch.run.metrics import evaluation_metrics
 from rl_launch.run.record import RECORD_FILE
 from rl_launch.run.saved import SavedActor, SavedRun
 from rl_launch.sources.collector import SampleCollector
-from rl_launch.sources.datasets import Datasets
+from rl_launch.sources.held_out import measure_held_out
+from rl_launch.sources.splits import Datasets
 from rl_launch.stages.stage import GenerationLimits
-from rl_launch.tools.eval.config import EvaluationConfig
+from rl_launch.tools.eval.config import EvaluationConfig, for_evaluation, for_held_out_stages
 from rl_launch.tools.eval.outcomes import GradedSample, Grader
 from rl_launch.tools.eval.summary import CONFIDENCE, summarise
 
@@ -62,18 +65,78 @@ _PASS_SAMPLES = 512  # at least, since every pass ends by waiting for its longes
 
 
 def evaluate(
-    config: EvaluationConfig,
-    grader: Grader,
+    config: Config,
     which: str | None = None,
     *,
-    sampled: bool = True,
+    samples: int | None = None,
+    correct_by: str | None = None,
+    correct_from: float | None = None,
     responses: Path | None = None,
 ) -> dict[str, Any]:
     """What `--json` prints. Its `eval/` keys are those of a run's metrics."""
+    measures = bool(config.algorithm.build(config).held_out_stages())
+    if not config.has_rewards:
+        options = {
+            "--samples": samples,
+            "--correct-by": correct_by,
+            "--correct-from": correct_from,
+            "--responses": responses,
+        }
+        for option in (option for option, value in options.items() if value is not None):
+            raise InputError(f"{option} takes effect only with rewards")
+        if not measures:
+            raise InputError(f"rewards: {config.algorithm.name} has nothing to evaluate without them")
+        return _measure(for_held_out_stages(config), which)
+    grader = Grader(config, correct_by, correct_from)
     if responses and (responses.exists() or not os.access(f"{responses.parent}/", os.W_OK)):
         raise InputError(f"--responses: {responses} must be a new file in a folder that you can write to")
+    measured = _measure(for_held_out_stages(config), which) if measures else {}
+    if measured:  # a live run may have saved another checkpoint since
+        which = BASE if measured["weights"]["step"] is None else str(measured["weights"]["step"])
+    generating = for_evaluation(config, samples or config.algorithm.samples_per_prompt)
+    return measured | _generate(generating, config.algorithm.row_kind, grader, which, samples != 0, responses)
+
+
+def _measure(config: Config, which: str | None) -> dict[str, Any]:
+    """The algorithm's own figures, such as the held-out loss."""
     inputs = read_inputs(config)
-    subject, data = choose_subject(inputs, which), Datasets(*inputs.sets)
+    subject = choose_subject(inputs, which)
+    if subject.saved and subject.saved.backend != config.trainer.backend:
+        raise InputError(f"trainer.backend: only {subject.saved.backend} can load {subject.path}")
+    if (
+        not subject.saved
+        and (reference := config.models.get(Role.REFERENCE))
+        and reference.model == config.model
+    ):
+        _log.warning(
+            "The model is its own reference here. To compare it with another, set reference.model.path"
+        )
+    _log.info("Measuring %s", subject.path)
+    with (
+        worker_launcher(inputs.config, inputs) as start_workers,
+        start_workers(False) as workers,
+        workers.reporting_first_failure(),
+    ):
+        if subject.saved:
+            workers.components()[Role.ACTOR].load_state(subject.saved.folder, None)
+        if config.algorithm.generates:
+            workers.sync_weights(version=subject.step or 0)
+        metrics = measure_held_out(inputs.config, inputs.data, workers, subject.step or 0).metrics
+    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    return {"weights": {"path": subject.path, "step": subject.step}, "held_out": list(metrics), **finite}
+
+
+def _generate(
+    config: EvaluationConfig,
+    row_kind: RowKind,
+    grader: Grader,
+    which: str | None,
+    sampled: bool,
+    responses: Path | None,
+) -> dict[str, Any]:
+    """The figures of scored responses."""
+    inputs = read_inputs(config, row_kind)
+    subject, data = choose_subject(inputs, which), inputs.data
     _log.info("Evaluating %s", subject.path)
     with worker_launcher(inputs.config, inputs) as start_workers, start_workers(False) as workers:
         collector = SampleCollector(inputs.config, workers)

@@ -149,9 +149,17 @@ def _correct(group: PromptResponses) -> int:
 
 
 def describe(result: Mapping[str, Any]) -> str:
-    weights, sampling, correct = result["weights"], result["sampling"], result["correct"]
+    weights, names = result["weights"], result.get("held_out", ())
+    lines = [f"{'Model' if weights['step'] is None else 'Checkpoint'} {weights['path']}"]
+    for name in names:
+        value = "not finite" if result[name] is None else f"{result[name]:.4f}"
+        lines += [f"  {name:<{max(map(len, names))}}  {value}"]
+    return escape_controls("\n".join(lines + (_responses(result) if "sampling" in result else [])))
+
+
+def _responses(result: Mapping[str, Any]) -> list[str]:
+    sampling, correct = result["sampling"], result["correct"]
     lines = [
-        f"{'Model' if weights['step'] is None else 'Checkpoint'} {weights['path']}",
         f"No response is called correct: {correct['doubt']}."
         if correct["doubt"]
         else f"Correct means {' or '.join(correct['by'])} >= {correct['from']:g}.",
@@ -167,7 +175,7 @@ def describe(result: Mapping[str, Any]) -> str:
         for side, title in titles.items():
             if source[side]:
                 lines += _side(title, source[side], source["prompts"])
-    return escape_controls("\n".join(lines))
+    return lines
 
 
 def _side(title: str, figures: Mapping[str, Any], prompts: int) -> Iterator[str]:

@@ -8,17 +8,23 @@ from typing import Any
 from rl_launch.cluster.worker_groups import WorkerGroupSpec, devices_needed, group_specs
 from rl_launch.config import Role
 from rl_launch.tools.plan.phases import GIB, PARTS, RESERVE
-from rl_launch.tools.plan.plan import RunPlan, StepSizes, backends
+from rl_launch.tools.plan.plan import DatasetStepSizes, RunPlan, StepSizes, backends
 from rl_launch.tools.plan.search import Suggestion
 
 _ESTIMATED = ("activations", "buffers", "others")
+_DATASET_STEP = (
+    "  rows     {prompts_per_step:,}",
+    "  samples  {samples_per_step:,}, in one update",
+    "  tokens   at most {tokens_per_step:,}, or {max_tokens:,} for each sample",
+)
 _VERDICTS = {True: "yes", False: "NO", None: "unknown"}
 
 
 def as_object(plan: RunPlan, suggestions: Sequence[Suggestion]) -> dict[str, Any]:
     machine, devices = plan.machine, devices_needed(plan.config)
+    sizes = (StepSizes if plan.config.algorithm.generates else DatasetStepSizes).of(plan.config)
     return {
-        "batch": asdict(StepSizes.of(plan.config)),
+        "batch": asdict(sizes),
         "cluster": {
             "device": machine.device,
             "devices": devices,
@@ -66,8 +72,16 @@ def as_text(plan: dict[str, Any]) -> str:
 
 
 def _batch(batch: dict[str, int]) -> Iterator[str]:
+    yield (
+        f"Each of {batch['steps']:,} steps"
+        if batch["steps"]
+        else f"Each step of {batch['epochs']:g} epoch(s)"
+    )
+    yield from (line.format(**batch) for line in (_DATASET_STEP if "max_tokens" in batch else _step(batch)))
+
+
+def _step(batch: dict[str, int]) -> list[str]:
     lines = [
-        "Each of {steps:,} steps",
         "  prompts  {prompts_per_step:,}",
         "  samples  {samples_per_step:,}, or {samples_per_prompt:,} for each prompt",
         "  updates  {updates_per_step:,}, of {samples_per_update:,} samples each",
@@ -79,7 +93,7 @@ def _batch(batch: dict[str, int]) -> Iterator[str]:
         )
     elif batch["prompts_in_flight"] > batch["prompts_per_step"]:
         lines.append("  Up to {prompts_in_flight:,} prompts are generated together.")
-    return (line.format(**batch) for line in lines)
+    return lines
 
 
 def _roles(plan: dict[str, Any]) -> Iterator[str]:
@@ -94,7 +108,7 @@ def _roles(plan: dict[str, Any]) -> Iterator[str]:
         rows.append([name, role["backend"] or "-", devices, role["process"], *layout])
         rows[-1] += [f"{role['parameter_count']:,}", role["dtype"]]
     yield from _table(rows, left=5)
-    if tokens := plan["roles"][Role.ROLLOUT]["cache_tokens"]:
+    if "max_new_tokens" in plan["batch"] and (tokens := plan["roles"][Role.ROLLOUT]["cache_tokens"]):
         samples = tokens // (plan["batch"]["max_prompt_tokens"] + plan["batch"]["max_new_tokens"])
         yield f"  A rollout worker's cache holds {tokens:,} tokens, or {samples:,} of the longest samples."
 

@@ -179,7 +179,7 @@ class _GroupMemory:
         self._borrowers = {role for role, footprint in self._footprints.items() if footprint.shares_base}
         alone = self._footprints.keys() - self._borrowers <= {Role.ACTOR, Role.ENCODER}
         self._staying = (Role.ACTOR, "parameters") if Role.ROLLOUT in self._borrowers and alone else None
-        self.phases = list(_phases(group_spec.roles))
+        self.phases = list(_phases(group_spec.roles, syncs=Role.ROLLOUT in config.roles))
         kinds: dict[tuple[RankMemory, ...], int] = {}
         by_rank = [
             [f.ranks[rank] for f in self._footprints.values()] for rank in range(len(group_spec.devices))
@@ -265,7 +265,7 @@ class _GroupMemory:
         return use
 
 
-def _phases(roles: Sequence[Role]) -> Iterator[tuple[str, Role]]:
+def _phases(roles: Sequence[Role], syncs: bool) -> Iterator[tuple[str, Role]]:
     yield "start", roles[0]
     if Role.ENCODER in roles:
         yield "encode", Role.ENCODER
@@ -273,5 +273,5 @@ def _phases(roles: Sequence[Role]) -> Iterator[tuple[str, Role]]:
         yield "generate", Role.ROLLOUT
     yield from (("forward", role) for role in roles if role not in (Role.ROLLOUT, Role.ENCODER))
     yield from (("train", role) for role in roles if role.trains)
-    if roles[0] in (Role.ACTOR, Role.ROLLOUT):
+    if syncs and roles[0] in (Role.ACTOR, Role.ROLLOUT):
         yield "sync", roles[0]

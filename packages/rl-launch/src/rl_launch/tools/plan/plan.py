@@ -21,7 +21,9 @@ from rl_launch.workers.worker import engine_shares_base
 class StepSizes:
     """Tokens are counted at the greatest lengths, and a prompt's once for its whole group."""
 
-    steps: int
+    steps: int | None
+    """None with `run.epochs`, where it depends on the data."""
+    epochs: float | None
     prompts_per_step: int
     samples_per_prompt: int
     samples_per_step: int
@@ -39,15 +41,18 @@ class StepSizes:
 
     @classmethod
     def of(cls, config: Config) -> "StepSizes":
+        """Of steps that generate. In a run on a dataset, these size the engine for its evaluations."""
         prompts, group, rules = (
             config.run.prompts_per_step,
             config.algorithm.samples_per_prompt,
             config.algorithm.filter,
         )
         responses = prompts * group * config.rollout.max_new_tokens
-        in_flight = prompts * min(config.rollout.max_splits, config.run.steps)
+        steps = config.run.steps if config.run.epochs is None else None
+        in_flight = prompts * min(config.rollout.max_splits, steps or config.rollout.max_splits)
         return cls(
-            steps=config.run.steps,
+            steps=steps,
+            epochs=config.run.epochs,
             prompts_per_step=prompts,
             samples_per_prompt=group,
             samples_per_step=prompts * group,
@@ -61,6 +66,26 @@ class StepSizes:
             prompts_in_flight=max(in_flight, (rules and rules.prompts_per_round) or 0),
             max_rounds=rules.max_rounds if rules else 1,
         )
+
+
+@dataclass(frozen=True)
+class DatasetStepSizes:
+    """Of an algorithm that trains on its data's responses. Tokens are counted at the greatest length."""
+
+    steps: int | None
+    epochs: float | None
+    prompts_per_step: int
+    samples_per_prompt: int
+    samples_per_step: int
+    updates_per_step: int
+    max_tokens: int
+    tokens_per_step: int
+
+    @classmethod
+    def of(cls, config: Config) -> "DatasetStepSizes":
+        run, group, longest = config.run, config.algorithm.samples_per_prompt, config.data.max_tokens
+        samples, steps = run.prompts_per_step * group, run.steps if run.epochs is None else None
+        return cls(steps, run.epochs, run.prompts_per_step, group, samples, 1, longest, samples * longest)
 
 
 Backend = TrainerConfig | RolloutConfig
@@ -153,19 +178,25 @@ def plan_for(config: Config, machine: Machine, specs: Mapping[Role, ModelSpec]) 
 
 def backends(config: Config) -> dict[Role, Backend]:
     found: dict[Role, Backend] = {role: settings.trainer for role, settings in config.models.items()}
-    return found if config.run.replay else {**found, Role.ROLLOUT: config.rollout}
+    return {**found, Role.ROLLOUT: config.rollout} if config.has_engine else found
 
 
 def workload(config: Config, machine: Machine, role: Role) -> Workload:
     sizes, workers = StepSizes.of(config), config.cluster.workers_of(role)
     prompts = sizes.prompts_per_update if role.trains else sizes.prompts_per_step
+    prompt_tokens, response_tokens = sizes.max_prompt_tokens, sizes.max_new_tokens
+    group = sizes.samples_per_prompt
+    if not config.algorithm.generates and role != Role.ROLLOUT:
+        prompt_tokens, response_tokens = 1, config.data.max_tokens - 1  # at worst, nothing is shared
+        if config.algorithm.compares_within_groups:  # a pair cannot be split between micro-batches
+            response_tokens, group = response_tokens * group, 1
     return Workload(
         workers=workers,
         device=machine.device,
-        prompt_tokens=sizes.max_prompt_tokens,
-        response_tokens=sizes.max_new_tokens,
+        prompt_tokens=prompt_tokens,
+        response_tokens=response_tokens,
         prompts=sizes.prompts_in_flight if role == Role.ROLLOUT else prompts,
-        samples_per_prompt=sizes.samples_per_prompt,
+        samples_per_prompt=group,
         device_bytes=machine.host_bytes if machine.device == "cpu" else machine.device_bytes,
         devices_per_node=machine.devices_per_node or workers,
         alone=role == Role.ROLLOUT and config.rollout_is_alone,
@@ -185,7 +216,8 @@ def other_footprints(config: Config, spec: ModelSpec) -> dict[Role, Footprint | 
         memory = RankMemory(0)
         if weights := spec.media.encoder_parameters * spec.dtype.itemsize:
             # A layer of the tower is taken to be as wide as one of the language model.
-            patches = PATCHES_PER_TOKEN * config.data.max_prompt_tokens * config.encoder.batch_media
+            tokens = config.data.max_prompt_tokens if config.algorithm.generates else config.data.max_tokens
+            patches = PATCHES_PER_TOKEN * tokens * config.encoder.batch_media
             layer = Activations(Widths.of(spec.text_config()), spec.dtype.itemsize, patches)
             memory = RankMemory(weights, host=config.encoder.cache_bytes, forward=layer.without_gradient)
         found[Role.ENCODER] = on_each(Role.ENCODER, "whole", memory)

@@ -67,6 +67,7 @@ _MAX_KEYS, _MAX_POINTS, _MIN_POINTS = 300, 600, 8
 _MAIN_METRICS = (
     "reward/mean",
     "eval/reward",
+    "eval/loss",
     "scoring/",
     "eval/scoring_",
     "response/",
@@ -252,7 +253,7 @@ def _group(samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {
         "id": as_text(first.get("group", "?")),
         "prompt": as_text(first.get("prompt", ""), _MAX_CHARACTERS),
-        **_texts(first, "answer", "data_source", "dropped"),
+        **_texts(first, "answer", "data_source", "dropped", "row"),
         "media": [as_text(name) for name in media[:_MAX_MEDIA]],
         "more_media": max(0, len(media) - _MAX_MEDIA),
         "samples": list(map(_sample, samples)),
@@ -269,7 +270,7 @@ def _sample(sample: dict[str, Any]) -> dict[str, Any]:
         ],
         "more_parts": max(0, len(parts) - _MAX_PARTS),
         "tokens": rounded(as_number(sample.get("tokens"))),
-        **_texts(sample, "finish_reason", "failure", "message"),
+        **_texts(sample, "finish_reason", "failure", "message", "label"),
     }
 
 

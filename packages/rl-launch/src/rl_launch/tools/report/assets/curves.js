@@ -1,8 +1,22 @@
 // The charts. They share one axis of steps and one cursor.
 
+// Runs without rewards are judged by their loss.
+const byLoss = metricKeys.includes("actor/loss") && !metricKeys.includes("reward/mean");
+const DATASET_PANELS = [
+  ["Loss", "actor/loss", /^actor\/.*loss$/],
+  ["Evaluation", "eval/loss", /^eval\//, "Not logged: it needs data.eval."],
+  ...(metricKeys.includes("actor/accuracy")
+    ? [
+        ["Accuracy", "actor/accuracy", /accuracy$/],
+        ["Margin", "actor/margin", /(margin|_reward)$/],
+      ]
+    : []),
+  ["Gradient", "actor/grad_norm", /^actor\//],
+  ["Any metric", "time/step", /^/],
+];
 const PANELS = [
-  ["Reward", "reward/mean", /^reward\//],
-  ["Evaluation", "eval/reward", /^eval\//, "Not logged: it needs data.eval."],
+  byLoss ? DATASET_PANELS[0] : ["Reward", "reward/mean", /^reward\//],
+  ["Evaluation", byLoss ? "eval/loss" : "eval/reward", /^eval\//, "Not logged: it needs data.eval."],
   ["Length", "response/tokens_mean", /^response\//],
   ["Entropy", "rollout/entropy", /entropy$/],
   ["KL", "actor/kl", /^actor\/kl/, "Not logged: it needs algorithm.kl_coef above 0."],
@@ -151,7 +165,8 @@ function pointAt(step) {
 }
 
 function showCurves() {
-  charts.push(...PANELS.map((panel) => new Chart(panel)));
+  const panels = byLoss && !metricKeys.includes("response/tokens_mean") ? DATASET_PANELS : PANELS;
+  charts.push(...panels.map((panel) => new Chart(panel)));
   byId("charts").append(...charts.map((chart) => chart.node));
   for (const chart of charts) chart.draw();
 }

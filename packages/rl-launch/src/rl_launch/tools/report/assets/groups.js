@@ -2,6 +2,7 @@
 
 const KINDS = { samples: "training", evaluations: "evaluation" };
 const rewardsOf = (group) => group.samples.map((sample) => sample.reward).filter((reward) => reward != null);
+const isScored = (group) => group.samples.some((sample) => sample.reward != null || sample.failure);
 const FILTERS = {
   "all groups": () => true,
   "rewards vary": (group) => distinct(rewardsOf(group)).length > 1,
@@ -52,8 +53,8 @@ function entry(group, place) {
     "div",
     { role: "option", id: `group-${place}` },
     picture(group.media[0], ""),
-    html("div", {}, html("p", {}, `Group ${group.id} `, quiet(about)), html("div", { class: "marks" }, group.samples.map(mark))),
-    html("b", { title: "Mean reward" }, figure(rewards.reduce((a, b) => a + b, 0) / rewards.length, 2)),
+    html("div", {}, html("p", {}, `Group ${group.id} `, quiet(about)), isScored(group) && html("div", { class: "marks" }, group.samples.map(mark))),
+    isScored(group) && html("b", { title: "Mean reward" }, figure(rewards.reduce((a, b) => a + b, 0) / rewards.length, 2)),
   );
   node.onclick = () => choose(place);
   return node;
@@ -72,7 +73,7 @@ function choose(place) {
 
   const pictures = group.media.map((name, n) => picture(name, `Medium ${n + 1} of the prompt`) ?? quiet("The run kept no picture of this medium.", "p"));
   if (group.more_media) pictures.push(quiet(`${group.more_media} more are left out.`, "p"));
-  const facts = [["answer", group.answer], ["source", group.data_source], ["dropped", group.dropped]].filter(([, v]) => v != null);
+  const facts = [["answer", group.answer], ["source", group.data_source], ["row", group.row], ["dropped", group.dropped]].filter(([, v]) => v != null);
   const title = html("h3", {}, `Group ${group.id}`, quiet(facts.map(([name, value]) => ` · ${name}: ${value}`).join("")));
   byId("detail").replaceChildren(
     pictures.length ? html("div", { class: "pictures" }, pictures) : "",
@@ -81,6 +82,10 @@ function choose(place) {
 }
 
 function samplesOf(group) {
+  if (!isScored(group)) {
+    const own = (sample) => [sample.label && quiet(sample.label, "p"), html("pre", { class: "text" }, sample.response)];
+    return table(["Response", "Tokens"], group.samples.map((sample) => [own(sample), figure(sample.tokens)]));
+  }
   const labels = distinct(group.samples.flatMap((sample) => sample.parts.map(([label]) => label)));
   const rewards = rewardsOf(group);
   const [low, high] = [Math.min(...rewards), Math.max(...rewards)];

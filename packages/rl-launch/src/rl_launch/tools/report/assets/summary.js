@@ -17,6 +17,8 @@ function showRuns() {
     const count = ["errors", "timeouts"].reduce((sum, kind) => sum + (run.curves.get(prefix + kind)?.sum ?? 0), 0);
     return count ? html("span", { class: "quiet warn" }, ` ${figure(count)} unscored in all`) : "";
   };
+  const rewardOrLoss = (run, reward, loss) =>
+    run.curves.has(reward) || !run.curves.has(loss) ? change(run.curves.get(reward)) : [quiet("loss "), ...change(run.curves.get(loss))];
   const row = (run) => [
     named(run),
     run.settings.get("model.path")?.split("/").slice(-2).join("/") ?? "–",
@@ -26,11 +28,11 @@ function showRuns() {
       html("span", { class: `quiet ${run.finished ? "good" : "warn"}` }, run.finished ? "finished" : "unfinished"),
       run.restarts ? quiet(`, restarts: ${run.restarts}`) : "",
     ],
-    [change(run.curves.get("reward/mean")), unscored(run, "scoring/")].flat(),
-    [change(run.curves.get("eval/reward")), unscored(run, "eval/scoring_")].flat(),
+    [rewardOrLoss(run, "reward/mean", "actor/loss"), unscored(run, "scoring/")].flat(),
+    [rewardOrLoss(run, "eval/reward", "eval/loss"), unscored(run, "eval/scoring_")].flat(),
     figure(meanOf(run.curves.get("time/step"))),
   ];
-  byId("runs").append(table(["Run", "Model", "Algorithm", "Step", "Reward", "Evaluation", "Seconds a step"], runs.map(row)));
+  byId("runs").append(table(["Run", "Model", "Algorithm", "Step", byLoss ? "Training" : "Reward", "Evaluation", "Seconds a step"], runs.map(row)));
   const finding = (run, words) => html("p", { class: "finding" }, several && html("b", {}, named(run), ". "), words);
   byId("findings").append(...runs.flatMap((run) => run.findings.map((words) => finding(run, words))));
 }

@@ -1,0 +1,194 @@
+"""Trying each reward on the gold answers, posed as responses."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from rl_core import InputError
+from rl_core.data import Prompt
+from rl_core.rewards import Attempt, RewardConfig, ScoringPool
+from rl_core.rewards.extraction import AnswerHints, final_answer
+from rl_core.rewards.notation import read_numeral
+from rl_core.rewards.records import Failure, RewardOutcome, Score, TrainerState, is_timeout
+from rl_core.rewards.verifiers import gold_answer
+from rl_launch.config import Config
+from rl_launch.safe_text import redact
+
+FULL = 1.0
+"""A verifier's maximum score. A user's function is assumed to have the same scale."""
+
+_GOLD = "GOLD"
+_BOXED = r"\boxed{GOLD}"
+_ANSWER_FORMS = (
+    _GOLD,
+    _BOXED,
+    "#### GOLD",
+    "Answer: GOLD",
+    "The answer is GOLD.",
+    "<answer>GOLD</answer>",
+    "<think>So.</think>\n<answer>GOLD</answer>",
+    "<think>So.</think>\n\\boxed{GOLD}",
+)
+_NO_ANSWER = "The answer is 1."
+_PROSE = re.compile(r"(?<![\\\w])[^\W\d_]{2,} [^\W\d_]{2,}\b")
+
+
+@dataclass(frozen=True)
+class Trial:
+    form: str
+    """The response's template, with GOLD in place of the answer."""
+    response: str
+    outcome: RewardOutcome
+
+    @property
+    def is_full(self) -> bool:
+        return isinstance(self.outcome, Score) and self.outcome.value >= FULL
+
+
+class GoldTrials:
+    """Tries one reward on gold answers. `score` runs that reward on one attempt."""
+
+    def __init__(
+        self,
+        reward: RewardConfig,
+        score: Callable[[Attempt], RewardOutcome],
+        encode: Callable[[str], list[int]],
+    ) -> None:
+        self._reward, self._score, self._encode = reward, score, encode
+        # `math` accepts an exact copy of the gold answer without parsing it, which would prove nothing.
+        self._forms = {"math": [_BOXED], "exact": [_GOLD]}.get(reward.name or "", list(_ANSWER_FORMS))
+
+    def best(self, row: Attempt) -> Trial:
+        """The best-scoring form for this row. A form that earns the full reward is tried first next time."""
+        if row.answer is None:  # only check that the reward runs
+            return self._try(_NO_ANSWER, "", row)
+        answer = _final_result(row.answer) if self._reward.name == "math" else row.answer
+        trials = []
+        for form in self._forms:
+            trials.append(trial := self._try(form, answer, row))
+            if trial.is_full:
+                self._forms.sort(key=lambda other: other != trial.form)
+                break
+            if is_timeout(trial.outcome):  # a lower score in another form must not hide it
+                return trial
+        return max(trials, key=_trial_rank)
+
+    def _try(self, form: str, answer: str, row: Attempt) -> Trial:
+        response = form.replace(_GOLD, answer)
+        attempt = replace(
+            row,
+            response=response,
+            response_ids=self._encode(response),
+            trainer_state=row.trainer_state or TrainerState(),
+            tagged_response=response,  # treat it as a final reply, even if the prompt opens a <think> tag
+        )
+        return Trial(form, response, self._score(attempt))
+
+
+def _final_result(gold: str) -> str:
+    """What a model would box: the gold answer, or its final result if it is a worked solution."""
+    gold = gold_answer(gold)
+    is_worked = _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", gold)) and not read_numeral(gold)
+    return (final_answer(gold, AnswerHints(words=False)) if is_worked else None) or gold
+
+
+def _trial_rank(trial: Trial) -> tuple[int, float]:
+    if isinstance(trial.outcome, Score):
+        return 2, trial.outcome.value
+    return int(trial.outcome is None), 0.0
+
+
+NAMED_ROWS = 5
+
+
+@dataclass(frozen=True)
+class GoldMiss:
+    """A row whose gold answer did not earn the full reward."""
+
+    row: str
+    answer: str | None
+    response: str
+    reward: float | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class GoldReport:
+    uses_answers: bool
+    """If false, `full` means nothing: a format verifier is skipped, and a function is only test-called."""
+    tried: int
+    full: int
+    failed: int
+    not_applicable: int
+    posed_as: dict[str, int]
+    """For each way to present a gold answer as a response, the rows that scored best with it."""
+    misses: list[GoldMiss]
+
+
+class GoldTally:
+    def __init__(
+        self,
+        config: Config,
+        index: int,
+        pool: ScoringPool,
+        encode: Callable[[str], list[int]],
+        seconds: float,
+    ) -> None:
+        """Scores gold answers with `config.rewards[index]`. After `seconds`, further rows are skipped."""
+        self._config, self._index, self._seconds = config, index, seconds
+        self.reward = config.rewards[index]
+        self._trials = GoldTrials(self.reward, partial(pool.outcome, index), encode)
+        self._counts: Counter[str] = Counter()
+        self._forms: Counter[str] = Counter()
+        self._misses: list[tuple[int, GoldMiss]] = []
+        self._first_failure = ""
+        self._uses_answers = False
+
+    def add(self, index: int, prompt: Prompt) -> None:
+        if self._seconds <= 0 or (self.reward.name and not self.reward.needs_answer):
+            return
+        start = time.monotonic()
+        trial = self._trials.best(
+            Attempt(prompt.prompt, "", (), prompt.answer, prompt.fields, prompt.data_source)
+        )
+        self._seconds -= time.monotonic() - start
+        self._uses_answers = prompt.answer is not None
+        self._forms[trial.form] += 1
+        if isinstance(trial.outcome, Failure):
+            self._counts["failed"] += 1
+            self._first_failure = self._first_failure or f"{prompt.origin}: it {trial.outcome.cause}"
+            self._add_miss(index, prompt, trial)
+        elif trial.outcome is None:
+            self._counts["not_applicable"] += 1
+        elif trial.is_full:
+            self._counts["full"] += 1
+        elif self._uses_answers:
+            self._add_miss(index, prompt, trial)
+
+    def report(self) -> GoldReport:
+        """Raises `InputError` if the reward fails so often that it would stop a run."""
+        counts, tried, allowed = self._counts, self._forms.total(), self._config.scoring.max_failure_share
+        if counts["failed"] > allowed * tried:
+            raise InputError(
+                f"rewards.{self._index}: {self.reward.title} failed on {counts['failed']} of {tried} rows,"
+                f" and scoring.max_failure_share is {allowed}. On {self._first_failure}"
+            )
+        return GoldReport(
+            uses_answers=self._uses_answers,
+            tried=tried,
+            full=counts["full"],
+            failed=counts["failed"],
+            not_applicable=counts["not_applicable"],
+            posed_as=dict(self._forms.most_common()),
+            misses=[miss for _, miss in self._misses],
+        )
+
+    def _add_miss(self, index: int, prompt: Prompt, trial: Trial) -> None:
+        """Keep the misses with the lowest row numbers, since rows arrive in any order."""
+        reward = trial.outcome.value if isinstance(trial.outcome, Score) else None
+        error = redact(trial.outcome.cause) if isinstance(trial.outcome, Failure) else None
+        miss = GoldMiss(prompt.origin, prompt.answer, trial.response, reward, error)
+        self._misses = sorted([*self._misses, (index, miss)], key=lambda pair: pair[0])[:NAMED_ROWS]

@@ -1,0 +1,219 @@
+"""Reading each split as a run would: its drops, lengths, first row, and overlap with the training set."""
+
+import math
+import random
+import re
+import time
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rl_core import InputError
+from rl_core.data import Prompt, PromptSet, RowSet, TrainingRow
+from rl_core.device import Device
+from rl_core.lora import adapter_of
+from rl_core.rewards import ScoringPool
+from rl_launch.config import Config, Role
+from rl_launch.preflight import check_backends, open_inputs
+from rl_launch.tools.check.gold import NAMED_ROWS, GoldReport, GoldTally
+from rl_launch.tracking.trackers import check_trackers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_WORDS_AND_SIGNS = re.compile(r"\w+|\S")  # so that spacing makes no difference
+
+
+@dataclass(frozen=True)
+class OverlapReport:
+    rows: int
+    """The number of evaluation rows that were also read in the training set. RL compares prompts."""
+    examples: list[dict[str, str]]
+    """The first few, each as its `eval` row and a `train` row."""
+
+
+class OverlapFinder:
+    """Finds evaluation prompts that are also trained on. Add all training rows before any evaluation row."""
+
+    def __init__(self, train: RowSet[Any]) -> None:
+        self._train = train
+        self._train_rows: dict[int, int] = {}
+        self._found: list[tuple[int, str, int]] = []
+
+    def add(self, split: str, index: int, row: Prompt | TrainingRow) -> None:
+        # The same text with other media is a different row. Hashing saves memory on large sets.
+        if isinstance(row, Prompt):
+            key = hash((*_WORDS_AND_SIGNS.findall(row.text), *(preview.name for preview in row.previews)))
+        else:
+            key = hash(tuple((g.prompt, g.responses, *(p.name for p in g.previews)) for g in row.groups))
+        if split == "train":
+            self._train_rows[key] = min(index, self._train_rows.get(key, index))
+        elif key in self._train_rows:
+            self._found.append((index, row.origin, self._train_rows[key]))
+
+    def report(self) -> OverlapReport:
+        first = sorted(self._found)[:NAMED_ROWS]
+        trained = self._train.read([row for _, _, row in first])
+        pairs = zip(first, trained, strict=True)
+        return OverlapReport(
+            len(self._found), [{"eval": own[1], "train": other.origin} for own, other in pairs]
+        )
+
+
+_MAX_FULL_ROWS = 50_000  # a larger set is sampled, in one pass over its files
+_READING_SECONDS = 30.0
+_SCORING_SECONDS = 15.0
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+@dataclass(frozen=True)
+class SplitReport:
+    rows: int
+    """All rows, including dropped ones."""
+    checked: int
+    """If fewer than `rows`, these are a random sample, and the drops are scaled up from it."""
+    dropped: int
+    dropped_by_reason: dict[str, int]
+    tokens: dict[str, int]
+    """Percentiles of the prompts' lengths, or of each row's longest sample."""
+    cut: int
+    first: dict[str, Any]
+    """The first row that is kept, as the model reads it: a prompt and its answer, or a row's `samples`."""
+    rewards: dict[str, GoldReport]
+    also_in_train: OverlapReport | None
+    """Only for the evaluation set."""
+
+
+@dataclass(frozen=True)
+class AdapterReport:
+    parameters: int
+    matrices: int
+    quantized: bool
+    """Whether the model that it adapts has 4-bit weights."""
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    splits: dict[str, SplitReport]
+    adapters: dict[Role, AdapterReport]
+    """Of the trained roles that have one."""
+
+
+def check_run(config: Config, *, every_row: bool) -> CheckReport:
+    """Raises `InputError` for anything that would keep a run from starting."""
+    check_trackers(config)
+    inputs = open_inputs(config, quick=True)
+    if device := _device_kind(config):
+        check_backends(inputs.config, inputs.models, device)
+    tokenizer = inputs.models[Role.ACTOR].tokenizer
+    encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    seconds = math.inf if every_row else _SCORING_SECONDS
+    overlap = OverlapFinder(inputs.data.train) if config.data.eval else None
+    with ExitStack() as stack:
+        pool = None
+        if config.rewards:
+            scoring = config.scoring.model_copy(update={"processes": 1})
+            pool = stack.enter_context(ScoringPool(config.rewards, scoring))
+
+        def check(rows: RowSet[Any], overlap: OverlapFinder | None) -> SplitReport:
+            tried = range(len(config.rewards) if isinstance(rows, PromptSet) else 0)
+            tallies = [GoldTally(config, index, pool, encode, seconds) for index in tried if pool]
+            return _check_split(
+                rows, enumerate(rows) if every_row else _sample(rows), tallies, overlap, tokenizer
+            )
+
+        reports = {str(rows.split): check(rows, overlap) for rows in inputs.sets}
+        if (prompts := inputs.data.held_out_prompts) and prompts is not inputs.data.held_out:
+            reports["eval"] = replace(reports["eval"], rewards=check(prompts, None).rewards)
+    adapters = {
+        role: AdapterReport(adapter.parameters, len(adapter.targets), bool(model.spec.quantization))
+        for role, model in inputs.models.items()
+        if role.trains and (adapter := adapter_of(model.spec, role.head))
+    }
+    return CheckReport(reports, adapters)
+
+
+def _device_kind(config: Config) -> str | None:
+    """The configured kind, even if this machine lacks it. None for a running cluster, which is not joined."""
+    if config.cluster.device != "auto":
+        return config.cluster.device
+    return Device.find().kind if config.cluster.address is None else None
+
+
+def _sample(prompts: RowSet[Any]) -> Iterator[tuple[int, Any]]:
+    """Rows in a random order, so that they are a fair sample whenever the time runs out."""
+    count = len(prompts) if len(prompts) <= _MAX_FULL_ROWS else prompts.read_ahead
+    order = random.Random(0).sample(range(len(prompts)), count)
+    spent, since = 0.0, time.monotonic()
+    for start in range(0, count, prompts.read_ahead):
+        indices = order[start : start + prompts.read_ahead]
+        fetched = prompts.read(indices)
+        if not start:  # the first pass is needed for any sample at all
+            since = time.monotonic()
+        for pair in zip(indices, fetched, strict=True):
+            spent += time.monotonic() - since
+            yield pair
+            if spent > _READING_SECONDS:
+                return
+            since = time.monotonic()
+
+
+def _check_split(
+    prompts: RowSet[Any],
+    rows: Iterator[tuple[int, Prompt | TrainingRow]],
+    tallies: Sequence[GoldTally],
+    overlap: OverlapFinder | None,
+    tokenizer: "PreTrainedTokenizerBase",
+) -> SplitReport:
+    lengths, cut = array("i"), 0
+    reasons: Counter[str] = Counter()
+    for index, row in rows:
+        lengths.append(len(row.ids) if isinstance(row, Prompt) else row.tokens)
+        if row.unfit:
+            reasons[row.unfit] += 1
+            continue
+        if isinstance(row, Prompt):
+            for tally in tallies:
+                tally.add(index, row)
+        else:
+            cut += row.cut
+        if overlap:
+            overlap.add(prompts.split, index, row)
+    if reasons.total() == len(lengths):
+        raise InputError(
+            f"data.{prompts.split}: all {len(lengths):,} rows read are dropped ({', '.join(reasons)})."
+            f" They have {min(lengths)} to {max(lengths)} tokens,"
+            f" and data.{prompts.limit_key} is {getattr(prompts.config, prompts.limit_key)}"
+        )
+    dropped = {reason: round(count * len(prompts) / len(lengths)) for reason, count in reasons.most_common()}
+    first = next(prompt for prompt in prompts if not prompt.unfit)
+    tokens = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
+    return SplitReport(
+        rows=len(prompts),
+        checked=len(lengths),
+        dropped=sum(dropped.values()),
+        dropped_by_reason=dropped,
+        cut=round(cut * len(prompts) / len(lengths)),
+        tokens=dict(zip(_PERCENTILES, map(int, tokens), strict=True)),
+        first=_described(first, tokenizer),
+        rewards={tally.reward.label: tally.report() for tally in tallies},
+        also_in_train=overlap.report() if overlap and prompts.split == "eval" else None,
+    )
+
+
+def _described(row: Prompt | TrainingRow, tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any]:
+    if isinstance(row, Prompt):
+        return {"prompt": row.text, "answer": row.answer}
+    samples = [
+        [{"text": text, "trained": trained} for text, trained in group.pieces(response, tokenizer)]
+        for group in row.groups
+        for response in group.responses
+    ]
+    answer = "".join(piece["text"] for piece in samples[0] if piece["trained"])
+    return {"prompt": samples[0][0]["text"], "answer": answer, "samples": samples}
