@@ -42,9 +42,11 @@ def test_the_page_has_every_key_of_a_run_and_no_other(tmp_path):
             "run.steps=1",
         ],
     ]
+    pairs = TinyProject(tmp_path / "pairs").on_dataset("offline_dpo")
+    on_pairs = ["algorithm.sft_coef=1", f"data.eval={pairs.folder / 'test.jsonl'}", "run.steps=1"]
     written = set()
-    for number, settings in enumerate(runs):
-        lines = (project.train(tmp_path / f"run-{number}", *settings).folder / "metrics.jsonl").read_text()
+    for number, (own, settings) in enumerate([*((project, run) for run in runs), (pairs, on_pairs)]):
+        lines = (own.train(tmp_path / f"run-{number}", *settings).folder / "metrics.jsonl").read_text()
         written.update(*map(json.loads, lines.splitlines()))
 
     matches = {key: {one for one in written if re.fullmatch(form, one)} for key, form in documented().items()}

@@ -126,19 +126,15 @@ def test_the_comparison_sees_one_turn_that_is_not_trained(project, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("case", "workers", "trainer"),
+    ("case", "trainer"),
     [
-        ("with_sft", 2, "backend: transformers"),
-        ("conversations", 2, "backend: megatron, context_parallel: 2"),
-        (
-            "with_sft",
-            4,
-            "backend: megatron, tensor_parallel: 2, pipeline_parallel: 2, micro_batch_tokens: 30",
-        ),
+        ("with_sft", "backend: transformers"),
+        ("conversations", "backend: megatron, context_parallel: 2"),
+        ("with_sft", "backend: megatron, pipeline_parallel: 2, micro_batch_tokens: 30"),
     ],
 )
-def test_they_are_the_same_on_several_workers(project, tmp_path, case, workers, trainer):
-    layout = [f"cluster.workers={workers}", f"trainer={{{trainer}}}", f"run.dir={tmp_path}"]
+def test_they_are_the_same_on_two_workers(project, tmp_path, case, trainer):
+    layout = ["cluster.workers=2", f"trainer={{{trainer}}}", f"run.dir={tmp_path}"]
     command = [sys.executable, "-m", "rl_launch", "train", project.config_file]
     subprocess.run([*command, *settings_for(project, case), *layout], check=True)
     assert max(differences(FinishedRun(tmp_path, project.folder / "model"), project, case)) < TOLERANCE

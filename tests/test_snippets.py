@@ -74,6 +74,8 @@ def test_a_yaml_snippet_is_a_valid_part_of_a_config(page, tmp_path):
     for snippet in map(yaml.safe_load, blocks(page, "yaml")):
         for key in snippet.keys() & {"model", "data"}:
             snippet[key] = least[key] | snippet[key]
+        if snippet.get("algorithm", {}).get("name") in ("sft", "offline_dpo"):
+            snippet.setdefault("rewards", [])
         (tmp_path / "config.yaml").write_text(yaml.safe_dump(least | snippet))
         load_config(tmp_path / "config.yaml")
 

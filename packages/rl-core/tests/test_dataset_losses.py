@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rl_core.algorithms import REF_LOGPROB_SUM, CrossEntropyLoss, OfflinePreferenceLoss
-from rl_core.batching import pack
+from rl_core.batching import pack, packed_micro_batches
 from rl_core.records import Batch, Column, Ragged
 
 
@@ -66,3 +66,18 @@ def test_the_head_reads_only_the_outputs_that_are_wanted():
     assert packed.tokens.tolist() == [5, 6, 7, 8] and len(packed.reads) == 3
     assert packed.by_sample(packed.targets).to_lists() == [[7, 0, 9], [0, 4]]
     assert packed.by_sample(packed.tokens[packed.reads]).to_lists() == [[6, 0, 8], [0, 7]]
+
+
+@pytest.mark.parametrize(("budget", "expected"), [(50, [[0, 1, 2, 3]]), (40, [[0, 1, 2], [3]])])
+def test_a_conversations_earlier_turns_count_once_against_the_budget(budget, expected):
+    """Each sample is the turns so far, ten tokens each, and two of its own."""
+    responses = [[*range(10, 10 + 10 * turns), 5, 6] for turns in range(1, 5)]
+    columns = {
+        Column.PROMPT: Ragged.from_lists([[1]] * 4, torch.int64),
+        Column.RESPONSE: Ragged.from_lists(responses, torch.int64),
+        Column.OUTPUT_MASK: Ragged.from_lists([[i < 10 for i in ids] for ids in responses], torch.bool),
+    }
+    batch = Batch(range(4), [0] * 4, columns)
+    found = packed_micro_batches(batch, [[0], [1], [2], [3]], budget)
+    assert sorted(found) == expected
+    assert all(len(pack(batch.take(indices)).tokens) <= budget for indices in found if len(indices) > 1)

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from typer.testing import CliRunner
 
 from rl_core import InputError
@@ -202,6 +202,20 @@ def test_a_row_whose_turns_are_many_samples_trains_each_once(projects, tmp_path)
     settings += (saved(tmp_path, [{"messages": turns * 18}]), "run={steps: 1, prompts_per_step: 1}")
     run = projects["sft"].train(tmp_path / "run", *settings)
     assert run.series("actor/tokens") == [18 * 6] and len(run.samples()) == 18
+
+
+def test_the_token_that_ends_a_turn_stops_the_trained_model(projects, tmp_path):
+    """As with a base model, the template ends a turn with another token than EOS: here `<pad>`, id 0."""
+    (tmp_path / "template.jinja").write_text(
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<pad>{% endfor %}"
+        "{% if add_generation_prompt %}a:{% endif %}"
+    )
+    template = f"data.chat_template_file={tmp_path / 'template.jinja'}"
+    projects["sft"].train(tmp_path / "run", template, "run.steps=1")
+    run = projects["sft"].train(tmp_path / "run", template, "run.steps=2")
+    command("export", run.folder, "--to", tmp_path / "export")
+    for folder in (run.folder / "model", tmp_path / "export"):
+        assert set(GenerationConfig.from_pretrained(folder).eos_token_id) == {0, 2}
 
 
 def test_the_best_checkpoint_has_the_lowest_held_out_loss(projects, tmp_path):

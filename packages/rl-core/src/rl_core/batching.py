@@ -214,12 +214,23 @@ def _group_pieces(batch: Batch, bundles: Bundles, budget: int) -> Iterator[tuple
         indices: list[int] = []
         for bundle in members:
             cost = sum(responses[i] + (prompts[i] if batch.groups[i] != group else 0) for i in bundle)
-            if indices and tokens + cost > budget:
+            shared = _shared_context(batch, indices[-1], bundle[0]) if indices else 0
+            if indices and tokens + cost - shared > budget:
                 yield tokens, indices
-                tokens, indices = prompt, []
-            tokens += cost
+                tokens, indices, shared = prompt, [], 0
+            tokens += cost - shared
             indices += bundle
         yield tokens, indices
+
+
+def _shared_context(batch: Batch, earlier: int, later: int) -> int:
+    """How many of a response's first tokens are only context, such as earlier turns, and stored already."""
+    if Column.OUTPUT_MASK not in batch:
+        return 0
+    stored, response = batch[Column.RESPONSE][earlier][:-1], batch[Column.RESPONSE][later]
+    size = min(len(stored), len(response))
+    shared = (stored[:size] == response[:size]) & ~batch[Column.OUTPUT_MASK][later][:size]
+    return int(shared.cumprod(0).sum())
 
 
 def padded_micro_batches(batch: Batch, bundles: Bundles, budget: int) -> list[list[int]]:

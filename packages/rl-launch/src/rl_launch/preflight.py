@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ from rl_launch.stages.plan import StagePlan
 from rl_launch.stages.stage import ModelInfo
 
 _SCANNED_ROWS = 100_000  # a larger set is taken to hold a prompt as long as it may be
+_ROWS_FOR_END_TOKENS = 32
 _SETS: Mapping[RowKind, type[PromptSet | SftSet | PreferenceSet]] = {
     "prompts": PromptSet,
     "sft": SftSet,
@@ -103,6 +105,8 @@ def open_inputs(config: Config, row_kind: RowKind | None = None, *, quick: bool 
     sets += [set_class(config.data, "eval", tokenizer, media)] if config.data.eval else []
     fingerprints |= {f"data.{rows.split}": rows.fingerprint for rows in sets}
     fingerprints["data.chat_template"] = text_fingerprint(sets[0].chat_template or "")
+    if isinstance(sets[0], SftSet):
+        config = _with_end_of_turn(config, models[Role.ACTOR], sets[0])
     prompt_sets = [rows for rows in sets if isinstance(rows, PromptSet)]
     if config.has_rewards:
         prompt_sets += [rows.prompts() for rows in sets[1:] if not isinstance(rows, PromptSet)]
@@ -123,6 +127,21 @@ def open_inputs(config: Config, row_kind: RowKind | None = None, *, quick: bool 
         else Datasets(sets[0])
     )
     return RunInputs(config, models, data, fingerprints, revisions)
+
+
+def _with_end_of_turn(config: Config, actor: ModelInfo, rows: SftSet) -> Config:
+    """A base model does not stop at the token with which its chat template ends a turn. Its export must."""
+    whole = (row for row in islice(rows, _ROWS_FOR_END_TOKENS) if not row.unfit and not row.cut)
+    replies = (response for row in whole for group in row.groups for response in group.responses)
+    ends = {list(compress(reply.ids, reply.loss_mask))[-1] for reply in replies}
+    special = {number for number, token in actor.tokenizer.added_tokens_decoder.items() if token.special}
+    if not (new := sorted((ends & special) - actor.spec.stop_ids - set(config.rollout.stop_ids))):
+        return config
+    _log.info(
+        "The model learns to end its turn with %s, which becomes a stop token", actor.tokenizer.decode(new)
+    )
+    rollout = config.rollout.model_copy(update={"stop_ids": [*config.rollout.stop_ids, *new]})
+    return config.model_copy(update={"rollout": rollout})
 
 
 def _fitting_rows(config: Config, rows: RowSet[Any]) -> int:
