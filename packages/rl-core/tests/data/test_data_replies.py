@@ -4,9 +4,11 @@ import json
 import logging
 
 import pytest
+from tokenizers import AddedToken
 
 from rl_core.data import DataConfig, PreferenceSet, PromptStream, SftSet
 from rl_core.errors import InputError
+from rl_core.testing import tiny_tokenizer
 
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}{{ tools|tojson }}{% endif %}"
@@ -134,9 +136,42 @@ def test_a_turn_whose_reasoning_is_dropped_later_gets_its_own_sample(rows, marke
     )[0]
     assert len(row.groups) == 1
     assert marked(row) == [
-        "<s>u:q</s>\na:«why</think>x</s>»\n",
+        "<s>u:q</s>\na:«why</think>x</s>»",
         "<s>u:q</s>\na:x</s>\nu:r</s>\na:«y</s>»\nu:s</s>\na:«so</think>z</s>»\n",
     ]
+
+
+def test_a_row_is_too_long_if_any_of_its_samples_is(rows):
+    data = [{"messages": chat("q", "why " * 9 + "</think>x", "r", "y")}]
+    row = rows(data, chat_template=FORGETS, max_tokens=30)[0]
+    assert (row.unfit, row.tokens) == ("too_long", 54)
+
+
+def test_a_call_that_the_template_leaves_out_is_refused(rows):
+    twice = {"role": "assistant", "tool_calls": call({})["tool_calls"] * 2}
+    template = TEMPLATE.replace("in m.tool_calls", "in m.get('tool_calls', [])[:1]")
+    with pytest.raises(InputError, match="row 1: the chat template does not write every call"):
+        rows([{"messages": [*chat("q"), twice]}], chat_template=template)[0]
+
+
+def test_the_end_of_turn_token_is_known_for_chats(rows, tokenizer):
+    template = TEMPLATE.replace("eos_token", "pad_token")
+    assert (
+        rows([{"messages": chat("q", "x")}], chat_template=template).end_of_turn_id == tokenizer.pad_token_id
+    )
+    assert rows([{"text": "abc"}], chat_template=template).end_of_turn_id is None
+
+
+@pytest.mark.parametrize("strips", ["lstrip", "rstrip"])
+def test_an_end_token_that_takes_in_white_space(write, strips):
+    tokenizer, messages = tiny_tokenizer(), chat("q", "x", "r", "y")
+    tokenizer.add_tokens([AddedToken("<end>", **{strips: True})])
+    tokenizer.chat_template = TEMPLATE.replace("{{ eos_token }}", " <end>")
+    (group,) = SftSet(DataConfig(train=str(write([{"messages": messages}]))), "train", tokenizer)[0].groups
+    (response,) = group.responses
+    assert [*group.prompt, *response.ids] == tokenizer.apply_chat_template(messages)["input_ids"]
+    trained = [text.replace(" ", "") for text, is_trained in group.pieces(response, tokenizer) if is_trained]
+    assert trained == ["x<end>", "y<end>"]
 
 
 def test_a_system_message_that_moves_to_the_last_prompt_stays_in_each_context(rows, marked):
@@ -171,6 +206,8 @@ CHATS = ["<s>u:q</s>\na:«x</s>\n»", "<s>u:q</s>\na:«y</s>\n»"]
         ({"chosen": "q is x", "rejected": "q is y"}, ["q is« x</s>»", "q is« y</s>»"]),
         ({"prompt": chat("q"), "chosen": reply("x"), "rejected": reply("y")}, CHATS),
         ({"chosen": chat("q", "x"), "rejected": chat("q", "y")}, CHATS),
+        ({"chosen": [{**chat("q")[0], "id": 1}, *reply("x")], "rejected": chat("q", "y")}, CHATS),
+        ({"prompt": chat("q"), "chosen": chat("q", "x"), "rejected": chat("q", "y")}, CHATS),
         (
             {"prompt": "q", "chosen": chat("q", "x"), "rejected": chat("q", "y"), "messages": chat("q", "x")},
             CHATS,
@@ -186,6 +223,18 @@ CHATS = ["<s>u:q</s>\na:«x</s>\n»", "<s>u:q</s>\na:«y</s>\n»"]
 def test_each_preference_shape(rows, marked, row, expected):
     pair = rows([row], PreferenceSet)[0]
     assert (len(pair.groups), marked(pair)) == (1, expected)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": "", "chosen": "It is x", "rejected": "It is y"}, "'prompt' is empty"),
+        ({"prompt": chat("r"), "chosen": chat("q", "x"), "rejected": chat("q", "y")}, "another prompt"),
+    ],
+)
+def test_a_prompt_column_is_not_silently_replaced_by_the_shared_start(rows, row, cause):
+    with pytest.raises(InputError, match=cause):
+        rows([row], PreferenceSet)
 
 
 def test_long_rows_and_equal_replies_are_dropped_and_counted(rows):
@@ -259,7 +308,7 @@ def test_plain_text_has_no_prompts(rows):
         ({"messages": chat("q")}, "no assistant message"),
         ({"messages": reply("x")}, "no assistant message"),
         ({"messages": chat("q", " ")}, "assistant message is empty"),
-        ({"messages": chat("q", None)}, "needs text"),
+        ({"messages": chat("q", 7)}, "needs text"),
         ({"messages": chat("q", "x") + reply("y")}, "follow each other"),
         ({"messages": chat("q", "x</s>")}, "holds </s>"),
         ({"messages": chat("q", [{"type": "image"}])}, "only text"),
@@ -300,7 +349,7 @@ def test_a_bad_row_is_named_or_dropped(rows, row, cause):
         ({"text": "abc"}, {"chat_template": "none", "suffix": "so"}, "data.suffix cannot apply"),
         ({"text": "abc"}, {"text_as_messages": True}, "text_as_messages takes no effect"),
         ({"messages": chat("q", "x")}, {"chat_template": "none"}, "need a chat template"),
-        ({"messages": [*chat("q"), call({})]}, {"chat_template": "auto"}, "does not write a tool call"),
+        ({"messages": [*chat("q"), call({})]}, {"chat_template": "auto"}, "does not write tool calls"),
         (
             {"messages": chat("q", "why</think>x")},
             {"chat_template": FORGETS.replace("loop.last", "false")},

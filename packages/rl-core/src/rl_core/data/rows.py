@@ -138,7 +138,7 @@ def is_blank(value: Any) -> bool:
 def detect_prompt(rows: Rows, name: str) -> str:
     found = keys_with_values(rows, _PROMPTS)
     if not found:
-        empty = _keys_present(rows, _PROMPTS)
+        empty = keys_present(rows, _PROMPTS)
         cause = f"the column {empty[0]!r} is empty" if empty else "found no prompt column"
         raise InputError(f"{name}: {cause}; {list_columns(rows)}. Set data.prompt_key")
     # verl and TRL both require the name `prompt`, and keep the columns that it was built from.
@@ -161,13 +161,13 @@ def detect_answer(rows: Rows, prompt_key: str, name: str) -> str | None:
     return None
 
 
-def _keys_present(rows: Rows, keys: Sequence[str]) -> list[str]:
+def keys_present(rows: Rows, keys: Sequence[str]) -> list[str]:
     columns = {canonical(column) for column in {column for row in rows for column in row}}
     return [key for key in keys if {canonical(key), canonical(key.partition(".")[0])} & columns]
 
 
 def keys_with_values(rows: Rows, keys: Sequence[str]) -> list[str]:
-    return [key for key in _keys_present(rows, keys) if any(not is_blank(look_up(row, key)) for row in rows)]
+    return [key for key in keys_present(rows, keys) if any(not is_blank(look_up(row, key)) for row in rows)]
 
 
 def _same_values(rows: Rows, keys: Sequence[str]) -> bool:

@@ -22,6 +22,7 @@ from rl_core.data.rows import (
     detect_prompt,
     is_blank,
     json_value,
+    keys_present,
     keys_with_values,
     known_columns,
     list_columns,
@@ -81,10 +82,14 @@ class ReplyLayout(ColumnLayout):
         replies = [self._read(columns, key) for key in self.reply_keys]
         if len({isinstance(reply, str) for reply in replies}) > 1:
             raise InputError("chosen and rejected must both be text, or both be messages")
-        # Some datasets have a prompt column, and repeat the prompt in both conversations.
-        repeats_prompt = isinstance(replies[0], list) and replies[0][0]["role"] != "assistant"
-        if len(replies) == 2 and (repeats_prompt or not self.has_prompt):
+        opens_with_prompt = isinstance(replies[0], list) and replies[0][0]["role"] != "assistant"
+        if len(replies) == 2 and (opens_with_prompt or not self.has_prompt):
             prompt, replies = _shared_start(replies[0], replies[1])
+            # A prompt column then mostly repeats a part of that start. If not, it would be lost.
+            if self.prompt_key == "prompt" and isinstance(_cell(columns, "prompt") or None, list):
+                own = self._read(columns, "prompt")
+                if any(message not in _compared(prompt) for message in _compared(own)):
+                    raise InputError("chosen and rejected start with another prompt than the one in 'prompt'")
         else:
             prompt = self._prompt(columns)
         if isinstance(prompt, str) and isinstance(replies[0], str) and not self.text_as_messages:
@@ -197,6 +202,9 @@ def _before_last_reply(messages: list[Message], first_trained: int) -> tuple[lis
     trained = [i for i in range(first_trained, len(messages)) if is_trained(messages[i])]
     if not trained or not any(message["role"] == "user" for message in messages[: trained[-1]]):
         raise InputError("the row has no assistant message to train on after a user message")
+    for message in (messages[i] for i in trained):
+        if is_blank(message.get("content")) and "tool_calls" not in message:
+            raise InputError("an assistant message is empty")
     last = trained[-1]
     return messages[:last], Replies((_with_text_only([messages[last]]),), last - first_trained)
 
@@ -214,13 +222,24 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return next(i for i in range(shortest) if first[i] != second[i])
 
 
+def _compared(turns: _Turns) -> Sequence[Any]:
+    """Messages without what does not reach the model, such as ids and ratings."""
+    return (
+        turns
+        if isinstance(turns, str)
+        else [(m["role"], m.get("content"), m.get("tool_calls")) for m in turns]
+    )
+
+
 def _shared_start(chosen: _Turns, rejected: _Turns) -> tuple[_Turns, list[_Turns]]:
     """The implicit prompt and the two completions, split where TRL splits them."""
-    shared = shared_length(chosen, rejected)
+    shared = shared_length(_compared(chosen), _compared(rejected))
     if shared == min(len(chosen), len(rejected)) or chosen[shared - 1 : shared] == " ":
         shared -= 1
     if is_blank(chosen[:shared]):
-        raise InputError("chosen and rejected do not start with the same prompt")
+        raise InputError(
+            "chosen and rejected do not start with the same prompt. If a column has it, set data.prompt_key"
+        )
     return chosen[:shared], [chosen[shared:], rejected[shared:]]
 
 
@@ -277,8 +296,10 @@ def _sft_keys(rows: Rows, config: DataConfig, name: str) -> tuple[str | None, Se
 def _pair_keys(rows: Rows, config: DataConfig, name: str) -> tuple[str | None, Sequence[str]]:
     if len(keys_with_values(rows, _PAIR)) < 2:
         raise InputError(f"{name}: offline_dpo needs values in chosen and rejected; {list_columns(rows)}")
+    if named := config.prompt_key or next(iter(keys_present(rows, ["prompt"])), None):
+        return named, _PAIR
     explicit = keys_with_values(rows, [*known_columns(config).prompts, *_CONVERSATIONS])
-    return config.prompt_key or (_prompt_key(rows, name) if explicit else None), _PAIR
+    return _prompt_key(rows, name) if explicit else None, _PAIR
 
 
 def _prompt_key(rows: Rows, name: str) -> str:

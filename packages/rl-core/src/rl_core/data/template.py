@@ -94,6 +94,7 @@ _MAX_TEMPLATE_BYTES = 2**20
 _ALWAYS_TOKENISED_CHARACTERS = 2**18
 _RESERVED_VARIABLES = {"messages", "conversations", "self"}
 PLACEHOLDER = re.compile(r"7\d{6}7")
+OTHER_TEMPLATE = "Set data.chat_template_file to a template that does"
 SAMPLE_CALL: Message = {
     "role": "assistant",
     "content": "",
@@ -223,24 +224,25 @@ class Renderer:
             if messages[0]["role"] == "system":
                 systems.append(messages.pop(0)["content"])
             messages.insert(0, {"role": "system", "content": "\n\n".join(systems)})
-        if example.replies:
-            messages = self.with_usable_calls(messages)
+        if later:  # with the completions, so that a call in one is refused when the file is opened
+            messages = self.with_usable_calls(messages + later)[: len(messages)]
         self._check_roles(messages, example.template_kwargs, tools=bool(later))
         return messages
 
     def with_usable_calls(self, messages: list[Message]) -> list[Message]:
         """The messages with their tool calls in the form that the template writes out."""
-        return [_with_call_form(m, *self._call_form) if m.get("tool_calls") else m for m in messages]
+        if any(message.get("tool_calls") for message in messages) and self._wants_json_arguments:
+            return [_with_json_arguments(m) if m.get("tool_calls") else m for m in messages]
+        return messages
 
     @cached_property
-    def _call_form(self) -> tuple[bool, str | None]:
-        """Whether the template wants a call's arguments as JSON text, and what it wants for no content."""
-        for form in ((False, ""), (True, ""), (False, None), (True, None)):
+    def _wants_json_arguments(self) -> bool:
+        """Most templates take a call's arguments as a mapping, and DeepSeek's as JSON text."""
+        for as_json, call in ((False, SAMPLE_CALL), (True, _with_json_arguments(SAMPLE_CALL))):
             with suppress(InputError):
-                messages = [{"role": "user", "content": "a"}, _with_call_form(SAMPLE_CALL, *form)]
-                if "7070707" in self.apply(messages, {}, reply=False):
-                    return form
-        return False, ""
+                if "7070707" in self.apply([{"role": "user", "content": "a"}, call], {}, reply=False):
+                    return as_json
+        raise InputError(f"the chat template does not write tool calls. {OTHER_TEMPLATE}")
 
     def _check_roles(self, messages: list[Message], variables: dict[str, Any], *, tools: bool) -> None:
         """Refuse messages that the template rejects or omits. Each sequence of roles is checked once."""
@@ -280,10 +282,7 @@ class Renderer:
     def apply(self, messages: list[Message], variables: dict[str, Any], *, reply: bool = True) -> str:
         """Render the messages, followed by the opening of the assistant's turn if a `reply` is to come."""
         typed = self._accepts_content_parts
-        shaped = [
-            m if m["content"] is None else {**m, "content": self._media.content(m["content"], typed=typed)}
-            for m in messages
-        ]
+        shaped = [{**m, "content": self._media.content(m["content"], typed=typed)} for m in messages]
         return self._run_template(shaped, variables, reply=reply)
 
     def _run_template(self, messages: list[Message], variables: dict[str, Any], *, reply: bool = True) -> str:
@@ -304,19 +303,17 @@ class Renderer:
         return str(text)
 
 
-def _with_call_form(message: Message, as_json: bool, no_content: str | None) -> Message:
-    calls = message["tool_calls"]
-    if as_json:
-        dumped = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
-        calls = [
-            {**call, "function": {**call["function"], "arguments": arguments}}
-            for call, arguments in zip(calls, dumped, strict=True)
-        ]
-    return {**message, "content": message["content"] or no_content, "tool_calls": calls}
+def _with_json_arguments(message: Message) -> Message:
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "tool_calls": calls}
 
 
 def with_placeholders(messages: list[Message]) -> list[Message]:
-    return [{**message, "content": f"7{place:06}7"} for place, message in enumerate(messages)]
+    """A tool call keeps its content, since gpt-oss's template refuses one with both text and reasoning."""
+    return [m if m.get("tool_calls") else {**m, "content": f"7{i:06}7"} for i, m in enumerate(messages)]
 
 
 def choose_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> str | None:

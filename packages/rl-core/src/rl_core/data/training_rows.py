@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import groupby
-from typing import TYPE_CHECKING, Any, ClassVar
+from functools import cache, cached_property, partial
+from itertools import chain, groupby
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from rl_core.data.config import DataConfig
 from rl_core.data.json_csv import JsonTable
@@ -23,7 +25,7 @@ from rl_core.data.shapes import (
     with_answers,
 )
 from rl_core.data.table import DataRow, DataTable
-from rl_core.data.turns import TurnFinder
+from rl_core.data.turns import Turn, TurnFinder
 from rl_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,7 +33,15 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _Ids = tuple[int, ...]
+_NO_PROMPT = "the prompt gives no token of its own for the reply to follow"
 _MEDIA_IN_REPLY = "the text to train on holds an image, video or audio clip; media belong in a prompt"
+
+
+class _TurnIds(NamedTuple):
+    ids: _Ids
+    """The conversation up to and including an assistant's turn."""
+    span: range
+    """Where that turn is."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +63,15 @@ class TokenGroup:
 
     def pieces(self, response: Response, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, bool]]:
         """A whole sample as runs of text, each with whether it is trained on."""
-        ids, pieces, end, before = self.prompt + response.ids, [], 0, ""
+        ids = [*self.prompt, *response.ids]
+        decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        text, pieces, tokens, start = str(decode(ids)), [], 0, 0
         for trained, run in groupby((False,) * len(self.prompt) + response.loss_mask):
-            # A run that is decoded alone may lose its first space.
-            end += len(list(run))
-            text = str(tokenizer.decode(list(ids[:end]), clean_up_tokenization_spaces=False))
-            pieces.append((text[shared_length(before, text) :], trained))
-            before = text
+            # A run that is decoded alone may lose its first space, or start within a character.
+            tokens += len(list(run))
+            end = shared_length(text, decode(ids[:tokens]))
+            pieces.append((text[start:end], trained))
+            start = end
         return pieces
 
 
@@ -143,6 +155,11 @@ class _ReplySet(RowSet[TrainingRow]):
             return replace(row, unfit=TOO_LONG if row.tokens > limit else "same_replies")
         return replace(row, groups=tuple(reversed(groups)), cut=row.tokens > limit)
 
+    def _check_no_media(self, message: Message) -> None:
+        parts = self._media.content(message["content"], typed=True)
+        if isinstance(parts, list) and any(part["type"] != "text" for part in parts):
+            raise InputError(_MEDIA_IN_REPLY)
+
     def _encode(self, text: str) -> _Ids:
         return self._renderer.encode_within(text, self.config.max_tokens)[0]
 
@@ -156,7 +173,7 @@ class _ReplySet(RowSet[TrainingRow]):
         """Train on all that follows the prompt. A token that merges across its end is the completion's."""
         start = min(shared_length(prompt, ids) for ids in sequences)
         if not start:
-            raise InputError("the prompt gives no token of its own for the completion to follow")
+            raise InputError(_NO_PROMPT)
         if any(not self._media.placeholder_ids.isdisjoint(ids[start:]) for ids in sequences):
             raise InputError(_MEDIA_IN_REPLY)
         if start <= self.config.max_tokens and any(len(ids) == start for ids in sequences):
@@ -170,59 +187,70 @@ class SftSet(_ReplySet):
 
     _pairs = False
 
+    @cached_property
+    def end_of_turn_id(self) -> int | None:
+        """The token with which the first row of a file teaches the model to end a turn, if it is a chat.
+
+        A base model's own stop ids often lack it.
+        """
+        for subset in self._subsets:
+            with suppress(InputError):  # a bad row is reported when it is drawn
+                replies = subset.layout.split(next(subset.table.rows([0])))[1]
+                if replies and not replies.is_text and (token := self._turns.end_token):
+                    return self._tokenizer.get_added_vocab()[token]
+        return None
+
     def _groups(
         self, example: Example, replies: Replies, prompt: str, context: list[Message]
     ) -> list[TokenGroup]:
         (completion,) = replies.completions
         if isinstance(completion, list):
             messages = context + self._renderer.with_usable_calls(completion)
-            return self._conversation(
+            turns = self._trained_turns(
                 messages, len(context) - replies.trained_context, example.template_kwargs
             )
+            return _as_groups(turns, self._media.placeholder_ids)
         if not completion and self.config.suffix:
             raise InputError("data.suffix cannot apply to a row of plain text")
         ids = self._encode_with_eos(prompt, completion)
         return [self._after_prompt(self._encode(prompt) if completion else ids[:1], [ids])]
 
-    def _conversation(
+    def _trained_turns(
         self, messages: list[Message], first: int, variables: dict[str, Any]
-    ) -> list[TokenGroup]:
-        """Train each turn in a later turn's sample if that has the same tokens, or else in one of its own."""
+    ) -> list[_TurnIds]:
+        """The assistant's turns from the message `first` on, the last turn first."""
+
+        def turn_at(index: int) -> Turn:
+            self._check_no_media(messages[index])
+            return self._turns.last_turn(messages[: index + 1], variables)
+
         first = max(first, [message["role"] for message in messages].index("user"))
         *earlier, last = (i for i in range(first, len(messages)) if is_trained(messages[i]))
-        turns = [self._turn(messages[: last + 1], variables)]
-        if len(turns[0][0]) <= self.config.max_tokens or self.config.too_long == "cut":
-            for index in earlier:
-                turn = self._turn(messages[: index + 1], variables)
-                if turn[1].start >= self.config.max_tokens:
+        turn = turn_at(last)
+        whole = self._encode(turn.text + turn.trailer)
+        encode = self._caching_encoder(turn.text + turn.trailer, whole)
+        turns = [_locate(turn, whole, encode)]
+        if len(whole) <= self.config.max_tokens or self.config.too_long == "cut":
+            for turn in map(turn_at, earlier):
+                turns.insert(1, _locate(turn, encode(turn.text), encode))
+                if turns[1].span.start >= self.config.max_tokens:
                     break
-                turns.insert(1, turn)
-        # By the tokens up to the last medium: trainers take media only in a prompt, which a group shares.
-        by_media: dict[_Ids, list[tuple[_Ids, list[bool]]]] = {}
-        placeholders = self._media.placeholder_ids
-        for ids, span in turns:
-            after = max((i + 1 for i, token in enumerate(ids) if token in placeholders), default=1)
-            if after > span.start:
-                raise InputError(_MEDIA_IN_REPLY)
-            samples = by_media.setdefault(ids[:after], [])
-            mask = next((mask for later, mask in samples if later[: span.stop] == ids[: span.stop]), None)
-            if mask is None:
-                samples.append((ids, mask := [False] * len(ids)))
-            mask[span.start : span.stop] = [True] * len(span)
-        return [_as_group(samples[::-1]) for samples in by_media.values()]
+        return turns
 
-    def _turn(self, messages: list[Message], variables: dict[str, Any]) -> tuple[_Ids, range]:
-        """The ids of a conversation, and where its last turn is among them."""
-        message = messages[-1]
-        if not (message.get("tool_calls") or message["content"].strip()):
-            raise InputError("an assistant message is empty")
-        turn = self._turns.last_turn(messages, variables)
-        ids = self._encode(turn.text + turn.trailer)
-        stop = shared_length(ids, self._encode(turn.text)) if turn.trailer else len(ids)
-        start = shared_length(ids, self._encode(turn.prompt))
-        if not start:
-            raise InputError("the prompt gives no token of its own for the reply to follow")
-        return ids, range(start, stop)
+    def _caching_encoder(self, text: str, ids: _Ids) -> Callable[[str], _Ids]:
+        """Each turn's text repeats all earlier ones, so tokenise each piece between end tokens only once.
+
+        That is exact unless the token takes in the text before it, which the row's whole `text` shows.
+        """
+        if (token := self._turns.end_token) is None:
+            return self._encode
+        encode_piece, prefix = cache(self._encode), len(self._encode(""))
+
+        def encode(text: str) -> _Ids:
+            start, *pieces = text.split(token)
+            return tuple(chain(encode_piece(start), *(encode_piece(token + own)[prefix:] for own in pieces)))
+
+        return encode if encode(text) == ids else self._encode
 
 
 class PreferenceSet(_ReplySet):
@@ -241,7 +269,8 @@ class PreferenceSet(_ReplySet):
             messages = context + self._renderer.with_usable_calls(completion)
             text = self._renderer.apply(messages, example.template_kwargs, reply=False)
             if messages[-1]["role"] == "assistant":
-                self._turns.check_written(messages[-1], text[shared_length(prompt, text) :], prompt)
+                self._check_no_media(messages[-1])
+                self._turns.check_written(messages[-1], prompt, text)
             sequences.append(self._encode(text))
         return [self._after_prompt(self._encode(prompt), sequences)]
 
@@ -257,6 +286,29 @@ class _RowPrompts(PromptSet):
     def _layout(self, rows: Sequence[DataRow], table: DataTable) -> ReplyLayout:
         layout = self._rows._layout(rows, table)
         return with_answers(layout, [row.columns for row in rows], self.config, table.name)
+
+
+def _locate(turn: Turn, ids: _Ids, encode: Callable[[str], _Ids]) -> _TurnIds:
+    """A token that merges across the prompt's end is the turn's."""
+    if not (start := shared_length(ids, encode(turn.prompt))):
+        raise InputError(_NO_PROMPT)
+    return _TurnIds(ids, range(start, shared_length(ids, encode(turn.text))))
+
+
+def _as_groups(turns: Sequence[_TurnIds], placeholders: frozenset[int]) -> list[TokenGroup]:
+    """Train each turn in a later turn's sample if that has the same tokens, or else in one of its own."""
+    # By the tokens up to the last medium: trainers take media only in a prompt, which a group shares.
+    by_media: dict[_Ids, list[tuple[_Ids, list[bool]]]] = {}
+    for ids, span in turns:
+        after = max((len(ids) - ids[::-1].index(token) for token in placeholders if token in ids), default=1)
+        if after > span.start:
+            raise InputError(_MEDIA_IN_REPLY)
+        samples = by_media.setdefault(ids[:after], [])
+        mask = next((mask for later, mask in samples if later[: span.stop] == ids[: span.stop]), None)
+        if mask is None:
+            samples.append((ids, mask := [False] * len(ids)))
+        mask[span.start : span.stop] = [True] * len(span)
+    return [_as_group(samples[::-1]) for samples in by_media.values()]
 
 
 def _as_group(samples: Sequence[tuple[_Ids, list[bool]]]) -> TokenGroup:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,13 +17,12 @@ from typing import Any
 
 from rl_core.data.rows import Message
 from rl_core.data.shapes import shared_length
-from rl_core.data.template import PLACEHOLDER, SAMPLE_CALL, Renderer, with_placeholders
+from rl_core.data.template import OTHER_TEMPLATE, PLACEHOLDER, SAMPLE_CALL, Renderer, with_placeholders
 from rl_core.errors import InputError
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _THINK_TAG = re.compile("</?think>")
 _MARK = "7999999997"
-_OTHER_TEMPLATE = "Set data.chat_template_file to a template that does"
 _log = logging.getLogger(__name__)
 
 
@@ -66,7 +66,12 @@ class TurnFinder:
         text = self._renderer.apply(messages, variables, reply=False)
         if not text.startswith(prompt):
             text = self._in_generation_context(prompt, text, messages, variables)
-        self.check_written(messages[-1], text[shared_length(prompt, text) :], prompt)
+        if not text.startswith(prompt):
+            self._warn(
+                "opens a finished turn differently from one that is to be generated, so training starts where"
+                " the two differ. Check that the rows' reasoning suits data.chat_template_kwargs"
+            )
+        self.check_written(messages[-1], prompt, text)
         ending = self._ending
         if ending.by_next_turn:
             token = self._tool_opening if messages[-1].get("tool_calls") else ending.token
@@ -74,19 +79,21 @@ class TurnFinder:
         turn = text.removesuffix(ending.trailer)
         return Turn(prompt, turn, text[len(turn) :])
 
-    def check_written(self, message: Message, turn: str, prompt: str) -> None:
-        """Refuse a message of which the rendered `turn` lacks what the row is meant to teach."""
-        calls = message.get("tool_calls", ())
-        # The turn's first characters may happen to equal those with which the prompt ends.
-        written = prompt[-64:] + turn
-        if any(call["function"]["name"] not in turn for call in calls):
-            raise InputError(f"the chat template does not write a tool call. {_OTHER_TEMPLATE}")
-        for piece in _THINK_TAG.split(message["content"] or ""):
-            if piece.strip()[1:] not in written:
+    def check_written(self, message: Message, prompt: str, text: str) -> None:
+        """Refuse a `message` if the turn that `text` adds to `prompt` lacks what it is meant to teach."""
+        start = shared_length(prompt, text)
+        calls = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+        for name, count in calls.items():
+            if text.count(name, start) < count:
+                raise InputError(f"the chat template does not write every call of a turn. {OTHER_TEMPLATE}")
+        # The reply's first characters may equal those of a tag with which the prompt ends.
+        written = text[max(0, start - len("<think>")) :]
+        for piece in _THINK_TAG.split(message["content"]):
+            if piece.strip() not in written:
                 if not calls:
                     raise InputError(
                         f"the chat template does not write {piece.strip()!r:.60} of an assistant message,"
-                        f" even as the last one. {_OTHER_TEMPLATE}"
+                        f" even as the last one. {OTHER_TEMPLATE}"
                     )
                 self._warn("does not write the text beside a tool call, so that text is not trained on")
         reasoning = [text for key in _REASONING_KEYS if isinstance(text := message.get(key), str)]
@@ -110,7 +117,7 @@ class TurnFinder:
         if not (found and kept and prompt.endswith(opening)):
             raise InputError(
                 "the chat template does not write the message before an assistant's, so the start of the"
-                f" turn cannot be found. {_OTHER_TEMPLATE}"
+                f" turn cannot be found. {OTHER_TEMPLATE}"
             )
         return prompt.removesuffix(opening) + turn
 
@@ -142,7 +149,7 @@ class TurnFinder:
         result = {"role": "tool", "name": "f", "tool_call_id": "abcdefghi", "content": "b"}
         before, after = self._renderer.apply(call, {}, reply=False), self._renderer.apply([*call, result], {})
         if not (after.startswith(before) and (token := self._token.match(after, len(before)))):
-            raise InputError(f"the chat template does not end a tool call with a token. {_OTHER_TEMPLATE}")
+            raise InputError(f"the chat template does not end a tool call with a token. {OTHER_TEMPLATE}")
         return token[0]
 
     def _text_after(self, roles: list[str], index: int, *, reply: bool) -> str:
@@ -152,7 +159,7 @@ class TurnFinder:
             messages[index]["content"]
         )
         if not found:
-            raise InputError(f"the chat template does not write the {roles[index]}'s text. {_OTHER_TEMPLATE}")
+            raise InputError(f"the chat template does not write the {roles[index]}'s text. {OTHER_TEMPLATE}")
         return PLACEHOLDER.split(rest)[0]
 
     def _warn(self, problem: str) -> None:
