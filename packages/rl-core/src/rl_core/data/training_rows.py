@@ -197,7 +197,7 @@ class SftSet(_ReplySet):
             with suppress(InputError):  # a bad row is reported when it is drawn
                 replies = subset.layout.split(next(subset.table.rows([0])))[1]
                 if replies and not replies.is_text and (token := self._turns.end_token):
-                    return self._tokenizer.get_added_vocab()[token]
+                    return int(self._tokenizer.get_added_vocab()[token])
         return None
 
     def _groups(

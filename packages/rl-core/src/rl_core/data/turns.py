@@ -96,8 +96,8 @@ class TurnFinder:
                         f" even as the last one. {OTHER_TEMPLATE}"
                     )
                 self._warn("does not write the text beside a tool call, so that text is not trained on")
-        reasoning = [text for key in _REASONING_KEYS if isinstance(text := message.get(key), str)]
-        if any(text.strip() not in written for text in reasoning):
+        reasoning = [own for key in _REASONING_KEYS if isinstance(own := message.get(key), str)]
+        if any(own.strip() not in written for own in reasoning):
             self._warn("does not write a message's reasoning field, so that reasoning is not trained on")
 
     def _in_generation_context(
