@@ -154,12 +154,10 @@ def test_a_call_that_the_template_leaves_out_is_refused(rows):
         rows([{"messages": [*chat("q"), twice]}], chat_template=template)[0]
 
 
-def test_the_end_of_turn_token_is_known_for_chats(rows, tokenizer):
-    template = TEMPLATE.replace("eos_token", "pad_token")
-    assert (
-        rows([{"messages": chat("q", "x")}], chat_template=template).end_of_turn_id == tokenizer.pad_token_id
-    )
-    assert rows([{"text": "abc"}], chat_template=template).end_of_turn_id is None
+def test_files_of_different_shapes_share_a_split(write, tokenizer, marked):
+    files = [write([{"messages": chat("q", "x")}]), write("prompt,completion\nq,x\n", "more.csv")]
+    config = DataConfig(train=list(map(str, files)), chat_template=TEMPLATE, text_as_messages=True)
+    assert list(map(marked, SftSet(config, "train", tokenizer))) == [[ONE], [ONE]]
 
 
 @pytest.mark.parametrize("strips", ["lstrip", "rstrip"])

@@ -258,8 +258,6 @@ def detect_reply_layout(
     prompt_key, reply_keys = (_pair_keys if pairs else _sft_keys)(rows, config, name)
     if config.text_as_messages and not has_template:
         raise InputError("data.text_as_messages: the model has no chat template; set data.chat_template")
-    if config.text_as_messages and not (prompt_key and reply_keys):
-        raise InputError(f"data.text_as_messages takes no effect: {name} has no prompt beside a completion")
     key = prompt_key or "prompt"
     return ReplyLayout(
         prompt_key=key,

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -106,6 +105,10 @@ class _ReplySet(RowSet[TrainingRow]):
         super().__init__(config, split, tokenizer, media)
         self._tokenizer = tokenizer
         self._turns = TurnFinder(self._renderer, tokenizer.get_added_vocab().keys())
+        layouts = (subset.layout for subset in self._subsets if isinstance(subset.layout, ReplyLayout))
+        has_prompts = any(layout.has_prompt and layout.reply_keys for layout in layouts)
+        if config.text_as_messages and split == "train" and not has_prompts:
+            raise InputError("data.text_as_messages takes no effect: no file has a prompt and a completion")
 
     def prompts(self) -> PromptSet:
         """Each row up to its last reply, for generation. That reply is the answer unless a column is."""
@@ -186,19 +189,6 @@ class SftSet(_ReplySet):
     """Conversations, prompts with completions, or plain text. Each trained token is in exactly one sample."""
 
     _pairs = False
-
-    @cached_property
-    def end_of_turn_id(self) -> int | None:
-        """The token with which the first row of a file teaches the model to end a turn, if it is a chat.
-
-        A base model's own stop ids often lack it.
-        """
-        for subset in self._subsets:
-            with suppress(InputError):  # a bad row is reported when it is drawn
-                replies = subset.layout.split(next(subset.table.rows([0])))[1]
-                if replies and not replies.is_text and (token := self._turns.end_token):
-                    return int(self._tokenizer.get_added_vocab()[token])
-        return None
 
     def _groups(
         self, example: Example, replies: Replies, prompt: str, context: list[Message]
