@@ -1,5 +1,7 @@
 """Converted MindSpeed-RL configs, held against Megatron's and vLLM's own checks, and trained."""
 
+import json
+import math
 import re
 import subprocess
 import sys
@@ -82,3 +84,22 @@ def test_a_converted_file_trains_on_megatron_and_vllm_with_the_overrides_that_it
     assert run.series("actor/kl")[-1] > 0
     assert max(run.series("rollout/logprob_gap")) < 1e-3
     assert all(change.any() for change in run.weight_changes().values())
+
+
+def test_a_converted_dpo_file_with_lora_trains_on_megatron(tmp_path):
+    project = TinyProject(tmp_path)
+    rows = ({"system": "", "question": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(8))
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    file, small = converted(
+        tmp_path,
+        "megatron_training={stage: dpo, seq_length: 64, lr: 1e-2, pipeline_model_parallel_size: 2}",
+        "megatron_training.lora_target_modules=[linear_qkv, linear_fc2]",
+    )
+    paths = [f"model.path={tmp_path}/model", f"data.train={tmp_path}/pairs.jsonl", f"run.dir={tmp_path}/run"]
+    command = [sys.executable, "-m", "rl_launch", "train", file, *small, *paths, "model.dtype=float32"]
+    subprocess.run(command, check=True)
+    run = FinishedRun(tmp_path / "run", project.folder / "model")
+    first, second = run.series("actor/loss")
+    assert second < first == pytest.approx(math.log(2), abs=1e-5)
+    changed = {name.split(".")[-2] for name, change in run.weight_changes().items() if change.any()}
+    assert changed == {"q_proj", "k_proj", "v_proj", "down_proj"}

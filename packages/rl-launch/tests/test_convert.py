@@ -29,6 +29,7 @@ FILTER = [
     "rl_config={filter_groups_enable: true, filter_groups_train_batch_size: 6}",
     "rl_config.filter_groups_metric=math_17k_acc",
 ]
+DPO = "megatron_training={stage: dpo, seq_length: 70, micro_batch_size: 2, load: /checkpoints/sft}"
 LORA = "megatron_training.lora_target_modules=[linear_qkv, linear_proj, linear_fc1, linear_fc2]"
 REFERENCE = "rl_config.integrated_mode_config.ref_model_load_path=/checkpoints/sft"
 VISION = ["defaults=[]", "model=toy.json", "rl_config.is_multimodal=true"]
@@ -206,6 +207,20 @@ MEANINGS = {
     "lora for the actor alone": ([*PPO, "actor_config={lora_target_modules: [linear_proj], lr: 9e-6}"], {
         "model.lora.targets": ["o_proj"], "critic.model": "absent", "critic.trainer.lr": 9e-6,
     }),
+    "offline dpo, which reads no role's section": (
+        [DPO, "megatron_training={ref_model: /checkpoints/sft/, lr_warmup_fraction: 0.1}",
+         "rl_config.epochs=5"],
+        {"algorithm": {"name": "offline_dpo", "beta": 0.1, "loss": "sigmoid"}, "run.prompts_per_step": 24,
+         "data.max_tokens": 70, "trainer.micro_batch_tokens": 280, "trainer.lr": 7e-4, "cluster.workers": 1,
+         "trainer.warmup_steps": 5, "reference": "absent", "rollout": "absent", "rewards": "absent"},
+    ),
+    "ipo against another reference, on the fewest workers": (
+        [DPO, LORA, "megatron_training={dpo_loss_type: ipo, ref_model: /checkpoints/base}",
+         "megatron_training={tensor_model_parallel_size: 2, pipeline_model_parallel_size: 5}",
+         "megatron_training={context_parallel_size: 2, expert_model_parallel_size: 3}"],
+        {"algorithm.loss": "ipo", "reference.model.path": "/checkpoints/base", "model.lora.rank": 8,
+         "cluster.workers": 60},
+    ),
     "context": (["actor_config.context-parallel-size=2"], {
         "trainer.context_parallel": 2, "trainer.context_split": "ulysses",
     }),
@@ -355,7 +370,9 @@ def test_a_vision_language_file_follows_its_description(convert, folder):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ("megatron_training.stage=dpo", "'dpo' cannot be converted"),
+        ("megatron_training.stage=sft", "'sft' cannot be converted"),
+        ("megatron_training.stage=dpo", "seq_length is required"),
+        ("megatron_training={stage: dpo, seq_length: 70, dpo_loss_type: hinge}", "'sigmoid' or 'ipo'"),
         ("megatron_training.global_batch_size=null", "global_batch_size is required"),
         ("rl_config.epochs=many", "rl_config.epochs: should be a valid integer"),
         ("rl_config.epochs=true", "rl_config.epochs: should be a number"),

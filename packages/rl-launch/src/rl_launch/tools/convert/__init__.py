@@ -4,10 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from rl_launch.tools.convert import keys
-from rl_launch.tools.convert.algorithm import translate_algorithm, translate_observing
+from rl_launch.tools.convert.algorithm import translate_algorithm, translate_observing, translate_offline_dpo
 from rl_launch.tools.convert.keys import Heading, Ignored, Used
 from rl_launch.tools.convert.output import ConvertedConfig, as_yaml
-from rl_launch.tools.convert.roles import translate_rollout, translate_trainers, translate_vision
+from rl_launch.tools.convert.roles import (
+    translate_dpo_trainer,
+    translate_rollout,
+    translate_trainers,
+    translate_vision,
+)
 from rl_launch.tools.convert.source import KeyScope, MindSpeedConfig, MindSpeedRun, read_source
 
 
@@ -17,10 +22,14 @@ def convert(path: Path, *, npu: bool = False) -> ConvertedConfig:
     target, run = ConvertedConfig(npu), MindSpeedRun(source)
     for file in missing:
         target.note_difference(f"the model file {file} is missing, so its keys are neither used nor listed")
-    translate_algorithm(run, target)
-    translate_trainers(run, target)
-    translate_rollout(run, target)
-    translate_vision(run, target)
+    if run.is_offline:
+        translate_offline_dpo(run, target)
+        translate_dpo_trainer(run, target)
+    else:
+        translate_algorithm(run, target)
+        translate_trainers(run, target)
+        translate_rollout(run, target)
+        translate_vision(run, target)
     translate_observing(run, target)
     _list_unused_keys(source, target)
     target.validate()

@@ -12,6 +12,7 @@ from rl_launch.tools.convert.source import KeyScope, MindSpeedRun
 
 _ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "mse", "low_var_kl": "k3"}
 _MANY_ROUNDS = 1000
+_DPO_BETA = 0.1  # MindSpeed-LLM's default, for which MindSpeed-RL has no key
 
 
 def translate_algorithm(run: MindSpeedRun, target: ConvertedConfig) -> None:
@@ -24,30 +25,46 @@ def translate_algorithm(run: MindSpeedRun, target: ConvertedConfig) -> None:
     _claims(run, target)
 
 
-def _data(run: MindSpeedRun, target: ConvertedConfig) -> None:
-    actor, rl = run.actor, run.rl
+def translate_offline_dpo(run: MindSpeedRun, target: ConvertedConfig) -> None:
+    actor = run.actor
+    _inputs(run, target)
+    target.copy(actor, seq_length="data.max_tokens")
+    target.put("data.text_as_messages", True, *actor.origin("stage"))  # its preprocessing always does so
+    target.put("algorithm.name", "offline_dpo", *actor.origin("stage"))
+    target.put("algorithm.beta", _DPO_BETA, *actor.origin("stage"))
+    target.copy(actor, dpo_loss_type="algorithm.loss")
+    target.copy(actor, train_iters="run.steps", global_batch_size="run.prompts_per_step")
+    target.copy(actor, seed="run.seed", save_interval="run.save_every")
+
+
+def _inputs(run: MindSpeedRun, target: ConvertedConfig) -> None:
+    actor = run.actor
     target.copy(actor, tokenizer_name_or_path="model.path", data_path="data.train")
     target.put("model.dtype", "bfloat16" if actor["bf16"] else "float32", *actor.origin("bf16"))
-    target.copy(rl, max_prompt_length="data.max_prompt_tokens")
     target.put("data.shuffle", not actor["no_shuffle"], *actor.origin("no_shuffle"))
     checkpoint = f", not the Megatron checkpoint {actor['load']}" if actor["load"] else ""
     target.note_path("model.path", f"name a Hugging Face folder with the weights to start from{checkpoint}")
-    if rl["is_multimodal"]:
+    if run.rl["is_multimodal"] and not run.is_offline:
         target.note_path("data.train", "name the Parquet file with the training rows")
-    else:
-        target.note_path(
-            "data.train",
-            "name the file that was preprocessed, not the .bin and .idx files made from it. An instruction"
-            " that its prompt_type added goes in data.system_prompt or data.suffix",
-        )
+        return
+    target.note_path(
+        "data.train",
+        "name the file that was preprocessed, not the .bin and .idx files made from it. An instruction"
+        " that its prompt_type added goes in data.system_prompt or data.suffix",
+    )
+    if any(actor["split"][1:]):
+        target.skip(actor, "split", Heading.CHANGES, "all rows are trained on; hold some out in data.eval")
+
+
+def _data(run: MindSpeedRun, target: ConvertedConfig) -> None:
+    actor, rl = run.actor, run.rl
+    _inputs(run, target)
+    target.copy(rl, max_prompt_length="data.max_prompt_tokens")
+    if not rl["is_multimodal"]:
         cut = actor["seq_length"] or rl["max_prompt_length"]
         if cut < rl["max_prompt_length"] or (run.stage == "ray_ppo" and cut > rl["max_prompt_length"]):
             reason = "prompts were cut to this; here those over data.max_prompt_tokens are dropped"
             target.skip(actor, "seq_length", Heading.CHANGES, reason)
-        if any(actor["split"][1:]):
-            target.skip(
-                actor, "split", Heading.CHANGES, "all rows are trained on; hold some out in data.eval"
-            )
 
 
 def _objective(run: MindSpeedRun, target: ConvertedConfig) -> None:
@@ -254,7 +271,7 @@ def _trace(run: MindSpeedRun, profiler: KeyScope, target: ConvertedConfig) -> No
         target.copy(profiler, mstx="profile.ranges")
     if profiler["stage"] != "all":
         stages = {
-            "actor_generate": "generate",
+            "actor_generate": not run.is_offline and "generate",
             "actor_update": "update",
             "actor_image_embeds": run.rl["is_multimodal"] and "encode",
             "actor_compute_log_prob": run.has_old_logprobs and "old_logprobs",

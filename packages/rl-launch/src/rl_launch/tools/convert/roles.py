@@ -1,6 +1,7 @@
 """Converts each role's backend settings and placement: trainers, the rollout engine and the vision tower."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -35,14 +36,9 @@ _DEVICE_SHARE = 0.3  # what MindSpeed-RL reserves for a second process on the ac
 def translate_trainers(run: MindSpeedRun, target: ConvertedConfig) -> None:
     rl, source = run.rl, run.source
     target.copy(rl, **{"actor_resource.num_npus": "cluster.workers"})
-    if target.npu:
-        target.put("cluster.device", "npu")
     size = str(rl["hccl_buffersize"])
     target.put_for_npu("cluster.env.HCCL_BUFFSIZE", size, rl, "hccl_buffersize")
-    target.copy(run.actor, npu_deterministic="cluster.deterministic")
-
-    target.put("trainer.backend", "megatron")
-    _trained_role(run, run.actor, target)
+    _actor(run, target)
     _budget(run, run.actor, target, "micro_batch_tokens", "update_max_packing_token_size")
     _budget(run, run.actor, target, "forward_batch_tokens", "actor_max_packing_token_size", "actor")
     if run.has_critic:
@@ -60,6 +56,35 @@ def translate_trainers(run: MindSpeedRun, target: ConvertedConfig) -> None:
         target.copy(reward_model, load="reward_model.model.path")
         target.note_path("reward_model.model.path", "name a Hugging Face sequence classifier")
         _add_role(run, target, "reward_model", reward_model, own, "reward_resource.num_npus")
+
+
+def translate_dpo_trainer(run: MindSpeedRun, target: ConvertedConfig) -> None:
+    actor = run.actor
+    _actor(run, target)
+    tokens = 2 * actor["micro_batch_size"] * actor["seq_length"]  # a micro-batch counts pairs
+    target.put("trainer.micro_batch_tokens", tokens, *actor.origin("micro_batch_size", "seq_length"))
+    if actor["ref_model"] and Path(actor["ref_model"]) != Path(actor["load"] or ""):
+        target.copy(actor, ref_model="reference.model.path")
+        target.note_path("reference.model.path", "name a Hugging Face folder, not a Megatron checkpoint")
+
+    def ranks(*kinds: str) -> int:
+        sizes = (target.settings.get(f"trainer.{kind}_parallel") for kind in kinds)
+        return math.prod(size.value for size in sizes if size)
+
+    workers = ranks("pipeline") * math.lcm(ranks("tensor", "context"), ranks("expert", "expert_tensor"))
+    target.put("cluster.workers", workers)
+    target.note_difference(
+        f"cluster.workers: {workers} is the fewest for this layout. Set it to the number of processes that"
+        " torchrun started, which the file does not say"
+    )
+
+
+def _actor(run: MindSpeedRun, target: ConvertedConfig) -> None:
+    if target.npu:
+        target.put("cluster.device", "npu")
+    target.copy(run.actor, npu_deterministic="cluster.deterministic")
+    target.put("trainer.backend", "megatron")
+    _trained_role(run, run.actor, target)
 
 
 def _trained_role(run: MindSpeedRun, role: KeyScope, target: ConvertedConfig) -> None:
@@ -127,7 +152,8 @@ def _linear_layers(role: KeyScope) -> dict[str, list[str]]:
 def _schedule(run: MindSpeedRun, role: KeyScope, target: ConvertedConfig) -> None:
     """Megatron's schedule spans `train_iters` drawn batches, and advances by the samples of each update."""
     steps = run.actor.required("train_iters")
-    span = steps * run.actor.required("global_batch_size") / (run.trained_prompts * run.rl["epochs"])
+    epochs = 1 if run.is_offline else run.rl["epochs"]
+    span = steps * run.actor.required("global_batch_size") / (run.trained_prompts * epochs)
     warmup = round(role["lr_warmup_fraction"] * span)
     if warmup:
         target.put("trainer.warmup_steps", warmup, *role.origin("lr_warmup_fraction"))

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from rl_launch.config.limits import check_interpolations
 from rl_launch.config.loading import read_yaml
 from rl_launch.tools.convert import keys
 
-_STAGES = ("ray_grpo", "ray_dapo", "ray_ppo")
+_STAGES = ("ray_grpo", "ray_dapo", "ray_ppo", "dpo")
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class MindSpeedConfig:
 
     def role(self, section: str) -> KeyScope:
         """A role's section overrides `megatron_training`, which overrides the model that either names."""
-        own = (section, "megatron_training")
+        own = tuple(dict.fromkeys((section, "megatron_training")))
         model = KeyScope(self.values, own, keys.MEGATRON)["model"]
         return self.scope(keys.MEGATRON, *own, *([f"model.{model}"] if model else []))
 
@@ -97,13 +98,22 @@ class MindSpeedRun:
 
     def __init__(self, source: MindSpeedConfig) -> None:
         self.source = source
-        self.actor = source.role("actor_config")
+        # Offline DPO has a script of its own, which reads no role's section.
+        is_offline = source.values.get("megatron_training.stage") == "dpo"
+        self.actor = source.role("megatron_training" if is_offline else "actor_config")
         self.rl = source.scope(keys.RL, "rl_config")
-        self.generate = source.scope(keys.GENERATE, "generate_config")
         self.stage: str = self.actor.required("stage")
         if self.stage not in _STAGES:
             title, known = self.actor.label("stage"), ", ".join(_STAGES)
             raise InputError(f"{title}: {self.stage!r:.80} cannot be converted; {known} can")
+
+    @cached_property
+    def generate(self) -> KeyScope:
+        return self.source.scope(keys.GENERATE, "generate_config")
+
+    @property
+    def is_offline(self) -> bool:
+        return self.stage == "dpo"
 
     @property
     def has_critic(self) -> bool:
@@ -113,7 +123,7 @@ class MindSpeedRun:
     def has_reference(self) -> bool:
         """In MindSpeed-RL, DAPO has no KL term, and PPO has one only in the reward."""
         applies = self.stage == "ray_grpo" or (self.has_critic and self.rl["use_kl_in_reward"])
-        return bool(applies and self.rl["init_kl_coef"])
+        return self.is_offline or bool(applies and self.rl["init_kl_coef"])
 
     @property
     def filters(self) -> bool:
@@ -128,7 +138,7 @@ class MindSpeedRun:
     def has_old_logprobs(self) -> bool:
         """Whether the converted run needs a forward pass for the old log-probs."""
         updates = self.rl["epochs"] > 1 or self.rl["mini_batch_size"] < self.trained_prompts
-        return bool(updates or (self.has_critic and self.has_reference))
+        return not self.is_offline and bool(updates or (self.has_critic and self.has_reference))
 
     @property
     def sample_tokens(self) -> int:
