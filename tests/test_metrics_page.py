@@ -36,6 +36,12 @@ def test_the_page_has_every_key_of_a_run_and_no_other(tmp_path):
         ],
         ["algorithm.name=dpo", "run.steps=1"],
         [
+            "algorithm.name=distill",
+            f"teacher.model.path={tmp_path / 'model'}",
+            f"data.eval={tmp_path / 'test.jsonl'}",
+            "run.steps=1",
+        ],
+        [
             f"model.path={MediaCase(media).spec.folder}",
             f"data={{train: {media / 'rows.jsonl'}, max_prompt_tokens: 500}}",
             "rollout.stop_ids=[]",

@@ -81,6 +81,11 @@ def open_inputs(config: Config, row_kind: RowKind | None = None, *, quick: bool 
     models = _read_models(pins.recorded(), weights=not quick)
     templates = [choose_template(config.data, models[Role.ACTOR].tokenizer)]
     templates += [str(models[Role.REWARD_MODEL].tokenizer.chat_template)] if config.reward_model else []
+    if config.teacher and choose_template(config.data, models[Role.TEACHER].tokenizer) != templates[0]:
+        _log.warning(
+            "The teacher's chat template is not the actor's, and it is given the actor's tokens. If the two"
+            " write a prompt differently, it judges responses in a format that it does not know"
+        )
     config, revisions = pins.settled({role: model.spec.folder for role, model in models.items()}, templates)
     config = with_encoder(config, models[Role.ACTOR].spec)
     config = with_correction(config, models[Role.ACTOR].spec)
@@ -237,6 +242,8 @@ def _read_models(config: Config, weights: bool) -> dict[Role, ModelInfo]:
                 continue  # it can be given text
             if model.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
                 raise InputError("model.path: its tokenizer differs from the actor's, whose tokens it reads")
+            if (rows := model.spec.vocab_size) < actor.spec.vocab_size:
+                raise InputError(f"model.path: it has only {rows} of the actor's {actor.spec.vocab_size} ids")
             model.spec.media.check_reads(actor.spec.media)
     if any(model.spec.quantization for model in models.values()):
         require_bitsandbytes()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -100,7 +100,8 @@ class PolicyGradientConfig(AlgorithmConfig):
 
     def is_changed(self, key: str) -> bool:
         """Whether a key differs from this algorithm's default."""
-        return bool(getattr(self, key) != PRESETS[self.name].get(key, type(self).model_fields[key].default))
+        preset = PRESETS.get(self.name, {})
+        return bool(getattr(self, key) != preset.get(key, type(self).model_fields[key].default))
 
     @property
     def roles(self) -> Sequence[Role]:
@@ -121,9 +122,52 @@ class PolicyGradientConfig(AlgorithmConfig):
     def unused_role(self, role: Role) -> str:
         if role == Role.CRITIC:
             return "critic takes effect only with algorithm.name: ppo, or advantage: gae"
+        if role == Role.TEACHER:
+            return "teacher takes effect only with algorithm.name: distill"
         return "reference takes effect only with algorithm.kl_coef above 0"
 
     def build(self, config: Config) -> Algorithm:
         from rl_launch.algorithms.policy_gradient import PolicyGradient
 
         return PolicyGradient(self, config)
+
+
+class DistillConfig(PolicyGradientConfig):
+    """On-policy distillation from `teacher`. It has `grpo`'s keys and defaults, and `rewards` is optional."""
+
+    default_lr: ClassVar[float] = 1e-5
+    needs_rewards: ClassVar[bool] = False
+
+    name: Literal["distill"] = "distill"  # type: ignore[assignment]
+    """Selects on-policy distillation."""
+    teacher_coef: float = Field(1.0, gt=0)
+    """Each token's advantage gains this times (the teacher's log-prob - the student's)."""
+
+    @model_validator(mode="after")
+    def _check_loss(self) -> Self:
+        if self.loss == "dpo":
+            raise ValueError("loss: dpo has no advantage for each token, which the teacher's term needs")
+        return self
+
+    @property
+    def roles(self) -> Sequence[Role]:
+        return [*super().roles, Role.TEACHER]
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return False
+
+    def check_config(self, config: Config) -> None:
+        if not config.has_rewards:
+            for key in filter(self.is_changed, ("advantage", "whiten")):
+                raise ValueError(f"algorithm.{key} takes effect only with rewards")
+        elif self.samples_per_prompt == 1 and self.advantage in WITHIN_GROUP:
+            raise ValueError(
+                "algorithm.samples_per_prompt is 1, but rewards are compared among the samples of a prompt:"
+                " use 2 or more"
+            )
+
+    def build(self, config: Config) -> Algorithm:
+        from rl_launch.algorithms.distill import Distill
+
+        return Distill(self, config)

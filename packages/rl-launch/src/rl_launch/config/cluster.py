@@ -20,6 +20,7 @@ class Role(StrEnum):
     REFERENCE = "reference"
     CRITIC = "critic", "value", True
     REWARD_MODEL = "reward_model", "score"
+    TEACHER = "teacher"
     ENCODER = "encoder"
 
     def __new__(cls, name: str, head: Head = "lm", trains: bool = False) -> Self:

@@ -22,7 +22,7 @@ Node = dict[str, Any]
 Plugins = Mapping[str, Mapping[str, type[Section]]]
 """For `algorithm`, `trainer` and `rollout`, each registered config class by its name."""
 
-_ROLES = ("reference", "critic", "reward_model")
+_ROLES = ("reference", "critic", "reward_model", "teacher")
 _INTERPOLATION = r"\$\{"
 _INTERPOLATED: Node = {"type": "string", "pattern": _INTERPOLATION}
 _NUMBER = r"^\s*[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?\s*$"  # YAML 1.1 reads 1e-6 as text

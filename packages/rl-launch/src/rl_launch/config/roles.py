@@ -12,7 +12,7 @@ from rl_core.registry import look_up
 from rl_launch.config.algorithm import AlgorithmConfig
 from rl_launch.config.cluster import Role
 
-INHERITING = (Role.REFERENCE, Role.CRITIC, Role.REWARD_MODEL)
+INHERITING = (Role.REFERENCE, Role.CRITIC, Role.REWARD_MODEL, Role.TEACHER)
 DEFAULT_BACKEND = "transformers"
 
 
@@ -95,7 +95,7 @@ def inherit(
     if not isinstance(own_model, dict) or not isinstance(own_trainer, dict):
         return dict(section)
     actor_adapted, adapted = model.get("lora") is not None, own_model.get("lora") is not None
-    if "path" in own_model:
+    if "path" in own_model or role == Role.TEACHER:  # a teacher must name its model
         kept = ("dtype",) if role == Role.REWARD_MODEL else ("dtype", *MEDIA_KEYS)
         model = {key: value for key, value in model.items() if key in kept}
     elif role != Role.REFERENCE:  # an adapter is the actor's own, and so is the base that only it needs

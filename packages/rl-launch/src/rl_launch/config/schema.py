@@ -126,6 +126,8 @@ class Config(Section):
     """The value model of PPO; by default the actor's model with a new head, and without its adapter."""
     reward_model: RewardModelConfig | None = None
     """A sequence classifier whose output is added to the reward."""
+    teacher: RoleConfig | None = None
+    """The model that `distill` learns from. It needs its own `model.path`, and the actor's vocabulary."""
     encoder: EncoderConfig | None = None
     """The role that processes media. A run on a multimodal model has one, even if it is not given."""
     cluster: ClusterConfig = ClusterConfig()
@@ -192,7 +194,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
-        for role in (Role.REFERENCE, Role.CRITIC):
+        if Role.TEACHER in self.algorithm.roles and not self.teacher:
+            raise ValueError(f"teacher.model.path is required for {self.algorithm.name}")
+        for role in (Role.REFERENCE, Role.CRITIC, Role.TEACHER):
             if getattr(self, role) and role not in self.algorithm.roles:
                 raise ValueError(self.algorithm.unused_role(role))
         for role in self.cluster.placement.keys() - {Role.ENCODER, *self.roles}:

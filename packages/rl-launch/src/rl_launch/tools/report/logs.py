@@ -68,6 +68,7 @@ _MAIN_METRICS = (
     "reward/mean",
     "eval/reward",
     "eval/loss",
+    "eval/reverse_kl",
     "scoring/",
     "eval/scoring_",
     "response/",

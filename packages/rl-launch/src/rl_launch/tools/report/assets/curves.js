@@ -14,9 +14,12 @@ const DATASET_PANELS = [
   ["Gradient", "actor/grad_norm", /^actor\//],
   ["Any metric", "time/step", /^/],
 ];
+const distills = metricKeys.includes("actor/reverse_kl");
+const heldOutLoss = distills ? "eval/reverse_kl" : "eval/loss";
 const PANELS = [
-  byLoss ? DATASET_PANELS[0] : ["Reward", "reward/mean", /^reward\//],
-  ["Evaluation", byLoss ? "eval/loss" : "eval/reward", /^eval\//, "Not logged: it needs data.eval."],
+  ...(byLoss ? [] : [["Reward", "reward/mean", /^reward\//]]),
+  ...(distills ? [["Reverse KL", "actor/reverse_kl", /reverse_kl$/]] : byLoss ? [DATASET_PANELS[0]] : []),
+  ["Evaluation", byLoss ? heldOutLoss : "eval/reward", /^eval\//, "Not logged: it needs data.eval."],
   ["Length", "response/tokens_mean", /^response\//],
   ["Entropy", "rollout/entropy", /entropy$/],
   ["KL", "actor/kl", /^actor\/kl/, "Not logged: it needs algorithm.kl_coef above 0."],

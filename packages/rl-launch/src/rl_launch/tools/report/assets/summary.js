@@ -17,8 +17,10 @@ function showRuns() {
     const count = ["errors", "timeouts"].reduce((sum, kind) => sum + (run.curves.get(prefix + kind)?.sum ?? 0), 0);
     return count ? html("span", { class: "quiet warn" }, ` ${figure(count)} unscored in all`) : "";
   };
-  const rewardOrLoss = (run, reward, loss) =>
-    run.curves.has(reward) || !run.curves.has(loss) ? change(run.curves.get(reward)) : [quiet("loss "), ...change(run.curves.get(loss))];
+  const rewardOrLoss = (run, reward, prefix) => {
+    const [name, loss] = run.curves.has(`${prefix}reverse_kl`) ? ["reverse KL ", `${prefix}reverse_kl`] : ["loss ", `${prefix}loss`];
+    return run.curves.has(reward) || !run.curves.has(loss) ? change(run.curves.get(reward)) : [quiet(name), ...change(run.curves.get(loss))];
+  };
   const row = (run) => [
     named(run),
     run.settings.get("model.path")?.split("/").slice(-2).join("/") ?? "–",
@@ -28,8 +30,8 @@ function showRuns() {
       html("span", { class: `quiet ${run.finished ? "good" : "warn"}` }, run.finished ? "finished" : "unfinished"),
       run.restarts ? quiet(`, restarts: ${run.restarts}`) : "",
     ],
-    [rewardOrLoss(run, "reward/mean", "actor/loss"), unscored(run, "scoring/")].flat(),
-    [rewardOrLoss(run, "eval/reward", "eval/loss"), unscored(run, "eval/scoring_")].flat(),
+    [rewardOrLoss(run, "reward/mean", "actor/"), unscored(run, "scoring/")].flat(),
+    [rewardOrLoss(run, "eval/reward", "eval/"), unscored(run, "eval/scoring_")].flat(),
     figure(meanOf(run.curves.get("time/step"))),
   ];
   byId("runs").append(table(["Run", "Model", "Algorithm", "Step", byLoss ? "Training" : "Reward", "Evaluation", "Seconds a step"], runs.map(row)));
