@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from rl_core.registry import rollout_config, trainer_config
-from rl_launch.algorithms.presets import PRESETS, PolicyGradientConfig
+from rl_launch.algorithms.offline_dpo import OfflineDpoConfig
+from rl_launch.algorithms.presets import PRESETS, DistillConfig, PolicyGradientConfig
+from rl_launch.algorithms.sft import SftConfig
 from rl_launch.config.json_schema import Node, definitions, schema_text, target
 
 DOCS = Path(__file__).parent
 MARK = "<!-- docs/generate.py writes all below this line, from the fields' docstrings. -->\n"
 BACKENDS = {
-    "algorithm": dict.fromkeys(sorted(PRESETS), PolicyGradientConfig),
+    "algorithm": dict.fromkeys(sorted(PRESETS), PolicyGradientConfig)
+    | {"distill": DistillConfig, "sft": SftConfig, "offline_dpo": OfflineDpoConfig},
     "trainer": {name: trainer_config(name) for name in ("megatron", "transformers")},
     "rollout": {name: rollout_config(name) for name in ("transformers", "vllm")},
 }
@@ -61,13 +64,15 @@ class Reference:
             )
             yield from self._table(f"`{path}`", path, self._sections[name], lead)
             for own, backend in {own: name for name, own in self._backends.get(path, {}).items()}.items():
-                shared, whole = self._sections[name]["properties"], self._sections[own]
+                # A class that extends another of the manual's lists only what it adds to that one.
+                parent = self._sections.get(BACKENDS[path][backend].__mro__[1].__name__, self._sections[name])
+                shared, whole = parent["properties"], self._sections[own]
                 added = {
                     k: f for k, f in whole["properties"].items() if k != "backend" and f != shared.get(k)
                 }
-                title = f"`{path}` with `backend: {backend}`"
-                if path == "algorithm":  # whose names share one class
-                    title = "`algorithm` with a built-in `name`"
+                title = f"`{path}` with `{'name' if path == 'algorithm' else 'backend'}: {backend}`"
+                if BACKENDS[path][backend] is PolicyGradientConfig:  # whose names share one class
+                    title = "`algorithm` with a policy-gradient `name`"
                 yield from self._table(title, path, {"properties": added}, whole["description"])
 
     def _type(self, field: Node) -> str:

@@ -78,6 +78,7 @@ def test_an_example_validates_and_so_does_all_that_a_run_would_save_of_it(exampl
         "trainer: {backend: megatron}, algorithm: {name: ppo}, critic: {trainer: {tensor_parallel: 2}}",
         "algorithm: {name: dpo}, reference: {model: {dtype: float32}, trainer: {backend: megatron}}",
         "rewards: absent, reward_model: {model: {path: org/judge}}",
+        "rewards: absent, algorithm: {name: offline_dpo, beta: 0.2}, run: {epochs: 1.5}",
         "rewards: null, reward_model: {model: {path: org/judge}}",
         "algorithm: null, trainer: null, run: null, critic: null, provenance: {versions: {}}",
         "algorithm: {filter: {}, overlong: null, loss: {path: a.py, function: f, kwargs: {a: [1]}}}",

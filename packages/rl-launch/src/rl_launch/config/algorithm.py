@@ -156,7 +156,7 @@ class DatasetAlgorithmConfig(AlgorithmConfig):
             key = "rewards" if config.rewards else "reward_model"
             raise ValueError(f"{key}: {self.name} uses rewards only to evaluate, and data.eval is not set")
         # An export keeps the stop ids, so they take effect even without an engine.
-        changed = config.rollout.model_dump(exclude_defaults=True, exclude={"stop_ids"}).keys()
+        changed = set(config.rollout.model_dump(exclude_defaults=True, exclude={"stop_ids"}))
         changed |= {"backend"} if config.rollout.backend != "transformers" else set()
         unused = [f"rollout.{key}" for key in sorted(changed & ACROSS_STEPS)]
         unused += [f"run.{key}" for key in ("save_rollouts", "replay") if getattr(config.run, key)]

@@ -78,7 +78,9 @@ def schema_text(plugins: Plugins) -> str:
     parts["ModelConfig"].pop("required")  # only the actor's needs a path
     root["properties"]["model"]["required"] = ["path"]
     for role in _ROLES:
-        parts[target(strict["Config"]["properties"][role]["anyOf"][0])].pop("required")
+        parts[target(strict["Config"]["properties"][role]["anyOf"][0])].pop(
+            "required", None
+        )  # two share a class
     for key, node in root["properties"].items():  # a heading with nothing under it
         root["properties"][key] = node if key in ("model", "data") else _or_null(node)
     root["properties"][PROVENANCE] = {"description": "What a run adds to its config.yaml. It is not read."}
@@ -86,11 +88,19 @@ def schema_text(plugins: Plugins) -> str:
     root |= {
         "type": "object",
         "required": ["model", "data"],
-        "allOf": [{"if": {"required": ["reward_model"]}, "else": {"required": ["rewards"]}}],
+        "allOf": [_rewards_required(plugins["algorithm"])],
     }
     root["allOf"] += _inherited_backends(names["trainer"])
     heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "DockRL config"}
     return json.dumps({**heading, **root, "definitions": parts}, indent=1) + "\n"
+
+
+def _rewards_required(algorithms: Mapping[str, type[Section]]) -> Node:
+    """Unless there is a reward model, or the algorithm needs none."""
+    names = [name for name, kind in algorithms.items() if not getattr(kind, "needs_rewards", True)]
+    named = _named({"anyOf": [*({"const": name} for name in names), _INTERPOLATED]}, "name")
+    without = {"required": ["algorithm"], "properties": {"algorithm": named}}
+    return {"if": {"anyOf": [{"required": ["reward_model"]}, without]}, "else": {"required": ["rewards"]}}
 
 
 def _loosened(strict: Node) -> Node:

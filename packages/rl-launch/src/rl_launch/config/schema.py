@@ -111,7 +111,7 @@ class Config(Section):
     data: DataConfig
     """Where the prompts are, and how a row becomes model input."""
     rewards: list[RewardConfig] = Field(default_factory=list)
-    """The terms of the reward: each a built-in verifier by `name`, or your own `function`."""
+    """The terms of the reward, which RL needs: each a built-in verifier by `name`, or your own `function`."""
     scoring: ScoringConfig = ScoringConfig()
     """How rewards are run."""
     algorithm: AnyAlgorithm = Field(default_factory=dict, validate_default=True)

@@ -210,7 +210,7 @@ def _check_split(
 def _described(row: Prompt | TrainingRow, tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any]:
     if isinstance(row, Prompt):
         return {"prompt": row.text, "answer": row.answer}
-    samples = [
+    samples: list[list[dict[str, Any]]] = [
         [{"text": text, "trained": trained} for text, trained in group.pieces(response, tokenizer)]
         for group in row.groups
         for response in group.responses
