@@ -20,6 +20,7 @@ RECIPES = {path.stem: path for path in sorted(ROOT.glob("examples/recipes/*.yaml
 PUBLISHED = {
     "Qwen/Qwen2.5-7B-Instruct": 7_615_616_512,
     "Qwen/Qwen2.5-32B-Instruct": 32_763_876_352,
+    "Qwen/Qwen3-8B": 8_190_735_360,
     "Qwen/Qwen3-30B-A3B": 30_532_122_624,
     "deepseek-ai/DeepSeek-V3": 671_026_419_200,
     "Qwen/Qwen2.5-VL-3B-Instruct": 3_754_622_976,

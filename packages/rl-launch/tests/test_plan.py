@@ -148,7 +148,8 @@ def test_roles_apart_and_with_a_share(plan, large):
     ("settings", "changed"),
     [
         (["cluster.workers=1"], "trainer.optimizer_on_host"),
-        (["cluster.workers=1", "cluster.device_memory_gib=40"], "cluster.workers"),
+        (["cluster.workers=1", "cluster.device_memory_gib=40"], "model.lora"),
+        (["cluster.workers=1", "cluster.device_memory_gib=40", "model.lora=null", *PPO], "model.lora"),
         (["cluster.workers=8", "trainer.micro_batch_tokens=32768", "run.prompts_per_step=8192"], "trainer"),
         (
             [
@@ -168,6 +169,22 @@ def test_what_is_suggested_fits(plan, large, settings, changed):
     assert (
         max(p["device_bytes"] for p in again["phases"]) == found["suggestions"][0]["device_bytes"] < 76 * GIB
     )
+
+
+def test_under_lora_one_base_is_counted_and_a_smaller_card_gets_qlora(plan, large):
+    one = [*large, "cluster.workers=1", "algorithm.kl_coef=0.1"]
+    found = plan(*one, "model.lora={}")
+    factors = 32 * 32 * (4 * 2 * 4096 + 3 * (4096 + 11008))
+    assert found["roles"]["actor"]["adapter_parameter_count"] == factors
+    assert found["roles"]["actor"]["bytes"]["optimizer"] == 8 * factors
+    held = {(p["phase"], p["role"]): p["parts"]["parameters"] for p in found["phases"]}
+    assert held["train", "actor"] == held["forward", "reference"] == 2 * LLAMA_7B + 4 * factors
+    assert held["generate", "rollout"] == 2 * LLAMA_7B + 6 * factors
+    assert found["phases"][-1]["host_bytes"] == 8 * factors  # the base never leaves the device
+
+    first, *others = plan(*one, "cluster.device_memory_gib=12", "trainer.lr=2e-6")["suggestions"]
+    assert first["overrides"][:3] == ["model.lora.rank=32", "trainer.lr=2e-05", "model.quantization=nf4"]
+    assert all(other["overrides"][0].startswith("cluster.workers") for other in others)
 
 
 def test_a_replayed_run_has_no_engine(plan, large):

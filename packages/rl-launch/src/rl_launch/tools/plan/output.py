@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from rl_core.lora import adapter_of
 from rl_launch.cluster.worker_groups import WorkerGroupSpec, devices_needed, group_specs
 from rl_launch.config import Role
 from rl_launch.tools.plan.phases import GIB, PARTS, RESERVE
@@ -47,6 +48,7 @@ def as_object(plan: RunPlan, suggestions: Sequence[Suggestion]) -> dict[str, Any
 
 def _role(plan: RunPlan, group_spec: WorkerGroupSpec, role: Role) -> dict[str, Any]:
     found, backend, memory = plan.footprints[role], backends(plan.config).get(role), None
+    adapter = adapter_of(plan.specs[role], role.head) if role.trains else None
     if found:
         kept = ("parameters", "gradients", "optimizer", "cache", "host")
         fullest = max(found.ranks, key=lambda rank: sum(getattr(rank, part) for part in kept))
@@ -54,6 +56,8 @@ def _role(plan: RunPlan, group_spec: WorkerGroupSpec, role: Role) -> dict[str, A
     return {
         "backend": backend and backend.backend,
         "parameter_count": plan.parameters(role),
+        "adapter_parameter_count": adapter.parameters if adapter else None,
+        "quantization": plan.specs[role].quantization if role != Role.ENCODER else None,
         "dtype": str(plan.specs[role].dtype).removeprefix("torch."),
         "process": group_spec.name,
         "first_device": group_spec.devices.start,
@@ -106,8 +110,11 @@ def _roles(plan: dict[str, Any]) -> Iterator[str]:
         devices += f", {role['share']:g} of each" if role["share"] < 1 else ""
         layout = [role["layout"] or "unknown", str(role["replicas"] or "unknown")]
         rows.append([name, role["backend"] or "-", devices, role["process"], *layout])
-        rows[-1] += [f"{role['parameter_count']:,}", role["dtype"]]
+        rows[-1] += [f"{role['parameter_count']:,}", role["quantization"] or role["dtype"]]
     yield from _table(rows, left=5)
+    for name, role in plan["roles"].items():
+        if count := role["adapter_parameter_count"]:
+            yield f"  The {name} trains an adapter of {count:,} parameters."
     if "max_new_tokens" in plan["batch"] and (tokens := plan["roles"][Role.ROLLOUT]["cache_tokens"]):
         samples = tokens // (plan["batch"]["max_prompt_tokens"] + plan["batch"]["max_new_tokens"])
         yield f"  A rollout worker's cache holds {tokens:,} tokens, or {samples:,} of the longest samples."
@@ -155,7 +162,7 @@ def _verdict(plan: dict[str, Any]) -> Iterator[str]:
         None: "Whether it fits is unknown.",
     }[plan["fits"]]
     if plan["suggestions"]:
-        yield f"{'Other layouts' if plan['fits'] else 'Layouts'} that fit, each with its peak on a device:"
+        yield f"{'Other layouts' if plan['fits'] else 'Settings'} that fit, each with its peak on a device:"
         for found in plan["suggestions"]:
             yield f"  {found['device_bytes'] / GIB:6.1f} GiB  {shlex.join(found['overrides'])}"
     elif plan["fits"] is False:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from rl_core import InputError
 from rl_core.config import RolloutConfig, TrainerConfig
-from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec, outline_model
 from rl_core.sizing import Footprint, RankMemory, Workload
 from rl_core.sizing.estimates import PATCHES_PER_TOKEN, Activations, Widths, count_parameters
@@ -121,10 +120,6 @@ class RunPlan:
         per_node, needed = self.machine.devices_per_node, devices_needed(self.config)
         if per_node and needed > per_node and self.config.cluster.address is None:
             yield f"{needed} devices are more than one node's {per_node}, so the run needs cluster.address."
-        for role in self.config.models:
-            if role.trains and (adapter := adapter_of(self.specs[role], role.head)):
-                size = f"{adapter.parameters:,} parameters on {len(adapter.targets):,} matrices"
-                yield f"The {role} trains an adapter of {size}."
         for role, found in self.footprints.items():
             if found is None:
                 yield f"The {role}'s backend does not say what memory it needs, so the totals leave it out."

@@ -50,7 +50,8 @@ class _Option:
 def suggest(plan: RunPlan, reload: Reload) -> list[Suggestion]:
     """Other layouts on the same devices; failing that, with everything offloaded.
 
-    Where neither helps, it gives the first that fits of LoRA and QLoRA, and then layouts on more devices.
+    A run that does not fit also gets the first that does of LoRA and QLoRA and, if nothing else helps,
+    layouts on more devices.
     """
     if plan.fits is None:
         return []
@@ -60,10 +61,11 @@ def suggest(plan: RunPlan, reload: Reload) -> list[Suggestion]:
         f"cluster.offload.{part}=true" for part, moves in plan.config.cluster.offload if moves is False
     ]
     offload = [] if plan.machine.device == "cpu" else offload  # it adds nothing to a host's memory
-    if found := _first_found(plan, [[], offload] if offload else [[]], reload, _SUGGESTIONS):
-        return found
     adapted = _first_found(plan, _adapters(plan.config, offload, reload), reload, 1)
-    return adapted + _first_found(plan, _more_devices(plan, offload), reload, _SUGGESTIONS - len(adapted))
+    most = _SUGGESTIONS - len(adapted)
+    if found := _first_found(plan, [[], offload] if offload else [[]], reload, most):
+        return found + adapted
+    return adapted + _first_found(plan, _more_devices(plan, offload), reload, most)
 
 
 def _first_found(plan: RunPlan, attempts: Iterable[list[str]], reload: Reload, most: int) -> list[Suggestion]:
