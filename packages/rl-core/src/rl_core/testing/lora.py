@@ -101,9 +101,14 @@ class PeftOracle(Oracle):
     Its weights and gradients are those of the factors, under our names.
     """
 
-    def __init__(self, spec: ModelSpec, head: Head = "lm") -> None:
-        super().__init__(spec, head)
+    def __init__(self, spec: ModelSpec, head: Head = "lm", plain: Oracle | None = None) -> None:
+        """The adapter is put into the model of `plain`, which may be one that reads media."""
+        vars(self).update(vars(plain := plain or Oracle(spec, head)))
+        self._plain = plain
         self._load_adapter(spec, head)
+
+    def outputs(self, batch: Batch, temperature: float = 1.0) -> dict[str, Ragged]:
+        return self._plain.outputs(batch, temperature)
 
     def weights(self) -> dict[str, Tensor]:
         return {name: view(parameter.detach()).clone() for name, parameter, view in self._factors}
