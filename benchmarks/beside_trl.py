@@ -8,6 +8,7 @@ import json
 import runpy
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, median
@@ -24,6 +25,7 @@ from rl_launch import load_config
 
 HERE = Path(__file__).parent
 QUICKSTART, COUNTING = EXAMPLES / "quickstart.yaml", EXAMPLES / "counting/config.yaml"
+LORA = EXAMPLES / "lora.yaml"
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "40000000000"}
 DTYPE = "bfloat16" if Device().has_bfloat16 else "float32"
 COMMON = ("data.eval=null", "data.shuffle=false", "cluster.device=cpu", f"model.dtype={DTYPE}")
@@ -41,6 +43,25 @@ def with_kl(rounds: int) -> Iterator[Row]:
     with TemporaryDirectory() as scratch:
         sides = compare(QUICKSTART, ["run.steps=10", "algorithm.kl_coef=0.04"], Path(scratch), rounds)
         yield step_row("The same with KL on", *sides, 4, 6)
+
+
+def with_lora(rounds: int) -> Iterator[Row]:
+    with TemporaryDirectory() as scratch:
+        ours, theirs = compare(LORA, ["run.steps=10"], Path(scratch), rounds)
+        row = step_row("Quick-start step with LoRA, first 10 steps", ours, theirs, 4, 6)
+        yield replace(row, peer=f"TRL with PEFT, {DTYPE}")
+        peaks = ([run.peak_bytes / 1e9 for run in side] for side in (ours, theirs))
+        yield Row("Peak memory of those runs", f"TRL with PEFT, {DTYPE}", "GB", *peaks, "multiple", 1, 0.75)
+        full = train(
+            QUICKSTART, [*COMMON, "run.steps=1", "run.prompts_per_step=1"], Path(scratch, "full"), {}
+        )
+        sizes = [[checkpoint_bytes(run) / 1e6] for run in (ours[0], full)]
+        yield Row("Its checkpoint", "full training's", "MB", sizes[0], sizes[1], "share", 0.1)
+
+
+def checkpoint_bytes(run: Measured) -> int:
+    (last,) = run.folder.glob("checkpoints/step-*")
+    return sum(path.stat().st_size for path in last.rglob("*") if path.is_file())
 
 
 def gsm8k(rounds: int, file: Path) -> Iterator[Row]:
@@ -90,6 +111,7 @@ def compare(
         "dtype": config.model.dtype,
         "device": "cpu",
         "continuous_batching": None,
+        "lora": config.model.lora and config.model.lora.model_dump(),
         "processor": config.model.processor,
         "data": config.data.train,
         "reward": [config.rewards[0].path, config.rewards[0].function],

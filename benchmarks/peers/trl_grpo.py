@@ -85,7 +85,18 @@ def main() -> None:
         report_to="none",
     )
     clock = StepClock(Device.find(workload["device"]))
-    trainer = GRPOTrainer(model, reward, settings, data, processing_class=processor, callbacks=[clock])
+    adapter = None
+    if lora := workload.get("lora"):
+        from peft import LoraConfig
+
+        adapter = LoraConfig(
+            r=lora["rank"], lora_alpha=lora["alpha"], target_modules=lora["targets"], task_type="CAUSAL_LM"
+        )
+    trainer = GRPOTrainer(
+        model, reward, settings, data, processing_class=processor, callbacks=[clock], peft_config=adapter
+    )
+    if adapter:  # its faster way: PEFT keeps an adapter in float32, and casts every layer's input to that
+        trainer.model.to(getattr(torch, workload["dtype"]))
     trainer.train()
     lines = (
         {"time/step": seconds, "response/tokens_mean": logged["completions/mean_length"]}
