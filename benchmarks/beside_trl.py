@@ -50,8 +50,17 @@ def with_lora(rounds: int) -> Iterator[Row]:
         ours, theirs = compare(LORA, ["run.steps=10"], Path(scratch), rounds)
         row = step_row("Quick-start step with LoRA, first 10 steps", ours, theirs, 4, 6)
         yield replace(row, peer=f"TRL with PEFT, {DTYPE}")
-        peaks = ([run.peak_bytes / 1e9 for run in side] for side in (ours, theirs))
-        yield Row("Peak memory of those runs", f"TRL with PEFT, {DTYPE}", "GB", *peaks, "multiple", 1, 0.75)
+        peaks = [[run.peak_bytes / 1e9 for run in side] for side in (ours, theirs)]
+        yield Row(
+            "Peak memory of those runs",
+            f"TRL with PEFT, {DTYPE}",
+            "GB",
+            peaks[0],
+            peaks[1],
+            "multiple",
+            1,
+            0.75,
+        )
         full = train(
             QUICKSTART, [*COMMON, "run.steps=1", "run.prompts_per_step=1"], Path(scratch, "full"), {}
         )

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from rl_core import logprobs
 from rl_core.logprobs import Vocabulary, token_logprobs
@@ -82,3 +83,29 @@ def test_tokens_by_vocabulary_never_exists_at_once():
             token_logprobs(hidden, weight, targets, Vocabulary(REAL), entropy=True), [hidden, weight]
         )
     assert max(sizes) == len(targets) * 256
+
+
+@pytest.mark.parametrize(
+    ("scale", "dtype", "tolerance"),
+    [(1, torch.float32, 1e-5), (50, torch.float32, 1e-4), (0.2, torch.bfloat16, 2e-2)],
+)
+def test_a_frozen_head_gives_the_same_gradient_in_two_products_and_not_four(scale, dtype, tolerance):
+    (hidden, weight, bias), targets = inputs(scale, dtype)
+    with FlopCounterMode(display=False) as counter:
+        found, _ = token_logprobs(
+            hidden, weight.detach(), targets, Vocabulary(REAL), bias=bias.detach(), temperature=0.5
+        )
+        ours = with_gradients([found], [hidden])[1]
+    theirs = with_gradients(plainly(hidden, weight, bias, targets, 0.5)[:1], [hidden])[1]
+    assert (ours - theirs).norm() <= tolerance * theirs.norm()
+    assert counter.get_total_flops() == 2 * 2 * hidden.numel() * REAL
+
+
+def test_a_frozen_head_keeps_the_small_gradient_of_a_nearly_certain_token_in_bfloat16():
+    hidden, weight = (
+        torch.tensor([[8.0, 0.0]]).bfloat16().requires_grad_(),
+        torch.tensor([[1.0, 1.0], [0.0, 3.0]]),
+    )
+    found, _ = token_logprobs(hidden, weight.bfloat16(), torch.tensor([0]), Vocabulary(2))
+    expected = torch.sigmoid(torch.tensor(-8.0)) * (weight[0] - weight[1])
+    torch.testing.assert_close(torch.autograd.grad(found, hidden)[0][0].float(), expected, rtol=0.02, atol=0)

@@ -51,6 +51,23 @@ def test_each_layout(tmp_path, layout):
     check(tmp_path, *LAYOUTS[layout])
 
 
+def test_without_entropy_the_frozen_head_s_short_cut_holds_across_ranks(tmp_path):
+    spec, loss, batch = (
+        with_trained_adapter(tmp_path / "adapter", tiny_model(tmp_path)),
+        ProbeLoss(),
+        random_batch(),
+    )
+
+    def gradients():
+        trainer = MegatronTrainerConfig(max_grad_norm=None, **TP).build(spec, Device())
+        trainer.step(batch, loss, lr=0, temperature=0.7)
+        return copied(trainer.gradients())
+
+    oracle = PeftOracle(spec)
+    (loss(batch.with_columns(oracle.outputs(batch, 0.7)))[0] / loss.weight(batch)).backward()
+    assert_agree(assemble(run_ranks(2, gradients)), oracle.gradients(), 2e-5)
+
+
 def test_a_critic_trains_its_adapter_and_its_head(tmp_path):
     check(tmp_path, "qwen2", 2, TP, {}, "value")
 

@@ -48,7 +48,7 @@ def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weight
         inner = self._apply_gate(project("gate_up_proj", inputs))
     else:
         inner = self.act_fn(project("up_proj", inputs))
-    outputs = project("down_proj", inner)[order.argsort()].unflatten(0, top_k_index.shape)
+    outputs: Tensor = project("down_proj", inner)[order.argsort()].unflatten(0, top_k_index.shape)
     return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 

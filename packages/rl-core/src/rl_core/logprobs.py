@@ -1,7 +1,8 @@
 """Log-probs and entropy from hidden states, without materialising the tokens x vocabulary logits.
 
 The vocabulary is processed in blocks, and the backward pass recomputes each block's logits. Each block's
-weight gradient is written once, and blocks on other tensor-parallel ranks combine like local ones.
+weight gradient is written once, and blocks on other tensor-parallel ranks combine like local ones. For a
+frozen head, as under LoRA, the forward pass already finds the gradient, which saves that recomputation.
 """
 
 from collections.abc import Callable, Iterator
@@ -83,6 +84,32 @@ def _combine(parts: Tensor) -> Tensor:
     return torch.stack([normalisers.logsumexp(0), (shares * expected).sum(0), picked.sum(0)])
 
 
+class _EarlyGradient:
+    """The gradient of a log-prob by its hidden state: the target's row, less the rows' mean by probability.
+
+    The target is kept out of the sum, since the two would cancel in bfloat16 when it is nearly certain.
+    """
+
+    def __init__(self, hidden: Tensor) -> None:
+        self._dtype = hidden.dtype
+        self._sum = torch.zeros_like(hidden, dtype=torch.float32)
+        self._top = self._sum.new_full([len(hidden)], -torch.inf)
+
+    def add(self, odds: Tensor, top: Tensor, rows: Tensor) -> None:
+        """`odds` [tokens, rows] are exp(logit - top), and 0 at the target."""
+        highest = torch.maximum(self._top, top)
+        self._sum.mul_((self._top - highest).exp()[:, None])
+        self._sum.addcmul_(odds.to(rows.dtype) @ rows, (top - highest).exp()[:, None])
+        self._top = highest
+
+    def slope(self, weight: Tensor, own: Tensor, picked: Tensor, normaliser: Tensor) -> Tensor:
+        """[tokens, dim]. `own` is each target's row in `weight`, which may lie on another rank."""
+        rows = own.clamp(0, len(weight) - 1)
+        rest = -(picked - normaliser).expm1() * (rows == own)
+        others = self._sum * (self._top - normaliser).exp()[:, None]
+        return (rest[:, None] * weight[rows] - others).to(self._dtype)
+
+
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -98,7 +125,12 @@ class _LogProbs(torch.autograd.Function):
         zeros = hidden.new_zeros(len(hidden), dtype=torch.float32)
         # A part with zero probability, for ranks that hold only vocabulary padding.
         parts = [torch.stack([zeros + torch.finfo(torch.float32).min, zeros, zeros])]
-        for _, logits, columns, inside in _blocks(hidden, weight, bias, targets, vocabulary, temperature):
+        early = (
+            _EarlyGradient(hidden)
+            if ctx.needs_input_grad[:3] == (True, False, False) and not with_entropy
+            else None
+        )
+        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, vocabulary, temperature):
             picked = logits.gather(1, columns).where(inside, 0).squeeze(1)
             top = logits.amax(1)
             logits -= top[:, None]
@@ -106,6 +138,8 @@ class _LogProbs(torch.autograd.Function):
             total = odds.sum(1)
             expected = top + odds.mul_(logits).sum(1) / total if with_entropy else zeros
             parts.append(torch.stack([top + total.log(), expected, picked]))
+            if early:
+                early.add(odds.scatter_(1, columns, odds.gather(1, columns) * ~inside), top, weight[rows])
         whole = _combine(torch.stack(parts))
         if vocabulary.group is not None and len(hidden):
             parts = [torch.empty_like(whole) for _ in range(vocabulary.group.size())]
@@ -113,12 +147,20 @@ class _LogProbs(torch.autograd.Function):
             whole = _combine(torch.stack(parts))
         normaliser, expected, picked = whole
         entropy = normaliser - expected if with_entropy else None
+        ctx.early = early is not None
+        if early:
+            own = targets - vocabulary.start
+            ctx.save_for_backward(early.slope(weight, own, picked, normaliser) / temperature)
+            return picked - normaliser, None
         ctx.save_for_backward(hidden, weight, bias, targets, normaliser, entropy)
         ctx.settings = vocabulary, temperature
         return picked - normaliser, entropy
 
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.early:
+            (slope,) = ctx.saved_tensors
+            return (d_logprobs[:, None] * slope).to(slope.dtype), None, None, None, None, None, None
         hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
         vocabulary, temperature = ctx.settings
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)

@@ -113,7 +113,7 @@ class _Projection:
         return torch.cat([factors.a[0] for factors in own if factors]), torch.block_diag(*blocks)
 
 
-def fuse_projections(model: PreTrainedModel) -> None:
+def fuse_projections(model: Any) -> None:
     """Lay the weights out as the lean step will, if it applies."""
     if not _declared_obstacle(model):
         for layer in model.base_model.layers:

@@ -20,7 +20,9 @@ from rl_megatron.weight_map import Weight
 
 def adapt_stage(stage: PipelineStage, tensors: Sequence[LocalTensor], adapter: Adapter) -> list[LocalTensor]:
     """Give the stage's `tensors` their factors, in float32 and at their first values, and return those."""
-    owners = {tensor: module for module in stage.modules() for tensor in module.parameters(recurse=False)}
+    owners: dict[Tensor, nn.Module] = {
+        tensor: module for module in stage.modules() for tensor in module.parameters(recurse=False)
+    }
     found, whole = [], dict[str, Factor]()
     for placed in tensors:
         targets = local_targets(placed.weight, adapter, placed.rank, placed.ranks)

@@ -85,7 +85,7 @@ class AdapterReceiver:
 
     def _attach(self, module: Any, writes: Sequence[Write], dtype: torch.dtype) -> Iterator[Shard]:
         """Give a layer all its A stacked, and a B with a block for each. Yields the views to fill."""
-        if not isinstance(module, LinearBase) or not all(
+        if not issubclass(type(module), LinearBase) or not all(
             _is_rows_of(module.weight, write) for write in writes
         ):
             raise InputError(
