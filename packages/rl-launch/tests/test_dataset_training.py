@@ -202,6 +202,14 @@ def test_a_row_whose_turns_are_many_samples_trains_each_once(projects, tmp_path)
     settings += (saved(tmp_path, [{"messages": turns * 18}]), "run={steps: 1, prompts_per_step: 1}")
     run = projects["sft"].train(tmp_path / "run", *settings)
     assert run.series("actor/tokens") == [18 * 6] and len(run.samples()) == 18
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(run.base), AutoTokenizer.from_pretrained(run.base)
+    losses = []
+    for earlier in range(18):
+        text = "u:?</s>a:1</s>" * earlier + "u:?</s>a:hm. 1</s>"
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        labels = [-100] * (len(ids) - 6) + ids[-6:]
+        losses.append(model(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item())
+    assert run.series("actor/loss") == [pytest.approx(sum(losses) / 18)]
 
 
 def test_the_token_that_ends_a_turn_stops_the_trained_model(projects, tmp_path):
@@ -229,10 +237,12 @@ def test_the_best_checkpoint_has_the_lowest_held_out_loss(projects, tmp_path):
     assert (found["weights"]["step"], found["eval/loss"]) == (best, min(losses))
 
 
-@BOTH
-def test_with_rewards_an_evaluation_generates_with_the_current_weights(projects, tmp_path, name):
-    project = projects[name]
-    run = project.train(tmp_path / "run", held_out(project), lowercase(project), "rollout.max_new_tokens=6")
+@pytest.mark.parametrize(("name", "lora"), [("sft", "null"), ("offline_dpo", "{rank: 4}")])
+def test_with_rewards_an_evaluation_generates_with_the_current_weights(projects, tmp_path, name, lora):
+    project, model_key = projects[name], f"model.lora={lora}"
+    run = project.train(
+        tmp_path / "run", held_out(project), lowercase(project), "rollout.max_new_tokens=6", model_key
+    )
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(run.folder / "model"),
         AutoTokenizer.from_pretrained(run.base),
@@ -243,7 +253,7 @@ def test_with_rewards_an_evaluation_generates_with_the_current_weights(projects,
         ids = torch.tensor([tokenizer.encode(sample["prompt"], add_special_tokens=False)])
         new = model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]
         assert sample["response"] == tokenizer.decode(new, skip_special_tokens=True)
-    assert run.series("actor/loss") == project.train(tmp_path / "without").series("actor/loss")
+    assert run.series("actor/loss") == project.train(tmp_path / "without", model_key).series("actor/loss")
     found = command("eval", run.folder, "--samples", 2, "--json")
     assert [found[key] for key in ("eval/loss", "eval/reward")] == [
         run.series(key)[-1] for key in ("eval/loss", "eval/reward")
