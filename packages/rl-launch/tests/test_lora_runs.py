@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import rl_launch
 from rl_core import InputError
@@ -150,9 +150,42 @@ def test_eval_takes_the_checkpoint_the_adapter_or_the_merged_model(project, trai
         )
     )
     config = load_evaluated(
-        project.folder / "further.yaml", [merged, f"data.eval={project.folder / 'test.jsonl'}"], 1
+        project.folder / "further.yaml", [merged, f"data.eval={project.folder / 'test.jsonl'}"]
     )
     assert (config.model.lora, config.model.quantization) == (None, None)  # or it would be applied twice
+
+
+def test_an_adapter_as_the_model_keeps_its_own_settings(project, trained, tmp_path):
+    as_path = f"model.path={trained.folder / 'adapter'}"
+    other = project.train(
+        tmp_path / "other",
+        "model.lora.rank=2",
+        "algorithm.kl_coef=0.1",
+        "run.steps=1",
+        "reference.trainer.forward_batch_tokens=64",
+    )
+    for export_path in (as_path, f"model.path={trained.folder / 'model'}"):
+        config = load_evaluated(other.folder, [export_path, f"data.eval={project.folder / 'test.jsonl'}"])
+        assert config.model.lora is None or config.model.lora.rank is None
+    for setting, message in (
+        ("model.lora.rank=8", "rank is 8, but .* has 4"),
+        (f"model.lora.path={other.folder / 'adapter'}", "are two adapters"),
+        ("model.quantization=nf4", "was trained with null, and would be another policy with nf4"),
+    ):
+        with pytest.raises(InputError, match=message):
+            project.train(tmp_path / "run", as_path, setting)
+
+
+@pytest.mark.parametrize("template", ["{% for m in messages %}Q: {{ m.content }}{% endfor %} A:", None])
+def test_an_adapter_carries_the_chat_template_and_stop_ids_of_its_run(project, tmp_path, template):
+    own = [f"data.chat_template={json.dumps(template or 'none')}", "rollout.stop_ids=[17]", "run.steps=1"]
+    first = project.train(tmp_path / "first", *LORA, *own).folder
+    export(first, tmp_path / "exported", adapter=True)
+    second = project.train(tmp_path / "second", f"model.path={tmp_path / 'exported'}", "run.steps=1").folder
+    assert AutoTokenizer.from_pretrained(project.folder / "model").chat_template not in (template, None)
+    for folder in (first / "adapter", second / "adapter", second / "model"):
+        assert AutoTokenizer.from_pretrained(folder).chat_template == template
+        assert 17 in GenerationConfig.from_pretrained(folder).eos_token_id
 
 
 def test_a_resumed_run_is_the_unbroken_one_and_replaces_its_adapter(project, trained, tmp_path):
@@ -215,6 +248,7 @@ def test_ppo_with_an_adapted_critic_takes_turns_on_the_device(project, tmp_path)
     run = project.train(tmp_path / "run", *settings, OFFLOAD)
     assert_identical_runs(run, project.train(tmp_path / "still", *settings, "cluster.offload.rollout=false"))
     assert max(run.series("rollout/logprob_gap")) < 1e-5
+    assert project.config(tmp_path, f"model.path={run.folder / 'adapter'}").model.quantization == "nf4"
     names = ShardFiles(run.folder / "checkpoints/step-3/critic").shapes
     assert {name for name in names if name.startswith("master/") and ".lora_" not in name} == {
         "master/score.weight"
@@ -250,6 +284,9 @@ def test_train_takes_a_config_of_peft(project, tmp_path):
 
     assert section(exclude_modules=["o_proj"]).model.lora.exclude == ["o_proj"]
     assert section().trainer.lr == 1e-5
+    later = peft.LoraConfig(target_modules="all-linear")
+    assert as_config(as_config(plain(project)), peft_config=later).trainer.lr == 1e-5
+    assert as_config(as_config(plain(project, trainer={"lr": 1e-6})), peft_config=later).trainer.lr == 1e-6
     for key, value in {
         "use_dora": True,
         "lora_dropout": 0.1,

@@ -84,7 +84,7 @@ def test_the_merged_model_and_the_adapter_are_the_trained_policy(tmp_path, base)
     trained = trainer.forward(batch)[Column.LOGPROBS].values
     assert (trained - before).abs().max() > 0.1
     if base == "plain":
-        export_adapter(tmp_path / "adapter", trainer.weights(), spec, case.config, CPU)
+        export_adapter(tmp_path / "adapter", trainer.weights(), spec, case.tokenizer, case.config, CPU)
         peft.PeftModel.from_pretrained((oracle := case.oracle()).model, tmp_path / "adapter")
         torch.testing.assert_close(oracle.outputs(batch)[Column.LOGPROBS].values, trained, rtol=0, atol=1e-4)
     export_model(tmp_path / "merged", trainer.weights(), spec, case.tokenizer, CPU)

@@ -106,7 +106,29 @@ def load_model_spec(
         quantization=_quantization(config, whole),
         seed=seed,
     )
+    if config.lora and config.lora.path:
+        learned = _adopt_chat_format(
+            adapter_folder(config.lora.path), tokenizer, whole, config.trust_remote_code
+        )
+        if "eos_token_id" not in config.overrides:
+            spec = replace(spec, stop_ids=spec.stop_ids | learned)
     return spec, tokenizer
+
+
+def _adopt_chat_format(
+    adapter: Path, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, trust_remote_code: bool
+) -> frozenset[int]:
+    """Give the tokenizer the chat template that an adapter was saved with. Returns its stop ids."""
+    from transformers import AutoTokenizer
+
+    if not (adapter / "tokenizer_config.json").is_file():
+        return frozenset()
+    try:
+        own = AutoTokenizer.from_pretrained(adapter, config=config, trust_remote_code=trust_remote_code)
+    except Exception as error:  # a damaged file can raise any exception type
+        raise InputError(f"model.lora.path: cannot load the tokenizer in {adapter}: {error}") from error
+    tokenizer.chat_template = own.chat_template
+    return _token_ids(own.eos_token_id, _listed_stop_ids(adapter))
 
 
 def outline_model(config: ModelConfig, has_bfloat16: bool) -> ModelSpec:
@@ -244,7 +266,10 @@ def _read_config(folder: Path, overrides: Mapping[str, Any], trust_remote_code: 
     from transformers import AutoConfig
 
     if not (folder / "config.json").is_file():
-        raise InputError(f"model.path: {folder} has no config.json")
+        advice = ". It is an adapter: give it as model.lora.path, and its base model as model.path"
+        raise InputError(
+            f"model.path: {folder} has no config.json{advice * (folder / ADAPTER_CONFIG).is_file()}"
+        )
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # each config class validates in its own way
@@ -256,12 +281,18 @@ def _stop_ids(
     model: ModelConfig, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> frozenset[int]:
     """The tokenizer's and the model's EOS ids. The rest of the generation config is ignored."""
-    own = getattr(config, "eos_token_id", None)
+    listed = None if "eos_token_id" in model.overrides else _listed_stop_ids(folder)
+    own = getattr(config, "eos_token_id", None) if listed is None else listed
+    return _token_ids(tokenizer.eos_token_id, own)
+
+
+def _listed_stop_ids(folder: Path) -> Any:
     generation = folder / "generation_config.json"
-    if generation.is_file() and "eos_token_id" not in model.overrides:
-        listed = _read_json(generation).get("eos_token_id")
-        own = own if listed is None else listed
-    named = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+    return _read_json(generation).get("eos_token_id") if generation.is_file() else None
+
+
+def _token_ids(*values: int | list[int] | None) -> frozenset[int]:
+    named = (token for value in values for token in (value if isinstance(value, list) else [value]))
     return frozenset(token for token in named if token is not None)
 
 

@@ -1,7 +1,9 @@
 """Choosing targets, and PEFT's folders: what is read, what is refused, and what peft makes of ours."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import peft
 import pytest
@@ -68,6 +70,7 @@ def test_names_select_as_in_peft(llama, deepseek):
     assert not any(
         "experts." in name and "shared" not in name for name in adapted(deepseek, exclude=r".*\.experts\..*")
     )
+    assert adapted(llama, exclude=["lm_head"]) == adapted(llama)
     fused = adapter_of(with_lora(deepseek, targets=["experts.gate_up_proj"], rank=2))
     assert fused.parameters == 8 * 2 * (32 + 2 * 16)  # one A for gate and up, as peft's target_parameters
     for targets in (["gate_proj"], ["experts.3.down_proj"]):
@@ -177,3 +180,22 @@ def test_stacked_experts_are_written_in_the_layout_of_peft_and_vllm(tmp_path):
         "lora_A.weight": (3 * 4, 64),
         "lora_B.weight": (32, 3 * 4),
     }
+
+
+def test_the_layers_that_mamba_s_scan_reads_directly_are_left_out(tmp_path):
+    base = tiny_model(tmp_path / "base", "mamba", state_size=4)
+    spec = with_trained_adapter(tmp_path / "adapter", base)
+    assert {name.split(".")[-2] for name in adapter_of(spec).targets} == {"in_proj", "x_proj"}
+    peft.PeftModel.from_pretrained(Oracle(base).model, tmp_path / "adapter")  # which refuses out_proj
+
+
+def test_a_merge_says_how_much_of_the_update_its_dtype_rounds(tmp_path, caplog):
+    base = tiny_model(tmp_path / "base")
+    Oracle(base).model.bfloat16().save_pretrained(base.folder)
+    spec = replace(with_trained_adapter(tmp_path / "adapter", base, alpha=0.01), dtype=torch.bfloat16)
+    (tmp_path / "merged").mkdir()
+    export_checkpoint(tmp_path / "merged", CheckpointWeights(spec), spec, tiny_tokenizer())
+    exact = peft.PeftModel.from_pretrained(Oracle(base).model, tmp_path / "adapter").merge_and_unload()
+    exact, before = (torch.nn.utils.parameters_to_vector(m.parameters()) for m in (exact, Oracle(base).model))
+    share = exact.dist(exact.bfloat16()) / exact.dist(before)
+    assert re.search(f"to bfloat16 changed it by {share:.0%} of the adapter's update", caplog.text)

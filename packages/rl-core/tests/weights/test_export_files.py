@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,9 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.config import ModelConfig
 from rl_core.device import Device
+from rl_core.lora import adapter_of
 from rl_core.model import load_model_spec
 from rl_core.records import Column
 from rl_core.testing import tiny_model, tiny_tokenizer
+from rl_core.testing.lora import with_lora, with_trained_adapter, written_by_peft
 from rl_core.testing.models import use_old_spelling
 from rl_core.testing.training import ProbeLoss, random_batch
 from rl_core.weights import export_model
@@ -140,6 +143,24 @@ def assert_gives_logprobs(auto, folder, trainer, batch):
     logits = model(torch.cat([prompt, response])[None]).logits[0, len(prompt) - 1 : -1, :100]
     expected = logits.log_softmax(1).gather(1, response[:, None])[:, 0]
     torch.testing.assert_close(trainer.forward(batch)[Column.LOGPROBS][0], expected)
+
+
+@pytest.mark.parametrize("family", WITH_TOWER)
+def test_an_adapter_of_the_language_part_is_named_for_the_whole_model(tmp_path, family):
+    """That is the class which TRL and vLLM build. What peft wrote on either class loads."""
+    with_tower(base := tmp_path / "base", family)
+    ids, (spec, tokenizer) = torch.arange(4, 30)[None], load(base)
+    adapted = with_trained_adapter(tmp_path / "ours", spec)
+    (tmp_path / "merged").mkdir()
+    export_checkpoint(tmp_path / "merged", CheckpointWeights(adapted), adapted, tokenizer)
+    whole = AutoModelForImageTextToText.from_pretrained
+    merged = whole(tmp_path / "merged")(ids).logits
+    found = peft.PeftModel.from_pretrained(whole(base), tmp_path / "ours")(ids).logits
+    torch.testing.assert_close(found, merged, rtol=0, atol=1e-4)
+    assert (merged - whole(base)(ids).logits).abs().max() > 0.01
+    for name, model in (("whole", whole(base)), ("part", AutoModelForCausalLM.from_pretrained(base))):
+        path = written_by_peft(tmp_path / name, model, target_modules=r"(?!.*vis).*\.(up|down)_proj")
+        assert len(adapter_of(with_lora(spec, path=path)).targets) == 4
 
 
 @pytest.mark.parametrize("family", WITH_TOWER)

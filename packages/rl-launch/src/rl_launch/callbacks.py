@@ -145,8 +145,7 @@ class Exporter(Callback):
             for name in (ADAPTER_FOLDER, MODEL_FOLDER) if model.lora else (MODEL_FOLDER,):
                 with run.folder.writing_export(name) as folder:
                     run.workers.export(folder, adapter=name == ADAPTER_FOLDER)
-                    if name == MODEL_FOLDER:
-                        apply_run_settings(folder, config.data, self.chat_template, config.rollout.stop_ids)
+                    apply_run_settings(folder, config.data, self.chat_template, config.rollout.stop_ids)
                     if model.lora:
                         record_base(folder, model, local_folder(model))
 

@@ -10,7 +10,7 @@ from torch import nn
 from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
-from rl_core.pretrained import empty_model
+from rl_core.pretrained import empty_model, loads_language_part
 from rl_core.quantization import MatrixKind, quantizable, weight_matrices
 from rl_core.weights.coordinates import Coordinates
 
@@ -36,6 +36,8 @@ class Matrix:
     """Its index in the parameter, if experts are stored one by one."""
     first_row: int = 0
     """Where it begins among that expert's outputs, since gate and up are one parameter."""
+    bypassed: bool = False
+    """Whether the model reads the weight without calling its layer, so that an adapter would be ignored."""
 
     @property
     def outputs(self) -> int:
@@ -52,7 +54,10 @@ class Matrix:
     @property
     def module(self) -> str:
         """What PEFT calls it. A single expert has the name that it had as a module in transformers 4."""
-        return self.stem if self.expert is not None else self.peft_parameter.removesuffix(".weight")
+        if self.expert is None:
+            return self.peft_parameter.removesuffix(".weight")
+        _, layers, inner = self.stem.partition(".layers.")
+        return self.peft_parameter.partition(layers)[0] + layers + inner if layers else self.stem
 
 
 def model_matrices(spec: ModelSpec, head: Head = "lm") -> list[Matrix]:
@@ -64,7 +69,8 @@ def model_matrices(spec: ModelSpec, head: Head = "lm") -> list[Matrix]:
         raise InputError(f"model.path: cannot build the model in {spec.folder}: {cause}") from error
     language = list(_language_matrices(model, Coordinates(model, spec.media.naming)))
     if not (prefixes := spec.media.naming.media):
-        return language
+        is_part = loads_language_part(spec.hf_config())  # TRL and vLLM build the whole model
+        return _named_as_in(_whole_parameters(spec), language, "model.") if is_part else language
     with torch.device("meta"):
         embedder, whole = spec.media.embedder(spec.dtype), _whole_parameters(spec)
     kinds = {embedder.get_parameter(name): kind for name, kind in weight_matrices(embedder).items()}
@@ -92,7 +98,7 @@ def _language_matrices(model: nn.Module, coordinates: Coordinates) -> Iterator[M
                 region.name, region.shape, kind, name, name, True, name in packable, transposed, flipped
             )
             if region.size == region.shape and view.tensor.numel() == parameter.numel():
-                yield matrix
+                yield replace(matrix, bypassed=_is_bypassed(model, name))
             elif region.size == region.shape and parameter.ndim == 3 and not (transposed or flipped):
                 expert, within = divmod(int(view.tensor.storage_offset()), parameter[0].numel())
                 yield replace(matrix, expert=expert, first_row=within // parameter.shape[2])
@@ -103,15 +109,24 @@ def _language_matrices(model: nn.Module, coordinates: Coordinates) -> Iterator[M
                 )
 
 
+def _is_bypassed(model: nn.Module, parameter: str) -> bool:
+    """Mamba's scan takes two of its layers' weights as arguments. `A_log` and `D` mark such a mixer."""
+    path, _, layer = parameter.removesuffix(".weight").rpartition(".")
+    return layer in ("dt_proj", "out_proj") and all(
+        hasattr(model.get_submodule(path), n) for n in ("A_log", "D")
+    )
+
+
 def _whole_parameters(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """The parameters of a multimodal model as transformers builds it. Empty if it has no such class."""
     import transformers
 
     config = spec.hf_config()
     whole: Any = getattr(transformers, (config.architectures or [""])[0], None)
-    return (
-        {name: tuple(p.shape) for name, p in whole._from_config(config).named_parameters()} if whole else {}
-    )
+    if whole is None:
+        return {}
+    with torch.device("meta"):
+        return {name: tuple(p.shape) for name, p in whole._from_config(config).named_parameters()}
 
 
 def _named_as_in(whole: Mapping[str, tuple[int, ...]], part: Sequence[Matrix], prefix: str) -> list[Matrix]:

@@ -23,7 +23,7 @@ def adapter_of(spec: ModelSpec, head: Head = "lm") -> Adapter | None:
 
 def _resolved(spec: ModelSpec, config: LoraConfig, head: Head) -> Adapter:
     everything = model_matrices(spec, head)
-    matrices = [matrix for matrix in everything if spec.media.trains_language or not matrix.language]
+    matrices = [m for m in everything if not m.bypassed and (spec.media.trains_language or not m.language)]
     hint = ". Only the parts that model.freeze leaves out are adapted" if spec.media.kinds else ""
     if config.path:
         adapter = read_adapter(adapter_folder(config.path), matrices, hint)
@@ -74,7 +74,9 @@ def _matching(
             m: False for m in matrices if any(e.fullmatch(n) for e in expressions for n in (m.module, m.stem))
         }
         stacked = {m: True for m in matrices if any(e.fullmatch(m.peft_parameter) for e in expressions)}
-        if not own and not stacked:
+        if not own and not stacked and key == "exclude":  # it often names what is left out anyway
+            warn_once(f"model.lora.exclude: {pattern!r} matches no layer that would take an adapter.")
+        elif not own and not stacked:
             names = ", ".join(sorted({matrix.module.rpartition(".")[2] for matrix in matrices}))
             raise InputError(
                 f"model.lora.{key}: {pattern!r} matches no linear layer. The model has {names}{hint}"

@@ -42,6 +42,7 @@ class CheckpointWeights:
         self._model, self._adapter, self._device = model, adapter_of(model), device or torch.device("cpu")
         self._factors = checkpoint if isinstance(checkpoint, Mapping) else None
         self._checkpoint = checkpoint = None if isinstance(checkpoint, Mapping) else checkpoint
+        self._update = self._rounding = 0.0
         stored = checkpoint.shapes if checkpoint else {}
         self._masters = {name.removeprefix(_MASTER): name for name in stored if name.startswith(_MASTER)}
         if checkpoint and not self._masters:
@@ -93,8 +94,18 @@ class CheckpointWeights:
             in_memory = base.tensor.mT if matrix.flipped else base.tensor
             packed = FourBit.of(in_memory, str(self._model.quantization), self._device).to(self._device)
             in_memory.copy_(packed.dense(torch.float32))
-        values = self._adapter.merged(base, self.factors()) if self._adapter and adapted else base.tensor
-        return Shard(region, values.to(device, region.dtype))
+        if not (self._adapter and adapted):
+            return Shard(region, base.tensor.to(device, region.dtype))
+        exact = self._adapter.merged(base, self.factors())
+        rounded = exact.to(region.dtype)
+        self._update = math.hypot(self._update, float(exact.dist(base.tensor)))
+        self._rounding = math.hypot(self._rounding, float(exact.dist(rounded)))
+        return Shard(region, rounded.to(device))
+
+    @property
+    def rounding_error(self) -> float:
+        """The norm of the rounding in what has been `merged`, as a share of the norm of its update."""
+        return self._rounding / self._update if self._update else 0.0
 
     def buckets(self, wanted: Sequence[Region], device: torch.device, limit: int) -> Iterator[list[Shard]]:
         """Buckets for `Rollout.load`, each of at most `limit` bytes unless one region is larger."""

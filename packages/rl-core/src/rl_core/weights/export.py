@@ -22,7 +22,7 @@ from rl_core.model import ModelSpec
 from rl_core.records import Region, Shard
 from rl_core.weights.collectives import Peers
 from rl_core.weights.geometry import batches
-from rl_core.weights.model_files import write_model_files
+from rl_core.weights.model_files import write_adapter_files, write_model_files
 from rl_core.weights.shard_files import HF_INDEX, HF_WEIGHTS, ShardFiles, save_tensors
 from rl_core.weights.transfer import BUCKET_BYTES, Transfer
 
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 FILE_BYTES = 2 * 2**30
 
+_NOTABLE_ROUNDING = 0.2
 _LAYER = re.compile(r"(.*\.layers\.)\d+\.")
 
 
@@ -76,21 +77,34 @@ def export_model(
 
 
 def export_adapter(
-    folder: Path, shards: Sequence[Shard], model: ModelSpec, base: ModelConfig, device: torch.device
+    folder: Path,
+    shards: Sequence[Shard],
+    model: ModelSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    base: ModelConfig,
+    device: torch.device,
 ) -> None:
     """Write a trainer's factors as a PEFT folder, which names `base` as its model. Collective."""
     with _on_first_rank(shards, device, BUCKET_BYTES) as (weights, arriving):
         if weights:
-            export_factors(folder, _on_host(arriving), model, base)
+            export_factors(folder, _on_host(arriving), model, tokenizer, base)
 
 
-def export_factors(folder: Path, factors: Mapping[str, Tensor], model: ModelSpec, base: ModelConfig) -> None:
+def export_factors(
+    folder: Path,
+    factors: Mapping[str, Tensor],
+    model: ModelSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    base: ModelConfig,
+) -> None:
     """Like `export_adapter`, but from whole factors, in one process."""
     from rl_core.lora import adapter_of  # late: it imports this package
     from rl_core.lora.peft_folder import write_adapter
 
     if (adapter := adapter_of(model)) is None:
         raise InputError("there is no adapter to export: the model was trained without model.lora")
+    folder.mkdir(parents=True, exist_ok=True)
+    write_adapter_files(folder, model, tokenizer)
     write_adapter(folder, adapter, factors, base.path, base.revision)
 
 
@@ -126,6 +140,11 @@ def export_checkpoint(
     regions, host = weights.regions(), torch.device("cpu")
     arriving = (weights.merged(region, host) for region in regions)
     _write(folder, regions, arriving, model, tokenizer, model.dtype, file_bytes)
+    if (error := weights.rounding_error) > _NOTABLE_ROUNDING:
+        warn_once(
+            f"Rounding the merged model to {str(model.dtype).removeprefix('torch.')} changed it by"
+            f" {error:.0%} of the adapter's update. The adapter is exact, as is an export in float32."
+        )
 
 
 def _write(

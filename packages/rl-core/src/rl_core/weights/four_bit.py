@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from importlib.util import find_spec
+from functools import cache
+from importlib import metadata
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 
 from rl_core.errors import InputError
 
@@ -16,11 +18,17 @@ BLOCK = 64
 """Values that share a scale."""
 STATE = ".quant_state.bitsandbytes__"
 """In a checkpoint, the tensor that describes a 4-bit weight has this after that weight's name."""
+_OLDEST = "0.50"
 
 
+@cache
 def require_bitsandbytes() -> None:
-    if find_spec("bitsandbytes") is None:
-        raise InputError("model.quantization: 4-bit weights need bitsandbytes. Run: pip install bitsandbytes")
+    installed = next(iter(metadata.distributions(name="bitsandbytes")), None)
+    if installed is None or TorchVersion(installed.version) < _OLDEST:
+        raise InputError(
+            f"model.quantization: 4-bit weights need bitsandbytes {_OLDEST} or later."
+            f" Run: pip install 'bitsandbytes>={_OLDEST}'"
+        )
 
 
 def _bitsandbytes() -> Any:

@@ -47,6 +47,19 @@ def write_model_files(
     folder: Path, model: ModelSpec, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype, *, text_only: bool
 ) -> None:
     """Write `config.json` last. With `text_only` it describes only a multimodal model's language model."""
+    fields = _config_fields(model, dtype, text_only)
+    _write_text_files(folder, model, tokenizer, fields)
+    _write(folder / _CONFIG, fields)
+
+
+def write_adapter_files(folder: Path, model: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> None:
+    """The same without `config.json`, which would make transformers take the folder for a whole model."""
+    _write_text_files(folder, model, tokenizer, _read(model.folder / _CONFIG))
+
+
+def _write_text_files(
+    folder: Path, model: ModelSpec, tokenizer: PreTrainedTokenizerBase, config: dict[str, Any]
+) -> None:
     patterns = [_GENERATION, "*processor_config.json", *(["*.py"] if model.trust_remote_code else [])]
     if tokenizer.name_or_path and Path(tokenizer.name_or_path) == model.folder:
         patterns += [*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()]
@@ -57,11 +70,11 @@ def write_model_files(
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(source, target)
     model.media.save(folder)
-    if model.media.kinds and isinstance(tokenizer.chat_template, str):  # the processor's, or its family's
-        _set_chat_template(folder, tokenizer.chat_template)
-    fields = _config_fields(model, dtype, text_only)
-    _add_stop_ids(folder, fields, model.stop_ids, replace="eos_token_id" in model.overrides)
-    _write(folder / _CONFIG, fields)
+    template = tokenizer.chat_template  # it may be a processor's, a media family's or a loaded adapter's
+    from_adapter = model.lora and model.lora.path and not isinstance(template, dict)
+    if from_adapter or (model.media.kinds and isinstance(template, str)):
+        _set_chat_template(folder, template)
+    _add_stop_ids(folder, config, model.stop_ids, replace="eos_token_id" in model.overrides)
 
 
 def apply_run_settings(
@@ -70,7 +83,8 @@ def apply_run_settings(
     """Give an export the chat template that it was trained with, if any, and the run's further stop ids."""
     if data.chat_template_file or data.chat_template != "auto":  # the model's own is there already
         _set_chat_template(folder, template)
-    _add_stop_ids(folder, _read(folder / _CONFIG), stop_ids, replace=False)
+    config = _read(folder / _CONFIG) if (folder / _CONFIG).is_file() else {}  # an adapter has none
+    _add_stop_ids(folder, config, stop_ids, replace=False)
 
 
 def _set_chat_template(folder: Path, template: str | None) -> None:

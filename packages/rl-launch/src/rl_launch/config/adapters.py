@@ -1,11 +1,15 @@
 """Other ways to name an adapter: a PEFT folder as `model.path`, and a `peft.LoraConfig` as `model.lora`."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rl_core import InputError
 from rl_core.config import ADAPTER_CONFIG, NO_DROPOUT, ModelConfig, refuse_peft_options
+
+BASE_FILE = "base_model.json"
+"""In an export of a LoRA run: which weights the adapter was trained on."""
 
 _ONLY_IN_FOLDERS = ("rank_pattern", "alpha_pattern", "layers_to_transform", "eva_config")
 
@@ -30,11 +34,17 @@ def with_base_of_adapter(model: dict[str, Any]) -> dict[str, Any]:
             f"model.path: {folder} is an adapter, and its base model ({base or 'unnamed'}) cannot be found."
             " Give that as model.path, and the adapter as model.lora.path"
         )
+    quantization = None
+    with suppress(OSError, ValueError, LookupError, TypeError):  # only our own adapters have that file
+        quantization = json.loads((folder / BASE_FILE).read_bytes())["quantization"]
+    if lora.get("path") not in (None, path):
+        raise InputError(f"model.path and model.lora.path are two adapters. Set model.path={base}")
     return {
         **model,
         "path": base,
         "revision": revision,
-        "lora": {"dropout": lora.get("dropout"), "path": path},
+        "quantization": model.get("quantization") or quantization,
+        "lora": {**lora, "path": path},
     }
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import (
     BaseModel,
     Field,
+    ModelWrapValidatorHandler,
     PrivateAttr,
     SerializerFunctionWrapHandler,
     TypeAdapter,
@@ -170,6 +171,17 @@ class Config(Section):
                 given[role] = inherit(role, given[role], model, trainer)
         return given
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember_default_rate(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """A rate that the user did not set stays unset, so that it follows an adapter that is added later."""
+        config = validate(given)
+        trainer = given.get("trainer", {}) if isinstance(given, dict) else None
+        keys = trainer.model_fields_set if isinstance(trainer, BaseModel) else trainer
+        if keys is not None and "lr" not in keys:
+            config.trainer.model_fields_set.discard("lr")
+        return config
+
     @field_validator("rewards", mode="before")
     @classmethod
     def _number_namesakes(cls, given: Any) -> Any:
@@ -204,8 +216,8 @@ class Config(Section):
         for role, settings in self.models.items():
             lora = settings.model.lora
             if lora and not (
-                role.trains or lora.path or (role == Role.REFERENCE and lora == self.model.lora)
-            ):
+                role.trains or lora.path or role == Role.REFERENCE
+            ):  # which inherits the actor's
                 raise ValueError(f"{role}.model.lora takes effect only with path: the {role} is not trained")
         if self.run.replay and self.data.eval:
             raise ValueError("data.eval needs an engine, and run.replay builds none: set data.eval=null")

@@ -6,9 +6,10 @@ from pathlib import Path
 from rl_core import InputError
 from rl_core.config import NO_DROPOUT, ModelConfig
 from rl_core.lora.peft_folder import read_settings
-from rl_core.model import adapter_folder
+from rl_core.model import adapter_folder, outline_model
+from rl_core.pretrained import is_stored_in_four_bits
+from rl_launch.config.adapters import BASE_FILE
 from rl_launch.run.fingerprints import weights_fingerprint
-from rl_launch.run.record import BASE_FILE
 
 
 def record_base(export: Path, model: ModelConfig, folder: Path) -> None:
@@ -25,13 +26,18 @@ def check_base(model: ModelConfig, folder: Path) -> None:
         return
     try:
         base = json.loads(file.read_bytes())
-        path, weights = base["path"], base["weights"]
+        path, weights, quantization = base["path"], base["weights"], base["quantization"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"model.lora.path: {file} is damaged: {error!r}") from None
     if weights != weights_fingerprint(folder):
         raise InputError(
             f"model.path: {model.path} has other weights than {path} had when {model.lora.path} was trained."
             f" To use the adapter on these all the same, delete {file}"
+        )
+    if quantization != model.quantization and not is_stored_in_four_bits(outline_model(model, False)):
+        raise InputError(
+            f"model.quantization: {model.lora.path} was trained with {quantization or 'null'}, and would be"
+            f" another policy with {model.quantization or 'null'}. To use it so all the same, delete {file}"
         )
 
 

@@ -24,8 +24,6 @@ from rl_launch.run.checkpoints import Checkpoints
 from rl_launch.run.identity import affects_scores, describe, settings
 
 MODEL_FOLDER, ADAPTER_FOLDER = "model", "adapter"
-BASE_FILE = "base_model.json"
-"""In an export of a LoRA run: which weights the adapter was trained on."""
 
 _CONFIG = "config.json"
 # These are moved out first and in last, since no library loads a folder without its config.

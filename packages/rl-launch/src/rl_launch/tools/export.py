@@ -63,10 +63,10 @@ def export(
         with durable.writing_folder(to) as folder:
             weights = CheckpointWeights(spec, tensors)
             if adapter:
-                export_factors(folder, weights.factors(), spec, model)
+                export_factors(folder, weights.factors(), spec, tokenizer, model)
             else:
                 export_checkpoint(folder, weights, spec, tokenizer)
-                apply_run_settings(folder, config.data, template, stop_ids)
+            apply_run_settings(folder, config.data, template, stop_ids)
             if model.lora:
                 record_base(folder, model, spec.folder)
     except (OSError, SafetensorError) as error:

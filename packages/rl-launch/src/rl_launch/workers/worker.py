@@ -174,7 +174,9 @@ class Worker:
             self._offload.enter(Phase.FORWARD, Role.ACTOR)
             model, weights = self._context.models[Role.ACTOR], self._context.trainers[Role.ACTOR].weights()
             if adapter:
-                export_adapter(folder, weights, model.spec, self._config.model, self._device.torch)
+                export_adapter(
+                    folder, weights, model.spec, model.tokenizer, self._config.model, self._device.torch
+                )
             else:
                 export_model(folder, weights, model.spec, model.tokenizer, self._device.torch)
         return WorkerReport()

@@ -102,7 +102,8 @@ class AdapterReceiver:
                 name, torch.zeros(shape, dtype=dtype, device=self._device.torch), persistent=False
             )
         # In place, since some platforms' layers hold a second reference to their method.
-        module.quant_method.__class__ = _with_adapter(type(module.quant_method))
+        method: type = type(module.quant_method)
+        module.quant_method.__class__ = _with_adapter(method)
         for name, own in by_matrix.items():
             target = self._adapter.targets[name]
             shapes, inner = target.shapes, slice(first, first := first + target.rank)

@@ -8,9 +8,10 @@ from typing import Any
 from rl_core import InputError
 from rl_core.config import ADAPTER_CONFIG
 from rl_launch.config import Config, Role, load_config
+from rl_launch.config.adapters import BASE_FILE
 from rl_launch.config.algorithm import ACROSS_STEPS
 from rl_launch.config.observing import ProfileConfig
-from rl_launch.run.record import BASE_FILE, RECORD_FILE, stored_config
+from rl_launch.run.record import RECORD_FILE, stored_config
 
 _KEPT = {"model", "data", "rewards", "scoring", "rollout", "reward_model", "encoder", "cluster", "run"}
 
@@ -32,9 +33,11 @@ def load_evaluated(path: Path, overrides: Sequence[str]) -> Config:
     if (path / RECORD_FILE).is_file():
         overrides = [f"run.dir={json.dumps(str(path.absolute()), ensure_ascii=False)}", *overrides]
         path /= "config.yaml"
-    config = load_config(path, overrides)
-    if _is_merged_export(config, overrides):
-        config = load_config(path, [*overrides, "model.lora=null", "model.quantization=null"])
+    alone = [*overrides, "model.lora=null", "model.quantization=null"]
+    folder = _model_given_alone(overrides)
+    config = load_config(path, alone if folder and (folder / ADAPTER_CONFIG).is_file() else overrides)
+    if folder and _is_merged_export(folder, config):
+        config = load_config(path, alone)
     if config.data.eval is None:
         raise InputError("data.eval is not set: name the prompts to evaluate on, as in data.eval=test.jsonl")
     return config
@@ -46,12 +49,16 @@ def for_held_out_stages(config: Config) -> Config:
     return config.model_copy(update={"run": run, "probe": None, "profile": ProfileConfig()})
 
 
-def _is_merged_export(config: Config, overrides: Sequence[str]) -> bool:
-    """Whether `model.path` was pointed at a LoRA run's merged model, which has the adapter in it already."""
+def _model_given_alone(overrides: Sequence[str]) -> Path | None:
+    """The override of `model.path`. If that is a LoRA run's export, it replaces the config's adapter too."""
     given = dict(override.partition("=")[::2] for override in overrides)
     if "model.path" not in given or any(key.startswith(("model.lora", "model.quant")) for key in given):
-        return False
-    folder = Path(given["model.path"]).expanduser()
+        return None
+    return Path(given["model.path"]).expanduser()
+
+
+def _is_merged_export(folder: Path, config: Config) -> bool:
+    """Whether it has an adapter merged in already, and is not the base of the run that is evaluated."""
     merged = (folder / BASE_FILE).is_file() and not (folder / ADAPTER_CONFIG).is_file()
     return merged and config.model.path != stored_config(Path(config.run.dir)).get("model", {}).get("path")
 
