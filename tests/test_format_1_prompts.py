@@ -22,7 +22,7 @@ def begun_on(change, tmp_path):
     rows = map(json.loads, (FIXTURE / "train.jsonl").read_text().splitlines())
     train.write_text("".join(json.dumps(row | change(row)) + "\n" for row in rows))
     was, now = (
-        PromptSet(DataConfig(train=str(path)), "train", tiny_tokenizer()).fingerprint
+        PromptSet(DataConfig(train=str(path), bad_rows="drop"), "train", tiny_tokenizer()).fingerprint
         for path in (FIXTURE / "train.jsonl", train)
     )
     checkpoint = folder / "checkpoints/step-2"
@@ -46,6 +46,13 @@ def test_a_system_column_has_to_stay_ignored(tmp_path):
         resume()
     run = resume("data.ignore_columns=[system]", "data.doubtful_cells=keep")
     assert_same_run(run, FinishedRun(FIXTURE / "expected", run.base))
+
+
+@pytest.mark.parametrize("tools", ['{"name": "f"}', '[{"name": "f"'])
+def test_tools_have_to_stay_ignored_even_if_their_rows_could_be_dropped(tmp_path, tools):
+    resume = begun_on(lambda row: {"tools": tools}, tmp_path)
+    with pytest.raises(InputError, match=r"other prompts .* data\.ignore_columns"):
+        resume("data.bad_rows=drop")
 
 
 def test_prompts_that_were_wrapped_twice_are_refused(tmp_path):

@@ -6,7 +6,7 @@ import logging
 import pytest
 from tokenizers import AddedToken
 
-from rl_core.data import DataConfig, PreferenceSet, PromptStream, SftSet
+from rl_core.data import AnyPromptSet, DataConfig, PreferenceSet, PromptStream, SftSet
 from rl_core.errors import InputError
 from rl_core.testing import tiny_tokenizer
 
@@ -80,7 +80,26 @@ RESULT = [{"role": "tool", "content": "2"}, *reply("x")]
         ({"instruction": "q", "input": "", "output": "x", "text": "unused"}, {}, ONE),
         ({"instruction": "q", "input": "i", "output": "x"}, {}, "<s>u:q\ni</s>\na:«x</s>»\n"),
         ({"instruction": "r", "output": "y", "history": [["q", "x"]]}, {}, LAST),
-        ({"instruction": "q", "output": "x"}, {"chat_template": "none"}, "q«x</s>»"),
+        ({"instruction": "q", "output": "x", "prompt": "Task: q. Output: x"}, {}, ONE),
+        ({"instruction": "q", "input": "i", "output": "x"}, {"chat_template": "none"}, "q\ni«\nx</s>»"),
+        (
+            {"question": "q ", "answer": "x"},
+            {"chat_template": "none", "completion_key": "answer"},
+            "q «x</s>»",
+        ),
+        (
+            {
+                "messages": [
+                    *chat("q"),
+                    {"role": "assistant", "function_call": {"name": "f", "arguments": '{"n": 1}'}},
+                    {"role": "function", "name": "f", "content": "2"},
+                    *reply("x"),
+                ],
+                "functions": [{"name": "f"}],
+            },
+            {},
+            '<s>[{"type": "function", "function": {"name": "f"}}]' + CALLED,
+        ),
         (
             {"messages": chat("q", "x", "r", "y")},
             {"system_prompt": "be", "suffix": "so"},
@@ -109,6 +128,69 @@ RESULT = [{"role": "tool", "content": "2"}, *reply("x")]
 )
 def test_each_sft_shape(rows, marked, name, row, settings, expected):
     assert marked(rows([row], name=name, **settings)[0]) == [expected]
+
+
+TRIP, MESSAGE, MESSAGES = '{"from": "Paris"}', json.dumps(reply("hi")[0]), json.dumps(chat("hi"))
+
+
+@pytest.mark.parametrize("text", [TRIP, MESSAGE, MESSAGES, MESSAGES[:-1]])
+def test_alpacas_columns_and_plain_text_are_never_messages(rows, marked, text):
+    row = {"instruction": text, "input": text, "output": text}
+    assert marked(rows([row])[0]) == [f"<s>u:{text}\n{text}</s>\na:«{text}</s>»\n"]
+    assert marked(rows([{"text": text}])[0]) == [f"{text[0]}«{text[1:]}</s>»"]
+    assert rows([{**row, "input": ""}], AnyPromptSet)[0].text == f"<s>u:{text}</s>\na:"
+
+
+@pytest.mark.parametrize("text", [TRIP, '[{"value": 3}]', '{"role": "user", "id": 1}', '[{"content": "a"}]'])
+def test_json_is_text_unless_it_has_a_known_role_and_content(rows, marked, text):
+    assert marked(rows([{"prompt": text, "completion": text}])[0]) == [f"{text}«{text}</s>»"]
+    pair = rows([{"prompt": "q", "chosen": text, "rejected": "y"}], PreferenceSet)[0]
+    assert marked(pair)[0] == f"q«{text}</s>»"
+
+
+def test_other_columns_may_hold_messages_as_json(rows, marked):
+    row = {"prompt": json.dumps(chat("q")), "completion": f"\n{reply('x')}"}
+    assert marked(rows([row])[0]) == [ONE]
+    with pytest.raises(InputError, match="'completion' must be text or a list of messages"):
+        rows([{**row, "completion": json.dumps(reply("x"))[:-1]}])
+
+
+TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [[json.dumps(TOOL)], TOOL, json.dumps(TOOL), f"\n{json.dumps([TOOL])}", json.dumps([json.dumps(TOOL)])],
+)
+def test_each_spelling_of_tools_reaches_the_template(rows, marked, load, write, tools):
+    start = f"<s>{json.dumps([TOOL])}u:q</s>\na:"
+    for row in ({"messages": chat("q", "x")}, {"conversations": SHAREGPT}):
+        assert marked(rows([{**row, "tools": tools}])[0]) == [f"{start}«x</s>»\n"]
+    assert load(str(write([{"prompt": "q", "tools": tools}])), chat_template=TEMPLATE)[0].text == start
+
+
+@pytest.mark.parametrize(
+    "tools", [json.dumps([TOOL])[:-1], [TOOL, "g"], {"f": {}}, f"Tools: {TOOL}", [[TOOL]]]
+)
+def test_tools_that_are_not_clearly_schemas_are_refused(rows, marked, tools):
+    data = [{"conversations": SHAREGPT, "tools": tools}]
+    with pytest.raises(InputError, match=r"row 1: 'tools' must be a list of tool schemas.*ignore_columns"):
+        rows(data)
+    assert marked(rows(data, ignore_columns=["tools"])[0]) == [ONE]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (TEMPLATE, ["</s>"]),
+        (TEMPLATE.replace("eos_token", "'<pad>' if m.tool_calls else '</s>'"), ["</s>", "<pad>"]),
+        ("auto", []),
+        ("none", []),
+    ],
+)
+def test_the_tokens_that_end_a_turn_are_the_templates(rows, tokenizer, caplog, template, expected):
+    found = rows([{"text": "abc"}], chat_template=template).end_of_turn_ids()
+    assert found == set(tokenizer.convert_tokens_to_ids(expected)) and not caplog.text
 
 
 def test_only_the_nulls_that_parquet_adds_to_arguments_are_removed(rows, marked):
@@ -223,6 +305,15 @@ def test_each_preference_shape(rows, marked, row, expected):
     assert (len(pair.groups), marked(pair)) == (1, expected)
 
 
+def test_text_as_messages_leaves_pairs_without_a_prompt_column_as_they_are(rows, marked):
+    for chosen, rejected, expected in (
+        (chat("q", "x"), chat("q", "y"), CHATS),
+        ("q is x", "q is y", ["q is« x</s>»", "q is« y</s>»"]),
+    ):
+        pairs = rows([{"chosen": chosen, "rejected": rejected}], PreferenceSet, text_as_messages=True)
+        assert marked(pairs[0]) == expected
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
@@ -295,6 +386,24 @@ def test_prompts_for_generation_are_those_that_training_has(rows, kind, row, tex
     assert (prompts[0].text, prompts[0].answer, prompts.has_answers) == (text, answer, True)
 
 
+@pytest.mark.parametrize(
+    ("row", "settings", "text"),
+    [
+        ({"instruction": "q", "input": "i", "output": "x", "prompt": "q i x"}, {}, "u:q\ni"),
+        ({"instruction": "q", "input": "i"}, {}, "u:q\ni"),
+        ({"instruction": "q", "input": "i", "output": "x"}, {"prompt_key": "instruction"}, "u:q\ni"),
+        ({"messages": chat("q", "x", "r", "y")}, {}, "u:q</s>\na:x</s>\nu:r"),
+        ({"messages": chat("q", "x", "r")}, {}, "u:q</s>\na:x</s>\nu:r"),
+        ({"messages": [*chat("q"), call('{"n":1}'), *RESULT]}, {}, 'u:q</s>\na:f{"n": 1}</s>\nt:2'),
+        ({"conversations": SHAREGPT}, {}, "u:q"),
+        ({"prompt": "q", "completion": "x"}, {}, "u:q"),
+        ({"question": "q"}, {}, "u:q"),
+    ],
+)
+def test_a_file_of_any_shape_gives_its_prompts(rows, row, settings, text):
+    assert rows([row], AnyPromptSet, **settings)[0].text == f"<s>{text}</s>\na:"
+
+
 def test_plain_text_has_no_prompts(rows):
     with pytest.raises(InputError, match="no prompt to generate from"):
         rows([{"text": "abc"}]).prompts()
@@ -311,6 +420,7 @@ def test_plain_text_has_no_prompts(rows):
         ({"messages": chat("q", "x</s>")}, "holds </s>"),
         ({"messages": chat("q", [{"type": "image"}])}, "only text"),
         ({"messages": [{"from": "narrator", "value": "x"}]}, "needs a role"),
+        ({"messages": [*chat("q"), {**call({}), "function_call": {"name": "g"}}]}, "has both"),
         ({"messages": [*chat("q"), call("{oops")]}, "not valid JSON"),
         ({"messages": [*chat("q"), {"role": "assistant", "tool_calls": [7]}]}, "name of a function"),
         ({"messages": [*chat("q"), {**reply("x")[0], "weight": 0.5}]}, "weight must be 0 or 1"),
@@ -332,7 +442,7 @@ def test_a_bad_row_is_named_or_dropped(rows, row, cause):
         if "chosen" in row
         else {"messages": chat("q", "x")}
     )
-    with pytest.raises(InputError, match=rf"rows.jsonl, row 2: .*{cause}"):
+    with pytest.raises(InputError, match=rf"rows.jsonl, row 2: .*{cause}.*data.bad_rows to drop"):
         list(rows([good, row], kind))
     assert [own.unfit for own in rows([good, row], kind, bad_rows="drop")] == [None, "bad_row"]
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from rl_core.data.config import DataConfig
+from rl_core.data.json_csv import JsonTable
 from rl_core.data.media import ExpandedPrompt, MediaReader, Preview, RowMedia
 from rl_core.data.row_set import TOO_LONG, RowSet, Split, Subset
 from rl_core.data.rows import ColumnLayout, Example, KnownColumns, detect_layout, errors_at, known_columns
+from rl_core.data.shapes import any_prompt_columns, detect_any_prompt_layout
 from rl_core.data.table import DataRow, DataTable
 from rl_core.errors import InputError
 
@@ -68,10 +70,17 @@ class PromptSet(RowSet[Prompt]):
         for subset in self._subsets:
             for row in subset.table.rows(range(len(subset.table))):
                 with suppress(InputError):  # a bad row is reported when it is drawn
-                    example = self._example(subset, row)[0]
-                    if example.systems or example.template_kwargs or self._renderer.is_rendered(example):
+                    if self._has_own_templating(subset, row):
                         return row.origin
         return None
+
+    def _has_own_templating(self, subset: Subset, row: DataRow) -> bool:
+        try:
+            example = self._example(subset, row)[0]
+        except InputError:  # it counts if only those columns make it a bad row
+            self._example(replace(subset, layout=replace(subset.layout, template_columns=())), row)
+            return True
+        return bool(example.systems or example.template_kwargs or self._renderer.is_rendered(example))
 
     def _known_columns(self) -> KnownColumns:
         return known_columns(self.config)
@@ -108,6 +117,22 @@ class PromptSet(RowSet[Prompt]):
         if not ids:
             raise InputError(f"the model's tokenizer gives no tokens for the prompt {text!r:.60}")
         return media.expand(ids)
+
+
+class AnyPromptSet(PromptSet):
+    """It also takes the files of `sft`, and reads each of their rows up to its last reply."""
+
+    def _known_columns(self) -> KnownColumns:
+        return any_prompt_columns(self.config)
+
+    def _layout(self, rows: Sequence[DataRow], table: DataTable) -> ColumnLayout:
+        return detect_any_prompt_layout(
+            [row.columns for row in rows],
+            self.config,
+            table.name,
+            has_template=self.chat_template is not None,
+            pads_with_nulls=not isinstance(table, JsonTable),
+        )
 
 
 def _has_answers(parts: list[Subset]) -> bool:

@@ -167,10 +167,13 @@ class RowSet(ABC, Generic[RowT]):
         rows, strict = list(table.rows(range(min(count, len(table))))), self.config.bad_rows == "stop"
         for row in rows:
             if strict and row.error:
-                raise row.error
+                raise _with_advice(row.error)
         subset = Subset(table, self._layout(rows, table), source, table.path.parent if table.path else Path())
         for row in rows if strict else ():
-            self._renderer.check(self._example(subset, row)[0], row.origin)
+            try:
+                self._renderer.check(self._example(subset, row)[0], row.origin)
+            except InputError as error:
+                raise _with_advice(error) from None
         return subset
 
     def _example(self, subset: Subset, row: DataRow) -> tuple[Example, RowMedia]:
@@ -209,11 +212,16 @@ class RowSet(ABC, Generic[RowT]):
 
     def _bad_row(self, subset: Subset, origin: str, error: InputError) -> RowT:
         if self.config.bad_rows == "stop":
-            raise InputError(f"{error}. To pass over such rows, set data.bad_rows to drop") from None
+            raise _with_advice(error) from None
         if len(self._warned_rows) < _MAX_WARNED_ROWS and origin not in self._warned_rows:
             self._warned_rows.add(origin)
             _log.warning("%s. It is dropped", error)
         return self._dropped(subset, origin, "bad_row")
+
+
+def _with_advice(error: InputError) -> InputError:
+    stop = "" if str(error).endswith((".", "?")) else "."
+    return InputError(f"{error}{stop} To pass over such rows, set data.bad_rows to drop")
 
 
 def _open_split(config: DataConfig, split: Split, columns: KnownColumns) -> list[DataTable]:

@@ -18,7 +18,7 @@ from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, OVERSIZED, TOO_D
 from rl_core.errors import InputError
 
 VERL_GOLD = "reward_model.ground_truth"
-_PROMPTS = ("prompt", "question", "problem", "messages", "query", "instruction", "input")
+PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "query", "instruction", "input")
 _ANSWERS = ("answer", "ground_truth", "final_answer", "expected_answer", "gold", "target", "label")
 # These often hold a worked solution, so they are used only if there is no other answer column.
 _FALLBACK_ANSWERS = ("solution", "extra_info.answer")
@@ -89,7 +89,7 @@ class KnownColumns:
 
 def known_columns(config: DataConfig) -> KnownColumns:
     key = config.prompt_key
-    prompts = (key, key.partition(".")[0]) if key else _PROMPTS
+    prompts = (key, key.partition(".")[0]) if key else PROMPT_COLUMNS
     answers = [config.answer_key] if config.answer_key else [VERL_GOLD, *_ANSWERS, *_FALLBACK_ANSWERS]
     return KnownColumns(
         set(map(canonical, prompts)), set() if config.answer_key == "none" else set(map(canonical, answers))
@@ -136,9 +136,9 @@ def is_blank(value: Any) -> bool:
 
 
 def detect_prompt(rows: Rows, name: str) -> str:
-    found = keys_with_values(rows, _PROMPTS)
+    found = keys_with_values(rows, PROMPT_COLUMNS)
     if not found:
-        empty = keys_present(rows, _PROMPTS)
+        empty = keys_present(rows, PROMPT_COLUMNS)
         cause = f"the column {empty[0]!r} is empty" if empty else "found no prompt column"
         raise InputError(f"{name}: {cause}; {list_columns(rows)}. Set data.prompt_key")
     # verl and TRL both require the name `prompt`, and keep the columns that it was built from.
@@ -179,8 +179,10 @@ def list_columns(rows: Rows) -> str:
     return "its columns are " + ", ".join(repr(name[:40]) for name in names[:20])
 
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_TOOL_KEYS = {"name", "function"}
+_BROKEN_JSON = re.compile(r"\A\[|\{")
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|(?:DIV/0|NULL|NUM|REF|VALUE)!)")
 _GSM8K_GOLD = re.compile(r"(?:^|\s)####(?!#)\s*(.*)\Z")
 
@@ -270,8 +272,8 @@ def _prompt(value: Any, key: str) -> str | list[Message]:
 
 def role_of(message: Message) -> str:
     role = str(message.get("role")).strip().lower()
-    if role not in _ROLES:
-        raise InputError(f"a message needs a role out of {', '.join(_ROLES)}: {message!r:.60}")
+    if role not in ROLES:
+        raise InputError(f"a message needs a role out of {', '.join(ROLES)}: {message!r:.60}")
     return role
 
 
@@ -314,11 +316,36 @@ def _template_kwargs(given: dict[str, Any]) -> dict[str, Any]:
     column = "chat_template_kwargs"
     if not isinstance(variables := parse_cell(given.get(column, {})), dict):
         raise InputError(f"{column!r} must be a mapping, not {variables!r:.60}. {how_to_ignore(column)}")
-    tools = parse_cell(given.get("tools"))
-    if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):  # not just names
+    if tools := read_tools(given.get("tools")):
         variables = {"tools": tools, **variables}
     found: dict[str, Any] = without_nulls(json_value(variables))
     return found
+
+
+def read_tools(value: Any, column: str = "tools") -> list[dict[str, Any]]:
+    """The schemas in a cell, of which there are none if it only names tools."""
+    tools = parse_items(value)
+    if all(isinstance(tool, dict) for tool in tools):
+        # A lone mapping might also hold several schemas by their names.
+        if len(tools) != 1 or isinstance(_parse_padded(value), list) or _TOOL_KEYS & tools[0].keys():
+            return tools
+    elif not any(isinstance(tool, dict | list) or _BROKEN_JSON.search(str(tool)) for tool in tools):
+        return []
+    raise InputError(
+        f"{column!r} must be a list of tool schemas, or valid JSON for one, not {value!r:.60}."
+        f" {how_to_ignore('tools')}"
+    )
+
+
+def parse_items(value: Any) -> list[Any]:
+    """A cell as a list. It may hold one item alone, and the list or each item may be JSON text."""
+    if is_blank(value := _parse_padded(value)) or value == {}:
+        return []
+    return [_parse_padded(item) for item in value] if isinstance(value, list | tuple) else [value]
+
+
+def _parse_padded(value: Any) -> Any:
+    return parse_cell(value.strip()) if isinstance(value, str) else value
 
 
 def without_nulls(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The shapes of `sft` and `offline_dpo` rows: detecting them, and splitting off a row's prompt."""
+"""The shapes of rows that hold replies: detecting them, and splitting off a row's prompt."""
 
 import json
 import re
@@ -10,6 +10,8 @@ from typing import Any
 
 from rl_core.data.config import DataConfig
 from rl_core.data.rows import (
+    PROMPT_COLUMNS,
+    ROLES,
     ColumnLayout,
     KnownColumns,
     Message,
@@ -19,6 +21,7 @@ from rl_core.data.rows import (
     canonical,
     check_named_columns,
     detect_answer,
+    detect_layout,
     detect_prompt,
     is_blank,
     json_value,
@@ -28,6 +31,8 @@ from rl_core.data.rows import (
     list_columns,
     look_up,
     parse_cell,
+    parse_items,
+    read_tools,
     role_of,
     template_columns,
     text_content,
@@ -39,9 +44,10 @@ from rl_core.errors import InputError
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PAIR = ("chosen", "rejected")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
-_MESSAGES_AS_TEXT = re.compile(
-    r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:|\{\s*["'](role|from)["']\s*:"""
-)
+_ALWAYS_TEXT = ("instruction", "input", "output", "text")
+_SPEAKERS = (*ROLES, *_SHAREGPT_ROLES)
+_MESSAGE_START = re.compile(r"""(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
+_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_SPEAKERS)})["']""")
 
 _Turns = str | list[Message]
 
@@ -60,20 +66,29 @@ class ReplyLayout(ColumnLayout):
     """Whether a mapping has the keys of all others in its column, as nulls. Parquet does that."""
     reply_is_answer: bool = False
 
-    def split(self, row: DataRow) -> tuple[DataRow, Replies]:
+    def split(self, row: DataRow) -> tuple[DataRow, Replies | None]:
         prompt, replies = self._parts(row.columns)
         if not isinstance(prompt, str):
             _check_alternates([*prompt, *_as_messages(replies.completions[0], "assistant")[:1]])
         if not self.has_template and not replies.is_text:
             raise InputError("messages need a chat template, and none is in use; set data.chat_template")
-        changed: dict[str, Any] = {self.prompt_key: prompt}
-        if self.reply_is_answer:
-            changed["answer"] = _as_messages(replies.completions[0], "assistant")[-1]["content"]
-        if self.prompt_key == "conversations" and isinstance(tools := _cell(row.columns, "tools"), list):
-            changed["tools"] = [_as_function(tool) for tool in tools]
+        reply = _as_messages(replies.completions[0], "assistant")[-1]
+        answer = {"answer": reply["content"]} if self.reply_is_answer else {}
+        return self._with_prompt(row, prompt, answer), replies
+
+    def _with_prompt(self, row: DataRow, prompt: _Turns, others: dict[str, Any]) -> DataRow:
+        # Text that is a JSON list would be parsed as messages later, unless it is a message already.
+        is_ambiguous = isinstance(prompt, str) and re.match(r"\[\s*\{", prompt)
+        changed = {self.prompt_key: _as_messages(prompt, "user") if is_ambiguous else prompt, **others}
+        if self.prompt_key in _CONVERSATIONS and "tools" in self.template_columns:
+            # `functions` is OpenAI's older name.
+            column = "functions" if is_blank(look_up(row.columns, "tools")) else "tools"
+            is_bare = column == "functions" or self.prompt_key == "conversations"
+            if is_bare and (tools := read_tools(look_up(row.columns, column), column)):
+                changed["tools"] = [_as_function(tool) for tool in tools]
         replaced = set(map(canonical, changed))
         kept = {name: value for name, value in row.columns.items() if canonical(name) not in replaced}
-        return DataRow(row.origin, kept | changed), replies
+        return DataRow(row.origin, kept | changed)
 
     def _parts(self, columns: dict[str, Any]) -> tuple[_Turns, Replies]:
         if not self.reply_keys:
@@ -93,6 +108,9 @@ class ReplyLayout(ColumnLayout):
         else:
             prompt = self._prompt(columns)
         if isinstance(prompt, str) and isinstance(replies[0], str) and not self.text_as_messages:
+            if canonical(self.prompt_key) != "prompt" and not prompt[-1].isspace():
+                # Only TRL's own shape brings its separator along.
+                replies = [reply if str(reply)[0].isspace() else f"\n{reply}" for reply in replies]
             return prompt, Replies(tuple(json_value(replies)))
         context, turns = _as_messages(prompt, "user"), [_as_messages(reply, "assistant") for reply in replies]
         for key, completion in zip(self.reply_keys, turns, strict=True):
@@ -129,7 +147,7 @@ class ReplyLayout(ColumnLayout):
         if isinstance(value, bytes):
             value = json_value(value)
         if isinstance(value, str):
-            if key not in _CONVERSATIONS and not _MESSAGES_AS_TEXT.match(value):
+            if key not in _CONVERSATIONS and (canonical(key) in _ALWAYS_TEXT or not _holds_messages(value)):
                 return value
             value = parse_cell(value.strip())
         messages = [value] if isinstance(value, dict) else value
@@ -145,10 +163,13 @@ class ReplyLayout(ColumnLayout):
             speaker = str(message.pop("from")).strip().lower()
             message["role"], value = _SHAREGPT_ROLES.get(speaker, speaker), message.pop("value", None)
             message["tool_calls" if speaker == "function_call" else "content"] = value
-        message["role"] = role_of(message)
-        calls = parse_cell(message.pop("tool_calls", None))
-        if not is_blank(calls):
-            message["tool_calls"] = [self._call(c) for c in (calls if isinstance(calls, list) else [calls])]
+        # OpenAI's older form has a `function_call`, which a message of the role `function` answers.
+        message["role"] = "tool" if message.get("role") == "function" else role_of(message)
+        calls, older = (parse_items(message.pop(key, None)) for key in ("tool_calls", "function_call"))
+        if calls and older:
+            raise InputError("a message has both tool_calls and function_call; keep one of them")
+        if calls or older:
+            message["tool_calls"] = [self._call(call) for call in calls or older]
             message.setdefault("content", "")
         if message.get("weight", 1) not in (0, 1):
             raise InputError(f"a message's weight must be 0 or 1, not {message['weight']!r:.20}")
@@ -167,6 +188,34 @@ class ReplyLayout(ColumnLayout):
         if not isinstance(arguments, dict):
             raise InputError(f"a tool call's arguments must be a mapping, not {arguments!r:.60}")
         return {"type": "function", **call, "function": {**function, "arguments": arguments}}
+
+
+@dataclass(frozen=True)
+class _PromptLayout(ReplyLayout):
+    """Reads only the prompt of such a row, which need not have a reply."""
+
+    def split(self, row: DataRow) -> tuple[DataRow, Replies | None]:
+        prompt = self._prompt(row.columns)
+        if isinstance(prompt, str):
+            return self._with_prompt(row, prompt, {}), None
+        prompt = prompt[:-1] if prompt[-1]["role"] == "assistant" else prompt
+        # The renderer adapts tool calls to the template only in rows with replies, so give it an empty one.
+        has_calls = any("tool_calls" in message for message in prompt)
+        return self._with_prompt(row, prompt, {}), Replies(([],)) if has_calls else None
+
+
+def _holds_messages(text: str) -> bool:
+    """Whether a cell is messages written as JSON, rather than a reply or a prompt that happens to be JSON."""
+    if not text.lstrip().startswith(("[", "{")):
+        return False
+    if isinstance(parsed := parse_cell(text.strip()), str):  # damaged messages must not pass as text
+        return bool(_MESSAGE_START.match(parsed) and _SPEAKER.search(parsed))
+    return any(
+        isinstance(item, dict)
+        and str(item.get("role", item.get("from"))).strip().lower() in _SPEAKERS
+        and not item.keys().isdisjoint(("content", "value", "tool_calls", "function_call"))
+        for item in (parsed if isinstance(parsed, list) else [parsed])
+    )
 
 
 def _cell(columns: dict[str, Any], key: str) -> Any:
@@ -266,7 +315,10 @@ def detect_reply_layout(
         reply_keys=reply_keys,
         has_prompt=prompt_key is not None,
         # TRL joins the text of its own shapes as it is. Other columns hold a question, as they do in RL.
-        text_as_messages=has_template and (config.text_as_messages or canonical(key) != "prompt"),
+        # The start that two texts share is no message: it may end anywhere.
+        text_as_messages=has_template
+        and prompt_key is not None
+        and (config.text_as_messages or canonical(key) != "prompt"),
         has_template=has_template,
         pads_with_nulls=pads_with_nulls,
     )
@@ -278,7 +330,8 @@ def _sft_keys(rows: Rows, config: DataConfig, name: str) -> tuple[str | None, Se
         conversations = [key for key in conversations if key == canonical(config.prompt_key)]
     completions = ["completion"] if conversations else ["completion", "output"]
     if found := keys_with_values(rows, [config.completion_key] if config.completion_key else completions):
-        return config.prompt_key or _prompt_key(rows, name), found[:1]
+        is_alpaca = canonical(found[0]) == "output" and _is_alpaca(rows)
+        return config.prompt_key or ("instruction" if is_alpaca else _prompt_key(rows, name)), found[:1]
     if config.prompt_key is None:
         if whole := conversations or keys_with_values(rows, ["text"]):
             return whole[0], ()
@@ -303,6 +356,41 @@ def _pair_keys(rows: Rows, config: DataConfig, name: str) -> tuple[str | None, S
 def _prompt_key(rows: Rows, name: str) -> str:
     found = keys_with_values(rows, ("prompt", "instruction", *_CONVERSATIONS))
     return found[0] if found else detect_prompt(rows, name)
+
+
+def _is_alpaca(rows: Rows) -> bool:
+    """A `prompt` beside these columns is made from them, and often holds the output too."""
+    return len(keys_with_values(rows, ("instruction", "output"))) == 2
+
+
+def any_prompt_columns(config: DataConfig) -> KnownColumns:
+    known = known_columns(config)
+    return replace(known, prompts=known.prompts | set(() if config.prompt_key else _CONVERSATIONS))
+
+
+def detect_any_prompt_layout(
+    rows: Rows, config: DataConfig, name: str, *, has_template: bool, pads_with_nulls: bool
+) -> ColumnLayout:
+    """The layout of a file of prompts, or of one that `sft` reads, for its prompts."""
+    key = config.prompt_key or _any_prompt_key(rows, name)
+    plain = detect_layout(rows, config.model_copy(update={"prompt_key": key}), name)
+    if canonical(key) == "prompt":
+        return plain
+    return _PromptLayout(
+        **vars(plain),
+        reply_keys=(),
+        has_prompt=True,
+        text_as_messages=has_template,
+        has_template=has_template,
+        pads_with_nulls=pads_with_nulls,
+    )
+
+
+def _any_prompt_key(rows: Rows, name: str) -> str:
+    if (found := keys_with_values(rows, _CONVERSATIONS)) and not keys_with_values(rows, ["prompt"]):
+        return found[0]
+    others = keys_with_values(rows, [key for key in PROMPT_COLUMNS if key != "input"])
+    return "instruction" if _is_alpaca(rows) or others == ["instruction"] else detect_prompt(rows, name)
 
 
 def with_answers(layout: ReplyLayout, rows: Rows, config: DataConfig, name: str) -> ReplyLayout:

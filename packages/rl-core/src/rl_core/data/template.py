@@ -224,7 +224,7 @@ class Renderer:
             if messages[0]["role"] == "system":
                 systems.append(messages.pop(0)["content"])
             messages.insert(0, {"role": "system", "content": "\n\n".join(systems)})
-        if later:  # with the completions, so that a call in one is refused when the file is opened
+        if completions:  # with them, so that a call in one is refused when the file is opened
             messages = self.with_usable_calls(messages + later)[: len(messages)]
         self._check_roles(messages, example.template_kwargs, tools=bool(later))
         return messages

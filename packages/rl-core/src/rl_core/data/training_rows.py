@@ -106,13 +106,18 @@ class _ReplySet(RowSet[TrainingRow]):
         self._tokenizer = tokenizer
         self._turns = TurnFinder(self._renderer, tokenizer.get_added_vocab().keys())
         layouts = (subset.layout for subset in self._subsets if isinstance(subset.layout, ReplyLayout))
-        has_prompts = any(layout.has_prompt and layout.reply_keys for layout in layouts)
-        if config.text_as_messages and split == "train" and not has_prompts:
+        if config.text_as_messages and split == "train" and not any(own.reply_keys for own in layouts):
             raise InputError("data.text_as_messages takes no effect: no file has a prompt and a completion")
 
     def prompts(self) -> PromptSet:
         """Each row up to its last reply, for generation. That reply is the answer unless a column is."""
         return _RowPrompts(self, self._tokenizer)
+
+    def end_of_turn_ids(self) -> set[int]:
+        """The special tokens with which the chat template ends an assistant's turn."""
+        ends = self._turns.end_tokens() if self.chat_template else ()
+        added = self._tokenizer.added_tokens_decoder
+        return {number for number, token in added.items() if token.special and token.content in ends}
 
     @abstractmethod
     def _groups(

@@ -45,6 +45,8 @@ class _Ending:
     trailer: str = ""
     by_next_turn: bool = False
     """The template writes nothing, and the model stops with the token that opens the next turn (GLM)."""
+    text: str = ""
+    """What ends the turn if no token does."""
 
 
 class TurnFinder:
@@ -60,6 +62,19 @@ class TurnFinder:
         """The token that ends a turn without a tool call. None if the template ends it with plain text."""
         return self._ending.token
 
+    def end_tokens(self) -> set[str]:
+        """`end_token`, and the token that ends a tool call, as far as the template writes them."""
+        tokens = set()
+        with suppress(InputError):  # that is reported for the rows that need it
+            if self.end_token is not None:
+                tokens.add(self.end_token)
+                if self._ending.by_next_turn:
+                    return tokens | {self._tool_opening}
+                call = self._renderer.apply(self._sample_call(), {}, reply=False)
+                call = call.removesuffix(self._ending.trailer)
+                tokens.update(token[0] for token in self._token.finditer(call) if token.end() == len(call))
+        return tokens
+
     def last_turn(self, messages: list[Message], variables: dict[str, Any]) -> Turn:
         """The last of the messages, which is the assistant's."""
         prompt = self._renderer.apply(messages[:-1], variables)
@@ -73,6 +88,10 @@ class TurnFinder:
             )
         self.check_written(messages[-1], prompt, text)
         ending = self._ending
+        if ending.token is None:
+            self._warn(
+                f"ends an assistant turn with {ending.text!r} and no token on which generation could stop"
+            )
         if ending.by_next_turn:
             token = self._tool_opening if messages[-1].get("tool_calls") else ending.token
             return Turn(prompt, f"{text}{token}", "")
@@ -140,17 +159,19 @@ class TurnFinder:
                 "the chat template writes nothing at the end of an assistant turn, so the model could not"
                 " learn to stop. Set data.chat_template to one that ends the turn with {{ eos_token }}"
             )
-        self._warn(f"ends an assistant turn with {closing!r} and no token on which generation could stop")
-        return _Ending(None)
+        return _Ending(None, text=closing)
 
     @cached_property
     def _tool_opening(self) -> str:
-        call = self._renderer.with_usable_calls([{"role": "user", "content": "a"}, SAMPLE_CALL])
+        call = self._sample_call()
         result = {"role": "tool", "name": "f", "tool_call_id": "abcdefghi", "content": "b"}
         before, after = self._renderer.apply(call, {}, reply=False), self._renderer.apply([*call, result], {})
         if not (after.startswith(before) and (token := self._token.match(after, len(before)))):
             raise InputError(f"the chat template does not end a tool call with a token. {OTHER_TEMPLATE}")
         return token[0]
+
+    def _sample_call(self) -> list[Message]:
+        return self._renderer.with_usable_calls([{"role": "user", "content": "a"}, SAMPLE_CALL])
 
     def _text_after(self, roles: list[str], index: int, *, reply: bool) -> str:
         """What the template writes between the message at `index` and the next one's content."""
