@@ -28,6 +28,13 @@ def test_the_built_in_backends_are_entry_points():
     assert rollout_config("transformers") is TransformersRolloutConfig
 
 
+def test_a_package_that_is_installed_after_a_look_up_is_found(third_party, tmp_path):
+    (tmp_path / "other_backend-1.dist-info/entry_points.txt").rename(tmp_path / "later")
+    assert trainer_config("transformers")
+    (tmp_path / "later").rename(tmp_path / "other_backend-1.dist-info/entry_points.txt")
+    assert trainer_config("other").__module__ == "other_backend"
+
+
 def test_another_package_can_add_a_backend(third_party):
     assert trainer_config("other").__module__ == "other_backend"
 
@@ -48,5 +55,6 @@ def test_a_backend_that_cannot_be_used_is_refused(third_party, backend, message)
 @pytest.mark.parametrize(("look_up", "backend"), [(trainer_config, "megatron"), (rollout_config, "vllm")])
 def test_a_backend_that_is_not_installed_gives_the_command(monkeypatch, look_up, backend):
     monkeypatch.setattr(registry, "entry_points", lambda group: EntryPoints())
+    registry._installed.cache_clear()
     with pytest.raises(InputError, match=f"pip install .*packages/rl-{backend}"):
         look_up(backend)

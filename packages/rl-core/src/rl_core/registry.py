@@ -1,6 +1,8 @@
 """Look up backends by name. Each, built-in or not, is an entry point that names its config class."""
 
-from importlib.metadata import entry_points
+import sys
+from functools import lru_cache
+from importlib.metadata import EntryPoints, entry_points
 from typing import Any, TypeVar
 
 from rl_core.config import RolloutConfig, Section, TrainerConfig
@@ -37,9 +39,17 @@ def _install(package: str) -> str:
     return f"From a DockRL checkout, run: pip install ./packages/rl-core ./packages/{package}"
 
 
+@lru_cache(maxsize=16)
+def _installed(group: str, *search_path: str) -> EntryPoints:
+    """A scan reads a file of every installed package, and loading one config asks many times."""
+    return entry_points(group=group)
+
+
 def look_up(group: str, name: str, base: type[_Config], noun: str = "backend") -> type[_Config]:
     """The subclass of `base` that is registered under this name."""
-    installed = entry_points(group=group)
+    if name not in _installed(group, *sys.path).names:
+        _installed.cache_clear()  # its package may have been installed since
+    installed = _installed(group, *sys.path)
     if name not in installed.names:
         if package := _PACKAGES.get((group, name)):
             raise InputError(f"the {name} {noun} is not installed. {_install(package)}")
