@@ -44,6 +44,7 @@ def test_a_teacher_with_a_tower_of_its_own_sees_the_students_images(tmp_path):
         "algorithm={name: distill, samples_per_prompt: 2}",
         f"teacher.model.path={teacher.spec.folder}",
         "rewards=[]",
+        "data.answer_key=answer",  # the row's number
         "run={steps: 1, prompts_per_step: 5, save_rollouts: true}",
     )
     (saved,) = map(load_file, (run.folder / "rollouts").rglob("*.safetensors"))

@@ -212,15 +212,19 @@ def test_a_row_whose_turns_are_many_samples_trains_each_once(projects, tmp_path)
     assert run.series("actor/loss") == [pytest.approx(sum(losses) / 18)]
 
 
-def test_the_token_that_ends_a_turn_stops_the_trained_model(projects, tmp_path):
+@BOTH
+def test_the_token_that_ends_a_turn_stops_the_trained_model(projects, tmp_path, name):
     """As with a base model, the template ends a turn with another token than EOS: here `<pad>`, id 0."""
     (tmp_path / "template.jinja").write_text(
         "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<pad>{% endfor %}"
         "{% if add_generation_prompt %}a:{% endif %}"
     )
     template = f"data.chat_template_file={tmp_path / 'template.jinja'}"
-    projects["sft"].train(tmp_path / "run", template, "run.steps=1")
-    run = projects["sft"].train(tmp_path / "run", template, "run.steps=2")
+    rows = [json.loads(line) for line in (projects[name].folder / "train.jsonl").read_text().splitlines()]
+    long = {key: [{**m, "content": "x" * 80} for m in messages] for key, messages in rows[0].items()}
+    settings = (template, saved(tmp_path, [long] * 40 + rows))  # no row at the start has a trained end
+    projects[name].train(tmp_path / "run", *settings, "run.steps=1")
+    run = projects[name].train(tmp_path / "run", *settings, "run.steps=2")
     command("export", run.folder, "--to", tmp_path / "export")
     for folder in (run.folder / "model", tmp_path / "export"):
         assert set(GenerationConfig.from_pretrained(folder).eos_token_id) == {0, 2}

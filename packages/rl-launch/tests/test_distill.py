@@ -7,11 +7,12 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from typer.testing import CliRunner
 
 from rl_core import InputError
 from rl_core.algorithms import PolicyLoss
+from rl_core.builtin import TransformersTrainerConfig
 from rl_core.records import Batch, Column, Ragged
 from rl_core.testing import tiny_model
 from rl_launch.algorithms.distill import TEACHER_LOGPROBS, DistillationLoss
@@ -164,12 +165,19 @@ def test_a_resume_refuses_another_teacher(finished, evaluated, train, tmp_path):
         train(*evaluated, f"teacher.model.path={other}", "run.steps=13", at="again")
 
 
-def test_eval_export_and_report_take_the_run(finished, tmp_path):
-    curve = finished.series("eval/reverse_kl")
+def test_eval_export_and_report_take_the_run(finished, teacher, tmp_path, monkeypatch):
+    curve, built, build = finished.series("eval/reverse_kl"), set(), TransformersTrainerConfig.build
+
+    def noting_build(self, model, *arguments, **options):
+        built.add(model.folder)
+        return build(self, model, *arguments, **options)
+
+    monkeypatch.setattr(TransformersTrainerConfig, "build", noting_build)
     for options, expected in (([], curve[-1]), (["--checkpoint", "base"], curve[0])):
         found = json.loads(command("eval", finished.folder, "--json", *options))
         assert found["eval/reverse_kl"] == pytest.approx(expected, rel=1e-4)
     assert f"{curve[-1]:.4f}" in command("eval", finished.folder)
+    assert built == {teacher}, "the student needs no trainer"
     command("export", finished.folder, "--to", tmp_path / "out")
     torch.testing.assert_close(
         *(load_file(f / "model.safetensors") for f in (tmp_path / "out", finished.folder / "model"))
@@ -194,6 +202,32 @@ def test_an_adapter_learns_from_a_teacher_that_has_none(project, train, evaluate
     curve = run.series("eval/reverse_kl")
     assert curve[-1] < 0.85 * curve[0]
     assert (run.folder / "adapter/adapter_model.safetensors").is_file()
+    found = json.loads(command("eval", run.folder, "--json"))
+    assert found["eval/reverse_kl"] == pytest.approx(curve[-1], rel=1e-4)
+
+
+def test_the_student_stops_where_the_teacher_does(project, train, distill, teacher, tmp_path):
+    """Here the teacher stops at every token, so no response has a second one."""
+    other = shutil.copytree(teacher, tmp_path / "other")
+    GenerationConfig(eos_token_id=list(range(192))).save_pretrained(other)
+    settings = (*distill, f"teacher.model.path={other}", f"data.eval={project.folder / 'test.jsonl'}")
+    run = train(*settings, "run.steps=1")
+    assert set(GenerationConfig.from_pretrained(run.folder / "model").eos_token_id) == set(range(100))
+    responses = tmp_path / "responses.jsonl"
+    command("eval", project.config_file, *settings, f"run.dir={run.folder}", "--responses", responses)
+    for samples in (run.samples(), map(json.loads, responses.read_text().splitlines())):
+        assert {sample["tokens"] for sample in samples} == {1}
+
+
+def test_it_reads_the_files_of_sft_and_needs_answers_only_for_rewards(project, distill, tmp_path):
+    rows = [{"instruction": "q", "input": "i", "output": "x", "answer": answer} for answer in ("1", "")]
+    (path := tmp_path / "alpaca.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = (tmp_path / "run", *distill, f"data.train={path}")
+    assert [row.text for row in read_inputs(project.config(*settings, ALONE)).data.train] == [
+        "<s>u:q\ni\na:"
+    ] * 2
+    with pytest.raises(InputError, match="row 2: no answer"):
+        read_inputs(project.config(*settings))
 
 
 def test_a_teacher_with_another_vocabulary_is_refused(project, distill, teacher, tmp_path):

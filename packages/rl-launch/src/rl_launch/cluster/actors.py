@@ -43,6 +43,8 @@ class WorkerInit:
     dock: Dock
     tokenizer: Any = None
     """Given to scorers, so that they need not load the model's files, which takes seconds of imports."""
+    has_run_folder: bool = True
+    """False in an evaluation of a model that no run has trained."""
     keys: dict[str, str] = field(default_factory=secret_values, repr=False)
 
 
@@ -76,9 +78,8 @@ class WorkerHost:
     def build(self, init: WorkerInit, spec: WorkerGroupSpec, rank: int, address: Address) -> None:
         config = init.user_code.unpack(init.config)
         records = config.profile.timeline or config.profile.trace or config.probe or config.run.save_rollouts
-        if (records or {Role.ACTOR, Role.CRITIC} & set(spec.roles)) and not Path(
-            config.run.dir, RECORD_FILE
-        ).exists():
+        uses_folder = init.has_run_folder and (records or {Role.ACTOR, Role.CRITIC} & set(spec.roles))
+        if uses_folder and not Path(config.run.dir, RECORD_FILE).exists():
             raise InputError(
                 f"run.dir: the node {ray.util.get_node_ip_address()} does not see {config.run.dir}."
                 " Checkpoints, profiles and dumps need a file system that all nodes share"

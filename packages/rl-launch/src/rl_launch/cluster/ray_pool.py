@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -23,6 +24,7 @@ from rl_launch.cluster.rendezvous import Address
 from rl_launch.cluster.worker_groups import WorkerGroupSpec, group_specs
 from rl_launch.config import Config, Role
 from rl_launch.config.keys import with_dtypes
+from rl_launch.run.record import RECORD_FILE
 from rl_launch.stages.plan import StagePlan
 from rl_launch.workers.environment import device_environment
 from rl_launch.workers.jobs import WorkerReport
@@ -104,7 +106,8 @@ def ray_workers(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -
             name, first = next(iter(actors.items()))
             (address,) = gather({name: first.serve_store.remote(timeout)}, "start-up", start_up_timeout)
 
-        init = WorkerInit(config, UserCodeBundle.of(config), dock)
+        has_run_folder = Path(config.run.dir, RECORD_FILE).exists()
+        init = WorkerInit(config, UserCodeBundle.of(config), dock, has_run_folder=has_run_folder)
         # A custom tokenizer class cannot be unpickled elsewhere, so scorers load that from the model.
         sent = tokenizer if type(tokenizer).__module__.startswith("transformers.") else None
         building = {

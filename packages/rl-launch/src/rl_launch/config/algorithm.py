@@ -68,6 +68,7 @@ class AlgorithmConfig(Section):
     default_lr: ClassVar[float] = 1e-6
     """`trainer.lr`, where the config gives none."""
     needs_rewards: ClassVar[bool] = True
+    """One that generates and needs none also takes its prompts from the files of `sft`."""
     row_kind: ClassVar[RowKind] = "prompts"
 
     name: str

@@ -13,8 +13,7 @@ from typing import Any
 from rl_core import InputError
 from rl_core.data import Prompt
 from rl_launch import durable
-from rl_launch.config import Config, Role
-from rl_launch.config.algorithm import RowKind
+from rl_launch.config import AlgorithmConfig, Config, Role
 from rl_launch.launch import worker_launcher
 from rl_launch.preflight import RunInputs, read_inputs
 from rl_launch.results import FailureCount, SampleResult
@@ -86,22 +85,35 @@ def evaluate(
             raise InputError(f"{option} takes effect only with rewards")
         if not measures:
             raise InputError(f"rewards: {config.algorithm.name} has nothing to evaluate without them")
-        return _measure(for_held_out_stages(config), which)
+        return _measure(read_inputs(_measuring(config)), which)
     grader = Grader(config, correct_by, correct_from)
     if responses and (responses.exists() or not os.access(f"{responses.parent}/", os.W_OK)):
         raise InputError(f"--responses: {responses} must be a new file in a folder that you can write to")
-    measured = _measure(for_held_out_stages(config), which) if measures else {}
-    if measured:  # a live run may have saved another checkpoint since
+    measured = {}
+    if measures:
+        inputs = read_inputs(_measuring(config))
+        measured = _measure(inputs, which)
+        config = config.model_copy(update={"rollout": inputs.config.rollout})  # with a teacher's stop ids
+        # A live run may have saved another checkpoint since.
         which = BASE if measured["weights"]["step"] is None else str(measured["weights"]["step"])
     generating = for_evaluation(config, samples or config.algorithm.samples_per_prompt)
-    return measured | _generate(generating, config.algorithm.row_kind, grader, which, samples != 0, responses)
+    return measured | _generate(generating, config.algorithm, grader, which, samples != 0, responses)
 
 
-def _measure(config: Config, which: str | None) -> dict[str, Any]:
+def _measuring(config: Config) -> Config:
+    """Leave out the actor if no held-out stage runs on it, and the engine can take over its workers."""
+    config = for_held_out_stages(config)
+    roles = {stage.role for stage in config.algorithm.build(config).held_out_stages()}
+    if Role.ACTOR in roles or not config.algorithm.generates or Role.ROLLOUT in config.cluster.placement:
+        return config
+    return EvaluationConfig.model_construct(config.model_fields_set, **dict(config))
+
+
+def _measure(inputs: RunInputs, which: str | None) -> dict[str, Any]:
     """The algorithm's own figures, such as the held-out loss."""
-    inputs = read_inputs(config)
-    subject = choose_subject(inputs, which)
-    if subject.saved and subject.saved.backend != config.trainer.backend:
+    config, subject = inputs.config, choose_subject(inputs, which)
+    has_actor = Role.ACTOR in config.roles
+    if has_actor and subject.saved and subject.saved.backend != config.trainer.backend:
         raise InputError(f"trainer.backend: only {subject.saved.backend} can load {subject.path}")
     if (
         not subject.saved
@@ -117,9 +129,11 @@ def _measure(config: Config, which: str | None) -> dict[str, Any]:
         start_workers(False) as workers,
         workers.reporting_first_failure(),
     ):
-        if subject.saved:
+        if not has_actor:
+            workers.load_checkpoint(subject.saved, version=subject.step or 0)
+        elif subject.saved:
             workers.components()[Role.ACTOR].load_state(subject.saved.folder, None)
-        if config.algorithm.generates:
+        if has_actor and config.algorithm.generates:
             workers.sync_weights(version=subject.step or 0)
         metrics = measure_held_out(inputs.config, inputs.data, workers, subject.step or 0).metrics
     finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
@@ -128,14 +142,14 @@ def _measure(config: Config, which: str | None) -> dict[str, Any]:
 
 def _generate(
     config: EvaluationConfig,
-    row_kind: RowKind,
+    read_as: AlgorithmConfig,
     grader: Grader,
     which: str | None,
     sampled: bool,
     responses: Path | None,
 ) -> dict[str, Any]:
     """The figures of scored responses."""
-    inputs = read_inputs(config, row_kind)
+    inputs = read_inputs(config, read_as)
     subject, data = choose_subject(inputs, which), inputs.data
     _log.info("Evaluating %s", subject.path)
     with worker_launcher(inputs.config, inputs) as start_workers, start_workers(False) as workers:

@@ -1,0 +1,52 @@
+"""Checking that each role's backend and layout suit its model and the device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rl_core import InputError
+from rl_core.config import CANNOT_TRAIN_FOUR_BITS, RolloutConfig, TrainerConfig
+from rl_core.lora import adapter_of
+from rl_core.model import ModelSpec
+from rl_launch.config import Config, Role
+from rl_launch.preflight.models import naming_role
+from rl_launch.preflight.observing import check_profiler
+from rl_launch.stages.stage import ModelInfo
+
+
+def check_backends(config: Config, models: Mapping[Role, ModelInfo], device: str) -> None:
+    check_layouts(config, {role: model.spec for role, model in models.items()}, device)
+
+
+def check_layouts(config: Config, specs: Mapping[Role, ModelSpec], device: str) -> None:
+    """Whether each role's layout fits its model, its workers and this kind of device."""
+    for role, settings in config.models.items():
+        with naming_role(role):
+            _check_takes_model("trainer", settings.trainer, specs[role])
+            _check_adapter(specs[role], role, device, trained=role.trains and role in config.roles)
+            settings.trainer.check(specs[role], config.cluster.workers_of(role), device)
+    check_profiler(config, device)
+    if not config.has_engine:
+        return
+    _check_takes_model("rollout", config.rollout, specs[Role.ACTOR])
+    config.rollout.check(specs[Role.ACTOR], config.cluster.workers_of(Role.ROLLOUT), device)
+
+
+def _check_takes_model(key: str, backend: TrainerConfig | RolloutConfig, model: ModelSpec) -> None:
+    if model.media.kinds and not backend.takes_media:
+        raise InputError(f"{key}.backend: {backend.backend} runs only text models")
+    if model.lora and not backend.takes_lora:
+        raise InputError(f"{key}.backend: {backend.backend} does not support model.lora")
+    if model.quantization and not backend.takes_quantization:
+        raise InputError(
+            f"{key}.backend: {backend.backend} cannot compute with 4-bit weights, and so would run"
+            f" another policy. Set {key}.backend=transformers"
+        )
+
+
+def _check_adapter(model: ModelSpec, role: Role, device: str, *, trained: bool) -> None:
+    adapter_of(model, role.head)
+    if model.quantization and trained and not model.lora:
+        raise InputError(CANNOT_TRAIN_FOUR_BITS)
+    if model.quantization and device == "npu":
+        raise InputError("model.quantization: bitsandbytes has no kernels for an npu")

@@ -1,0 +1,97 @@
+"""Opening the data, and checking it against the rewards and the models."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rl_core import InputError
+from rl_core.data import AnyPromptSet, PreferenceSet, PromptSet, RowSet, SftSet
+from rl_core.model import position_limit
+from rl_launch.config import AlgorithmConfig, Config, Role
+from rl_launch.config.algorithm import RowKind
+from rl_launch.stages.stage import ModelInfo
+
+_SCANNED_ROWS = 100_000  # a larger set is taken to hold a prompt as long as it may be
+_SETS: Mapping[RowKind, type[PromptSet | SftSet | PreferenceSet]] = {
+    "prompts": PromptSet,
+    "sft": SftSet,
+    "preference": PreferenceSet,
+}
+_log = logging.getLogger(__name__)
+
+
+def open_sets(
+    config: Config, algorithm: AlgorithmConfig, actor: ModelInfo
+) -> list[PromptSet | SftSet | PreferenceSet]:
+    """`data.train`, and `data.eval` if it is set."""
+    data, set_class = config.data, _SETS[algorithm.row_kind]
+    if algorithm.generates and not algorithm.needs_rewards:  # as in distillation, any prompt will do
+        set_class = AnyPromptSet
+        if not config.has_rewards:
+            data = data.model_copy(update={"answer_key": data.answer_key or "none"})
+    media = actor.spec.media.reader(data.media)
+    sets = [set_class(data, "train", actor.tokenizer, media)]
+    return sets + ([set_class(data, "eval", actor.tokenizer, media)] if data.eval else [])
+
+
+def fitting_rows(config: Config, rows: RowSet[Any]) -> int:
+    _log.info("run.epochs: counting which of the %s rows of data.train fit", f"{len(rows):,}")
+    if not (count := sum(not row.unfit for row in rows)):
+        raise InputError(f"no row of data.train fits {_limits(config, rows)}")
+    return count
+
+
+def check_answers(config: Config, sets: Sequence[PromptSet]) -> None:
+    for prompts in sets:
+        for reward in config.rewards:
+            if reward.needs_answer and not prompts.has_answers:
+                raise InputError(
+                    f"the reward {reward.title} needs gold answers, but data.{prompts.split} has none."
+                    " Name their column with data.answer_key"
+                )
+
+
+def check_held_out(config: Config, prompts: RowSet[Any]) -> None:
+    kept = dropped = 0
+    for prompt in prompts:
+        kept, dropped = kept + (not prompt.unfit), dropped + bool(prompt.unfit)
+        if kept == config.data.max_eval_prompts:
+            break
+    noun, limits = "prompt" if isinstance(prompts, PromptSet) else "row", _limits(config, prompts)
+    if not kept:
+        raise InputError(f"no {noun} of data.eval fits {limits}")
+    if dropped:
+        _log.warning("%d %ss of data.eval are over %s, and are left out", dropped, noun, limits)
+
+
+def _limits(config: Config, rows: RowSet[Any]) -> str:
+    media = " or the limits on media" if config.encoder else ""
+    return f"data.{rows.limit_key} ({getattr(config.data, rows.limit_key)}){media}"
+
+
+def check_positions(config: Config, role: Role, model: ModelInfo, sets: Sequence[RowSet[Any]]) -> None:
+    """Learned positions end at the model's limit. Rotary ones go on, though no better than guesses."""
+    described, data, new = (
+        model.spec.hf_config().get_text_config(),
+        config.data,
+        config.rollout.max_new_tokens,
+    )
+    if not (limit := position_limit(described)):
+        return
+
+    def report(keys: str, advice: str, own: Sequence[RowSet[Any]], tokens: Callable[[Any], int]) -> None:
+        shortage = f"{role.prefix}model has {limit} positions, fewer than {keys}"
+        if getattr(described, "rope_parameters", None):
+            _log.warning("%s", shortage)
+        elif any(len(s) > _SCANNED_ROWS or any(not r.unfit and tokens(r) > limit for r in s) for s in own):
+            raise InputError(f"{shortage}: {advice}")
+
+    if (own := [s for s in sets if isinstance(s, PromptSet)]) and data.max_prompt_tokens + new > limit:
+        keys = (
+            f"data.max_prompt_tokens ({data.max_prompt_tokens}) and rollout.max_new_tokens ({new}) together"
+        )
+        report(keys, "lower one of them", own, lambda prompt: len(prompt.ids) + new)
+    if (whole := [s for s in sets if not isinstance(s, PromptSet)]) and data.max_tokens > limit:
+        report(f"data.max_tokens ({data.max_tokens})", "lower that", whole, lambda row: row.tokens)

@@ -1,0 +1,87 @@
+"""Reading each role's model, and the settings that follow from the models."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+
+from rl_core import InputError
+from rl_core.config import EncoderConfig
+from rl_core.device import Device
+from rl_core.model import ModelSpec, load_model_spec
+from rl_core.weights.four_bit import require_bitsandbytes
+from rl_launch.config import Config, Role
+from rl_launch.stages.stage import ModelInfo
+
+_log = logging.getLogger(__name__)
+
+
+def read_models(config: Config, weights: bool) -> dict[Role, ModelInfo]:
+    actor = ModelInfo(*load_model_spec(config.model, Device(), weights=weights))
+    models = dict.fromkeys(config.models, actor)
+    for role, settings in config.models.items():
+        if settings.model == config.model:
+            continue
+        with naming_role(role):
+            models[role] = model = ModelInfo(*load_model_spec(settings.model, Device(), weights=weights))
+            if role == Role.REWARD_MODEL and not model.spec.media.kinds:
+                continue  # it can be given text
+            if model.tokenizer.get_vocab() != actor.tokenizer.get_vocab():
+                raise InputError("model.path: its tokenizer differs from the actor's, whose tokens it reads")
+            if (rows := model.spec.vocab_size) < actor.spec.vocab_size:
+                raise InputError(f"model.path: it has only {rows} of the actor's {actor.spec.vocab_size} ids")
+            model.spec.media.check_reads(actor.spec.media)
+    if any(model.spec.quantization for model in models.values()):
+        require_bitsandbytes()
+    if unknown := [token for token in config.rollout.stop_ids if token >= actor.spec.vocab_size]:
+        raise InputError(f"rollout.stop_ids: {unknown} are past the tokenizer's {actor.spec.vocab_size} ids")
+    return models
+
+
+@contextmanager
+def naming_role(role: Role) -> Iterator[None]:
+    """A backend's message names `trainer` or `model`; say whose."""
+    try:
+        yield
+    except InputError as error:
+        if role == Role.ACTOR:
+            raise
+        raise InputError(f"in the section {role}, which by default is as for the actor: {error}") from error
+
+
+def with_encoder(config: Config, actor: ModelSpec) -> Config:
+    """A multimodal model needs the role, and a text model has no use for it."""
+    if actor.media.kinds:
+        return config.model_copy(update={"encoder": config.encoder or EncoderConfig()})
+    if config.encoder or Role.ENCODER in config.cluster.placement:
+        key = "encoder" if config.encoder else "cluster.placement.encoder"
+        raise InputError(f"{key} takes no effect: the model reads only text")
+    return config
+
+
+def with_correction(config: Config, actor: ModelSpec) -> Config:
+    """An engine that merges part of an adapter rounds it, so it samples from a slightly different policy."""
+    if not (merged := config.rollout.merged_targets(actor)):
+        return config
+    algorithm = config.algorithm.off_policy()
+    _log.warning(
+        "%s cannot take %d of the adapted matrices as an adapter, such as %s, and merges them instead.%s",
+        config.rollout.backend,
+        len(merged),
+        merged[0],
+        " So the off-policy correction is on."
+        * (algorithm != config.algorithm and Role.ACTOR in config.roles),
+    )
+    return config.model_copy(update={"algorithm": algorithm})
+
+
+def with_stop_ids(config: Config, actor: ModelInfo, ids: Set[int], source: str) -> Config:
+    """The model learns from `source` to end its turn with these, so sampling and the export stop at them."""
+    known = actor.spec.stop_ids.union(config.rollout.stop_ids)
+    if not (new := sorted(token for token in ids - known if token < actor.spec.vocab_size)):
+        return config
+    tokens = " or ".join(str(actor.tokenizer.decode([token])) for token in new)
+    _log.info("%s ends a turn with %s, so the model will stop there too", source, tokens)
+    rollout = config.rollout.model_copy(update={"stop_ids": [*config.rollout.stop_ids, *new]})
+    return config.model_copy(update={"rollout": rollout})
