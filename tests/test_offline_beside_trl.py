@@ -1,18 +1,26 @@
 """`sft` and `offline_dpo` against TRL's trainers on one batch. Each side tokenises the same rows itself."""
 
+import importlib
 import json
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from rl_core.records import Region, Shard
-from rl_core.testing import tiny_model
+from rl_core.algorithms import REF_LOGPROB_SUM, logprob_sums
+from rl_core.device import Device
+from rl_core.records import Batch, Column, Ragged, Region, Shard
+from rl_core.testing import Oracle, run_ranks, tiny_model
+from rl_core.testing.oracle import assemble, assert_agree, copied
 from rl_core.weights import ShardFiles
+from rl_launch.config import Role
+from rl_launch.preflight import read_inputs
 from rl_launch.testing import FinishedRun, TinyProject
+from rl_megatron.devices import prepare
 
 TOLERANCE = 1e-5
 # TRL needs the markers to find the assistant's tokens. Our template is this one without them.
@@ -57,6 +65,11 @@ CASES = {
         },
     ),
 }
+# For a model with experts. DockRL adds no loss to balance them.
+MOE_CASES = {
+    f"{name}_moe": (*CASES[name][:2], CASES[name][2] | {"router_aux_loss_coef": 0.0})
+    for name in ("conversations", "with_sft")
+}
 
 
 @pytest.fixture(scope="module")
@@ -66,22 +79,29 @@ def project(tmp_path_factory):
     shape = {"vocab_size": 100, "pad_token_id": 0, "tie_word_embeddings": True}
     project = TinyProject(folder, "qwen2", **shape).on_dataset("sft")
     tiny_model(folder / "reference", "qwen2", seed=1, **shape)
+    tiny_model(folder / "moe", "qwen3_moe", **shape)
     (folder / "plain.jinja").write_text(
         MARKED.replace("{% generation %}", "").replace("{% endgeneration %}", "")
     )
     cases = {
-        name: {"rows": rows, "settings": own, "template": MARKED} for name, (rows, _, own) in CASES.items()
+        name: {"rows": rows, "settings": own, "template": MARKED, "model": model_of(name)}
+        for name, (rows, _, own) in (CASES | MOE_CASES).items()
     }
     (folder / "cases.json").write_text(json.dumps(cases))
     subprocess.run([sys.executable, Path(__file__).with_name("trl_offline.py"), folder], check=True)
     return project
 
 
+def model_of(case):
+    return "moe" if case in MOE_CASES else "model"
+
+
 def settings_for(project, case):
-    rows, algorithm, _ = CASES[case]
+    rows, algorithm, _ = (CASES | MOE_CASES)[case]
     (data := project.folder / f"{case}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return [
         f"data={{train: {data}, eval: {data}, chat_template_file: {project.folder / 'plain.jinja'}}}",
+        f"model.path={project.folder / model_of(case)}",
         f"algorithm={{{algorithm}}}",
         *[f"reference.model.path={project.folder / 'reference'}"] * ("dpo" in algorithm),
         "trainer.max_grad_norm=null",
@@ -125,16 +145,54 @@ def test_the_comparison_sees_one_turn_that_is_not_trained(project, tmp_path):
     assert min(differences(run, project, "conversations")) > 100 * TOLERANCE
 
 
+def test_they_are_the_same_on_two_replicas_of_a_pipeline(project, tmp_path):
+    trainer = "trainer={backend: megatron, pipeline_parallel: 2, micro_batch_tokens: 30}"
+    command = [sys.executable, "-m", "rl_launch", "train", project.config_file, f"run.dir={tmp_path}"]
+    subprocess.run([*command, *settings_for(project, "with_sft"), "cluster.workers=4", trainer], check=True)
+    run = FinishedRun(tmp_path, project.folder / "model")
+    assert max(differences(run, project, "with_sft")) < TOLERANCE
+
+
+def batch_of(groups):
+    samples = [(number, response) for number, group in groups.items() for response in group.responses]
+    columns = {
+        Column.PROMPT: Ragged.from_lists([groups[number].prompt for number, _ in samples], torch.int64),
+        Column.RESPONSE: Ragged.from_lists([response.ids for _, response in samples], torch.int64),
+    }
+    mask = Ragged.from_lists([response.loss_mask for _, response in samples], torch.bool)
+    columns |= {Column.LOSS_MASK: mask, Column.OUTPUT_MASK: mask}
+    return Batch(range(len(samples)), [number for number, _ in samples], columns, frozenset({Column.PROMPT}))
+
+
 @pytest.mark.parametrize(
-    ("case", "trainer"),
+    ("trainer", "suffix"),
     [
-        ("with_sft", "backend: transformers"),
-        ("conversations", "backend: megatron, context_parallel: 2"),
-        ("with_sft", "backend: megatron, pipeline_parallel: 2, micro_batch_tokens: 30"),
+        ("backend: transformers", ""),
+        ("backend: megatron, tensor_parallel: 2", ""),
+        ("backend: megatron, context_parallel: 2", ""),
+        ("backend: megatron, expert_parallel: 2", "_moe"),
     ],
 )
-def test_they_are_the_same_on_two_workers(project, tmp_path, case, trainer):
-    layout = ["cluster.workers=2", f"trainer={{{trainer}}}", f"run.dir={tmp_path}"]
-    command = [sys.executable, "-m", "rl_launch", "train", project.config_file]
-    subprocess.run([*command, *settings_for(project, case), *layout], check=True)
-    assert max(differences(FinishedRun(tmp_path, project.folder / "model"), project, case)) < TOLERANCE
+@pytest.mark.parametrize("case", ["conversations", "with_sft"])
+def test_they_are_the_same_in_each_layout_of_two_ranks(project, tmp_path, case, trainer, suffix):
+    """On forked ranks, which start much sooner than Ray's workers."""
+    prepare("cpu")
+    importlib.import_module("rl_megatron.trainer")  # once, before any rank is forked
+    case += suffix
+    inputs = read_inputs(project.config(tmp_path, *settings_for(project, case), f"trainer={{{trainer}}}"))
+    config, groups = inputs.config, [group for row in inputs.data.train for group in row.groups]
+    loss = config.algorithm.objective(fmean(sum(group.responses[0].loss_mask) for group in groups))
+
+    def step():
+        actor = config.trainer.build(inputs.models[Role.ACTOR].spec, Device())
+        batch = batch_of(dict(list(enumerate(groups))[actor.topology.data_rank :: actor.topology.data_size]))
+        if reference := inputs.models.get(Role.REFERENCE):
+            outputs = Oracle(reference.spec).outputs(batch)
+            sums = logprob_sums(batch.with_columns(outputs)).detach()
+            batch = batch.with_columns({REF_LOGPROB_SUM: Ragged.from_scalars(sums)})
+        return actor.step(batch, loss, lr=0).loss, copied(actor.gradients())
+
+    losses, gradients = zip(*run_ranks(2, step), strict=True)
+    expected = json.loads((project.folder / f"{case}.json").read_text())["loss"]
+    assert losses == pytest.approx([expected] * 2, rel=TOLERANCE)
+    assert_agree(assemble(gradients), load_file(project.folder / f"{case}.safetensors"), TOLERANCE)

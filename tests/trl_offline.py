@@ -3,13 +3,13 @@
 Each case in FOLDER/cases.json takes one step on all of its rows. Its loss, metrics and gradient are saved.
 """
 
+import copy
 import json
 import sys
 from pathlib import Path
 
 import trl
 from datasets import Dataset
-from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 
@@ -18,17 +18,22 @@ class SaveGradient(TrainerCallback):
         self.path = path
 
     def on_pre_optimizer_step(self, args, state, control, model, **others):
-        save_file({name: weight.grad for name, weight in model.named_parameters()}, self.path)
+        """Saved as a model's weights, so that the experts get the names that they have in files."""
+        holder = copy.deepcopy(model)
+        for held, weight in zip(holder.parameters(), model.parameters(), strict=True):
+            held.data = weight.grad
+        holder.save_pretrained(self.path.with_suffix(""))
+        (self.path.with_suffix("") / "model.safetensors").rename(self.path)
 
 
-def step(folder, name, rows, settings, template):
-    tokenizer = AutoTokenizer.from_pretrained(folder / "model")
+def step(folder, name, rows, settings, template, model):
+    tokenizer = AutoTokenizer.from_pretrained(folder / model)
     tokenizer.chat_template = template
     common = {"output_dir": str(folder / "trl"), "use_cpu": True, "bf16": False, "report_to": "none"}
     common |= {"max_steps": 1, "max_grad_norm": 0.0, "save_strategy": "no", "logging_steps": 1}
     settings = {**common, "per_device_train_batch_size": len(rows), **settings}
     given = {
-        "model": AutoModelForCausalLM.from_pretrained(folder / "model"),
+        "model": AutoModelForCausalLM.from_pretrained(folder / model),
         "processing_class": tokenizer,
         "train_dataset": Dataset.from_list(rows),
         "callbacks": [SaveGradient(folder / f"{name}.safetensors")],
