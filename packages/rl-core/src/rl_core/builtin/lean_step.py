@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,14 +80,22 @@ class _LeanLayer:
         return down(silu(gate, inplace=True).mul_(up)).add_(hidden)
 
 
+class _Block(NamedTuple):
+    """A scaled, transposed B, with the ranks of the stacked A that it reads and the outputs it adds to."""
+
+    b: Tensor
+    ranks: slice
+    columns: slice
+
+
 class _Projection:
-    """Linear layers with one input as one product, and their adapters as two more."""
+    """Linear layers with one input as one product, and their adapters' A as another."""
 
     def __init__(self, linears: Sequence[Any]) -> None:
         self._linears = linears
         self._weight, self._bias = _fuse_linears(linears)
         self._adapted = any(hasattr(one, "lora") for one in linears)
-        self._factors: tuple[Tensor, Tensor] | None = None
+        self._factors: tuple[Tensor, list[_Block]] | None = None
 
     def clear(self) -> None:
         self._factors = None
@@ -99,18 +107,25 @@ class _Projection:
         if self._bias is not None:
             outputs.add_(self._bias)
         if self._adapted:
-            a, b = self._factors = self._factors or self._joined_factors(self._weight)
-            outputs.addmm_(_project(inputs, a), b.T)
+            a, blocks = self._factors = self._factors or self._joined_factors()
+            low = _project(inputs, a)
+            for b, ranks, columns in blocks:
+                outputs[:, columns].addmm_(low[:, ranks], b)
         return outputs
 
-    def _joined_factors(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """All A stacked, and all B, scaled, on a diagonal."""
+    def _joined_factors(self) -> tuple[Tensor, list[_Block]]:
+        """All A stacked, and a block for each B. On a GPU one launch costs more than a diagonal's zeros."""
         own = [one.lora["weight"] if hasattr(one, "lora") else None for one in self._linears]
-        blocks = [
-            factors.scale * factors.b[0] if factors else weight.new_empty(one.out_features, 0)
+        a = torch.cat([factors.a[0] for factors in own if factors])
+        scaled = [
+            factors.scale * factors.b[0] if factors else a.new_empty(one.out_features, 0)
             for one, factors in zip(self._linears, own, strict=True)
         ]
-        return torch.cat([factors.a[0] for factors in own if factors]), torch.block_diag(*blocks)
+        blocks, rank, column = [], 0, 0
+        for b in scaled if a.is_cpu else [torch.block_diag(*scaled)]:
+            ranks, columns = slice(rank, rank := rank + b.shape[1]), slice(column, column := column + len(b))
+            blocks += [_Block(b.T, ranks, columns)] if b.numel() else []
+        return a, blocks
 
 
 def fuse_projections(model: Any) -> None:
