@@ -14,6 +14,7 @@ from rl_core.errors import warn_once
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _MKL_ROWS = 16  # MKL's kernels are no slower for a multiple of this many rows than for fewer
+_HEAD_BLOCK = 2048
 
 
 class LeanStep:
@@ -48,7 +49,7 @@ class LeanStep:
             hidden = pad(hidden, (0, 0, 0, -rows % (_MKL_ROWS if rows > 8 else 4)))
         for layer in self._layers:
             hidden = layer(hidden, cos, sin, attention)
-        return _project(_normed(hidden, self._base.norm), self._head.weight)[:rows].contiguous()
+        return _logits(_normed(hidden, self._base.norm), self._head.weight, rows)
 
 
 class _LeanLayer:
@@ -200,6 +201,16 @@ def _project(inputs: Tensor, weight: Tensor) -> Tensor:
     if not _runs_on_mkl(weight):
         return linear(inputs, weight)
     return weight.mm((inputs if len(inputs) >= _MKL_ROWS else inputs.contiguous()).T).T
+
+
+def _logits(hidden: Tensor, weight: Tensor, rows: int) -> Tensor:
+    """The first `rows`, row-major. MKL's transposed product is turned in blocks, while it is in the cache."""
+    if not _runs_on_mkl(weight):
+        return linear(hidden, weight)
+    logits = hidden.new_empty(rows, len(weight))
+    for block, part in zip(weight.split(_HEAD_BLOCK), logits.split(_HEAD_BLOCK, 1), strict=True):
+        part.copy_(_project(hidden, block)[:rows])
+    return logits
 
 
 def _runs_on_mkl(tensor: Tensor) -> bool:

@@ -89,13 +89,48 @@ def _attach(modules: Mapping[str, Any], adapter: Adapter, dtype: torch.dtype) ->
         elif first.matrix.kind == "router":
             module.register_forward_pre_hook(_shadow_weight)
             module.register_forward_hook(_unshadow_weight, always_call=True)
+        elif type(module) is nn.Linear:
+            module.__class__ = _AdaptedLinear
         else:
             module.register_forward_hook(_add_update)
         for side, factors in (("a", a), ("b", b)):
             yield from ((f"{path}.lora.{leaf}.{side}.{n}", one) for n, one in enumerate(factors))
 
 
+class _AdaptedLinear(nn.Linear):
+    lora: Any
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (factors := self.lora["weight"]).enabled:
+            return linear(input, self.weight, self.bias)
+        a, b = factors.a[0].to(input.dtype), factors.b[0].to(input.dtype)
+        product: Callable[..., Tensor] = _AdaptedProduct.apply
+        output = product(input.reshape(-1, self.in_features), self.weight, self.bias, a, b, factors.scale)
+        return output.view(*input.shape[:-1], self.out_features)
+
+
+class _AdaptedProduct(torch.autograd.Function):
+    """A frozen linear layer and its adapter. Both passes add in place, where autograd would copy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+    ) -> Tensor:
+        low = linear(inputs, a)
+        ctx.save_for_backward(inputs, weight, a, b, low)
+        ctx.scale = scale
+        return linear(inputs, weight, bias).addmm_(low, b.T, alpha=scale)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, a, b, low = ctx.saved_tensors
+        d_low = (d_output @ b).mul_(ctx.scale)
+        d_inputs = (d_output @ weight).addmm_(d_low, a) if ctx.needs_input_grad[0] else None
+        return d_inputs, None, None, d_low.T @ inputs, (d_output.T @ low).mul_(ctx.scale), None
+
+
 def _add_update(module: Any, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """For any other layer, such as one in 4 bits."""
     if not (factors := module.lora["weight"]).enabled:
         return output
     inputs = arguments[0].reshape(-1, arguments[0].shape[-1])
