@@ -135,7 +135,7 @@ class PolicyGradientConfig(AlgorithmConfig):
 class DistillConfig(PolicyGradientConfig):
     """On-policy distillation from `teacher`. It has `grpo`'s keys and defaults, and `rewards` is optional."""
 
-    default_lr: ClassVar[float] = 1e-5
+    default_lr: ClassVar[float] = 3e-6
     needs_rewards: ClassVar[bool] = False
 
     name: Literal["distill"] = "distill"  # type: ignore[assignment]

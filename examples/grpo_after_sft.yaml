@@ -1,0 +1,18 @@
+# GRPO on the model that sft.yaml has trained:
+#   rl-launch train examples/sft.yaml && rl-launch train examples/grpo_after_sft.yaml
+model:
+  path: ../runs/sft/model
+data:
+  train: arithmetic/train.jsonl
+  eval: arithmetic/test.jsonl
+rewards:
+  - name: math
+algorithm:
+  name: grpo
+rollout:
+  max_new_tokens: 32
+trainer:
+  lr: 3.0e-6
+run:
+  steps: 20
+  prompts_per_step: 8
