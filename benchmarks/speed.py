@@ -16,7 +16,10 @@ from figures import HEADER
 PARTS = {
     "quickstart": "beside_trl.quickstart",
     "kl": "beside_trl.with_kl",
+    "lora": "beside_trl.with_lora",
     "gsm8k": "beside_trl.gsm8k",
+    "sft": "supervised.sft",
+    "dpo": "supervised.dpo",
     "memory": "beside_trl.memory",
     "sampler": "sampling.rows",
     "counting": "beside_trl.counting",
@@ -26,6 +29,7 @@ PARTS = {
     "growth": "growth.rows",
     "start": "start_up.rows",
 }
+ON_GSM8K = {"gsm8k", "sft", "dpo"}
 
 
 def main() -> None:
@@ -52,11 +56,11 @@ def main() -> None:
 
 
 def print_rows(part: str, rounds: int, gsm8k: Path | None) -> None:
-    if part == "gsm8k" and gsm8k is None:
-        print("gsm8k is left out: give its file with --gsm8k", file=sys.stderr)
+    if part in ON_GSM8K and gsm8k is None:
+        print(f"{part} is left out: give GSM8K's file with --gsm8k", file=sys.stderr)
         return
     module, function = PARTS[part].split(".")
-    for row in getattr(importlib.import_module(module), function)(rounds, *[gsm8k][: part == "gsm8k"]):
+    for row in getattr(importlib.import_module(module), function)(rounds, *[gsm8k][: part in ON_GSM8K]):
         print(row.line(), flush=True)
 
 
