@@ -7,7 +7,7 @@ from pathlib import Path
 
 from datasets import Dataset
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
-from trl_grpo import StepClock
+from trl_grpo import StepClock  # type: ignore[import-not-found]  # it lies beside this script
 
 from rl_core.device import Device
 
