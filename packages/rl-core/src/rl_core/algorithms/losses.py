@@ -237,9 +237,8 @@ class PreferenceLoss:
         return -logsigmoid(margins).sum(), {"margin": _mean(margins), "kl": _mean(log_ratios)}
 
 
-@dataclass(frozen=True)
-class CrossEntropyLoss:
-    """Supervised fine-tuning: the negative log-prob, averaged over the tokens of LOSS_MASK."""
+class _TokenMean:
+    """A loss that is the mean over the tokens of LOSS_MASK."""
 
     @property
     def needs_entropy(self) -> bool:
@@ -250,6 +249,11 @@ class CrossEntropyLoss:
 
     def bundles(self, batch: Batch) -> list[list[int]]:
         return [[index] for index, count in enumerate(_unmasked_counts(batch)) if count]
+
+
+@dataclass(frozen=True)
+class CrossEntropyLoss(_TokenMean):
+    """Supervised fine-tuning: the negative log-prob, averaged over the tokens of LOSS_MASK."""
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
         return -_UnmaskedTokens(batch, Column.LOGPROBS)[Column.LOGPROBS].sum(), {}
@@ -324,20 +328,10 @@ class OfflinePreferenceLoss:
 
 
 @dataclass(frozen=True)
-class ValueLoss:
+class ValueLoss(_TokenMean):
     """PPO's clipped squared error, halved, over tokens. It reads LOSS_MASK, OLD_VALUES and RETURNS."""
 
     clip: float | None = 0.2
-
-    @property
-    def needs_entropy(self) -> bool:
-        return False
-
-    def weight(self, batch: Batch) -> float:
-        return sum(_unmasked_counts(batch))
-
-    def bundles(self, batch: Batch) -> list[list[int]]:
-        return [[index] for index, count in enumerate(_unmasked_counts(batch)) if count]
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
         live = _UnmaskedTokens(batch, Column.VALUES)
