@@ -7,7 +7,7 @@ teacher:
     path: HuggingFaceTB/SmolLM2-360M-Instruct
 data:
   train: arithmetic/train.jsonl
-  eval: arithmetic/test.jsonl
+  eval: arithmetic/solved-test.jsonl
   suffix: " Answer with the number only."
 algorithm:
   name: distill

@@ -4,7 +4,7 @@ model:
   path: ../runs/sft/model
 data:
   train: arithmetic/train.jsonl
-  eval: arithmetic/test.jsonl
+  eval: arithmetic/solved-test.jsonl
 rewards:
   - name: math
 algorithm:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 import torch
@@ -52,7 +53,14 @@ def test_it_has_the_trainer_s_policy_after_large_updates(tmp_path, family, merge
         (TP, "phi3", {}, {}),  # its checkpoint is fused already
         (TP, "gpt2", {}, {"fan_in_fan_out": True}),
         ({**TP, "expert_parallel": 2}, "qwen3_moe", {}, {}),
-        (TP, "deepseek_v3", {}, {}),
+        pytest.param(
+            *(TP, "deepseek_v3", {}, {}),
+            marks=pytest.mark.xfail(
+                metadata.version("transformers").startswith("5.5."),
+                reason="peft breaks this router there",
+                raises=AttributeError,
+            ),
+        ),
     ],
 )
 def test_every_layout_gives_the_log_probs_of_peft(tmp_path, layout, family, fields, options):

@@ -181,7 +181,7 @@ class TrainerConfig(Section):
     backend: str
     """The trainer: `transformers`, `megatron`, or one that another package adds."""
     lr: float = Field(1e-6, ge=0)
-    """AdamW's peak learning rate. The default is 2e-5 for `sft` and 1e-5 for `distill`. With `model.lora`,
+    """AdamW's peak learning rate. The default is 2e-5 for `sft` and 3e-6 for `distill`. With `model.lora`,
     each default is ten times as high."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     """AdamW's decay rates for the mean of the gradient and of its square."""
