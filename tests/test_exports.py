@@ -73,17 +73,14 @@ def test_a_checkpoint_of_two_ranks_in_format_1_is_exported_as_a_trainer_loads_it
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_an_export_holds_one_file_and_one_chunk_though_its_source_is_deleted(
-    backend, base, tmp_path, monkeypatch
-):
+def test_an_export_holds_one_file_and_one_chunk_though_its_source_is_deleted(backend, base, tmp_path):
     actor = shutil.copytree(FIXTURE / backend / "checkpoints/step-2/actor", tmp_path / "actor")
     stored_weights = CheckpointWeights(base, trainer_config(backend).open_checkpoint(actor))
     shutil.rmtree(actor)
     sizes = [region.nbytes for region in stored_weights.regions()]
-    monkeypatch.setattr("rl_core.weights.export.FILE_BYTES", max(sizes))
     (tmp_path / "out").mkdir()
     with PeakBytes() as held:
-        export_checkpoint(tmp_path / "out", stored_weights, base, tiny_tokenizer())
+        export_checkpoint(tmp_path / "out", stored_weights, base, tiny_tokenizer(), file_bytes=max(sizes))
     assert max(sizes) <= held.peak <= 2 * max(sizes) < sum(sizes) / 2
     export(FIXTURE / backend, tmp_path / "whole")
     found = AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()

@@ -74,7 +74,9 @@ def open_inputs(config: Config, read_as: AlgorithmConfig | None = None, *, quick
     config, revisions = pins.settled({role: model.spec.folder for role, model in models.items()}, templates)
     config = with_encoder(config, models[Role.ACTOR].spec)
     config = with_correction(config, models[Role.ACTOR].spec)
-    StagePlan(config)
+    algorithm = StagePlan(config).algorithm
+    if config.run.epochs is None:  # or else the check waits for the number of steps, which takes the data
+        algorithm.check()
     fingerprints = {f"{role.prefix}model": model_fingerprint(m.spec.folder) for role, m in models.items()}
     for role, settings in config.models.items():
         with naming_role(role):
@@ -108,7 +110,7 @@ def open_inputs(config: Config, read_as: AlgorithmConfig | None = None, *, quick
     if config.run.epochs is not None:
         run = config.run.in_steps(len(sets[0]) if quick else fitting_rows(config, sets[0]))
         config = config.model_copy(update={"run": run})
-    config.algorithm.build(config).check()
+        config.algorithm.build(config).check()
     check_observing(config, models, fingerprints)
     data = (
         Datasets(sets[0], sets[1], prompt_sets[-1] if prompt_sets else None)
