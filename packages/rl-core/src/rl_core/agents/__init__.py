@@ -1,0 +1,1 @@
+"""Multi-turn episodes: tools, environments, and users' own agents behind an endpoint."""
