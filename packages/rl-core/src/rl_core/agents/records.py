@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 Message = dict[str, Any]
 """A chat message as transformers' templates take it. A call's `arguments` are a mapping, not JSON text."""
 ToolSchema = dict[str, Any]
-"""OpenAI's description of a tool: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+"""A tool in OpenAI's form: `type`, and a `function` with `name`, `description` and `parameters`."""
 
 CallFailure = Literal["malformed", "unknown", "error", "timeout"]
 
