@@ -243,6 +243,7 @@ class Request:
     seed: int
     sampling: Sampling = Sampling()
     attachment: Attachment | None = None
+    continues: bool = False  # a later request may extend this one, so its keys and values are worth keeping
 
 
 @dataclass(frozen=True)
