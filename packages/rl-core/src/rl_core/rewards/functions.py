@@ -8,6 +8,7 @@ import reprlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import groupby
 from numbers import Real
 from typing import Any
 
@@ -21,16 +22,43 @@ from rl_core.user_code import import_user_module, isolated_imports
 _LOOP = asyncio.Runner()
 
 
+class _EnvironmentState:
+    """Stands in for an episode's environment, which lived in another process."""
+
+    def __init__(self, attributes: Mapping[str, Any]) -> None:
+        vars(self).update(attributes)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"the environment has no attribute {name!r} here. Only attributes that hold JSON data reach a"
+            f" reward, and no methods; it has {', '.join(vars(self)) or 'none'}"
+        )
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+
+def _environment(attempt: Attempt) -> _EnvironmentState | None:
+    return None if attempt.environment is None else _EnvironmentState(attempt.environment)
+
+
+def _completion(attempt: Attempt) -> str | list[dict[str, Any]]:
+    if attempt.messages is not None:
+        return list(attempt.messages[attempt.prompt_messages :])
+    if isinstance(attempt.prompt, str):
+        return attempt.response
+    return [{"role": "assistant", "content": attempt.response}]
+
+
 def _trl_arguments(group: Sequence[Attempt]) -> dict[str, Any]:
     columns = dict.fromkeys(name for attempt in group for name in attempt.fields)
+    environments = [_environment(attempt) for attempt in group]
     return {
         **{name: [attempt.fields.get(name) for attempt in group] for name in columns},
         "prompts": [attempt.prompt for attempt in group],
-        "completions": [
-            a.response if isinstance(a.prompt, str) else [{"role": "assistant", "content": a.response}]
-            for a in group
-        ],
+        "completions": [_completion(attempt) for attempt in group],
         "completion_ids": [attempt.response_ids for attempt in group],
+        **({"environments": environments} if any(environments) else {}),
     }
 
 
@@ -40,11 +68,17 @@ def _verl_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
     stored = spec.get("ground_truth") if isinstance(spec, Mapping) else None
     # verl passes the column as it is stored, which may be a number, a list or a dict.
     as_stored = attempt.answer is None or not isinstance(stored, str | None)
+    extra_info = attempt.fields.get("extra_info") or {}
+    if attempt.messages is not None and isinstance(extra_info, Mapping):
+        # verl counts the prompt, each turn of the model, and each round of results.
+        turns = groupby(m.get("role") == "assistant" for m in attempt.messages[attempt.prompt_messages :])
+        episode = {"num_turns": 1 + len(list(turns)), "tool_rewards": list(attempt.tool_rewards)}
+        extra_info = {**extra_info, **episode}
     return {
         "data_source": attempt.data_source,
-        "solution_str": attempt.response,
+        "solution_str": attempt.response if attempt.transcript is None else attempt.transcript,
         "ground_truth": stored if as_stored else attempt.answer,
-        "extra_info": attempt.fields.get("extra_info") or {},
+        "extra_info": extra_info,
     }
 
 
@@ -55,7 +89,12 @@ def _verl_batch_arguments(group: Sequence[Attempt]) -> dict[str, Any]:
 
 def _plain_arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
     (attempt,) = attempts
-    return {"response": attempt.response, "answer": attempt.answer}
+    arguments: dict[str, Any] = {"response": attempt.response, "answer": attempt.answer}
+    if attempt.messages is not None:
+        arguments["messages"] = list(attempt.messages)
+    if attempt.environment is not None:
+        arguments["environment"] = _environment(attempt)
+    return arguments
 
 
 @dataclass(frozen=True)
@@ -93,17 +132,20 @@ _CONVENTIONS = (
         _verl_batch_arguments,
         per_group=True,
     ),
+    _Convention(frozenset({"messages", "environment"}), _plain_arguments),
 )
 _SIGNATURES = (
     "A reward takes (data_source, solution_str, ground_truth, extra_info) as in verl, or their plurals, "
-    "(prompts, completions, **columns) as in TRL, or (response, answer)"
+    "(prompts, completions, **columns) as in TRL, or (response, answer). Only a run with `agent` gives "
+    "messages, and only one with agent.environment gives environment or environments"
 )
 
 
 class UserReward:
     """The `Reward` for a config with a `path`."""
 
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, config: RewardConfig, example: Attempt) -> None:
+        """`example` has what the run's attempts will have, so that a function that needs more is refused."""
         path, name, given = str(config.path), str(config.function_name), config.function
         with isolated_imports(path):
             self._function = (
@@ -114,7 +156,7 @@ class UserReward:
             signature = inspect.signature(self._function)
             self._convention = _convention_of(signature)
             self._parameters = signature.parameters
-            self._check_arguments(signature)
+            self._check_arguments(signature, example)
         except (TypeError, ValueError) as error:
             raise InputError(f"cannot call {name} in {path}: {error}. {_SIGNATURES}") from error
 
@@ -150,14 +192,13 @@ class UserReward:
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
         return {name: value for name, value in offered.items() if takes_any or name in named}
 
-    def _check_arguments(self, signature: inspect.Signature) -> None:
-        arguments = self._arguments([Attempt("", "")], _TrlLog(1))
+    def _check_arguments(self, signature: inspect.Signature, example: Attempt) -> None:
+        arguments = self._arguments([example], _TrlLog(1))
         if taken := sorted(arguments.keys() & self._kwargs.keys()):
             raise ValueError(f"kwargs may not set {', '.join(taken)}")
         if self._convention is _TRL:  # its other parameters are dataset columns, unknown until a call
             columns = (name for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD)
-            # `environments` is a TRL argument that is not supported here, and not a column.
-            arguments = {name: [] for name in columns if name != "environments"}
+            arguments = {name: [] for name in columns if name != "environments" or name in arguments}
         signature.bind(**{**arguments, **self._kwargs})
 
 

@@ -30,8 +30,8 @@ class _ScorerLost(Exception):
 class _ScorerProcess(KillableProcess):
     """A process that runs one reward call at a time. `scorer_main` is its program."""
 
-    def __init__(self, rewards: Sequence[RewardConfig], startup_seconds: float) -> None:
-        configs = pickle.dumps(list(rewards))
+    def __init__(self, rewards: Sequence[RewardConfig], example: Attempt, startup_seconds: float) -> None:
+        configs = pickle.dumps((list(rewards), example))
         path = os.pathsep.join(map(str, sys.path))
         # It prints to standard error, since the parent's standard output may be JSON.
         super().__init__("rl_core.rewards.scorer_main", {"PYTHONPATH": path}, output=_STDERR)
@@ -89,14 +89,27 @@ class _ScorerProcess(KillableProcess):
 class ScoringPool:
     """Runs rewards under a time limit. If a scorer process times out or crashes, only that call fails."""
 
-    def __init__(self, rewards: Sequence[RewardConfig], config: ScoringConfig) -> None:
-        """Start the scorers and wait for them. Raises `InputError` if a reward cannot be loaded."""
+    def __init__(
+        self,
+        rewards: Sequence[RewardConfig],
+        config: ScoringConfig,
+        *,
+        episodes: bool = False,
+        environment: bool = False,
+    ) -> None:
+        """Start the scorers and wait for them. Raises `InputError` if a reward cannot be loaded.
+
+        `episodes` and `environment` say whether attempts will have `messages` and an `environment`.
+        """
         if not rewards:
             raise InputError("rewards: name at least one")
         label, uses = Counter(reward.label for reward in rewards).most_common(1)[0]
         if uses > 1:
             raise InputError(f"rewards: {uses} are labelled {label!r}; give each its own label")
         self._rewards, self._config = tuple(reward.pickled() for reward in rewards), config
+        self._example = Attempt(
+            "", "", messages=[] if episodes else None, environment={} if environment else None
+        )
         self._threads = ThreadPoolExecutor(config.processes, thread_name_prefix="scoring")
         self._lock = threading.Lock()  # no scorer starts and no call is queued once the pool is closed
         self._closed = False
@@ -149,7 +162,7 @@ class ScoringPool:
 
     def _start(self) -> list[bool]:
         for slot in range(self._config.processes):
-            self._scorers.append(_ScorerProcess(self._rewards, self._config.startup_timeout_seconds))
+            self._scorers.append(self._new_scorer())
             self._idle.put(slot)
         try:
             replies = [scorer.wait_until_ready() for scorer in self._scorers]
@@ -157,6 +170,9 @@ class ScoringPool:
             titles = ", ".join(reward.title for reward in self._rewards)
             raise InputError(f"rewards: the process loading {titles} {lost}") from None
         return replies[0]
+
+    def _new_scorer(self) -> _ScorerProcess:
+        return _ScorerProcess(self._rewards, self._example, self._config.startup_timeout_seconds)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -206,7 +222,7 @@ class ScoringPool:
         if self._scorers[slot].closed:
             with self._lock:
                 self._check_open()
-                self._scorers[slot] = _ScorerProcess(self._rewards, self._config.startup_timeout_seconds)
+                self._scorers[slot] = self._new_scorer()
         return self._scorers[slot]
 
     def _collect(self, by_reward: Sequence[_Calls]) -> list[Verdict]:

@@ -23,6 +23,7 @@ class Attempt:
     prompt: str | list[dict[str, Any]]
     """Raw text, or chat messages."""
     response: str
+    """In an episode, the model's last turn, so that a verifier never reads a tool's result."""
     response_ids: Sequence[int] = ()
     answer: str | None = None
     """The gold answer."""
@@ -36,6 +37,16 @@ class Attempt:
     tagged_response: str | None = None
     """The text that verifiers read. It keeps tags that are special tokens, and starts with any tag that the
     chat template opened. By default it is `response`, after any tag that a raw `prompt` leaves open."""
+    messages: Sequence[dict[str, Any]] | None = None
+    """An episode's whole conversation. None for a single-turn sample."""
+    prompt_messages: int = 0
+    """How many of `messages` were the prompt."""
+    transcript: str | None = None
+    """All of an episode's text after the prompt, with the tools' results."""
+    environment: Mapping[str, Any] | None = None
+    """The attributes of the episode's environment that are JSON data, taken before it was closed."""
+    tool_rewards: Sequence[float] = ()
+    """The rewards that verl tools reported, in the order of the calls."""
 
 
 @dataclass(frozen=True)

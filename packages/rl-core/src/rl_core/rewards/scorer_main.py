@@ -1,7 +1,8 @@
 """The program of a scorer process, which `ScoringPool` starts.
 
-It receives the reward configs, and replies with each reward's `per_group` or with an `InputError`. Then, for
-each (reward index, attempts) it receives, it sends None when the call begins and the outcomes when it ends.
+It receives the reward configs and an example attempt, and replies with each reward's `per_group` or with an
+`InputError`. Then, for each (reward index, attempts) it receives, it sends None when the call begins and the
+outcomes when it ends.
 """
 
 import os
@@ -14,13 +15,14 @@ from multiprocessing.connection import Connection
 from rl_core.errors import InputError
 from rl_core.processes import connect_to_parent
 from rl_core.rewards.config import RewardConfig
-from rl_core.rewards.records import Failure, Reward, RewardOutcome
+from rl_core.rewards.records import Attempt, Failure, Reward, RewardOutcome
 from rl_core.rewards.verifiers import Verifier
 
 
 def serve(parent: Connection) -> None:
     try:
-        rewards = [_load(index, config) for index, config in enumerate(parent.recv())]
+        configs, example = parent.recv()
+        rewards = [_load(index, config, example) for index, config in enumerate(configs)]
     except InputError as error:
         parent.send(error)
         return
@@ -29,14 +31,14 @@ def serve(parent: Connection) -> None:
         parent.send(_call(rewards, parent.recv_bytes(), parent))
 
 
-def _load(index: int, config: RewardConfig) -> Reward:
+def _load(index: int, config: RewardConfig, example: Attempt) -> Reward:
     try:
         if config.path is None:
             return Verifier(config)
         from rl_core.rewards.functions import UserReward  # here, since asyncio is slow to import
 
         with _exiting_forks():
-            return UserReward(config)
+            return UserReward(config, example)
     except InputError as error:
         raise InputError(f"rewards.{index}: {error}") from error
 
