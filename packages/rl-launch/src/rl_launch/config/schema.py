@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from rl_core.agents.config import AgentConfig
 from rl_core.config import LORA_LR_FACTOR, PATH, EncoderConfig, ModelConfig, Section
 from rl_core.data import DataConfig
 from rl_core.rewards import RewardConfig, ScoringConfig
@@ -119,6 +120,8 @@ class Config(Section):
     """From rewards to a gradient."""
     rollout: AnyRollout = Field(default_factory=dict, validate_default=True)
     """How responses are generated."""
+    agent: AgentConfig | None = None
+    """Tools, an environment or your own agent, which make each sample an episode of several turns."""
     trainer: AnyTrainer = Field(default_factory=dict, validate_default=True)
     """How the model is updated."""
     reference: RoleConfig | None = None
@@ -224,6 +227,15 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_agent(self) -> Self:
+        if self.agent and not self.algorithm.generates:
+            raise ValueError(f"agent takes no effect: {self.algorithm.name} trains on no generated responses")
+        for key in ("save_rollouts", "replay"):
+            if self.agent and getattr(self.run, key):
+                raise ValueError(f"run.{key} works only with single turns, and this run has an agent")
+        return self
+
+    @model_validator(mode="after")
     def _check_rewards(self) -> Self:
         if not self.has_rewards:
             if self.algorithm.needs_rewards:
@@ -235,6 +247,7 @@ class Config(Section):
                 raise ValueError(f"{key} takes effect only with rewards")
         labels = [reward.label for reward in self.rewards]
         labels += [self.reward_model.label] if self.reward_model else []
+        labels += [self.agent.reward_label] if self.agent and self.agent.reward_label else []
         labels += [OVERLONG_LABEL] if self.algorithm.overlong else []
         for label in labels:
             if labels.count(label) > 1 or label in ("mean", "reward", "uniform_group_share"):
@@ -300,7 +313,7 @@ class Config(Section):
 
     @property
     def has_rewards(self) -> bool:
-        return bool(self.rewards or self.reward_model)
+        return bool(self.rewards or self.reward_model or (self.agent and self.agent.reward_label))
 
     @property
     def has_engine(self) -> bool:
