@@ -1,43 +1,161 @@
 """The `agent` section of a run's config."""
 
-from typing import Annotated, Any, Literal, Self
+import difflib
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, PlainSerializer, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from rl_core.config import PATH, Section
+from rl_core.errors import InputError
+from rl_core.rewards.config import IN_PYTHON, PickledCallable, name_of
+from rl_core.user_code import callable_fingerprint, fingerprint, import_user_module
 
 ToolFormat = Literal["auto", "hermes", "qwen3_coder", "llama3", "glm", "gpt_oss"]
 
 
-class ToolConfig(Section):
-    """One source of tools."""
+_Callable = Annotated[Callable[..., Any], PlainSerializer(name_of, when_used="json"), SkipJsonSchema()]
+
+
+class _UserCode(Section):
+    """A function or class: its name in a file or module, or from Python the callable itself."""
+
+    _field: ClassVar[str] = "function"
+    _key: ClassVar[str] = "function"
 
     path: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A `.py` file, or the dotted name of a module."""
-    function: str | None = None
-    """The function in `path`. Its type hints and docstring describe it to the model."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_callable(cls, data: Any) -> Any:
+        data = {cls._key: data} if callable(data) else data
+        if not isinstance(data, dict) or (given := data.get(cls._key)) is None:
+            return data
+        if callable(given):
+            if data.get("path") not in (None, IN_PYTHON):
+                raise ValueError(f"{cls._key} is a callable, so path takes no effect")
+            return {**data, "path": IN_PYTHON}
+        if not (given and isinstance(given, str)):
+            raise ValueError(f"{cls._key} should be a name or a callable, but is {given!r:.80}")
+        if not data.get("path"):
+            raise ValueError(f"set path to the file that has {given}")
+        return data
+
+    @property
+    def title(self) -> str:
+        """Its name in messages."""
+        given = getattr(self, self._field)
+        return name_of(given) if callable(given) else f"{given} in {self.path}"
+
+    def load(self) -> Callable[..., Any]:
+        """Import the function or class. Raises `InputError`."""
+        given = getattr(self, self._field)
+        if callable(given):
+            return given.unpickle() if isinstance(given, PickledCallable) else given  # type: ignore[no-any-return]
+        self._check_saved()
+        module = import_user_module(str(self.path))
+        found: Callable[..., Any] | None = getattr(module, given, None)
+        if found is None:
+            close = difflib.get_close_matches(given, [k for k, v in vars(module).items() if callable(v)], n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise InputError(f"{self.path} has no {self._key} {given!r}{hint}")
+        if not callable(found) or (self._key == "function" and inspect.isclass(found)):
+            raise InputError(f"{self.title} is a {type(found).__name__}, not a {self._key}")
+        return found
+
+    def pickled(self) -> Self:
+        """A copy for another process. Raises `InputError` if its callable is missing or unpicklable."""
+        given = getattr(self, self._field)
+        if self.path != IN_PYTHON or isinstance(given, PickledCallable):
+            return self
+        self._check_saved()
+        return self.model_copy(update={self._field: PickledCallable(given)})
+
+    def fingerprint(self) -> str:
+        """A hash of its code, without its settings. It is the same in every process."""
+        given = getattr(self, self._field)
+        if callable(given):
+            return given.fingerprint if isinstance(given, PickledCallable) else callable_fingerprint(given)
+        return "" if self.path in (None, IN_PYTHON) else fingerprint(str(self.path))
+
+    def _check_saved(self) -> None:
+        if self.path == IN_PYTHON and not callable(given := getattr(self, self._field)):
+            raise InputError(
+                f"{given} was a callable in the program that began this run, and was not saved. Give it"
+                " again in the config that you pass to rl_launch.train, or name its file as path"
+            )
 
 
-class EnvironmentConfig(Section):
+class ToolConfig(_UserCode):
+    """One source of tools: your own in `path`, a built-in one by `name`, or an MCP `command` or `url`."""
+
+    path: Annotated[str | None, PATH] = Field(None, min_length=1)
+    """A `.py` file, the dotted name of a module, or verl's tool `.yaml`."""
+    function: str | _Callable | None = None
+    """The function in `path`. Its type hints and docstring describe it to the model. By default, those that
+    are marked with verl's `@function_tool`. From Python, also the callable itself, without a `path`."""
+    name: Literal["python"] | None = None
+    """A built-in tool. `python` runs the model's code in the sandbox."""
+    command: Annotated[list[str] | None, PATH] = Field(None, min_length=1)
+    """The program and arguments of an MCP server that speaks on its standard input and output."""
+    env: dict[str, Any] = Field(default_factory=dict, repr=False)
+    """Environment variables for `command`. Of the run's own, it gets only a few such as `PATH` and `HOME`."""
+    url: str | None = Field(None, repr=False)
+    """The address of a running MCP server, on streamable HTTP."""
+    headers: dict[str, Any] = Field(default_factory=dict, repr=False)
+    """HTTP headers for `url`. Write a secret as `${oc.env:NAME}`."""
+    only: list[str] | None = Field(None, min_length=1)
+    """The tools of this source that the model gets; by default all."""
+    timeout_seconds: float | None = Field(None, gt=0, le=7 * 86400)
+    """The limit for one call of these tools, in place of `agent.timeout_seconds`."""
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if sum(value is not None for value in (self.path, self.name, self.command, self.url)) != 1:
+            raise ValueError("set one of path (your own), name (built in), command or url (an MCP server)")
+        if self.is_verl_yaml and self.function:
+            raise ValueError("function takes no effect with verl's YAML; choose among its tools with only")
+        if inspect.isclass(self.function):
+            raise ValueError(f"{self.title} is a class; give a function, or set it as agent.environment")
+        for key, needed in (("env", "command"), ("headers", "url")):
+            if getattr(self, key) and not getattr(self, needed):
+                raise ValueError(f"{key} takes effect only with {needed}")
+            for name, value in getattr(self, key).items():
+                if not isinstance(value, str | int | float):
+                    raise ValueError(f"{key}.{name} should be text")
+        if self.url is not None and urlsplit(self.url).scheme not in ("http", "https"):
+            raise ValueError("url should begin with http:// or https://")
+        return self
+
+    @property
+    def is_verl_yaml(self) -> bool:
+        return str(self.path).lower().endswith((".yaml", ".yml"))
+
+
+class EnvironmentConfig(_UserCode):
     """The class of which each episode gets an object."""
 
     model_config = ConfigDict(serialize_by_alias=True)
+    _field: ClassVar[str] = "class_name"
+    _key: ClassVar[str] = "class"
 
-    path: Annotated[str, PATH] = Field(min_length=1)
-    """A `.py` file, or the dotted name of a module."""
-    class_name: str = Field(alias="class", min_length=1)
-    """The class in `path`, or a function that returns an environment."""
+    class_name: str | _Callable = Field(alias="class")
+    """The class in `path`, or a function that returns an environment. From Python, also the class or
+    function itself, without a `path`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for it."""
 
 
-class ProgramConfig(Section):
+class ProgramConfig(_UserCode):
     """Your own agent, which reaches the model through an OpenAI-compatible endpoint."""
 
-    path: Annotated[str, PATH] = Field(min_length=1)
-    """A `.py` file, or the dotted name of a module."""
-    function: str = Field(min_length=1)
-    """The function in `path`: `(row, base_url, api_key)`, sync or async. It returns the reward."""
+    function: str | _Callable
+    """The function in `path`: `(row, base_url, api_key)`, sync or async. It returns the reward. From Python,
+    also the callable itself, without a `path`."""
     timeout_seconds: float = Field(600.0, gt=0, le=7 * 86400)
     """The longest that it may go on without asking the model or returning."""
     unfinished_reward: float = 0.0
@@ -59,6 +177,10 @@ class AgentConfig(Section):
     """How the model writes its calls; by default as its chat template does."""
     timeout_seconds: float = Field(30.0, gt=0, le=7 * 86400)
     """The longest that one call of a tool or of the environment may take."""
+    startup_timeout_seconds: float = Field(300.0, gt=0, le=86400)
+    """The longest that importing the tools, or starting an MCP server, may take."""
+    max_concurrent_calls: int = Field(64, ge=1, le=4096)
+    """The most calls of `tools` that a worker runs at once. Each call of a Python tool takes a process."""
     max_result_characters: int = Field(8000, ge=64, le=2**24)
     """A longer result or observation loses its middle, and says so."""
     on_failure: float | None = None
@@ -80,3 +202,23 @@ class AgentConfig(Section):
     def reward_label(self) -> str | None:
         """The name of the episode's own reward in metrics and samples."""
         return "program" if self.program else "environment" if self.environment else None
+
+    @property
+    def user_code(self) -> dict[str, ToolConfig | EnvironmentConfig | ProgramConfig]:
+        """The tools, the environment and the program, by their keys in the config."""
+        parts = {f"agent.tools.{place}": tool for place, tool in enumerate(self.tools)}
+        both = {"agent.environment": self.environment, "agent.program": self.program}
+        return {**parts, **{key: part for key, part in both.items() if part}}
+
+    def pickled(self) -> Self:
+        """A copy that can be sent to workers, with a snapshot of each callable. Raises `InputError`."""
+        parts = {}
+        for key, part in self.user_code.items():
+            try:
+                parts[key] = part.pickled()
+            except InputError as error:
+                raise InputError(f"{key}: {error}") from None
+        environment, program = parts.pop("agent.environment", None), parts.pop("agent.program", None)
+        return self.model_copy(
+            update={"tools": [*parts.values()], "environment": environment, "program": program}
+        )
