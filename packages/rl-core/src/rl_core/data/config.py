@@ -57,7 +57,8 @@ class DataConfig(Section):
     """The encoding of text files that are not UTF-8, such as `cp1252` or `gb18030`. It holds for every data
     file that has no byte-order mark."""
     prompt_key: str | None = Field(None, min_length=1)
-    """The prompt's column, or a dotted path such as `task.text`; detected by default."""
+    """The prompt's column, or a dotted path such as `task.text`; detected by default. With an agent's
+    environment or program, `none` reads no prompt."""
     answer_key: str | None = Field(None, min_length=1)
     """The column, or dotted path, of the gold answer; detected by default; `none` to read no answers."""
     completion_key: str | None = Field(None, min_length=1)

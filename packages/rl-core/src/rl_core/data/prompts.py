@@ -11,9 +11,19 @@ from rl_core.data.config import DataConfig
 from rl_core.data.json_csv import JsonTable
 from rl_core.data.media import ExpandedPrompt, MediaReader, Preview, RowMedia
 from rl_core.data.row_set import TOO_LONG, RowSet, Split, Subset
-from rl_core.data.rows import ColumnLayout, Example, KnownColumns, detect_layout, errors_at, known_columns
+from rl_core.data.rows import (
+    NO_PROMPT,
+    ColumnLayout,
+    Example,
+    KnownColumns,
+    detect_layout,
+    errors_at,
+    has_user_text,
+    known_columns,
+)
 from rl_core.data.shapes import any_prompt_columns, detect_any_prompt_layout
 from rl_core.data.table import DataRow, DataTable
+from rl_core.data.template import TEMPLATE_WITH_TOOLS, Renderer
 from rl_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,10 +54,23 @@ class Prompt:
     """The additional inputs of a multimodal model, by dock column."""
     previews: tuple[Preview, ...] = field(default=(), compare=False)
     """Thumbnails of its media, for logs."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """In an agent's run, the row's own variables for the chat template."""
 
     @property
     def tokens(self) -> int:
         return len(self.ids)
+
+
+@dataclass(frozen=True)
+class AgentRows:
+    """What an agent changes about its rows."""
+
+    tools: Sequence[Mapping[str, Any]] = ()
+    """The schemas with which prompts are rendered. A row's own are left out."""
+    needs_prompt: bool = True
+    """An environment or a program can write the question. A row without one then has only its system prompt
+    as `messages`, and `ids` and `text` are those of an empty question."""
 
 
 class PromptSet(RowSet[Prompt]):
@@ -61,7 +84,9 @@ class PromptSet(RowSet[Prompt]):
         split: Split,
         tokenizer: PreTrainedTokenizerBase,
         media: MediaReader | None = None,
+        agent: AgentRows | None = None,
     ) -> None:
+        self._agent = agent
         super().__init__(config, split, tokenizer, media)
         self.has_answers = _has_answers(self._subsets)
 
@@ -82,11 +107,45 @@ class PromptSet(RowSet[Prompt]):
             return True
         return bool(example.systems or example.template_kwargs or self._renderer.is_rendered(example))
 
+    def _new_renderer(self, tokenizer: PreTrainedTokenizerBase) -> Renderer:
+        renderer = Renderer(self.config, tokenizer, self._media, prefer_tool_use=self._agent is not None)
+        if self._agent and renderer.template is None:
+            raise InputError("agent: the model has no chat template; set data.chat_template_file")
+        if self._agent and self._agent.tools and not renderer.reads("tools"):
+            raise InputError(f"the chat template does not show tools. {TEMPLATE_WITH_TOOLS}")
+        return renderer
+
     def _known_columns(self) -> KnownColumns:
         return known_columns(self.config)
 
     def _layout(self, rows: Sequence[DataRow], table: DataTable) -> ColumnLayout:
-        return detect_layout([row.columns for row in rows], self.config, table.name)
+        needs_prompt = self._agent is None or self._agent.needs_prompt
+        layout = detect_layout(
+            [row.columns for row in rows], self.config, table.name, needs_prompt=needs_prompt
+        )
+        if self._agent is None:
+            return layout
+        return replace(layout, template_columns=[name for name in layout.template_columns if name != "tools"])
+
+    def _example(self, subset: Subset, row: DataRow) -> tuple[Example, RowMedia]:
+        example, media = super()._example(subset, row)
+        if self._agent is None:
+            return example, media
+        bare = replace(example, systems=[], template_kwargs={})
+        with errors_at(row.origin):
+            if self._renderer.is_rendered(bare):
+                raise InputError(
+                    "the prompt has been through the chat template already, and an agent needs messages to"
+                    " add its turns to. Give the prompt as plain text or as messages"
+                )
+            if self.config.suffix and not has_user_text(example.messages):
+                raise InputError("the row has no prompt, so data.suffix cannot apply")
+        tools = {"tools": list(self._agent.tools)} if self._agent.tools else {}
+        # A media reader adds the prompt's column where it is missing.
+        fields = {
+            key: value for key, value in example.fields.items() if key != NO_PROMPT or key in row.columns
+        }
+        return replace(example, fields=fields, template_kwargs=_without_tools(example) | tools), media
 
     def _dropped(self, subset: Subset, origin: str, reason: str) -> Prompt:
         return Prompt((), "", "", [], None, {}, subset.data_source, origin, unfit=reason)
@@ -100,7 +159,7 @@ class PromptSet(RowSet[Prompt]):
             ids=expanded.ids,
             text=text,
             prompt=example.prompt,
-            messages=messages,
+            messages=messages if has_user_text(example.messages) else messages[:-1],
             answer=example.answer,
             fields=example.fields,
             data_source=subset.source_of(example),
@@ -108,6 +167,7 @@ class PromptSet(RowSet[Prompt]):
             unfit=expanded.unfit or (TOO_LONG if too_long else None),
             cells=expanded.cells,
             previews=expanded.previews,
+            variables=_without_tools(example) if self._agent else {},
         )
 
     def _expanded(self, text: str, media: RowMedia) -> ExpandedPrompt:
@@ -133,6 +193,10 @@ class AnyPromptSet(PromptSet):
             has_template=self.chat_template is not None,
             pads_with_nulls=not isinstance(table, JsonTable),
         )
+
+
+def _without_tools(example: Example) -> dict[str, Any]:
+    return {name: value for name, value in example.template_kwargs.items() if name != "tools"}
 
 
 def _has_answers(parts: list[Subset]) -> bool:

@@ -81,7 +81,7 @@ class RowSet(ABC, Generic[RowT]):
     ) -> None:
         """`media` is a multimodal model's `spec.media.reader(config.media)`."""
         self.config, self.split, self._media = config, split, media or TextOnly()
-        self._renderer = Renderer(config, tokenizer, self._media)
+        self._renderer = self._new_renderer(tokenizer)
         self.chat_template = self._renderer.template
         self._warned_rows: set[str] = set()
         tables = _open_split(config, split, self._known_columns())
@@ -134,6 +134,9 @@ class RowSet(ABC, Generic[RowT]):
             else:
                 kept.append(row)
         return kept, dropped
+
+    def _new_renderer(self, tokenizer: PreTrainedTokenizerBase) -> Renderer:
+        return Renderer(self.config, tokenizer, self._media)
 
     @abstractmethod
     def _known_columns(self) -> KnownColumns: ...

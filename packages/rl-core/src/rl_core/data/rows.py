@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
@@ -24,6 +24,7 @@ _ANSWERS = ("answer", "ground_truth", "final_answer", "expected_answer", "gold",
 _FALLBACK_ANSWERS = ("solution", "extra_info.answer")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 _TEMPLATE_COLUMNS = (*SYSTEM_COLUMNS, "chat_template_kwargs", "tools")
+NO_PROMPT = ""
 _MAX_LITERAL_ITEMS = 200_000
 
 Rows = Sequence[dict[str, Any]]
@@ -50,19 +51,29 @@ class ColumnLayout:
     answer_key: str | None
     template_columns: Collection[str]
     """The columns that are passed to the chat template, in rows that have them."""
+    needs_prompt: bool = field(default=True, kw_only=True)
+    """If not, a row without a user's text gets an empty user message, and `prompt_key` may be `NO_PROMPT`."""
 
     def split(self, row: DataRow) -> tuple[DataRow, Replies | None]:
         """The row with only its prompt under `prompt_key`, and what follows the prompt, if that is read."""
         return row, None
 
 
-def detect_layout(rows: Rows, config: DataConfig, name: str) -> ColumnLayout:
+def detect_layout(rows: Rows, config: DataConfig, name: str, *, needs_prompt: bool = True) -> ColumnLayout:
     """Check the configured keys against the first `rows` of the file `name`, and detect the unset ones."""
     check_named_columns(rows, config, name, ("prompt_key", "answer_key"))
-    prompt_key = config.prompt_key or detect_prompt(rows, name)
+    prompt_key = config.prompt_key
+    if not needs_prompt and (
+        prompt_key == "none" or not (prompt_key or keys_with_values(rows, PROMPT_COLUMNS))
+    ):
+        prompt_key = NO_PROMPT
+    elif prompt_key is None:
+        prompt_key = detect_prompt(rows, name)
     answer_key = config.answer_key or detect_answer(rows, prompt_key, name)
     for_template = template_columns(config, prompt_key, answer_key)
-    return ColumnLayout(prompt_key, None if answer_key == "none" else answer_key, for_template)
+    return ColumnLayout(
+        prompt_key, None if answer_key == "none" else answer_key, for_template, needs_prompt=needs_prompt
+    )
 
 
 def check_named_columns(rows: Rows, config: DataConfig, name: str, settings: Sequence[str]) -> None:
@@ -205,8 +216,10 @@ class Example:
 def read_example(row: DataRow, layout: ColumnLayout, replies: Replies | None) -> Example:
     with errors_at(row.origin):
         fields = json_value(row.columns)
-        prompt = _prompt(look_up(fields, layout.prompt_key), layout.prompt_key)
-        messages = _conversation([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        cell = None if layout.prompt_key == NO_PROMPT else look_up(fields, layout.prompt_key)
+        prompt = "" if is_blank(cell) and not layout.needs_prompt else _prompt(cell, layout.prompt_key)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = _conversation(messages, needs_prompt=layout.needs_prompt)
         answer = None if layout.answer_key is None else _answer(row.columns, layout.answer_key)
         filled = {canonical(column): value for column, value in fields.items() if not is_blank(value)}
         given = {
@@ -277,13 +290,22 @@ def role_of(message: Message) -> str:
     return role
 
 
-def _conversation(messages: list[Message]) -> list[Message]:
+def _conversation(messages: list[Message], *, needs_prompt: bool) -> list[Message]:
     if messages[-1]["role"] == "assistant":
         raise InputError("the prompt ends with an assistant message; remove it, as the model writes that one")
     conversation = [{**message, "content": text_content(message)} for message in messages]
-    if not any(message["role"] == "user" and message["content"].strip() for message in conversation):
+    if has_user_text(conversation):
+        return conversation
+    if needs_prompt:
         raise InputError("the prompt has no user message with text")
-    return conversation
+    return [
+        *(message for message in conversation if message["role"] != "user"),
+        {"role": "user", "content": ""},
+    ]
+
+
+def has_user_text(messages: list[Message]) -> bool:
+    return any(message["role"] == "user" and message["content"].strip() for message in messages)
 
 
 def text_content(message: Message) -> str:

@@ -95,6 +95,7 @@ _ALWAYS_TOKENISED_CHARACTERS = 2**18
 _RESERVED_VARIABLES = {"messages", "conversations", "self"}
 PLACEHOLDER = re.compile(r"7\d{6}7")
 OTHER_TEMPLATE = "Set data.chat_template_file to a template that does"
+TEMPLATE_WITH_TOOLS = f"{OTHER_TEMPLATE}, such as examples/agent/tools.jinja for a ChatML model"
 SAMPLE_CALL: Message = {
     "role": "assistant",
     "content": "",
@@ -107,9 +108,17 @@ SAMPLE_CALL: Message = {
 class Renderer:
     """Turns an example into the model's input text and token ids."""
 
-    def __init__(self, config: DataConfig, tokenizer: PreTrainedTokenizerBase, media: MediaReader) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        media: MediaReader,
+        *,
+        prefer_tool_use: bool = False,
+    ) -> None:
+        """`prefer_tool_use` picks the template of that name, if the tokenizer has several."""
         self._config, self._tokenizer, self._media = config, tokenizer, media
-        self.template = choose_template(config, tokenizer)
+        self.template = choose_template(config, tokenizer, prefer_tool_use=prefer_tool_use)
         self._dated_template = self.template and with_date(self.template, config.template_date)
         self._prefix = _added_prefix(tokenizer)
         self._checked_roles: set[tuple[str, ...]] = set()
@@ -160,10 +169,13 @@ class Renderer:
             return ids, False
         return self.encode(text), True
 
+    def reads(self, variable: str) -> bool:
+        return variable in self._template_words
+
     def _variable_error(self, variable: str) -> str | None:
         if variable in self._reserved:
             return f"{variable} cannot be set"
-        return None if variable in self._template_words else f"no chat template in use reads {variable!r:.60}"
+        return None if self.reads(variable) else f"no chat template in use reads {variable!r:.60}"
 
     def _already_rendered(self, example: Example) -> str | None:
         if self.template is None or len(example.messages) > 1:
@@ -226,7 +238,7 @@ class Renderer:
             messages.insert(0, {"role": "system", "content": "\n\n".join(systems)})
         if completions:  # with them, so that a call in one is refused when the file is opened
             messages = self.with_usable_calls(messages + later)[: len(messages)]
-        self._check_roles(messages, example.template_kwargs, tools=bool(later))
+        self.check_roles(messages, example.template_kwargs, tools=bool(later))
         return messages
 
     def with_usable_calls(self, messages: list[Message]) -> list[Message]:
@@ -244,7 +256,7 @@ class Renderer:
                     return as_json
         raise InputError(f"the chat template does not write tool calls. {OTHER_TEMPLATE}")
 
-    def _check_roles(self, messages: list[Message], variables: dict[str, Any], *, tools: bool) -> None:
+    def check_roles(self, messages: list[Message], variables: dict[str, Any], *, tools: bool) -> None:
         """Refuse messages that the template rejects or omits. Each sequence of roles is checked once."""
         roles = tuple(message["role"] for message in messages)
         if roles in self._checked_roles:
@@ -270,22 +282,23 @@ class Renderer:
         return ChatMarkup(template_parts, tokenizer.get_added_vocab().keys(), bos, eos)
 
     @cached_property
-    def _accepts_content_parts(self) -> bool:
+    def accepts_content_parts(self) -> bool:
         """Whether content may be a list of parts. A text-only template would print the list's repr."""
         trial = [{"role": "user", "content": [{"type": "text", "text": "7070707"}]}]
         try:
-            text = self._run_template(trial, {})
+            text = self.run_template(trial, {})
         except InputError:
             return False
         return "7070707" in text and "'7070707'" not in text
 
     def apply(self, messages: list[Message], variables: dict[str, Any], *, reply: bool = True) -> str:
         """Render the messages, followed by the opening of the assistant's turn if a `reply` is to come."""
-        typed = self._accepts_content_parts
+        typed = self.accepts_content_parts
         shaped = [{**m, "content": self._media.content(m["content"], typed=typed)} for m in messages]
-        return self._run_template(shaped, variables, reply=reply)
+        return self.run_template(shaped, variables, reply=reply)
 
-    def _run_template(self, messages: list[Message], variables: dict[str, Any], *, reply: bool = True) -> str:
+    def run_template(self, messages: list[Message], variables: dict[str, Any], *, reply: bool = True) -> str:
+        """Like `apply`, for messages whose contents have the form that the template takes."""
         if self.template is None:
             if len(messages) > 1:
                 raise InputError("several messages need a chat template; set data.chat_template")
@@ -316,7 +329,9 @@ def with_placeholders(messages: list[Message]) -> list[Message]:
     return [m if m.get("tool_calls") else {**m, "content": f"7{i:06}7"} for i, m in enumerate(messages)]
 
 
-def choose_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> str | None:
+def choose_template(
+    config: DataConfig, tokenizer: PreTrainedTokenizerBase, *, prefer_tool_use: bool = False
+) -> str | None:
     if config.chat_template_file is not None:
         return _read_template(Path(config.chat_template_file).expanduser())
     if config.chat_template != "auto":
@@ -324,7 +339,9 @@ def choose_template(config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> s
     if not tokenizer.chat_template:
         return None
     try:
-        return tokenizer.get_chat_template(tools=config.chat_template_kwargs.get("tools"))
+        return tokenizer.get_chat_template(
+            tools=[] if prefer_tool_use else config.chat_template_kwargs.get("tools")
+        )
     except ValueError as error:
         raise InputError(f"data.chat_template: {error}") from error
 
