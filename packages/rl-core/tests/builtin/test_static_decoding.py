@@ -13,6 +13,7 @@ from rl_core.errors import warn_once
 from rl_core.records import Request, Sampling
 from rl_core.testing import Oracle, RolloutContract, tiny_model
 from rl_core.testing.oracle import check_logprobs, generate, load_weights, some_requests
+from rl_core.testing.turns import play_episodes
 
 aten = torch.ops.aten
 NEED_THE_HOST = {
@@ -142,6 +143,15 @@ def test_requests_may_join_while_others_are_being_decoded(tmp_path):
     while engine.pending:
         done += engine.step()
     check_logprobs(Oracle(spec), requests, sorted(done, key=lambda completion: completion.id))
+
+
+def test_later_turns_replay_the_graphs_of_the_first(tmp_path):
+    spec = tiny_model(tmp_path)
+    engine = started(spec, decoding="graph")
+    TapeRecorder.tapes.clear()
+    check_logprobs(Oracle(spec), *play_episodes(engine, turns=5, budget=50))
+    assert len(TapeRecorder.tapes) <= 3  # one for each span
+    assert all(tape.calls for tape in TapeRecorder.tapes)
 
 
 def test_a_replay_that_differs_is_refused_at_start_up(tmp_path, caplog, monkeypatch):

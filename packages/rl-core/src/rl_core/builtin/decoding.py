@@ -1,4 +1,10 @@
-"""Continuous batching with a shared KV cache for each prompt."""
+"""Continuous batching with a shared KV cache for each prompt.
+
+From the first request that `continues` until `clear`, generation is multi-turn. Finished turns then stay in a
+prefix cache. A later turn shares the prompt row of its episode's first turn, and has the rest of its context
+in its response row. Since a turn rarely uses its whole budget, rows then grow as they fill, and sequences go
+back to waiting when the cache cannot grow.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,17 +17,20 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rl_core.attachments import AttachmentEmbedder
-from rl_core.attention import Segments
 from rl_core.attention.cached import CachedAttention
-from rl_core.attention.segments import Path, indices_of
-from rl_core.batching import PrefixTree
+from rl_core.attention.segments import indices_of
 from rl_core.builtin.architecture import Attention, head_input
-from rl_core.builtin.kv_cache import KVCache, query_table
+from rl_core.builtin.kv_cache import KVCache, Placement, power_of_two, query_table
 from rl_core.builtin.lean_step import LeanStep
+from rl_core.builtin.prefill import Prefill, keys_of
+from rl_core.builtin.prefix_cache import Keys, PrefixCache
 from rl_core.builtin.sampling import SequenceState, extend
-from rl_core.records import Request
 
 PREFILL_TOKENS = 4096
+CACHED_PER_PREFILLED = 16  # so many cached tokens count as one of those, since attention copies their keys
+BURST_TOKENS = 16  # the most that a step adds to a sequence
+SHORTEST_ROW = 64  # in multi-turn generation
+_PROMPT_TAIL = 8  # tokens that stay out of the prompt row, since a template may rewrite them in later turns
 
 
 @dataclass
@@ -30,6 +39,14 @@ class DecodeRow:
 
     prompt: int  # its row in the cache
     sequences: list[SequenceState]
+
+
+class _Group(NamedTuple):
+    """Waiting sequences with the same context."""
+
+    sequences: list[SequenceState]
+    keys: Keys
+    prompt: Keys  # the beginning that belongs in a prompt row
 
 
 class CacheSize(NamedTuple):
@@ -42,12 +59,13 @@ class CacheSize(NamedTuple):
     def tokens(self) -> int:
         return self.prompts * self.prompt_tokens + self.responses * self.response_tokens
 
-    def with_group(self, group: Sequence[SequenceState]) -> "CacheSize":
+    def with_responses(self, count: int, tokens: int, prompt: Keys | None) -> "CacheSize":
+        """`prompt` is theirs, if it needs a row."""
         return CacheSize(
-            self.prompts + 1,
-            max(self.prompt_tokens, len(group[0].request.prompt)),
-            self.responses + len(group),
-            max(self.response_tokens, *(sequence.request.max_new_tokens for sequence in group)),
+            self.prompts + (prompt is not None),
+            max(self.prompt_tokens, len(prompt or ())),
+            self.responses + count,
+            max(self.response_tokens, tokens),
         )
 
 
@@ -74,106 +92,202 @@ class BatchedDecoder:
     def active(self) -> list[SequenceState]:
         return [sequence for decode_row in self._decode_rows for sequence in decode_row.sequences]
 
+    def enqueue(self, sequences: Sequence[SequenceState], waiting: deque[SequenceState]) -> None:
+        """Later turns go first, so that episodes end before their earlier turns are evicted."""
+        self._multi_turn |= any(sequence.request.continues for sequence in sequences)
+        tree, later = self._prefixes.tree, []
+        for sequence in sequences:
+            (later if tree.size and tree.prompt_length(self._keys(sequence)) else waiting).append(sequence)
+        waiting.extendleft(reversed(later))
+
     def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:
         """Prefill the waiting sequences that fit, or else decode. Returns those that finished."""
         if waiting and (groups := self._admit(waiting)):
             self._prefill(groups)
         else:
+            if self._multi_turn:
+                waiting.extendleft(reversed(self._grow_rows()))
             self._decode()
         finished = [sequence for sequence in self.active if sequence.finish is not None]
+        self._keep([sequence for sequence in finished if sequence.request.continues])
         self._regroup()
-        if not self._decode_rows and not waiting:
+        if not self._decode_rows and not waiting and not self._multi_turn:
             self.clear()
         return finished
 
     def clear(self) -> None:
         self._cache, self._cache_tokens = KVCache(self._device), 0
+        self._prefixes, self._multi_turn = PrefixCache(self._device), False
         if self._lean_step:
             self._lean_step.clear()
         # Both in the order of the cache's rows.
         self._decode_rows: list[DecodeRow] = []
-        self._prompt_lengths: list[int] = []
+        self._prompts: list[Keys] = []
 
     @property
     def _cache_size(self) -> CacheSize:
         return CacheSize(*self._cache.prompts.shape, *self._cache.responses.shape)
 
-    def _admit(self, waiting: deque[SequenceState]) -> list[list[SequenceState]]:
+    @property
+    def _row_limit(self) -> int:
+        """What the rows may take, unless one sequence needs more. The prefix cache has the rest."""
+        return self._cache_tokens // 2 if self._multi_turn else self._cache_tokens
+
+    def _keys(self, sequence: SequenceState) -> Keys:
+        return keys_of(sequence, sequence.request.attachment if self._multi_turn else sequence)
+
+    def _written(self, decode_row: DecodeRow) -> int:
+        """The tokens in its response row. The newest token has not been run yet."""
+        return decode_row.sequences[0].length - 1 - len(self._prompts[decode_row.prompt])
+
+    def _row_tokens(self, sequence: SequenceState, prompt: Keys) -> int:
+        """How long its response row has to be."""
+        most = sequence.limit - len(prompt)
+        if not self._multi_turn:
+            return most
+        return min(most, power_of_two(max(SHORTEST_ROW, sequence.length - len(prompt) + BURST_TOKENS)))
+
+    def _needed(self) -> CacheSize:
+        """The size that the active sequences need."""
+        prompts = self._prompts
+        rows = [self._row_tokens(s, prompts[row.prompt]) for row in self._decode_rows for s in row.sequences]
+        return CacheSize(len(prompts), max(map(len, prompts), default=0), len(rows), max(rows, default=0))
+
+    def _admit(self, waiting: deque[SequenceState]) -> list[_Group]:
         """Grow the cache for all the groups that fit, and take as many of them as fill one prefill pass."""
         self._cache_tokens = self._cache_tokens or self._ask_cache_tokens()
-        limits = [sequence.request.max_new_tokens for sequence in self.active]
-        lengths = self._prompt_lengths
-        size = CacheSize(len(lengths), max(lengths, default=0), len(limits), max(limits, default=0))
+        size, prompts = self._needed(), set(self._prompts if self._multi_turn else ())
         groups, tokens = [], 0
-        for group in self._prompt_groups(waiting):
-            if (larger := size.with_group(group)).tokens > self._cache_tokens and size.prompts:
+        for group in self._groups(waiting):
+            longest = max(self._row_tokens(sequence, group.prompt) for sequence in group.sequences)
+            new_prompt = None if group.prompt in prompts else group.prompt
+            larger = size.with_responses(len(group.sequences), longest, new_prompt)
+            if larger.tokens > self._row_limit and size.prompts:
                 break
             size = larger
+            if self._multi_turn:
+                prompts.add(group.prompt)
             if tokens < PREFILL_TOKENS:
                 groups.append(group)
-                tokens += len(group[0].request.prompt)
+                cached = self._prefixes.tree.known(group.keys)
+                tokens += len(group.keys) - cached + cached // CACHED_PER_PREFILLED
         if groups:
-            grown = CacheSize(*map(max, size, self._cache_size))
-            self._resize(grown if grown.tokens <= self._cache_tokens else size)
-        return [[waiting.popleft() for _ in group] for group in groups]
+            self._allocate(size)
+        for _ in range(sum(len(group.sequences) for group in groups)):
+            waiting.popleft()
+        return groups
+
+    def _groups(self, waiting: deque[SequenceState]) -> Iterator[_Group]:
+        """Consecutive sequences with one context, in groups that each fit an empty cache."""
+        for _, alike in groupby(waiting, lambda sequence: (sequence.request.attachment, sequence.context)):
+            sequences = list(alike)
+            prompt = keys = self._keys(sequences[0])
+            if self._multi_turn:
+                prompt = keys[: self._prefixes.tree.prompt_length(keys) or max(1, len(keys) - _PROMPT_TAIL)]
+            longest = max(self._row_tokens(sequence, prompt) for sequence in sequences)
+            most = max(1, (self._row_limit - len(prompt)) // longest)
+            for first in range(0, len(sequences), most):
+                yield _Group(sequences[first : first + most], keys, prompt)
+
+    def _grow_rows(self) -> list[SequenceState]:
+        """Make room for a step. Returns the sequences that had to leave: the shortest, which lose least."""
+        if all(map(int.__le__, self._needed(), self._cache_size)):
+            return []
+        size, prompts, leaving = CacheSize(0, 0, 0, 0), set[int](), []
+        for decode_row in sorted(self._decode_rows, key=self._written, reverse=True):
+            prompt = self._prompts[decode_row.prompt]
+            for sequence in decode_row.sequences:
+                new_prompt = None if decode_row.prompt in prompts else prompt
+                larger = size.with_responses(1, self._row_tokens(sequence, prompt), new_prompt)
+                if larger.tokens > self._row_limit and size.prompts:
+                    leaving.append(sequence)
+                else:
+                    size = larger
+                    prompts.add(decode_row.prompt)
+        self._keep(leaving)
+        gone = set(leaving)
+        for decode_row in self._decode_rows:
+            decode_row.sequences = [sequence for sequence in decode_row.sequences if sequence not in gone]
+        self._regroup()
+        self._allocate(size)
+        return leaving
+
+    def _allocate(self, needed: CacheSize) -> None:
+        """Resizing copies the cache and drops CUDA graphs, so keep spare room where the limit allows."""
+        rounded = CacheSize(*map(power_of_two, needed)) if self._multi_turn else needed
+        roomy = (CacheSize(*map(max, size, self._cache_size)) for size in (rounded, needed))
+        size = next((size for size in roomy if size.tokens <= self._row_limit), needed)
+        self._prefixes.limit_to(self._cache_tokens - size.tokens)
+        self._resize(size)
 
     def _resize(self, size: CacheSize) -> None:
         self._cache.resize(size[:2], size[2:])
 
-    def _prompt_groups(self, waiting: deque[SequenceState]) -> Iterator[list[SequenceState]]:
-        """Consecutive sequences with one prompt, in groups that each fit an empty cache."""
-        for _, alike in groupby(
-            waiting, lambda sequence: (id(sequence.request.attachment), sequence.request.prompt)
-        ):
-            sequences = list(alike)
-            room = self._cache_tokens - len(sequences[0].request.prompt)
-            most = max(1, room // max(sequence.request.max_new_tokens for sequence in sequences))
-            yield from (sequences[first : first + most] for first in range(0, len(sequences), most))
+    def _prefill(self, groups: list[_Group]) -> None:
+        leaders = [group.sequences[0] for group in groups]
+        pack = Prefill(leaders, [group.keys for group in groups], self._prefixes.tree)
+        rows = {prompt: row for row, prompt in enumerate(self._prompts if self._multi_turn else ())}
+        first_prompt, first_response = len(self._prompts), len(self._decode_rows)
+        prompts, responses = [], []
+        for group, tokens in zip(groups, map(indices_of, pack.paths), strict=True):
+            if group.prompt not in rows or not self._multi_turn:
+                rows[group.prompt] = len(self._prompts)
+                self._prompts.append(group.prompt)
+                prompts.append(tokens[: len(group.prompt)])
+            self._decode_rows.append(DecodeRow(rows[group.prompt], group.sequences))
+            responses.append(tokens[len(group.prompt) :])
+        attention = self._cache.prefill(
+            pack.segments,
+            Placement(first_prompt, prompts),
+            Placement(first_response, responses),
+            self._prefixes.states,
+            pack.cached,
+        )
+        with head_input(self._model, lambda hidden: hidden[:, [path[-1][-1] for path in pack.paths]]):
+            positions = pack.positions.T.to(self._device)
+            logits = self._logits(**self._inputs(pack), position_ids=positions, attention=attention)
+        extend([group.sequences for group in groups], logits)
+        # Now already, for the episodes of a group that start later.
+        self._keep([sequence for sequence in leaders if sequence.request.continues])
 
-    def _prefill(self, groups: list[list[SequenceState]]) -> None:
-        requests, first = [group[0].request for group in groups], len(self._prompt_lengths)
-        tree = PrefixTree(max(r.attachment.positions.shape[1] if r.attachment else 1 for r in requests))
-        paths = [
-            tree.begin(r.prompt, r.attachment.positions_of(len(r.prompt)), r.attachment.slots)
-            if r.attachment
-            else tree.begin(r.prompt)
-            for r in requests
-        ]
-        with head_input(self._model, lambda hidden: hidden[:, [path[-1][-1] for path in paths]]):
-            logits = self._logits(
-                **self._inputs(tree.tokens().to(self._device), requests, paths),
-                position_ids=tree.positions().T.to(self._device),
-                attention=self._cache.prefill(Segments(tree.segments), paths, first),
-            )
-        extend(groups, logits)
-        self._decode_rows += [DecodeRow(row, group) for row, group in enumerate(groups, first)]
-        self._prompt_lengths += [len(request.prompt) for request in requests]
-
-    def _inputs(self, tokens: Tensor, requests: list[Request], paths: list[Path]) -> dict[str, Tensor]:
-        if not any(request.attachment for request in requests):
+    def _inputs(self, pack: Prefill) -> dict[str, Tensor]:
+        tokens = pack.tokens.to(self._device)
+        if not pack.media:
             return {"input_ids": tokens[None]}
         embedded = self._model.get_input_embeddings()(tokens)
-        for request, path in zip(requests, paths, strict=True):
-            if request.attachment:
-                slots = indices_of(path)[request.attachment.slots].to(self._device)
-                embedded[slots] = self._embedder.embed(request.attachment).to(embedded)
+        for attachment, rows, replaced in pack.media:
+            embedded[replaced.to(self._device)] = self._embedder.embed(attachment).to(embedded)[rows]
         return {"inputs_embeds": embedded[None]}
+
+    def _keep(self, sequences: Sequence[SequenceState]) -> None:
+        """Copy these active sequences to the prefix cache."""
+        if not sequences:
+            return
+        wanted, prompts, responses = set(sequences), {}, []
+        for row, decode_row in enumerate(self._decode_rows):
+            if sequence := next((s for s in decode_row.sequences if s in wanted), None):
+                prompt = prompts[decode_row.prompt] = self._prompts[decode_row.prompt]
+                # The newest token has not been run. At the limit, a burst overwrites the one before it.
+                valid = min(sequence.length - 1, sequence.limit - 2)
+                responses.append((row, len(prompt), self._keys(sequence)[:valid]))
+        self._prefixes.keep(self._cache.prompts, [(r, 0, p) for r, p in prompts.items()], are_prompts=True)
+        self._prefixes.keep(self._cache.responses, responses, are_prompts=False)
 
     def _decode(self) -> None:
         leaders = [decode_row.sequences[0] for decode_row in self._decode_rows]
-        written = [len(sequence.tokens) - 1 for sequence in leaders]
+        written = list(map(self._written, self._decode_rows))
         tokens = self._tensor([sequence.tokens[-1] for sequence in leaders])
         positions = self._tensor([sequence.position for sequence in leaders])
         query_slots, slot_rows = query_table(
             [decode_row.prompt for decode_row in self._decode_rows],
-            len(self._prompt_lengths),
+            len(self._prompts),
             self._max_rows_per_prompt(),
         )
         attention = self._cache.decode(
             self._tensor(written),
             self._tensor(query_slots),
             self._tensor(slot_rows),
-            self._attention_to(self._prompt_lengths),
+            self._attention_to(list(map(len, self._prompts))),
             self._attention_to([length + 1 for length in written]),
         )
         logits = self._next_logits(tokens[:, None], positions[:, None], attention)
@@ -214,13 +328,13 @@ class BatchedDecoder:
                 sources.append(row)
         order, moved, targets = _compact(sources)
         self._decode_rows = [decode_rows[index] for index in order]
-        written = max((len(self._decode_rows[row].sequences[0].tokens) - 1 for row in targets), default=0)
+        written = max((self._written(self._decode_rows[row]) for row in targets), default=0)
         self._cache.responses.copy(moved, targets, written)
 
         live = sorted({decode_row.prompt for decode_row in decode_rows})
         order, moved, targets = _compact(live)
-        self._prompt_lengths = [self._prompt_lengths[live[index]] for index in order]
-        self._cache.prompts.copy(moved, targets, max(self._prompt_lengths, default=0))
+        self._prompts = [self._prompts[live[index]] for index in order]
+        self._cache.prompts.copy(moved, targets, max(map(len, self._prompts), default=0))
         new_rows = dict(zip(moved, targets, strict=True))
         for decode_row in decode_rows:
             decode_row.prompt = new_rows.get(decode_row.prompt, decode_row.prompt)

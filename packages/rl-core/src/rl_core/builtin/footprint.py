@@ -14,7 +14,7 @@ import torch
 from rl_core.adamw import PIECE_ELEMENTS
 from rl_core.builtin.architecture import declared_obstacle
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
-from rl_core.builtin.decoding import PREFILL_TOKENS
+from rl_core.builtin.decoding import CACHED_PER_PREFILLED, PREFILL_TOKENS, SHORTEST_ROW
 from rl_core.config import Head
 from rl_core.model import ModelSpec
 from rl_core.pretrained import is_stored_in_four_bits, refuse_quantised
@@ -145,7 +145,15 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
     prompts, rows = _decoded_together(limit, workload, _has_plain_cache(text))
     tokens = prompts * workload.prompt_tokens + rows * workload.response_tokens
     prefill = min(prompts * workload.prompt_tokens, PREFILL_TOKENS + workload.prompt_tokens)
+    copied = 0
+    if workload.multi_turn and _has_plain_cache(text):  # earlier turns may fill whatever the rows leave
+        samples, tokens = workload.share(workload.workers)[1], max(limit, workload.sample_tokens)
+        rows = max(1, min(samples, limit // 2 // min(SHORTEST_ROW, workload.response_tokens)))
+        prefill = min(rows * workload.sample_tokens, PREFILL_TOKENS + workload.sample_tokens)
+        # One layer's cached keys, as they are gathered and as attention copies them.
+        copied = 2 * min(rows * workload.sample_tokens, CACHED_PER_PREFILLED * prefill)
     step = Activations(widths, itemsize, max(prefill, rows)).without_gradient
+    step += copied * widths.keys_and_values * itemsize
     step += (
         (1 + (config.decoding_on(workload.device) == "graph")) * _SAMPLING_BYTES * rows * widths.vocabulary
     )

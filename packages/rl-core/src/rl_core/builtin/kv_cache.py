@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from itertools import count
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,41 +12,47 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rl_core.attention import Segments
 from rl_core.attention.cached import CachedAttention
-from rl_core.attention.segments import Path, indices_of
 from rl_core.builtin.architecture import Attention, over_segments
 
 
 class Rows:
     def __init__(self) -> None:
         self.shape = 0, 0  # rows, and tokens in each
-        self._layers: list[list[Tensor]] = []  # keys and values, each [rows, kv_heads, tokens, dim]
+        self.layers: list[list[Tensor]] = []  # keys and values, each [rows, kv_heads, tokens, dim]
 
     def resize(self, rows: int, length: int) -> None:
         """Resize, keeping the entries that lie within both sizes."""
         if (rows, length) != self.shape:
             kept = slice(min(rows, self.shape[0])), slice(None), slice(min(length, self.shape[1]))
             self.shape = rows, length
-            for layer in self._layers:
+            for layer in self.layers:
                 for index, old in enumerate(layer):
                     layer[index] = self._allocate(old)
                     layer[index][kept] = old[kept]
 
     def copy(self, sources: Sequence[int], targets: Sequence[int], length: int) -> None:
         if sources and length:
-            source, target = torch.tensor([sources, targets], device=self._layers[0][0].device)
-            for layer in self._layers:
+            source, target = torch.tensor([sources, targets], device=self.layers[0][0].device)
+            for layer in self.layers:
                 for stored in layer:
                     stored[target, :, :length] = stored[source, :, :length]
 
     def layer(self, number: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """A layer's keys and values, allocated on first use with the heads, widths and dtype of these."""
-        if number == len(self._layers):
-            self._layers.append([self._allocate(key), self._allocate(value)])
-        return self._layers[number]
+        if number == len(self.layers):
+            self.layers.append([self._allocate(key), self._allocate(value)])
+        return self.layers[number]
 
     def _allocate(self, like: Tensor) -> Tensor:
         # Zeros, since a NaN would survive the attention mask.
         return like.new_zeros(self.shape[0], like.shape[1], self.shape[1], like.shape[3])
+
+
+class Placement(NamedTuple):
+    """Which of a prefill's keys and values fill the rows from `first` on."""
+
+    first: int
+    tokens: Sequence[Tensor]  # int64, for each row
 
 
 class KVCache:
@@ -59,18 +66,32 @@ class KVCache:
         for rows, shape in sorted(changes, key=lambda change: prod(change[1]) - prod(change[0].shape)):
             rows.resize(*shape)
 
-    def prefill(self, segments: Segments, paths: Sequence[Path], first: int) -> Attention:
-        """Attention over a pack of prompts, which also caches their keys and values from row `first` on."""
+    def prefill(
+        self, segments: Segments, prompts: Placement, responses: Placement, kept: Rows, slots: Tensor | None
+    ) -> Attention:
+        """Attention over a pack, which also fills rows. The pack's keys are followed by `slots` of `kept`."""
         attention, layer_numbers = over_segments(segments), count()
-        indices = pad_sequence([indices_of(path) for path in paths], batch_first=True).to(self._device)
+        slots = None if slots is None else slots.to(self._device)
+        fills = [
+            (rows, first, pad_sequence(list(tokens), batch_first=True).to(self._device))
+            for rows, (first, tokens) in ((self.prompts, prompts), (self.responses, responses))
+            if any(map(len, tokens))
+        ]
 
         def store_and_attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             number = next(layer_numbers)
             self.responses.layer(number, key, value)
-            for stored, new in zip(self.prompts.layer(number, key, value), (key, value), strict=True):
-                stored[first : first + len(indices), :, : indices.shape[1]] = new[0][:, indices].transpose(
-                    0, 1
+            if slots is not None:
+                key, value = (
+                    # Token by token in memory, as the kernels gather them.
+                    torch.cat([new.transpose(1, 2), earlier.transpose(1, 2)[:, slots]], 1).transpose(1, 2)
+                    for new, earlier in zip((key, value), kept.layers[number], strict=True)
                 )
+            for rows, first, tokens in fills:
+                for stored, new in zip(rows.layer(number, key, value), (key, value), strict=True):
+                    stored[first : first + len(tokens), :, : tokens.shape[1]] = new[0][:, tokens].transpose(
+                        0, 1
+                    )
             return attention(query, key, value, scale)
 
         return store_and_attend
@@ -110,6 +131,10 @@ class KVCache:
             return output.to(later.dtype).transpose(1, 2).reshape(len(rows), 1, query.shape[1], -1)
 
         return store_and_attend
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def query_table(prompt_of: Sequence[int], prompts: int, width: int) -> tuple[list[int], list[int]]:

@@ -1,6 +1,7 @@
 """The fallback decoder, for any causal model."""
 
 from collections import deque
+from collections.abc import Sequence
 from itertools import islice, takewhile
 from typing import Any
 
@@ -21,6 +22,14 @@ class PlainDecoder:
         model.generation_config = GenerationConfig()  # the model's own would add its penalties
         self._thresholds = RotaryByRow(model).thresholds
         self.active: list[SequenceState] = []  # always empty: a step runs its sequences to their end
+
+    def enqueue(self, sequences: Sequence[SequenceState], waiting: deque[SequenceState]) -> None:
+        if any(sequence.request.continues for sequence in sequences):
+            warn_once(
+                f"{self._model.config.model_type} runs unpacked, so each turn of an episode computes the"
+                " earlier turns again. rollout.backend: vllm may be faster."
+            )
+        waiting.extend(sequences)
 
     def step(self, waiting: deque[SequenceState]) -> list[SequenceState]:
         group = list(takewhile(waiting[0].same_prompt, islice(waiting, self._cache_tokens)))

@@ -71,8 +71,9 @@ class TransformersRollout:
         self._loaded_version()
         if empty := [request.id for request in requests if not request.prompt]:
             raise ValueError(f"requests {empty} have an empty prompt")
-        for sequence in map(SequenceState, requests):
-            (self._waiting if sequence.finish is None else self._empty).append(sequence)
+        sequences = list(map(SequenceState, requests))
+        self._empty += [sequence for sequence in sequences if sequence.finish is not None]
+        self._decoder.enqueue([sequence for sequence in sequences if sequence.finish is None], self._waiting)
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
@@ -95,6 +96,7 @@ class TransformersRollout:
     def load(self, buckets: Iterable[Sequence[Shard]], version: int) -> None:
         self._require_idle("take new weights")
         self._version = None
+        self._decoder.clear()
         for bucket in self._weights.taking_own(self._embedder.taking_own(buckets)):
             if bucket:
                 raise RunError(f"the sampler did not ask for {bucket[0].region}, or has it already")
@@ -103,6 +105,7 @@ class TransformersRollout:
     def sleep(self) -> None:
         self._require_idle("sleep")
         self._version = None
+        self._decoder.clear()
         self._weights.sleep()
         self._embedder.sleep()
         self._device.release_cache()

@@ -25,6 +25,15 @@ class SequenceState:
         self._first_position = len(request.prompt) + (request.attachment.shift if request.attachment else 0)
 
     @property
+    def context(self) -> tuple[int, ...]:
+        """The prompt and the tokens so far."""
+        return (*self.request.prompt, *self.tokens) if self.tokens else self.request.prompt
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.tokens)
+
+    @property
     def position(self) -> int:
         """The position id of the newest token."""
         return self._first_position + len(self.tokens) - 1

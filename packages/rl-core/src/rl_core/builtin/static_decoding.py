@@ -16,13 +16,12 @@ from transformers import PreTrainedModel
 
 from rl_core.attachments import AttachmentEmbedder
 from rl_core.attention.cached import CachedAttention
-from rl_core.builtin.decoding import BatchedDecoder, CacheSize, DecodeRow
+from rl_core.builtin.decoding import BURST_TOKENS, BatchedDecoder, CacheSize, DecodeRow
 from rl_core.builtin.graphs import CheckedGraphs, Recorder, Step
-from rl_core.builtin.kv_cache import query_table
+from rl_core.builtin.kv_cache import power_of_two, query_table
 from rl_core.builtin.sampling import SequenceState, sample_next_tokens
 from rl_core.records import Request, Sampling
 
-BURST_TOKENS = 16
 FEWEST_ROWS = 8
 SHORTEST_SPAN = 256
 
@@ -46,7 +45,7 @@ class _Buffers:
         (
             self.tokens,
             self.positions,
-            self.written,  # tokens of the response that are in the cache
+            self.written,  # tokens in the response's row of the cache
             self.last,  # the most that `written` may reach
             self.sampling,  # an index into the shape's samplings
             self.query_slots,
@@ -113,10 +112,11 @@ class StaticDecoder(BatchedDecoder):
 
     def _decode(self) -> None:
         sequences = self.active
-        written = [len(sequence.tokens) - 1 for sequence in sequences]
-        last = [sequence.request.max_new_tokens - 2 for sequence in sequences]
+        written = list(map(self._written, self._decode_rows))
+        left = [sequence.limit - sequence.length for sequence in sequences]
+        last = [done + more - 1 for done, more in zip(written, left, strict=True)]
         # Bursts grow with the responses, so that short ones waste few steps.
-        burst_steps = min(BURST_TOKENS, max(written) + 1, max(map(int.__sub__, last, written)) + 1)
+        burst_steps = min(BURST_TOKENS, max(len(sequence.tokens) for sequence in sequences), max(left))
         shape = self._shape(sequences, max(written) + burst_steps)
         buffers, step = self._steps.get(shape) or (_Buffers(shape, self._device), None)
         buffers.upload(
@@ -126,7 +126,7 @@ class StaticDecoder(BatchedDecoder):
             last,
             [shape.samplings.index(sequence.request.sampling) for sequence in sequences],
             *query_table([decode_row.prompt for decode_row in self._decode_rows], shape.prompts, shape.width),
-            self._prompt_lengths + [1] * (shape.prompts - len(self._prompt_lengths)),
+            [*map(len, self._prompts), *[1] * (shape.prompts - len(self._prompts))],
         )
         drawn = np.zeros((burst_steps, shape.rows), dtype=np.float32)
         drawn[:, : len(sequences)] = np.transpose(
@@ -150,10 +150,10 @@ class StaticDecoder(BatchedDecoder):
     def _shape(self, sequences: Sequence[SequenceState], longest: int) -> _Shape:
         """The step's shape: powers of two, capped by the cache's size."""
         size = self._cache_size
-        rows = min(size.responses, _power_of_two(max(len(sequences), FEWEST_ROWS)))
+        rows = min(size.responses, power_of_two(max(len(sequences), FEWEST_ROWS)))
         self._width = max(self._width, self._max_rows_per_prompt())  # it only grows, which saves captures
         samplings = {sequence.request.sampling for sequence in sequences}
-        span = min(size.response_tokens, _power_of_two(max(longest, SHORTEST_SPAN)))
+        span = min(size.response_tokens, power_of_two(max(longest, SHORTEST_SPAN)))
         return _Shape(rows, min(size.prompts, rows), self._width, span, tuple(samplings))
 
     def _advance(self, shape: _Shape, buffers: _Buffers) -> None:
@@ -176,7 +176,3 @@ class StaticDecoder(BatchedDecoder):
         going = buffers.written < buffers.last
         buffers.written.add_(going)
         buffers.positions.add_(going)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

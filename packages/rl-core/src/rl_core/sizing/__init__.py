@@ -21,6 +21,8 @@ class Workload:
     """Whether an engine has its devices to itself."""
     shares_base: bool = False
     """Whether an engine runs on the frozen weights of the actor's trainer."""
+    multi_turn: bool = False
+    """Whether samples are episodes, whose earlier turns an engine keeps."""
 
     @property
     def sample_tokens(self) -> int:

@@ -19,6 +19,7 @@ from rl_core.records import Completion, Finish, Request, Sampling
 from rl_core.seeds import derive_seed
 from rl_core.testing.models import tiny_model
 from rl_core.testing.oracle import PROMPTS, Oracle, check_logprobs, cut, generate, load_weights, some_requests
+from rl_core.testing.turns import play_episodes
 
 _GREEDY = Sampling(temperature=0)
 
@@ -164,6 +165,16 @@ class RolloutContract:
             completions = generate(engine, requests)
             assert {completion.version for completion in completions} == {version}
             check_logprobs(oracle, requests, completions)
+
+    def test_later_turns_see_their_whole_context_under_the_current_weights(
+        self, engine: Rollout, oracle: Oracle
+    ) -> None:
+        """Requests join while others run and after a pause, and extend earlier ones or a part of them."""
+        check_logprobs(oracle, *play_episodes(engine))
+        oracle.model.get_input_embeddings().weight.data.mul_(-1)
+        load_weights(engine, oracle.weights(), 1)
+        check_logprobs(oracle, *play_episodes(engine, turns=2))
+        assert engine.abort() == []
 
     def test_a_weight_left_out_is_an_error(self, engine: Rollout, oracle: Oracle) -> None:
         *given, left_out = cut(oracle.weights(), engine.wanted())
