@@ -116,6 +116,21 @@ def test_limits_and_the_prefix_cache_take_effect(spec, start, settings, steps):
     assert found == steps
 
 
+def test_later_turns_compute_less_than_a_block_again(spec, start):
+    engine, found, prompt = start(spec, max_new_tokens=100), [], tuple(range(10, 80))
+
+    def record(module, inputs):
+        if type(module).__name__ == "VocabParallelEmbedding":
+            found.append(len(inputs[0]))
+
+    context = prompt
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        for turn in range(3):
+            (made,) = generate(engine, [Request(turn, context, 30, seed=turn, continues=True)])
+            context += (*made.tokens, 5, 6, 7)
+    assert [tokens for tokens in found if tokens > 1] == [70, 103 - 96, 136 - 128]
+
+
 def test_results_stream_and_abort_keeps_the_tokens_so_far(spec, start):
     engine, requests = start(spec), [Request(i, (5, 6), budget, seed=i) for i, budget in enumerate((9, 1, 3))]
     whole = generate(engine, requests)

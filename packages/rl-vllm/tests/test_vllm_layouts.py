@@ -11,6 +11,7 @@ from rl_core.device import Device
 from rl_core.records import Finish, Sampling
 from rl_core.testing import Oracle, run_ranks, tiny_model
 from rl_core.testing.rollout_contract import check_logprobs, generate, load_weights, some_requests
+from rl_core.testing.turns import play_episodes
 from rl_vllm import VllmRolloutConfig
 
 REQUESTS = some_requests(Sampling(0.7))
@@ -73,6 +74,24 @@ def test_every_layout_is_the_policy(tmp_path, ranks, layout, family, fields):
         assert [(len(part.tokens), part.finish) for part in aborted] == [(2, Finish.ABORTED)] * len(REQUESTS)
         check_logprobs(oracle, [*share, share[0]], completions + alone)
         assert alone[0].tokens == completions[0].tokens
+
+
+def test_an_episode_stays_with_the_ranks_that_cached_its_turns(tmp_path):
+    spec = tiny_model(tmp_path, "qwen3_moe")
+    oracle = Oracle(spec)
+    weights = oracle.weights()
+
+    def rank():
+        engine, own = start(spec, expert_parallel=2), []
+        load_weights(engine, weights)
+        add = engine._engine.llm.add_request
+        engine._engine.llm.add_request = lambda name, *rest: own.append(int(name) // 3) or add(name, *rest)
+        return play_episodes(engine, [(5, 6), (7, 8)], forks=False), own
+
+    (played, first), (_, second) = run_ranks(2, rank)
+    check_logprobs(oracle, *played)
+    assert len(first + second) == len(played[0]) > 8
+    assert sorted([sorted(set(first)), sorted(set(second))]) == [[0, 1], [2, 3]]
 
 
 def test_replicas_do_not_wait_for_each_other(tmp_path):

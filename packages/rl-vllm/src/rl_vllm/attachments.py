@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rl_core.errors import InputError
 from rl_core.records import Attachment, Request
@@ -50,10 +51,12 @@ class PromptBuilder:
 
     def _spread(self, attachment: Attachment, tokens: int) -> Tensor:
         """Embeddings with a row for every token, as vLLM needs. A group's requests share one tensor."""
-        if self._latest is None or self._latest[0] is not attachment or len(self._latest[1]) < tokens:
+        if self._latest is None or self._latest[0] is not attachment:
             embeds = self._embed(attachment).cpu()
             rows = embeds.new_zeros(tokens, embeds.shape[1]).index_copy_(0, attachment.slots, embeds)
             self._latest = attachment, rows
+        elif (missing := tokens - len(self._latest[1])) > 0:  # a later turn
+            self._latest = attachment, pad(self._latest[1], (0, 0, 0, missing))
         return self._latest[1]
 
     def _set_positions(self, state: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch.distributed as dist
 from vllm.distributed.parallel_state import get_dp_group
 
+from rl_core.builtin.prefix_cache import RadixTree
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Topology
@@ -57,10 +58,11 @@ class VllmRollout:
         self._engine = Engine(config, spec, device, max_prompt_tokens)
         self._groups = get_dp_group()
         self._version: int | None = None
-        self._pending: set[int] = set()
+        self._pending: dict[int, Request] = {}
         self._running: dict[str, Request] = {}  # this group's share
         self._empty: list[Request] = []  # requests with max_new_tokens of 0
         self._turn = 0
+        self._forget_turns()
         VllmRollout._current = self
 
     @property
@@ -71,7 +73,7 @@ class VllmRollout:
         self._loaded_version()
         self._check(requests)
         self._engine.wake_cache()
-        self._pending.update(request.id for request in requests)
+        self._pending |= {request.id: request for request in requests}
         self._empty += [request for request in requests if request.max_new_tokens <= 0]
         with engine_call(self._device):
             for request in self._share([request for request in requests if request.max_new_tokens > 0]):
@@ -90,7 +92,9 @@ class VllmRollout:
         return self._complete(outputs)
 
     def abort(self) -> list[Completion]:
-        return self._complete(self._engine.abort()) if self._pending else []
+        aborted = self._complete(self._engine.abort()) if self._pending else []
+        self._forget_turns()
+        return aborted
 
     def wanted(self) -> list[Region]:
         return self._engine.wanted
@@ -98,6 +102,7 @@ class VllmRollout:
     def load(self, buckets: Iterable[Sequence[Shard]], version: int) -> None:
         self._require_idle("take new weights")
         self._version = None
+        self._forget_turns()
         self._engine.load(buckets)
         self._version = version
 
@@ -109,7 +114,7 @@ class VllmRollout:
     def close(self) -> None:
         """Shut the engine down, with any world that it created. Building another engine does this too."""
         if VllmRollout._current is self:
-            VllmRollout._current, self._version, self._pending = None, None, set()
+            VllmRollout._current, self._version, self._pending = None, None, {}
             self._engine.close()
 
     def _check(self, requests: Sequence[Request]) -> None:
@@ -129,11 +134,24 @@ class VllmRollout:
                 )
 
     def _share(self, requests: Sequence[Request]) -> Sequence[Request]:
-        """This group's requests: consecutive ones, which share prompts. Groups take small calls in turn."""
-        size = self._groups.world_size
+        """This group's requests: the later turns of its episodes, and a share of the others.
+
+        A share is consecutive requests, which have the same prompts. Groups take small calls in turn.
+        """
+        size, rank = self._groups.world_size, self._groups.rank_in_group
+        later, others = [], []
+        for request in requests:
+            lengths = [turns.prompt_length(request.prompt) for turns in self._earlier_turns]
+            if not any(lengths):
+                others.append(request)
+            elif lengths.index(max(lengths)) == rank:
+                later.append(request)
         self._turn += 1
-        index = (self._groups.rank_in_group + self._turn) % size
-        return requests[len(requests) * index // size : len(requests) * (index + 1) // size]
+        index = (rank + self._turn) % size
+        return [*later, *others[len(others) * index // size : len(others) * (index + 1) // size]]
+
+    def _forget_turns(self) -> None:
+        self._earlier_turns = [RadixTree() for _ in range(self._groups.world_size)]  # what each group has run
 
     def _ended(self, output: Any, version: int) -> Completion:
         request, (sample,) = self._running.pop(output.request_id), output.outputs
@@ -150,10 +168,15 @@ class VllmRollout:
         shares: list[Any] = [[self._ended(output, version) for output in outputs]] * self._groups.world_size
         if len(shares) > 1:
             dist.all_gather_object(shares, shares[0], self._groups.cpu_group)
+            for turns, share in zip(self._earlier_turns, shares, strict=True):
+                for completion in share:
+                    if (request := self._pending[completion.id]).continues:
+                        turns.add(request.prompt + completion.tokens, is_prompt=True)
         done = [_completion(request, (), (), version) for request in self._empty]
         done += [completion for share in shares for completion in share]
         self._empty = []
-        self._pending -= {completion.id for completion in done}
+        for completion in done:
+            del self._pending[completion.id]
         if not self._pending:
             self._engine.prompts.clear()
             if self._recorder:
