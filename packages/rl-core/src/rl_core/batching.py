@@ -6,6 +6,7 @@ import heapq
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -214,6 +215,7 @@ def _group_pieces(batch: Batch, bundles: Bundles, budget: int) -> Iterator[tuple
         indices: list[int] = []
         for bundle in members:
             cost = sum(responses[i] + (prompts[i] if batch.groups[i] != group else 0) for i in bundle)
+            cost -= sum(_shared_context(batch, *pair) for pair in pairwise(bundle))
             shared = _shared_context(batch, indices[-1], bundle[0]) if indices else 0
             if indices and tokens + cost - shared > budget:
                 yield tokens, indices
@@ -225,7 +227,7 @@ def _group_pieces(batch: Batch, bundles: Bundles, budget: int) -> Iterator[tuple
 
 def _shared_context(batch: Batch, earlier: int, later: int) -> int:
     """How many of a response's first tokens are only context, such as earlier turns, and stored already."""
-    if Column.OUTPUT_MASK not in batch:
+    if Column.OUTPUT_MASK not in batch or batch.groups[earlier] != batch.groups[later]:
         return 0
     stored, response = batch[Column.RESPONSE][earlier][:-1], batch[Column.RESPONSE][later]
     size = min(len(stored), len(response))

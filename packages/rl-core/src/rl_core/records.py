@@ -35,11 +35,16 @@ class Column(StrEnum):
     REWARD = "reward"  # float64; NaN when scoring failed
     VERDICT = "verdict"  # JSON: the response's text, each reward, any failure
     SCORE = "score"  # float32, from a score head
+    # One cell per episode of an agent; see `rl_core.agents.rows`.
+    ROWS = "rows"  # int64 [rows, 3]: start in the response, tokens kept of the row before, and which media
+    ROW_MEDIA = "row_media"  # uint8: the attachments of rows that have other media than the prompt
+    EPISODE = "episode"  # JSON: its messages, its counts and its own reward
+    RECORD = "record"  # JSON lines: what it had done at each pause
     # One value per response token.
     RESPONSE = "response_ids"  # int64
     LOSS_MASK = "loss_mask"  # bool
     OUTPUT_MASK = "output_mask"  # bool; where it is false, a trainer may skip its head and give 0
-    VERSIONS = "versions"  # int32, the weight version that sampled the token
+    VERSIONS = "versions"  # int32, the weight version that sampled the token, or NOT_SAMPLED
     SAMPLING_LOGPROBS = "sampling_logprobs"
     OLD_LOGPROBS = "old_logprobs"
     REF_LOGPROBS = "ref_logprobs"
@@ -49,6 +54,10 @@ class Column(StrEnum):
     VALUES = "values"
     OLD_VALUES = "old_values"
     RETURNS = "returns"
+
+
+NOT_SAMPLED = -1
+"""In VERSIONS, a token of a tool's result or of the chat template."""
 
 
 class Ragged:

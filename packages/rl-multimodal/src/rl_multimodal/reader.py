@@ -27,7 +27,7 @@ from rl_core.errors import InputError
 from rl_core.records import Column
 from rl_multimodal.family import Family
 from rl_multimodal.images import as_tensor, bounded, bounded_pixels, open_image, stored_pixels
-from rl_multimodal.medium import Item, Medium, digest, from_bytes, to_cell
+from rl_multimodal.medium import Item, Medium, digest, from_bytes, from_cell, to_cell
 from rl_multimodal.sources import AudioSamples, MediaSource, RowBudget, detach, split_at_markers
 
 
@@ -151,6 +151,15 @@ class Reader:
             source.check(self.config)
         return DataRow(row.origin, columns), _PendingMedia(self, sources)
 
+    def stored(self, cell: Tensor | None, images: Sequence[bytes]) -> _LoadedMedia:
+        if images and "image" not in self.family.placeholders:
+            raise InputError("it holds an image, and the model reads none")
+        if isinstance(added := self.load([MediaSource("image", image) for image in images]), str):
+            raise InputError(f"the model cannot read its image: {added}")
+        items = [] if cell is None else from_cell(cell)
+        earlier = [self._loaded(decode_item(item, self.config), item) for item in items]
+        return _LoadedMedia(self.family, [*earlier, *added])
+
     def files(self, rows: Iterable[DataRow], prompt_key: str, folder: Path) -> Iterator[Path]:
         for row in rows:
             with suppress(InputError):
@@ -186,7 +195,10 @@ class Reader:
         medium, item = load_medium(source, self.config, self.family.sample_rate)
         if reason := self.family.unfit(medium):
             return reason
-        return _LoadedMedium(source.kind, item, self._span(medium), preview(item, self.config))
+        return self._loaded(medium, item)
+
+    def _loaded(self, medium: Medium, item: Item) -> _LoadedMedium:
+        return _LoadedMedium(medium.kind, item, self._span(medium), preview(item, self.config))
 
     def _span(self, medium: Medium) -> _TokenSpan:
         """Run the processor to get a medium's tokens. They depend only on its shape, so they are cached."""
@@ -228,7 +240,19 @@ class _PendingMedia:
         )
         if isinstance(loaded, str):
             return ExpandedPrompt(ids, unfit=loaded)
-        family = self._reader.family
+        return _LoadedMedia(self._reader.family, loaded).expand(ids, whole=whole)
+
+
+@dataclass(frozen=True)
+class _LoadedMedia:
+    family: Family
+    loaded: Sequence[_LoadedMedium]
+
+    def prefetch(self) -> None:
+        """There is nothing left to read."""
+
+    def expand(self, ids: tuple[int, ...], *, whole: bool = True) -> ExpandedPrompt:
+        family, loaded = self.family, self.loaded
         waiting = {
             token: deque(m for m in loaded if m.kind == kind) for kind, token in family.placeholders.items()
         }

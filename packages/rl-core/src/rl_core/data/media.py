@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -74,6 +74,10 @@ class MediaReader(Protocol):
         """
         ...
 
+    def stored(self, cell: Tensor | None, images: Sequence[bytes]) -> RowMedia:
+        """The media of a MEDIA cell, followed by these image files. They are decoded and checked at once."""
+        ...
+
     def files(self, rows: Iterable[DataRow], prompt_key: str, folder: Path) -> Iterable[Path]:
         """List the media files that the rows name, without opening any. Bad rows are skipped."""
         ...
@@ -94,6 +98,11 @@ class TextOnly:
             if canonical(column) in MEDIA_COLUMNS and not is_blank(parse_cell(value)):
                 raise InputError(f"{column!r} holds media, and the model takes only text prompts")
         return row, self
+
+    def stored(self, cell: Tensor | None, images: Sequence[bytes]) -> RowMedia:
+        if images:
+            raise InputError("it holds an image, and the model reads only text")
+        return self
 
     def files(self, rows: Iterable[DataRow], prompt_key: str, folder: Path) -> Iterable[Path]:
         return ()

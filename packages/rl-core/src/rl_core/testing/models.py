@@ -1,6 +1,7 @@
 """Tiny random models and a tokenizer for them, made without a download."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ _SIZES = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
+_SCRIPT_SIZE = 4.0
 _EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 _FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_moe": {**_EXPERTS, "num_experts": 4, "norm_topk_prob": True},
@@ -94,6 +96,39 @@ def tiny_model(
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return load_model_spec(ModelConfig(path=str(folder), dtype="float32"), Device())[0]
+
+
+def script_model(
+    folder: Path, tokenizer: PreTrainedTokenizerFast, scripts: Sequence[Sequence[Sequence[str]]]
+) -> None:
+    """Make the saved model write one of these turns after any context, with `tokenizer`, which is saved too.
+
+    A script lists, for each of its tokens, the texts to choose among. No text may stand at two places. Each
+    becomes a token, and the odds between them still depend on the whole context and on every weight. The
+    model needs an untied head, with a row for each token.
+    """
+    tokenizer.add_tokens(
+        sorted({text for script in scripts for texts in script for text in texts} - {*tokenizer.get_vocab()})
+    )
+    tokenizer.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    embeddings, head = (
+        next(tensor for name, tensor in tensors.items() if name.endswith(f"{part}.weight"))
+        for part in ("embed_tokens", "lm_head")
+    )
+    # The first dimensions of a token's embedding say what comes next. By default that is a script's start.
+    states = 1 + sum(len(script) - 1 for script in scripts)
+    embeddings[:, :states], head[:, :states] = 0, 0
+    embeddings[:, 0], free = _SCRIPT_SIZE, iter(range(1, states))
+    for script in scripts:
+        state = 0
+        for place, texts in enumerate(script, start=1):
+            ids = tokenizer.convert_tokens_to_ids(list(texts))
+            head[ids, state] = _SCRIPT_SIZE
+            if place < len(script):
+                embeddings[ids, 0], state = 0, next(free)
+                embeddings[ids, state] = _SCRIPT_SIZE
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def store_tied_head(folder: Path, *, differs: bool = False) -> None:

@@ -1,0 +1,191 @@
+"""One episode's turns: its budget, its exact tokens, and the record from which it can be rebuilt."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from array import array
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from rl_core.agents.conversation import Conversation
+from rl_core.agents.media import GroupMedia, split_images
+from rl_core.agents.records import EpisodeEnded, Message, Observation, OutOfBudget, Reply, ToolSchema
+from rl_core.agents.service import Sampled, Turn
+from rl_core.records import Sampling
+from rl_core.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Budget:
+    turns: int
+    new_tokens: int
+    """For the model's tokens of all turns, and for all that any one context holds after the prompt."""
+    prompt_tokens: int
+    prompt_is_known: bool = True
+    """A program may begin any number of conversations, so each gets the room of the longest prompt."""
+
+
+@dataclass
+class Record:
+    """What an unfinished episode has sampled and been told. A checkpoint holds it."""
+
+    turns: dict[str, Sampled] = field(default_factory=dict)
+    """By a digest of all that the turn followed from."""
+    results: dict[str, Observation] = field(default_factory=dict)
+    """Of the tools, by turn and call."""
+    restarts: int = 0
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "turns": {key: asdict(sampled) for key, sampled in self.turns.items() if sampled.tokens},
+            "results": {
+                key: asdict(result) | {"images": [base64.b64encode(i).decode() for i in result.images]}
+                for key, result in self.results.items()
+            },
+            "restarts": self.restarts,
+        }
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Record:
+        results = {
+            key: Observation(**result | {"images": tuple(map(base64.b64decode, result["images"]))})
+            for key, result in saved["results"].items()
+        }
+        return cls({key: Sampled(**turn) for key, turn in saved["turns"].items()}, results, saved["restarts"])
+
+
+class Episode:
+    """The `Chat` of one attempt at an episode.
+
+    With a `record`, it replays: a turn that is asked for in a recorded context gets the recorded tokens.
+    """
+
+    def __init__(
+        self,
+        generate: Callable[[Turn], Awaitable[None]],
+        conversation: Conversation,
+        decode: Callable[[Sequence[int]], str],
+        media: GroupMedia,
+        sampling: Sampling,
+        budget: Budget,
+        seed: int,
+        record: Record,
+    ) -> None:
+        self._generate, self._conversation, self._decode = generate, conversation, decode
+        self._sampling, self._budget = sampling, budget
+        self.media, self.seed, self.record = media, seed, record
+        self._unreplayed, self._asked, self._diverged = set(record.turns), Counter[str](), False
+        self._turns: list[Turn | None] = []  # None while it is being generated
+        self._prompt_tokens = 0 if budget.prompt_is_known else budget.prompt_tokens
+        self.messages: list[Message] = []
+        """The latest conversation, without its image files."""
+        self.prompt_messages = 0
+        self.rewards: list[float] = []
+        """Of the environment's steps."""
+        self.counts = Counter[str]()
+        self.finish: Literal["stop", "length", "max_turns"] = "stop"
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [turn for turn in self._turns if turn]
+
+    @property
+    def has_turns_left(self) -> bool:
+        return len(self._turns) < self._budget.turns
+
+    @property
+    def diverged(self) -> bool:
+        """At its end: whether the replay took another course than the record."""
+        return self._diverged or bool(self._unreplayed)
+
+    @property
+    def spent_tokens(self) -> int:
+        """Of `Budget.new_tokens`."""
+        grown = (len(t.context) + len(t.sampled.tokens) - self._prompt_tokens for t in self.turns)
+        return max([self._sampled_tokens(), *grown])
+
+    async def reply(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[ToolSchema] = (),
+        *,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Reply:
+        messages, images = split_images(messages)
+        written = self._conversation.context(messages, tools)
+        context, media = await self.media.expand(written, images)
+        room = self._room(len(context))
+        key = self._key(context, images)
+        turn = Turn(
+            context,
+            min(room, max_tokens or room),
+            derive_seed(self.seed, key),
+            self._sampling,
+            self.record.turns.setdefault(key, Sampled()),
+            media,
+            is_last=len(self._turns) + 1 == self._budget.turns,
+        )
+        place = len(self._turns)
+        self._turns.append(None)
+        await self._generate(turn)
+        end = self._end_at(stop, turn.sampled.tokens)
+        if end is not None:
+            turn = replace(turn, sampled=Sampled(*(values[:end] for values in vars(turn.sampled).values())))
+        self._turns[place] = turn
+        reply = self._conversation.reply(written, turn.sampled.tokens, tools)
+        complete = turn.stopped or end is not None
+        self.finish = "stop" if complete else "length"
+        self.prompt_messages = self.prompt_messages or len(messages)
+        self.messages = [*messages, reply.message]
+        self.counts["calls"] += len(reply.calls)
+        self.counts["malformed"] += sum(call.problem is not None for call in reply.calls)
+        return replace(reply, complete=complete, prompt_tokens=len(context))
+
+    def _sampled_tokens(self) -> int:
+        return sum(len(turn.sampled.tokens) for turn in self.turns)
+
+    def _room(self, context_tokens: int) -> int:
+        """The most tokens that the next turn may have."""
+        budget = self._budget
+        if not self.has_turns_left:
+            self.finish = "max_turns"
+            raise OutOfBudget(f"the episode has had its {budget.turns} turns (agent.max_turns)")
+        self._prompt_tokens = self._prompt_tokens or min(context_tokens, budget.prompt_tokens)
+        room = budget.new_tokens - max(self._sampled_tokens(), context_tokens - self._prompt_tokens)
+        if room <= 0:
+            self.finish = "length"
+            raise OutOfBudget(
+                f"a conversation of {context_tokens} tokens leaves the model no room, after"
+                f" {self._sampled_tokens()} tokens of its own: data.max_prompt_tokens is"
+                f" {budget.prompt_tokens}, and rollout.max_new_tokens is {budget.new_tokens}"
+            )
+        return room
+
+    def _key(self, context: tuple[int, ...], images: Sequence[bytes]) -> str:
+        """The turn's name in the record. It does not depend on the order in which a program asks."""
+        digest = hashlib.blake2b(digest_size=12)
+        for part in (array("q", context).tobytes(), array("d", self.rewards).tobytes(), *images):
+            digest.update(part)
+        self._asked[name := digest.hexdigest()] += 1
+        key = f"{name}-{self._asked[name]}"
+        if self._diverged or (self._unreplayed and key not in self._unreplayed):
+            self._diverged = True
+            raise EpisodeEnded("the episode did not repeat its record, and starts again")
+        self._unreplayed.discard(key)
+        return key
+
+    def _end_at(self, stop: Sequence[str], tokens: Sequence[int]) -> int | None:
+        """How many tokens it takes to complete the first of the `stop` strings."""
+
+        def has_stop(length: int) -> bool:
+            text = self._decode(tokens[:length])
+            return any(each in text for each in stop)
+
+        if not (stop and has_stop(len(tokens))):
+            return None
+        return bisect_left(range(len(tokens)), True, key=has_stop)

@@ -1,0 +1,219 @@
+"""An episode as one sample, and as the rows that a trainer runs.
+
+The sample's response holds every turn in order, each after the tokens that were new in its context, and
+LOSS_MASK marks the model's own. So advantages, losses and averages see one episode as one sample, however
+often it forked. ROWS says where a row begins, and how many tokens of the row before it are its context.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from rl_core.agents.media import ContextMedia, pack_attachments, unpack_attachments
+from rl_core.agents.service import Turn
+from rl_core.interfaces import Loss, Trainer, Update
+from rl_core.records import NOT_SAMPLED, Attachment, Batch, Column, Ragged
+from rl_core.stats import Stats
+
+_NO_MEDIA, _PROMPTS_MEDIA = -2, -1
+_ROW_IDS = 2**16  # for each sample; no episode has more turns
+
+
+def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
+    """Of their common prefix."""
+    size = min(len(first), len(second))
+    differs = np.asarray(first[:size]) != np.asarray(second[:size])
+    return int(differs.argmax()) if differs.any() else size
+
+
+def episode_cells(prompt: Sequence[int], turns: Sequence[Turn]) -> tuple[dict[str, Tensor], int]:
+    """An episode's cells in the dock, and how often it forked.
+
+    A new image also begins a row, because a trainer takes media only in a prompt.
+    """
+    tokens: list[int] = []
+    logprobs: list[float] = []
+    versions: list[int] = []
+    rows, own_media, forks = [], list[ContextMedia](), 0
+    held, media = tuple(prompt), None
+    for turn in turns:
+        kept = shared_length(held, turn.context)
+        forks += bool(rows) and kept < len(held)
+        if not rows or kept < len(held) or turn.media is not media:
+            media, number = turn.media, _PROMPTS_MEDIA if turn.media else _NO_MEDIA
+            if media and not media.is_the_prompts:
+                own_media += [] if media in own_media else [media]
+                number = own_media.index(media)
+            rows.append([len(tokens), kept, number])
+        new = len(turn.context) - kept
+        tokens += [*turn.context[kept:], *turn.sampled.tokens]
+        logprobs += [0.0] * new + turn.sampled.logprobs
+        versions += [NOT_SAMPLED] * new + turn.sampled.versions
+        held = (*turn.context, *turn.sampled.tokens)
+    cells: dict[str, Tensor] = {
+        Column.RESPONSE: torch.tensor(tokens, dtype=torch.int64),
+        Column.SAMPLING_LOGPROBS: torch.tensor(logprobs, dtype=torch.float32),
+        Column.VERSIONS: torch.tensor(versions, dtype=torch.int32),
+        Column.LOSS_MASK: torch.tensor(versions) != NOT_SAMPLED,
+        Column.ROWS: torch.tensor(rows, dtype=torch.int64).view(-1, 3),
+        Column.ROW_MEDIA: pack_attachments([each.attachment for each in own_media]),
+    }
+    return cells, forks
+
+
+@dataclass(frozen=True)
+class _Row:
+    episode: int  # its index in the batch
+    id: int
+    tokens: Tensor
+    """int64: its whole context and its own tokens."""
+    sampled: Tensor
+    """bool, for its own tokens, which are a slice of the episode's response."""
+    attachment: Attachment | None
+
+    @property
+    def context_tokens(self) -> int:
+        """Before the first token that is scored."""
+        return len(self.tokens) - len(self.sampled) + int(self.sampled.int().argmax())
+
+
+def _rows_of(batch: Batch, episodes: Sequence[int]) -> Iterator[_Row]:
+    """For the episodes of one group."""
+    media = (Column.EMBEDS, Column.EMBED_SLOTS, Column.POSITIONS)
+    prompts = Attachment(*(batch[name][episodes[0]] for name in media)) if Column.EMBEDS in batch else None
+    for index in episodes:
+        held, response, table = (batch[name][index] for name in (Column.PROMPT, Column.RESPONSE, Column.ROWS))
+        own = dict(enumerate(unpack_attachments(batch[Column.ROW_MEDIA][index]))) if prompts else {}
+        attachments = {_NO_MEDIA: None, _PROMPTS_MEDIA: prompts, **own}
+        for number, ((start, kept, which), (end, *_)) in enumerate(
+            pairwise([*table.tolist(), [len(response)]])
+        ):
+            held = torch.cat([held[:kept], response[start:end]])
+            sampled = batch[Column.VERSIONS][index][start:end] != NOT_SAMPLED
+            yield _Row(index, batch.ids[index] * _ROW_IDS + number, held, sampled, attachments[which])
+
+
+class EpisodeRows:
+    """The rows of a batch of episodes. Those of a group share as much of their prompt as they can."""
+
+    def __init__(self, episodes: Batch) -> None:
+        self._rows: list[_Row] = []
+        cells: dict[str, list[Tensor]] = {}
+        groups = []
+        for members in episodes.members().values():
+            alike: dict[tuple[int, Attachment | None], list[_Row]] = {}
+            for row in _rows_of(episodes, members):
+                alike.setdefault((int(row.tokens[0]), row.attachment), []).append(row)
+            for rows in alike.values():
+                self._rows += rows
+                groups += [rows[0].id] * len(rows)
+                for row_cells in _as_group(rows, episodes):
+                    for name, cell in row_cells.items():
+                        cells.setdefault(name, []).append(cell)
+        columns = {name: Ragged.from_rows(column) for name, column in cells.items()}
+        shared = frozenset(columns.keys() - {Column.RESPONSE, Column.OUTPUT_MASK})
+        self.batch = (
+            Batch([row.id for row in self._rows], groups, columns, shared) if cells else episodes.take([])
+        )
+        self.of_episode: list[list[int]] = [[] for _ in episodes.ids]
+        """Each episode's rows in order, as indices into `batch`."""
+        for place in sorted(range(len(self._rows)), key=lambda place: self._rows[place].id):
+            self.of_episode[self._rows[place].episode].append(place)
+        self._places = {row.id: place for place, row in enumerate(self._rows)}
+
+    def episodes_in(self, rows: Batch) -> list[int]:
+        return list(dict.fromkeys(self._rows[self._places[row]].episode for row in rows.ids))
+
+    def joined(self, outputs: Ragged, rows: Batch, episodes: Sequence[int]) -> Ragged:
+        """A value for each token of these episodes' responses, from the outputs of their `rows`."""
+        by_place = {self._places[row]: values for row, values in zip(rows.ids, outputs, strict=True)}
+        parts, lengths = [outputs.values[:0]], []
+        for episode in episodes:
+            sizes = {place: len(self._rows[place].sampled) for place in self.of_episode[episode]}
+            # A negative padding cuts off the context, and a positive one stands for tokens of the prompt.
+            parts += [pad(by_place[place], (size - len(by_place[place]), 0)) for place, size in sizes.items()]
+            lengths.append(sum(sizes.values()))
+        return Ragged(torch.cat(parts), lengths)
+
+
+def _as_group(rows: Sequence[_Row], episodes: Batch) -> Iterator[dict[str, Tensor]]:
+    first, attachment = rows[0].tokens, rows[0].attachment
+    size = min(min(row.context_tokens, shared_length(first.numpy(), row.tokens.numpy())) for row in rows)
+    shared: dict[str, Tensor] = {Column.PROMPT: first[:size]}
+    if attachment:
+        positions = attachment.positions_of(max(size, len(attachment.positions)))[:size]
+        shared |= {
+            Column.EMBEDS: attachment.cell,
+            Column.EMBED_SLOTS: attachment.slots,
+            Column.POSITIONS: positions,
+        }
+    elif Column.EMBEDS in episodes:
+        shared |= {name: episodes[name][0][:0] for name in (Column.EMBEDS, Column.EMBED_SLOTS)}
+        shared[Column.POSITIONS] = torch.arange(size)[:, None].expand(
+            -1, episodes[Column.POSITIONS][0].shape[1]
+        )
+    for row in rows:
+        mask = pad(row.sampled, (len(row.tokens) - size - len(row.sampled), 0))
+        yield {**shared, Column.RESPONSE: row.tokens[size:], Column.OUTPUT_MASK: mask}
+
+
+class EpisodeTrainer:
+    """Lets any `Trainer` take episodes. A batch without ROWS, and all other calls, go straight through."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trainer, name)
+
+    def forward(self, batch: Batch, **options: Any) -> dict[str, Ragged]:
+        if Column.ROWS not in batch:
+            return self._trainer.forward(batch, **options)
+        rows = EpisodeRows(batch)
+        outputs = self._trainer.forward(rows.batch, **options)
+        return {name: rows.joined(values, rows.batch, range(len(batch))) for name, values in outputs.items()}
+
+    def step(self, batch: Batch, loss: Loss, **options: Any) -> Update:
+        if Column.ROWS not in batch:
+            return self._trainer.step(batch, loss, **options)
+        rows = EpisodeRows(batch)
+        return self._trainer.step(rows.batch, _EpisodeLoss(loss, batch, rows), **options)
+
+
+@dataclass(frozen=True)
+class _EpisodeLoss:
+    """A loss over episodes, as a loss over their rows. An episode's rows stay in one micro-batch."""
+
+    loss: Loss
+    episodes: Batch
+    rows: EpisodeRows
+
+    @property
+    def needs_entropy(self) -> bool:
+        return self.loss.needs_entropy
+
+    def weight(self, batch: Batch) -> float:
+        return self.loss.weight(self.episodes)
+
+    def bundles(self, batch: Batch) -> list[list[int]]:
+        of_episode = self.rows.of_episode
+        bundles = (
+            [row for e in bundle for row in of_episode[e]] for bundle in self.loss.bundles(self.episodes)
+        )
+        return [bundle for bundle in bundles if bundle]
+
+    def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
+        episodes = self.rows.episodes_in(batch)
+        outputs: Mapping[str, Ragged] = {
+            name: self.rows.joined(batch[name], batch, episodes)
+            for name in batch.columns.keys() - self.rows.batch.columns.keys()
+        }
+        return self.loss(self.episodes.take(episodes).with_columns(outputs))
