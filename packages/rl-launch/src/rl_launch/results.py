@@ -48,16 +48,39 @@ class SampleResult:
     """The labels of the rewards that failed."""
     dropped: str | None = None
     """Why its group was not trained."""
+    messages: Sequence[Mapping[str, Any]] | None = None
+    """An episode's conversation. Its `response` is the last turn, and its `tokens` are the model's own."""
+    episode: Mapping[str, int] | None = None
+    """An episode's turns, calls, failed calls by kind, forks and restarts. Counts of 0 are left out."""
 
     def as_json(self) -> dict[str, Any]:
         """Without the optional fields that do not apply."""
         unused = [name for name in ("media", "dropped") if not getattr(self, name)]
+        unused += ["messages", "episode"] if self.episode is None else []
         unused += [] if self.failure else ["failure", "message", "failed"]
         return {name: value for name, value in vars(self).items() if name not in unused}
 
     def has_failed(self, name: str) -> bool:
         """Whether the reward behind `name`, a label or `label/extra`, failed on this sample."""
         return name.partition("/")[0] in self.failed
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeResult:
+    """What the scorer is told of an episode, in the column EPISODE."""
+
+    messages: Sequence[dict[str, Any]]
+    prompt_messages: int
+    finish_reason: str
+    counts: Mapping[str, int]
+    last_turn_tokens: int
+    spent_tokens: int
+    """Of `rollout.max_new_tokens`."""
+    reward: float | None
+    """The environment's or the program's."""
+    failure: str | None
+    environment: Mapping[str, Any] | None
+    tool_rewards: Sequence[float]
 
 
 _Sample = TypeVar("_Sample", bound=SampleResult)

@@ -11,7 +11,8 @@ import yaml
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rl_core.testing import tiny_model
+from rl_core.testing import tiny_model, tiny_tokenizer
+from rl_core.testing.models import script_model
 from rl_launch import launch
 from rl_launch.callbacks import Callback
 from rl_launch.config import Config, load_config
@@ -21,6 +22,26 @@ def lowercase(response, answer):
     """A quarter of the vocabulary earns this, so a few steps can raise it."""
     return sum(map(str.islower, response)) / 8
 '''
+_TOOLS = '''
+def double(n: int) -> int:
+    """Double it.
+
+    Args:
+        n: A number.
+    """
+    return 2 * n
+
+
+def variety(completions, **_):
+    """It differs between most episodes, so that nearly all of them have an advantage."""
+    return [sum(map(ord, str([m["content"] for m in own]))) % 11 / 10 + len(own) / 8 for own in completions]
+'''
+_TOOL_TEMPLATE = (
+    "{{ bos_token }}{% for tool in tools or [] %}{{ tool.function | tojson }}{{ eos_token }}{% endfor %}"
+    "{% for m in messages %}{{ m.role }}:{{ m.content or '' }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +70,7 @@ class TinyProject:
 
     def __init__(self, folder: Path, family: str = "llama", **fields: Any) -> None:
         self.folder, self.config_file = folder, folder / "config.yaml"
+        self._family, self._fields = family, fields
         tiny_model(folder / "model", family, **fields)
         for name, numbers in (("train", range(40)), ("test", range(40, 45))):
             rows = ({"prompt": f"{n}{'?' * (n % 7)}", "answer": str(n)} for n in numbers)
@@ -76,6 +98,32 @@ class TinyProject:
         settings = yaml.safe_load(self.config_file.read_text())
         del settings["rewards"], settings["rollout"]
         settings |= {"algorithm": {"name": algorithm}, "data": {"train": "train.jsonl", "max_tokens": 64}}
+        self.config_file.write_text(yaml.safe_dump(settings))
+        return self
+
+    def with_agent(self, tokenizer: Any = None, scripts: Sequence[Sequence[Sequence[str]]] = ()) -> Self:
+        """Make it a project whose model, in any turn, either calls the tool `double` or gives an answer.
+
+        By default it does so in the Hermes format. `scripts` are as `script_model` takes them.
+        """
+        if tokenizer is None:
+            tokenizer = tiny_tokenizer()
+            tokenizer.chat_template = _TOOL_TEMPLATE
+        call = ['<tool_call>{"name": "double", "arguments": {"n": '], "123", ["}}</tool_call>"], ["</s>"]
+        scripts = scripts or [call, (["It is "], "XYZ", ["</s>"])]
+        ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+        sizes = {"vocab_size": len(tokenizer) + 17, "max_position_embeddings": 4096}
+        tiny_model(self.folder / "model", self._family, **self._fields | ids | sizes)
+        script_model(self.folder / "model", tokenizer, scripts)
+        (self.folder / "tools.py").write_text(_TOOLS)
+        settings = yaml.safe_load(self.config_file.read_text())
+        settings["data"]["max_prompt_tokens"] = 2048
+        settings |= {
+            "agent": {"tools": [{"path": "tools.py", "function": "double"}], "max_turns": 4},
+            "rewards": [{"path": "tools.py", "function": "variety"}],
+            "rollout": {"max_new_tokens": 512, "temperature": 0.7},
+            "trainer": {"lr": 1e-3, "eps": 1e-3},
+        }
         self.config_file.write_text(yaml.safe_dump(settings))
         return self
 

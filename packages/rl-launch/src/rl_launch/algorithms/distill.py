@@ -33,7 +33,7 @@ class Distill(PolicyGradient):
         return [teacher, *before, replace(update, reads=(*update.reads, TEACHER_LOGPROBS))]
 
     def held_out_stages(self) -> Sequence[Stage[StageContext]]:
-        reads = (*TOKEN_COLUMNS, Column.SAMPLING_LOGPROBS)
+        reads = (*TOKEN_COLUMNS, Column.SAMPLING_LOGPROBS, Column.LOSS_MASK)
         return [Stage("reverse_kl", _held_out_kl, reads, role=Role.TEACHER, phase=Phase.FORWARD)]
 
     def loss(self, role: Role, job: Job) -> Loss:
@@ -87,7 +87,7 @@ def _held_out_kl(context: StageContext, batch: Batch, job: Job) -> Iterator[Stag
     """The student's log-probs are the engine's, so an evaluation needs no trainer for the student."""
     outputs = context.trainers[Role.TEACHER].forward(batch, temperature=context.config.rollout.temperature)
     log_ratios = batch[Column.SAMPLING_LOGPROBS].values - outputs[Column.LOGPROBS].values
-    yield StageOutput.of(batch, {}, {HELD_OUT_KL: _mean(log_ratios)})
+    yield StageOutput.of(batch, {}, {HELD_OUT_KL: _mean(log_ratios[batch[Column.LOSS_MASK].values.bool()])})
 
 
 def _mean(values: Tensor) -> Stat:

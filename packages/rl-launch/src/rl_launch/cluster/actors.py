@@ -27,8 +27,9 @@ from rl_launch.cluster.worker_groups import WorkerGroupSpec, group_specs
 from rl_launch.config import Config, Role
 from rl_launch.run.record import RECORD_FILE
 from rl_launch.safe_text import register_secret_values, secret_values
+from rl_launch.stages.stage import Channel
 from rl_launch.workers.environment import device_index, set_backend_environment
-from rl_launch.workers.jobs import Channel, SingleRankChannel, WorkerReport
+from rl_launch.workers.jobs import SingleRankChannel, WorkerReport
 from rl_launch.workers.pool import Call, WorkerPool
 from rl_launch.workers.scorer import ScoringWorker
 from rl_launch.workers.worker import RankInfo, Worker
@@ -110,6 +111,9 @@ class WorkerHost:
 
     def call(self, call: Call) -> WorkerReport:
         return call(self._worker)
+
+    def close(self) -> None:
+        self._worker.close()
 
 
 def _bridge_members(specs: Sequence[WorkerGroupSpec]) -> list[tuple[Role, int]]:

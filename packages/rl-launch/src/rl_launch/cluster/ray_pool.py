@@ -30,6 +30,8 @@ from rl_launch.workers.environment import device_environment
 from rl_launch.workers.jobs import WorkerReport
 from rl_launch.workers.pool import Call, WorkerPool
 
+_CLOSING_SECONDS = 15
+
 
 class RayGroup:
     """A `WorkerGroup` of Ray actors. A thread in the driver hands them one call at a time."""
@@ -53,11 +55,15 @@ class RayGroup:
         self.nodes = [slots[device].node for device in spec.devices]
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=spec.name)
         self._failed = False
+        self._has_episodes = config.agent is not None and Role.ROLLOUT in spec.roles
 
     def submit(self, call: Call, title: str) -> Future[WorkerReport]:
         return self._thread.submit(self._call, call, title)
 
     def stop(self) -> None:
+        if self._has_episodes:  # so that the environments of unfinished episodes are closed
+            closing = [actor.close.remote() for actor in self.actors.values()]
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
         for actor in self.actors.values():
             ray.kill(actor)
         self._thread.shutdown(cancel_futures=True)

@@ -101,8 +101,10 @@ class Observer:
         if stage.role == Role.ROLLOUT and self._config.run.save_rollouts:
             save_rollouts(self._folder, job, self._rank, batch, outputs)
         if stage.phase == Phase.GENERATE:
-            tokens = sum(sum(part[Column.RESPONSE].lengths) for part in written)
-            flops = generation_flops(self._costs, batch, written) if self._costs else None
+            tokens = int(sum(output.stats["rollout/tokens"].value for output in outputs))
+            # What an episode costs depends on what the engine still has in its cache.
+            costs = None if self._config.agent else self._costs
+            flops = generation_flops(costs, batch, written) if costs else None
             self._count(tokens, flops, self._peak)
 
     def _count(self, tokens: int, flops: float | None, peak: float | None) -> None:

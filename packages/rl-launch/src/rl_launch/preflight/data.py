@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rl_core import InputError
-from rl_core.data import AnyPromptSet, PreferenceSet, PromptSet, RowSet, SftSet
+from rl_core.data import AgentRows, AnyPromptSet, PreferenceSet, PromptSet, RowSet, SftSet
+from rl_core.data.row_set import Split
 from rl_core.model import position_limit
 from rl_launch.config import AlgorithmConfig, Config, Role
 from rl_launch.config.algorithm import RowKind
@@ -23,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 def open_sets(
-    config: Config, algorithm: AlgorithmConfig, actor: ModelInfo
+    config: Config, algorithm: AlgorithmConfig, actor: ModelInfo, agent: AgentRows | None = None
 ) -> list[PromptSet | SftSet | PreferenceSet]:
     """`data.train`, and `data.eval` if it is set."""
     data, set_class = config.data, _SETS[algorithm.row_kind]
@@ -32,8 +33,10 @@ def open_sets(
         if not config.has_rewards:
             data = data.model_copy(update={"answer_key": data.answer_key or "none"})
     media = actor.spec.media.reader(data.media)
-    sets = [set_class(data, "train", actor.tokenizer, media)]
-    return sets + ([set_class(data, "eval", actor.tokenizer, media)] if data.eval else [])
+    splits: list[Split] = ["train", "eval"] if data.eval else ["train"]
+    if agent and issubclass(set_class, PromptSet):
+        return [set_class(data, split, actor.tokenizer, media, agent) for split in splits]
+    return [set_class(data, split, actor.tokenizer, media) for split in splits]
 
 
 def fitting_rows(config: Config, rows: RowSet[Any]) -> int:

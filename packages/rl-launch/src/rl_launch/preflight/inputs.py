@@ -13,6 +13,7 @@ from rl_core import InputError
 from rl_core.data import PromptSet, RowSet
 from rl_core.data.template import choose_template
 from rl_launch.config import AlgorithmConfig, Config, Role
+from rl_launch.preflight.agent import read_agent
 from rl_launch.preflight.data import check_answers, check_held_out, check_positions, fitting_rows, open_sets
 from rl_launch.preflight.models import naming_role, read_models, with_correction, with_encoder, with_stop_ids
 from rl_launch.preflight.observing import check_observing
@@ -90,7 +91,8 @@ def open_inputs(config: Config, read_as: AlgorithmConfig | None = None, *, quick
     fingerprints["tokenizer"] = text_fingerprint(json.dumps([sorted(stop_ids), vocabulary], sort_keys=True))
     if described := description_fingerprint(config.model):
         fingerprints["model.description"] = described
-    sets = open_sets(config, read_as or config.algorithm, models[Role.ACTOR])
+    actor = models[Role.ACTOR]
+    sets = open_sets(config, read_as or config.algorithm, actor, read_agent(config, actor))
     fingerprints |= {f"data.{rows.split}": rows.fingerprint for rows in sets}
     fingerprints["data.chat_template"] = text_fingerprint(sets[0].chat_template or "")
     # A base model does not stop at the token with which its chat template ends a turn. Its export must.

@@ -1,6 +1,6 @@
 """A step's line in `metrics.jsonl`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -48,12 +48,13 @@ def _generated(batch: TrainingBatch) -> Metrics:
     samples = [*batch.samples, *batch.dropped]
     # Training leaves out a sample whose reward raised an error, and so does its mean.
     counted = [s for s in samples if s.reward is not None or s.failure == "timeout"]
-    staleness = [batch.step - 1 - sample.version for sample in batch.samples]
+    staleness = [batch.step - 1 - sample.version for sample in batch.samples if sample.tokens] or [0]
     return {
         **_rewards(with_lowest_rewards(counted), "reward/mean", "reward/"),
         **_uniform_groups(samples),
         **_lengths(samples, "response/"),
         **_failures(samples, "scoring/"),
+        **_episodes(samples, "agent/"),
         "rollout/staleness_mean": fmean(staleness),
         "rollout/staleness_max": max(staleness),
     }
@@ -64,6 +65,7 @@ def evaluation_metrics(samples: Sequence[SampleResult]) -> Metrics:
     samples = with_lowest_rewards(samples)
     metrics = _rewards(samples, "eval/reward", "eval/reward/") | _lengths(samples, "eval/")
     metrics |= _failures(samples, "eval/scoring_") | {"eval/prompts": len(samples)}
+    metrics |= _episodes(samples, "eval/agent/")
     if len(sources := {sample.data_source for sample in samples}) > 1:
         for source in sorted(sources):
             metrics |= _rewards([s for s in samples if s.data_source == source], f"eval/source/{source}")
@@ -99,6 +101,24 @@ def _lengths(samples: Sequence[SampleResult], prefix: str) -> Metrics:
         f"{prefix}tokens_max": max(sample.tokens for sample in samples),
         f"{prefix}truncated_share": fmean(sample.finish_reason == "length" for sample in samples),
     }
+
+
+def _episodes(samples: Sequence[SampleResult], prefix: str) -> Metrics:
+    if not (episodes := [sample.episode for sample in samples if sample.episode is not None]):
+        return {}
+    totals = sum(map(Counter, episodes), Counter[str]())
+    failed = ("malformed", "unknown", "error", "timeout")
+    metrics = {
+        **{f"{name}_mean": totals[name] / len(episodes) for name in ("turns", "calls", "forks")},
+        "turns_max": max(episode.get("turns", 0) for episode in episodes),
+        "max_turns_share": fmean(sample.finish_reason == "max_turns" for sample in samples),
+        "failed_call_share": sum(totals[kind] for kind in failed) / max(1, totals["calls"]),
+        **{f"failed_calls/{kind}": totals[kind] for kind in failed},
+        "cut_results": totals["cut"],
+        "failures": totals["failed"],
+        "restarts": totals["restarts"],
+    }
+    return {prefix + name: value for name, value in metrics.items()}
 
 
 def _failures(samples: Sequence[SampleResult], prefix: str) -> Metrics:

@@ -49,7 +49,11 @@ class SampleCollector:
     def collect(self, groups: Sequence[int], limits: GenerationLimits) -> dict[int, list[SampleResult]]:
         """Run one pass of generation, and return the groups that it finished, scored."""
         workers, stages = self._workers, self._stages
-        generation = workers.start(Job(GENERATE.name, groups, limits=limits))
+        # A paused episode lives on in its worker, so its group must come back to the same one.
+        stays = self._config.agent and self._config.rollout.max_splits > 1 and groups[0] >= 0
+        generation = workers.start(
+            Job(GENERATE.name, groups, limits=limits, affinity_keys=groups if stays else ())
+        )
         if limits.may_pause:  # only afterwards is it known which groups have finished
             paused = workers.wait(generation).paused_groups
             groups = [group for group in groups if group not in paused]
@@ -96,7 +100,9 @@ class SampleCollector:
         groups = list(range(-max(_GAP_SAMPLES, self._config.cluster.workers_of(Role.ROLLOUT)), 0))
         self.add(dict.fromkeys(groups, prompt), "gap_check")
         limit = min(_GAP_TOKENS, self._config.rollout.max_new_tokens)
-        self._workers.start(Job(GENERATE.name, groups, limits=GenerationLimits(max_new_tokens=limit)))
+        self._workers.start(
+            Job(self._stages.gap_generate.name, groups, limits=GenerationLimits(max_new_tokens=limit))
+        )
         self._workers.start(Job(GAP_CHECK.name, groups, step))
 
     def _read_results(self, groups: Sequence[int]) -> dict[int, list[SampleResult]]:
@@ -112,5 +118,7 @@ class SampleCollector:
 
 def _source(prompt: Prompt, split: str) -> dict[str, Any]:
     source = {k: v for k, v in vars(prompt).items() if k not in ("ids", "unfit", "cells", "previews")}
+    if not source["variables"]:
+        del source["variables"]
     names = [preview.name for preview in prompt.previews]
     return source | {"split": split} | ({"media": names} if names else {})

@@ -56,7 +56,7 @@ class RolloutSource:
         self._dropped_samples, self._scored, self._rounds = [], FailureCount(), 0
 
         stages = self._workers.stages
-        is_fresh = all(sample.version == step - 1 for sample in (*samples, *batch.dropped))
+        is_fresh = all(sample.version == step - 1 for sample in (*samples, *batch.dropped) if sample.tokens)
         if stages.has_engine and not (is_fresh and stages.algorithm.measures_gap(step)):
             self._collector.check_gap(self._data.first, step)
         if not self._has_own_workers:  # the update is about to take the engine's devices
@@ -190,6 +190,8 @@ class RolloutSource:
         """Summed anew: subtracting the penalty would leave rounding residue, which looks like variation."""
         model = self._config.reward_model
         total = sum(reward.weight * parts.get(reward.label, 0.0) for reward in self._config.rewards)
+        if self._config.agent and (label := self._config.agent.reward_label):
+            total += parts.get(label, 0.0)
         return total + model.weight * parts[model.label] if model else total
 
     def _drop(self, groups: Sequence[_PendingGroup], reason: str) -> None:

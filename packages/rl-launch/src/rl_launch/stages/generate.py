@@ -7,6 +7,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch import Tensor
 from rl_core.records import Attachment, Batch, Column, Completion, Finish, Ragged, Request, Sampling
 from rl_core.seeds import derive_seed
 from rl_core.stats import Stat
-from rl_launch.config import Role
+from rl_launch.config import Config, Role
 from rl_launch.stages.stage import GenerationLimits, Job, Phase, Stage, StageContext, StageOutput
 from rl_launch.timeline import in_engine
 
@@ -72,7 +73,7 @@ def generate(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOut
         if completions:
             yield from outputs(completions)
             # The ranks of a replica see the same completions, so all of them stop at this engine step.
-            if engine.pending and _should_pause(job.limits, unfinished):
+            if engine.pending and should_pause(job.limits, unfinished):
                 with in_engine():
                     completions = engine.abort()
                 yield from outputs(completions)
@@ -81,15 +82,9 @@ def generate(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOut
 def _requests(
     context: StageContext, batch: Batch, limits: GenerationLimits, room: Mapping[int, int]
 ) -> list[Request]:
-    settings = context.config.rollout
-    spec = context.models[Role.ACTOR].spec
-    ids = spec.stop_ids.union(settings.stop_ids), spec.media.placeholder_ids
-    if limits.greedy:
-        sampling = Sampling(0, None, 1.0, 0.0, *ids)
-    elif limits.whole_vocabulary:
-        sampling = Sampling(settings.temperature, None, 1.0, 0.0, *ids)
-    else:
-        sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, settings.min_p, *ids)
+    config, spec = context.config, context.models[Role.ACTOR].spec
+    stop_ids = spec.stop_ids.union(config.rollout.stop_ids)
+    sampling = sampling_for(config, limits, stop_ids, spec.media.placeholder_ids)
     attachments = _attachments(batch)
     prompts, responses, seeds = (
         batch[name].to_lists() for name in (Column.PROMPT, Column.RESPONSE, Column.SEED)
@@ -107,6 +102,15 @@ def _requests(
     ]
 
 
+def sampling_for(
+    config: Config, limits: GenerationLimits, stop_ids: frozenset[int], banned_ids: frozenset[int]
+) -> Sampling:
+    own = config.rollout
+    if limits.greedy or limits.whole_vocabulary:
+        return Sampling(0 if limits.greedy else own.temperature, None, 1.0, 0.0, stop_ids, banned_ids)
+    return Sampling(own.temperature, own.top_k, own.top_p, own.min_p, stop_ids, banned_ids)
+
+
 def _attachments(batch: Batch) -> dict[int, Attachment]:
     """By sample, for those whose prompt has embeddings."""
     found: dict[int, Attachment] = {}
@@ -117,7 +121,7 @@ def _attachments(batch: Batch) -> dict[int, Attachment]:
     return found
 
 
-def _should_pause(limits: GenerationLimits, unfinished: Mapping[int, int]) -> bool:
+def should_pause(limits: GenerationLimits, unfinished: Mapping[int, int]) -> bool:
     whole = sum(count == 0 for count in unfinished.values())
     enough = max(1, math.ceil(limits.pause_at_share * len(unfinished) - 1e-9))
     return whole >= enough and not any(unfinished.get(group) for group in limits.required_groups)
@@ -138,12 +142,23 @@ def output_of(
     if complete:
         reasons = [Finish.STOP if c.finish == Finish.STOP else Finish.LENGTH for c in completions]
         columns[Column.FINISH] = Ragged.from_scalars(torch.tensor(reasons, dtype=torch.int8))
-    ids, tokens = [c.id for c in completions], len(response.values)
-    stats = {
-        "rollout/tokens": Stat("sum", tokens),
-        "rollout/entropy": Stat("mean", -logprobs.values.double().sum().item(), tokens),
+    ids = [c.id for c in completions]
+    return StageOutput(
+        Batch(ids, [group_of[row] for row in ids], columns), token_stats(logprobs.values), complete
+    )
+
+
+def token_stats(logprobs: Tensor) -> dict[str, Stat]:
+    """Of the sampled tokens that have these log-probs."""
+    return {
+        "rollout/tokens": Stat("sum", len(logprobs)),
+        "rollout/entropy": Stat("mean", -logprobs.double().sum().item(), len(logprobs)),
     }
-    return StageOutput(Batch(ids, [group_of[row] for row in ids], columns), stats, complete)
+
+
+def _run_episodes(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
+    assert context.episodes is not None
+    return context.episodes.generate(batch, job)
 
 
 _PER_TOKEN = (Column.RESPONSE, Column.SAMPLING_LOGPROBS, Column.VERSIONS, Column.LOSS_MASK)
@@ -156,4 +171,15 @@ GENERATE = Stage(
     resumes=(Column.RESPONSE,),
     role=Role.ROLLOUT,
     phase=Phase.GENERATE,
+)
+
+EPISODE_COLUMNS = (Column.ROWS, Column.ROW_MEDIA, Column.VERSIONS)
+"""What a pass over episodes reads beside their tokens."""
+
+GENERATE_EPISODES = replace(
+    GENERATE,
+    work=_run_episodes,
+    reads=(*GENERATE.reads, Column.SOURCE),
+    writes=(*GENERATE.writes, Column.ROWS, Column.ROW_MEDIA, Column.EPISODE, Column.RECORD),
+    resumes=(Column.RECORD,),
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rl_core.interfaces import Loss
-from rl_core.records import Batch, Column
+from rl_core.records import NOT_SAMPLED, Batch, Column
 from rl_core.stats import Stat, Stats
 from rl_launch.config import Role
 from rl_launch.results import FRESH_GAP, STALE_GAP
@@ -18,8 +18,9 @@ SAMPLING_COLUMNS = (Column.SAMPLING_LOGPROBS, Column.VERSIONS)
 def logprob_gaps(batch: Batch, step: int) -> dict[str, Stat]:
     """The mean gap of the tokens sampled under the current weights, and that of older tokens."""
     gaps = (batch[Column.LOGPROBS].values.detach().cpu() - batch[Column.SAMPLING_LOGPROBS].values).abs()
-    fresh = batch[Column.VERSIONS].values == step - 1
-    parts = {FRESH_GAP: gaps[fresh], STALE_GAP: gaps[~fresh]}
+    versions = batch[Column.VERSIONS].values
+    fresh = versions == step - 1
+    parts = {FRESH_GAP: gaps[fresh], STALE_GAP: gaps[~fresh & (versions != NOT_SAMPLED)]}
     return {
         name: Stat("mean", part.double().sum().item(), len(part)) for name, part in parts.items() if len(part)
     }

@@ -8,7 +8,7 @@ from rl_core import InputError
 from rl_core.dock import Consumer
 from rl_core.records import Column
 from rl_launch.config import Config, Role
-from rl_launch.stages.generate import ENCODE, GENERATE, MEDIA_COLUMNS
+from rl_launch.stages.generate import ENCODE, EPISODE_COLUMNS, GENERATE, GENERATE_EPISODES, MEDIA_COLUMNS
 from rl_launch.stages.logprob_gap import GAP_CHECK
 from rl_launch.stages.replay import REPLAY
 from rl_launch.stages.reward_model import REWARD_MODEL
@@ -30,18 +30,25 @@ class StagePlan:
         self.encoding = [ENCODE] if config.encoder else []
         """What a prompt goes through once, before anything else."""
         self._generate, self._gap = self._with_media([REPLAY if config.run.replay else GENERATE, GAP_CHECK])
-        self.reward_models = self._with_media([REWARD_MODEL] if config.reward_model else [])
+        self.gap_generate = self._generate
+        """What generates the samples of a gap check, which are single turns in any run."""
+        if config.agent:
+            self.gap_generate = replace(self._generate, name="gap_generate")
+            media = (Column.MEDIA, Column.EMBEDS) if self.encoding else ()
+            self._generate = replace(GENERATE_EPISODES, reads=(*GENERATE_EPISODES.reads, *media))
+        judge = replace(REWARD_MODEL, reads=(Column.EPISODE,)) if config.agent else REWARD_MODEL
+        self.reward_models = self._with_media([judge] if config.reward_model else [])
         """What scoring waits for, once a response has ended."""
         self.score = score_stage(config)
 
         own, generates = self.algorithm.stages(), config.algorithm.generates
         overlapped = [s for s in own if generates and config.trains_every_draw and _can_overlap(s)]
         rest = [stage for stage in own if stage not in overlapped]
-        self.overlapped = self._with_media(overlapped)
+        self.overlapped = self._with_inputs(overlapped)
         """The algorithm's stages that start on a batch while it is still being generated."""
-        self.preparation = self._with_media([stage for stage in rest if stage.phase != Phase.TRAIN])
-        self.updates = self._with_media([stage for stage in rest if stage.phase == Phase.TRAIN])
-        self.held_out = self._with_media(self.algorithm.held_out_stages())
+        self.preparation = self._with_inputs([stage for stage in rest if stage.phase != Phase.TRAIN])
+        self.updates = self._with_inputs([stage for stage in rest if stage.phase == Phase.TRAIN])
+        self.held_out = self._with_inputs(self.algorithm.held_out_stages())
 
         sampling = [self._generate, *self.reward_models] if Role.ROLLOUT in config.roles else []
         self.training = [*(sampling if generates else ()), *self.overlapped, *self.preparation, *self.updates]
@@ -49,7 +56,8 @@ class StagePlan:
         self._held_out = [self._generate, *self.held_out] if generates else self.held_out
         self.logs_held_out = generates and not config.has_rewards
         """Without rewards there are no greedy responses, so an evaluation logs its sampled ones."""
-        everything = (*self.encoding, *sampling, *self.training, *self.held_out, *[self._gap] * generates)
+        gap_check = [self.gap_generate, self._gap] if generates else []
+        everything = (*self.encoding, *sampling, *self.training, *self.held_out, *gap_check)
         self.on_workers = {stage.name: stage for stage in everything}
         self._check_inputs(self.training, self.score.writes if generates else ())
         self._check_inputs(self._held_out)
@@ -68,7 +76,7 @@ class StagePlan:
             "train": [*self.encoding, *self.training, *scoring],
             "held_out": [*self.encoding, *self._held_out, *[self.score] * self.logs_held_out],
             "eval": [*self.encoding, self._generate, *self.reward_models, self.score],
-            "gap_check": [*self.encoding, self._generate, self._gap],
+            "gap_check": [*self.encoding, self.gap_generate, self._gap],
         }
         found = [consumer for stage in stages[purpose] for consumer in stage.consumers]
         found += [RESULTS] if self.score in stages[purpose] else []
@@ -88,11 +96,20 @@ class StagePlan:
         extra = MEDIA_COLUMNS if self.encoding else ()
         return [replace(s, reads=(*s.reads, *extra)) if Column.PROMPT in s.reads else s for s in stages]
 
+    def _with_inputs(self, stages: Sequence[Stage[StageContext]]) -> list[Stage[StageContext]]:
+        """A stage that runs a model on episodes also reads how they divide into rows."""
+
+        def widened(stage: Stage[StageContext]) -> Stage[StageContext]:
+            return replace(stage, reads=tuple(dict.fromkeys((*stage.reads, *EPISODE_COLUMNS))))
+
+        wide = [widened(s) if self._config.agent and Column.PROMPT in s.reads else s for s in stages]
+        return self._with_media(wide)
+
     def _check_inputs(self, stages: Sequence[Stage[StageContext]], scored: Sequence[str] = ()) -> None:
         """A stage that reads a column which nothing writes would wait for it until the time-out."""
         generates = self._config.algorithm.generates
         given = (Column.SOURCE, Column.SEED) if generates else (Column.RESPONSE, Column.LOSS_MASK)
-        written = {Column.PROMPT, *given, *MEDIA_COLUMNS, *scored}
+        written = {Column.PROMPT, *given, Column.MEDIA, *MEDIA_COLUMNS, *scored}
         for stage in stages:
             about = f"algorithm.name: the stage {stage.name} of {self._config.algorithm.name}"
             if missing := [column for column in stage.reads if column not in written]:

@@ -29,7 +29,7 @@ def score_with_model(context: StageContext, batch: Batch, job: Job) -> Iterator[
     inputs, cut = batch, 0
     if batch:
         data = context.config.data
-        alike = _speak_alike(policy, judge, data)
+        alike = Column.EPISODE not in batch and _speak_alike(policy, judge, data)
         inputs, cut = _as_token_ids(batch, policy, judge) if alike else _as_text(batch, policy, judge, data)
     if cut:
         warn_once(
@@ -90,14 +90,11 @@ def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 def _as_text(batch: Batch, policy: ModelInfo, judge: ModelInfo, data: DataConfig) -> tuple[Batch, int]:
     """The conversations in the reward model's own tokens, and how many were cut."""
     tokenizer = judge.tokenizer
-    responses = policy.tokenizer.batch_decode(batch[Column.RESPONSE].to_lists(), skip_special_tokens=True)
     limit = int(min(_positions(judge), tokenizer.model_max_length))
     tokenizer.truncation_side = "left"
     rows, cut = [], 0
-    for source, response in zip(batch[Column.SOURCE].to_json(), responses, strict=True):
-        text = _conversation(
-            tokenizer, [*source["messages"], {"role": "assistant", "content": response}], data
-        )
+    for messages in _messages(batch, policy):
+        text = _conversation(tokenizer, messages, data)
         ids = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
         if len(ids) > limit:  # the tokenizer's own cut keeps the special tokens that it adds
             cut += 1
@@ -106,6 +103,17 @@ def _as_text(batch: Batch, policy: ModelInfo, judge: ModelInfo, data: DataConfig
             )
         rows.append(ids)
     return _one_group_each(batch, rows), cut
+
+
+def _messages(batch: Batch, policy: ModelInfo) -> list[list[dict[str, Any]]]:
+    if Column.EPISODE in batch:  # one that failed at its start has none, and its score is not used
+        nothing = [{"role": role, "content": "?"} for role in ("user", "assistant")]
+        return [episode["messages"] or nothing for episode in batch[Column.EPISODE].to_json()]
+    responses = policy.tokenizer.batch_decode(batch[Column.RESPONSE].to_lists(), skip_special_tokens=True)
+    return [
+        [*source["messages"], {"role": "assistant", "content": response}]
+        for source, response in zip(batch[Column.SOURCE].to_json(), responses, strict=True)
+    ]
 
 
 def _conversation(tokenizer: PreTrainedTokenizerBase, turns: list[dict[str, Any]], data: DataConfig) -> str:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from rl_core.algorithms import overlong_penalty
-from rl_core.records import Batch, Column, Finish, Ragged
+from rl_core.records import NOT_SAMPLED, Batch, Column, Finish, Ragged
 from rl_core.rewards import Attempt, ScoringPool, Verdict
 from rl_core.rewards.extraction import TagDecoder, with_opening_tag
 from rl_core.rewards.records import TrainerState
 from rl_launch.config import Config
 from rl_launch.config.schema import OVERLONG_LABEL
-from rl_launch.results import SampleResult
+from rl_launch.results import EpisodeResult, SampleResult
 from rl_launch.safe_text import redact
 from rl_launch.stages.stage import Job, Stage, StageOutput
 from rl_launch.timeline import in_engine
@@ -40,60 +41,69 @@ class ScoringContext:
 
 
 def score_stage(config: Config) -> Stage[ScoringContext]:
-    reads = (Column.SOURCE, Column.SEED, Column.RESPONSE, Column.FINISH, Column.VERSIONS)
-    return Stage(
-        "score",
-        score,
-        reads=(*reads, Column.SCORE) if config.reward_model else reads,
-        writes=(Column.REWARD, Column.VERDICT),
-        split="groups",
-    )
+    reads = [Column.SOURCE, Column.SEED, Column.RESPONSE, Column.FINISH, Column.VERSIONS]
+    reads += [Column.SCORE] if config.reward_model else []
+    reads += [Column.EPISODE] if config.agent else []
+    return Stage("score", score, tuple(reads), writes=(Column.REWARD, Column.VERDICT), split="groups")
+
+
+@dataclass(frozen=True)
+class _Sample:
+    source: Mapping[str, Any]
+    ids: list[int]
+    versions: list[int]
+    """Of the model's own tokens. An episode that failed at its start has none."""
+    episode: EpisodeResult | None
+
+    @property
+    def last_turn(self) -> list[int]:
+        return self.ids[len(self.ids) - self.episode.last_turn_tokens :] if self.episode else self.ids
+
+    @property
+    def has_failed(self) -> bool:
+        return self.episode is not None and self.episode.failure is not None
 
 
 def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
-    sources, responses = batch[Column.SOURCE].to_json(), batch[Column.RESPONSE].to_lists()
-    seeds, versions = batch[Column.SEED].to_lists(), batch[Column.VERSIONS].to_lists()
+    config, samples = context.config, _samples(batch)
     # Users' functions get the text that verl and TRL would give them.
-    texts = context.tokenizer.batch_decode(responses, skip_special_tokens=True)
-    tagged = [context.tags.decode(ids) or text for ids, text in zip(responses, texts, strict=True)]
-    attempts = [
-        Attempt(
-            source["prompt"],
-            texts[index],
-            responses[index],
-            source["answer"],
-            source["fields"],
-            source["data_source"],
-            seed=seeds[index][0],
-            # By the weights, since the step at which a scorer comes to a sample depends on timing.
-            trainer_state=TrainerState(versions[index][-1], context.config.run.steps),
-            tagged_response=with_opening_tag(source["text"], tagged[index]),
-        )
-        for index, source in enumerate(sources)
-    ]
-    results = []
-    for index, verdict in enumerate(_rule_verdicts(context, batch, attempts)):
-        config, source, tokens = context.config, sources[index], len(responses[index])
-        if model := config.reward_model:
+    texts = context.tokenizer.batch_decode([sample.last_turn for sample in samples], skip_special_tokens=True)
+    tagged = [context.tags.decode(s.last_turn) or text for s, text in zip(samples, texts, strict=True)]
+    attempts = {
+        index: _attempt(context, batch, index, sample, texts[index], tagged[index])
+        for index, sample in enumerate(samples)
+        if not sample.has_failed
+    }
+    results, verdicts = [], _rule_verdicts(context, batch, attempts)
+    for index, sample in enumerate(samples):
+        source, episode = sample.source, sample.episode
+        verdict = verdicts[index] if index in verdicts else _failed_episode(config, sample)
+        if episode and episode.reward is not None and not sample.has_failed:
+            verdict = _with_own_reward(config, verdict, episode.reward)
+        if (model := config.reward_model) and not sample.has_failed:
             verdict = _plus(verdict, model.label, batch[Column.SCORE][index].item(), model.weight)
         if (overlong := config.algorithm.overlong) and source["split"] == "train":
-            penalty = overlong_penalty(tokens, config.rollout.max_new_tokens, config.overlong_tokens)
+            spent = episode.spent_tokens if episode else len(sample.ids)
+            penalty = overlong_penalty(spent, config.rollout.max_new_tokens, config.overlong_tokens)
             verdict = _plus(verdict, OVERLONG_LABEL, penalty, overlong.penalty)
+        finish = Finish(int(batch[Column.FINISH][index])).name.lower()
         results.append(
             SampleResult(
                 prompt=source["text"],
                 response=tagged[index],
-                finish_reason=Finish(int(batch[Column.FINISH][index])).name.lower(),
+                finish_reason=episode.finish_reason if episode else finish,
                 reward=verdict.reward,
                 rewards=verdict.parts,
                 answer=source["answer"],
                 data_source=source["data_source"],
-                tokens=tokens,
-                version=versions[index][0],
+                tokens=len(sample.versions),
+                version=sample.versions[0] if sample.versions else NOT_SAMPLED,
                 media=source.get("media", ()),
                 failure=verdict.failure,
                 message=redact(verdict.message or ""),  # a reward's error may quote its key
                 failed=verdict.failed,
+                messages=episode.messages if episode else None,
+                episode=episode.counts if episode else None,
             )
         )
     rewards = torch.tensor([math.nan if r.reward is None else r.reward for r in results], dtype=torch.float64)
@@ -103,18 +113,78 @@ def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutp
     )
 
 
-def _rule_verdicts(context: ScoringContext, batch: Batch, attempts: list[Attempt]) -> list[Verdict]:
+def _samples(batch: Batch) -> list[_Sample]:
+    episodes = batch[Column.EPISODE].to_json() if Column.EPISODE in batch else [None] * len(batch)
+    columns = (
+        batch[Column.SOURCE].to_json(),
+        batch[Column.RESPONSE].to_lists(),
+        batch[Column.VERSIONS],
+        episodes,
+    )
+    return [
+        _Sample(source, ids, versions[versions != NOT_SAMPLED].tolist(), episode and EpisodeResult(**episode))
+        for source, ids, versions, episode in zip(*columns, strict=True)
+    ]
+
+
+def _attempt(
+    context: ScoringContext, batch: Batch, index: int, sample: _Sample, text: str, tagged: str
+) -> Attempt:
+    source = sample.source
+    attempt = Attempt(
+        source["prompt"],
+        text,
+        sample.ids,
+        source["answer"],
+        source["fields"],
+        source["data_source"],
+        seed=int(batch[Column.SEED][index]),
+        # By the weights, since the step at which a scorer comes to a sample depends on timing.
+        trainer_state=TrainerState(max(sample.versions, default=0), context.config.run.steps),
+        tagged_response=with_opening_tag(source["text"], tagged),
+    )
+    if (episode := sample.episode) is None:
+        return attempt
+    sampled = batch[Column.VERSIONS][index] != NOT_SAMPLED
+    ids = batch[Column.RESPONSE][index][sampled.cumsum(0) > 0].tolist()  # from the model's first token on
+    return replace(
+        attempt,
+        response_ids=ids,
+        messages=episode.messages,
+        prompt_messages=episode.prompt_messages,
+        transcript=str(context.tokenizer.decode(ids, skip_special_tokens=True)),
+        environment=episode.environment,
+        tool_rewards=episode.tool_rewards,
+    )
+
+
+def _rule_verdicts(
+    context: ScoringContext, batch: Batch, attempts: Mapping[int, Attempt]
+) -> dict[int, Verdict]:
     if (pool := context.pool) is None:
-        return [Verdict(0.0 if context.config.has_rewards else None)] * len(batch)
-    groups = list(batch.members().values())
+        return dict.fromkeys(attempts, Verdict(0.0 if context.config.has_rewards else None))
+    groups = [own for members in batch.members().values() if (own := [i for i in members if i in attempts])]
     with in_engine():
         verdicts = pool.score([[attempts[index] for index in indices] for indices in groups])
-    by_index = {
-        p: v
-        for indices, found in zip(groups, verdicts, strict=True)
-        for p, v in zip(indices, found, strict=True)
-    }
-    return [by_index[index] for index in range(len(batch))]
+    return dict(zip(chain(*groups), chain(*verdicts), strict=True))
+
+
+def _with_own_reward(config: Config, verdict: Verdict, reward: float) -> Verdict:
+    """The environment's or the program's reward counts also where none of `rewards` applies."""
+    assert config.agent and config.agent.reward_label
+    if verdict.reward is None and not verdict.failure:
+        verdict = replace(verdict, reward=0.0)
+    return _plus(verdict, config.agent.reward_label, reward, 1.0)
+
+
+def _failed_episode(config: Config, sample: _Sample) -> Verdict:
+    """A failure of the environment or the program is not a wrong answer, and no reward is asked about it."""
+    assert config.agent and sample.episode
+    label, value = config.agent.reward_label or "agent", config.agent.on_failure
+    failed = (label, *(reward.label for reward in config.rewards))
+    return Verdict(
+        value, {} if value is None else {label: value}, "error", str(sample.episode.failure), failed
+    )
 
 
 def _plus(verdict: Verdict, label: str, value: float, weight: float) -> Verdict:

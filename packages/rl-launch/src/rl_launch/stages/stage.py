@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
 from rl_core.dock import Consumer
 from rl_core.interfaces import Rollout, Trainer
@@ -18,6 +18,8 @@ from rl_launch.timeline import JobId
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from rl_launch.stages.episodes import EpisodeRunner
 
 Context = TypeVar("Context")
 
@@ -83,6 +85,17 @@ class StageOutput:
         return cls(Batch(samples.ids, samples.groups, columns), stats or {})
 
 
+class Channel(Protocol):
+    """From the rank that claims for a replica to its other ranks."""
+
+    @property
+    def leads(self) -> bool: ...
+
+    def share(self, batch: Batch | None) -> Batch | None:
+        """On every rank, what the leader passed."""
+        ...
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     spec: ModelSpec
@@ -98,6 +111,7 @@ class StageContext:
     trainers: Mapping[Role, Trainer]
     rollouts: Mapping[Role, Rollout]
     encoders: Mapping[Role, Encoder] = field(default_factory=dict)
+    episodes: EpisodeRunner | None = None
 
 
 @dataclass(frozen=True)

@@ -59,11 +59,9 @@ def inline_workers(
     ):
         threading.Thread(target=_serve, args=(scorer, workers), name="scorer", daemon=True).start()
         try:
-            roles = config.roles
-            workers.groups = dict.fromkeys(
-                roles, InlineGroup(Worker(config, roles, workers.dock, device, RankInfo()))
-            )
-            yield workers
+            with closing(Worker(config, config.roles, workers.dock, device, RankInfo())) as worker:
+                workers.groups = dict.fromkeys(config.roles, InlineGroup(worker))
+                yield workers
         finally:
             workers.fail(RunError("the run has ended"))
 

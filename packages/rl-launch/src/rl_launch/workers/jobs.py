@@ -7,13 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from rl_core import RunError
 from rl_core.dock import Claim, Dock
 from rl_core.records import Batch
 from rl_core.stats import Stat, Stats, merge
-from rl_launch.stages.stage import Context, Job, Stage
+from rl_launch.stages.stage import Channel, Context, Job, Stage
 from rl_launch.timeline import span
 
 
@@ -63,17 +62,6 @@ def _combine(reports: Iterable[WorkerReport], seconds: Callable[[float, float], 
         for name, value in report.seconds.items():
             total.seconds[name] = seconds(total.seconds[name], value)
     return total
-
-
-class Channel(Protocol):
-    """From the rank that claims for a replica to its other ranks."""
-
-    @property
-    def leads(self) -> bool: ...
-
-    def share(self, batch: Batch | None) -> Batch | None:
-        """On every rank, what the leader passed."""
-        ...
 
 
 class SingleRankChannel:

@@ -20,7 +20,11 @@ if TYPE_CHECKING:
 
 class ScoringWorker:
     def __init__(self, config: Config, tokenizer: PreTrainedTokenizerBase, dock: Dock) -> None:
-        pool = ScoringPool(config.rewards, config.scoring) if config.rewards else None
+        given = {
+            "episodes": bool(config.agent),
+            "environment": bool(config.agent and config.agent.environment),
+        }
+        pool = ScoringPool(config.rewards, config.scoring, **given) if config.rewards else None
         self._context, self._dock = ScoringContext(config, tokenizer, pool), dock
 
     def serve(self, holder: str) -> None:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from rl_core.agents.rows import EpisodeTrainer
 from rl_core.device import Device
 from rl_core.dock import Dock, Share
 from rl_core.interfaces import AdaptedTrainer, Rollout, Topology, Trainer
@@ -25,12 +26,13 @@ from rl_core.weights.export import export_adapter
 from rl_launch.config import Config, Role
 from rl_launch.observing.observer import Observer
 from rl_launch.run.saved import SavedActor
+from rl_launch.stages.episodes import EpisodeRunner
 from rl_launch.stages.plan import StagePlan
-from rl_launch.stages.stage import Job, ModelInfo, Phase, Stage, StageContext
+from rl_launch.stages.stage import Channel, Job, ModelInfo, Phase, Stage, StageContext
 from rl_launch.timeline import JobId, span
 from rl_launch.workers.agreement import probe_gaps, sample_probe
 from rl_launch.workers.environment import collecting_seldom, seed_job, seed_start_up
-from rl_launch.workers.jobs import Channel, ProbeSample, SingleRankChannel, WorkerReport, consume
+from rl_launch.workers.jobs import ProbeSample, SingleRankChannel, WorkerReport, consume
 from rl_launch.workers.offload import OffloadManager, explaining_oom
 
 _CLAIMS_ON_OWN_WORKERS = 4  # so that a role on its own workers starts before generation has ended
@@ -64,6 +66,12 @@ def engine_shares_base(config: Config, actor: ModelSpec) -> bool:
     """Whether the engine runs on the frozen weights of the actor's trainer."""
     together = Role.ROLLOUT not in config.cluster.placement
     return together and config.rollout.shares_base(config.trainer, actor, config.cluster.workers)
+
+
+def _own_groups(job: Job, rank: int, ranks: int) -> Job:
+    """The job with only the groups whose affinity key maps to this rank."""
+    keys = zip(job.groups, job.affinity_keys, strict=True)
+    return replace(job, groups=[group for group, key in keys if key % ranks == rank])
 
 
 class Worker:
@@ -102,12 +110,29 @@ class Worker:
             self._offload.add_rollout(rollouts[Role.ROLLOUT])
         self._observer = Observer(config, device, rank_info.group, rank_info.rank, models[Role.ACTOR].spec)
         trainers = {r: self._observer.trainer(r, t, models[r].spec) for r, t in trainers.items()}
-        self._context = StageContext(config, models, trainers, rollouts, encoders)
+        if config.agent:
+            trainers = {role: cast(Trainer, EpisodeTrainer(trainer)) for role, trainer in trainers.items()}
         backends: dict[Role, Trainer | Rollout] = {**trainers, **rollouts}
         self._topologies = {role: backend.topology for role, backend in backends.items()}
         self._channels = {
             role: rank_info.channel(role, topology) for role, topology in self._topologies.items()
         }
+        episodes = None
+        if config.agent and rollouts:
+            # Images from tools are encoded here, also if the prompts' are encoded on other workers.
+            actor = models[Role.ACTOR]
+            encoder = cache(
+                lambda: (encoders or self._build_encoders([Role.ENCODER], actor.spec))[Role.ENCODER]
+            )
+            episodes = EpisodeRunner(
+                config, actor, rollouts[Role.ROLLOUT], self._channels[Role.ROLLOUT], encoder
+            )
+        self._context = StageContext(config, models, trainers, rollouts, encoders, episodes)
+
+    def close(self) -> None:
+        """End the unfinished episodes, and stop their tools."""
+        if self._context.episodes:
+            self._context.episodes.close()
 
     def observed(self, call: Callable[["Worker"], WorkerReport], name: str, job_id: JobId) -> WorkerReport:
         """Make one of the driver's calls. A stage's span is left to its consumer, so that waits are gaps."""
@@ -125,11 +150,15 @@ class Worker:
                 if self._rank_info.rank == 0
                 else WorkerReport()
             )
-        if job.affinity_keys:
-            return self._run_by_affinity(stage, job)
+        if stage.phase == Phase.ENCODE:  # it offloads nothing
+            own = _own_groups(job, self._rank_info.rank, self._config.cluster.workers_of(stage.role))
+            with explaining_oom(stage.phase, stage.role):
+                return self._consume(stage, own, SingleRankChannel(), None)
         topology = self._topologies[stage.role]
         balance = (Column.PROMPT, Column.RESPONSE) if stage.phase != Phase.GENERATE else ()
-        share = Share(topology.data_rank, topology.data_size, balance)
+        share: Share | None = Share(topology.data_rank, topology.data_size, balance)
+        if job.affinity_keys:
+            job, share = _own_groups(job, topology.data_rank, topology.data_size), None
         with explaining_oom(stage.phase, stage.role):
             entry = self._offload.enter(stage.phase, stage.role)
             report = WorkerReport.of_jobs(
@@ -220,24 +249,11 @@ class Worker:
             encoder = spec.media.encoder(config.encoder, config.data.media, spec.dtype, device, stays=stays)
         return {Role.ENCODER: encoder}
 
-    def _run_by_affinity(self, stage: Stage[StageContext], job: Job) -> WorkerReport:
-        """Run only the groups whose key maps to this rank, without offloading anything."""
-        ranks = self._config.cluster.workers_of(stage.role)
-        own = [
-            g
-            for g, key in zip(job.groups, job.affinity_keys, strict=True)
-            if key % ranks == self._rank_info.rank
-        ]
-        with explaining_oom(stage.phase, stage.role):
-            return (
-                self._consume(stage, replace(job, groups=own), SingleRankChannel(), None)
-                if own
-                else WorkerReport()
-            )
-
     def _consume(
         self, stage: Stage[StageContext], job: Job, channel: Channel, share: Share | None
     ) -> WorkerReport:
+        if not job.groups:
+            return WorkerReport()
         seed_job(self._config, job, share.rank if share else 0)
         replicas = share.ranks if share else 1
         prompts = self._prompts_per_claim(stage, len(job.groups), replicas)

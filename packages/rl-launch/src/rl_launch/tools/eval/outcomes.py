@@ -49,6 +49,7 @@ class Grader:
             raise InputError(f"--correct-from must be a finite number, not {threshold}")
         self._rewards, self._threshold = config.rewards, threshold
         model = [config.reward_model.label] if config.reward_model else []
+        model += [config.agent.reward_label] if config.agent and config.agent.reward_label else []
         known = [*(reward.label for reward in config.rewards), *model, _SUM]
         if label is not None and label.partition("/")[0] not in known:
             raise InputError(f"--correct-by: {label!r} is none of {', '.join(known)}")
@@ -105,7 +106,7 @@ class Grader:
             return ResponseOutcome.UNSCORED
         if value >= threshold:
             return ResponseOutcome.CORRECT
-        if sample.finish_reason == "length":
+        if sample.finish_reason != "stop":
             return ResponseOutcome.TRUNCATED
         texts = sample.response, sample.answer, sample.prompt
         if all(is_well_formed(reward, *texts) for reward in self._rewards):
