@@ -40,8 +40,9 @@ def train(
         with preserve_process_state(config.cluster.env if config.cluster.inline else {}):
             from rl_launch import launch
 
-            for function in config.algorithm.user_functions.values():
-                forget_user_file(function.path)  # it may have been edited since the last call
+            agent = config.agent.user_code if config.agent else {}
+            for part in (*config.algorithm.user_functions.values(), *agent.values()):
+                forget_user_file(str(part.path))  # it may have been edited since the last call
             return launch.train(config, embedded=True)
     except (InputError, RunError) as error:
         error.args = (redact(str(error)),)
@@ -60,7 +61,7 @@ def _packed(config: Config) -> Config:
             rewards.append(reward.pickled())
         except InputError as error:
             raise InputError(f"rewards.{index}: {error}") from None
-    return config.model_copy(update={"rewards": rewards})
+    return config.model_copy(update={"rewards": rewards, "agent": config.agent and config.agent.pickled()})
 
 
 _TRAINING = threading.Lock()

@@ -12,6 +12,7 @@ from pydantic.json_schema import SkipJsonSchema
 from rl_core.config import PATH, Section
 from rl_core.errors import InputError
 from rl_core.rewards.config import IN_PYTHON, PickledCallable, name_of
+from rl_core.sandbox.config import SandboxLimits
 from rl_core.user_code import callable_fingerprint, fingerprint, import_user_module
 
 ToolFormat = Literal["auto", "hermes", "qwen3_coder", "llama3", "glm", "gpt_oss"]
@@ -100,6 +101,8 @@ class ToolConfig(_UserCode):
     are marked with verl's `@function_tool`. From Python, also the callable itself, without a `path`."""
     name: Literal["python"] | None = None
     """A built-in tool. `python` runs the model's code in the sandbox."""
+    sandbox: SandboxLimits | None = None
+    """The limits of the `python` tool."""
     command: Annotated[list[str] | None, PATH] = Field(None, min_length=1)
     """The program and arguments of an MCP server that speaks on its standard input and output."""
     env: dict[str, Any] = Field(default_factory=dict, repr=False)
@@ -121,6 +124,8 @@ class ToolConfig(_UserCode):
             raise ValueError("function takes no effect with verl's YAML; choose among its tools with only")
         if inspect.isclass(self.function):
             raise ValueError(f"{self.title} is a class; give a function, or set it as agent.environment")
+        if self.sandbox and not self.name:
+            raise ValueError("sandbox takes effect only with name: python")
         for key, needed in (("env", "command"), ("headers", "url")):
             if getattr(self, key) and not getattr(self, needed):
                 raise ValueError(f"{key} takes effect only with {needed}")
@@ -130,6 +135,11 @@ class ToolConfig(_UserCode):
         if self.url is not None and urlsplit(self.url).scheme not in ("http", "https"):
             raise ValueError("url should begin with http:// or https://")
         return self
+
+    def fingerprint(self) -> str:
+        """It leaves out verl's YAML, which has to be read to find its code."""
+        scripts = [word for word in self.command or () if word.endswith(".py")]
+        return "".join(map(fingerprint, scripts)) if scripts or self.is_verl_yaml else super().fingerprint()
 
     @property
     def is_verl_yaml(self) -> bool:
@@ -196,6 +206,16 @@ class AgentConfig(Section):
             raise ValueError("set tools, environment or program")
         if self.program and (self.tools or self.environment):
             raise ValueError("a program runs its own tools, so tools and environment take no effect with it")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sandbox_time(self) -> Self:
+        for place, tool in enumerate(self.tools):
+            limit = max(tool.timeout_seconds or self.timeout_seconds, SandboxLimits().timeout_seconds)
+            if tool.sandbox and tool.sandbox.timeout_seconds > limit:
+                raise ValueError(
+                    f"tools.{place}.sandbox.timeout_seconds exceeds timeout_seconds; raise that too"
+                )
         return self
 
     @property

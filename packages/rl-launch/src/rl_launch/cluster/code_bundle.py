@@ -10,6 +10,7 @@ from pathlib import Path
 
 import ray
 
+from rl_core.agents.tools.verl import class_modules
 from rl_core.user_sources import UserSources
 from rl_launch.config import Config
 from rl_launch.config.keys import user_files, with_paths
@@ -17,7 +18,7 @@ from rl_launch.config.keys import user_files, with_paths
 
 @dataclass(frozen=True)
 class UserCodeBundle:
-    """The contents of each Python file that a config names, and of the user's modules that it imports."""
+    """The contents of each Python file and tool file that a config names, and of the modules they use."""
 
     targets: Mapping[str, Path]
     """Each name's resolved path, since it may be a symbolic link."""
@@ -26,10 +27,16 @@ class UserCodeBundle:
     @classmethod
     def of(cls, config: Config) -> "UserCodeBundle":
         found = {name: UserSources(Path(name)) for name in user_files(config) if Path(name).is_file()}
-        return cls(
-            {name: sources.file for name, sources in found.items()},
-            {name: _with_packages(sources) for name, sources in found.items()},
-        )
+        targets = {name: sources.file for name, sources in found.items()}
+        files = {name: _with_packages(sources) for name, sources in found.items()}
+        for name in (
+            str(tool.path) for tool in (config.agent.tools if config.agent else ()) if tool.is_verl_yaml
+        ):
+            targets[name] = Path(name).resolve()
+            files[name] = {targets[name]: targets[name].read_bytes()}
+            for module in class_modules(name):
+                files[name] |= _with_packages(UserSources(Path(module))) if module.endswith(".py") else {}
+        return cls(targets, files)
 
     def unpack(self, config: Config) -> Config:
         """Write the files that this node lacks, and return the config with their new paths.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from rl_core import InputError
 from rl_core.config import PATH, TrainerConfig
@@ -44,11 +45,12 @@ def _walk(
         except InputError as error:
             raise InputError(f"{prefix}{selector}: {error}") from None
     for key, value in raw.items():
-        if (field := schema.model_fields.get(key)) is None:
+        if (field := _fields(schema).get(key)) is None:
             raise InputError(f"{prefix}{key}: unknown key. {_hint(schema, str(key), prefix)}")
         is_path = any(marker is PATH for marker in field.metadata)
         is_open, inner = field.annotation == dict[str, Any], _section_in(field.annotation)
-        is_text = not is_path and _takes_text(field.annotation)
+        # A command's words may be paths, or keys that must not be stored.
+        is_text = key == "command" or (not is_path and _takes_text(field.annotation))
         yield ConfigEntry(prefix + key, raw, key, is_path, is_open, is_text, inner is not None)
         if inner is None:
             continue
@@ -59,6 +61,11 @@ def _walk(
         for name, part in parts.items():
             if isinstance(part, dict):
                 yield from _walk(inner, part, f"{name}.", actor_backend)
+
+
+def _fields(schema: type[BaseModel]) -> dict[str, FieldInfo]:
+    """By their keys in a config file. A Python keyword such as `class` is an alias."""
+    return {field.alias or name: field for name, field in schema.model_fields.items()}
 
 
 def _takes_text(annotation: Any) -> bool:
@@ -73,7 +80,7 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
 
 
 def _hint(schema: type[BaseModel], key: str, prefix: str) -> str:
-    if close := difflib.get_close_matches(key.lower(), schema.model_fields, n=1, cutoff=0.7):
+    if close := difflib.get_close_matches(key.lower(), _fields(schema), n=1, cutoff=0.7):
         return f"Did you mean {prefix}{close[0]}?"
     for name, field in Config.model_fields.items():
         section = _section_in(field.annotation)
@@ -82,7 +89,7 @@ def _hint(schema: type[BaseModel], key: str, prefix: str) -> str:
             return f"Did you mean {name}.{close[0]}?"
     backend = schema.model_fields.get("backend")
     owner = f"The {backend.default} backend has" if backend else "The keys here are"
-    return f"{owner}: {', '.join(schema.model_fields)}"
+    return f"{owner}: {', '.join(_fields(schema))}"
 
 
 def with_dtypes(config: Config, has_bfloat16: bool) -> Config:

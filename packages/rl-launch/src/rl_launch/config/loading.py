@@ -239,7 +239,10 @@ def _anchor(entry: ConfigEntry, config_folder: Path, overridden: Sequence[str]) 
             return value
         base = Path.cwd() if any(f"{name}.".startswith(f"{key}.") for key in overridden) else config_folder
         path = os.path.normpath((base / os.path.expanduser(value)).absolute())  # noqa: PTH111
-        is_code = entry.key == "imports" or "function" in entry.section
+        if entry.key == "command":  # only some of its words are paths
+            is_program = name.endswith(".0") and "/" not in value
+            return path if os.path.exists(path) and not is_program else value  # noqa: PTH110
+        is_code = entry.key == "imports" or "function" in entry.section or entry.name.startswith("agent.")
         if is_code and (file := local_module(value, base.absolute())):
             return os.path.normpath(file)
         # `path` and `imports` also take Hub ids and module names.

@@ -21,7 +21,9 @@ from rl_launch.safe_text import SHORTEST_KEY, register_secret_variable
 _VARIABLE = re.compile(r"""oc\.env\s*:\s*['"]?(\w+)""")
 _MARK = re.compile("\uf8f0([0-9]+)\uf8f1")  # a placeholder, in Unicode's private-use characters
 _KEY_VARIABLE = re.compile(r"(\w+_)?(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)(_\w+)?", re.IGNORECASE)
-_PRIVATE_SETTING = re.compile(r"(^|\.)(env|kwargs)\.|[._](api_?key|token|secret|password)$")
+_PRIVATE_SETTING = re.compile(
+    r"(^|\.)(env|kwargs|headers)\.|[._](api_?key|token|secret|password)$|^agent\.tools\.\d+\.(url|command)"
+)
 
 
 def is_private(key: str) -> bool:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from rl_core import InputError, user_code
+from rl_core.agents.config import ToolConfig
+from rl_core.agents.tools.verl import yaml_fingerprint
 from rl_core.config import ADAPTER_CONFIG, ModelConfig
 from rl_core.data import RowSet
 from rl_launch.config import Config, Role
@@ -32,6 +34,10 @@ def training_fingerprints(
     for place, reward in enumerate(config.rewards):
         if reward.path:
             found[f"the code of rewards.{place}"] = reward.fingerprint()
+    for key, part in config.agent.user_code.items() if config.agent else ():
+        is_yaml = isinstance(part, ToolConfig) and part.is_verl_yaml
+        if code := yaml_fingerprint(str(part.path)) if is_yaml else part.fingerprint():
+            found[f"the code of {key}"] = code
     for key, function in config.algorithm.user_functions.items():
         found[f"the code of algorithm.{key}"] = user_code.fingerprint(function.path)
     imports = dict.fromkeys(source for role in config.models.values() for source in role.model.imports)

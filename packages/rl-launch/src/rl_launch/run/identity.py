@@ -26,6 +26,7 @@ _FREE_KEYS = (
     "algorithm.filter.max_rounds",
     "reward_model.label",
     "rollout.backend",
+    *(f"agent.{key}" for key in ("patience_seconds", "max_concurrent_calls", "startup_timeout_seconds")),
     # These only ever stop a run, or add to its log.
     *(f"data.{key}" for key in ("max_eval_prompts", "bad_rows", "doubtful_cells", "encoding")),
     *(f"data.media.limit_{unit}" for unit in ("bytes", "pixels", "row_pixels")),
@@ -36,6 +37,8 @@ _FREE_KEYS = (
     "rollout.run_ahead",
     *(f"{role.prefix}{section}" for role in Role for section in ("model", "trainer")),
 )
+# An agent's time limits, and how its MCP servers are reached.
+_FREE_AGENT_KEYS = re.compile(r"agent\.((.*\.)?timeout_seconds|tools\.\d+\.(url|(command|env|headers)\..*))")
 # Of each role's `model`. Its files are compared by their content.
 _FREE_MODEL_KEYS = {"path", "revision", "dtype", "imports", "trust_remote_code", "description"}
 _FREE_FINGERPRINTS = re.compile(r"the code of .*|the \w+ of data\.eval")
@@ -44,15 +47,17 @@ _NOT_ALWAYS_KNOWN = re.compile(r"the (files|code) of .*|data\.(template_date|enc
 _OF_A_BACKEND = re.compile(r"(\w+\.)?(trainer|rollout)\.(ascend\.)?\w+")
 _AFFECTS_TRAINING = re.compile(
     r"(\w+\.)?(trainer\..*|model\.dtype)|rollout\..*|the code of .*"
-    r"|scoring\.timeout_seconds|data\.encoding|run\.replay"
+    r"|(scoring|agent.*)\.timeout_seconds|data\.encoding|run\.replay"
 )
 _ONLY_SPEED = re.compile(
     r".*\.(\w*batch_tokens|\w+_parallel|recompute|optimizer_on_host"
     r"|cache_tokens|decoding|max_sequences|memory_fraction)"
 )
 _AFFECTS_SCORES = re.compile(
-    r"the \w+ of data\.eval|the code of rewards\..*|data\.max_eval_prompts|scoring\.timeout_seconds"
+    r"the \w+ of data\.eval|the code of (rewards|agent)\..*|data\.max_eval_prompts"
+    r"|(scoring|agent.*)\.timeout_seconds"
 )
+_BY_PLACE = re.compile(r"rewards|agent\.tools(\.\d+\.command)?")  # lists whose items are keys of their own
 _NO_CREDENTIAL = re.compile(r"-?\d{1,6}|-?\d*\.\d+|-?[\d.]{1,4}e-?\d\d?|true|false", re.IGNORECASE)
 _DIGEST = "text from the environment with the digest "
 _REFERENCE = "${oc.env:"
@@ -66,6 +71,7 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     given = _by_name(config.model_dump(mode="json", exclude_defaults=True)) | _switches(config)
     free = [*_FREE_KEYS, *(f"rollout.{k}" for k, _ in config.rollout if k not in RolloutConfig.model_fields)]
     found = {k: v for k, v in given.items() if not any(f"{k}.".startswith(f"{name}.") for name in free)}
+    found = {key: value for key, value in found.items() if not _FREE_AGENT_KEYS.fullmatch(key)}
     found["data.ignore_columns"] = config.data.ignore_columns  # also if empty, which a run of format 1 lacks
     if config.algorithm.name != PLUGINS[AlgorithmConfig].default:  # a plugin's name is its own default
         found["algorithm.name"] = config.algorithm.name
@@ -204,7 +210,7 @@ def _by_name(value: Any, name: str = "") -> dict[str, Any]:
 
 
 def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) or name == "rewards":
+    if isinstance(value, dict) or (isinstance(value, list) and _BY_PLACE.fullmatch(name)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _flatten(item, f"{name}.{key}" if name else str(key))
     else:

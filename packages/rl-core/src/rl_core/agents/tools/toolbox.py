@@ -1,7 +1,6 @@
 """All tools of a run behind one `call`, which always gives a result that the model can read."""
 
 import asyncio
-import importlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from rl_core.agents.environment import Environments
 from rl_core.agents.observations import failed, raised, refusal, shortened, tool_name
 from rl_core.agents.records import Observation, ToolCall, ToolSchema
 from rl_core.agents.tools.pool import Request, ToolPool
+from rl_core.agents.tools.python_tool import SandboxTool
 from rl_core.agents.tools.verl import create_kwargs
 from rl_core.errors import InputError, warn_once
 
@@ -28,7 +28,7 @@ class Toolbox:
         self._config = config
         self._slots = asyncio.Semaphore(config.max_concurrent_calls)
         self._pool: ToolPool | None = None
-        self._servers: dict[int, McpServer] = {}
+        self._servers: dict[int, McpServer | SandboxTool] = {}
 
     async def start(self) -> None:
         """Load the tools and start their servers. Raises `InputError`, and is then closed."""
@@ -78,11 +78,10 @@ class Toolbox:
     async def _start_other(self, place: int) -> dict[int, list[ToolSchema]]:
         source = self._config.tools[place]
         try:
-            try:
-                client = await asyncio.to_thread(importlib.import_module, f"{__package__}.mcp_servers")
-            except ImportError as error:
-                raise InputError(f"an MCP server needs `pip install 'rl-core[mcp]'`: {error}") from None
-            self._servers[place] = client.McpServer(source, self._config)
+            if source.name:
+                self._servers[place] = SandboxTool(source)
+            else:
+                self._servers[place] = (await asyncio.to_thread(_mcp_class))(source, self._config)
             return {place: await self._servers[place].start()}
         except InputError as error:
             raise InputError(f"agent.tools.{place}: {error}") from None
@@ -109,6 +108,14 @@ class Toolbox:
         assert self._pool is not None
         request = Request(place, call.name, dict(call.arguments), create_kwargs(row, call.name), seed)
         return await self._pool.call(request, seconds)
+
+
+def _mcp_class() -> "type[McpServer]":
+    try:
+        from rl_core.agents.tools.mcp_servers import McpServer
+    except ImportError as error:
+        raise InputError(f"an MCP server needs `pip install 'rl-core[mcp]'`: {error}") from None
+    return McpServer
 
 
 def tool_schemas(config: AgentConfig) -> list[ToolSchema]:

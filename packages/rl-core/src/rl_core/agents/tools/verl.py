@@ -1,5 +1,6 @@
 """verl's tools: `BaseTool` classes that a YAML file lists, and functions marked with `@function_tool`."""
 
+import hashlib
 import importlib
 import inspect
 import json
@@ -10,20 +11,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rl_core.agents.config import ToolConfig
 from rl_core.agents.observations import finite_reward, with_images
 from rl_core.agents.records import Observation, ToolSchema
 from rl_core.errors import InputError
-from rl_core.user_code import import_user_module, isolated_imports, local_module
+from rl_core.user_code import fingerprint, import_user_module, isolated_imports, local_module
 
 _FORM = "verl's tool file has a list `tools`, each with a dotted class_name, a config and a tool_schema"
 
 
-def code_paths(source: ToolConfig) -> list[str]:
-    """The files or modules with this source's code. Nothing is imported."""
-    if source.is_verl_yaml:
-        return [_module_of(entry["class_name"], str(source.path)) for entry in _entries(str(source.path))]
-    return [word for word in source.command or () if word.endswith(".py") and Path(word).is_file()]
+def class_modules(path: str) -> list[str]:
+    """The files or installed modules with the classes that a YAML file lists. Nothing is imported."""
+    return [_module_of(entry["class_name"], path) for entry in _entries(path)]
+
+
+def yaml_fingerprint(path: str) -> str:
+    """A hash of the file's settings, before values from the environment are filled in, and of its classes."""
+    return hashlib.sha256(repr([_entries(path), *map(fingerprint, class_modules(path))]).encode()).hexdigest()
 
 
 def class_tools(path: str) -> Iterator[tuple[ToolSchema, str, Callable[[dict[str, Any], Any], Any]]]:
