@@ -7,11 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rl_core.builtin import TransformersRolloutConfig
 from rl_core.device import Device
-from rl_core.records import Attachment
+from rl_core.records import Attachment, Column
 from rl_core.testing import run_ranks
 from rl_core.testing.oracle import assemble, assert_agree, copied, generate, load_weights
 from rl_core.testing.training import TEST_SETTINGS, ProbeLoss, replica_share
+from rl_core.testing.turns import SHORT_TURNS, play_episodes
 from rl_core.weights import Transfer
 from rl_megatron import MegatronTrainerConfig
 from rl_multimodal.testing import MediaCase
@@ -139,6 +141,33 @@ def test_vllm_takes_the_published_form_of_config_and_preempts_without_harm(tmp_p
         )
         case.check_completions(generate(engine, case.requests(tokens=30)), oracle)
         assert any(request.prompt_embeds is not None for request in preempted)
+
+    run_ranks(1, check)
+
+
+@pytest.mark.parametrize("backend", [VllmRolloutConfig, TransformersRolloutConfig])
+def test_later_turns_keep_their_media_and_positions(tmp_path, backend):
+    case = MediaCase(tmp_path)
+
+    @torch.no_grad()
+    def check():
+        engine = backend(max_new_tokens=40).build(case.spec, Device(), max_prompt_tokens=128)
+        load_weights(engine, (oracle := case.oracle()).weights())
+        firsts = [request for request in case.requests() if request.id % 10 == 0]
+        requests, completions = play_episodes(
+            engine,
+            [request.prompt for request in firsts],
+            samples=1,
+            budget=40,
+            sampling=replace(firsts[0].sampling, stop_ids=SHORT_TURNS.stop_ids),
+            attachments=[request.attachment for request in firsts],
+        )
+        assert len(requests) > 2 * len(firsts) and engine.abort() == []
+        for request, completion in zip(requests, completions, strict=True):
+            row, found = request.id // 3, torch.tensor(completion.logprobs)
+            response = torch.tensor([*request.prompt[len(firsts[row].prompt) :], *completion.tokens])
+            expected = oracle.row_outputs(row, response, request.sampling.temperature)[Column.LOGPROBS]
+            torch.testing.assert_close(found, expected[-len(found) :], rtol=0, atol=1e-4)
 
     run_ranks(1, check)
 
