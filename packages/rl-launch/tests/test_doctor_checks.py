@@ -143,6 +143,7 @@ def test_the_command_fails_on_a_wrong_shard_and_goes_on_after_a_crash(site):
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"], report["packages"]["planted"]) == (1, False, "1.0")
     assert [problem for problem in report["problems"] if problem["severity"] == "error"] == []
+    assert report["sandbox"] == "works" or sys.platform != "linux"
     # Each on one worker, on two, and in a layout that it refuses.
     usual = [check["status"] for check in report["checks"] if not check["latent"]]
     assert usual == 2 * ["passed", "failed", "skipped"]

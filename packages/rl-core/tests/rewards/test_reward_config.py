@@ -12,7 +12,7 @@ from rl_core.rewards import RewardConfig, ScoringConfig, ScoringPool
     ("settings", "message"),
     [
         ({"name": "maths"}, "did you mean 'math'"),
-        ({"name": "gsm8k"}, "math, exact, regex, format"),
+        ({"name": "gsm8k"}, "math, exact, regex, format, code"),
         ({}, "either name"),
         ({"name": "math", "path": "a.py", "function": "f"}, "either name"),
         ({"path": "a.py"}, "path and function go together"),

@@ -15,6 +15,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from rl_core.config import PATH, Section
 from rl_core.errors import InputError
+from rl_core.sandbox.config import SandboxLimits
 from rl_core.user_code import callable_fingerprint, fingerprint
 
 IN_PYTHON = "<python>"
@@ -73,7 +74,7 @@ def _unwrap_partial(function: Callable[..., Any]) -> Callable[..., Any]:
     return _unwrap_partial(function.func) if isinstance(function, partial) else function
 
 
-VerifierName = Literal["math", "exact", "regex", "format"]
+VerifierName = Literal["math", "exact", "regex", "format", "code"]
 FormatStyle = Literal["think_answer", "think", "boxed"]
 _Callable = Annotated[Callable[..., Any], PlainSerializer(name_of, when_used="json"), SkipJsonSchema()]
 
@@ -99,6 +100,12 @@ class RewardConfig(Section):
     """For `regex`: what a response must contain. A group named `answer` must also equal the gold answer."""
     style: FormatStyle | None = None
     """For `format`: the layout that a response must have; by default `think_answer`."""
+    tests_key: str | None = Field(None, min_length=1)
+    """For `code`: the tests' column. By default a usual one, such as `test_list`, or else the answer."""
+    partial_credit: bool = False
+    """For `code`: give the share of the tests that pass, instead of 1 only if all do."""
+    sandbox: SandboxLimits | None = None
+    """For `code`: the limits of the solution in each test."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Further keyword arguments for `function`."""
 
@@ -148,6 +155,8 @@ class RewardConfig(Section):
             raise ValueError("name: regex and pattern go together")
         if self.style is not None and self.name != "format":
             raise ValueError("style takes effect only with name: format")
+        if self.name != "code" and (self.tests_key or self.partial_credit or self.sandbox):
+            raise ValueError("tests_key, partial_credit and sandbox take effect only with name: code")
         if self.kwargs and self.path is None:
             raise ValueError("kwargs take effect only with path and function")
         if "/" in self.label:
@@ -185,6 +194,11 @@ class RewardConfig(Section):
         return self.name in ("math", "exact")
 
     @property
+    def checks_correctness(self) -> bool:
+        """Whether it is a verifier whose full score means a right answer, and not only a right format."""
+        return self.needs_answer or self.name == "code"
+
+    @property
     def title(self) -> str:
         """The reward's name in error messages."""
         origin = self.name or f"{self.function_name} in {self.path}"
@@ -197,7 +211,8 @@ class ScoringConfig(Section):
     processes: int = Field(1, ge=1)
     """Scorer processes. Each runs one call at a time."""
     timeout_seconds: float = Field(10.0, gt=0, le=3600)
-    """The limit for one reward on one sample. A TRL function gets this for each sample of its group."""
+    """The limit for one reward on one sample. A TRL function gets this for each sample of its group. The
+    tests of `code` have their own limit, `sandbox.timeout_seconds`."""
     startup_timeout_seconds: float = Field(300.0, gt=0, le=86400)
     """The limit for a scorer to start and import the rewards."""
     max_failure_share: float = Field(0.25, ge=0, le=1)

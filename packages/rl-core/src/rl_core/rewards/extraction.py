@@ -308,3 +308,30 @@ def _formula_at(text: str, index: int, expected: AnswerHints) -> str | None:
 
 def _strip_delimiters(formula: str) -> str:
     return _DELIMITER.sub("", formula).strip(' \t\r\n,;:*_"')
+
+
+_OPENING_FENCE = re.compile(r"(?<!`)(`{3,})[ \t]*+([\w+#-]*+)[^`]*+$")
+
+
+def code_block(response: str) -> str:
+    """The reply's last fenced block of Python, or else its last fenced block, or else all of it."""
+    reply = strip_reasoning(response)
+    reply = response if reply == response.strip() else reply  # a function's body keeps its indentation
+    blocks: list[tuple[str, list[str]]] = []
+    fence, indent = "", ""
+    for line in reply.split("\n"):
+        if not fence:
+            if len(re.findall("```+", line)) == 1 and (opening := _OPENING_FENCE.search(line)):
+                fence, indent = opening[1], line[: len(line) - len(line.lstrip())]
+                blocks.append((opening[2].lower(), []))
+        elif line.lstrip().startswith(fence) and not line.startswith(f"{indent}    "):  # not in a docstring
+            fence = ""
+        elif (closed := line.rstrip()).endswith(fence) and re.fullmatch(r"[^`#]*[^`#\s]`+", closed):
+            blocks[-1][1].append(closed.removesuffix(fence).removeprefix(indent))
+            fence = ""
+        else:
+            blocks[-1][1].append(line.removeprefix(indent))
+    filled = [(language, "\n".join(lines)) for language, lines in blocks if "".join(lines).strip()]
+    if chosen := [block for block in filled if block[0] in ("python", "python3", "py")] or filled:
+        return chosen[-1][1]
+    return reply.rpartition("```")[0] if blocks else reply  # the prompt may have opened the block

@@ -164,8 +164,8 @@ class UserReward:
     def per_group(self) -> bool:
         return self._convention.per_group
 
-    def prepare(self, attempts: Sequence[Attempt]) -> None:
-        """There is nothing more to load after the import."""
+    def prepare(self, attempts: Sequence[Attempt]) -> float:
+        return 0.0  # there is nothing more to load after the import
 
     def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]:
         if attempts and attempts[0].seed is not None:

@@ -56,11 +56,13 @@ class _ScorerProcess(KillableProcess):
             return Failure("error", f"cannot be sent the row: {error}")
         self.wait_until_ready()
         self.send(request)
-        reply: list[RewardOutcome] | Failure | None = (
-            self._receive_while_loading()
-        )  # None: the call has begun
+        begun: float | Failure = self._receive_while_loading()
+        if isinstance(begun, Failure):
+            return begun
+        seconds += begun
         try:
-            return reply or self.receive(seconds)
+            reply: list[RewardOutcome] | Failure = self.receive(seconds)
+            return reply
         except TimeoutError:
             return Failure("timeout", f"took more than {seconds:g} s (timeout_seconds)")
         except EOFError:
@@ -181,7 +183,9 @@ class ScoringPool:
     def _submit(self, index: int, group: Sequence[Attempt]) -> _Calls:
         if self._rewards[index].name is None:
             sent = [replace(a, response_ids=list(a.response_ids), fields=dict(a.fields)) for a in group]
-        else:  # verifiers read only the response and the answer, and a row may hold large images
+        elif self._rewards[index].name == "code":
+            sent = [Attempt("", _for_verifiers(a), answer=a.answer, fields=dict(a.fields)) for a in group]
+        else:  # the other verifiers read only the response and the answer, and a row may hold large images
             sent = [Attempt("", _for_verifiers(attempt), answer=attempt.answer) for attempt in group]
         batches = [sent] if sent and self._per_group[index] else [[attempt] for attempt in sent]
         return [self._threads.submit(self._outcomes, index, batch) for batch in batches]

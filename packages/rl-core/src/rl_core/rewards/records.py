@@ -93,7 +93,7 @@ class Reward(Protocol):
     def per_group(self) -> bool:
         """Whether a call takes a whole group, rather than one attempt."""
 
-    def prepare(self, attempts: Sequence[Attempt]) -> None:
-        """Load what these attempts need. The time limit starts afterwards."""
+    def prepare(self, attempts: Sequence[Attempt]) -> float:
+        """Load what these attempts need. The time limit starts afterwards, longer by the seconds returned."""
 
     def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]: ...

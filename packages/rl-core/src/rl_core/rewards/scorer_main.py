@@ -1,8 +1,8 @@
 """The program of a scorer process, which `ScoringPool` starts.
 
 It receives the reward configs and an example attempt, and replies with each reward's `per_group` or with an
-`InputError`. Then, for each (reward index, attempts) it receives, it sends None when the call begins and the
-outcomes when it ends.
+`InputError`. Then, for each (reward index, attempts) it receives, it sends the seconds to add to the time
+limit when the call begins, and the outcomes when it ends.
 """
 
 import os
@@ -33,6 +33,10 @@ def serve(parent: Connection) -> None:
 
 def _load(index: int, config: RewardConfig, example: Attempt) -> Reward:
     try:
+        if config.name == "code":
+            from rl_core.rewards.code.reward import CodeReward  # here, since rl_core.data is slow to import
+
+            return CodeReward(config)
         if config.path is None:
             return Verifier(config)
         from rl_core.rewards.functions import UserReward  # here, since asyncio is slow to import
@@ -47,8 +51,7 @@ def _call(rewards: Sequence[Reward], request: bytes, parent: Connection) -> list
     try:
         index, attempts = pickle.loads(request)
         reward: Reward = rewards[index]
-        reward.prepare(attempts)
-        parent.send(None)
+        parent.send(reward.prepare(attempts))
         with _exiting_forks():
             return reward.score(attempts)
     except BaseException as error:  # a reward may also call sys.exit, or be cancelled

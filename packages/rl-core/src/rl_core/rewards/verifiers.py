@@ -13,6 +13,7 @@ from rl_core.rewards.config import RewardConfig
 from rl_core.rewards.extraction import (
     STATEMENT_CHARS,
     AnswerHints,
+    code_block,
     final_answer,
     has_box,
     stated_answer,
@@ -35,7 +36,7 @@ _FORMATS = {
 
 @dataclass(frozen=True)
 class Verifier:
-    """The `Reward` for a config with a `name`."""
+    """The `Reward` for a config with any `name` but `code`."""
 
     config: RewardConfig
     per_group = False
@@ -47,12 +48,13 @@ class Verifier:
                 " From a DockRL checkout, run: pip install './packages/rl-core[math]'"
             )
 
-    def prepare(self, attempts: Sequence[Attempt]) -> None:
+    def prepare(self, attempts: Sequence[Attempt]) -> float:
         if self.config.name == "math" and any(
             isinstance(compare_without_sympy(attempt.response, attempt.answer or ""), tuple)
             for attempt in attempts
         ):
             importlib.import_module(_SYMBOLIC)
+        return 0.0
 
     def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]:
         return [
@@ -76,6 +78,8 @@ def is_well_formed(config: RewardConfig, response: str, answer: str | None, prom
     response = with_opening_tag(prompt, response).strip()
     if config.name == "math":
         return bool(given_answer(response, gold_answer(answer or "")))
+    if config.name == "code":
+        return bool(code_block(response).strip())
     if config.name == "exact":
         return bool(strip_reasoning(response))
     if config.pattern is not None:

@@ -68,6 +68,7 @@ class Sandbox:
     """Code that runs in a sandbox of its own. Use it in a `with` block, on one thread.
 
     `stdin` is text, or a socket that becomes its standard input. `files` are written to its working folder.
+    `line_buffered` keeps all that it printed before it was stopped, but makes printing slower.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class Sandbox:
         *,
         stdin: str | socket.socket = "",
         files: Mapping[str, str] | None = None,
+        line_buffered: bool = False,
     ) -> None:
         self._limits = limits
         self._control, inner = socket.socketpair()
@@ -92,6 +94,7 @@ class Sandbox:
             {
                 "files": {f"/tmp/{name}": text.encode(errors="replace") for name, text in sources.items()},
                 "stdin": stdin.encode(errors="replace") if isinstance(stdin, str) else None,
+                "line_buffered": line_buffered,
                 "seconds": limits.timeout_seconds,
                 "memory": limits.memory_mib << 20,
                 "processes": limits.processes,
@@ -178,7 +181,7 @@ def _read(descriptor: int) -> bytes:
 
 def run_python(code: str, *, stdin: str = "", limits: SandboxLimits) -> SandboxResult:
     """Run `code` as a script in a new sandbox. This blocks, is thread-safe, and may raise `SandboxError`."""
-    with Sandbox(code, limits, stdin=stdin) as sandbox:
+    with Sandbox(code, limits, stdin=stdin, line_buffered=True) as sandbox:
         return sandbox.wait()
 
 

@@ -11,6 +11,7 @@ with the exit status and any limit that was passed. A further byte restarts the 
 # ruff: noqa: PTH101, PTH120, PTH123, PTH208
 
 import ctypes
+import io
 import marshal
 import os
 import random
@@ -30,8 +31,8 @@ _OPEN_FILES, _STACK_BYTES = 256, 64 << 20
 _libc = ctypes.CDLL(None)
 
 
-def main() -> str:
-    """Returns the code to run, and only in the forked child."""
+def main() -> tuple[str, bool]:
+    """Returns the arguments of `_run`, and only in the forked child."""
     control = int(sys.argv[1])
     with open(control, "rb", closefd=False) as stream:
         request = marshal.loads(stream.read(int(stream.readline())))
@@ -55,7 +56,7 @@ def main() -> str:
     os.environ["PYTHONPATH"] = os.pathsep.join(request["packages"])
     os.write(control, b"started\n")
     os.closerange(3, control + _OPEN_FILES)
-    return str(request["files"][SCRIPT].decode())
+    return request["files"][SCRIPT].decode(), request["line_buffered"]
 
 
 def _write_files(files: dict[str, bytes], stdin: bytes | None) -> None:
@@ -144,11 +145,13 @@ def _read_bytes(threads: list[str], name: str, *keys: bytes) -> int:
     return 0
 
 
-def _run(code: str) -> None:
+def _run(code: str, line_buffered: bool) -> None:
     """As `python main.py` would."""
     module = sys.modules["__main__"] = type(sys)("__main__")
     module.__file__, sys.argv = SCRIPT, [SCRIPT]
     site.setquit()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=line_buffered)
     random.seed(0)
     try:
         exec(compile(code, SCRIPT, "exec"), vars(module))
@@ -161,4 +164,4 @@ def _run(code: str) -> None:
 
 
 if __name__ == "__main__":
-    _run(main())
+    _run(*main())

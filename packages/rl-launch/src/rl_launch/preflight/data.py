@@ -7,9 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rl_core import InputError
-from rl_core.data import AgentRows, AnyPromptSet, PreferenceSet, PromptSet, RowSet, SftSet
+from rl_core.data import AgentRows, AnyPromptSet, PreferenceSet, Prompt, PromptSet, RowSet, SftSet
 from rl_core.data.row_set import Split
+from rl_core.data.rows import errors_at
 from rl_core.model import position_limit
+from rl_core.rewards import RewardConfig
+from rl_core.rewards.code.row_tests import read_tests
+from rl_core.sandbox import check_sandbox
 from rl_launch.config import AlgorithmConfig, Config, Role
 from rl_launch.config.algorithm import RowKind
 from rl_launch.stages.stage import ModelInfo
@@ -54,6 +58,21 @@ def check_answers(config: Config, sets: Sequence[PromptSet]) -> None:
                     f"the reward {reward.title} needs gold answers, but data.{prompts.split} has none."
                     " Name their column with data.answer_key"
                 )
+    for index, reward in enumerate(config.rewards):
+        if reward.name == "code":
+            with errors_at(f"rewards.{index}"):
+                if config.cluster.address is None:  # or else the scorers check their own nodes
+                    check_sandbox()
+                for prompts in sets:
+                    count = min(len(prompts), prompts.read_ahead)
+                    for prompt in prompts.read([row * len(prompts) // count for row in range(count)]):
+                        check_tests(reward, prompt)
+
+
+def check_tests(reward: RewardConfig, prompt: Prompt) -> None:
+    if not prompt.unfit:
+        with errors_at(prompt.origin):
+            read_tests(prompt.fields, prompt.answer, reward.tests_key)
 
 
 def check_held_out(config: Config, prompts: RowSet[Any]) -> None:

@@ -10,11 +10,13 @@ from functools import partial
 from rl_core import InputError
 from rl_core.data import Prompt
 from rl_core.rewards import Attempt, RewardConfig, ScoringPool
+from rl_core.rewards.code.row_tests import reference_solution
 from rl_core.rewards.extraction import AnswerHints, final_answer
 from rl_core.rewards.notation import read_numeral
 from rl_core.rewards.records import Failure, RewardOutcome, Score, TrainerState, is_timeout
 from rl_core.rewards.verifiers import gold_answer
 from rl_launch.config import Config
+from rl_launch.preflight.data import check_tests
 from rl_launch.safe_text import redact
 
 FULL = 1.0
@@ -32,7 +34,10 @@ _ANSWER_FORMS = (
     "<think>So.</think>\n<answer>GOLD</answer>",
     "<think>So.</think>\n\\boxed{GOLD}",
 )
+# `math` accepts an exact copy of the gold answer without parsing it, which would prove nothing.
+_VERIFIER_FORMS = {"math": (_BOXED,), "exact": (_GOLD,), "code": (_GOLD,)}
 _NO_ANSWER = "The answer is 1."
+_NO_CODE = "pass"
 _PROSE = re.compile(r"(?<![\\\w])[^\W\d_]{2,} [^\W\d_]{2,}\b")
 
 
@@ -58,14 +63,17 @@ class GoldTrials:
         encode: Callable[[str], list[int]],
     ) -> None:
         self._reward, self._score, self._encode = reward, score, encode
-        # `math` accepts an exact copy of the gold answer without parsing it, which would prove nothing.
-        self._forms = {"math": [_BOXED], "exact": [_GOLD]}.get(reward.name or "", list(_ANSWER_FORMS))
+        self._forms = list(_VERIFIER_FORMS.get(reward.name or "", _ANSWER_FORMS))
+
+    def gold(self, row: Attempt) -> str | None:
+        """For `code`, whose answer column may hold the tests, this is the row's own solution."""
+        return reference_solution(row.fields) if self._reward.name == "code" else row.answer
 
     def best(self, row: Attempt) -> Trial:
         """The best-scoring form for this row. A form that earns the full reward is tried first next time."""
-        if row.answer is None:  # only check that the reward runs
-            return self._try(_NO_ANSWER, "", row)
-        answer = _final_result(row.answer) if self._reward.name == "math" else row.answer
+        if (gold := self.gold(row)) is None:  # only check that the reward runs
+            return self._try(_NO_CODE if self._reward.name == "code" else _NO_ANSWER, "", row)
+        answer = _final_result(gold) if self._reward.name == "math" else gold
         trials = []
         for form in self._forms:
             trials.append(trial := self._try(form, answer, row))
@@ -85,6 +93,9 @@ class GoldTrials:
             trainer_state=row.trainer_state or TrainerState(),
             tagged_response=response,  # treat it as a final reply, even if the prompt opens a <think> tag
         )
+        if row.messages is not None:  # an episode of one turn
+            reply = {"role": "assistant", "content": response}
+            attempt = replace(attempt, messages=[*row.messages, reply], prompt_messages=len(row.messages))
         return Trial(form, response, self._score(attempt))
 
 
@@ -148,14 +159,19 @@ class GoldTally:
         self._uses_answers = False
 
     def add(self, index: int, prompt: Prompt) -> None:
-        if self._seconds <= 0 or (self.reward.name and not self.reward.needs_answer):
+        if self.reward.name == "code":
+            check_tests(self.reward, prompt)
+        agent = self._config.agent
+        # A function may read the environment, which only a real episode leaves in its final state.
+        can_try = self.reward.checks_correctness if self.reward.name else not (agent and agent.environment)
+        if self._seconds <= 0 or not can_try:
             return
+        row = Attempt(prompt.prompt, "", (), prompt.answer, prompt.fields, prompt.data_source)
         start = time.monotonic()
-        trial = self._trials.best(
-            Attempt(prompt.prompt, "", (), prompt.answer, prompt.fields, prompt.data_source)
-        )
+        trial = self._trials.best(replace(row, messages=prompt.messages) if agent else row)
         self._seconds -= time.monotonic() - start
-        self._uses_answers = prompt.answer is not None
+        gold = self._trials.gold(row)
+        self._uses_answers |= gold is not None
         self._forms[trial.form] += 1
         if isinstance(trial.outcome, Failure):
             self._counts["failed"] += 1
@@ -165,13 +181,14 @@ class GoldTally:
             self._counts["not_applicable"] += 1
         elif trial.is_full:
             self._counts["full"] += 1
-        elif self._uses_answers:
+        elif gold is not None:
             self._add_miss(index, prompt, trial)
 
     def report(self) -> GoldReport:
         """Raises `InputError` if the reward fails so often that it would stop a run."""
         counts, tried, allowed = self._counts, self._forms.total(), self._config.scoring.max_failure_share
-        if counts["failed"] > allowed * tried:
+        # In a run with an agent, a function may rightly count on a tool's result, which no trial has.
+        if counts["failed"] > allowed * tried and (self.reward.name or not self._config.agent):
             raise InputError(
                 f"rewards.{self._index}: {self.reward.title} failed on {counts['failed']} of {tried} rows,"
                 f" and scoring.max_failure_share is {allowed}. On {self._first_failure}"
@@ -190,5 +207,6 @@ class GoldTally:
         """Keep the misses with the lowest row numbers, since rows arrive in any order."""
         reward = trial.outcome.value if isinstance(trial.outcome, Score) else None
         error = redact(trial.outcome.cause) if isinstance(trial.outcome, Failure) else None
-        miss = GoldMiss(prompt.origin, prompt.answer, trial.response, reward, error)
+        answer = None if self.reward.name == "code" else prompt.answer
+        miss = GoldMiss(prompt.origin, answer, trial.response, reward, error)
         self._misses = sorted([*self._misses, (index, miss)], key=lambda pair: pair[0])[:NAMED_ROWS]

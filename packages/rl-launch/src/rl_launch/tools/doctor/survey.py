@@ -30,6 +30,8 @@ class Survey:
     devices: dict[str, Devices]
     backends: list[Backend]
     problems: list[Problem]
+    sandbox: str = ""
+    """Whether model-written code can be isolated: `works`, or else why not. Only some runs need it."""
 
     @property
     def healthy(self) -> bool:
@@ -81,8 +83,15 @@ def survey(seconds: float) -> Survey:
                         name,
                         device,
                     )
+        try:
+            process.call("rl_core.sandbox:check_sandbox", seconds=seconds)
+            sandbox = "works"
+        except CallError as error:
+            sandbox = str(error).removeprefix("InputError: ")
     versions = {name: _labelled(package) for name, package in stack_of(packages).items()}
-    return Survey(platform.python_version(), platform.platform(), versions, devices, backends, problems)
+    return Survey(
+        platform.python_version(), platform.platform(), versions, devices, backends, problems, sandbox
+    )
 
 
 def _pairings(packages: dict[str, Package]) -> list[Problem]:
@@ -192,6 +201,7 @@ def survey_lines(found: Survey) -> Iterator[str]:
     for backend in found.backends:
         state = " (does not load)" if backend.error else ""
         yield f"  {backend.kind:<20}{backend.name}, from {backend.package}{state}"
+    yield f"\nSandbox, for the python tool and the code reward\n  {found.sandbox}"
     yield "\nProblems" + ("" if found.problems else "\n  none known")
     yield from (f"  {problem.severity}: {problem.message}" for problem in found.problems)
 

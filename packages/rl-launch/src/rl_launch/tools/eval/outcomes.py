@@ -53,7 +53,7 @@ class Grader:
         known = [*(reward.label for reward in config.rewards), *model, _SUM]
         if label is not None and label.partition("/")[0] not in known:
             raise InputError(f"--correct-by: {label!r} is none of {', '.join(known)}")
-        verifiers = [reward.label for reward in config.rewards if reward.needs_answer]
+        verifiers = [reward.label for reward in config.rewards if reward.checks_correctness]
         # A verifier of formats, or a penalty, gives 1 for something other than a right answer.
         functions = [reward.label for reward in config.rewards if reward.name is None and reward.weight >= 0]
         self._labels = [label] if label else verifiers or functions + model
