@@ -246,7 +246,7 @@ def test_a_key_serves_only_its_own_episode_and_stays_out_of_logs(caplog):
         async with serving(run) as program:
             for _ in range(2):
                 with pytest.raises(
-                    EpisodeFailed, match=r"ValueError: my key is <key> \(at .*test_program.py:\d+"
+                    EpisodeFailed, match=r"ValueError: my key is <key> \(.*test_program.py, line \d+"
                 ):
                     await program.run({}, Script())
 
@@ -334,6 +334,21 @@ def test_a_program_that_retries_a_refusal_forever_times_out():
         play(run, Script(OutOfBudget()), timeout_seconds=0.5)
 
 
+def test_a_busy_loop_is_interrupted_when_it_times_out():
+    ended = threading.Event()
+
+    def run(row, base_url, api_key):
+        try:
+            while True:
+                row.clear()
+        finally:
+            ended.set()
+
+    with pytest.raises(EpisodeFailed, match="timeout_seconds"):
+        play(run, timeout_seconds=0.2)
+    assert ended.wait(30)
+
+
 def test_a_paused_episode_holds_up_no_other_and_ends_when_cancelled():
     ended = threading.Semaphore(0)
 
@@ -364,7 +379,7 @@ def test_a_paused_episode_holds_up_no_other_and_ends_when_cancelled():
 def test_the_function_is_checked_at_once(tmp_path, monkeypatch):
     file = tmp_path / "agent.py"
     file.write_text("def two(row, url): ...\n")
-    for name, cause in [("two", r"must take \(row, base_url, api_key\)"), ("run", "has no function run")]:
+    for name, cause in [("two", r"must take \(row, base_url, api_key\)"), ("run", "has no function 'run'")]:
         with pytest.raises(InputError, match=cause):
             Program(ProgramConfig(path=str(file), function=name), Sampling())
     assert play(lambda api_key, base_url, *, row: row["x"], row={"x": 2}) == 2.0

@@ -6,9 +6,6 @@ import importlib.util
 import inspect
 import math
 import resource
-import sys
-import threading
-import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -17,10 +14,9 @@ from typing import Any
 
 from rl_core.agents.config import ProgramConfig
 from rl_core.agents.records import Chat, EpisodeFailed
+from rl_core.agents.user_calls import UserThread, describe_error
 from rl_core.errors import InputError
 from rl_core.records import Sampling
-from rl_core.user_code import import_user_module
-from rl_core.user_sources import is_site_packages
 
 _PARAMETERS = ("row", "base_url", "api_key")
 
@@ -38,7 +34,7 @@ class Program:
 
         bypass_proxies()  # before the import, which may build an HTTP client
         self._config = config
-        self._name = f"agent.program ({config.function} in {config.path})"
+        self._name = f"agent.program ({config.title})"
         self._function = _load(config)
         self._endpoint = Endpoint(sampling)
 
@@ -67,6 +63,7 @@ class Program:
             try:
                 while not any(end.done() for end in ends):
                     if (left := limit - session.idle_seconds) <= 0:
+                        call.thread.interrupt()
                         raise EpisodeFailed(
                             f"{self._name} neither got an answer from the model nor returned"
                             f" for {limit:g} s (agent.program.timeout_seconds)"
@@ -85,9 +82,10 @@ class Program:
 
 
 def _load(config: ProgramConfig) -> Callable[[dict[str, Any], str, str], Any]:
-    function = getattr(import_user_module(config.path), config.function, None)
-    if not callable(function):
-        raise InputError(f"agent.program.function: {config.path} has no function {config.function}")
+    try:
+        function = config.load()
+    except InputError as error:
+        raise InputError(f"agent.program: {error}") from error
     signature = inspect.signature(function)
     by_name = signature.parameters.keys() >= set(_PARAMETERS) and all(
         parameter.kind is not parameter.POSITIONAL_ONLY for parameter in signature.parameters.values()
@@ -100,7 +98,7 @@ def _load(config: ProgramConfig) -> Callable[[dict[str, Any], str, str], Any]:
         call(signature.bind, *_PARAMETERS)
     except TypeError as error:
         raise InputError(
-            f"agent.program.function: {config.function} in {config.path} must take"
+            f"agent.program: {config.title} must take"
             f" (row, base_url, api_key), but takes {signature}: {error}"
         ) from None
     return lambda *values: call(function, *values)
@@ -121,23 +119,23 @@ class _Call:
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self._cancelled: Future[None] = Future()
-        outcome: Future[float | _Failure] = Future()
-        outcome.set_running_or_notify_cancel()
-        self.outcome = asyncio.wrap_future(outcome)
-        threading.Thread(
-            target=lambda: outcome.set_result(self._run(function)), name="agent.program", daemon=True
-        ).start()
+        self.thread = UserThread("agent.program")
+        self.outcome: asyncio.Future[float | _Failure] = asyncio.wrap_future(
+            self.thread.submit(lambda: self._run(function))
+        )
+        self.thread.close()
 
     def cancel(self) -> None:
-        """Cancel a coroutine. A thread cannot be stopped, so a sync function fails at its next request."""
+        """Cancel a coroutine. A sync function is left to fail at its next request."""
         self._cancelled.set_result(None)
+        self.outcome.cancel()
 
     def _run(self, function: Callable[[], Any]) -> float | _Failure:
         try:
             value = function()
             return _reward(asyncio.run(self._until_cancelled(value)) if inspect.isawaitable(value) else value)
         except BaseException as error:
-            return _Failure(f"raised {_describe(error)}", raised=True)
+            return _Failure(f"raised {describe_error(error)}", raised=True)
 
     async def _until_cancelled(self, awaitable: Awaitable[Any]) -> Any:
         task = asyncio.ensure_future(awaitable)
@@ -150,16 +148,3 @@ def _reward(value: Any) -> float | _Failure:
         if not isinstance(value, str | bytes) and math.isfinite(reward := float(value)):
             return reward
     return _Failure(f"returned {value!r}, but it must return its reward, a finite number", raised=False)
-
-
-def _describe(error: BaseException) -> str:
-    """The error, and the innermost line outside libraries that led to it."""
-    text = f"{type(error).__name__}: {error}"
-    own = [
-        f"{frame.f_code.co_filename}:{line}"
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names
-        and frame.f_globals is not globals()
-        and not is_site_packages(frame.f_code.co_filename)
-    ]
-    return f"{text} (at {own[-1]})" if own else text
