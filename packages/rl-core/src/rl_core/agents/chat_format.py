@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rl_core.agents.config import ToolFormat
-from rl_core.agents.formats import CALL_READERS, END_THINK, THINK, ParsedTurn, parse_turn
+from rl_core.agents.formats import CALL_READERS, REASONING_TAGS, ParsedTurn, parse_turn
 from rl_core.agents.plain_text import PlainText
 from rl_core.agents.records import Message, ToolSchema
 from rl_core.data.config import DataConfig
@@ -66,24 +66,35 @@ class ChatFormat:
         """Whether a turn is several messages, as gpt-oss's is."""
         self.reads_reasoning = bool(_READS_REASONING.search(template))
         """Whether the template takes reasoning as a field, and not only as tags in the content."""
-        self._thinks = self.reads_reasoning or THINK in template or END_THINK in template
-        self._knows_developer = "developer" in template
+        written_tags = (tags for tags in REASONING_TAGS if any(tag in template for tag in tags))
+        self.reasoning_tags = next(written_tags, None)
+        """None if the template knows none. Then any that the model writes are part of its answer."""
+        self.knows_developer = "developer" in template
         self._shown_tools: set[tuple[str, ...]] = set()
 
         self.header, closing = self._turn_markup()
         """How the generation prompt and a finished turn both open, before any reasoning."""
         ends = TurnFinder(self._renderer, self.plain.special_ids).end_tokens()
         ends.update(other for end in tuple(ends) for other in _UNWRITTEN_ENDS.get(end, ()))
-        # In the history, gpt-oss's answer ends with a token that also ends its reasoning.
-        written = self.plain.special.findall(closing)[:1]
-        ends.update(() if self.has_channels else written)
-        self.end_ids = frozenset(self.plain.special_ids[end] for end in ends & self.plain.special_ids.keys())
+        # An earlier turn may end with another token than the last one. gpt-oss's also ends its reasoning.
+        tokens = self.plain.special.findall(closing)
+        written = [token for token in tokens if token in ends][:1] or tokens[:1]
+        self._ends = sorted({*ends, *written})
+        self._before_end = closing.partition(written[0])[0].strip() if written else ""
+        ids = self.plain.special_ids
+        self.end_ids = frozenset(
+            ids[end] for end in (ends if self.has_channels else self._ends) if end in ids
+        )
         """The tokens with which the template's model ends a turn."""
         self.stop_ids = stop_ids | self.end_ids
-        self.turn_end = re.compile("|".join(map(re.escape, sorted({*ends, *written}))))
-        """What the template writes at the end of a turn. It is empty if that is no token."""
-        self.ends_by_next_turn = bool(written) and written[0] not in self._exchange(reply=False)[1]
+        self.ends_by_next_turn = bool(written) and not self.plain.special.search(
+            self._exchange(reply=False)[1]
+        )
         """Whether those tokens open the next turn, as GLM's do."""
+        openers = [token for token in self.plain.special.findall(template) if not token.startswith("</")]
+        marks = sorted({*self._ends, *(openers if self.ends_by_next_turn else ())})
+        self.turn_end = re.compile("|".join(map(re.escape, marks)))
+        """What follows a turn's last text or argument, and ends the turn. It is empty if no token does."""
 
     def check_tools(self, tools: Sequence[ToolSchema]) -> str:
         """The name of the call format. It refuses a template that cannot show the tools or results."""
@@ -104,10 +115,11 @@ class ChatFormat:
         if self._tool_format != "auto":
             return self._tool_format
         turn = text.partition(_QUESTION)[2].partition(self.header)[2]
-        turn = self.turn_end.split(turn)[0] if self.turn_end.pattern else turn
+        for end in self._ends:
+            turn = turn.partition(end)[0]
         expected = [("f", SAMPLE_CALL["tool_calls"][0]["function"]["arguments"])]
         for name in ("gpt_oss",) if self.has_channels else CALL_READERS:
-            calls = parse_turn(turn, name, [_SAMPLE_TOOL], thinks=True, opened=False).calls
+            calls = parse_turn(turn, name, [_SAMPLE_TOOL], self.reasoning_tags).calls
             if [(call.name, call.arguments) for call in calls] == expected:
                 return name
         raise InputError(
@@ -119,8 +131,9 @@ class ChatFormat:
     def parse(self, text: str, tools: Sequence[ToolSchema], opening: str) -> ParsedTurn:
         """Read a sampled turn. `opening` is what its prompt had after the `header`."""
         call_format = "gpt_oss" if self.has_channels else self.call_format if tools else None
-        opened = opening.rstrip().endswith(THINK)
-        return parse_turn(text, call_format, tools, thinks=self._thinks, opened=opened)
+        return parse_turn(
+            text.removesuffix(self._before_end), call_format, tools, self.reasoning_tags, opening
+        )
 
     def render(
         self, messages: list[Message], tools: Sequence[ToolSchema], variables: Mapping[str, Any]
@@ -136,13 +149,12 @@ class ChatFormat:
 
     def shaped(self, message: Message, parts: list[Part]) -> Message:
         """The message with these parts as its content, in the form that the template takes."""
-        role = "system" if message["role"] == "developer" and not self._knows_developer else message["role"]
-        typed = self._typed_results if role == "tool" else self._typed
+        typed = self._typed_results if message["role"] == "tool" else self._typed
         pieces = [
             part if part["type"] == "text" else self._medium(part["type"], typed=typed) for part in parts
         ]
         content = (pieces or _text("")) if typed else "".join(piece["text"] for piece in pieces)
-        return {**message, "role": role, "content": content}
+        return {**message, "content": content}
 
     @cached_property
     def shows_media_in_results(self) -> bool:
@@ -216,7 +228,7 @@ class ChatFormat:
         prompt = self._renderer.apply([{"role": "user", "content": _QUESTION}], {}).rpartition(_QUESTION)[2]
         header = prompt[: shared_length(prompt, before)]
         # Reasoning is the turn's own, and so is a tag of which the two share only the start.
-        header = re.split(r"</?think>|<\|channel>|<[^<>]*$", header)[0]
+        header = re.split("|".join([*map(re.escape, self.reasoning_tags or ()), "<[^<>]*$"]), header)[0]
         tokens = list(self.plain.special.finditer(header))
         return header[tokens[-1].start() if tokens else 0 :], closing
 

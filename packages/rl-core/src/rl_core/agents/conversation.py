@@ -22,7 +22,7 @@ from types import MappingProxyType
 from typing import Any
 
 from rl_core.agents.chat_format import ChatFormat, Part
-from rl_core.agents.formats import END_THINK, THINK, ParsedTurn
+from rl_core.agents.formats import ParsedTurn
 from rl_core.agents.records import Message, Reply, ToolSchema
 from rl_core.errors import InputError
 
@@ -110,7 +110,9 @@ class Conversation:
         if readable := [_as_call(c.id, c.name, deepcopy(c.arguments)) for c in calls if not c.problem]:
             message["tool_calls"] = readable
         turn = _Turn(before, ids, ended, replace(parsed, calls=calls), message)
-        self._turns.setdefault(_identity(message), []).append(turn)
+        # Programs often send a turn's calls back without the text beside them.
+        for identity in {_identity(message), _identity({**message, "content": ""} if readable else message)}:
+            self._turns.setdefault(identity, []).append(turn)
         return Reply(message, calls, bool(ids) and ids[-1] in self._format.stop_ids, len(context), len(ids))
 
     def _recognise(self, messages: Sequence[Message]) -> tuple[dict[int, _Turn], int]:
@@ -123,10 +125,7 @@ class Conversation:
         for index in reversed(range(len(messages))):
             if (message := messages[index])["role"] != "assistant":
                 continue
-            reasoning = _reasoning(message).strip()
-            alike = [
-                t for t in self._turns.get(identities[index], ()) if reasoning in ("", t.parsed.reasoning)
-            ]
+            alike = [turn for turn in self._turns.get(identities[index], ()) if _is_copy(message, turn)]
             if inherited is not None:  # a later turn was sampled after these very messages
                 alike = [turn for turn in alike if turn is inherited.get(index)]
             elif in_place := [turn for turn in alike if turn.context.history == histories[index]]:
@@ -163,16 +162,14 @@ class Conversation:
     def _escaped(self, index: int, message: Message) -> tuple[Message, list[Part]]:
         """A message that was not sampled: its other fields and its content, with special tokens as text."""
         escape, parts = self._format.plain.escape, _parts(message)
-        fields = {
-            key: value for key, value in message.items() if key != "content" and value not in (None, [])
-        }
-        if "tool_calls" in fields:
-            fields["tool_calls"] = [
-                _as_call(call.get("id", ""), *_function(call)) for call in _calls(message)
-            ]
         role, own = self._prompt[index] if index < len(self._prompt) else (None, [])
         if role == message["role"] and parts == own:
-            return fields, parts
+            return message, parts
+        fields = {key: item for key, item in message.items() if key != "content" and item not in (None, [])}
+        if "tool_calls" in fields:
+            fields["tool_calls"] = [_as_call(c.get("id", ""), *_function(c)) for c in _calls(message)]
+        if message["role"] == "developer" and not self._format.knows_developer:
+            fields["role"] = "system"
         if role != message["role"]:
             own = []
         for place, part in enumerate(parts):
@@ -192,8 +189,8 @@ class Conversation:
         content = "" if calls and self._format.has_channels else mark + _CONTENT
         if turn.parsed.reasoning and self._format.reads_reasoning:
             message |= dict.fromkeys(_REASONING_KEYS, mark + _REASONING)
-        elif turn.parsed.reasoning:
-            content = f"{THINK}{mark}{_REASONING}{END_THINK}{content}"
+        elif turn.parsed.reasoning and (tags := self._format.reasoning_tags):
+            content = f"{tags[0]}{mark}{_REASONING}{tags[1]}{content}"
         if calls:
             message["tool_calls"] = [
                 _as_call(call.id, call.name or "unknown", {"x": mark + _ARGUMENT})
@@ -219,16 +216,16 @@ class Conversation:
                 between, ending = text[position : marks[0].start() if before_answer else start] + rest, None
             else:
                 between, sampled = text[position:start] + turn.context.opening, turn.sampled
-                ending = sampled[-1] if turn.ended else None
+                ending = sampled[-1] if sampled else None
             ids += self._between(between, last, first=placed < 0)
             ids += sampled
             position, last, placed = end.start(), ending, index
         ids += self._between(text[position:], last, first=placed < 0)
-        _, found, opening = text[position:].rpartition(form.header)
-        return tuple(ids), opening if found else ""
+        header = text.rfind(form.header, position)
+        return tuple(ids), text[header + len(form.header) :] if header >= 0 else ""
 
     def _between(self, text: str, end: int | None, *, first: bool) -> tuple[int, ...]:
-        """The ids from one sampled turn to the next, less the template's end token if `end` was sampled."""
+        """The ids that follow a sampled turn whose last token was `end`. No turn ends twice."""
         if (text, first) not in self._encoded:
             self._encoded[text, first] = self._format.encode(text, first=first)
         ids = self._encoded[text, first]
@@ -299,13 +296,22 @@ def _identity(message: Message) -> int:
     return hash((role, tuple(filter(None, parts)), tuple(calls)))
 
 
+def _has_call_ids(message: Message, turn: _Turn) -> bool:
+    return [call.get("id") for call in _calls(message)] == [c.id for c in turn.parsed.calls if not c.problem]
+
+
+def _is_copy(message: Message, turn: _Turn) -> bool:
+    """For a message with one of the turn's identities. What it leaves out is taken from the turn."""
+    if _reasoning(message).strip() not in ("", turn.parsed.reasoning):
+        return False
+    return bool(message.get("content")) or not turn.parsed.content.strip() or _has_call_ids(message, turn)
+
+
 def _likeliest(turns: Sequence[_Turn], message: Message, taken: Mapping[int, _Turn]) -> _Turn:
     """Of turns that read alike: this very message, or one with its call ids, or the latest that is free."""
-    ids = [call.get("id") for call in _calls(message)]
 
     def rank(turn: _Turn) -> tuple[bool, ...]:
-        same_ids = ids == [call.id for call in turn.parsed.calls if not call.problem]
-        return turn.message is message, same_ids, turn not in taken.values()
+        return turn.message is message, _has_call_ids(message, turn), turn not in taken.values()
 
     return max(reversed(turns), key=rank) if len(turns) > 1 else turns[0]
 

@@ -19,7 +19,8 @@ from typing import Any
 from rl_core.agents.records import ToolCall, ToolSchema
 from rl_core.data.table import MAX_NESTING
 
-THINK, END_THINK = "<think>", "</think>"
+REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
+"""Those of most models, of Mistral's and of Gemma 4."""
 _CALL, _END_CALL = "<tool_call>", "</tool_call>"
 _PYTHON_TAG = "<|python_tag|>"
 _HARMONY_START = "<|start|>assistant"
@@ -45,22 +46,26 @@ class ParsedTurn:
 
 
 def parse_turn(
-    text: str, call_format: str | None, tools: Sequence[ToolSchema], *, thinks: bool, opened: bool
+    text: str,
+    call_format: str | None,
+    tools: Sequence[ToolSchema],
+    tags: tuple[str, str] | None = None,
+    opening: str = "",
 ) -> ParsedTurn:
     """Read a turn without its end token. Without `tools`, nothing is a call.
 
-    `thinks` is whether the model reasons in `<think>` tags, and `opened` whether the prompt opened one.
+    `tags` enclose the model's reasoning. The first may be in `opening`, the end of the prompt.
     """
     if call_format == "gpt_oss":
         return _harmony(text, with_calls=bool(tools))
     reasoning, start = "", 0
-    if opened or (thinks and text.lstrip().startswith(THINK)):
-        end = text.find(END_THINK)
+    if tags and (opening.rstrip().endswith(tags[0]) or text.lstrip().startswith(tags[0])):
+        end = text.find(tags[1])
         if end >= 0:
-            start = _skip_space(text, end + len(END_THINK))
+            start = _skip_space(text, end + len(tags[1]))
         else:  # some models go from their reasoning straight to a call
             start = end = text.index(_CALL) if tools and _CALL in text else len(text)
-        reasoning = text[:end].strip().removeprefix(THINK).strip()
+        reasoning = text[:end].strip().removeprefix(tags[0]).strip()
     content, calls = text[start:], list[ToolCall]()
     if tools and call_format:
         content, calls = CALL_READERS[call_format](content, _parameters(tools))

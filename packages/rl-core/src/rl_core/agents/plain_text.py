@@ -10,6 +10,7 @@ import re
 import secrets
 from collections.abc import Callable
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -53,6 +54,10 @@ class PlainText:
         """Tokenise escaped text. `encode` is what to use for text without any escapes."""
         if _SEPARATOR not in text:
             return encode(text)
+        if not self._tokenizer.is_fast:  # it has no offsets, so the text is split inside each token
+            head, *rest = text.split(_SEPARATOR)
+            pieces = (self._tokenizer.encode(piece, add_special_tokens=False) for piece in rest)
+            return (*encode(head), *chain.from_iterable(pieces))
         # The tokenizer treats the stretches between added tokens one by one, so each can be redone alone.
         whole = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids: list[int] = []

@@ -277,8 +277,12 @@ def _find_header(by_delimiter: dict[str, list[_LeadingRow]], columns: KnownColum
         return row.count_of(known) == 1 < row.filled and any(other.filled >= row.filled for other in above)
 
     headers = [row for row in candidates if row.count_of(prompts) and not is_data(row)]
-    if not headers:  # this guess is used only to list the columns in the error message
-        return max(candidates, key=lambda row: row.filled, default=_LeadingRow(",", 0, range(0), []))
+    if not headers:  # an agent's rows need no prompt; others are refused with these columns
+        widest = max(candidates, key=lambda row: row.filled, default=_LeadingRow(",", 0, range(0), []))
+        alike = (
+            r for r in candidates if (r.delimiter, len(r.cells)) == (widest.delimiter, len(widest.cells))
+        )
+        return next((row for row in alike if all(row.cells[1:])), widest)  # pandas leaves its index unnamed
     header = min(headers, key=lambda row: (row.span.start, -row.count_of(known), -len(row.cells)))
     if len(header.cells) > 1:
         return header
