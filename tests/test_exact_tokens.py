@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from chat_families import FAMILIES, FOLDER, template, tiny_tokenizer
 from PIL import Image
 
 from rl_core.agents.chat_format import ChatFormat
@@ -17,8 +18,6 @@ from rl_core.device import Device
 from rl_core.errors import InputError
 from rl_core.model import load_model_spec
 from rl_multimodal.testing.models import tiny_media_model
-
-from chat_families import FAMILIES, FOLDER, template, tiny_tokenizer
 
 EXAMPLE = Path(__file__).parents[1] / "examples/agent/tools.jinja"
 PROPERTIES = {"a": {"type": "integer", "description": "A"}, "b": {"type": "boolean", "description": "B"}}

@@ -1,4 +1,4 @@
-"""Exact tokens with tokenizers that merge. The repository's tests/test_exact_tokens.py has the real templates."""
+"""Exact tokens with tokenizers that merge. Real templates are in tests/test_exact_tokens.py."""
 
 import json
 import re

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -19,6 +19,16 @@ if TYPE_CHECKING:
 # Digits pass through any filter of a template. They never reach the model, so they may be random.
 _SEPARATOR = f"7{secrets.randbelow(10**24):024}7"
 _TAG = re.compile(r"<.+>|\[.+\]", re.DOTALL)
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest. They are grouped by their starts, since some tokenizers have thousands."""
+    ordered = sorted(tokens, key=lambda token: (token[:2], -len(token)))
+    groups = (
+        f"{re.escape(start)}(?:{'|'.join(re.escape(token[2:]) for token in group)})"
+        for start, group in groupby(ordered, lambda token: token[:2])
+    )
+    return re.compile("|".join(groups) or "(?!)")
 
 
 class PlainText:
@@ -31,8 +41,7 @@ class PlainText:
             if len(token.content) > 1 and (token.special or _TAG.fullmatch(token.content))
         }
         """Tags such as `<tool_call>` count too. Added words and runs of white space do not."""
-        tokens = sorted(self.special_ids, key=len, reverse=True)
-        self.special = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        self.special = _any_of(self.special_ids)
         self._ids = frozenset(self.special_ids.values())
 
     def escape(self, value: Any) -> Any:
