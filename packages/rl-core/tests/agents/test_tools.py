@@ -127,6 +127,8 @@ def test_schemas_are_those_of_transformers(toolbox, file):
             None,
         ),
         ("run", {"code": "result = 'a\\ud800'"}, "a?", None),
+        ("run", {"code": "os.kill(os.getpid(), 15); result = 1"}, "1", None),  # as a scheduler does
+        ("run", {"code": "result = 'torch' in sys.modules"}, "False", None),
         ("run", {"code": "1 / 0"}, "{'error': 'division by zero'}", "error"),
         ("run", {"code": "raise TimeoutError('mine')"}, "{'error': 'mine'}", "error"),
         ("add", {"c": 1}, """{'error': "add() got an unexpected keyword argument 'c'"}""", "error"),

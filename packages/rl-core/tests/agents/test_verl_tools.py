@@ -43,7 +43,7 @@ class Draw(BaseTool):
     def get_openai_tool_schema(self):
         return OpenAIFunctionToolSchema(type="function", function={"name": "draw", "description": "Draw."})
 
-    async def execute(self, instance_id, parameters, **kwargs):
+    def execute(self, instance_id, parameters, **kwargs):  # not async, as in MindSpeed-RL
         return ToolResponse(image=[Image.new("RGB", (4, 5))]), None, {}
 """
 FUNCTIONS = '''

@@ -1,5 +1,6 @@
 """How Python functions are described to the model, and how their results and errors are shown to it."""
 
+import importlib
 import inspect
 import io
 import math
@@ -21,8 +22,6 @@ MAX_IMAGE_BYTES = 2**26
 
 def schema_of(function: Callable[..., Any]) -> ToolSchema:
     """From its type hints and docstring, exactly as transformers and TRL describe it."""
-    from transformers.utils.chat_template_utils import get_json_schema
-
     if isinstance(function, partial):
         schema = schema_of(function.func)
         parameters = schema["function"]["parameters"]
@@ -32,7 +31,7 @@ def schema_of(function: Callable[..., Any]) -> ToolSchema:
         return schema
     is_object = not (inspect.isroutine(function) or hasattr(function, "__wrapped__"))
     try:
-        schema = get_json_schema(type(function).__call__ if is_object else function)
+        schema = _json_schema(type(function).__call__ if is_object else function)
     except Exception as error:  # evaluating a type hint can raise any exception
         raise InputError(
             f"{name_of(function)} cannot be described to the model: {str(error).rstrip('!.')}. A tool needs"
@@ -40,6 +39,20 @@ def schema_of(function: Callable[..., Any]) -> ToolSchema:
         ) from None
     schema["function"]["name"] = name_of(function)
     return schema
+
+
+def _json_schema(function: Callable[..., Any]) -> ToolSchema:
+    """transformers 5 imports torch here, only to recognise a `Tensor` hint, which needs torch to be loaded.
+
+    That would add seconds to the start of the tool server, and make each of its forks several times slower.
+    """
+    describer: Any = importlib.import_module("transformers.utils.chat_template_utils")
+    has_torch = describer.is_torch_available
+    describer.is_torch_available = lambda: "torch" in sys.modules
+    try:
+        return dict(describer.get_json_schema(function))
+    finally:
+        describer.is_torch_available = has_torch
 
 
 def tool_name(schema: ToolSchema) -> str:

@@ -162,6 +162,7 @@ class ToolPool:
             if not (worker.reader.at_eof() or worker.writer.is_closing()):
                 return worker
             self._end(worker)  # it died while idle
+        self._check_open()
         # If the caller is cancelled meanwhile, the socket is dropped, and the worker exits.
         server, pid, channel = await asyncio.wrap_future(self._thread.submit(self._fork))
         worker = _Worker(server, pid, *await asyncio.open_connection(sock=channel))
@@ -184,6 +185,10 @@ class ToolPool:
         killed.set_result(-signal.SIGKILL)
         return killed
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("agent.tools: the tools have been closed")
+
     def _load(self) -> dict[int, list[ToolSchema]]:
         schemas: dict[int, list[ToolSchema]]
         server = self._new_server()
@@ -201,8 +206,7 @@ class ToolPool:
     def _new_server(self) -> _Server:
         setup = ServerSetup(self._sources, self._config.max_result_characters, self._preload)
         with self._lock:
-            if self._closed:
-                raise InputError("agent.tools: the tools have been closed")
+            self._check_open()
             self._server = _Server(setup, self._config.startup_timeout_seconds)
             return self._server
 

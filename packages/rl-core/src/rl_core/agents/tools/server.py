@@ -31,6 +31,7 @@ from rl_core.processes import connect_to_parent
 from rl_core.seeds import seed_globally
 from rl_core.user_code import isolated_imports
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _Tools = Mapping[int, Mapping[str, PythonTool]]
 
 
@@ -50,6 +51,10 @@ def serve(parent: Connection) -> None:
     if sum(not type(thread).__module__.startswith("tqdm") for thread in threading.enumerate()) > 1:
         unshared = "starts threads"
     parent.send(({place: [t.schema for t in named.values()] for place, named in tools.items()}, unshared))
+    # A scheduler may signal every process of a job. The run then saves, and must not record that as a crash.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    seed_globally(0)  # it imports numpy.random, which each worker would otherwise do
     gc.freeze()  # a collection in a worker would otherwise copy every page
     while True:
         if (pid := parent.recv()) is None:
@@ -102,12 +107,14 @@ def _end(pid: int) -> int:
 def _work(channel: socket.socket, setup: ServerSetup, tools: _Tools) -> None:
     worker, descriptor = os.getpid(), channel.fileno()
 
-    def hide_channel() -> None:  # a child that held it open would hide a crash
-        with suppress(OSError):
+    def as_ordinary_child() -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        with suppress(OSError):  # a child that held the socket open would hide a crash
             if channel.detach() != -1:
                 os.close(descriptor)
 
-    os.register_at_fork(after_in_child=hide_channel)
+    os.register_at_fork(after_in_child=as_ordinary_child)
     with suppress(OSError):  # if memory runs out, Linux should kill a tool and not the trainer
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:

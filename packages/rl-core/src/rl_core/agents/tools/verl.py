@@ -21,17 +21,19 @@ _FORM = "verl's tool file has a list `tools`, each with a dotted class_name, a c
 
 def class_modules(path: str) -> list[str]:
     """The files or installed modules with the classes that a YAML file lists. Nothing is imported."""
-    return [_module_of(entry["class_name"], path) for entry in _entries(path)]
+    return [_module_of(entry["class_name"], path) for entry in read_entries(path)]
 
 
 def yaml_fingerprint(path: str) -> str:
     """A hash of the file's settings, before values from the environment are filled in, and of its classes."""
-    return hashlib.sha256(repr([_entries(path), *map(fingerprint, class_modules(path))]).encode()).hexdigest()
+    return hashlib.sha256(
+        repr([read_entries(path), *map(fingerprint, class_modules(path))]).encode()
+    ).hexdigest()
 
 
 def class_tools(path: str) -> Iterator[tuple[ToolSchema, str, Callable[[dict[str, Any], Any], Any]]]:
     """Each tool's schema, the file or module of its class, and the function that calls it."""
-    for entry in _entries(path, resolve=True):
+    for entry in read_entries(path, resolve=True):
         name, settings = entry["class_name"], entry.get("config") or {}
         if settings.get("type", "native") != "native":
             raise InputError(
@@ -96,12 +98,17 @@ def observe(result: Any) -> Observation:
 
 async def _execute(tool: Any, arguments: dict[str, Any], create_kwargs: Any) -> Any:
     """As in verl, an instance lasts for one call."""
-    created = await tool.create(create_kwargs=create_kwargs)
-    instance = created[0] if isinstance(created, tuple) else created  # verl 0.4 gives only the id
+    created = await _awaited(tool.create(create_kwargs=create_kwargs))
+    instance = created[0] if isinstance(created, tuple) else created  # or only the id, as in MindSpeed-RL
     try:
-        return await tool.execute(instance, arguments)
+        return await _awaited(tool.execute(instance, arguments))
     finally:
-        await tool.release(instance)
+        await _awaited(tool.release(instance))
+
+
+async def _awaited(result: Any) -> Any:
+    """MindSpeed-RL's tools have the same methods, but not async."""
+    return await result if inspect.isawaitable(result) else result
 
 
 def _registry() -> Mapping[str, Any]:
@@ -113,7 +120,8 @@ def _plain(schema: Any) -> ToolSchema:
     return dict(schema.model_dump(exclude_unset=True, exclude_none=True))
 
 
-def _entries(path: str, resolve: bool = False) -> list[dict[str, Any]]:
+def read_entries(path: str, resolve: bool = False) -> list[dict[str, Any]]:
+    """The file's list of tools. With `resolve`, values from the environment are filled in."""
     from omegaconf import OmegaConf
 
     try:
