@@ -262,7 +262,6 @@ def test_every_key_in_the_tables_has_a_place(convert):
     ("change", "words"),
     [
         ("megatron_training.ai_framework=mindspore", "MindSpore is not supported"),
-        ("rl_config.multi_turn_enable=true", "tools are not supported"),
         ("actor_config={num_experts: 8, moe_aux_loss_coeff: 0.01}", "MoE auxiliary loss is not supported"),
         ("actor_config.hidden_dropout=0.1", "dropout"),
         ("actor_config.optimizer=sgd", "AdamW"),
@@ -277,6 +276,32 @@ def test_what_changes_the_run_is_said_in_the_file_and_on_standard_error(convert,
     converted = convert(change)
     assert words in converted.messages
     assert words in " ".join(converted.under(keys.Heading.CHANGES).replace("#", "").split())
+
+
+TURNS = [
+    "rl_config={multi_turn_enable: true, tool_config_path: ./configs/tools.yaml, max_tool_calls: 2}",
+    "rl_config={max_parallel_calls: 1, max_total_response_length: 900, max_tool_response_length: 256}",
+    "rl_config={tool_response_truncate_side: left, tool_parser_format: hermes}",
+]
+
+
+def test_multi_turn_keys_become_an_agent(convert, folder):
+    (folder / "tools.yaml").write_text(
+        "tools: [{class_name: mindspeed_rl.tools.retool.ReTool, config: {default_timeout: 40}}]"
+    )
+    converted = convert(*TURNS)
+    python = {"name": "python", "timeout_seconds": 40, "sandbox": {"timeout_seconds": 40, "memory_mib": 1024}}
+    expected = {"tools": [python], "max_turns": 3, "max_result_characters": 256, "tool_format": "hermes"}
+    assert (converted["agent"], converted["rollout.max_new_tokens"]) == (expected, 900)
+    for words in ("ReTool becomes the built-in tool python", "all calls of a turn", "loses its middle"):
+        assert words in converted.messages
+    assert convert("rl_config.multi_turn_enable=false")["agent"] == "absent"
+
+
+def test_a_tool_file_of_ones_own_is_kept_and_a_missing_one_is_named(convert, folder):
+    assert "./configs/tools.yaml could not be read" in convert(*TURNS).messages
+    (folder / "tools.yaml").write_text("tools: [{class_name: mine.Search}]")
+    assert convert(*TURNS)["agent.tools"] == [{"path": str(folder / "tools.yaml")}]
 
 
 def test_a_fused_layer_is_said_to_get_an_adapter_for_each_part(convert):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_launch.tools.convert import keys
+from rl_launch.tools.convert.agent import translate_agent
 from rl_launch.tools.convert.algorithm import translate_algorithm, translate_observing, translate_offline_dpo
 from rl_launch.tools.convert.keys import Heading, Ignored, Used
 from rl_launch.tools.convert.output import ConvertedConfig, as_yaml
@@ -30,6 +31,7 @@ def convert(path: Path, *, npu: bool = False) -> ConvertedConfig:
         translate_trainers(run, target)
         translate_rollout(run, target)
         translate_vision(run, target)
+        translate_agent(run, target)
     translate_observing(run, target)
     _list_unused_keys(source, target)
     target.validate()

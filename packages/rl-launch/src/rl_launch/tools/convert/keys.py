@@ -69,7 +69,6 @@ def _changes(names: str, reason: str, *harmless: Any) -> KeyTable:
 
 
 FROM_CONFIG = "the model's config.json says this"
-_TOOLS = "tools are not supported: each response is one turn without tool calls"
 _PACKED = "samples are always packed, and balanced by tokens"
 _RESUMING = "a run saves its whole state in run.dir, and the same command resumes it"
 _BUILT_IN = "the backend chooses its own implementation"
@@ -202,6 +201,7 @@ MEGATRON: KeyTable = {
 }
 
 _NO_KL = "this run has no KL term"
+_NO_TOOLS = "this run has no tools"
 _NO_FILTER = "groups are not filtered"
 _DOCK = "the dock and the driver settle how samples reach each stage"
 
@@ -285,12 +285,12 @@ RL: KeyTable = {
     **_needless("wandb_save_dir swanlab_save_dir", "a tracker keeps its files in run.dir"),
     **_lacking("td_status_log enable_sharding_validate", "these checks of releases 2.0 and 2.1 do not run"),
     "share_backbone": Used(bool, False, "under LoRA, the reference is the actor with its adapter off"),
-    **_changes("multi_turn_enable", _TOOLS),
-    **_needless(
-        """tool_config_path max_tool_calls max_parallel_calls max_total_response_length
-        max_tool_response_length tool_response_truncate_side tool_parser_format""",
-        "it belongs to tool calls",
-    ),
+    "multi_turn_enable": Used(bool, False, _NO_TOOLS),
+    "tool_config_path": Used(_Text, None, _NO_TOOLS),
+    **_all("max_tool_calls max_parallel_calls max_tool_response_length", Used(_Whole, 0, _NO_TOOLS)),
+    "max_total_response_length": Used(_Count, None, _NO_TOOLS),
+    "tool_response_truncate_side": Used(str, None, "a tool's long result always loses its middle"),
+    "tool_parser_format": Used(Literal["hermes"], None, _NO_TOOLS),
 }
 
 GENERATE: KeyTable = {

@@ -143,6 +143,8 @@ class MindSpeedRun:
     @property
     def sample_tokens(self) -> int:
         """The length of the longest possible sample."""
+        if self.rl["multi_turn_enable"]:
+            return int(self.rl["max_prompt_length"] + self.rl.required("max_total_response_length"))
         return int(self.rl["max_prompt_length"] + self.generate["sampling_config.max_tokens"])
 
 
