@@ -6,6 +6,7 @@ from typing import Any
 
 from rl_launch.config import Config
 from rl_launch.safe_text import escape_controls
+from rl_launch.tools.check.agent import AgentReport
 from rl_launch.tools.check.gold import GoldMiss, GoldReport
 from rl_launch.tools.check.splits import CheckReport, OverlapReport, SplitReport
 
@@ -19,6 +20,7 @@ def as_object(config: Config, checked: CheckReport) -> dict[str, Any]:
         own["prompt_tokens"] = own.pop("tokens")
         del own["cut"]
     adapters = {role: asdict(adapter) for role, adapter in checked.adapters.items()}
+    found |= {"agent": asdict(checked.agent)} if checked.agent else {}
     return found | ({"adapters": adapters} if adapters else {})
 
 
@@ -28,10 +30,15 @@ def as_text(config: Config, checked: CheckReport) -> str:
         base = ", whose weights have 4 bits" if adapter.quantized else ""
         size = f"{adapter.parameters:,} parameters on {adapter.matrices:,} matrices"
         lines += [f"{role.prefix}model.lora: {size}{base}", ""]
+    lines += [*_format_agent(checked.agent), ""] if checked.agent else []
     lines += [line for split in reports for line in (*_format_split(config, split, reports), "")]
     first = reports["train"].first
-    if config.algorithm.generates:
+    if checked.agent and checked.agent.program:
+        lines += ["The program gets each row, and writes its own prompts."]
+    elif config.algorithm.generates:
         lines += ["The first prompt, as the model reads it:", *_indented(first["prompt"])]
+        if (environment := checked.agent and checked.agent.environment) and environment.reset:
+            lines += ["The environment's reset adds this to its last message:", *_indented(environment.reset)]
         lines += [
             "It has no gold answer." if first["answer"] is None else f"Its gold answer: {first['answer']}"
         ]
@@ -40,6 +47,24 @@ def as_text(config: Config, checked: CheckReport) -> str:
     if config.reward_model:
         lines += ["", "The reward model was not run, since that takes its weights."]
     return escape_controls("\n".join(lines))
+
+
+def _format_agent(agent: AgentReport) -> Iterator[str]:
+    if agent.program:
+        yield f"agent.program: {agent.program} loads; it was not run"
+    if agent.tools:
+        yield f"agent: {len(agent.tools):,} tool(s), called in the {agent.tool_format} format; none was run"
+    for tool in (schema["function"] for schema in agent.tools):
+        arguments = ", ".join(tool.get("parameters", {}).get("properties", ()))
+        yield f"  {tool['name']}({arguments}): {_quoted(tool['description'])}"
+    if environment := agent.environment:
+        form = "reset and step" if environment.form == "step" else "methods as tools"
+        reward = "gives its own reward" if environment.gives_reward else "gives no reward"
+        yield f"agent.environment: {form}; it {reward}"
+        yield f"  rewards can read: {', '.join(environment.attributes) or 'no attribute'}"
+    for after, forks in agent.forks.items():
+        effect = "rewrites the turn before, so an episode forks" if forks else "only appends"
+        yield f"after a {after.replace('_', ' ')}, the chat template {effect}"
 
 
 def _format_samples(samples: Sequence[Sequence[Mapping[str, Any]]], is_pair: bool) -> Iterator[str]:
@@ -81,6 +106,10 @@ def _format_split(config: Config, split: str, reports: Mapping[str, SplitReport]
         whole = all(own.checked == own.rows for own in reports.values())
         yield from _format_overlap(overlap, "prompts" if config.algorithm.generates else "rows", whole)
     for label, gold in report.rewards.items():
+        is_own = any(reward.label == label and reward.path for reward in config.rewards)
+        if is_own and config.agent and config.agent.environment:
+            yield f"  reward {label}: loads; it was not tried, since it may need a finished environment"
+            continue
         yield f"  reward {label}: {_format_gold(gold)}"
         yield from (f"    {_format_miss(miss)}" for miss in gold.misses)
 

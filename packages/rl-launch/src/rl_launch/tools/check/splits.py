@@ -21,6 +21,7 @@ from rl_core.lora import adapter_of
 from rl_core.rewards import ScoringPool
 from rl_launch.config import Config, Role
 from rl_launch.preflight import check_backends, open_inputs
+from rl_launch.tools.check.agent import AgentReport, check_agent
 from rl_launch.tools.check.gold import NAMED_ROWS, GoldReport, GoldTally
 from rl_launch.tracking.trackers import check_trackers
 
@@ -103,6 +104,7 @@ class CheckReport:
     splits: dict[str, SplitReport]
     adapters: dict[Role, AdapterReport]
     """Of the trained roles that have one."""
+    agent: AgentReport | None
 
 
 def check_run(config: Config, *, every_row: bool) -> CheckReport:
@@ -115,11 +117,17 @@ def check_run(config: Config, *, every_row: bool) -> CheckReport:
     encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
     seconds = math.inf if every_row else _SCORING_SECONDS
     overlap = OverlapFinder(inputs.data.train) if config.data.eval else None
+    agent = None
+    if config.agent and (first := next((row for row in inputs.data.train if not row.unfit), None)):
+        agent = check_agent(inputs.config, inputs.models[Role.ACTOR], first)
     with ExitStack() as stack:
         pool = None
         if config.rewards:
             scoring = config.scoring.model_copy(update={"processes": 1})
-            pool = stack.enter_context(ScoringPool(config.rewards, scoring))
+            episodes, environment = bool(config.agent), bool(config.agent and config.agent.environment)
+            pool = stack.enter_context(
+                ScoringPool(config.rewards, scoring, episodes=episodes, environment=environment)
+            )
 
         def check(rows: RowSet[Any], overlap: OverlapFinder | None) -> SplitReport:
             tried = range(len(config.rewards) if isinstance(rows, PromptSet) else 0)
@@ -136,7 +144,7 @@ def check_run(config: Config, *, every_row: bool) -> CheckReport:
         for role, model in inputs.models.items()
         if role.trains and (adapter := adapter_of(model.spec, role.head))
     }
-    return CheckReport(reports, adapters)
+    return CheckReport(reports, adapters, agent)
 
 
 def _device_kind(config: Config) -> str | None:
