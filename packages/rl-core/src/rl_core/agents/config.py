@@ -56,7 +56,7 @@ class _UserCode(Section):
         """Import the function or class. Raises `InputError`."""
         given = getattr(self, self._field)
         if callable(given):
-            return given.unpickle() if isinstance(given, PickledCallable) else given  # type: ignore[no-any-return]
+            return given.unpickle() if isinstance(given, PickledCallable) else given
         self._check_saved()
         module = import_user_module(str(self.path))
         found: Callable[..., Any] | None = getattr(module, given, None)

@@ -190,7 +190,6 @@ class ToolPool:
             raise InputError("agent.tools: the tools have been closed")
 
     def _load(self) -> dict[int, list[ToolSchema]]:
-        schemas: dict[int, list[ToolSchema]]
         server = self._new_server()
         schemas, unshared = server.reply()
         if unshared:
@@ -201,7 +200,7 @@ class ToolPool:
             server.close()
             self._preload = False
             self._new_server().reply()
-        return schemas
+        return dict(schemas)
 
     def _new_server(self) -> _Server:
         setup = ServerSetup(self._sources, self._config.max_result_characters, self._preload)

@@ -42,8 +42,8 @@ def class_tools(path: str) -> Iterator[tuple[ToolSchema, str, Callable[[dict[str
             )
         module = _module_of(name, path)
         with isolated_imports(module):
-            kind = getattr(import_user_module(module), name.rpartition(".")[2], None)
-            if not inspect.isclass(kind):
+            kind: Any = getattr(import_user_module(module), name.rpartition(".")[2], None)
+            if not callable(kind):
                 raise InputError(f"{path} names {name}, but {module} has no such class")
             schema = entry.get("tool_schema")
             if schema is not None:
@@ -84,7 +84,7 @@ def observe(result: Any) -> Observation:
     parts = result if isinstance(result, tuple) else (result,)
     if not 1 <= len(parts) <= 3:
         raise TypeError(f"a tool's tuple is (response, reward, metrics), but this one has {len(parts)} items")
-    response, reward = (*parts, None)[:2]
+    response, reward = parts[0], parts[1] if len(parts) > 1 else None
     if all(hasattr(response, field) for field in ("text", "image", "video")):  # a ToolResponse
         if response.video:
             raise ValueError("a tool cannot return a video")
