@@ -14,7 +14,7 @@ from rl_core.agents.chat_format import ChatFormat
 from rl_core.agents.config import AgentConfig
 from rl_core.agents.conversation import Conversation
 from rl_core.agents.environment import Environments
-from rl_core.agents.formats import END_THINK, THINK
+from rl_core.agents.formats import REASONING_TAGS
 from rl_core.agents.records import EpisodeFailed, Message, Observation, ToolSchema
 from rl_core.agents.tools import tool_schemas
 from rl_core.data import Prompt
@@ -121,5 +121,8 @@ def _sample_turn(chat: ChatFormat, prompt: str, call_format: str | None) -> str:
         _CALLS[call_format] if call_format else "Yes.",
         prompt.rpartition(chat.header or "Ready?")[2],
     )
-    thought = f"{'' if THINK in opening else THINK}\nLet me see.\n{END_THINK}\n\n{said}"
-    return thought if END_THINK not in opening and chat.parse(thought, (), opening).reasoning else said
+    for start, end in REASONING_TAGS:
+        thought = f"{'' if start in opening else start}\nLet me see.\n{end}\n\n{said}"
+        if end not in opening and chat.parse(thought, (), opening).reasoning:
+            return thought
+    return said
