@@ -165,7 +165,8 @@ def test_the_tests_use_the_prompts_helpers_and_not_the_solutions(score):
 
 
 SEARCH = """
-import glob, re
+import glob, re, sys
+given = sys.stdin.read()
 def find(_=None):
     texts = [open(path, "rb").read() for path in glob.glob("/tmp/*.*") + glob.glob("/proc/*/cmdline")]
     with open("/proc/self/mem", "rb", 0) as memory:

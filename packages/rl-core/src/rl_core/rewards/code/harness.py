@@ -292,7 +292,7 @@ def run_tests(steps: list[tuple[str, bool]], replaced: list[str], calls: Any, do
     Each step is a statement, and whether it ends a test.
     """
     solution, number, failed = Solution(), 0, False
-    names = {"__name__": "tests", "__builtins__": _Builtins(solution, replaced)}
+    names: dict[str, Any] = {"__name__": "tests", "__builtins__": _Builtins(solution, replaced)}
     names |= {"_run_method": _run_method, "_matches_json": matches_json, "_calls": calls}
     for source, ends_test in steps:
         try:
