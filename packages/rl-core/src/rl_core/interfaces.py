@@ -159,7 +159,10 @@ class Rollout(Protocol):
         ...
 
     def abort(self) -> list[Completion]:
-        """End every pending request, keeping the tokens that it has so far."""
+        """End every pending request, keeping the tokens that it has so far.
+
+        It also drops what was cached for requests that `continue`, so it may be called with none pending.
+        """
         ...
 
     def wanted(self) -> list[Region]:

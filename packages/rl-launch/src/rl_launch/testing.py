@@ -113,7 +113,7 @@ class TinyProject:
         scripts = scripts or [call, (["It is "], "XYZ", ["</s>"])]
         ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
         sizes = {"vocab_size": len(tokenizer) + 17, "max_position_embeddings": 4096}
-        tiny_model(self.folder / "model", self._family, **self._fields | ids | sizes)
+        tiny_model(self.folder / "model", self._family, head="lm", **self._fields | ids | sizes)
         script_model(self.folder / "model", tokenizer, scripts)
         (self.folder / "tools.py").write_text(_TOOLS)
         settings = yaml.safe_load(self.config_file.read_text())

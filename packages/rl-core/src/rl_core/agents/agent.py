@@ -178,7 +178,7 @@ def _opened(messages: list[Message], opening: Observation) -> list[Message]:
         if not (opening.text or opening.images):
             raise EpisodeFailed("agent.environment: reset returned nothing, and the row has no prompt")
         return [*messages, {"role": "user", "content": with_images(opening.text, opening.images)}]
-    parts = (messages[-1]["content"], with_images(opening.text, opening.images))
+    parts: tuple[Any, Any] = (messages[-1]["content"], with_images(opening.text, opening.images))
     if all(isinstance(part, str) for part in parts):
         content: Any = "".join(parts)
     else:

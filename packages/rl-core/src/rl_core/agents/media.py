@@ -53,12 +53,14 @@ class GroupMedia:
     ) -> tuple[tuple[int, ...], ContextMedia | None]:
         """The placeholders in `ids` stand for the prompt's media, and then for the `images`."""
         placeholders = self.reader.placeholder_ids
-        end = placeholders and max((n for n, token in enumerate(ids, 1) if token in placeholders), default=0)
+        if not (placeholders or images):
+            return ids, None
+        end = max((place for place, token in enumerate(ids, 1) if token in placeholders), default=0)
         if not (end or images):
             return ids, None
-        if (key := (ids[: end or 0], images)) not in self._known:
+        if (key := (ids[:end], images)) not in self._known:
             self._known.setdefault(key, await asyncio.to_thread(self._load, *key))
-        return (*self._known[key].ids, *ids[len(key[0]) :]), self._known[key]
+        return (*self._known[key].ids, *ids[end:]), self._known[key]
 
     def _load(self, ids: tuple[int, ...], images: tuple[bytes, ...]) -> ContextMedia:
         expanded = self.reader.stored(self.cells.get(Column.MEDIA), images).expand(ids)

@@ -42,7 +42,7 @@ def episode_cells(prompt: Sequence[int], turns: Sequence[Turn]) -> tuple[dict[st
     tokens: list[int] = []
     logprobs: list[float] = []
     versions: list[int] = []
-    rows, own_media, forks = [], list[ContextMedia](), 0
+    rows, own_media, forks = list[list[int]](), list[ContextMedia](), 0
     held, media = tuple(prompt), None
     for turn in turns:
         kept = shared_length(held, turn.context)

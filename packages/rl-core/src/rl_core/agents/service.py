@@ -100,6 +100,11 @@ def advance(engine: Rollout, requests: Sequence[Request]) -> Iterator[Completion
             yield from engine.step()
 
 
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():  # its episode may have been cancelled
+        future.set_result(None)
+
+
 class GenerationService(Generic[_Result]):
     """It lives for the whole run, and so does an episode that is paused between two passes.
 
@@ -236,7 +241,7 @@ class GenerationService(Generic[_Result]):
             if turn.tokens_left:
                 live.waiting.insert(0, (turn, whole))
             else:
-                self._loop.call_soon_threadsafe(lambda: whole.done() or whole.set_result(None))
+                self._loop.call_soon_threadsafe(_resolve, whole)
 
     def _notify(self, _: object) -> None:
         with self._changed:

@@ -95,7 +95,7 @@ class BatchedDecoder:
     def enqueue(self, sequences: Sequence[SequenceState], waiting: deque[SequenceState]) -> None:
         """Later turns go first, so that episodes end before their earlier turns are evicted."""
         self._multi_turn |= any(sequence.request.continues for sequence in sequences)
-        tree, later = self._prefixes.tree, []
+        tree, later = self._prefixes.tree, list[SequenceState]()
         for sequence in sequences:
             (later if tree.size and tree.prompt_length(self._keys(sequence)) else waiting).append(sequence)
         waiting.extendleft(reversed(later))

@@ -129,7 +129,7 @@ class EpisodeRunner:
                 continue
             first = batch.take(places[:1])
             (source,), prompt = first[Column.SOURCE].to_json(), tuple(first[Column.PROMPT][0].tolist())
-            cells = {n: first[n][0] for n in (Column.MEDIA, Column.EMBEDS) if n in first and has_prompt}
+            cells = {str(n): first[n][0] for n in (Column.MEDIA, Column.EMBEDS) if n in first and has_prompt}
             media = GroupMedia(self._reader, self._embed, prompt, cells)
             for place in places:
                 row, lines = batch.ids[place], batch[Column.RECORD][place]
@@ -153,9 +153,8 @@ class EpisodeRunner:
     ) -> Episode:
         prompt = () if self._settings.program else self._messages(source)
         conversation = Conversation(self._format, source.get("variables", {}), prompt)
-        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
         generate = partial(self._service.generate, row)
-        return Episode(generate, conversation, decode, media, sampling, budget, seed, record)
+        return Episode(generate, conversation, self._decode, media, sampling, budget, seed, record)
 
     def _messages(self, source: Mapping[str, Any]) -> list[Message]:
         """The row's messages, with a part for each medium."""
@@ -169,6 +168,9 @@ class EpisodeRunner:
             if not sample.episode.diverged:
                 return outcome
             sample.episode = sample.new_episode(Record(restarts=sample.episode.record.restarts + 1))
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
 
     def _embed(self, media: Tensor) -> Tensor:
         return self._encoder().encode([media])[0][0]

@@ -36,7 +36,9 @@ class StagePlan:
             self.gap_generate = replace(self._generate, name="gap_generate")
             media = (Column.MEDIA, Column.EMBEDS) if self.encoding else ()
             self._generate = replace(GENERATE_EPISODES, reads=(*GENERATE_EPISODES.reads, *media))
-        judge = replace(REWARD_MODEL, reads=(Column.EPISODE,)) if config.agent else REWARD_MODEL
+        judge = (
+            replace(REWARD_MODEL, reads=(*TOKEN_COLUMNS, Column.EPISODE)) if config.agent else REWARD_MODEL
+        )
         self.reward_models = self._with_media([judge] if config.reward_model else [])
         """What scoring waits for, once a response has ended."""
         self.score = score_stage(config)

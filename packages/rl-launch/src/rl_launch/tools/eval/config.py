@@ -13,7 +13,18 @@ from rl_launch.config.algorithm import ACROSS_STEPS
 from rl_launch.config.observing import ProfileConfig
 from rl_launch.run.record import RECORD_FILE, stored_config
 
-_KEPT = {"model", "data", "rewards", "scoring", "rollout", "reward_model", "encoder", "cluster", "run"}
+_KEPT = {
+    "model",
+    "data",
+    "rewards",
+    "scoring",
+    "rollout",
+    "agent",
+    "reward_model",
+    "encoder",
+    "cluster",
+    "run",
+}
 
 
 class EvaluationConfig(Config):

@@ -192,6 +192,7 @@ def workload(config: Config, machine: Machine, role: Role) -> Workload:
         response_tokens=response_tokens,
         prompts=sizes.prompts_in_flight if role == Role.ROLLOUT else prompts,
         samples_per_prompt=group,
+        multi_turn=config.agent is not None and config.agent.max_turns > 1,
         device_bytes=machine.host_bytes if machine.device == "cpu" else machine.device_bytes,
         devices_per_node=machine.devices_per_node or workers,
         alone=role == Role.ROLLOUT and config.rollout_is_alone,

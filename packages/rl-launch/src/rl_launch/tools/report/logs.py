@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import dropwhile, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,7 @@ _MAIN_METRICS = (
     "scoring/",
     "eval/scoring_",
     "response/",
+    "agent/",
     "rollout/",
     "actor/",
     "prompts/",
@@ -264,7 +265,7 @@ def _group(samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
 def _sample(sample: dict[str, Any]) -> dict[str, Any]:
     parts = sample["rewards"] if isinstance(sample.get("rewards"), dict) else {}
     return {
-        "response": as_text(sample.get("response", ""), _MAX_CHARACTERS),
+        "response": as_text(_conversation(sample) or sample.get("response", ""), _MAX_CHARACTERS),
         "reward": rounded(as_number(sample.get("reward"))),
         "parts": [
             [as_text(label), rounded(as_number(part))] for label, part in islice(parts.items(), _MAX_PARTS)
@@ -273,6 +274,19 @@ def _sample(sample: dict[str, Any]) -> dict[str, Any]:
         "tokens": rounded(as_number(sample.get("tokens"))),
         **_texts(sample, "finish_reason", "failure", "message", "label"),
     }
+
+
+def _conversation(sample: dict[str, Any]) -> str:
+    """An episode's messages from the model's first turn on, each under its role."""
+    messages = sample["messages"] if isinstance(sample.get("messages"), list) else []
+    lines = []
+    for message in dropwhile(
+        lambda m: m.get("role") != "assistant", (m for m in messages if isinstance(m, dict))
+    ):
+        parts = (message.get(key) for key in ("reasoning_content", "content", "tool_calls"))
+        texts = [p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts if p]
+        lines += [f"[{message.get('role')}]", *texts]
+    return "\n".join(lines)
 
 
 def _texts(sample: dict[str, Any], *keys: str) -> dict[str, str]:
