@@ -13,7 +13,7 @@ PAGE = (Path(__file__).parent.parent / "docs/metrics.md").read_text()
 
 def documented():
     """Each key of the tables, and the pattern that it stands for."""
-    patterns = {"LABEL": ".+", "SOURCE": ".+"}
+    patterns = {"LABEL": ".+", "SOURCE": ".+", "KEY": ".+"}
     for word, meaning in re.findall(r"^\| (REASON|STAGE|PHASE) \|(.*)", PAGE, re.MULTILINE):
         patterns[word] = "({})".format("|".join(re.findall(r"`(\w+)`", meaning)))
     keys = re.findall(r"`(.+?)`", " ".join(re.findall(r"^\| (`.*?) \|", PAGE, re.MULTILINE)))
@@ -50,8 +50,10 @@ def test_the_page_has_every_key_of_a_run_and_no_other(tmp_path):
     ]
     pairs = TinyProject(tmp_path / "pairs").on_dataset("offline_dpo")
     on_pairs = ["algorithm.sft_coef=1", f"data.eval={pairs.folder / 'test.jsonl'}", "run.steps=1"]
-    written = set()
-    for number, (own, settings) in enumerate([*((project, run) for run in runs), (pairs, on_pairs)]):
+    agent = TinyProject(tmp_path / "agent").with_agent()
+    on_agent = ["algorithm={name: dpo, epochs: 2}", f"data.eval={agent.folder / 'test.jsonl'}", "run.steps=1"]
+    written, others = set(), [(pairs, on_pairs), (agent, on_agent)]
+    for number, (own, settings) in enumerate([*((project, run) for run in runs), *others]):
         lines = (own.train(tmp_path / f"run-{number}", *settings).folder / "metrics.jsonl").read_text()
         written.update(*map(json.loads, lines.splitlines()))
 

@@ -83,11 +83,11 @@ def test_an_unknown_algorithm_is_refused_with_those_that_there_are(project, tmp_
 
 def test_a_new_section_must_match_on_resume_without_being_listed(project, tmp_path):
     extra = create_model("Extra", __base__=Section, rank=(int, 32))
-    later = create_model("Later", __base__=Config, agent=(extra | None, None))
+    later = create_model("Later", __base__=Config, judge=(extra | None, None))
     given = project.config(tmp_path).model_dump()
-    unset, empty, changed = (identity(later(**given, agent=own), {}) for own in (None, {}, {"rank": 8}))
+    unset, empty, changed = (identity(later(**given, judge=own), {}) for own in (None, {}, {"rank": 8}))
     assert unset == identity(project.config(tmp_path), {})
-    assert (differing(unset, empty), differing(empty, changed)) == (["agent"], ["agent.rank"])
+    assert (differing(unset, empty), differing(empty, changed)) == (["judge"], ["judge.rank"])
 
     model = create_model("LaterModel", __base__=ModelConfig, adapter=(extra | None, None))
     assert model_identity(model(path="a", adapter={}), "model") == {"model.adapter": True}
