@@ -23,6 +23,6 @@ trainer:
   decay: linear
 run:
   dir: ../../runs/agent
-  steps: 20
+  steps: 12
   prompts_per_step: 8
-  eval_every: 10
+  eval_every: 4
