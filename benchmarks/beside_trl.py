@@ -7,12 +7,13 @@ settings. A round's number is its seed, and a run's figure is the mean of all it
 import json
 import runpy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from ceilings import product_rate
@@ -111,8 +112,14 @@ def memory(rounds: int) -> Iterator[Row]:
 
 
 def compare(
-    task: Path, settings: Sequence[str], scratch: Path, rounds: int, through: Sequence[str] = ()
+    task: Path,
+    settings: Sequence[str],
+    scratch: Path,
+    rounds: int,
+    through: Sequence[str] = (),
+    peer: Mapping[str, Any] | None = None,
 ) -> tuple[list[Measured], list[Measured]]:
+    """`peer` adds to TRL's workload, or replaces parts of it."""
     overrides = [*COMMON, *settings]
     config = load_config(task, overrides)
     workload = {
@@ -131,6 +138,7 @@ def compare(
         "kl_coef": dict(config.algorithm)["kl_coef"],
         "steps": config.run.steps,
         "micro_batch_samples": TRL_PASS_SAMPLES,
+        **(peer or {}),
     }
 
     def run_ours(seed: int) -> Measured:

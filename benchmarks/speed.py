@@ -18,6 +18,7 @@ PARTS = {
     "kl": "beside_trl.with_kl",
     "lora": "beside_trl.with_lora",
     "gsm8k": "beside_trl.gsm8k",
+    "episodes": "episodes.rows",
     "sft": "supervised.sft",
     "dpo": "supervised.dpo",
     "memory": "beside_trl.memory",

@@ -1,4 +1,4 @@
-"""TRL's side of beside_trl.py and accelerator.py, which give it the workload as JSON."""
+"""TRL's side of beside_trl.py, episodes.py and accelerator.py, which give it the workload as JSON."""
 
 import json
 import runpy
@@ -14,6 +14,13 @@ from trl import GRPOConfig, GRPOTrainer
 
 from rl_core.device import Device
 from rl_core.rewards import math_reward
+
+METRICS = {
+    "completions/mean_length": "response/tokens_mean",
+    "frac_reward_zero_std": "reward/uniform_group_share",
+    "reward": "reward/mean",
+    "tools/call_frequency": "agent/calls_mean",
+}
 
 
 class StepClock(TrainerCallback):
@@ -51,7 +58,7 @@ def with_frozen_tower(workload: dict[str, Any]) -> tuple[Any, Any]:
 def main() -> None:
     workload, folder = json.loads(sys.argv[1]), Path(sys.argv[2])
     data, (path, function) = read_rows(Path(workload["data"])), workload["reward"]
-    score = runpy.run_path(path)[function] if path else math_reward
+    score: Any = runpy.run_path(path)[function] if path else math_reward
     model, processor = (
         with_frozen_tower(workload) if "images" in data.column_names else (workload["model"], None)
     )
@@ -59,6 +66,14 @@ def main() -> None:
     def reward(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
         return [score(turns[0]["content"], gold) for turns, gold in zip(completions, answer, strict=True)]
 
+    tools = [runpy.run_path(file)[name] for file, name in workload.get("tools", ())]
+
+    def episode_reward(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+        turns = [sum(message["role"] == "assistant" for message in episode) for episode in completions]
+        turns_means.append(sum(turns) / len(turns))
+        return list(map(score, completions))
+
+    turns_means: list[float] = []
     # As on our side. It builds a plan for each new length, and so for each token of the first step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     samples = workload["prompts_per_step"] * workload["samples_per_prompt"]
@@ -74,6 +89,7 @@ def main() -> None:
         gradient_accumulation_steps=samples // workload["micro_batch_samples"],
         num_generations=workload["samples_per_prompt"],
         max_completion_length=workload["max_new_tokens"],
+        max_tool_calling_iterations=workload["max_turns"] - 1 if tools else None,
         learning_rate=workload["lr"],
         lr_scheduler_type="constant",
         beta=workload["kl_coef"],
@@ -93,15 +109,25 @@ def main() -> None:
             r=lora["rank"], lora_alpha=lora["alpha"], target_modules=lora["targets"], task_type="CAUSAL_LM"
         )
     trainer = GRPOTrainer(
-        model, reward, settings, data, processing_class=processor, callbacks=[clock], peft_config=adapter
+        model,
+        episode_reward if tools else reward,
+        settings,
+        data,
+        processing_class=processor,
+        callbacks=[clock],
+        peft_config=adapter,
+        tools=tools or None,
     )
     if adapter:  # its faster way: PEFT keeps an adapter in float32, and casts every layer's input to that
         trainer.model.to(getattr(torch, workload["dtype"]))
     trainer.train()
-    lines = (
-        {"time/step": seconds, "response/tokens_mean": logged["completions/mean_length"]}
+    lines = [
+        {"time/step": seconds}
+        | {ours: logged[theirs] for theirs, ours in METRICS.items() if theirs in logged}
         for seconds, logged in zip(clock.seconds, trainer.state.log_history, strict=False)
-    )
+    ]
+    for line, turns in zip(lines, turns_means, strict=False):
+        line["agent/turns_mean"] = turns
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
