@@ -42,7 +42,7 @@ SOURCE = f"""
     def only_messages(messages):
         return len(messages)
 
-    def method(completions, environments):
+    def method(environments, **kwargs):
         return [environment.solved() for environment in environments]
 """
 

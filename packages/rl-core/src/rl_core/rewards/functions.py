@@ -220,6 +220,8 @@ def _convention_of(signature: inspect.Signature) -> _Convention:
     for convention in _CONVENTIONS:
         if convention.parameter_names & signature.parameters.keys():
             return convention
+    if "environments" in signature.parameters:  # TRL's documented `(environments, **kwargs)`
+        return _TRL
     raise ValueError(f"it takes ({', '.join(signature.parameters)})")
 
 
