@@ -21,8 +21,9 @@ class ResponseOutcome(StrEnum):
     CORRECT = "correct"
     WRONG = "wrong"
     TRUNCATED = "truncated"
+    OUT_OF_TURNS = "out_of_turns"  # only of episodes
     BAD_FORMAT = "bad_format"
-    SCORED = "scored"  # in place of those four, where it is in doubt what is correct
+    SCORED = "scored"  # in place of those, where it is in doubt what is correct
     UNSCORED = "unscored"  # it counts as not correct
 
 
@@ -106,6 +107,8 @@ class Grader:
             return ResponseOutcome.UNSCORED
         if value >= threshold:
             return ResponseOutcome.CORRECT
+        if sample.finish_reason == "max_turns":
+            return ResponseOutcome.OUT_OF_TURNS
         if sample.finish_reason != "stop":
             return ResponseOutcome.TRUNCATED
         texts = sample.response, sample.answer, sample.prompt

@@ -110,8 +110,11 @@ def _figures(groups: Sequence[PromptResponses], shares: dict[str, Estimate]) -> 
     samples = [sample for group in groups for sample in group]
     labels = dict.fromkeys(label for sample in samples for label in sample.rewards)
     outcomes = Counter(sample.outcome for sample in samples)
+    impossible = {ResponseOutcome.SCORED}
+    if all(sample.messages is None for sample in samples):
+        impossible.add(ResponseOutcome.OUT_OF_TURNS)
     possible = (
-        [o for o in ResponseOutcome if o != ResponseOutcome.SCORED]
+        [o for o in ResponseOutcome if o not in impossible]
         if shares
         else [ResponseOutcome.SCORED, ResponseOutcome.UNSCORED]
     )
