@@ -279,6 +279,18 @@ def test_a_vision_models_row_without_a_prompt_keeps_its_columns(tmp_path, vision
     assert (prompt.messages, prompt.fields, prompt.unfit) == ([], {"seed": 1}, None)
 
 
+@pytest.mark.parametrize("given", [{}, {"prompt": None}, {"prompt": [{"role": "system", "content": "Look"}]}])
+def test_a_row_without_a_question_still_shows_its_media(tmp_path, vision_model, given):
+    spec, tokenizer = vision_model
+    Image.new("RGB", (16, 16)).save(tmp_path / "a.png")
+    (tmp_path / "rows.jsonl").write_text(json.dumps({**given, "images": ["a.png"]}))
+    config = DataConfig(train=str(tmp_path / "rows.jsonl"))
+    media = spec.media.reader(config.media)
+    prompt = PromptSet(config, "train", tokenizer, media, AgentRows(needs_prompt=False))[0]
+    assert prompt.messages[-1] == user("<image>")
+    assert media.placeholder_ids & set(prompt.ids) and prompt.fields.keys() == {*given, "images"}
+
+
 def canonical_turn(episode, form, message):
     """The text after the header with which the template writes this message into the history."""
     before = episode.tokenizer.decode(episode.rendered([*episode.messages, message, user("Next")]))

@@ -28,6 +28,14 @@ class Broken(Guess):
 def goal(completions, environments, **row):
     return [float(environment.goal > 0) for environment in environments]
 
+def typo(environments, **row):
+    return [environment.gaol for environment in environments]
+
+class Needy(Guess):
+    def get_reward(self, answer): ...
+
+SEVERAL = {"guess": Guess}
+
 def agent(row, base_url, api_key):
     raise AssertionError
 """
@@ -70,17 +78,30 @@ def test_the_environment_is_reset_and_closed_and_a_reward_may_read_it(project):
     found = report(project, *given)
     goal = len(json.loads((project.folder / "train.jsonl").read_text().splitlines()[0])["prompt"])
     environment = {
+        "name": None,
+        "row": f"{project.folder / 'train.jsonl'}, row 1",
+        "reward_error": None,
         "form": "step",
         "gives_reward": True,
         "reset": " Guess.",
         "images": 0,
         "attributes": {"goal": goal},
     }
-    assert (found["agent"]["environment"], found["agent"]["forks"]) == (environment, {"user_message": False})
+    assert found["agent"]["environments"] == [environment]
+    assert found["agent"]["forks"] == {"user_message": False}
     assert (project.folder / "closed").exists()
-    text = check(project, *given).stdout
+    mistakes = (
+        "agent.environment.class=Needy",
+        "rewards=[{path: OWN, function: goal}, {path: OWN, function: typo}]",
+    )
+    text = check(project, *given, *mistakes).stdout
     assert "reset adds this to its last message:\n  |  Guess." in text
-    assert "reward goal: loads; it was not tried" in text
+    assert (
+        "reward goal: runs straight after reset" in text
+        and "reward typo: fails" in text
+        and "no attribute 'gaol'" in text
+    )
+    assert "get_reward() missing 1 required positional argument: 'answer'" in text
 
 
 def test_a_program_is_loaded_and_not_run(project):
@@ -93,6 +114,11 @@ def test_a_program_is_loaded_and_not_run(project):
     ("given", "words"),
     [
         ("agent.environment={path: OWN, class: Broken}", "'level'"),
+        (
+            "agent.environment={path: OWN, class: SEVERAL}",
+            "row 1: its column 'environment' should be one of guess",
+        ),
+        ("agent.environment=own.py", "such as {path: FILE.py, class: NAME}"),
         ("agent.program={path: OWN, function: goal}", "(row, base_url, api_key)"),
         ("agent.tools=[{command: [no-such-program]}]", "there is no program no-such-program"),
     ],

@@ -22,7 +22,7 @@ def load(kind, **settings):
 
 def play(kind, episode, **settings):
     async def one(environments):
-        async with environments.open() as environment:
+        async with environments.open({}) as environment:
             return await episode(environment)
 
     with load(kind, **settings) as environments:
@@ -107,8 +107,9 @@ def test_trls_form():
 @pytest.mark.parametrize("given", [Notes, lambda: Notes()])
 def test_its_tools_are_the_public_methods(given):
     with load(given) as environments, closing(Notes()) as notes:
-        assert environments.schemas == [get_json_schema(notes.ask), get_json_schema(notes.write)]
-        assert (environments.steps, environments.gives_reward) == (False, True)
+        form = environments.forms[None]
+        assert form.schemas == [get_json_schema(notes.ask), get_json_schema(notes.write)]
+        assert (form.steps, form.gives_reward) == (False, True)
 
 
 def test_a_tool_may_be_named_step():
@@ -123,7 +124,8 @@ def test_a_tool_may_be_named_step():
             """
 
     with load(Maze) as environments:
-        assert (environments.steps, environments.gives_reward, len(environments.schemas)) == (False, False, 1)
+        form = environments.forms[None]
+        assert (form.steps, form.gives_reward, len(form.schemas)) == (False, False, 1)
 
 
 @pytest.mark.parametrize(
@@ -204,9 +206,9 @@ def test_a_hang_fails_only_its_episode(how):
 
     async def two(environments):
         with pytest.raises(EpisodeFailed, match=r"step took more than 0.5 s"):
-            async with environments.open() as game:
+            async with environments.open({}) as game:
                 await game.step("")
-        async with environments.open() as game:
+        async with environments.open({}) as game:
             return await game.step("")
 
     with load(stepping(lambda: next(acts)(), closed), timeout_seconds=0.5) as environments:
@@ -226,7 +228,7 @@ def test_a_cancelled_episode_closes_its_object(during):
 
     async def cancelled(environments):
         async def episode():
-            async with environments.open() as game:
+            async with environments.open({}) as game:
                 await game.step("")
 
         task = asyncio.create_task(episode())
@@ -255,9 +257,27 @@ def test_a_failure_to_close_keeps_the_result(caplog):
         (type("A", (), {"reset": lambda self: 0}), "A needs either step"),
         (type("A", (Notes,), {"helper": lambda self: 0}), "no docstring.*name it _helper"),
         ({"class": Notes, "kwargs": {"size": 1}}, "cannot be built with its kwargs.*size"),
+        (type("A", (Notes,), {"step": lambda self, text, info: 0}), r"define it as step\(self, text\)"),
+        ({"notes": Notes, "other": type("A", (), {})}, "'other' has no method reset"),
         (lambda: 1 / 0, "its constructor raised ZeroDivisionError"),
     ],
 )
 def test_a_class_of_neither_form_is_refused(given, message):
     with pytest.raises(InputError, match=f"agent.environment: .*{message}"):
         load(given)
+
+
+def test_a_get_reward_that_returns_nothing_is_a_failure_and_not_a_zero():
+    kind = type("Forgetful", (stepping(int),), {"get_reward": lambda self: None})
+    with pytest.raises(EpisodeFailed, match=r"get_reward returned a bad value.*None"):
+        play(kind, lambda game: game.reward())
+
+
+def test_an_observation_may_be_a_user_message_and_no_other_messages():
+    def seen(*roles):
+        messages = [{"role": role, "content": "Again"} for role in roles]
+        return play(stepping(lambda: (messages, 0, False, {})), lambda game: game.step("")).text
+
+    assert (seen("user"), seen()) == ("Again", "")
+    with pytest.raises(EpisodeFailed, match="one user message"):
+        seen("system", "user")

@@ -13,6 +13,7 @@ from rl_core.agents.config import AgentConfig
 from rl_core.agents.environment import Environment, Environments
 from rl_core.agents.episode import Episode
 from rl_core.agents.media import with_images
+from rl_core.agents.observations import tool_name
 from rl_core.agents.records import EpisodeEnded, EpisodeFailed, Message, Observation, OutOfBudget, ToolCall
 from rl_core.agents.tools import Toolbox
 from rl_core.errors import InputError
@@ -72,17 +73,17 @@ class Agent:
         async with AsyncExitStack() as stack:
             environment = None
             if self._environments:
-                environment = await stack.enter_async_context(self._environments.open())
+                environment = await stack.enter_async_context(self._environments.open(row))
                 messages = _opened(messages, await _shown(episode, await environment.reset(row)))
             try:
                 await self._converse(episode, messages, row, environment, outcome)
             except OutOfBudget as error:
                 if not episode.turns:
                     raise EpisodeFailed(str(error)) from None
-            if environment and self._environments:
+            if environment:
                 final = await environment.reward()
                 outcome.environment = await environment.state()
-                if self._environments.gives_reward:
+                if environment.form.gives_reward:
                     outcome.reward = sum(episode.rewards) + (final or 0.0)
 
     async def _converse(
@@ -93,7 +94,7 @@ class Agent:
         environment: Environment | None,
         outcome: Outcome,
     ) -> None:
-        tools = [*self._toolbox.schemas, *(self._environments.schemas if self._environments else ())]
+        tools = [*self._toolbox.schemas, *(environment.form.schemas if environment else ())]
         while (reply := await episode.reply(messages, tools)).complete:
             messages.append(reply.message)
             start = time.perf_counter()
@@ -104,7 +105,7 @@ class Agent:
                 results = await self._call_all(episode, reply.calls, row, environment)
                 outcome.tool_rewards += [result.reward for result in results if result.reward is not None]
                 messages += map(_tool_message, reply.calls, results)
-            elif environment and self._environments and self._environments.steps:
+            elif environment and environment.form.steps:
                 seen = await _shown(episode, await environment.step(reply.message["content"]))
                 episode.rewards.append(seen.reward or 0.0)
                 episode.counts["cut"] += seen.cut
@@ -123,10 +124,7 @@ class Agent:
         environment: Environment | None,
     ) -> list[Observation]:
         """Tools run side by side. The environment's methods run in order, since they share its state."""
-        own = [
-            schema["function"]["name"]
-            for schema in (self._environments.schemas if self._environments else ())
-        ]
+        own = list(map(tool_name, environment.form.schemas if environment else ()))
         recorded, turn = episode.record.results, len(episode.turns)
 
         async def use_tool(number: int, call: ToolCall) -> Observation:

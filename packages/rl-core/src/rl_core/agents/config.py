@@ -2,7 +2,8 @@
 
 import difflib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
@@ -33,18 +34,27 @@ class _UserCode(Section):
     @model_validator(mode="before")
     @classmethod
     def _take_callable(cls, data: Any) -> Any:
-        data = {cls._key: data} if callable(data) else data
-        if not isinstance(data, dict) or (given := data.get(cls._key)) is None:
+        if isinstance(data, str):
+            raise ValueError(
+                f"should be a mapping such as {{path: FILE.py, {cls._key}: NAME}}, but is {data!r:.80}"
+            )
+        if not (isinstance(data, dict) and cls._key in data) and callable(cls._as_callable(data)):
+            data = {cls._key: data}
+        if not isinstance(data, dict) or (given := cls._as_callable(data.get(cls._key))) is None:
             return data
         if callable(given):
             if data.get("path") not in (None, IN_PYTHON):
                 raise ValueError(f"{cls._key} is a callable, so path takes no effect")
-            return {**data, "path": IN_PYTHON}
+            return {**data, cls._key: given, "path": IN_PYTHON}
         if not (given and isinstance(given, str)):
             raise ValueError(f"{cls._key} should be a name or a callable, but is {given!r:.80}")
         if not data.get("path"):
             raise ValueError(f"set path to the file that has {given}")
         return data
+
+    @staticmethod
+    def _as_callable(given: Any) -> Any:
+        return given
 
     @property
     def title(self) -> str:
@@ -59,7 +69,7 @@ class _UserCode(Section):
             return given.unpickle() if isinstance(given, PickledCallable) else given
         self._check_saved()
         module = import_user_module(str(self.path))
-        found: Callable[..., Any] | None = getattr(module, given, None)
+        found: Callable[..., Any] | None = self._as_callable(getattr(module, given, None))
         if found is None:
             close = difflib.get_close_matches(given, [k for k, v in vars(module).items() if callable(v)], n=1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
@@ -146,6 +156,16 @@ class ToolConfig(_UserCode):
         return str(self.path).lower().endswith((".yaml", ".yml"))
 
 
+@dataclass
+class EnvironmentsByName:
+    """TRL's dict of factories. It is callable so that it is sent to workers and hashed like a single one."""
+
+    factories: dict[str, Callable[..., Any]]
+
+    def __call__(self, name: str, /, **kwargs: Any) -> Any:
+        return self.factories[name](**kwargs)
+
+
 class EnvironmentConfig(_UserCode):
     """The class of which each episode gets an object."""
 
@@ -154,10 +174,16 @@ class EnvironmentConfig(_UserCode):
     _key: ClassVar[str] = "class"
 
     class_name: str | _Callable = Field(alias="class")
-    """The class in `path`, or a function that returns an environment. From Python, also the class or
-    function itself, without a `path`."""
+    """The class in `path`, a function that returns an environment, or a dict of these, from which a row's
+    `environment` column chooses. From Python, also the class, function or dict itself, without a `path`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for it."""
+
+    @staticmethod
+    def _as_callable(given: Any) -> Any:
+        if isinstance(given, Mapping) and given and all(map(callable, given.values())):
+            return EnvironmentsByName({str(name): factory for name, factory in given.items()})
+        return given
 
 
 class ProgramConfig(_UserCode):

@@ -8,13 +8,13 @@ import copy
 import inspect
 import json
 import reprlib
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from rl_core.agents.config import AgentConfig
+from rl_core.agents.config import AgentConfig, EnvironmentsByName
 from rl_core.agents.observations import (
     finite_reward,
     observe,
@@ -26,6 +26,7 @@ from rl_core.agents.observations import (
 )
 from rl_core.agents.records import EpisodeFailed, Observation, ToolCall, ToolSchema
 from rl_core.agents.user_calls import UserError, UserLoop, UserThread
+from rl_core.data.rows import environment_name
 from rl_core.errors import InputError, warn_once
 
 MAX_STATE_CHARACTERS = 2**20
@@ -33,39 +34,56 @@ MAX_STATE_CHARACTERS = 2**20
 _NOT_TOOLS = ("reset", "get_reward", "close")
 
 
+@dataclass
+class Form:
+    """One class of environments: how to build an object, and how it answers the model."""
+
+    title: str
+    build: Callable[[], Any]
+    steps: bool = False
+    has_get_reward: bool = False
+    schemas: Sequence[ToolSchema] = ()
+    """Of the methods that are tools."""
+
+    @property
+    def gives_reward(self) -> bool:
+        return self.steps or self.has_get_reward
+
+
 class Environments:
-    """The user's class or factory. Building this blocks while the file is imported."""
+    """The user's class or factory, or dict of them. Building this blocks while the file is imported."""
 
     def __init__(self, config: AgentConfig) -> None:
         assert config.environment is not None
         self.config = config
-        self.title = config.environment.title
         self.loop = UserLoop("environments")
         self._closing: set[asyncio.Task[None]] = set()
+        self.forms: dict[str | None, Form] = {}
+        """By the name in a row's `environment` column. A single class is under None."""
         try:
-            factory = config.environment.load()
-            self.build = partial(factory, **config.environment.kwargs)
-            _check_arguments(factory, config.environment.kwargs)
-            kind = factory if inspect.isclass(factory) else self._class_of_product()
-            self.steps = _has_step_form(kind)
-            self.has_get_reward = hasattr(kind, "get_reward")
-            self.gives_reward = self.steps or self.has_get_reward
-            self.schemas = [] if self.steps else _method_schemas(kind)
-            if not callable(getattr(kind, "reset", None)):
-                raise InputError(f"{self.title} has no method reset(**row)")
-            if not (self.gives_reward or self.schemas or config.tools):
-                raise InputError(
-                    f"{self.title} needs either step(text), which returns (observation, reward, done), or"
-                    " public methods that the model can call, with get_reward()"
-                )
+            if isinstance(given := config.environment.load(), EnvironmentsByName):
+                for name, factory in given.factories.items():
+                    self.forms[name] = self._form(repr(name), factory, config.environment.kwargs)
+            else:
+                self.forms[None] = self._form(config.environment.title, given, config.environment.kwargs)
         except InputError as error:
             self.close()
             raise InputError(f"agent.environment: {error}") from None
 
+    def name_in(self, row: Mapping[str, Any]) -> str | None:
+        """The key of this row's form. Raises `InputError` if there are several and it names none of them."""
+        return None if None in self.forms else environment_name(row, list(map(str, self.forms)))
+
+    def open(self, row: Mapping[str, Any]) -> AbstractAsyncContextManager["Environment"]:
+        """A new object for this row, which is closed on exit, also after a failure or a cancellation."""
+        return self._open(self.forms[self.name_in(row)])
+
+    def close(self) -> None:
+        self.loop.close()
+
     @asynccontextmanager
-    async def open(self) -> AsyncIterator["Environment"]:
-        """A new object, which is closed on exit, also after a failure or a cancellation."""
-        environment = Environment(self)
+    async def _open(self, form: Form) -> AsyncIterator["Environment"]:
+        environment = Environment(self, form)
         try:
             await environment.build()
             yield environment
@@ -75,14 +93,26 @@ class Environments:
             closing.add_done_callback(self._closing.discard)
             await asyncio.shield(closing)
 
-    def close(self) -> None:
-        self.loop.close()
+    def _form(self, title: str, factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Form:
+        _check_arguments(title, factory, kwargs)
+        form = Form(title, partial(factory, **kwargs))
+        kind = factory if inspect.isclass(factory) else self._class_of_product(form)
+        if not callable(getattr(kind, "reset", None)):
+            raise InputError(f"{title} has no method reset(**row)")
+        form.steps, form.has_get_reward = _has_step_form(kind), hasattr(kind, "get_reward")
+        form.schemas = [] if form.steps else _method_schemas(kind)
+        if not (form.gives_reward or form.schemas or self.config.tools):
+            raise InputError(
+                f"{title} needs either step(text), which returns (observation, reward, done), or"
+                " public methods that the model can call, with get_reward()"
+            )
+        return form
 
-    def _class_of_product(self) -> type:
+    def _class_of_product(self, form: Form) -> type:
         """A factory's form shows only in an object, so one is built and closed."""
 
         async def probe() -> type:
-            async with self.open() as environment:
+            async with self._open(form) as environment:
                 return environment.kind
 
         thread = UserThread("environment")  # the caller's thread may be running a loop
@@ -98,8 +128,8 @@ class Environments:
 class Environment:
     """One episode's object. Its methods raise `EpisodeFailed` if the environment fails."""
 
-    def __init__(self, source: Environments) -> None:
-        self._source, self._config = source, source.config
+    def __init__(self, source: Environments, form: Form) -> None:
+        self.form, self._loop, self._config = form, source.loop, source.config
         self._thread = UserThread("environment")
         self._turn = asyncio.Lock()  # calls run in order, and waiting for one's turn is not timed
         self._object: Any = None
@@ -111,7 +141,7 @@ class Environment:
 
     async def build(self) -> None:
         def construct() -> Any:
-            built = self._source.build()
+            built = self.form.build()
             if not inspect.isawaitable(built):
                 self._object = built  # here, so that it is closed even if the episode has ended meanwhile
             return built
@@ -131,7 +161,7 @@ class Environment:
 
     async def call(self, call: ToolCall) -> Observation:
         """Run a method in TRL's form. Its exception is a result that the model sees."""
-        observation = refusal(call, map(tool_name, self._source.schemas)) or await self._run(
+        observation = refusal(call, map(tool_name, self.form.schemas)) or await self._run(
             call.name,
             lambda: getattr(self._object, call.name)(**copy.deepcopy(dict(call.arguments))),
             observe,
@@ -144,9 +174,9 @@ class Environment:
         return shortened(observation, self._config.max_result_characters)
 
     async def reward(self) -> float | None:
-        if not self._source.has_get_reward:
+        if not self.form.has_get_reward:
             return None
-        return await self._run("get_reward", lambda: self._object.get_reward(), finite_reward)  # type: ignore[no-any-return]
+        return await self._run("get_reward", lambda: self._object.get_reward(), _final_reward)  # type: ignore[no-any-return]
 
     async def state(self) -> dict[str, Any]:
         """Its data attributes and public properties that JSON can hold."""
@@ -171,7 +201,7 @@ class Environment:
                 self._thread = UserThread("environment")
                 await self._run("close", close)
             else:
-                warn_once(f"the environment {self._source.title}: close did not end (agent.timeout_seconds)")
+                warn_once(f"the environment {self.form.title}: close did not end (agent.timeout_seconds)")
         except EpisodeFailed as failure:
             warn_once(str(failure))
         finally:
@@ -185,8 +215,8 @@ class Environment:
         on_error: Callable[[BaseException], Any] | None = None,
     ) -> Any:
         """Call `function` and `convert` its result, under the time limit and off the episodes' loop."""
-        subject, seconds = f"the environment {self._source.title}: {what}", self._config.timeout_seconds
-        loop, returned = self._source.loop, False
+        subject, seconds = f"the environment {self.form.title}: {what}", self._config.timeout_seconds
+        loop, returned = self._loop, False
         async with self._turn:
             try:
                 async with asyncio.timeout(seconds):
@@ -211,12 +241,12 @@ class _Hung(EpisodeFailed):
     pass
 
 
-def _check_arguments(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
+def _check_arguments(title: str, factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
     try:
         with suppress(ValueError):  # a class written in C may have no signature
             inspect.signature(factory).bind(**kwargs)
     except TypeError as error:
-        raise InputError(f"it cannot be built with its kwargs: {error}") from None
+        raise InputError(f"{title} cannot be built with its kwargs: {error}") from None
 
 
 def _has_step_form(kind: type) -> bool:
@@ -238,7 +268,9 @@ def _method_schemas(kind: type) -> list[ToolSchema]:
             try:
                 schemas.append(schema_of(method))
             except InputError as error:
-                raise InputError(f"{error}. If it is not a tool, name it _{name}") from None
+                own_form = "If it answers the model's turns, define it as step(self, text), without -> str"
+                hint = own_form if name == "step" else f"If it is not a tool, name it _{name}"
+                raise InputError(f"{error}. {hint}") from None
             schemas[-1]["function"]["name"] = name
     return schemas
 
@@ -246,7 +278,23 @@ def _method_schemas(kind: type) -> list[ToolSchema]:
 def _first_observation(result: Any) -> Observation:
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):  # gym's, with info
         result = result[0]
-    return shortened(observe("" if result is None else result), None)
+    return shortened(_observation(result), None)
+
+
+def _observation(shown: Any) -> Observation:
+    """Other libraries' environments return a list of messages, which must not reach the model as a repr."""
+    messages = shown if isinstance(shown, list) else [shown]
+    if messages and all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages):
+        if [message["role"] for message in messages] != ["user"]:
+            raise ValueError(f"it should be text, images or one user message, but is {reprlib.repr(shown)}")
+        shown = messages[0]["content"]
+    return observe("" if shown is None or messages == [] else shown)
+
+
+def _final_reward(result: Any) -> float | None:
+    if result is None:  # as after a forgotten `return`, which would otherwise score every episode 0
+        raise ValueError("the reward should be a finite number, but is None")
+    return finite_reward(result)
 
 
 def _step_observation(result: Any) -> Observation:
@@ -259,7 +307,7 @@ def _step_observation(result: Any) -> Observation:
     ends = result[2:4] if len(result) == 5 else result[2:3]  # gym's terminated and truncated
     if any(end not in (True, False) for end in ends):
         raise ValueError(f"done should be true or false, but is {', '.join(map(reprlib.repr, ends))}")
-    return replace(observe("" if shown is None else shown), reward=finite_reward(reward), done=any(ends))
+    return replace(_observation(shown), reward=finite_reward(reward), done=any(ends))
 
 
 def _state_of(environment: Any) -> dict[str, Any]:

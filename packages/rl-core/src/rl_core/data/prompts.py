@@ -9,17 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 from rl_core.data.config import DataConfig
 from rl_core.data.json_csv import JsonTable
-from rl_core.data.media import ExpandedPrompt, MediaReader, Preview, RowMedia
+from rl_core.data.media import MEDIA_COLUMNS, ExpandedPrompt, MediaReader, Preview, RowMedia
 from rl_core.data.row_set import TOO_LONG, RowSet, Split, Subset
 from rl_core.data.rows import (
     NO_PROMPT,
     ColumnLayout,
     Example,
     KnownColumns,
+    canonical,
     detect_layout,
+    environment_name,
     errors_at,
     has_user_text,
+    is_blank,
     known_columns,
+    look_up,
+    parse_cell,
 )
 from rl_core.data.shapes import any_prompt_columns, detect_any_prompt_layout
 from rl_core.data.table import DataRow, DataTable
@@ -71,6 +76,16 @@ class AgentRows:
     needs_prompt: bool = True
     """An environment or a program can write the question. A row without one then has only its system prompt
     as `messages`, and `ids` and `text` are those of an empty question."""
+    environment_tools: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
+    """With several environments, the further tools of each. A row's `environment` column names one."""
+
+    def tools_of(self, columns: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        by_name = self.environment_tools
+        return [*self.tools, *(by_name[environment_name(columns, by_name)] if by_name else ())]
+
+    @property
+    def all_tools(self) -> list[Mapping[str, Any]]:
+        return [*self.tools, *(tool for own in self.environment_tools.values() for tool in own)]
 
 
 class PromptSet(RowSet[Prompt]):
@@ -86,7 +101,7 @@ class PromptSet(RowSet[Prompt]):
         media: MediaReader | None = None,
         agent: AgentRows | None = None,
     ) -> None:
-        self._agent = agent
+        self.agent = agent
         super().__init__(config, split, tokenizer, media)
         self.has_answers = _has_answers(self._subsets)
 
@@ -108,10 +123,10 @@ class PromptSet(RowSet[Prompt]):
         return bool(example.systems or example.template_kwargs or self._renderer.is_rendered(example))
 
     def _new_renderer(self, tokenizer: PreTrainedTokenizerBase) -> Renderer:
-        renderer = Renderer(self.config, tokenizer, self._media, prefer_tool_use=self._agent is not None)
-        if self._agent and renderer.template is None:
+        renderer = Renderer(self.config, tokenizer, self._media, prefer_tool_use=self.agent is not None)
+        if self.agent and renderer.template is None:
             raise InputError("agent: the model has no chat template; set data.chat_template_file")
-        if self._agent and self._agent.tools and not renderer.reads("tools"):
+        if self.agent and self.agent.all_tools and not renderer.reads("tools"):
             raise InputError(f"the chat template does not show tools. {TEMPLATE_WITH_TOOLS}")
         return renderer
 
@@ -119,18 +134,19 @@ class PromptSet(RowSet[Prompt]):
         return known_columns(self.config)
 
     def _layout(self, rows: Sequence[DataRow], table: DataTable) -> ColumnLayout:
-        needs_prompt = self._agent is None or self._agent.needs_prompt
+        needs_prompt = self.agent is None or self.agent.needs_prompt
         layout = detect_layout(
             [row.columns for row in rows], self.config, table.name, needs_prompt=needs_prompt
         )
-        if self._agent is None:
+        if self.agent is None:
             return layout
         return replace(layout, template_columns=[name for name in layout.template_columns if name != "tools"])
 
     def _example(self, subset: Subset, row: DataRow) -> tuple[Example, RowMedia]:
-        example, media = super()._example(subset, row)
-        if self._agent is None:
-            return example, media
+        if self.agent is None:
+            return super()._example(subset, row)
+        given = row if self.agent.needs_prompt else _with_place_for_media(row, subset.layout.prompt_key)
+        example, media = super()._example(subset, given)
         bare = replace(example, systems=[], template_kwargs={})
         with errors_at(row.origin):
             if self._renderer.is_rendered(bare):
@@ -140,11 +156,9 @@ class PromptSet(RowSet[Prompt]):
                 )
             if self.config.suffix and not has_user_text(example.messages):
                 raise InputError("the row has no prompt, so data.suffix cannot apply")
-        tools = {"tools": list(self._agent.tools)} if self._agent.tools else {}
-        # A media reader adds the prompt's column where it is missing.
-        fields = {
-            key: value for key, value in example.fields.items() if key != NO_PROMPT or key in row.columns
-        }
+            schemas = self.agent.tools_of(example.fields)
+        tools = {"tools": schemas} if schemas else {}
+        fields = {key: value for key, value in example.fields.items() if key != NO_PROMPT}
         return replace(example, fields=fields, template_kwargs=_without_tools(example) | tools), media
 
     def _dropped(self, subset: Subset, origin: str, reason: str) -> Prompt:
@@ -167,7 +181,7 @@ class PromptSet(RowSet[Prompt]):
             unfit=expanded.unfit or (TOO_LONG if too_long else None),
             cells=expanded.cells,
             previews=expanded.previews,
-            variables=_without_tools(example) if self._agent else {},
+            variables=_without_tools(example) if self.agent else {},
         )
 
     def _expanded(self, text: str, media: RowMedia) -> ExpandedPrompt:
@@ -193,6 +207,20 @@ class AnyPromptSet(PromptSet):
             has_template=self.chat_template is not None,
             pads_with_nulls=not isinstance(table, JsonTable),
         )
+
+
+def _with_place_for_media(row: DataRow, prompt_key: str) -> DataRow:
+    """Media go into the first user message, so a row that has media and no such message gets an empty one."""
+    if all(is_blank(parse_cell(v)) for name, v in row.columns.items() if canonical(name) in MEDIA_COLUMNS):
+        return row
+    prompt = parse_cell(look_up(row.columns, prompt_key))
+    if is_blank(prompt):
+        prompt = ""
+    elif isinstance(prompt, list) and all(look_up(message, "role") == "system" for message in prompt):
+        prompt = [*prompt, {"role": "user", "content": ""}]
+    else:
+        return row
+    return DataRow(row.origin, {**row.columns, prompt_key: prompt})
 
 
 def _without_tools(example: Example) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import base64
 import json
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import date, time
@@ -24,7 +24,7 @@ _ANSWERS = ("answer", "ground_truth", "final_answer", "expected_answer", "gold",
 _FALLBACK_ANSWERS = ("solution", "extra_info.answer")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 _TEMPLATE_COLUMNS = (*SYSTEM_COLUMNS, "chat_template_kwargs", "tools")
-NO_PROMPT = ""
+NO_PROMPT = "(no prompt column)"
 _MAX_LITERAL_ITEMS = 200_000
 
 Rows = Sequence[dict[str, Any]]
@@ -216,7 +216,7 @@ class Example:
 def read_example(row: DataRow, layout: ColumnLayout, replies: Replies | None) -> Example:
     with errors_at(row.origin):
         fields = json_value(row.columns)
-        cell = None if layout.prompt_key == NO_PROMPT else look_up(fields, layout.prompt_key)
+        cell = look_up(fields, layout.prompt_key)
         prompt = "" if is_blank(cell) and not layout.needs_prompt else _prompt(cell, layout.prompt_key)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages = _conversation(messages, needs_prompt=layout.needs_prompt)
@@ -302,6 +302,13 @@ def _conversation(messages: list[Message], *, needs_prompt: bool) -> list[Messag
         *(message for message in conversation if message["role"] != "user"),
         {"role": "user", "content": ""},
     ]
+
+
+def environment_name(columns: Mapping[str, Any], names: Collection[str]) -> str:
+    """Which of several environments a row is for."""
+    if (name := look_up(columns, "environment")) is None or str(name) not in names:
+        raise InputError(f"its column 'environment' should be one of {', '.join(names)}, but is {name!r:.60}")
+    return str(name)
 
 
 def has_user_text(messages: list[Message]) -> bool:

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from rl_core import InputError
+from rl_core.agents.config import EnvironmentConfig
 from rl_core.config import PATH, TrainerConfig
 from rl_launch.config.roles import DEFAULT_BACKEND, PLUGINS, plugin_class
 from rl_launch.config.schema import Config
@@ -59,7 +60,10 @@ def _walk(
             items = enumerate(value) if isinstance(value, list) else value.items()
             parts = {f"{prefix}{key}.{place}": item for place, item in items}
         for name, part in parts.items():
-            if isinstance(part, dict):
+            # The keys of TRL's dict of environments are the user's own names.
+            if isinstance(part, dict) and not (
+                inner is EnvironmentConfig and all(map(callable, part.values()))
+            ):
                 yield from _walk(inner, part, f"{name}.", actor_backend)
 
 

@@ -1,8 +1,13 @@
 """Loading an agent's tools, environment or program once, and checking them against the model's template."""
 
+from contextlib import closing
+
 from rl_core import InputError
 from rl_core.agents.chat_format import ChatFormat
+from rl_core.agents.config import AgentConfig
 from rl_core.agents.environment import Environments
+from rl_core.agents.observations import tool_name
+from rl_core.agents.records import ToolSchema
 from rl_core.agents.tools import tool_schemas
 from rl_core.data import AgentRows
 from rl_core.records import Sampling
@@ -23,11 +28,25 @@ def read_agent(config: Config, actor: ModelInfo) -> AgentRows | None:
 
         Program(agent.program, Sampling())
         return AgentRows(needs_prompt=False)
-    if tools := tool_schemas(agent):
-        chat_format.check_tools(tools)
-    if agent.environment and config.algorithm.needs_rewards and not (config.rewards or config.reward_model):
-        environments = Environments(agent)
-        environments.close()
-        if not environments.gives_reward:
-            raise InputError("rewards is required, since agent.environment has neither step nor get_reward")
-    return AgentRows(tools, needs_prompt=agent.environment is None)
+    tools = tool_schemas(agent)
+    rows = _with_environments(config, agent, tools) if agent.environment else AgentRows(tools)
+    if rows.all_tools:
+        chat_format.check_tools(list(map(dict, rows.all_tools)))
+    return rows
+
+
+def _with_environments(config: Config, agent: AgentConfig, tools: list[ToolSchema]) -> AgentRows:
+    with closing(Environments(agent)) as environments:
+        forms = environments.forms
+    has_other_reward = config.rewards or config.reward_model or not config.algorithm.needs_rewards
+    for form in forms.values():
+        if not (form.gives_reward or has_other_reward):
+            raise InputError(
+                f"rewards is required, since agent.environment has neither step nor get_reward ({form.title})"
+            )
+        if twice := sorted({*map(tool_name, form.schemas)} & {*map(tool_name, tools)}):
+            raise InputError(f"agent.environment: agent.tools also has a tool {twice[0]!r}")
+    if None in forms:
+        return AgentRows([*tools, *forms[None].schemas], needs_prompt=False)
+    by_name = {str(name): form.schemas for name, form in forms.items()}
+    return AgentRows(tools, needs_prompt=False, environment_tools=by_name)

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from rl_core.agents.config import AgentConfig
-from rl_core.agents.environment import Environments
 from rl_core.agents.observations import failed, raised, refusal, shortened, tool_name
 from rl_core.agents.records import Observation, ToolCall, ToolSchema
 from rl_core.agents.tools.pool import Request, ToolPool
@@ -114,32 +113,24 @@ def _mcp_class() -> "type[McpServer]":
     try:
         from rl_core.agents.tools.mcp_servers import McpServer
     except ImportError as error:
-        raise InputError(f"an MCP server needs `pip install 'rl-core[mcp]'`: {error}") from None
+        raise InputError(
+            f"an MCP server needs the mcp package ({error})."
+            " From a DockRL checkout, run: pip install './packages/rl-core[mcp]'"
+        ) from None
     return McpServer
 
 
 def tool_schemas(config: AgentConfig) -> list[ToolSchema]:
-    """The tools that the model is shown: those of `agent.tools`, then the environment's. This blocks.
+    """The schemas of `agent.tools`. This blocks.
 
     It starts and stops everything, so it raises `InputError` for whatever cannot be loaded or reached.
     """
 
-    async def load() -> Toolbox:
+    async def load() -> list[ToolSchema]:
         toolbox = Toolbox(config)
         await toolbox.start()
         await toolbox.close()
-        return toolbox
+        return toolbox.schemas
 
-    methods = []
-    if config.environment:
-        environments = Environments(config)
-        environments.close()
-        methods = environments.schemas
     with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running a loop, as in a notebook
-        toolbox = thread.submit(asyncio.run, load()).result()
-    for name in map(tool_name, methods):
-        if name in toolbox.places:
-            raise InputError(
-                f"agent.environment: agent.tools.{toolbox.places[name]} also has a tool {name!r}"
-            )
-    return [*toolbox.schemas, *methods]
+        return thread.submit(asyncio.run, load()).result()

@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal
 
 from rl_core import InputError
@@ -15,12 +16,13 @@ from rl_core.agents.config import AgentConfig
 from rl_core.agents.conversation import Conversation
 from rl_core.agents.environment import Environments
 from rl_core.agents.formats import REASONING_TAGS
-from rl_core.agents.records import EpisodeFailed, Message, Observation, ToolSchema
-from rl_core.agents.tools import tool_schemas
-from rl_core.data import Prompt
+from rl_core.agents.records import EpisodeFailed, Message, ToolSchema
+from rl_core.data import Prompt, PromptSet
 from rl_launch.config import Config
+from rl_launch.safe_text import redact
 from rl_launch.stages.stage import ModelInfo
 
+_SEARCHED_ROWS = 10_000  # for the first row of each environment
 _TOOL: ToolSchema = {
     "type": "function",
     "function": {
@@ -40,58 +42,89 @@ _CALLS = {
 
 @dataclass(frozen=True)
 class EnvironmentReport:
+    name: str | None
+    """Its key in a dict of several."""
+    row: str
+    """The first of its rows that is kept."""
     form: Literal["step", "methods"]
     gives_reward: bool
     reset: str
-    """What `reset` returned for the first row that is kept."""
+    """What `reset` returned for that row."""
     images: int
     attributes: dict[str, Any]
     """What rewards could read of it after `reset`."""
+    reward_error: str | None
+    """Why `get_reward` failed straight after `reset`. That may be harmless, if it counts on a turn."""
 
 
 @dataclass(frozen=True)
 class AgentReport:
-    tools: list[ToolSchema]
+    tools: list[Mapping[str, Any]]
     tool_format: str | None
     """None if the run has no tools, or a program's template takes none."""
     forks: dict[str, bool]
     """Whether the template rewrites a turn once a `tool_result` or a `user_message` follows it."""
-    environment: EnvironmentReport | None
+    environments: list[EnvironmentReport]
     program: str | None
 
 
-def check_agent(config: Config, actor: ModelInfo, first: Prompt) -> AgentReport:
-    agent = config.agent
-    assert agent is not None
+Reset = tuple[Prompt, EnvironmentReport]
+"""A row, and the environment that was reset with it."""
+
+
+def check_agent(config: Config, actor: ModelInfo, rows: PromptSet) -> tuple[AgentReport, list[Reset]]:
+    agent, first = config.agent, next(row for row in rows if not row.unfit)
+    assert agent is not None and rows.agent is not None
     stop_ids = actor.spec.stop_ids.union(config.rollout.stop_ids)
     reader = actor.spec.media.reader(config.data.media)
     chat = ChatFormat(config.data, actor.tokenizer, reader, stop_ids, agent.tool_format)
-    tools = [] if agent.program else tool_schemas(agent)
-    environment = _try_environment(agent, first) if agent.environment else None
+    tools, resets = rows.agent.all_tools, _try_environments(agent, rows) if agent.environment else []
+    environments = [report for _, report in resets]
     call_format, forks = None, {}
     if tools or agent.program:
         with suppress(InputError):  # a program need not use tools
             call_format = chat.check_tools([_TOOL])
             forks["tool_result"] = template_forks(chat, first.variables, call_format)
-    if agent.program or (environment and environment.form == "step"):
+    if agent.program or any(environment.form == "step" for environment in environments):
         forks["user_message"] = template_forks(chat, first.variables, None)
-    return AgentReport(tools, call_format, forks, environment, agent.program.title if agent.program else None)
+    program = agent.program.title if agent.program else None
+    return AgentReport(tools, call_format, forks, environments, program), resets
 
 
-def _try_environment(agent: AgentConfig, row: Prompt) -> EnvironmentReport:
-    async def reset(environments: Environments) -> tuple[Observation, dict[str, Any]]:
-        async with environments.open() as environment:
-            return await environment.reset(row.fields), await environment.state()
-
+def _try_environments(agent: AgentConfig, rows: PromptSet) -> list[Reset]:
+    resets: dict[str | None, Reset] = {}
     with closing(Environments(agent)) as environments:
+        for row in islice((row for row in rows if not row.unfit), _SEARCHED_ROWS):
+            if (name := environments.name_in(row.fields)) not in resets:
+                try:
+                    resets[name] = row, asyncio.run(_try_environment(environments, name, row))
+                except EpisodeFailed as failure:
+                    raise InputError(f"agent.environment: on {row.origin}, {failure}") from None
+            if len(resets) == len(environments.forms):
+                break
+    return list(resets.values())
+
+
+async def _try_environment(environments: Environments, name: str | None, row: Prompt) -> EnvironmentReport:
+    async with environments.open(row.fields) as environment:
+        shown, reward_error = await environment.reset(row.fields), None
         try:
-            shown, state = asyncio.run(reset(environments))
+            await environment.reward()
         except EpisodeFailed as failure:
-            raise InputError(f"agent.environment: on {row.origin}, {failure}") from None
+            reward_error = redact(str(failure))
+        attributes, form = await environment.state(), environment.form
     if not (shown.text or shown.images or any(message["role"] != "system" for message in row.messages)):
         raise InputError(f"agent.environment: {row.origin} has no prompt, and reset returns nothing for it")
-    form: Literal["step", "methods"] = "step" if environments.steps else "methods"
-    return EnvironmentReport(form, environments.gives_reward, shown.text, len(shown.images), state)
+    return EnvironmentReport(
+        name=name,
+        row=row.origin,
+        form="step" if form.steps else "methods",
+        gives_reward=form.gives_reward,
+        reset=shown.text,
+        images=len(shown.images),
+        attributes=attributes,
+        reward_error=reward_error,
+    )
 
 
 def template_forks(chat: ChatFormat, variables: Mapping[str, Any], call_format: str | None) -> bool:

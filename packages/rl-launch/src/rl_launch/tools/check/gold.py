@@ -3,9 +3,10 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from rl_core import InputError
 from rl_core.data import Prompt
@@ -162,13 +163,21 @@ class GoldTally:
         if self.reward.name == "code":
             check_tests(self.reward, prompt)
         agent = self._config.agent
-        # A function may read the environment, which only a real episode leaves in its final state.
+        # A function may read the environment, so it is tried only on the rows of `add_reset`.
         can_try = self.reward.checks_correctness if self.reward.name else not (agent and agent.environment)
-        if self._seconds <= 0 or not can_try:
-            return
+        if self._seconds > 0 and can_try:
+            self._try(index, prompt)
+
+    def add_reset(self, prompt: Prompt, attributes: Mapping[str, Any]) -> None:
+        """Try a user's function on an environment that was reset with this row, to see that it runs."""
+        if not self.reward.name:
+            self._try(0, prompt, attributes)
+
+    def _try(self, index: int, prompt: Prompt, environment: Mapping[str, Any] | None = None) -> None:
         row = Attempt(prompt.prompt, "", (), prompt.answer, prompt.fields, prompt.data_source)
+        episode = replace(row, messages=prompt.messages, environment=environment)
         start = time.monotonic()
-        trial = self._trials.best(replace(row, messages=prompt.messages) if agent else row)
+        trial = self._trials.best(episode if self._config.agent else row)
         self._seconds -= time.monotonic() - start
         gold = self._trials.gold(row)
         self._uses_answers |= gold is not None
@@ -181,7 +190,7 @@ class GoldTally:
             self._counts["not_applicable"] += 1
         elif trial.is_full:
             self._counts["full"] += 1
-        elif gold is not None:
+        elif gold is not None and environment is None:
             self._add_miss(index, prompt, trial)
 
     def report(self) -> GoldReport:

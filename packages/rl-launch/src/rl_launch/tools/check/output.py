@@ -37,8 +37,8 @@ def as_text(config: Config, checked: CheckReport) -> str:
         lines += ["The program gets each row, and writes its own prompts."]
     elif config.algorithm.generates:
         lines += ["The first prompt, as the model reads it:", *_indented(first["prompt"])]
-        if (environment := checked.agent and checked.agent.environment) and environment.reset:
-            lines += ["The environment's reset adds this to its last message:", *_indented(environment.reset)]
+        if checked.agent and checked.agent.environments and (added := checked.agent.environments[0].reset):
+            lines += ["The environment's reset adds this to its last message:", *_indented(added)]
         lines += [
             "It has no gold answer." if first["answer"] is None else f"Its gold answer: {first['answer']}"
         ]
@@ -57,10 +57,13 @@ def _format_agent(agent: AgentReport) -> Iterator[str]:
     for tool in (schema["function"] for schema in agent.tools):
         arguments = ", ".join(tool.get("parameters", {}).get("properties", ()))
         yield f"  {tool['name']}({arguments}): {_quoted(tool['description'])}"
-    if environment := agent.environment:
+    for environment in agent.environments:
         form = "reset and step" if environment.form == "step" else "methods as tools"
         reward = "gives its own reward" if environment.gives_reward else "gives no reward"
-        yield f"agent.environment: {form}; it {reward}"
+        named = "" if environment.name is None else f" {environment.name!r}"
+        yield f"agent.environment{named}: {form}; it {reward}"
+        if environment.reward_error:
+            yield f"  straight after reset, {environment.reward_error}"
         yield f"  rewards can read: {', '.join(environment.attributes) or 'no attribute'}"
     for after, forks in agent.forks.items():
         effect = "rewrites the turn before, so an episode forks" if forks else "only appends"
@@ -107,10 +110,10 @@ def _format_split(config: Config, split: str, reports: Mapping[str, SplitReport]
         yield from _format_overlap(overlap, "prompts" if config.algorithm.generates else "rows", whole)
     for label, gold in report.rewards.items():
         is_own = any(reward.label == label and reward.path for reward in config.rewards)
-        if is_own and config.agent and config.agent.environment:
-            yield f"  reward {label}: loads; it was not tried, since it may need a finished environment"
-            continue
-        yield f"  reward {label}: {_format_gold(gold)}"
+        if not (is_own and config.agent and config.agent.environment):
+            yield f"  reward {label}: {_format_gold(gold)}"
+        elif gold.tried:
+            yield f"  reward {label}: {'fails' if gold.failed else 'runs'} straight after reset"
         yield from (f"    {_format_miss(miss)}" for miss in gold.misses)
 
 

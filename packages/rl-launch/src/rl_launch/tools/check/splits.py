@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from rl_core.lora import adapter_of
 from rl_core.rewards import ScoringPool
 from rl_launch.config import Config, Role
 from rl_launch.preflight import check_backends, open_inputs
-from rl_launch.tools.check.agent import AgentReport, check_agent
+from rl_launch.tools.check.agent import AgentReport, Reset, check_agent
 from rl_launch.tools.check.gold import NAMED_ROWS, GoldReport, GoldTally
 from rl_launch.tracking.trackers import check_trackers
 
@@ -117,9 +118,10 @@ def check_run(config: Config, *, every_row: bool) -> CheckReport:
     encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
     seconds = math.inf if every_row else _SCORING_SECONDS
     overlap = OverlapFinder(inputs.data.train) if config.data.eval else None
-    agent = None
-    if config.agent and (first := next((row for row in inputs.data.train if not row.unfit), None)):
-        agent = check_agent(inputs.config, inputs.models[Role.ACTOR], first)
+    agent, train = None, inputs.data.train
+    resets: list[Reset] = []
+    if config.agent and isinstance(train, PromptSet) and any(not row.unfit for row in train):
+        agent, resets = check_agent(inputs.config, inputs.models[Role.ACTOR], train)
     with ExitStack() as stack:
         pool = None
         if config.rewards:
@@ -132,6 +134,8 @@ def check_run(config: Config, *, every_row: bool) -> CheckReport:
         def check(rows: RowSet[Any], overlap: OverlapFinder | None) -> SplitReport:
             tried = range(len(config.rewards) if isinstance(rows, PromptSet) else 0)
             tallies = [GoldTally(config, index, pool, encode, seconds) for index in tried if pool]
+            for tally, (row, reset) in product(tallies, resets if rows is train else ()):
+                tally.add_reset(row, reset.attributes)
             return _check_split(
                 rows, enumerate(rows) if every_row else _sample(rows), tallies, overlap, tokenizer
             )
