@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from rl_core import RunError
 from rl_launch.testing import TinyProject
 
 SDK_AGENT = '''
@@ -109,3 +110,11 @@ def test_an_agent_that_edits_its_history_forks_and_keeps_exact_tokens(tmp_path):
     assert (run.series("agent/turns_mean"), run.series("agent/forks_mean")) == ([2], [1])
     assert run.series("rollout/logprob_gap")[0] < 1e-4
     assert run.series("actor/grad_norm")[0] > 0
+
+
+def test_a_program_that_never_asks_the_model_stops_the_run(tmp_path):
+    (tmp_path / "idle.py").write_text("def run(row, base_url, api_key):\n    return 1.0\n")
+    with pytest.raises(RunError, match="returned without a turn of the model"):
+        TinyProject(tmp_path).train(
+            tmp_path / "run", f"agent.program={{path: {tmp_path / 'idle.py'}, function: run}}"
+        )

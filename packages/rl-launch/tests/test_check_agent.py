@@ -118,6 +118,7 @@ def test_a_program_is_loaded_and_not_run(project):
             "agent.environment={path: OWN, class: SEVERAL}",
             "row 1: its column 'environment' should be one of guess",
         ),
+        ("agent.environment={path: OWN, class: null}", "class should be a name or a callable, but is None"),
         ("agent.environment=own.py", "such as {path: FILE.py, class: NAME}"),
         ("agent.program={path: OWN, function: goal}", "(row, base_url, api_key)"),
         ("agent.tools=[{command: [no-such-program]}]", "there is no program no-such-program"),

@@ -61,10 +61,15 @@ class Agent:
         try:
             if self._program:
                 outcome.reward = await self._program.run(row, episode)
+                if not episode.turns:  # as when it swallows its client's errors, or talks to another server
+                    raise EpisodeFailed(
+                        "agent.program returned without a turn of the model. It must use the base_url and"
+                        " api_key that it is given, and its first request must fit the limits on tokens"
+                    )
             else:
                 await self._play_tools(episode, list(messages), row, outcome)
         except (EpisodeFailed, EpisodeEnded) as error:
-            outcome.failure = str(error)
+            outcome.reward, outcome.failure = None, str(error)
         return outcome
 
     async def _play_tools(

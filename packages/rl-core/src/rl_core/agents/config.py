@@ -40,7 +40,10 @@ class _UserCode(Section):
             )
         if not (isinstance(data, dict) and cls._key in data) and callable(cls._as_callable(data)):
             data = {cls._key: data}
-        if not isinstance(data, dict) or (given := cls._as_callable(data.get(cls._key))) is None:
+        if not (isinstance(data, dict) and cls._key in data):
+            return data
+        given = cls._as_callable(data[cls._key])
+        if given is None and not cls.model_fields[cls._field].is_required():
             return data
         if callable(given):
             if data.get("path") not in (None, IN_PYTHON):

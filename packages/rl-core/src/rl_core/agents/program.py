@@ -28,7 +28,7 @@ class Program:
         if importlib.util.find_spec("aiohttp") is None:
             raise InputError(
                 "agent.program needs aiohttp. From a DockRL checkout, run:"
-                " pip install './packages/rl-core[agents]'"
+                " pip install './packages/rl-core[endpoint]'"
             )
         from rl_core.agents.endpoint import Endpoint, bypass_proxies
 
