@@ -34,6 +34,10 @@ def typo(environments, **row):
 class Needy(Guess):
     def get_reward(self, answer): ...
 
+class Wordy(Guess):
+    def reset(self, **row):
+        return "x" * 3000
+
 SEVERAL = {"guess": Guess}
 
 def agent(row, base_url, api_key):
@@ -119,6 +123,7 @@ def test_a_program_is_loaded_and_not_run(project):
             "row 1: its column 'environment' should be one of guess",
         ),
         ("agent.environment={path: OWN, class: null}", "class should be a name or a callable, but is None"),
+        ("agent.environment={path: OWN, class: Wordy}", "reset returns 3,000 tokens"),
         ("agent.environment=own.py", "such as {path: FILE.py, class: NAME}"),
         ("agent.program={path: OWN, function: goal}", "(row, base_url, api_key)"),
         ("agent.tools=[{command: [no-such-program]}]", "there is no program no-such-program"),

@@ -281,3 +281,8 @@ def test_an_observation_may_be_a_user_message_and_no_other_messages():
     assert (seen("user"), seen()) == ("Again", "")
     with pytest.raises(EpisodeFailed, match="one user message"):
         seen("system", "user")
+
+
+def test_rewards_read_a_set_as_a_sorted_list():
+    kind = type("Words", (stepping(int),), {"tried": {"b", "c", "a"}})
+    assert play(kind, lambda game: game.state())["tried"] == ["a", "b", "c"]

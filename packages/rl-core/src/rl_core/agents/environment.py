@@ -8,6 +8,7 @@ import copy
 import inspect
 import json
 import reprlib
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -326,13 +327,15 @@ def _state_of(environment: Any) -> dict[str, Any]:
 def _as_json(value: Any, limit: int) -> str:
     """Gives up as soon as the text is too long, since an attribute may hold a whole data set."""
 
-    def from_array(array: Any) -> Any:
-        if getattr(array, "nbytes", 0) > 8 * limit:
+    def as_list(items: Any) -> Any:
+        if isinstance(items, set | frozenset | deque) and len(items) <= limit:
+            return list(items) if isinstance(items, deque) else sorted(items, key=repr)
+        if getattr(items, "nbytes", 0) > 8 * limit:
             raise ValueError("too large")
-        return array.tolist()
+        return items.tolist()
 
     pieces = []
-    for piece in json.JSONEncoder(ensure_ascii=False, default=from_array).iterencode(value):
+    for piece in json.JSONEncoder(ensure_ascii=False, default=as_list).iterencode(value):
         pieces.append(piece)
         if (limit := limit - len(piece)) < 0:
             raise ValueError("too large")

@@ -80,6 +80,13 @@ def check_agent(config: Config, actor: ModelInfo, rows: PromptSet) -> tuple[Agen
     chat = ChatFormat(config.data, actor.tokenizer, reader, stop_ids, agent.tool_format)
     tools, resets = rows.agent.all_tools, _try_environments(agent, rows) if agent.environment else []
     environments = [report for _, report in resets]
+    room = config.data.max_prompt_tokens + config.rollout.max_new_tokens
+    for environment in environments:
+        if (tokens := len(chat.encode(environment.reset, first=False))) >= room:
+            raise InputError(
+                f"agent.environment: on {environment.row}, reset returns {tokens:,} tokens, which leave"
+                f" the model no room. data.max_prompt_tokens and rollout.max_new_tokens add up to {room:,}"
+            )
     call_format, forks = None, {}
     if tools or agent.program:
         with suppress(InputError):  # a program need not use tools
