@@ -18,6 +18,9 @@ from rl_core.agents.service import Sampled, Turn
 from rl_core.records import Sampling
 from rl_core.seeds import derive_seed
 
+STOP_CHECK_TOKENS = 64
+"""A turn with stop strings is generated in pieces of this size, and ends with the piece that holds one."""
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -38,6 +41,8 @@ class Record:
     results: dict[str, Observation] = field(default_factory=dict)
     """Of the tools, by turn and call."""
     restarts: int = 0
+    overlaps: bool = False
+    """Whether a program has asked for several turns at once. It may then ask in any order."""
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -47,6 +52,7 @@ class Record:
                 for key, result in self.results.items()
             },
             "restarts": self.restarts,
+            "overlaps": self.overlaps,
         }
 
     @classmethod
@@ -55,7 +61,8 @@ class Record:
             key: Observation(**result | {"images": tuple(map(base64.b64decode, result["images"]))})
             for key, result in saved["results"].items()
         }
-        return cls({key: Sampled(**turn) for key, turn in saved["turns"].items()}, results, saved["restarts"])
+        turns = {key: Sampled(**turn) for key, turn in saved["turns"].items()}
+        return cls(turns, results, saved["restarts"], saved["overlaps"])
 
 
 class Episode:
@@ -79,11 +86,11 @@ class Episode:
         self._sampling, self._budget = sampling, budget
         self.media, self.seed, self.record = media, seed, record
         self._unreplayed, self._asked, self._diverged = set(record.turns), Counter[str](), False
-        self._turns: list[Turn | None] = []  # None while it is being generated
+        self._turns: list[Turn | None] = []  # in the order of asking; None unless it has ended
         self._prompt_tokens = 0 if budget.prompt_is_known else budget.prompt_tokens
         self.messages: list[Message] = []
         """The latest conversation, without its image files."""
-        self.prompt_messages = 0
+        self._openings: list[list[Message]] = []  # the first request of each conversation
         self.rewards: list[float] = []
         """Of the environment's steps."""
         self.counts = Counter[str]()
@@ -92,6 +99,11 @@ class Episode:
     @property
     def turns(self) -> list[Turn]:
         return [turn for turn in self._turns if turn]
+
+    @property
+    def prompt_messages(self) -> int:
+        """How many of `messages` their conversation began with."""
+        return min((len(each) for each in self._openings if self.messages[: len(each)] == each), default=0)
 
     @property
     def has_turns_left(self) -> bool:
@@ -119,6 +131,9 @@ class Episode:
         messages, images = split_images(messages)
         written = self._conversation.context(messages, tools)
         context, media = await self.media.expand(written, images)
+        if not self.has_turns_left:
+            self.finish = "max_turns"
+            raise OutOfBudget(f"the episode has had its {self._budget.turns} turns (agent.max_turns)")
         room = self._room(len(context))
         key = self._key(context, images)
         turn = Turn(
@@ -130,31 +145,41 @@ class Episode:
             media,
             is_last=len(self._turns) + 1 == self._budget.turns,
         )
-        place = len(self._turns)
+        self.record.overlaps |= None in self._turns
+        place, self.finish = len(self._turns), "stop"
         self._turns.append(None)
-        await self._generate(turn)
-        end = self._end_at(stop, turn.sampled.tokens)
-        if end is not None:
-            turn = replace(turn, sampled=Sampled(*(values[:end] for values in vars(turn.sampled).values())))
+        end = await self._sample(turn, stop)
+        room = self._room(len(context))  # turns that overlapped this one have used some of it
+        size = min(end or len(turn.sampled.tokens), room)
+        turn = replace(turn, sampled=Sampled(*(values[:size] for values in vars(turn.sampled).values())))
         self._turns[place] = turn
         reply = self._conversation.reply(written, turn.sampled.tokens, tools)
-        complete = turn.stopped or end is not None
-        self.finish = "stop" if complete else "length"
-        self.prompt_messages = self.prompt_messages or len(messages)
-        self.messages = [*messages, reply.message]
+        complete = turn.stopped or size == end
+        if size == room and not complete:
+            self.finish = "length"
+        if not any(messages[: len(each)] == each for each in self._openings):
+            self._openings.append(messages)
+        if not any(self._turns[place + 1 :]):
+            self.messages = [*messages, reply.message]
         self.counts["calls"] += len(reply.calls)
         self.counts["malformed"] += sum(call.problem is not None for call in reply.calls)
         return replace(reply, complete=complete, prompt_tokens=len(context))
+
+    async def _sample(self, turn: Turn, stop: Sequence[str]) -> int | None:
+        """Generate the turn. Returns its length up to the first of the `stop` strings, if it has one."""
+        for size in range(STOP_CHECK_TOKENS, turn.max_tokens, STOP_CHECK_TOKENS) if stop else ():
+            await self._generate(replace(turn, max_tokens=size, is_last=False))
+            if (end := self._end_at(stop, turn.sampled.tokens)) or turn.stopped:
+                return end
+        await self._generate(turn)
+        return self._end_at(stop, turn.sampled.tokens)
 
     def _sampled_tokens(self) -> int:
         return sum(len(turn.sampled.tokens) for turn in self.turns)
 
     def _room(self, context_tokens: int) -> int:
-        """The most tokens that the next turn may have."""
+        """The most tokens that a turn may have, beside those that have ended."""
         budget = self._budget
-        if not self.has_turns_left:
-            self.finish = "max_turns"
-            raise OutOfBudget(f"the episode has had its {budget.turns} turns (agent.max_turns)")
         self._prompt_tokens = self._prompt_tokens or min(context_tokens, budget.prompt_tokens)
         room = budget.new_tokens - max(self._sampled_tokens(), context_tokens - self._prompt_tokens)
         if room <= 0:
@@ -173,7 +198,8 @@ class Episode:
             digest.update(part)
         self._asked[name := digest.hexdigest()] += 1
         key = f"{name}-{self._asked[name]}"
-        if self._diverged or (self._unreplayed and key not in self._unreplayed):
+        is_early = self._unreplayed and key not in self._unreplayed and not self.record.overlaps
+        if self._diverged or is_early:
             self._diverged = True
             raise EpisodeEnded("the episode did not repeat its record, and starts again")
         self._unreplayed.discard(key)
