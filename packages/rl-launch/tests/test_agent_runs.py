@@ -14,6 +14,7 @@ import pytest
 from rl_core import InputError, RunError
 from rl_core.testing import tiny_model
 from rl_launch.callbacks import Callback
+from rl_launch.preflight.inputs import open_inputs
 from rl_launch.testing import TinyProject, assert_identical_runs
 from rl_launch.tools.eval.evaluation import evaluate
 from rl_launch.tools.report import write_report
@@ -211,6 +212,58 @@ def test_a_failure_of_the_environment_is_not_a_wrong_answer(train, code, tmp_pat
     assert {sample["reward"] for sample in given if sample.get("failure")} == {-1}
     with pytest.raises(RunError, match="reset raised OSError: no database"):
         train(*settings, "scoring.max_failure_share=0.1")
+
+
+@pytest.mark.parametrize("name", ["dpo", "dapo"])
+def test_an_episode_without_a_turn_has_no_part_in_its_group(name, train, code, tmp_path):
+    source = """
+    OPENED = iter(range(99))
+
+    class Game:
+        def reset(self, **row):
+            assert next(OPENED), "the first one fails"
+
+        def step(self, text):
+            return "", float("X" in text), True
+    """
+    judge = tiny_model(tmp_path / "judge", head="score").folder
+    settings = [*code(source), f"reward_model.model.path={judge}"]
+    settings += [
+        f"algorithm.name={name}",
+        "scoring.max_failure_share=1",
+        "run={steps: 1, prompts_per_step: 1}",
+    ]
+    run = train(*settings, "agent.on_failure=-100")
+    assert [sample["reward"] for sample in run.samples() if not sample["tokens"]] == [-100]
+    assert run.series("actor/grad_norm")[0] > 0
+
+
+def test_an_evaluation_opens_only_so_many_episodes_at_once(project, code, tmp_path, monkeypatch):
+    source = """
+    class Game:
+        def reset(self, **row):
+            note("+")
+
+        def step(self, text):
+            return "", 0.0, True
+
+        def close(self):
+            note("-")
+    """
+    monkeypatch.setattr("rl_launch.preflight.inputs._EVALUATED_EPISODES", 2)
+    found = evaluate(
+        project.config(tmp_path / "run", *code(source), f"data.eval={project.folder / 'test.jsonl'}"),
+        samples=0,
+    )
+    assert (found["eval/prompts"], "".join((tmp_path / "notes").read_text().split())) == (5, "++--++--+-")
+
+
+def test_learned_positions_must_cover_what_an_environment_may_add_to_a_prompt(project, code, tmp_path):
+    model = tiny_model(tmp_path / "gpt2", "gpt2", max_position_embeddings=600).folder
+    settings = [f"model.path={model}", "agent.tools=[]", *code(FAILING), "rollout.max_new_tokens=500"]
+    open_inputs(project.config(tmp_path / "run", *settings, "data.max_prompt_tokens=100"))
+    with pytest.raises(InputError, match="model has 600 positions"):
+        open_inputs(project.config(tmp_path / "run", *settings, "data.max_prompt_tokens=101"))
 
 
 KILLED = """

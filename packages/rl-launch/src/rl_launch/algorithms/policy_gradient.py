@@ -125,6 +125,8 @@ class PolicyGradient(Algorithm):
     def advantages(self, context: StageContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
         """One rank computes them for the whole batch."""
         settings, rewards = self.settings, _training_rewards(batch)
+        # An episode that ended before the model's first turn says nothing about the model.
+        rewards[[not mask.any() for mask in batch[Column.LOSS_MASK]]] = math.nan
         columns = {TRAINING_REWARD: Ragged.from_scalars(rewards)}
         mask = without_unscored(batch.with_columns(columns))[Column.LOSS_MASK]
         zeros = mask.like(torch.zeros(len(mask.values)))

@@ -114,6 +114,10 @@ def check_positions(config: Config, role: Role, model: ModelInfo, sets: Sequence
         keys = (
             f"data.max_prompt_tokens ({data.max_prompt_tokens}) and rollout.max_new_tokens ({new}) together"
         )
-        report(keys, "lower one of them", own, lambda prompt: len(prompt.ids) + new)
+        # An environment adds to the row's prompt, and a program writes its own.
+        least = (
+            data.max_prompt_tokens if (agent := config.agent) and (agent.environment or agent.program) else 0
+        )
+        report(keys, "lower one of them", own, lambda prompt: max(len(prompt.ids), least) + new)
     if (whole := [s for s in sets if not isinstance(s, PromptSet)]) and data.max_tokens > limit:
         report(f"data.max_tokens ({data.max_tokens})", "lower that", whole, lambda row: row.tokens)

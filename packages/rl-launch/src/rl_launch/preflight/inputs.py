@@ -29,6 +29,9 @@ from rl_launch.sources.splits import Datasets
 from rl_launch.stages.plan import StagePlan
 from rl_launch.stages.stage import ModelInfo
 
+_EVALUATED_EPISODES = (
+    512  # at once on each worker, since an episode may hold a thread, sockets or a container
+)
 _log = logging.getLogger(__name__)
 
 
@@ -114,8 +117,9 @@ def open_inputs(config: Config, read_as: AlgorithmConfig | None = None, *, quick
         config = config.model_copy(update={"run": run})
         config.algorithm.build(config).check()
     check_observing(config, models, fingerprints)
+    at_once = _EVALUATED_EPISODES * config.cluster.workers_of(Role.ROLLOUT) if config.agent else None
     data = (
-        Datasets(sets[0], sets[1], prompt_sets[-1] if prompt_sets else None)
+        Datasets(sets[0], sets[1], prompt_sets[-1] if prompt_sets else None, at_once)
         if sets[1:]
         else Datasets(sets[0])
     )

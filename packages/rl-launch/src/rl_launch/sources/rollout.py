@@ -176,7 +176,7 @@ class RolloutSource:
 
     def _varies(self, samples: Sequence[SampleResult], metric: str) -> bool:
         """A time-out will take the lowest of the other rewards, so it makes no group vary."""
-        parts = [sample.rewards for sample in samples if sample.reward is not None]
+        parts = [sample.rewards for sample in samples if sample.reward is not None and sample.tokens]
         if metric == "reward":
             return len(set(map(self._without_overlong, parts))) > 1
         values = {own[metric] for own in parts if metric in own}
@@ -192,7 +192,7 @@ class RolloutSource:
         total = sum(reward.weight * parts.get(reward.label, 0.0) for reward in self._config.rewards)
         if self._config.agent and (label := self._config.agent.reward_label):
             total += parts.get(label, 0.0)
-        return total + model.weight * parts[model.label] if model else total
+        return total + model.weight * parts.get(model.label, 0.0) if model else total
 
     def _drop(self, groups: Sequence[_PendingGroup], reason: str) -> None:
         if groups:

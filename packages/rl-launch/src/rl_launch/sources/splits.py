@@ -19,6 +19,8 @@ class Datasets:
     held_out: RowSet[Any] | None = None
     held_out_prompts: PromptSet | None = None
     """`data.eval` as prompts, if the run generates from it."""
+    evaluated_at_once: int | None = None
+    """The most prompts in one of the `evaluation_batches`."""
 
     @cached_property
     def first(self) -> Any:
@@ -27,17 +29,18 @@ class Datasets:
     def evaluation_batches(self) -> Iterator[dict[int, Prompt]]:
         """The held-out prompts by group id, counted down from -1."""
         done = 0
-        for batch in in_batches(self.held_out_prompts) if self.held_out_prompts else ():
+        prompts = self.held_out_prompts
+        for batch in in_batches(prompts, self.evaluated_at_once) if prompts else ():
             yield {-1 - place: prompt for place, prompt in enumerate(batch, done)}
             done += len(batch)
 
 
-def in_batches(rows: RowSet[_Row]) -> Iterator[list[_Row]]:
-    """The rows to evaluate on. Text comes as one batch; media are read a few at a time."""
+def in_batches(rows: RowSet[_Row], most: int | None = None) -> Iterator[list[_Row]]:
+    """The rows to evaluate on. A batch has at `most` so many, and only a few media."""
     batch: list[_Row] = []
     tokens = 0
     for row in islice((row for row in rows if not row.unfit), rows.config.max_eval_prompts):
-        if tokens >= _EVALUATED_MEDIA_TOKENS:
+        if tokens >= _EVALUATED_MEDIA_TOKENS or len(batch) == most:
             yield batch
             batch, tokens = [], 0
         batch.append(row)

@@ -41,7 +41,8 @@ class GapMeasuringLoss:
         return self.loss.weight(batch)
 
     def bundles(self, batch: Batch) -> Sequence[Sequence[int]]:
-        return self.loss.bundles(batch) or [[0]][: len(batch)]
+        with_tokens = [[index] for index, tokens in enumerate(batch[Column.RESPONSE].lengths) if tokens]
+        return self.loss.bundles(batch) or with_tokens[:1]
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
         value, stats = self.loss(batch)
