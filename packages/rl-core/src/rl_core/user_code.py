@@ -81,6 +81,12 @@ def isolated_imports(source: str) -> Iterator[None]:
                 _ACTIVE.pop()
 
 
+def path_for_child() -> str:
+    """PYTHONPATH for a new process, without the folders of users' files: there they would hide each other."""
+    own = {entry for folder, scope in _SCOPES.items() if folder for entry in scope.path}
+    return os.pathsep.join(str(entry) for entry in sys.path if entry not in own)
+
+
 def forget_user_file(source: str) -> None:
     """Make the next import of a `.py` file reload it, and also its helper modules if any file was edited."""
     if (old := _SOURCES.pop(_resolved(source), None)) is None:

@@ -384,5 +384,5 @@ def test_the_function_is_checked_at_once(tmp_path, monkeypatch):
             Program(ProgramConfig(path=str(file), function=name), Sampling())
     assert play(lambda api_key, base_url, *, row: row["x"], row={"x": 2}) == 2.0
     monkeypatch.setitem(sys.modules, "aiohttp", None)
-    with pytest.raises(InputError, match=r"rl-core\[agents\]"):
+    with pytest.raises(InputError, match=r"rl-core\[endpoint\]"):
         Program(ProgramConfig(path=str(file), function="two"), Sampling())

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from rl_core.rewards import Attempt, RewardConfig, ScoringConfig, ScoringPool
+from rl_core.user_code import import_user_module
 
 
 @pytest.fixture
@@ -51,6 +52,13 @@ def test_each_file_gets_its_own_helper_however_it_imports_it(write, verdicts):
         paths.append(f"{folder}/reward.py")
     for verdict in verdicts(paths):
         assert (list(verdict.parts.values()), verdict.message) == (list(range(len(paths))), "")
+
+
+def test_a_file_that_this_process_imported_hides_no_helper_in_a_scorer(write, verdicts, tmp_path):
+    reward, helper = WAYS["folder"]
+    write({"agent/tools.py": "", "own/reward.py": reward, f"own/{helper}": "VALUE = 3"})
+    import_user_module(str(tmp_path / "agent/tools.py"))
+    assert [verdict.reward for verdict in verdicts(["own/reward.py"])] == [3, 3]
 
 
 def test_a_helper_goes_before_one_of_the_calling_program_but_not_before_an_installed_module(

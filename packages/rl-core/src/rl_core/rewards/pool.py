@@ -1,10 +1,8 @@
 """A pool of subprocesses that run rewards under a time limit."""
 
 import math
-import os
 import pickle
 import signal
-import sys
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -18,6 +16,7 @@ from rl_core.processes import KillableProcess
 from rl_core.rewards.config import RewardConfig, ScoringConfig
 from rl_core.rewards.extraction import with_opening_tag
 from rl_core.rewards.records import Attempt, Failure, RewardOutcome, Score, Verdict, is_timeout
+from rl_core.user_code import path_for_child
 
 _Calls = list[Future[list[RewardOutcome]]]
 _STDERR = 2
@@ -32,7 +31,7 @@ class _ScorerProcess(KillableProcess):
 
     def __init__(self, rewards: Sequence[RewardConfig], example: Attempt, startup_seconds: float) -> None:
         configs = pickle.dumps((list(rewards), example))
-        path = os.pathsep.join(map(str, sys.path))
+        path = path_for_child()
         # It prints to standard error, since the parent's standard output may be JSON.
         super().__init__("rl_core.rewards.scorer_main", {"PYTHONPATH": path}, output=_STDERR)
         self._startup_seconds = startup_seconds

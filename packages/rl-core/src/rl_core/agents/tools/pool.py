@@ -9,7 +9,6 @@ import os
 import pickle
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,6 +23,7 @@ from rl_core.agents.records import Observation, ToolSchema
 from rl_core.agents.tools.output import open_relay
 from rl_core.errors import InputError
 from rl_core.processes import KillableProcess
+from rl_core.user_code import path_for_child
 
 LENGTH_BYTES = 8
 """A message between this process and a worker is a pickle, after its length."""
@@ -67,7 +67,7 @@ class _Server(KillableProcess):
     def __init__(self, setup: ServerSetup, seconds: float) -> None:
         self._seconds, request, output = seconds, pickle.dumps(setup), open_relay()
         # One thread for each of the many workers. OpenMP's threads would also not survive a fork.
-        variables = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"}
+        variables = {"PYTHONPATH": path_for_child(), "OMP_NUM_THREADS": "1"}
         try:
             super().__init__("rl_core.agents.tools.server", variables, output)
         finally:
