@@ -13,7 +13,7 @@ from rl_core.agents.config import AgentConfig
 from rl_core.agents.environment import Environment, Environments
 from rl_core.agents.episode import Episode
 from rl_core.agents.media import with_images
-from rl_core.agents.observations import tool_name
+from rl_core.agents.observations import failed, tool_name
 from rl_core.agents.records import EpisodeEnded, EpisodeFailed, Message, Observation, OutOfBudget, ToolCall
 from rl_core.agents.tools import Toolbox
 from rl_core.errors import InputError
@@ -165,7 +165,7 @@ async def _visible(episode: Episode, result: Observation) -> Observation:
         if result.images:
             await episode.media.check(result.images)
     except InputError as error:
-        return Observation(str({"error": f"the result cannot be shown: {error}"}), failure="error")
+        return failed("error", f"the result cannot be shown: {error}")
     return result
 
 

@@ -55,7 +55,7 @@ class ChatFormat:
         tool_format: ToolFormat = "auto",
     ) -> None:
         """`stop_ids` are the model's and the run's."""
-        self._tokenizer, self._media, self._tool_format = tokenizer, media, tool_format
+        self._tokenizer, self.media, self._tool_format = tokenizer, media, tool_format
         self._renderer = Renderer(data, tokenizer, media, prefer_tool_use=True)
         if (template := self._renderer.template) is None:
             raise InputError("agent: the model has no chat template; set data.chat_template_file")
@@ -162,7 +162,7 @@ class ChatFormat:
             text = self._with_result(self.shaped({"role": "tool"}, [{"type": "image"}])["content"])
         except InputError:
             return False
-        return not self._media.placeholder_ids.isdisjoint(self._encode(text))
+        return not self.media.placeholder_ids.isdisjoint(self._encode(text))
 
     def encode(self, text: str, *, first: bool) -> tuple[int, ...]:
         """Tokenise rendered text. Only a conversation's `first` piece gets a BOS or a leading space."""
@@ -185,16 +185,16 @@ class ChatFormat:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _medium(self, kind: str, *, typed: bool) -> Part:
-        parts = self._media.content(f"<{kind}>", typed=True) if kind in MEDIA_COLUMNS.values() else ""
+        parts = self.media.content(f"<{kind}>", typed=True) if kind in MEDIA_COLUMNS.values() else ""
         if isinstance(parts, str) or parts[0]["type"] != kind:
             raise InputError(f"a message has a part of the type {kind!r:.60}, which the model does not take")
-        return parts[0] if typed else {"type": "text", "text": self._media.content(f"<{kind}>", typed=False)}
+        return parts[0] if typed else {"type": "text", "text": self.media.content(f"<{kind}>", typed=False)}
 
     @cached_property
     def _typed(self) -> bool:
         """Whether contents are lists of parts, as they are for a dataset's prompts."""
         return self._renderer.accepts_content_parts and not isinstance(
-            self._media.content("", typed=True), str
+            self.media.content("", typed=True), str
         )
 
     @cached_property

@@ -12,26 +12,19 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from rl_core.agents.media import ContextMedia, pack_attachments, unpack_attachments
 from rl_core.agents.service import Turn
+from rl_core.data.shapes import shared_length
 from rl_core.interfaces import Loss, Trainer, Update
 from rl_core.records import NOT_SAMPLED, Attachment, Batch, Column, Ragged
 from rl_core.stats import Stats
 
 _NO_MEDIA, _PROMPTS_MEDIA = -2, -1
 _ROW_IDS = 2**16  # for each sample; no episode has more turns
-
-
-def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
-    """Of their common prefix."""
-    size = min(len(first), len(second))
-    differs = np.asarray(first[:size]) != np.asarray(second[:size])
-    return int(differs.argmax()) if differs.any() else size
 
 
 def episode_cells(prompt: Sequence[int], turns: Sequence[Turn]) -> tuple[dict[str, Tensor], int]:
@@ -146,7 +139,8 @@ class EpisodeRows:
 
 def _as_group(rows: Sequence[_Row], episodes: Batch) -> Iterator[dict[str, Tensor]]:
     first, attachment = rows[0].tokens, rows[0].attachment
-    size = min(min(row.context_tokens, shared_length(first.numpy(), row.tokens.numpy())) for row in rows)
+    start = first[: min(row.context_tokens for row in rows)].tolist()
+    size = min(shared_length(start, row.tokens[: len(start)].tolist()) for row in rows)
     shared: dict[str, Tensor] = {Column.PROMPT: first[:size]}
     if attachment:
         positions = attachment.positions_of(max(size, len(attachment.positions)))[:size]

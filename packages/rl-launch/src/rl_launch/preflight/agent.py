@@ -3,7 +3,6 @@
 from contextlib import closing
 
 from rl_core import InputError
-from rl_core.agents.chat_format import ChatFormat
 from rl_core.agents.config import AgentConfig
 from rl_core.agents.environment import Environments
 from rl_core.agents.observations import tool_name
@@ -12,6 +11,7 @@ from rl_core.agents.tools import tool_schemas
 from rl_core.data import AgentRows
 from rl_core.records import Sampling
 from rl_launch.config import Config
+from rl_launch.stages.episodes import chat_format_of
 from rl_launch.stages.stage import ModelInfo
 
 
@@ -20,9 +20,7 @@ def read_agent(config: Config, actor: ModelInfo) -> AgentRows | None:
         return None
     if config.reward_model and actor.spec.media.kinds:
         raise InputError("reward_model: it reads an episode as text, and would not see this model's media")
-    stop_ids = actor.spec.stop_ids.union(config.rollout.stop_ids)
-    reader = actor.spec.media.reader(config.data.media)
-    chat_format = ChatFormat(config.data, actor.tokenizer, reader, stop_ids, agent.tool_format)
+    chat_format = chat_format_of(config, actor)
     if agent.program:
         from rl_core.agents.program import Program  # late: it needs a web server
 

@@ -33,6 +33,13 @@ from rl_launch.stages.stage import Channel, GenerationLimits, Job, ModelInfo, St
 from rl_launch.timeline import in_engine
 
 
+def chat_format_of(config: Config, actor: ModelInfo) -> ChatFormat:
+    assert config.agent is not None
+    stop_ids = actor.spec.stop_ids.union(config.rollout.stop_ids)
+    reader = actor.spec.media.reader(config.data.media)
+    return ChatFormat(config.data, actor.tokenizer, reader, stop_ids, config.agent.tool_format)
+
+
 @dataclass
 class _Sample:
     """An episode in this worker, with what it takes to start it again."""
@@ -59,11 +66,8 @@ class EpisodeRunner:
         self._config, self._settings, self._spec = config, config.agent, actor.spec
         self._engine, self._channel, self._encoder = engine, channel, encoder
         self._tokenizer = copy.deepcopy(actor.tokenizer)  # one is not safe to use from two threads
-        self._reader = actor.spec.media.reader(config.data.media)
-        stop_ids = actor.spec.stop_ids.union(config.rollout.stop_ids)
-        self._format = ChatFormat(
-            config.data, self._tokenizer, self._reader, stop_ids, config.agent.tool_format
-        )
+        self._format = chat_format_of(config, ModelInfo(actor.spec, self._tokenizer))
+        self._reader = self._format.media
         self._samples: dict[int, _Sample] = {}
         if channel.leads:
             self._service = GenerationService[Outcome]()

@@ -20,6 +20,7 @@ from rl_core.agents.records import EpisodeFailed, Message, ToolSchema
 from rl_core.data import Prompt, PromptSet
 from rl_launch.config import Config
 from rl_launch.safe_text import redact
+from rl_launch.stages.episodes import chat_format_of
 from rl_launch.stages.stage import ModelInfo
 
 _SEARCHED_ROWS = 10_000  # for the first row of each environment
@@ -75,9 +76,7 @@ Reset = tuple[Prompt, EnvironmentReport]
 def check_agent(config: Config, actor: ModelInfo, rows: PromptSet) -> tuple[AgentReport, list[Reset]]:
     agent, first = config.agent, next(row for row in rows if not row.unfit)
     assert agent is not None and rows.agent is not None
-    stop_ids = actor.spec.stop_ids.union(config.rollout.stop_ids)
-    reader = actor.spec.media.reader(config.data.media)
-    chat = ChatFormat(config.data, actor.tokenizer, reader, stop_ids, agent.tool_format)
+    chat = chat_format_of(config, actor)
     tools, resets = rows.agent.all_tools, _try_environments(agent, rows) if agent.environment else []
     environments = [report for _, report in resets]
     room = config.data.max_prompt_tokens + config.rollout.max_new_tokens
