@@ -20,6 +20,8 @@ from rl_core.user_code import callable_fingerprint, fingerprint
 
 IN_PYTHON = "<python>"
 """The `path` of a reward given as a callable. A saved config holds only this and the function's name."""
+CONCURRENT_CALLS = 64
+"""The default of `max_concurrent_calls`."""
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -94,6 +96,16 @@ class RewardConfig(Section):
     on_failure: float | None = None
     """Its value, before `weight`, for a sample on which it raises an error or times out. By default that
     sample has no reward. The failure is counted either way."""
+    sources: list[str] | None = Field(None, min_length=1)
+    """It applies only to the rows whose `data_source` is one of these. By default it applies to all."""
+    max_concurrent_calls: int | None = Field(None, ge=1, le=4096)
+    """For an `async` function: the most calls in flight at once, in the whole run. By default 64."""
+    timeout_seconds: float | None = Field(None, gt=0, le=86400)
+    """The limit for one call, without its time in the queue. By default it is `scoring.timeout_seconds` for
+    each sample of the call."""
+    timeout_is_error: bool = False
+    """Count a time-out as an error, for which the response is not penalised. It suits a reward that waits
+    for a server."""
     label: str = ""
     """Its name in metrics and samples; by default `name` or `function`. Labels must differ."""
     pattern: str | None = Field(None, min_length=1)
@@ -136,6 +148,11 @@ class RewardConfig(Section):
             raise ValueError(f"there is no verifier {name!r}; {hint} The verifiers are {', '.join(known)}")
         return name
 
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _list_one_source(cls, sources: Any) -> Any:
+        return [sources] if isinstance(sources, str) else sources
+
     @field_validator("pattern")
     @classmethod
     def _compile_pattern(cls, pattern: str | None) -> str | None:
@@ -159,6 +176,10 @@ class RewardConfig(Section):
             raise ValueError("tests_key, partial_credit and sandbox take effect only with name: code")
         if self.kwargs and self.path is None:
             raise ValueError("kwargs take effect only with path and function")
+        if self.max_concurrent_calls and self.path is None:
+            raise ValueError(
+                f"max_concurrent_calls takes no effect on {self.name}; set scoring.processes instead"
+            )
         if "/" in self.label:
             raise ValueError(f"label {self.label!r} holds a '/', which is kept for a reward's extra values")
         return self
@@ -181,6 +202,13 @@ class RewardConfig(Section):
         if callable(self.function):
             return callable_fingerprint(self.function)
         return "" if self.path in (None, IN_PYTHON) else fingerprint(str(self.path))
+
+    def applies_to(self, data_source: str) -> bool:
+        return self.sources is None or data_source in self.sources
+
+    def call_seconds(self, scoring: "ScoringConfig", samples: int) -> float:
+        """The time limit of one call on that many samples."""
+        return self.timeout_seconds or scoring.timeout_seconds * samples
 
     @property
     def function_name(self) -> str | None:

@@ -97,3 +97,14 @@ class Reward(Protocol):
         """Load what these attempts need. The time limit starts afterwards, longer by the seconds returned."""
 
     def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]: ...
+
+
+class AsyncReward(Protocol):
+    """A reward whose calls overlap. It has a process of its own, with one event loop for all its calls."""
+
+    @property
+    def per_group(self) -> bool:
+        """Whether a call takes a whole group, rather than one attempt."""
+
+    async def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]:
+        """Return an outcome for each attempt. The call is cancelled at its time limit."""
