@@ -80,8 +80,8 @@ class Reference:
             if path := self._titles.get(target(field)):
                 return f"[section](#{path.replace('.', '').lower()})"
             return self._type(self._sections[target(field)])
-        if "anyOf" in field:
-            return " or ".join(map(self._type, field["anyOf"]))
+        if members := field.get("anyOf") or field.get("oneOf"):
+            return " or ".join(map(self._type, members))
         if "enum" in field or "const" in field:
             return ", ".join(f"`{value}`" for value in field.get("enum") or [field["const"]])
         if "prefixItems" in field:
@@ -107,7 +107,7 @@ def _classes_in(section: str, key: str, field: Node) -> Iterator[tuple[str, str]
     path = f"{section}.{key}".lstrip(".")
     if "$ref" in field:
         yield target(field), path
-    for member in field.get("anyOf", ()):
+    for member in field.get("anyOf") or field.get("oneOf", ()):
         yield from _classes_in(section, key, member)
     for within, place in (("items", "N"), ("additionalProperties", "ROLE")):
         if isinstance(field.get(within), dict):

@@ -4,9 +4,11 @@ import codecs
 from datetime import date
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 
 from rl_core.config import PATH, Section
+
+Split = Literal["train", "eval"]
 
 
 class MediaConfig(Section):
@@ -46,19 +48,63 @@ class MediaConfig(Section):
         return self
 
 
+class SourceConfig(Section):
+    """An entry of `data.train` or `data.eval` with settings of its own."""
+
+    path: Annotated[str, PATH]
+    """A file, a folder, or a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`."""
+    name: str | None = Field(None, min_length=1)
+    """The `data_source` of its rows, in place of their column of that name or the file's name."""
+    weight: float | None = Field(None, gt=0)
+    """Its share of the training prompts, relative to the other weights. If one source has a weight, the
+    others have 1. If none has, the rows of all sources are shuffled together."""
+    prompt_key: str | None = Field(None, min_length=1)
+    """In place of `data.prompt_key` or `data.prompt_template`."""
+    prompt_template: str | None = Field(None, min_length=1)
+    """In place of `data.prompt_template` or `data.prompt_key`."""
+    answer_key: str | None = Field(None, min_length=1)
+    """In place of `data.answer_key`."""
+    system_prompt: str | None = None
+    """In place of `data.system_prompt`; an empty text for none."""
+    suffix: str | None = None
+    """In place of `data.suffix`; an empty text for none."""
+
+    @model_validator(mode="after")
+    def _check_prompt(self) -> Self:
+        if self.prompt_key and self.prompt_template:
+            raise ValueError("set prompt_key or prompt_template, not both")
+        return self
+
+
+# With a tag, a mistake is reported once, for the form that was meant. Messages leave out tags with brackets.
+def _form(given: Any) -> str:
+    if isinstance(given, list):
+        return "[list]"
+    return "[source]" if isinstance(given, dict | SourceConfig) else "[path]"
+
+
+_Path = Annotated[str, Tag("[path]")]
+_Source = Annotated[SourceConfig, Tag("[source]")]
+_List = Annotated[list[Annotated[_Path | _Source, Discriminator(_form)]], Tag("[list]")]
+Sources = Annotated[_Path | _Source | _List, Discriminator(_form)]
+
+
 class DataConfig(Section):
     """Where the prompts are, and how a row becomes model input."""
 
-    train: Annotated[str | list[str], PATH]
-    """A file, a folder, a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`, or a list of these."""
-    eval: Annotated[str | list[str] | None, PATH] = None
-    """Held-out prompts, given in the same way as `train`."""
+    train: Annotated[Sources, PATH]
+    """A file, a folder, a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`, a source with settings of its own
+    such as `{path, name, weight}`, or a list of these."""
+    eval: Annotated[Sources | None, PATH] = None
+    """Held-out prompts, given in the same way as `train`, but without weights."""
     encoding: str | None = None
     """The encoding of text files that are not UTF-8, such as `cp1252` or `gb18030`. It holds for every data
     file that has no byte-order mark."""
     prompt_key: str | None = Field(None, min_length=1)
     """The prompt's column, or a dotted path such as `task.text`; detected by default. With an agent's
     environment or program, `none` reads no prompt."""
+    prompt_template: str | None = Field(None, min_length=1)
+    """In place of `prompt_key`: text that makes the prompt from a row's columns."""
     answer_key: str | None = Field(None, min_length=1)
     """The column, or dotted path, of the gold answer; detected by default; `none` to read no answers."""
     completion_key: str | None = Field(None, min_length=1)
@@ -104,10 +150,16 @@ class DataConfig(Section):
 
     @field_validator("train", "eval")
     @classmethod
-    def _check_sources(cls, sources: str | list[str] | None) -> str | list[str] | None:
-        if sources is not None and not (sources and all(sources)):
+    def _check_sources(cls, given: Sources | None, info: ValidationInfo) -> Sources | None:
+        sources = _as_sources(given)
+        if given is not None and not (sources and all(source.path for source in sources)):
             raise ValueError("name at least one file, folder or Hub dataset, and leave no name empty")
-        return sources
+        names = [source.name for source in sources if source.name]
+        if doubled := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two sources have the name {doubled!r}; give each its own")
+        if info.field_name == "eval" and any(source.weight for source in sources):
+            raise ValueError("a weight takes no effect here, since every held-out prompt is evaluated once")
+        return given
 
     @field_validator("encoding")
     @classmethod
@@ -131,13 +183,31 @@ class DataConfig(Section):
     def _check_effects(self) -> Self:
         if self.chat_template_file is not None and self.chat_template != "auto":
             raise ValueError("set chat_template or chat_template_file, not both")
-        if self.chat_template == "none" and (self.system_prompt or self.chat_template_kwargs):
+        if self.prompt_key and self.prompt_template:
+            raise ValueError("set prompt_key or prompt_template, not both")
+        system_prompt = self.system_prompt or any(source.system_prompt for source in self._all_sources())
+        if self.chat_template == "none" and (system_prompt or self.chat_template_kwargs):
             raise ValueError("system_prompt and chat_template_kwargs take no effect with chat_template: none")
         if self.chat_template == "none" and self.text_as_messages:
             raise ValueError("text_as_messages takes no effect with chat_template: none")
         if self.max_eval_prompts is not None and self.eval is None:
             raise ValueError("max_eval_prompts takes effect only with eval")
         return self
+
+    def sources(self, split: Split) -> list[SourceConfig]:
+        """The entries of `train` or `eval`, in whichever form they were given."""
+        return _as_sources(self.train if split == "train" else self.eval)
+
+    def _all_sources(self) -> list[SourceConfig]:
+        return [*self.sources("train"), *self.sources("eval")]
+
+    def for_source(self, source: SourceConfig) -> Self:
+        """The settings with which that source's rows are read."""
+        own = {key: getattr(source, key) for key in ("answer_key", "system_prompt", "suffix")}
+        changes = {key: value or None for key, value in own.items() if value is not None}
+        if source.prompt_key or source.prompt_template:
+            changes |= {"prompt_key": source.prompt_key, "prompt_template": source.prompt_template}
+        return self.model_copy(update=changes) if changes else self
 
     def check_keys(self, rows: Literal["prompts", "sft", "preference"], *, generates: bool) -> None:
         """Raise `ValueError` for a key that has no effect in a run that trains on such rows."""
@@ -152,3 +222,10 @@ class DataConfig(Section):
         for key, reason in unused.items():
             if getattr(self, key) != DataConfig.model_fields[key].default:
                 raise ValueError(f"data.{key} takes no effect: {reason}")
+        if (reason := unused.get("answer_key", "")) and any(own.answer_key for own in self._all_sources()):
+            raise ValueError(f"data: a source's answer_key takes no effect: {reason}")
+
+
+def _as_sources(given: Sources | None) -> list[SourceConfig]:
+    entries = [] if given is None else given if isinstance(given, list) else [given]
+    return [entry if isinstance(entry, SourceConfig) else SourceConfig(path=entry) for entry in entries]

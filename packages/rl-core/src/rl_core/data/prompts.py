@@ -50,7 +50,7 @@ class Prompt:
     fields: dict[str, Any]
     """All of the row's columns, as JSON values."""
     data_source: str
-    """The row's `data_source` column, or else the name of the file or Hub dataset."""
+    """Its source's name, or else the row's `data_source` column, or else the name of the file or dataset."""
     origin: str
     """The file and row, for error messages."""
     unfit: str | None = None
@@ -103,11 +103,11 @@ class PromptSet(RowSet[Prompt]):
     ) -> None:
         self.agent = agent
         super().__init__(config, split, tokenizer, media)
-        self.has_answers = _has_answers(self._subsets)
+        self.has_answers = _has_answers(self.subsets)
 
     def first_with_own_templating(self) -> str | None:
         """The origin of the first row that is rendered already, or has columns for the chat template."""
-        for subset in self._subsets:
+        for subset in self.subsets:
             for row in subset.table.rows(range(len(subset.table))):
                 with suppress(InputError):  # a bad row is reported when it is drawn
                     if self._has_own_templating(subset, row):
@@ -120,24 +120,22 @@ class PromptSet(RowSet[Prompt]):
         except InputError:  # it counts if only those columns make it a bad row
             self._example(replace(subset, layout=replace(subset.layout, template_columns=())), row)
             return True
-        return bool(example.systems or example.template_kwargs or self._renderer.is_rendered(example))
+        return bool(example.systems or example.template_kwargs or subset.renderer.is_rendered(example))
 
-    def _new_renderer(self, tokenizer: PreTrainedTokenizerBase) -> Renderer:
-        renderer = Renderer(self.config, tokenizer, self._media, prefer_tool_use=self.agent is not None)
+    def _new_renderer(self, config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> Renderer:
+        renderer = Renderer(config, tokenizer, self._media, prefer_tool_use=self.agent is not None)
         if self.agent and renderer.template is None:
             raise InputError("agent: the model has no chat template; set data.chat_template_file")
         if self.agent and self.agent.all_tools and not renderer.reads("tools"):
             raise InputError(f"the chat template does not show tools. {TEMPLATE_WITH_TOOLS}")
         return renderer
 
-    def _known_columns(self) -> KnownColumns:
-        return known_columns(self.config)
+    def _known_columns(self, config: DataConfig) -> KnownColumns:
+        return known_columns(config)
 
-    def _layout(self, rows: Sequence[DataRow], table: DataTable) -> ColumnLayout:
+    def _layout(self, rows: Sequence[DataRow], table: DataTable, config: DataConfig) -> ColumnLayout:
         needs_prompt = self.agent is None or self.agent.needs_prompt
-        layout = detect_layout(
-            [row.columns for row in rows], self.config, table.name, needs_prompt=needs_prompt
-        )
+        layout = detect_layout([row.columns for row in rows], config, table.name, needs_prompt=needs_prompt)
         if self.agent is None:
             return layout
         return replace(layout, template_columns=[name for name in layout.template_columns if name != "tools"])
@@ -149,12 +147,12 @@ class PromptSet(RowSet[Prompt]):
         example, media = super()._example(subset, given)
         bare = replace(example, systems=[], template_kwargs={})
         with errors_at(row.origin):
-            if self._renderer.is_rendered(bare):
+            if subset.renderer.is_rendered(bare):
                 raise InputError(
                     "the prompt has been through the chat template already, and an agent needs messages to"
                     " add its turns to. Give the prompt as plain text or as messages"
                 )
-            if self.config.suffix and not has_user_text(example.messages):
+            if subset.config.suffix and not has_user_text(example.messages):
                 raise InputError("the row has no prompt, so data.suffix cannot apply")
             schemas = self.agent.tools_of(example.fields)
         tools = {"tools": schemas} if schemas else {}
@@ -165,7 +163,7 @@ class PromptSet(RowSet[Prompt]):
         return Prompt((), "", "", [], None, {}, subset.data_source, origin, unfit=reason)
 
     def _tokenise(self, subset: Subset, origin: str, example: Example, media: RowMedia) -> Prompt:
-        text, messages = self._renderer.render(example, origin)
+        text, messages = subset.renderer.render(example, origin)
         with errors_at(origin):
             expanded = self._expanded(text, media)
         too_long = len(expanded.ids) > self.config.max_prompt_tokens
@@ -176,7 +174,7 @@ class PromptSet(RowSet[Prompt]):
             messages=messages if has_user_text(example.messages) else messages[:-1],
             answer=example.answer,
             fields=example.fields,
-            data_source=subset.source_of(example),
+            data_source=subset.source_of(example.fields),
             origin=origin,
             unfit=expanded.unfit or (TOO_LONG if too_long else None),
             cells=expanded.cells,
@@ -196,13 +194,13 @@ class PromptSet(RowSet[Prompt]):
 class AnyPromptSet(PromptSet):
     """It also takes the files of `sft`, and reads each of their rows up to its last reply."""
 
-    def _known_columns(self) -> KnownColumns:
-        return any_prompt_columns(self.config)
+    def _known_columns(self, config: DataConfig) -> KnownColumns:
+        return any_prompt_columns(config)
 
-    def _layout(self, rows: Sequence[DataRow], table: DataTable) -> ColumnLayout:
+    def _layout(self, rows: Sequence[DataRow], table: DataTable, config: DataConfig) -> ColumnLayout:
         return detect_any_prompt_layout(
             [row.columns for row in rows],
-            self.config,
+            config,
             table.name,
             has_template=self.chat_template is not None,
             pads_with_nulls=not isinstance(table, JsonTable),

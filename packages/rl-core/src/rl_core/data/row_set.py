@@ -6,15 +6,16 @@ import logging
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Generic, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
-from rl_core.data.config import DataConfig
+from rl_core.data.config import DataConfig, SourceConfig
+from rl_core.data.config import Split as Split
 from rl_core.data.media import MediaReader, RowMedia, TextOnly
 from rl_core.data.rows import ColumnLayout, Example, KnownColumns, errors_at, read_example
 from rl_core.data.sources import open_tables, source_names
@@ -25,7 +26,6 @@ from rl_core.errors import InputError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Split = Literal["train", "eval"]
 TOO_LONG = "too_long"
 
 # Opening a dataset within both limits checks every row. A larger one has the start of each file checked.
@@ -58,10 +58,30 @@ class Subset:
     table: DataTable
     layout: ColumnLayout
     data_source: str
+    """The name of its source, or else of the file or dataset."""
     folder: Path
+    source: SourceConfig
+    config: DataConfig
+    """With the source's own settings."""
+    renderer: Renderer
+    data_sources: tuple[str, ...] = ()
+    """The `data_source` values of the rows that were checked when it was opened."""
+    lists_all_sources: bool = True
+    """False if the rows that were not checked may have others."""
 
-    def source_of(self, example: Example) -> str:
-        return str(example.fields.get("data_source") or self.data_source)
+    def source_of(self, columns: Mapping[str, Any]) -> str:
+        return self.source.name or str(columns.get("data_source") or self.data_source)
+
+
+@dataclass(frozen=True)
+class SourceRows:
+    """The rows of one entry of `data.train` or `data.eval`."""
+
+    name: str
+    """Its own, or else that of its file, folder or Hub dataset."""
+    weight: float | None
+    indices: range
+    fingerprint: str
 
 
 class RowSet(ABC, Generic[RowT]):
@@ -81,27 +101,45 @@ class RowSet(ABC, Generic[RowT]):
     ) -> None:
         """`media` is a multimodal model's `spec.media.reader(config.media)`."""
         self.config, self.split, self._media = config, split, media or TextOnly()
-        self._renderer = self._new_renderer(tokenizer)
+        self._renderer = self._new_renderer(config, tokenizer)
         self.chat_template = self._renderer.template
         self._warned_rows: set[str] = set()
-        tables = _open_split(config, split, self._known_columns())
+        if not (entries := config.sources(split)):
+            raise InputError("data.eval is not set")
+        opened = [self._open_tables(source) for source in entries]
+        tables = [table for own in opened for table in own]
         self._starts = [0, *accumulate(map(len, tables))]
         size_bytes = sum(table.size_bytes for table in tables)
         self.read_ahead = min(_READ_AHEAD_ROWS, 1 + _SMALL_BYTES * len(self) // max(1, size_bytes))
         """How many rows to request per `read`, since each call may scan a whole Parquet file."""
         small = len(self) <= _SMALL_ROWS and size_bytes <= _SMALL_BYTES
         checked_rows = len(self) if small else min(_SAMPLE_ROWS, self.read_ahead)
-        named = zip(tables, source_names(tables), strict=True)
-        self._subsets = [self._open_subset(table, source, checked_rows) for table, source in named]
+        file_names = iter(source_names(tables))
+        self.subsets: list[Subset] = []
+        self.sources: list[SourceRows] = []
+        for source, own in zip(entries, opened, strict=True):
+            names = [next(file_names) for _ in own]
+            self._add_source(source, own, names, tokenizer, checked_rows)
+        self._check_names(entries)
         self.fingerprint = combine_digests(table.digest for table in tables)
         """A hash of the files in order, up to 256 MiB of each. Paths, times and config do not count."""
 
     @cached_property
     def content_fingerprint(self) -> str:
         """Like `fingerprint`, but it also covers the rest of large data files, and the rows' media files."""
-        stored = [path for subset in self._subsets for path in subset.table.stored_in]
-        named = dict.fromkeys(path for subset in self._subsets for path in self._media_files(subset))
+        stored = [path for subset in self.subsets for path in subset.table.stored_in]
+        named = dict.fromkeys(path for subset in self.subsets for path in self._media_files(subset))
         return combine_digests([self.fingerprint, files_fingerprint(stored), files_fingerprint(list(named))])
+
+    @property
+    def data_sources(self) -> list[str]:
+        """The rows' `data_source` values. There may be more, unless `lists_all_sources`."""
+        return list(dict.fromkeys(name for subset in self.subsets for name in subset.data_sources))
+
+    @property
+    def lists_all_sources(self) -> bool:
+        """False for a large file with a `data_source` column, of which only the start has been read."""
+        return all(subset.lists_all_sources for subset in self.subsets)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -111,13 +149,13 @@ class RowSet(ABC, Generic[RowT]):
         return next(self.read([range(len(self))[index]]))
 
     def __iter__(self) -> Iterator[RowT]:
-        return self._tokenised((p, row) for p in self._subsets for row in p.table.rows(range(len(p.table))))
+        return self._tokenised((p, row) for p in self.subsets for row in p.table.rows(range(len(p.table))))
 
     def read(self, indices: Sequence[int]) -> Iterator[RowT]:
         """The rows at `indices`. They are fetched in one pass, and tokenised one by one."""
         ascending = sorted(set(indices))
         rows = {}
-        for subset, start, end in zip(self._subsets, self._starts, self._starts[1:], strict=False):
+        for subset, start, end in zip(self.subsets, self._starts, self._starts[1:], strict=False):
             if wanted := ascending[bisect_left(ascending, start) : bisect_left(ascending, end)]:
                 for index, row in zip(wanted, subset.table.rows([i - start for i in wanted]), strict=True):
                     rows[index] = subset, row
@@ -135,14 +173,14 @@ class RowSet(ABC, Generic[RowT]):
                 kept.append(row)
         return kept, dropped
 
-    def _new_renderer(self, tokenizer: PreTrainedTokenizerBase) -> Renderer:
-        return Renderer(self.config, tokenizer, self._media)
+    def _new_renderer(self, config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> Renderer:
+        return Renderer(config, tokenizer, self._media)
 
     @abstractmethod
-    def _known_columns(self) -> KnownColumns: ...
+    def _known_columns(self, config: DataConfig) -> KnownColumns: ...
 
     @abstractmethod
-    def _layout(self, rows: Sequence[DataRow], table: DataTable) -> ColumnLayout:
+    def _layout(self, rows: Sequence[DataRow], table: DataTable, config: DataConfig) -> ColumnLayout:
         """Detect a file's layout from its first rows."""
 
     @abstractmethod
@@ -166,18 +204,68 @@ class RowSet(ABC, Generic[RowT]):
             return ()
         return named(len(subset.table))
 
-    def _open_subset(self, table: DataTable, source: str, count: int) -> Subset:
+    def _open_tables(self, source: SourceConfig) -> list[DataTable]:
+        config = self.config.for_source(source)
+        tables = open_tables(source.path, self.split, config, self._known_columns(config))
+        if not (filled := [table for table in tables if len(table)]):
+            raise InputError(f"data.{self.split}: {source.path} has no rows")
+        return filled
+
+    def _add_source(
+        self,
+        source: SourceConfig,
+        tables: Sequence[DataTable],
+        names: Sequence[str],
+        tokenizer: PreTrainedTokenizerBase,
+        checked_rows: int,
+    ) -> None:
+        config, first = self.config.for_source(source), self._starts[len(self.subsets)]
+        renderer = self._renderer if config is self.config else self._new_renderer(config, tokenizer)
+        for table, name in zip(tables, names, strict=True):
+            self.subsets.append(self._open_subset(table, name, source, renderer, checked_rows))
+        name = source.name or (names[0] if len(tables) == 1 else Path(source.path).name)
+        indices = range(first, self._starts[len(self.subsets)])
+        self.sources.append(
+            SourceRows(name, source.weight, indices, combine_digests(t.digest for t in tables))
+        )
+
+    def _check_names(self, entries: Sequence[SourceConfig]) -> None:
+        """A file that happens to be called like another source would be scored and reported as that one."""
+        given = {source.name for source in entries}
+        for subset in self.subsets:
+            if not subset.source.name and subset.data_source in given.intersection(subset.data_sources):
+                raise InputError(
+                    f"data.{self.split}: {subset.data_source!r} is the name of a source, and also that of"
+                    f" {subset.table.name}; give each its own"
+                )
+
+    def _open_subset(
+        self, table: DataTable, name: str, source: SourceConfig, renderer: Renderer, count: int
+    ) -> Subset:
         rows, strict = list(table.rows(range(min(count, len(table))))), self.config.bad_rows == "stop"
         for row in rows:
             if strict and row.error:
                 raise _with_advice(row.error)
-        subset = Subset(table, self._layout(rows, table), source, table.path.parent if table.path else Path())
+        config, folder = self.config.for_source(source), table.path.parent if table.path else Path()
+        layout = self._layout(rows, table, config)
+        subset = Subset(table, layout, source.name or name, folder, source, config, renderer)
         for row in rows if strict else ():
             try:
-                self._renderer.check(self._example(subset, row)[0], row.origin)
+                renderer.check(self._example(subset, row)[0], row.origin)
             except InputError as error:
                 raise _with_advice(error) from None
-        return subset
+        in_column = {str(value) for row in rows if (value := row.columns.get("data_source"))}
+        if source.name and in_column - {source.name}:
+            _log.warning(
+                "The rows of %s have the data_source %r, and not that of their column, such as %r."
+                " For a reward that chooses by the column's value, give the source no name",
+                *(table.name, source.name, min(in_column - {source.name})),
+            )
+        return replace(
+            subset,
+            data_sources=tuple(dict.fromkeys(subset.source_of(row.columns) for row in rows)),
+            lists_all_sources=bool(source.name or not in_column or len(rows) == len(table)),
+        )
 
     def _example(self, subset: Subset, row: DataRow) -> tuple[Example, RowMedia]:
         if row.error:
@@ -225,16 +313,3 @@ class RowSet(ABC, Generic[RowT]):
 def _with_advice(error: InputError) -> InputError:
     stop = "" if str(error).endswith((".", "?")) else "."
     return InputError(f"{error}{stop} To pass over such rows, set data.bad_rows to drop")
-
-
-def _open_split(config: DataConfig, split: Split, columns: KnownColumns) -> list[DataTable]:
-    sources = config.train if split == "train" else config.eval
-    if sources is None:
-        raise InputError("data.eval is not set")
-    tables: list[DataTable] = []
-    for source in [sources] if isinstance(sources, str) else sources:
-        filled = [table for table in open_tables(source, split, config, columns) if len(table)]
-        if not filled:
-            raise InputError(f"data.{split}: {source} has no rows")
-        tables += filled
-    return tables

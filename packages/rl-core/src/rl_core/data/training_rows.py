@@ -105,7 +105,7 @@ class _ReplySet(RowSet[TrainingRow]):
         super().__init__(config, split, tokenizer, media)
         self._tokenizer = tokenizer
         self._turns = TurnFinder(self._renderer, tokenizer.get_added_vocab().keys())
-        layouts = (subset.layout for subset in self._subsets if isinstance(subset.layout, ReplyLayout))
+        layouts = (subset.layout for subset in self.subsets if isinstance(subset.layout, ReplyLayout))
         if config.text_as_messages and split == "train" and not any(own.reply_keys for own in layouts):
             raise InputError("data.text_as_messages takes no effect: no file has a prompt and a completion")
 
@@ -125,13 +125,13 @@ class _ReplySet(RowSet[TrainingRow]):
     ) -> list[TokenGroup]:
         """The row's samples, with one placeholder for each medium. `prompt` is the rendered `context`."""
 
-    def _known_columns(self) -> KnownColumns:
-        return reply_columns(self.config, pairs=self._pairs)
+    def _known_columns(self, config: DataConfig) -> KnownColumns:
+        return reply_columns(config, pairs=self._pairs)
 
-    def _layout(self, rows: Sequence[DataRow], table: DataTable) -> ReplyLayout:
+    def _layout(self, rows: Sequence[DataRow], table: DataTable, config: DataConfig) -> ReplyLayout:
         return detect_reply_layout(
             [row.columns for row in rows],
-            self.config,
+            config,
             table.name,
             pairs=self._pairs,
             has_template=self.chat_template is not None,
@@ -143,10 +143,12 @@ class _ReplySet(RowSet[TrainingRow]):
 
     def _tokenise(self, subset: Subset, origin: str, example: Example, media: RowMedia) -> TrainingRow:
         assert example.replies is not None
-        row = TrainingRow((), 0, example.fields, subset.source_of(example), origin)
-        prompt, context = self._renderer.render(example, origin)
+        row = TrainingRow((), 0, example.fields, subset.source_of(example.fields), origin)
+        prompt, context = subset.renderer.render(example, origin)
         groups, limit = [], self.config.max_tokens
         with errors_at(origin):
+            if subset.config.suffix and example.replies.completions == ("",):
+                raise InputError("data.suffix cannot apply to a row of plain text")
             for place, group in enumerate(self._groups(example, example.replies, prompt, context)):
                 # The last turn's group comes first. It has all of the media, unless it is far too long.
                 whole = place == 0 and _length(group) <= limit
@@ -205,8 +207,6 @@ class SftSet(_ReplySet):
                 messages, len(context) - replies.trained_context, example.template_kwargs
             )
             return _as_groups(turns, self._media.placeholder_ids)
-        if not completion and self.config.suffix:
-            raise InputError("data.suffix cannot apply to a row of plain text")
         ids = self._encode_with_eos(prompt, completion)
         return [self._after_prompt(self._encode(prompt) if completion else ids[:1], [ids])]
 
@@ -275,12 +275,12 @@ class _RowPrompts(PromptSet):
         self._rows = rows
         super().__init__(rows.config, rows.split, tokenizer, rows._media)
 
-    def _known_columns(self) -> KnownColumns:
-        return replace(self._rows._known_columns(), answers=known_columns(self.config).answers)
+    def _known_columns(self, config: DataConfig) -> KnownColumns:
+        return replace(self._rows._known_columns(config), answers=known_columns(config).answers)
 
-    def _layout(self, rows: Sequence[DataRow], table: DataTable) -> ReplyLayout:
-        layout = self._rows._layout(rows, table)
-        return with_answers(layout, [row.columns for row in rows], self.config, table.name)
+    def _layout(self, rows: Sequence[DataRow], table: DataTable, config: DataConfig) -> ReplyLayout:
+        layout = self._rows._layout(rows, table, config)
+        return with_answers(layout, [row.columns for row in rows], config, table.name)
 
 
 def _locate(turn: Turn, ids: _Ids, encode: Callable[[str], _Ids]) -> _TurnIds:

@@ -56,7 +56,7 @@ def _walk(
         if inner is None:
             continue
         parts = {prefix + key: value}
-        if get_origin(field.annotation) in (list, dict) and isinstance(value, list | dict):
+        if isinstance(value, list) or (get_origin(field.annotation) is dict and isinstance(value, dict)):
             items = enumerate(value) if isinstance(value, list) else value.items()
             parts = {f"{prefix}{key}.{place}": item for place, item in items}
         for name, part in parts.items():
@@ -115,7 +115,10 @@ def user_files(config: Config) -> list[str]:
 
 
 def with_paths(config: Config, moved: Mapping[str, str]) -> Config:
-    return _rewritten(config, lambda entry, value: moved.get(value, value) if entry.is_path else value)
+    return _rewritten(
+        config,
+        lambda entry, value: moved.get(value, value) if entry.is_path and isinstance(value, str) else value,
+    )
 
 
 def _rewritten(config: Config, change: Callable[[ConfigEntry, Any], Any]) -> Config:
