@@ -24,9 +24,9 @@ from rl_core.testing.ranks import run_apart
 from rl_core.weights.checkpoint_weights import CheckpointWeights
 from rl_core.weights.export import export_checkpoint
 from rl_launch import load_config, train
+from rl_launch.run.export import export
 from rl_launch.tools.eval.config import load_evaluated
 from rl_launch.tools.eval.evaluation import evaluate
-from rl_launch.tools.export import export
 from rl_multimodal.testing import MediaCase
 from rl_vllm import VllmRolloutConfig
 from rl_vllm.arguments import engine_arguments

@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
+from rl_launch.run.export import export
 from rl_launch.testing import TinyProject
-from rl_launch.tools.export import export
 
 OWN = "{% for m in messages %}Q {{ m.content }}{% endfor %} A"
 

@@ -18,10 +18,10 @@ from rl_launch.callbacks import Callback
 from rl_launch.config import Role
 from rl_launch.config.keys import with_dtypes
 from rl_launch.config.loading import as_config
+from rl_launch.run.export import export
 from rl_launch.testing import TinyProject, assert_identical_runs, assert_same_run
 from rl_launch.tools.eval.config import load_evaluated
 from rl_launch.tools.eval.evaluation import evaluate
-from rl_launch.tools.export import export
 
 LORA = ("model.lora={rank: 4, alpha: 16}", "algorithm.kl_coef=0.1")
 OFFLOAD = "cluster.offload={parameters: true, gradients: true, optimizer: true, rollout: true}"

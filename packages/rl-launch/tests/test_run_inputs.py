@@ -16,9 +16,9 @@ from rl_core import model as models
 from rl_launch import load_config
 from rl_launch.preflight import open_inputs
 from rl_launch.run import fingerprints
+from rl_launch.run.export import export
 from rl_launch.testing import TinyProject, assert_same_run
 from rl_launch.tools.eval.config import load_evaluated
-from rl_launch.tools.export import export
 
 FIRST, SECOND = "a" * 40, "b" * 40
 

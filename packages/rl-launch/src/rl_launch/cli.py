@@ -253,7 +253,7 @@ def export_command(
 ) -> None:
     """Turn a checkpoint into a Hugging Face folder, on the CPU."""
     with _exit_on_error("stopped; nothing was exported"), catching_signals():
-        from rl_launch.tools.export import export
+        from rl_launch.run.export import export
 
         export(run_dir, to, checkpoint, overrides or (), adapter=adapter)
 

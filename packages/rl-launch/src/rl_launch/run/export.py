@@ -1,9 +1,12 @@
 """`rl-launch export`: writes a checkpoint as a Hugging Face folder, in one process on the CPU."""
 
+from __future__ import annotations
+
 import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from omegaconf import OmegaConf
 from safetensors import SafetensorError
@@ -23,8 +26,12 @@ from rl_launch.run.adapters import record_base
 from rl_launch.run.fingerprints import model_fingerprint, text_fingerprint
 from rl_launch.run.saved import SavedRun
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _OVERRIDABLE = (
     "model.path",
+    "model.revision",
     "model.lora.path",
     "model.dtype",
     "model.imports",
@@ -55,9 +62,7 @@ def export(
     except InputError as error:
         raise InputError(f"{error}. If the model has moved, add model.path=FOLDER") from error
     run.check_model(model, model_fingerprint(spec.folder))
-    template = choose_template(config.data, tokenizer)
-    if text_fingerprint(template or "") != run.identity["the content of data.chat_template"]:
-        raise InputError(f"the chat template has changed since {run_dir} was trained with it")
+    template = _checked_template(run, config.data, tokenizer)
     stop_ids = OmegaConf.select(read_yaml(run.path / "config.yaml"), "rollout.stop_ids", default=[])
     try:
         with durable.writing_folder(to) as folder:
@@ -78,6 +83,19 @@ def export(
         to,
         "an adapter" if adapter else model.dtype,
     )
+
+
+def trained_template(run_dir: Path, tokenizer: PreTrainedTokenizerBase) -> str | None:
+    """The chat template that the run was trained with. `tokenizer` is that of its base model."""
+    run = SavedRun(run_dir)
+    return _checked_template(run, _model_and_data(run, ()).data, tokenizer)
+
+
+def _checked_template(run: SavedRun, data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> str | None:
+    template = choose_template(data, tokenizer)
+    if text_fingerprint(template or "") != run.identity["the content of data.chat_template"]:
+        raise InputError(f"the chat template has changed since {run.path} was trained with it")
+    return template
 
 
 def _check_target(to: Path, run_dir: Path) -> None:
