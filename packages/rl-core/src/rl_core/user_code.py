@@ -15,6 +15,7 @@ import logging
 import os
 import re
 import sys
+import textwrap
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -279,6 +280,22 @@ def callable_fingerprint(function: Any) -> str:
     Hashing its pickle would not work: that holds file names, line numbers, and sets in hash order.
     """
     return _Hasher().digest(function).hex()
+
+
+def source_of(function: Any) -> str:
+    """The definition of a callable, or of an object's class, for a reader. Empty if Python does not have it."""
+    if isinstance(function, functools.partial):
+        return source_of(function.func)
+    if isinstance(factories := getattr(function, "factories", None), dict):  # of several environments
+        return "\n\n".join(dict.fromkeys(map(source_of, factories.values())))
+    if isinstance(function, MethodType):
+        function = function.__self__
+    try:
+        function = inspect.unwrap(function)
+        defined = function if isinstance(function, FunctionType | type) else type(function)
+        return textwrap.dedent(inspect.getsource(defined))
+    except (OSError, TypeError, ValueError, SyntaxError):
+        return ""
 
 
 class _Hasher:

@@ -42,6 +42,13 @@ class UserSources:
                 with suppress(OSError, SyntaxError, ValueError):  # the real import reports the error
                     self._read(path)
 
+    def with_packages(self) -> dict[Path, bytes]:
+        """`files`, and the other modules of their packages, which a package may import by a computed name."""
+        packages = [home / top for top, home in self.roots.items()]
+        if self.package and (self.package / INIT).is_file():
+            packages.append(self.package)
+        return {file: file.read_bytes() for package in packages for file in _modules_in(package)} | self.files
+
     def _read(self, path: Path) -> None:
         self.files[path] = path.read_bytes()
         nodes = list(ast.walk(ast.parse(self.files[path])))
@@ -77,6 +84,13 @@ class UserSources:
         if self.package is None or folder in self.package.parents:
             self.package = folder
             self._queue += [inner / INIT for inner in self.file.parents if inner.is_relative_to(folder)]
+
+
+def _modules_in(package: Path) -> Iterator[Path]:
+    """Virtual environments, and folders whose name cannot be imported, are left out."""
+    for folder, inner, names in os.walk(package):
+        inner[:] = [n for n in inner if n.isidentifier() and not Path(folder, n, "pyvenv.cfg").exists()]
+        yield from filter(Path.is_file, (Path(folder, name) for name in names if name.endswith(".py")))
 
 
 def module_file(parts: Sequence[str], folder: Path) -> Path | None:

@@ -28,14 +28,14 @@ class UserCodeBundle:
     def of(cls, config: Config) -> "UserCodeBundle":
         found = {name: UserSources(Path(name)) for name in user_files(config) if Path(name).is_file()}
         targets = {name: sources.file for name, sources in found.items()}
-        files = {name: _with_packages(sources) for name, sources in found.items()}
+        files = {name: sources.with_packages() for name, sources in found.items()}
         for name in (
             str(tool.path) for tool in (config.agent.tools if config.agent else ()) if tool.is_verl_yaml
         ):
             targets[name] = Path(name).resolve()
             files[name] = {targets[name]: targets[name].read_bytes()}
             for module in class_modules(name):
-                files[name] |= _with_packages(UserSources(Path(module))) if module.endswith(".py") else {}
+                files[name] |= UserSources(Path(module)).with_packages() if module.endswith(".py") else {}
         return cls(targets, files)
 
     def unpack(self, config: Config) -> Config:
@@ -52,15 +52,6 @@ class UserCodeBundle:
             return config
         folder = _write_files({path: data for name in missing for path, data in self.files[name].items()})
         return with_paths(config, {name: str(_under(folder, self.targets[name])) for name in missing})
-
-
-def _with_packages(sources: UserSources) -> dict[Path, bytes]:
-    """Include whole packages, since a package may import its modules dynamically."""
-    packages = [home / top for top, home in sources.roots.items()]
-    if sources.package and (sources.package / "__init__.py").is_file():
-        packages.append(sources.package)
-    files = (file for package in packages for file in package.glob("**/*.py") if file.is_file())
-    return {file: file.read_bytes() for file in files} | sources.files
 
 
 def _has_content(path: Path, data: bytes) -> bool:
