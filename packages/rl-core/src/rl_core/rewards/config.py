@@ -15,6 +15,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from rl_core.config import PATH, Section
 from rl_core.errors import InputError
+from rl_core.rewards.judge import settings as judge
 from rl_core.sandbox.config import SandboxLimits
 from rl_core.user_code import callable_fingerprint, fingerprint
 
@@ -76,7 +77,7 @@ def _unwrap_partial(function: Callable[..., Any]) -> Callable[..., Any]:
     return _unwrap_partial(function.func) if isinstance(function, partial) else function
 
 
-VerifierName = Literal["math", "exact", "regex", "format", "code"]
+VerifierName = Literal["math", "exact", "regex", "format", "code", "judge"]
 FormatStyle = Literal["think_answer", "think", "boxed"]
 _Callable = Annotated[Callable[..., Any], PlainSerializer(name_of, when_used="json"), SkipJsonSchema()]
 
@@ -85,7 +86,7 @@ class RewardConfig(Section):
     """One term of the reward: a built-in verifier by `name`, or your own `function` in `path`."""
 
     name: VerifierName | None = None
-    """A built-in verifier."""
+    """A built-in verifier, or `judge` for a model that grades by a rubric."""
     path: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A `.py` file, or the dotted name of a module."""
     function: str | _Callable | None = None
@@ -99,13 +100,13 @@ class RewardConfig(Section):
     sources: list[str] | None = Field(None, min_length=1)
     """It applies only to the rows whose `data_source` is one of these. By default it applies to all."""
     max_concurrent_calls: int | None = Field(None, ge=1, le=4096)
-    """For an `async` function: the most calls in flight at once, in the whole run. By default 64."""
+    """For `judge` or an `async` function: the most calls in flight in the whole run. By default 64."""
     timeout_seconds: float | None = Field(None, gt=0, le=86400)
     """The limit for one call, without its time in the queue. By default it is `scoring.timeout_seconds` for
-    each sample of the call."""
+    each sample of the call, or 600 for `judge`."""
     timeout_is_error: bool = False
     """Count a time-out as an error, for which the response is not penalised. It suits a reward that waits
-    for a server."""
+    for a server, and is on by default for `judge`."""
     label: str = ""
     """Its name in metrics and samples; by default `name` or `function`. Labels must differ."""
     pattern: str | None = Field(None, min_length=1)
@@ -118,6 +119,25 @@ class RewardConfig(Section):
     """For `code`: give the share of the tests that pass, instead of 1 only if all do."""
     sandbox: SandboxLimits | None = None
     """For `code`: the limits of the solution in each test."""
+    url: str | None = None
+    """For `judge`: the base URL of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
+    model: str | None = Field(None, min_length=1)
+    """For `judge`: the model's name at `url`."""
+    api_key_env: str | None = None
+    """For `judge`: the name of the environment variable that holds the key. By default no key is sent, but
+    for `OPENAI_API_KEY` to OpenAI's own API."""
+    rubric: str | None = None
+    """For `judge`: what it should look for. `{column}` stands for that column of the row."""
+    rubric_file: Annotated[str | None, PATH] = Field(None, min_length=1)
+    """For `judge`: a text file that is read into `rubric` when the config is loaded."""
+    mode: Literal["sample", "group"] | None = None
+    """For `judge`: a request for each `sample`, which is the default, or one that ranks a whole `group`."""
+    scale: list[float] | None = Field(None, min_length=2, max_length=2)
+    """For `judge`: its lowest and highest score, which become the rewards 0 and 1. By default `[0, 1]`."""
+    max_retries: int | None = Field(None, ge=0, le=1000)
+    """For `judge`: how often a request is repeated after a server's or the network's error. By default 8."""
+    request: dict[str, Any] = Field(default_factory=dict)
+    """For `judge`: further fields of each request, such as `temperature` or `reasoning_effort`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
     """Further keyword arguments for `function`."""
 
@@ -127,6 +147,8 @@ class RewardConfig(Section):
         data = {"function": data} if callable(data) else data
         if not isinstance(data, dict):
             return data
+        if data.get("name") == "judge":
+            data = {"timeout_is_error": True, **judge.with_rubric_read(data)}
         function = data.get("function")
         if inspect.isclass(function):
             raise ValueError(f"{function.__name__} is a class; give a function, or an instance to call")
@@ -176,7 +198,11 @@ class RewardConfig(Section):
             raise ValueError("tests_key, partial_credit and sandbox take effect only with name: code")
         if self.kwargs and self.path is None:
             raise ValueError("kwargs take effect only with path and function")
-        if self.max_concurrent_calls and self.path is None:
+        if self.name == "judge":
+            judge.check_settings(self)
+        elif given := [key for key in judge.KEYS if getattr(self, key) not in (None, {})]:
+            raise ValueError(f"only name: judge takes {', '.join(given)}")
+        if self.max_concurrent_calls and self.path is None and self.name != "judge":
             raise ValueError(
                 f"max_concurrent_calls takes no effect on {self.name}; set scoring.processes instead"
             )
@@ -208,6 +234,8 @@ class RewardConfig(Section):
 
     def call_seconds(self, scoring: "ScoringConfig", samples: int) -> float:
         """The time limit of one call on that many samples."""
+        if self.name == "judge":
+            return self.timeout_seconds or judge.CALL_SECONDS
         return self.timeout_seconds or scoring.timeout_seconds * samples
 
     @property
