@@ -7,13 +7,23 @@ if TYPE_CHECKING:
     from rl_launch.config import Config as Config
     from rl_launch.config import load_config as load_config
     from rl_launch.library import train as train
+    from rl_launch.run.user_callbacks import Callback as Callback
+    from rl_launch.run.user_callbacks import EarlyStopping as EarlyStopping
+    from rl_launch.run.user_callbacks import RunControl as RunControl
 else:
     # The first import of train.py binds the name `train` in this package, which belongs to the function.
     from rl_launch import train
 
     del train
 
-_MODULES = {"Config": "rl_launch.config", "load_config": "rl_launch.config", "train": "rl_launch.library"}
+_MODULES = {
+    "Callback": "rl_launch.run.user_callbacks",
+    "Config": "rl_launch.config",
+    "EarlyStopping": "rl_launch.run.user_callbacks",
+    "RunControl": "rl_launch.run.user_callbacks",
+    "load_config": "rl_launch.config",
+    "train": "rl_launch.library",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,15 @@ from pathlib import Path
 from rl_core import InputError
 from rl_core.data import PromptSet
 from rl_core.device import Device
-from rl_launch.callbacks import Callback, Checkpointer, Evaluator, Exporter, Logger, TrackerNotifier
+from rl_launch.callbacks import (
+    Callback,
+    Checkpointer,
+    Evaluator,
+    Exporter,
+    Logger,
+    TrackerNotifier,
+    UserHooks,
+)
 from rl_launch.config import Config, Role
 from rl_launch.preflight import RunInputs, check_backends, read_inputs
 from rl_launch.run.checkpoints import Checkpoint
@@ -19,6 +27,7 @@ from rl_launch.run.fingerprints import training_fingerprints
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.progress import showing_progress
 from rl_launch.run.thumbnails import Thumbnails
+from rl_launch.run.user_callbacks import load_callbacks
 from rl_launch.signals import StopRequest, catching_signals
 from rl_launch.sources.collector import SampleCollector
 from rl_launch.sources.dataset import DatasetSource
@@ -32,12 +41,23 @@ from rl_launch.workers.pool import ProcessLost, WorkerPool
 _log = logging.getLogger(__name__)
 
 
-def train(config: Config, *, callbacks: Sequence[Callback] = (), embedded: bool = False) -> Path:
-    """Train, or resume, to `run.steps`. Returns the run folder. `embedded` means in a user's program."""
+def train(
+    config: Config,
+    *,
+    callbacks: Sequence[Callback] = (),
+    user_callbacks: Sequence[object] = (),
+    embedded: bool = False,
+) -> Path:
+    """Train, or resume, to `run.steps`. Returns the run folder.
+
+    `callbacks` see the loop itself, and `user_callbacks` have the public hooks. `embedded` means in a user's
+    program.
+    """
     check_trackers(config)
+    loaded = load_callbacks(config, user_callbacks)
     inputs = read_inputs(config)
     config = inputs.config
-    folder = RunFolder(config)
+    folder = RunFolder(config, [callback.name for callback in loaded])
     models = {role: model.spec.folder for role, model in inputs.models.items()}
     fingerprints = {**inputs.fingerprints, **training_fingerprints(config, models, inputs.sets)}
     if folder.is_finished(fingerprints):
@@ -45,7 +65,10 @@ def train(config: Config, *, callbacks: Sequence[Callback] = (), embedded: bool 
             with folder.locked(), tracking(config, folder.metrics_file, config.run.steps + 1):
                 pass  # each is sent the steps that it lacks
         _log.info("The run has finished already. Its model is in %s", folder.path / "model")
+        if folder.stopped:
+            _log.warning("%s. To go on, raise run.steps or take out that callback", folder.stopped)
         return folder.path
+    hooks = UserHooks(loaded)
     data, tokenizer = inputs.data, inputs.models[Role.ACTOR].tokenizer
     if isinstance(data.train, PromptSet):
         folder.check_same_prompts(data.train)
@@ -73,14 +96,16 @@ def train(config: Config, *, callbacks: Sequence[Callback] = (), embedded: bool 
                     else DatasetSource(config, data.train, tokenizer, workers, thumbnails)
                 )
                 in_order = [
-                    *([Evaluator(data, collector)] if data.held_out else []),
                     Exporter(data.train.chat_template),
-                    Logger(progress),
+                    hooks,  # before the evaluation, which a stop makes due
+                    *([Evaluator(data, collector)] if data.held_out else []),
+                    Logger(progress, hooks),
                     TrackerNotifier(notify_trackers),
                     *callbacks,
-                    Checkpointer(stop),
+                    Checkpointer(stop, hooks),
                 ]
-                Run(config, folder, workers, source, workers.stages.algorithm, in_order).train(checkpoint)
+                algorithm = workers.stages.algorithm
+                Run(config, folder, workers, source, algorithm, in_order, hooks).train(checkpoint)
 
         with_restarts(attempt, folder, config.cluster.max_restarts, stop)
     _log.info("The trained model is in %s", folder.path / "model")

@@ -15,7 +15,7 @@ from rl_core import InputError, RunError
 from rl_core.rewards import RewardConfig
 from rl_core.user_code import forget_user_file
 from rl_launch.config import Config
-from rl_launch.config.loading import as_config
+from rl_launch.config.loading import as_config, callback_objects
 from rl_launch.safe_text import redact
 from rl_launch.signals import Stopped
 
@@ -25,25 +25,36 @@ def train(
     *,
     rewards: Sequence[Callable[..., Any] | Mapping[str, Any] | RewardConfig] | None = None,
     peft_config: Any = None,
+    callbacks: Sequence[object] = (),
 ) -> Path:
     """Train, or resume, to `run.steps`. Returns the run folder.
 
     `config` is a `Config`, a mapping with a config file's keys, or the path of such a file. `rewards` takes
     the place of its own. In either place, a reward may be a plain callable. `peft_config` is a
-    `peft.LoraConfig`, which takes the place of `model.lora`.
+    `peft.LoraConfig`, which takes the place of `model.lora`. `callbacks` are called after the config's own.
 
     Raises `rl_core.InputError` for a bad config or bad data, and `rl_core.RunError` for a failure while
     running. SIGINT and SIGTERM save the run, and then raise `KeyboardInterrupt` and `SystemExit`.
     """
-    config = _packed(as_config(config, rewards, peft_config))
+    if not isinstance(callbacks, list | tuple | None):
+        raise InputError(f"callbacks should be a list, but is {callbacks!r:.80}")
+    callbacks = [*callback_objects(config), *(callbacks or ())]
+    with in_process(as_config(config, rewards, peft_config)) as config:
+        from rl_launch import launch
+
+        return launch.train(config, user_callbacks=callbacks, embedded=True)
+
+
+@contextmanager
+def in_process(config: Config) -> Iterator[Config]:
+    """Around a command that runs in the user's own process. Yields the config with its callables copied."""
+    config = _packed(config)
     try:
         with preserve_process_state(config.cluster.env if config.cluster.inline else {}):
-            from rl_launch import launch
-
             agent = config.agent.user_code if config.agent else {}
-            for part in (*config.algorithm.user_functions.values(), *agent.values()):
+            for part in (*config.algorithm.user_functions.values(), *agent.values(), *config.callbacks):
                 forget_user_file(str(part.path))  # it may have been edited since the last call
-            return launch.train(config, embedded=True)
+            yield config
     except (InputError, RunError) as error:
         error.args = (redact(str(error)),)
         raise

@@ -29,8 +29,14 @@ class Run:
     source: Source
     algorithm: Algorithm
     callbacks: Sequence[Callback]
+    user_hooks: Component
     step: int = 0
     """The last step that was trained."""
+
+    @property
+    def last_step(self) -> int:
+        """Where the run ends, which a callback may bring forward."""
+        return self.folder.stopped.step if self.folder.stopped else self.config.run.steps
 
     def train(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint:
@@ -41,7 +47,8 @@ class Run:
             callback.on_start(self)
         if checkpoint is None:
             self.finish_step(StepResult(step=0))  # the evaluation before training
-        for step in range(self.step + 1, self.config.run.steps + 1):
+        while self.step < self.last_step:
+            step = self.step + 1
             try:
                 training = self.train_step(step)
             except BatchUnfilled as error:  # nothing was trained, so the run can go on from here
@@ -90,4 +97,5 @@ class Run:
 
     def components(self) -> dict[str, Component]:
         """All that a checkpoint holds, by name."""
-        return {"source": self.source, "algorithm": self.algorithm, **self.workers.components()}
+        own = {"source": self.source, "algorithm": self.algorithm, "callbacks": self.user_hooks}
+        return {**own, **self.workers.components()}

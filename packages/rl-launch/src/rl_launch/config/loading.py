@@ -17,6 +17,7 @@ from rl_core import InputError
 from rl_core.config import ModelConfig, data_path, model_folder
 from rl_core.user_code import local_module
 from rl_launch.config.adapters import is_peft_config, lora_section, peft_default_targets, with_base_of_adapter
+from rl_launch.config.callbacks import CallbackConfig
 from rl_launch.config.keys import ConfigEntry, entries
 from rl_launch.config.limits import MAX_BYTES, check_interpolations, check_yaml
 from rl_launch.config.references import find_pasted_keys, find_references, leaves, register_secrets
@@ -33,13 +34,18 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     return _validated(*_from_file(Path(path), overrides))
 
 
-def as_config(given: object, rewards: object = None, peft_config: object = None) -> Config:
-    """Accepts a `Config`, a mapping or a file's path. The other two replace `rewards` and `model.lora`."""
+def as_config(
+    given: object, rewards: object = None, peft_config: object = None, *, overrides: Sequence[str] = ()
+) -> Config:
+    """Accepts a `Config`, a mapping or a file's path. `overrides` are only for a file.
+
+    `rewards` and `peft_config` take the place of `rewards` and `model.lora`.
+    """
     if isinstance(given, Config) and rewards is None and peft_config is None:
         config = given.model_copy()
     else:
         if isinstance(given, str | os.PathLike):
-            raw, references = _from_file(Path(given), ())
+            raw, references = _from_file(Path(given), overrides)
         elif isinstance(given, Mapping | Config):
             raw, references = _from_mapping(given), _references_in(given)
         else:
@@ -55,6 +61,16 @@ def as_config(given: object, rewards: object = None, peft_config: object = None)
             except (PydanticSerializationError, ValueError) as error:
                 raise InputError(f"{entry.name}: config.yaml can hold only plain values. {error}") from None
     return config
+
+
+def callback_objects(given: object) -> list[object]:
+    """The objects among a mapping's `callbacks`. A `Config` leaves them out, since it is sent to workers."""
+    listed = given.get("callbacks") if isinstance(given, dict) else None
+    return list(filter(_is_callback_object, listed)) if isinstance(listed, list | tuple) else []
+
+
+def _is_callback_object(given: object) -> bool:
+    return not isinstance(given, Mapping | CallbackConfig | str)
 
 
 def _with_peft_config(raw: dict[str, Any], peft_config: object) -> dict[str, Any]:
@@ -80,6 +96,8 @@ def _from_mapping(given: Mapping[str, Any] | Config) -> dict[str, Any]:
     except RecursionError:
         raise InputError("the config contains itself") from None
     raw = {key: value for key, value in raw.items() if value is not None and key != PROVENANCE}
+    if callback_objects(raw):
+        raw["callbacks"] = [entry for entry in raw["callbacks"] if not _is_callback_object(entry)]
     for entry in entries(raw):
         if entry.is_path:
             _anchor(entry, Path.cwd(), ())
@@ -242,7 +260,8 @@ def _anchor(entry: ConfigEntry, config_folder: Path, overridden: Sequence[str]) 
         if entry.key == "command":  # only some of its words are paths
             is_program = name.endswith(".0") and "/" not in value
             return path if os.path.exists(path) and not is_program else value  # noqa: PTH110
-        is_code = entry.key == "imports" or "function" in entry.section or entry.name.startswith("agent.")
+        is_code = entry.key == "imports" or "function" in entry.section
+        is_code = is_code or entry.name.startswith(("agent.", "callbacks."))
         if is_code and (file := local_module(value, base.absolute())):
             return os.path.normpath(file)
         # `path` and `imports` also take Hub ids and module names.

@@ -25,6 +25,7 @@ from rl_core.data import DataConfig
 from rl_core.rewards import RewardConfig, ScoringConfig
 from rl_core.rewards.config import name_of
 from rl_launch.config.algorithm import AlgorithmConfig
+from rl_launch.config.callbacks import CallbackConfig
 from rl_launch.config.cluster import ClusterConfig, Role
 from rl_launch.config.observing import ProbeConfig, ProfileConfig, TrackingConfig
 from rl_launch.config.roles import (
@@ -138,6 +139,8 @@ class Config(Section):
     """Workers, devices, and the way between them."""
     run: RunConfig = RunConfig()
     """How long a run is, and what it keeps."""
+    callbacks: list[CallbackConfig] = Field(default_factory=list)
+    """Code that is called between steps. It can read and log metrics, save, and stop the run early."""
     tracking: TrackingConfig = TrackingConfig()
     """TensorBoard, Weights & Biases and SwanLab."""
     profile: ProfileConfig = ProfileConfig()

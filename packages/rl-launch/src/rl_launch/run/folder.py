@@ -8,7 +8,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, date, datetime
@@ -39,6 +39,7 @@ from rl_launch.run.identity import (
 )
 from rl_launch.run.record import (
     RECORD_FILE,
+    EarlyStop,
     ExportedModel,
     RunRecord,
     SettingChange,
@@ -72,18 +73,27 @@ _log = logging.getLogger(__name__)
 
 
 class RunFolder:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, callbacks: Collection[str] = ()) -> None:
+        """`callbacks` are the names of the user's callbacks."""
         self.path = Path(config.run.dir).absolute()
         self.checkpoints = Checkpoints(self.path / "checkpoints", config.run.keep_checkpoints)
         self.metrics_file = self.path / _METRICS
-        self._config = config
+        self._config, self._callbacks = config, callbacks
         self._fingerprints: Mapping[str, str] = {}
         self._record = RunRecord({})
 
+    @property
+    def stopped(self) -> EarlyStop | None:
+        """The early stop that has ended the run, if any."""
+        return self._record.stopped
+
     def is_finished(self, fingerprints: Mapping[str, str]) -> bool:
         """Whether the run is complete. Raises `InputError` if it was trained with other settings or code."""
-        self._fingerprints, steps = fingerprints, self._config.run.steps
-        if (record := self._read_record()) is None or self._last_step(record) != steps:
+        self._fingerprints = fingerprints
+        if (record := self._read_record()) is None:
+            return False
+        stopped = self._standing_stop(record, self._last_step(record))
+        if self._last_step(record) != (steps := stopped.step if stopped else self._config.run.steps):
             return False
         self._check_same_run(record)
         changes = self._changes(record, steps)
@@ -96,13 +106,14 @@ class RunFolder:
         exported = record.model and record.model.step == steps and record.model.is_in_place(self.path)
         if record.adapter and not record.adapter.is_in_place(self.path):
             return False
-        if not exported or record.settings.get("run.steps") != steps:
+        if not exported or record.settings.get("run.steps") != self._config.run.steps:
             return False
         if ignored := [change.key for change in changes if not change.key.startswith("tracking.")]:
             _log.warning("The run has finished, so these changes take no effect: %s", ", ".join(ignored))
         if any(k.startswith("the code of rewards") and k not in record.settings for k in fingerprints):
             _log.warning("This run did not record its reward code, so an edit to that cannot be noticed")
         self._forget_stored_keys(record)
+        self._record = replace(record, stopped=stopped)
         return True
 
     def check_same_prompts(self, prompts: PromptSet) -> None:
@@ -155,6 +166,8 @@ class RunFolder:
                 f"run.dir: {self.path} holds a finished model, but no checkpoint to go on from."
                 " Choose another folder"
             )
+        stopped = self._standing_stop(self._record, checkpoint.step) if checkpoint else None
+        self._record = replace(self._record, stopped=stopped)
         self._record_changes(checkpoint.step if checkpoint else 0)
         self.checkpoints.prune()
         last = checkpoint.step if checkpoint else -1
@@ -192,18 +205,23 @@ class RunFolder:
         lines = (json.dumps({"step": step, **sample}) + "\n" for sample in samples)
         durable.write_text(self.path / kind / f"step-{step:06}.jsonl", "".join(lines))
 
+    def record_stop(self, stopped: EarlyStop) -> None:
+        """Before the step's checkpoint is saved, so that no crash leaves that checkpoint without its stop."""
+        self._record = replace(self._record, stopped=stopped)
+        self._record.write(self.path)
+
     def set_exports_aside(self) -> None:
         """Move the model and adapter of an earlier finish out of the way, once training has gone past it."""
         for export in filter(None, (self._record.model, self._record.adapter)):
             export.set_aside(self.path)
 
-    def writing_export(self, name: str) -> AbstractContextManager[Path]:
+    def writing_export(self, name: str, step: int) -> AbstractContextManager[Path]:
         """`name` is `MODEL_FOLDER` or `ADAPTER_FOLDER`."""
 
         def commit(written: Path) -> None:
             if earlier := getattr(self._record, name):
                 earlier.remove(self.path)
-            export: dict[str, Any] = {name: ExportedModel.of(written, self._config.run.steps, name)}
+            export: dict[str, Any] = {name: ExportedModel.of(written, step, name)}
             self._record = replace(self._record, **export)
             self._record.write(self.path)
             install_export(written, self.path, name)
@@ -240,6 +258,12 @@ class RunFolder:
     def _last_step(self, record: RunRecord) -> int:
         exported = record.model.step if record.model and record.model.is_in_place(self.path) else 0
         return max([exported or 0, *self.checkpoints.steps()])
+
+    def _standing_stop(self, record: RunRecord, saved: int) -> EarlyStop | None:
+        """A stop holds if its step was saved, until `run.steps` is raised or its callback is taken out."""
+        stop = record.stopped
+        holds = stop and stop.step == saved < self._config.run.steps <= stop.of_steps
+        return stop if stop and holds and stop.callback in self._callbacks else None
 
     def _has_trained(self, record: RunRecord) -> bool:
         return bool(record.model or self._last_step(record) or any(step for step, _ in self._metric_lines()))

@@ -14,6 +14,7 @@ from rl_launch.run.fingerprints import text_fingerprint
 
 # Every config key must match on resume, but for these and an engine's own. A name covers all keys under it.
 _FREE_KEYS = (
+    "callbacks",
     "cluster",
     "encoder",
     "probe",
@@ -57,7 +58,8 @@ _AFFECTS_SCORES = re.compile(
     r"the \w+ of data\.eval|the code of (rewards|agent)\..*|data\.max_eval_prompts"
     r"|(scoring|agent.*)\.timeout_seconds"
 )
-_BY_PLACE = re.compile(r"rewards|agent\.tools(\.\d+\.command)?")  # lists whose items are keys of their own
+# Lists whose items are keys of their own.
+_BY_PLACE = re.compile(r"rewards|callbacks|agent\.tools(\.\d+\.command)?")
 _NO_CREDENTIAL = re.compile(r"-?\d{1,6}|-?\d*\.\d+|-?[\d.]{1,4}e-?\d\d?|true|false", re.IGNORECASE)
 _DIGEST = "text from the environment with the digest "
 _REFERENCE = "${oc.env:"

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import chain
@@ -16,6 +16,7 @@ from rl_core.data.row_set import TOO_LONG
 from rl_launch.config import Config
 from rl_launch.results import FRESH_GAP, GAP_LIMITS
 from rl_launch.run.diagnosis import Diagnosis
+from rl_launch.safe_text import escape_controls
 
 _log = logging.getLogger(__name__)
 
@@ -54,11 +55,13 @@ class Progress:
         self._shown = [name for name in _SHOWN if not (generates and name in _OF_DATASETS)]
         self._drops_told: dict[str, float] = {}
 
-    def show(self, metrics: Mapping[str, float]) -> None:
+    def show(self, metrics: Mapping[str, float], own: Iterable[str] = (), is_last: bool = False) -> None:
+        """`own` names the metrics that the user's callbacks logged."""
         step, now = int(metrics["step"]), time.monotonic()
         parts = [f"step {step:{len(str(self._steps))}}/{self._steps}"]
         parts += [_figure(metrics, name) for name in self._shown if name in metrics]
-        if 0 < step < self._steps:
+        parts += [f"{escape_controls(name)} {metrics[name]:.4g}" for name in own]
+        if step > 0 and not is_last:
             self._laps.append(now - self._last_time)
             parts.append(f"{timedelta(seconds=round(fmean(self._laps) * (self._steps - step)))} left")
         self._last_time = now
@@ -66,20 +69,19 @@ class Progress:
         self._bar.update(self._task, completed=step)
         warnings = (
             warnings_about(metrics, self._gap_limit),
-            self._drops(metrics),
+            self._drops(metrics, is_last),
             self._diagnosis.after(metrics),
         )
         for warning in chain(*warnings):
             _log.warning("step %d: %s", step, warning)
 
-    def _drops(self, metrics: Mapping[str, float]) -> Iterator[str]:
+    def _drops(self, metrics: Mapping[str, float], is_last: bool) -> Iterator[str]:
         """Each reason when it first occurs, whenever its count has grown tenfold, and at the last step."""
-        last = metrics["step"] == self._steps
         for key, count in metrics.items():
             reason = key.removeprefix(_DROPPED)
             if not count or reason == key or reason in _DROPPED_BY_DESIGN:
                 continue
-            if last or count >= 10 * self._drops_told.get(reason, 0):
+            if is_last or count >= 10 * self._drops_told.get(reason, 0):
                 self._drops_told[reason] = count
                 limit = f" ({self._limit})" if reason == TOO_LONG else ""
                 yield (

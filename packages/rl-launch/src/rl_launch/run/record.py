@@ -113,6 +113,21 @@ class SettingChange:
 
 
 @dataclass(frozen=True)
+class EarlyStop:
+    """A callback ended the run before `run.steps`."""
+
+    step: int
+    of_steps: int
+    """What `run.steps` was."""
+    callback: str
+    reason: str
+
+    def __str__(self) -> str:
+        words = f"{self.callback} stopped the run after step {self.step} of {self.of_steps}"
+        return f"{words}: {self.reason}" if self.reason else words
+
+
+@dataclass(frozen=True)
 class RunRecord:
     identity: dict[str, Any]
     """What must match on resume."""
@@ -123,6 +138,7 @@ class RunRecord:
     """The commit that each Hub model's `NAME@REVISION` stood for when the run began."""
     model: ExportedModel | None = None
     adapter: ExportedModel | None = None
+    stopped: EarlyStop | None = None
 
     @property
     def rescored_after(self) -> list[int]:
@@ -152,6 +168,7 @@ def read_record(run: Path) -> RunRecord:
                 revisions=dict(stored["revisions"]),
                 model=stored["model"] and ExportedModel(**stored["model"]),
                 adapter=ExportedModel(**stored["adapter"]) if stored.get("adapter") else None,
+                stopped=EarlyStop(**stored["stopped"]) if stored.get("stopped") else None,
             )
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{marker} is damaged, or is not DockRL's") from None

@@ -18,7 +18,7 @@ from rl_launch import durable
 from rl_launch.algorithms.presets import WITHIN_GROUP
 from rl_launch.config.references import shareable
 from rl_launch.run.diagnosis import Diagnosis
-from rl_launch.run.record import RECORD_FILE, stored_config
+from rl_launch.run.record import RECORD_FILE, EarlyStop, read_record, stored_config
 from rl_launch.tools.report.logs import Curves, as_text, read_groups, read_jsonl, script_json
 
 _MAX_RUNS = 8  # more colours cannot be told apart
@@ -71,12 +71,13 @@ def _describe(run: Path, name: str, budget: int) -> dict[str, Any]:
         settings["run.prompts_per_step"] if known else 8, settings.get("algorithm.advantage") in WITHIN_GROUP
     )
     curves = Curves(run / "metrics.jsonl", diagnosis.after)
+    stop = _early_stop(run)
     described = {
         "name": as_text(name),
         "step": max(0, curves.last_step),
-        "finished": curves.last_step == steps and (run / "model").is_dir(),
+        "finished": curves.last_step == (stop.step if stop else steps) and (run / "model").is_dir(),
         "restarts": sum(1 for _ in read_jsonl(run / "restarts.jsonl")),
-        "findings": curves.findings,
+        "findings": [*curves.findings, *([as_text(str(stop), 400)] if stop else [])],
         "settings": [[as_text(k), as_text(_as_yaml(value), 400)] for k, value in settings.items()],
     }
     notes = [] if settings else ["config.yaml is missing or damaged."]
@@ -86,6 +87,13 @@ def _describe(run: Path, name: str, budget: int) -> dict[str, Any]:
     drawn, thinned = curves.fit(budget // 2)
     groups, lacking = read_groups(run, budget - len(script_json(drawn)))
     return {**described, "curves": drawn, **groups, "notes": notes + thinned + lacking}
+
+
+def _early_stop(run: Path) -> EarlyStop | None:
+    try:
+        return read_record(run).stopped
+    except InputError:  # a report needs only the logs
+        return None
 
 
 def _as_yaml(value: object) -> object:
