@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -234,12 +235,21 @@ def _override(tree: DictConfig, override: str) -> list[str]:
         raise InputError(f"{override!r} is not an override; write it as key=value, such as trainer.lr=1e-5")
     try:
         check_yaml(value)
+        _expand_source(tree, key)
         tree.merge_with_dotlist([override])
     except RecursionError:
         raise InputError(f"{key:.80}: the key has too many parts") from None
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
         raise InputError(f"{key}: cannot apply {override!r:.200}: {_first_line(error)}") from None
     return list(_keys_set_by(OmegaConf.to_container(OmegaConf.from_dotlist([override]))))
+
+
+def _expand_source(tree: DictConfig, key: str) -> None:
+    """Before `data.train.0.weight=2`, an entry that is only a path becomes `{path: ...}`."""
+    if named := re.fullmatch(r"(data\.(?:train|eval)(?:\.\d+)?)\.[a-z_]+", key):
+        written = dict(leaves(OmegaConf.to_container(tree))).get(named[1])
+        if isinstance(written, str) and not written.startswith("${"):
+            OmegaConf.update(tree, named[1], {"path": written}, merge=False)
 
 
 def _keys_set_by(value: Any, *path: str) -> Iterator[str]:
@@ -266,6 +276,7 @@ def _anchor(entry: ConfigEntry, config_folder: Path, overridden: Sequence[str]) 
             return os.path.normpath(file)
         # `path` and `imports` also take Hub ids and module names.
         may_be_name = entry.key in ("path", "imports") and value[0] not in "./~" and not value.endswith(".py")
+        may_be_name = may_be_name and not entry.name.startswith("data.")
         return value if may_be_name and not any(map(os.path.exists, (path, value))) else path
 
     value = entry.section[entry.key]
@@ -297,6 +308,6 @@ def _first_line(error: BaseException) -> str:
 def check_paths(config: Config) -> None:
     """Refuse a mistyped model or data path before torch and transformers take seconds to import."""
     model_folder(config.model.path)
-    for split, sources in (("train", config.data.train), ("eval", config.data.eval)):
-        for source in [sources] if isinstance(sources, str) else sources or ():
-            data_path(source, split)
+    for split in ("train", "eval"):
+        for source in config.data.sources(split):
+            data_path(source.path, split)
