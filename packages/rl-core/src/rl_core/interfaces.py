@@ -128,6 +128,14 @@ class AdaptedTrainer(Trainer, Protocol):
         ...
 
 
+class PortableTrainer(Trainer, Protocol):
+    """A trainer that can go on from a checkpoint of another backend."""
+
+    def load_tensors(self, stored: StoredTensors) -> None:
+        """As `load`, from `master/NAME`, `exp_avg/NAME` and `exp_avg_sq/NAME`, and Adam's count in `step`."""
+        ...
+
+
 class StoredTensors(Protocol):
     """A reader of a trainer's checkpoint, from any layout. Trained weights are named `master/NAME`."""
 
