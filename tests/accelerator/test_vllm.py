@@ -10,6 +10,7 @@ from rl_core import InputError
 from rl_core.records import Sampling
 from rl_core.testing import Oracle, tiny_model
 from rl_core.testing.oracle import generate, load_weights, some_requests
+from rl_core.testing.stopping import check_stop_strings
 from rl_launch.config.cluster import ClusterConfig
 from rl_launch.workers.environment import device_environment, kernels_for
 
@@ -56,6 +57,12 @@ def gap(oracle, completions):
         table = oracle.next_logprobs(request.prompt, completion.tokens, request.sampling.temperature)
         gaps.append(table[range(len(table)), list(completion.tokens)] - torch.tensor(completion.logprobs))
     return float(torch.cat(gaps).abs().mean())
+
+
+def test_a_response_ends_with_the_token_that_completes_a_stop_string(spec, build):
+    engine = build(spec, max_new_tokens=32)
+    load_weights(engine, Oracle(spec).weights())
+    check_stop_strings(engine, spec)
 
 
 def test_it_agrees_with_transformers_after_each_load(spec, build, device, dtype):

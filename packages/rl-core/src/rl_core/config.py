@@ -8,7 +8,7 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from rl_core.errors import InputError
 
@@ -177,6 +177,8 @@ class TrainerConfig(Section):
     """Whether it trains `adapter_of(model)`. Its trainer is then also an `AdaptedTrainer`."""
     takes_quantization: ClassVar[bool] = False
     """Whether it computes with the 4-bit weights that `load_pretrained` gives."""
+    takes_checkpoints: ClassVar[bool] = False
+    """Whether it loads another backend's checkpoint. Its trainer is then also a `PortableTrainer`."""
 
     backend: str
     """The trainer: `transformers`, `megatron`, or one that another package adds."""
@@ -274,6 +276,8 @@ class RolloutConfig(Section):
     """Whether it reads the base model's files itself, and wants only the factors of `adapter_of(model)`."""
     takes_quantization: ClassVar[bool] = False
     """Whether it computes with the 4-bit weights that `load_pretrained` gives."""
+    takes_stop_strings: ClassVar[bool] = False
+    """Whether it honours a request's `stop` and `resumed_tokens`, as `rl_core.stop_strings` does."""
     sleeps_on_cpu: ClassVar[bool] = False
     """Whether `sleep` frees memory on a CPU too, and is cheap enough to be the default there."""
     has_own_models: ClassVar[bool] = False
@@ -291,6 +295,9 @@ class RolloutConfig(Section):
     """Sample among the likeliest tokens that make up this much probability. It applies after `top_k`."""
     min_p: float = Field(0.0, ge=0, le=1)
     """Leave out tokens that are less likely than this share of the likeliest. It applies after `top_p`."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """Strings that end a response, or an agent's turn: one, or a list. The response keeps the token that
+    completes one."""
     stop_ids: list[Annotated[int, Field(ge=0)]] = []
     """Token ids that end a response, besides the model's own end-of-sequence ids."""
     max_splits: int = Field(1, ge=1)
@@ -306,6 +313,16 @@ class RolloutConfig(Section):
     run_ahead: bool | None = None
     """Generate the next batch with the weights from before this step's update. By default, when the rollout
     has workers of its own, so that the two overlap, and `max_staleness` allows it."""
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        strings = list(given) if isinstance(given, list | tuple) else [given]
+        if not all(isinstance(each, str) for each in strings):  # YAML reads a bare #### as null
+            raise ValueError(
+                'give strings in quotes, such as ["####"], or [] for none. Token ids go in rollout.stop_ids'
+            )
+        return strings
 
     @model_validator(mode="after")
     def _check_splits(self) -> Self:

@@ -73,6 +73,10 @@ class ModelSpec:
         """The config of the causal language model, which is the part that a backend builds."""
         return self.media.text_config(self.hf_config())
 
+    def load_tokenizer(self) -> PreTrainedTokenizerBase:
+        """A fresh copy of the tokenizer in the model's folder."""
+        return _read_tokenizer(self.folder, self.trust_remote_code)
+
 
 def load_model_spec(
     config: ModelConfig, device: Device, *, weights: bool = True, seed: int = 0
@@ -81,16 +85,11 @@ def load_model_spec(
 
     With `weights=False` the weights are not downloaded.
     """
-    from transformers import AutoTokenizer
-
     _import_modules(config)
     folder = local_folder(config, weights=weights)
     config, whole = _with_description(config, folder)
     hf_config = whole.get_text_config()
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
-    except Exception as error:  # a damaged file can raise any exception type
-        raise InputError(f"model.path: cannot load the tokenizer in {folder}: {error}") from error
+    tokenizer = _read_tokenizer(folder, config.trust_remote_code)
     vocabulary = tokenizer.get_vocab()
     if not vocabulary.keys() - set(tokenizer.all_special_tokens):
         raise InputError(f"model.path: {folder} has no tokenizer files")
@@ -113,6 +112,15 @@ def load_model_spec(
         if "eos_token_id" not in config.overrides:
             spec = replace(spec, stop_ids=spec.stop_ids | learned)
     return spec, tokenizer
+
+
+def _read_tokenizer(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # a damaged file can raise any exception type
+        raise InputError(f"model.path: cannot load the tokenizer in {folder}: {error}") from error
 
 
 def _adopt_chat_format(

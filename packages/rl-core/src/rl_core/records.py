@@ -203,7 +203,7 @@ class Batch:
 class Finish(IntEnum):
     """Why a completion ended."""
 
-    STOP = 0  # it ends in a stop id, which is part of the response
+    STOP = 0  # its last token is a stop id, or completes a stop string
     LENGTH = 1
     ABORTED = 2
 
@@ -253,6 +253,8 @@ class Request:
     sampling: Sampling = Sampling()
     attachment: Attachment | None = None
     continues: bool = False  # a later request may extend this one, so its keys and values are worth keeping
+    stop: tuple[str, ...] = ()  # the response ends with the token that completes one of these strings
+    resumed_tokens: int = 0  # how many of `prompt` are the response so far, where a stop string may begin
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,20 @@ import pytest
 
 from rl_core.agents.chat_format import ChatFormat
 from rl_core.agents.conversation import Conversation
-from rl_core.agents.episode import STOP_CHECK_TOKENS, Budget, Episode, Record
+from rl_core.agents.episode import Budget, Episode, Record
 from rl_core.agents.media import GroupMedia
 from rl_core.agents.records import EpisodeEnded, OutOfBudget
 from rl_core.data import DataConfig
 from rl_core.data.media import TextOnly
 from rl_core.records import Sampling
+from rl_core.stop_strings import StopMatcher
 from rl_core.testing import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 STOP_IDS = frozenset({TOKENIZER.eos_token_id})
 
 
-def episode_of(text, *, turns=8, tokens=1000, record=None):
+def episode_of(text, *, turns=8, tokens=1000, record=None, stop=()):
     """Its model says `text` in every turn, a character a token, and lets other turns go on in between."""
     ids = [*TOKENIZER.encode(text, add_special_tokens=False), *STOP_IDS]
 
@@ -33,7 +34,8 @@ def episode_of(text, *, turns=8, tokens=1000, record=None):
     conversation = Conversation(ChatFormat(DataConfig(train="unused"), TOKENIZER, TextOnly(), STOP_IDS))
     sampling, budget = Sampling(stop_ids=STOP_IDS), Budget(turns, tokens, 200, prompt_is_known=False)
     media = GroupMedia(TextOnly(), None)
-    return Episode(generate, conversation, TOKENIZER.decode, media, sampling, budget, 0, record or Record())
+    matcher = StopMatcher(lambda: TOKENIZER)
+    return Episode(generate, conversation, matcher, media, sampling, budget, 0, record or Record(), stop)
 
 
 def user(text):
@@ -76,14 +78,20 @@ def test_only_the_episodes_own_limits_cut_it_short(limits, questions, options, f
     assert episode.finish == finish
 
 
-@pytest.mark.parametrize("before", [0, STOP_CHECK_TOKENS - 3, STOP_CHECK_TOKENS - 1])
-def test_generation_ends_soon_after_a_stop_string(before):
-    episode = episode_of("a" * before + "END" + "b" * 500)
-    (reply,) = ask(episode, "a", stop=["END"])
-    assert (reply.message["content"], reply.complete) == ("a" * before + "END", True)
-    (generated,) = episode.record.turns.values()
-    assert len(generated.tokens) < reply.tokens + STOP_CHECK_TOKENS
-    assert ask(episode_of("other", record=saved(episode)), "a", stop=["END"]) == [reply]
+@pytest.mark.parametrize(
+    ("of_run", "asked"), [([], ["END"]), (["END"], []), (["b"], ["END"]), (["END"], ["b"])]
+)
+def test_a_turn_is_cut_at_the_first_stop_string_if_its_engine_ran_on(of_run, asked):
+    episode = episode_of("aaENDbb", stop=of_run)
+    (reply,) = ask(episode, "a", stop=asked)
+    assert (reply.message["content"], reply.complete, reply.tokens) == ("aaEND", True, 5)
+    assert ask(episode_of("other", record=saved(episode), stop=of_run), "a", stop=asked) == [reply]
+
+
+def test_a_turn_that_was_saved_at_its_stop_string_is_not_continued():
+    ask(first := episode_of("aaEND"), "a", max_tokens=5)
+    ask(again := episode_of("aaENDbb", record=saved(first), stop=["END"]), "a")
+    assert again.record.turns == first.record.turns
 
 
 def test_overlapping_turns_are_replayed_in_any_order_but_all_must_be():

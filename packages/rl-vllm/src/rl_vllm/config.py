@@ -43,6 +43,7 @@ class VllmRolloutConfig(RolloutConfig):
 
     takes_media = True
     takes_lora = True
+    takes_stop_strings = True
     has_own_models = True
 
     backend: Literal["vllm"] = "vllm"

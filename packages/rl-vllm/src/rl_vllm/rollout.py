@@ -16,18 +16,19 @@ from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Topology
 from rl_core.model import ModelSpec
 from rl_core.records import Completion, Finish, Region, Request, Shard
+from rl_core.stop_strings import StopMatcher
 from rl_vllm.config import MIN_TEMPERATURE, VllmRolloutConfig
 from rl_vllm.engine import Engine
 from rl_vllm.experts.maps import LoadRecorder
 from rl_vllm.process import engine_call
-from rl_vllm.sampling import sampling_params
+from rl_vllm.sampling import sampling_params, watch_stop_strings
 
 
 def _completion(
-    request: Request, tokens: Sequence[int], logprobs: Sequence[float], version: int
+    request: Request, tokens: Sequence[int], logprobs: Sequence[float], version: int, *, stopped: bool = False
 ) -> Completion:
     finish = Finish.LENGTH if len(tokens) >= request.max_new_tokens else Finish.ABORTED
-    if tokens and tokens[-1] in request.sampling.stop_ids:
+    if stopped or (tokens and tokens[-1] in request.sampling.stop_ids):
         finish = Finish.STOP
     return Completion(request.id, tuple(tokens), tuple(logprobs), finish, version)
 
@@ -57,6 +58,7 @@ class VllmRollout:
         self._device = device.kind
         self._engine = Engine(config, spec, device, max_prompt_tokens)
         self._groups = get_dp_group()
+        self._stop_matcher = StopMatcher(spec.load_tokenizer)
         self._version: int | None = None
         self._pending: dict[int, Request] = {}
         self._running: dict[str, Request] = {}  # this group's share
@@ -81,6 +83,8 @@ class VllmRollout:
                 prompt: Any = self._engine.prompts.of(request)
                 own_id = self._engine.llm.add_request(str(request.id), prompt, sampling_params(request))
                 self._engine.prompts.added(request, own_id)
+                if watcher := self._stop_matcher.watch(request):
+                    watch_stop_strings(self._engine.llm, own_id, watcher)
 
     def step(self) -> list[Completion]:
         if not self._pending:
@@ -159,8 +163,11 @@ class VllmRollout:
             raise RunError(f"vLLM ended request {request.id} for the reason {sample.finish_reason!r}")
         if self._recorder and sample.finish_reason != "abort":
             self._recorder.add(sample.routed_experts)
-        logprobs = [sample.logprobs.logprobs[start] for start in sample.logprobs.start_indices]
-        return _completion(request, sample.token_ids, logprobs, version)
+        starts = sample.logprobs.start_indices[: len(sample.token_ids)]
+        logprobs = [sample.logprobs.logprobs[start] for start in starts]
+        return _completion(
+            request, sample.token_ids, logprobs, version, stopped=sample.finish_reason == "stop"
+        )
 
     def _complete(self, outputs: Sequence[Any]) -> list[Completion]:
         """vLLM's outputs for this group's ended requests -> the completions of the whole replica."""

@@ -16,11 +16,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
 from rl_core.builtin.sampling import sample_next_tokens
 from rl_core.records import Request, Sampling
 from rl_core.seeds import derive_seed
+from rl_core.stop_strings import StopWatcher
 
 
 def sampling_params(request: Request) -> SamplingParams:
@@ -41,6 +43,24 @@ def sampling_params(request: Request) -> SamplingParams:
         flat_logprobs=True,
         output_kind=RequestOutputKind.FINAL_ONLY,
     )
+
+
+class _WatchingDetokenizer(IncrementalDetokenizer):
+    """It makes no text. vLLM ends a request in the step in which `update` reports a stop string."""
+
+    def __init__(self, watcher: StopWatcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:
+        end = self._watcher.find(new_token_ids)
+        super().update(new_token_ids[:end], stop_terminated)
+        return "stop string" if end else None
+
+
+def watch_stop_strings(llm: Any, own_id: str, watcher: StopWatcher) -> None:
+    """vLLM's own stop strings would miss one that began before a pause, which is in the prompt by then."""
+    llm.output_processor.request_states[own_id].detokenizer = _WatchingDetokenizer(watcher)
 
 
 def adapt_sampler(runner: Any, vocab_size: int) -> None:

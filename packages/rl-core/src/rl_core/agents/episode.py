@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 from array import array
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -17,9 +16,7 @@ from rl_core.agents.records import EpisodeEnded, Message, Observation, OutOfBudg
 from rl_core.agents.service import Sampled, Turn
 from rl_core.records import Sampling
 from rl_core.seeds import derive_seed
-
-STOP_CHECK_TOKENS = 64
-"""A turn with stop strings is generated in pieces of this size, and ends with the piece that holds one."""
+from rl_core.stop_strings import StopMatcher, StopWatcher
 
 
 @dataclass(frozen=True)
@@ -75,14 +72,17 @@ class Episode:
         self,
         generate: Callable[[Turn], Awaitable[None]],
         conversation: Conversation,
-        decode: Callable[[Sequence[int]], str],
+        stop_matcher: StopMatcher,
         media: GroupMedia,
         sampling: Sampling,
         budget: Budget,
         seed: int,
         record: Record,
+        stop: Sequence[str] = (),
     ) -> None:
-        self._generate, self._conversation, self._decode = generate, conversation, decode
+        """The `stop` strings end every turn, besides those that a turn is asked with."""
+        self._generate, self._conversation = generate, conversation
+        self._stop_matcher, self._stop = stop_matcher, stop
         self._sampling, self._budget = sampling, budget
         self.media, self.seed, self.record = media, seed, record
         self._unreplayed, self._asked, self._diverged = set(record.turns), Counter[str](), False
@@ -144,17 +144,18 @@ class Episode:
             self.record.turns.setdefault(key, Sampled()),
             media,
             is_last=len(self._turns) + 1 == self._budget.turns,
+            stop=(*self._stop, *stop),
         )
         self.record.overlaps |= None in self._turns
         place, self.finish = len(self._turns), "stop"
         self._turns.append(None)
-        end = await self._sample(turn, stop)
+        end = await self._sample(turn)
         room = self._room(len(context))  # turns that overlapped this one have used some of it
         size = min(end or len(turn.sampled.tokens), room)
         turn = replace(turn, sampled=Sampled(*(values[:size] for values in vars(turn.sampled).values())))
         self._turns[place] = turn
         reply = self._conversation.reply(written, turn.sampled.tokens, tools)
-        complete = turn.stopped or size == end
+        complete = reply.complete or size == end
         if size == room and not complete:
             self.finish = "length"
         if not any(messages[: len(each)] == each for each in self._openings):
@@ -165,14 +166,18 @@ class Episode:
         self.counts["malformed"] += sum(call.problem is not None for call in reply.calls)
         return replace(reply, complete=complete, prompt_tokens=len(context))
 
-    async def _sample(self, turn: Turn, stop: Sequence[str]) -> int | None:
-        """Generate the turn. Returns its length up to the first of the `stop` strings, if it has one."""
-        for size in range(STOP_CHECK_TOKENS, turn.max_tokens, STOP_CHECK_TOKENS) if stop else ():
-            await self._generate(replace(turn, max_tokens=size, is_last=False))
-            if (end := self._end_at(stop, turn.sampled.tokens)) or turn.stopped:
-                return end
+    async def _sample(self, turn: Turn) -> int | None:
+        """Generate the turn. Returns its length up to the first of its stop strings, if it has one.
+
+        The recorded tokens may have one already, and an engine without stop strings runs on past it.
+        """
+        if end := self._stop_string_end(turn):
+            return end
         await self._generate(turn)
-        return self._end_at(stop, turn.sampled.tokens)
+        return self._stop_string_end(turn)
+
+    def _stop_string_end(self, turn: Turn) -> int | None:
+        return StopWatcher(self._stop_matcher, turn.stop).find(turn.sampled.tokens) if turn.stop else None
 
     def _sampled_tokens(self) -> int:
         return sum(len(turn.sampled.tokens) for turn in self.turns)
@@ -204,14 +209,3 @@ class Episode:
             raise EpisodeEnded("the episode did not repeat its record, and starts again")
         self._unreplayed.discard(key)
         return key
-
-    def _end_at(self, stop: Sequence[str], tokens: Sequence[int]) -> int | None:
-        """How many tokens it takes to complete the first of the `stop` strings."""
-
-        def has_stop(length: int) -> bool:
-            text = self._decode(tokens[:length])
-            return any(each in text for each in stop)
-
-        if not (stop and has_stop(len(tokens))):
-            return None
-        return bisect_left(range(len(tokens)), True, key=has_stop)

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from rl_core.agents.media import ContextMedia
 from rl_core.interfaces import Rollout
-from rl_core.records import Completion, Request, Sampling
+from rl_core.records import Completion, Finish, Request, Sampling
 from rl_core.seeds import derive_seed
 
 ROUND_STEPS = 8
@@ -41,10 +41,12 @@ class Turn:
     sampled: Sampled
     media: ContextMedia | None = None
     is_last: bool = False
+    stop: tuple[str, ...] = ()
+    engine_stopped: bool = False  # whether the engine has ended it, at a stop id or a stop string
 
     @property
     def stopped(self) -> bool:
-        return bool(self.sampled.tokens) and self.sampled.tokens[-1] in self.sampling.stop_ids
+        return self.engine_stopped or not self.sampling.stop_ids.isdisjoint(self.sampled.tokens[-1:])
 
     @property
     def tokens_left(self) -> int:
@@ -225,6 +227,8 @@ class GenerationService(Generic[_Result]):
             sampling=turn.sampling,
             attachment=turn.media.attachment if turn.media else None,
             continues=not turn.is_last,
+            stop=turn.stop,
+            resumed_tokens=len(turn.sampled.tokens),
         )
         self._running[request.id] = live, asked, grant
         return request
@@ -235,6 +239,7 @@ class GenerationService(Generic[_Result]):
         turn.sampled.tokens += completion.tokens
         turn.sampled.logprobs += completion.logprobs
         turn.sampled.versions += [completion.version] * len(completion.tokens)
+        turn.engine_stopped = completion.finish == Finish.STOP
         with self._changed:
             live.in_engine, live.due = live.in_engine - 1, due
             live.allowance += grant - len(completion.tokens)

@@ -25,6 +25,7 @@ class TransformersTrainerConfig(TrainerConfig):
     takes_media = True
     takes_lora = True
     takes_quantization = True
+    takes_checkpoints = True
 
     backend: Literal["transformers"] = "transformers"
     """Selects the built-in trainer."""
@@ -64,6 +65,7 @@ class TransformersRolloutConfig(RolloutConfig):
     takes_media = True
     takes_lora = True
     takes_quantization = True
+    takes_stop_strings = True
     sleeps_on_cpu = True
 
     backend: Literal["transformers"] = "transformers"

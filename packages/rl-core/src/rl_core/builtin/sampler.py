@@ -28,6 +28,7 @@ from rl_core.pretrained import load_pretrained, move_to
 from rl_core.quantization import packed_tensors
 from rl_core.records import Completion, Region, Request, Shard
 from rl_core.sizing.estimates import Widths
+from rl_core.stop_strings import StopMatcher
 from rl_core.weights.coordinates import Coordinates
 
 
@@ -59,6 +60,7 @@ class TransformersRollout:
         base = set(model.parameters()) - {factor.parameter for factor in factors}
         kept = [*base, *packed_tensors(model)] if spec.frozen_base and shared is None else []
         self._weights = EngineWeights(shards, kept, device)
+        self._stop_matcher = StopMatcher(spec.load_tokenizer)
         self._version: int | None = None
         self._waiting: deque[SequenceState] = deque()
         self._empty: list[SequenceState] = []  # requests with max_new_tokens of 0
@@ -71,7 +73,7 @@ class TransformersRollout:
         self._loaded_version()
         if empty := [request.id for request in requests if not request.prompt]:
             raise ValueError(f"requests {empty} have an empty prompt")
-        sequences = list(map(SequenceState, requests))
+        sequences = [SequenceState(request, self._stop_matcher.watch(request)) for request in requests]
         self._empty += [sequence for sequence in sequences if sequence.finish is not None]
         self._decoder.enqueue([sequence for sequence in sequences if sequence.finish is None], self._waiting)
 

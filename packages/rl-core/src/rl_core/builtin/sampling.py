@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rl_core.records import Completion, Finish, Request, Sampling
+from rl_core.stop_strings import StopWatcher
 
 _BLOCK = 128  # divides most vocabularies
 
@@ -17,8 +18,9 @@ _BLOCK = 128  # divides most vocabularies
 class SequenceState:
     """A request's tokens so far. It has its own random generator, so it is independent of its batch."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, watcher: StopWatcher | None = None) -> None:
         self.request = request
+        self._watcher, self._met_stop_string = watcher, False
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.random = np.random.default_rng(request.seed)
@@ -40,15 +42,23 @@ class SequenceState:
 
     @property
     def finish(self) -> Finish | None:
-        if self.tokens and self.tokens[-1] in self.request.sampling.stop_ids:
+        if self._met_stop_string or (self.tokens and self.tokens[-1] in self.request.sampling.stop_ids):
             return Finish.STOP
         return Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else None
 
+    def append(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if self._watcher:
+            self._met_stop_string = self._watcher.stops_at(token)
+
     def take(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
-        """Append tokens, up to the first stop id or `max_new_tokens`."""
+        """Append tokens, up to the first stop id, stop string or `max_new_tokens`."""
         stop_ids = self.request.sampling.stop_ids
         end = next((index + 1 for index, token in enumerate(tokens) if token in stop_ids), len(tokens))
         end = min(end, self.request.max_new_tokens - len(self.tokens))
+        if self._watcher and (met := self._watcher.find(tokens[:end])):
+            end, self._met_stop_string = met, True
         self.tokens += tokens[:end]
         self.logprobs += logprobs[:end]
 
@@ -81,8 +91,7 @@ def extend(decode_rows: Sequence[Sequence[SequenceState]], logits: Tensor) -> No
         else:
             tokens, logprobs = sample_next_tokens(logits[rows], sampling, uniforms)
         for sequence, token, logprob in zip(members, tokens.tolist(), logprobs.tolist(), strict=True):
-            sequence.tokens.append(token)
-            sequence.logprobs.append(logprob)
+            sequence.append(token, logprob)
 
 
 def sample_next_tokens(

@@ -19,6 +19,7 @@ from rl_core.records import Completion, Finish, Request, Sampling
 from rl_core.seeds import derive_seed
 from rl_core.testing.models import tiny_model
 from rl_core.testing.oracle import PROMPTS, Oracle, check_logprobs, cut, generate, load_weights, some_requests
+from rl_core.testing.stopping import check_stop_strings
 from rl_core.testing.turns import play_episodes
 
 _GREEDY = Sampling(temperature=0)
@@ -131,6 +132,13 @@ class RolloutContract:
             (tokens[: end - 1], Finish.LENGTH),
             ((), Finish.LENGTH),
         ]
+
+    def test_a_stop_string_ends_a_response_if_the_backend_takes_them(
+        self, engine: Rollout, oracle: Oracle, built: tuple[ModelSpec, Rollout]
+    ) -> None:
+        """A backend that does not take them gets them only from an agent's program, and may run on."""
+        honoured = self.config().takes_stop_strings
+        check_logprobs(oracle, *check_stop_strings(engine, built[0], honoured=honoured))
 
     def test_an_aborted_sample_continues_to_the_same_end(self, engine: Rollout) -> None:
         requests = [

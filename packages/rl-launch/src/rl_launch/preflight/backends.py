@@ -29,6 +29,11 @@ def check_layouts(config: Config, specs: Mapping[Role, ModelSpec], device: str) 
     if not config.has_engine:
         return
     _check_takes_model("rollout", config.rollout, specs[Role.ACTOR])
+    if config.rollout.stop and not config.rollout.takes_stop_strings:
+        raise InputError(
+            f"rollout.stop: the backend {config.rollout.backend} has no stop strings."
+            " Use rollout.stop_ids, or rollout.backend=transformers"
+        )
     config.rollout.check(specs[Role.ACTOR], config.cluster.workers_of(Role.ROLLOUT), device)
 
 

@@ -26,6 +26,7 @@ from rl_core.interfaces import Rollout
 from rl_core.media import Encoder
 from rl_core.records import Batch, Column, Finish, Ragged, Request, Sampling
 from rl_core.stats import Stat, Stats
+from rl_core.stop_strings import StopMatcher
 from rl_launch.config import Config
 from rl_launch.results import EpisodeResult
 from rl_launch.stages.generate import sampling_for, should_pause, token_stats
@@ -67,7 +68,7 @@ class EpisodeRunner:
         self._engine, self._channel, self._encoder = engine, channel, encoder
         self._tokenizer = copy.deepcopy(actor.tokenizer)  # one is not safe to use from two threads
         self._format = chat_format_of(config, ModelInfo(actor.spec, self._tokenizer))
-        self._reader = self._format.media
+        self._reader, self._stop_matcher = self._format.media, StopMatcher(lambda: self._tokenizer)
         self._samples: dict[int, _Sample] = {}
         if channel.leads:
             self._service = GenerationService[Outcome]()
@@ -158,7 +159,10 @@ class EpisodeRunner:
         prompt = () if self._settings.program else self._messages(source)
         conversation = Conversation(self._format, source.get("variables", {}), prompt)
         generate = partial(self._service.generate, row)
-        return Episode(generate, conversation, self._decode, media, sampling, budget, seed, record)
+        stop = self._config.rollout.stop
+        return Episode(
+            generate, conversation, self._stop_matcher, media, sampling, budget, seed, record, stop
+        )
 
     def _messages(self, source: Mapping[str, Any]) -> list[Message]:
         """The row's messages, with a part for each medium."""
@@ -172,9 +176,6 @@ class EpisodeRunner:
             if not sample.episode.diverged:
                 return outcome
             sample.episode = sample.new_episode(Record(restarts=sample.episode.record.restarts + 1))
-
-    def _decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
 
     def _embed(self, media: Tensor) -> Tensor:
         return self._encoder().encode([media])[0][0]
@@ -241,8 +242,9 @@ def _as_batch(requests: Sequence[Request]) -> Batch:
     columns = {
         "prompt": Ragged.from_lists([r.prompt for r in requests], torch.int64),
         "numbers": Ragged.from_lists(
-            [(r.max_new_tokens, r.seed, r.continues) for r in requests], torch.int64
+            [(r.max_new_tokens, r.seed, r.continues, r.resumed_tokens) for r in requests], torch.int64
         ),
+        "stop": Ragged.from_json(r.stop for r in requests),
         "media": Ragged.from_rows(pack_attachments([r.attachment] if r.attachment else []) for r in requests),
     }
     return Batch(ids, ids, columns if requests else {})
@@ -251,8 +253,11 @@ def _as_batch(requests: Sequence[Request]) -> Batch:
 def _as_requests(batch: Batch, sampling: Sampling) -> list[Request]:
     requests = []
     for place, request_id in enumerate(batch.ids):
-        tokens, seed, continues = batch["numbers"][place].tolist()
+        tokens, seed, continues, resumed = batch["numbers"][place].tolist()
         attachment = next(iter(unpack_attachments(batch["media"][place])), None)
         prompt = tuple(batch["prompt"][place].tolist())
-        requests.append(Request(request_id, prompt, tokens, seed, sampling, attachment, bool(continues)))
+        (stop,) = map(tuple, batch["stop"].take([place]).to_json())
+        requests.append(
+            Request(request_id, prompt, tokens, seed, sampling, attachment, bool(continues), stop, resumed)
+        )
     return requests

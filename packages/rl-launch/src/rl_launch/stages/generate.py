@@ -97,6 +97,8 @@ def _requests(
             seed=derive_seed(seed, len(response)),
             sampling=sampling,
             attachment=attachments.get(row),
+            stop=tuple(config.rollout.stop),
+            resumed_tokens=len(response),
         )
         for row, prompt, response, (seed,) in zip(batch.ids, prompts, responses, seeds, strict=True)
     ]
