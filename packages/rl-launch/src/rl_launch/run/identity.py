@@ -24,6 +24,7 @@ _FREE_KEYS = (
     *(f"run.{key}" for key in ("dir", "steps", "save_every", "eval_every", "keep_checkpoints")),
     "run.save_rollouts",
     "run.replay",
+    "run.start_from",
     "algorithm.filter.max_rounds",
     "reward_model.label",
     "rollout.backend",
@@ -34,12 +35,17 @@ _FREE_KEYS = (
     "data.media.allow_urls",
     "data.media.thumbnails_per_step",
     # These are compared by their content or their effect instead.
-    *(f"data.{key}" for key in ("train", "eval", "chat_template", "chat_template_file")),
+    *(f"data.{key}" for key in ("eval", "chat_template", "chat_template_file")),
     "rollout.run_ahead",
     *(f"{role.prefix}{section}" for role in Role for section in ("model", "trainer")),
 )
-# An agent's time limits, and how its MCP servers are reached.
-_FREE_AGENT_KEYS = re.compile(r"agent\.((.*\.)?timeout_seconds|tools\.\d+\.(url|(command|env|headers)\..*))")
+_FREE_KEYS_IN_LISTS = re.compile(
+    # Time limits and concurrency, and how a judge or an MCP server is reached.
+    r"agent\.((.*\.)?timeout_seconds|tools\.\d+\.(url|(command|env|headers)\..*))"
+    r"|rewards\.\d+\.(timeout_seconds|max_concurrent_calls|url|api_key_env|max_retries)"
+    # The training files are compared by their content. A source's other keys must match.
+    r"|data\.train(\.\d+)?(\.path(\..*)?)?"
+)
 # Of each role's `model`. Its files are compared by their content.
 _FREE_MODEL_KEYS = {"path", "revision", "dtype", "imports", "trust_remote_code", "description"}
 _FREE_FINGERPRINTS = re.compile(r"the code of .*|the \w+ of data\.eval")
@@ -48,7 +54,7 @@ _NOT_ALWAYS_KNOWN = re.compile(r"the (files|code) of .*|data\.(template_date|enc
 _OF_A_BACKEND = re.compile(r"(\w+\.)?(trainer|rollout)\.(ascend\.)?\w+")
 _AFFECTS_TRAINING = re.compile(
     r"(\w+\.)?(trainer\..*|model\.dtype)|rollout\..*|the code of .*"
-    r"|(scoring|agent.*)\.timeout_seconds|data\.encoding|run\.replay"
+    r"|(scoring|rewards\.\d+|agent.*)\.timeout_seconds|data\.encoding|run\.replay"
 )
 _ONLY_SPEED = re.compile(
     r".*\.(\w*batch_tokens|\w+_parallel|recompute|optimizer_on_host"
@@ -56,7 +62,8 @@ _ONLY_SPEED = re.compile(
 )
 _AFFECTS_SCORES = re.compile(
     r"the \w+ of data\.eval|the code of (rewards|agent)\..*|data\.max_eval_prompts"
-    r"|(scoring|agent.*)\.timeout_seconds"
+    r"|data\.eval(\.\d+)?\.(prompt_key|prompt_template|answer_key|system_prompt|suffix)"
+    r"|(scoring|rewards\.\d+|agent.*)\.timeout_seconds"
 )
 # Lists whose items are keys of their own.
 _BY_PLACE = re.compile(r"rewards|callbacks|agent\.tools(\.\d+\.command)?")
@@ -73,7 +80,7 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     given = _by_name(config.model_dump(mode="json", exclude_defaults=True)) | _switches(config)
     free = [*_FREE_KEYS, *(f"rollout.{k}" for k, _ in config.rollout if k not in RolloutConfig.model_fields)]
     found = {k: v for k, v in given.items() if not any(f"{k}.".startswith(f"{name}.") for name in free)}
-    found = {key: value for key, value in found.items() if not _FREE_AGENT_KEYS.fullmatch(key)}
+    found = {key: value for key, value in found.items() if not _FREE_KEYS_IN_LISTS.fullmatch(key)}
     found["data.ignore_columns"] = config.data.ignore_columns  # also if empty, which a run of format 1 lacks
     if config.algorithm.name != PLUGINS[AlgorithmConfig].default:  # a plugin's name is its own default
         found["algorithm.name"] = config.algorithm.name
@@ -211,8 +218,13 @@ def _by_name(value: Any, name: str = "") -> dict[str, Any]:
     }
 
 
+def _is_by_place(name: str, items: list[Any]) -> bool:
+    has_sources = name in ("data.train", "data.eval") and any(isinstance(item, dict) for item in items)
+    return has_sources or bool(_BY_PLACE.fullmatch(name))
+
+
 def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) or (isinstance(value, list) and _BY_PLACE.fullmatch(name)):
+    if isinstance(value, dict) or (isinstance(value, list) and _is_by_place(name, value)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _flatten(item, f"{name}.{key}" if name else str(key))
     else:
