@@ -164,6 +164,14 @@ EvalCheckpoint = Annotated[
         help="By default the last in run.dir, if that run began with model.path; else base: model.path.",
     ),
 ]
+Against = Annotated[
+    str | None,
+    typer.Option(
+        "--against",
+        metavar="base|last|best|STEP|PATH",
+        help="Compare with these weights, prompt by prompt. PATH is a run, a checkpoint or a model folder.",
+    ),
+]
 Samples = Annotated[
     int | None,
     typer.Option(
@@ -193,13 +201,14 @@ def eval_command(
     config: ConfigOrRun,
     overrides: Overrides = None,
     checkpoint: EvalCheckpoint = None,
+    against: Against = None,
     samples: Samples = None,
     correct_by: CorrectBy = None,
     correct_from: CorrectFrom = None,
     responses: Responses = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a base model, a checkpoint or an export on data.eval."""
+    """Score a base model, a checkpoint or an export on data.eval, or compare two of them."""
     with _exit_on_error("stopped"), _stdout_to_stderr():
         from rl_launch.tools.eval.config import load_evaluated
 
@@ -208,17 +217,18 @@ def eval_command(
             os.environ.update(loaded.cluster.env)  # some are read when torch is imported
         with catching_signals():
             from rl_launch.tools.eval.evaluation import evaluate
-            from rl_launch.tools.eval.summary import describe
+            from rl_launch.tools.eval.result import Evaluation
 
             result = evaluate(
                 loaded,
                 checkpoint,
+                against=against,
                 samples=samples,
                 correct_by=correct_by,
                 correct_from=correct_from,
                 responses=responses,
             )
-    _print_text(json.dumps(result) if as_json else describe(result))
+    _print_text(json.dumps(result) if as_json else str(Evaluation(result)))
 
 
 @contextmanager

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 Context = TypeVar("Context")
 
 TOKEN_COLUMNS = (Column.PROMPT, Column.RESPONSE)
+GROUP_LOSS = "group_loss/{}"
+"""The name of a stat with one group's part of the held-out loss, by which `eval --against` pairs rows."""
 
 
 class Phase(StrEnum):

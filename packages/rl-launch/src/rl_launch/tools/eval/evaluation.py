@@ -5,7 +5,6 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,60 +12,29 @@ from typing import Any
 from rl_core import InputError
 from rl_core.data import Prompt
 from rl_launch import durable
-from rl_launch.config import AlgorithmConfig, Config, Role
+from rl_launch.config import Config, Role
 from rl_launch.launch import worker_launcher
-from rl_launch.preflight import RunInputs, read_inputs
 from rl_launch.results import FailureCount, SampleResult
 from rl_launch.run.metrics import evaluation_metrics
-from rl_launch.run.record import RECORD_FILE
-from rl_launch.run.saved import SavedActor, SavedRun
 from rl_launch.sources.collector import SampleCollector
-from rl_launch.sources.held_out import measure_held_out
+from rl_launch.sources.held_out import RowLoss, measure_rows
 from rl_launch.sources.splits import Datasets
 from rl_launch.stages.stage import GenerationLimits
+from rl_launch.tools.eval.comparison import Responses, compare_losses, compare_responses
 from rl_launch.tools.eval.config import EvaluationConfig, for_evaluation, for_held_out_stages
-from rl_launch.tools.eval.outcomes import GradedSample, Grader
+from rl_launch.tools.eval.outcomes import Criterion, GradedSample, Grader
+from rl_launch.tools.eval.sides import Side, choose, open_sides
 from rl_launch.tools.eval.summary import CONFIDENCE, summarise
 
-BASE = "base"
-
-_log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Subject:
-    path: str
-    step: int | None = None
-    saved: SavedActor | None = None
-    """Without it, the model's own files."""
-
-
-def choose_subject(inputs: RunInputs, which: str | None) -> Subject:
-    """By default, what the same arguments have trained; or the model itself, if they have trained nothing."""
-    model, folder = inputs.config.model, Path(inputs.config.run.dir)
-    untrained = Subject((model.lora and model.lora.path) or model.path)
-    if which == BASE or (which is None and not (folder / RECORD_FILE).exists()):
-        return untrained
-    run, fingerprint = SavedRun(folder), inputs.fingerprints["model"]
-    if which is None and not run.began_with(model, fingerprint):
-        _log.info("The run in %s began with another model, so its checkpoints are not used", folder)
-        return untrained
-    if which is None and not run.has_checkpoints:
-        final = f" Its final model is model.path={folder / 'model'}" if (folder / "model").is_dir() else ""
-        _log.warning("%s has no checkpoint, so this is the base model's score.%s", folder, final)
-        return untrained
-    run.check_model(model, fingerprint)
-    checkpoint, saved, _ = run.open(which or "last")
-    return Subject(str(checkpoint.folder), checkpoint.step, saved)
-
-
 _PASS_SAMPLES = 512  # at least, since every pass ends by waiting for its longest response
+_log = logging.getLogger(__name__)
 
 
 def evaluate(
     config: Config,
     which: str | None = None,
     *,
+    against: str | None = None,
     samples: int | None = None,
     correct_by: str | None = None,
     correct_from: float | None = None,
@@ -74,6 +42,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """What `--json` prints. Its `eval/` keys are those of a run's metrics."""
     measures = bool(config.algorithm.build(config).held_out_stages())
+    choices = choose(config, which, against)
     if not config.has_rewards:
         options = {
             "--samples": samples,
@@ -85,19 +54,19 @@ def evaluate(
             raise InputError(f"{option} takes effect only with rewards")
         if not measures:
             raise InputError(f"rewards: {config.algorithm.name} has nothing to evaluate without them")
-        return _measure(read_inputs(_measuring(config)), which)
+        return _measure(open_sides(_measuring(config), choices))
     grader = Grader(config, correct_by, correct_from)
     if responses and (responses.exists() or not os.access(f"{responses.parent}/", os.W_OK)):
         raise InputError(f"--responses: {responses} must be a new file in a folder that you can write to")
     measured = {}
     if measures:
-        inputs = read_inputs(_measuring(config))
-        measured = _measure(inputs, which)
-        config = config.model_copy(update={"rollout": inputs.config.rollout})  # with a teacher's stop ids
-        # A live run may have saved another checkpoint since.
-        which = BASE if measured["weights"]["step"] is None else str(measured["weights"]["step"])
+        sides = open_sides(_measuring(config), choices)
+        measured, choices = _measure(sides), [side.again() for side in sides]
+        config = config.model_copy(update={"rollout": choices[0].rollout})  # with a teacher's stop ids
     generating = for_evaluation(config, samples or config.algorithm.samples_per_prompt)
-    return measured | _generate(generating, config.algorithm, grader, which, samples != 0, responses)
+    scored = _score(open_sides(generating, choices, config.algorithm), grader, samples != 0, responses)
+    both = {key: measured[key] | scored[key] for key in ("against", "difference") if key in measured}
+    return measured | scored | both
 
 
 def _measuring(config: Config) -> Config:
@@ -109,23 +78,39 @@ def _measuring(config: Config) -> Config:
     return EvaluationConfig.model_construct(config.model_fields_set, **dict(config))
 
 
-def _measure(inputs: RunInputs, which: str | None) -> dict[str, Any]:
+def _measure(sides: Sequence[Side]) -> dict[str, Any]:
     """The algorithm's own figures, such as the held-out loss."""
-    config, subject = inputs.config, choose_subject(inputs, which)
-    has_actor = Role.ACTOR in config.roles
-    if has_actor and subject.saved and subject.saved.backend != config.trainer.backend:
-        raise InputError(f"trainer.backend: only {subject.saved.backend} can load {subject.path}")
-    if (
-        not subject.saved
-        and (reference := config.models.get(Role.REFERENCE))
-        and reference.model == config.model
-    ):
+    config = sides[0].inputs.config
+    for subject in (side.subject for side in sides if Role.ACTOR in config.roles):
+        if subject.saved and subject.saved.backend != config.trainer.backend:
+            raise InputError(f"trainer.backend: only {subject.saved.backend} can load {subject.path}")
+    reference = config.models.get(Role.REFERENCE)
+    if not sides[0].subject.saved and reference and reference.model == config.model:
         _log.warning(
             "The model is its own reference here. To compare it with another, set reference.model.path"
         )
+    (own, own_rows), *others = map(_measure_side, sides)
+    if not others:
+        return own
+    ((other, other_rows),) = others
+    metric, unpaired = config.algorithm.build(config).held_out_metric, None
+    if not own_rows:
+        unpaired = f"{config.algorithm.name} does not give it for each row"
+    elif sides[0].vocabulary != sides[1].vocabulary:
+        unpaired = "the two models have different tokenizers"
+    elif own.get(metric) is None or other.get(metric) is None:
+        unpaired = "it is not finite"
+    paired = {"metric": metric, "unpaired": unpaired}
+    paired |= {} if unpaired else compare_losses(own_rows, other_rows)
+    return own | {"confidence": CONFIDENCE, "against": other, "difference": {"held_out": paired}}
+
+
+def _measure_side(side: Side) -> tuple[dict[str, Any], list[RowLoss]]:
+    inputs, config, subject = side.inputs, side.inputs.config, side.subject
+    has_actor = Role.ACTOR in config.roles
     _log.info("Measuring %s", subject.path)
     with (
-        worker_launcher(inputs.config, inputs) as start_workers,
+        worker_launcher(config, inputs) as start_workers,
         start_workers(False) as workers,
         workers.reporting_first_failure(),
     ):
@@ -135,44 +120,63 @@ def _measure(inputs: RunInputs, which: str | None) -> dict[str, Any]:
             workers.components()[Role.ACTOR].load_state(subject.saved.folder, None)
         if has_actor and config.algorithm.generates:
             workers.sync_weights(version=subject.step or 0)
-        metrics = measure_held_out(inputs.config, inputs.data, workers, subject.step or 0).metrics
-    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-    return {"weights": {"path": subject.path, "step": subject.step}, "held_out": list(metrics), **finite}
+        result, rows = measure_rows(config, inputs.data, workers, subject.step or 0)
+    finite = {name: value if math.isfinite(value) else None for name, value in result.metrics.items()}
+    return {"weights": side.weights, "held_out": list(finite), **finite}, rows
 
 
-def _generate(
-    config: EvaluationConfig,
-    read_as: AlgorithmConfig,
-    grader: Grader,
-    which: str | None,
-    sampled: bool,
-    responses: Path | None,
-) -> dict[str, Any]:
+def _score(sides: Sequence[Side], grader: Grader, sampled: bool, path: Path | None) -> dict[str, Any]:
     """The figures of scored responses."""
-    inputs = read_inputs(config, read_as)
-    subject, data = choose_subject(inputs, which), inputs.data
-    _log.info("Evaluating %s", subject.path)
-    with worker_launcher(inputs.config, inputs) as start_workers, start_workers(False) as workers:
-        collector = SampleCollector(inputs.config, workers)
+    # A reward may depend on the step, so it is told the same one on both sides.
+    responses = [_generate(side, grader, sampled, sides[0].subject.step or 0) for side in sides]
+    samples = [[sample for kind in own for group in kind for sample in group] for own in responses]
+    criterion = grader.grade(everything := [sample for own in samples for sample in own])
+    _warn(everything)
+    if path:
+        lines = (
+            sample.as_json() | ({"weights": side.subject.path} if len(sides) > 1 else {})
+            for side, own in zip(sides, samples, strict=True)
+            for sample in own
+        )
+        durable.write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
+    own, *others = (_figures(*each, criterion) for each in zip(sides, responses, strict=True))
+    if not others:
+        return own
+    config = sides[0].inputs.config
+    terms = [*config.rewards, *filter(None, [config.reward_model])]
+    penalties = [term.label for term in terms if term.weight < 0]
+    difference = compare_responses(responses[0], responses[1], penalties, decided=not criterion.doubt)
+    failures = (sum(bool(sample.failure) for sample in side) for side in samples)
+    difference["unscored"] = dict(zip(("this", "against"), failures, strict=True))
+    return own | {"against": others[0], "difference": difference}
+
+
+def _generate(side: Side, grader: Grader, sampled: bool, step: int) -> Responses:
+    config, data = side.inputs.config, side.inputs.data
+    _log.info("Evaluating %s", side.subject.path)
+    with worker_launcher(config, side.inputs) as start_workers, start_workers(False) as workers:
+        collector = SampleCollector(config, workers)
         with workers.reporting_first_failure():
-            workers.load_checkpoint(subject.saved, version=subject.step or 0)
+            workers.load_checkpoint(side.subject.saved, version=step)
             greedy = collector.evaluate(data.evaluation_batches())
             grader.check(greedy)
             groups = list(_sampled(config, data, collector, len(greedy))) if sampled else []
-    graded = [[GradedSample(**vars(sample), greedy=True)] for sample in greedy]
-    drawn = [[GradedSample(**vars(sample)) for sample in group] for group in groups]
-    criterion = grader.grade(everything := [sample for group in (*graded, *drawn) for sample in group])
-    _warn(everything)
-    if responses:
-        durable.write_text(responses, "".join(json.dumps(sample.as_json()) + "\n" for sample in everything))
-    sampling = config.rollout.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p", "min_p"})
+    return Responses(
+        [[GradedSample(**vars(sample), greedy=True)] for sample in greedy],
+        [[GradedSample(**vars(sample)) for sample in group] for group in groups],
+    )
+
+
+def _figures(side: Side, responses: Responses, criterion: Criterion) -> dict[str, Any]:
+    settings = {"max_new_tokens", "temperature", "top_k", "top_p", "min_p"}
+    sampling = side.inputs.config.rollout.model_dump(include=settings)
     return {
-        "weights": {"path": subject.path, "step": subject.step},
-        "sampling": {"samples_per_prompt": len(groups[0]) if groups else 0, **sampling},
+        "weights": side.weights,
+        "sampling": {"samples_per_prompt": len(responses.sampled[0]) if responses.sampled else 0, **sampling},
         "correct": {"by": list(criterion.labels), "from": criterion.threshold, "doubt": criterion.doubt},
         "confidence": CONFIDENCE,
-        **evaluation_metrics(greedy),
-        **summarise(graded, drawn, decided=not criterion.doubt),
+        **evaluation_metrics([sample for (sample,) in responses.greedy]),
+        **summarise(*responses, decided=not criterion.doubt),
     }
 
 

@@ -34,6 +34,11 @@ def pass_at(k: int, samples: int, correct: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
+def pass_sizes(samples: int) -> list[int]:
+    """The k for which pass@k is given."""
+    return sorted({samples, *(2**power for power in range(samples.bit_length()))})
+
+
 def mean_of(values: Sequence[float]) -> Estimate:
     """Student's interval, which takes two values."""
     if len(values) < 2:
@@ -142,7 +147,7 @@ def _accuracy(groups: Sequence[PromptResponses]) -> Estimate:
 def _at_k(groups: Sequence[PromptResponses]) -> dict[str, Estimate]:
     size, counts = len(groups[0]), list(map(_correct, groups))
     figures = {f"mean@{size}": _accuracy(groups)}
-    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+    for k in pass_sizes(size):
         figures[f"pass@{k}"] = share_of([pass_at(k, size, correct) for correct in counts], size // k)
     return figures
 
@@ -152,30 +157,42 @@ def _correct(group: PromptResponses) -> int:
 
 
 def describe(result: Mapping[str, Any]) -> str:
-    weights, names = result["weights"], result.get("held_out", ())
-    lines = [f"{'Model' if weights['step'] is None else 'Checkpoint'} {weights['path']}"]
+    lines, names = [weights_line(result)], result.get("held_out", ())
     for name in names:
         value = "not finite" if result[name] is None else f"{result[name]:.4f}"
         lines += [f"  {name:<{max(map(len, names))}}  {value}"]
     return escape_controls("\n".join(lines + (_responses(result) if "sampling" in result else [])))
 
 
+def weights_line(result: Mapping[str, Any]) -> str:
+    weights = result["weights"]
+    return f"{'Model' if weights['step'] is None else 'Checkpoint'} {weights['path']}"
+
+
+def criterion_line(result: Mapping[str, Any]) -> str:
+    if (correct := result["correct"])["doubt"]:
+        return f"No response is called correct: {correct['doubt']}."
+    return f"Correct means {' or '.join(correct['by'])} >= {correct['from']:g}."
+
+
+def kind_titles(result: Mapping[str, Any]) -> dict[str, str]:
+    sampling = result["sampling"]
+    sampled = f"{sampling['samples_per_prompt']} per prompt at temperature {sampling['temperature']:g}"
+    return {"greedy": "greedy", "sampled": sampled}
+
+
+def source_blocks(figures: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each source's heading and figures, and those of all together if there are several."""
+    blocks = list(figures["sources"].items())
+    for name, source in blocks + [("All sources", figures["all"])] * (len(blocks) > 1):
+        yield f"{name}: {source['prompts']:,} prompt{'s' * (source['prompts'] != 1)}", source
+
+
 def _responses(result: Mapping[str, Any]) -> list[str]:
-    sampling, correct = result["sampling"], result["correct"]
-    lines = [
-        f"No response is called correct: {correct['doubt']}."
-        if correct["doubt"]
-        else f"Correct means {' or '.join(correct['by'])} >= {correct['from']:g}.",
-        f"In brackets: {result['confidence']:.0%} intervals over prompts.",
-    ]
-    titles = {
-        "greedy": "greedy",
-        "sampled": f"{sampling['samples_per_prompt']} per prompt at temperature {sampling['temperature']:g}",
-    }
-    blocks = list(result["sources"].items())
-    for name, source in blocks + [("All sources", result["all"])] * (len(blocks) > 1):
-        lines += ["", f"{name}: {source['prompts']:,} prompt{'s' * (source['prompts'] != 1)}"]
-        for side, title in titles.items():
+    lines = [criterion_line(result), f"In brackets: {result['confidence']:.0%} intervals over prompts."]
+    for heading, source in source_blocks(result):
+        lines += ["", heading]
+        for side, title in kind_titles(result).items():
             if source[side]:
                 lines += _side(title, source[side], source["prompts"])
     return lines
