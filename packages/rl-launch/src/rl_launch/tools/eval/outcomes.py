@@ -56,7 +56,9 @@ class Grader:
             raise InputError(f"--correct-by: {label!r} is none of {', '.join(known)}")
         verifiers = [reward.label for reward in config.rewards if reward.checks_correctness]
         # A verifier of formats, or a penalty, gives 1 for something other than a right answer.
-        functions = [reward.label for reward in config.rewards if reward.name is None and reward.weight >= 0]
+        functions = [
+            reward.label for reward in config.rewards if reward.name in (None, "judge") and reward.weight >= 0
+        ]
         self._labels = [label] if label else verifiers or functions + model
         self._format_checks = [] if label or verifiers else list(filter(_ABOUT_FORMAT.search, functions))
 
