@@ -16,8 +16,8 @@ KEPT = "kept"
 """Where the user's files are moved when a run deletes the folder that holds them."""
 
 _TEMPORARY_NAME = re.compile(
-    r"\.(model|outdated-model[\w-]*|step-\d+(\.jsonl)?|config\.yaml|run\.json|metrics\.jsonl)"
-    r"(\.[0-9a-f]{8})?\.(partial|removed)"
+    r"\.((outdated-)?(model|adapter)(-step-\d+)?|(code|data|model)-\d+|step-\d+(\.jsonl)?"
+    r"|config\.yaml|run\.json|metrics\.jsonl)(\.[0-9a-f]{8})?\.(partial|removed)"
 )
 _log = logging.getLogger(__name__)
 

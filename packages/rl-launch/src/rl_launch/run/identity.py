@@ -173,7 +173,7 @@ def shown(key: str, was: Any, now: Any) -> tuple[Any, Any]:
     secret = is_private(key) or any(str(value).startswith(_DIGEST) for value in (was, now))
 
     def show(value: Any) -> Any:
-        safe = not isinstance(value, str | list) or value == "the default" or _is_stand_in(value)
+        safe = not isinstance(value, str | list) or value == "the default" or is_from_environment(value)
         return value if safe or not secret else "(not shown)"
 
     return show(was), show(now)
@@ -197,7 +197,7 @@ def _agree(key: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     return bool(was == new or was == _digest(new) or new == _digest(was))
 
 
-def _is_stand_in(value: Any) -> bool:
+def is_from_environment(value: Any) -> bool:
     return _REFERENCE in str(value) or str(value).startswith(_DIGEST)
 
 

@@ -24,6 +24,7 @@ from rl_launch.run.checkpoints import Checkpoints
 from rl_launch.run.identity import affects_scores, describe, settings
 
 MODEL_FOLDER, ADAPTER_FOLDER = "model", "adapter"
+CARD = "README.md"
 
 _CONFIG = "config.json"
 # These are moved out first and in last, since no library loads a folder without its config.
@@ -48,10 +49,16 @@ class ExportedModel:
     def is_in_place(self, run: Path) -> bool:
         return (run / self.folder / _CONFIGS[self.folder]).exists()
 
+    def wrote(self, folder: Path, name: str) -> bool:
+        """Whether the file of this name in `folder` is as the run wrote it."""
+        return bool(self.files.get(name)) and durable.checksums(folder, [name])[name] == self.files[name]
+
     def set_aside(self, run: Path) -> None:
         """Move the files out of their folder, where they would be mistaken for the run's final ones."""
         aside, folder = self._aside(run), run / self.folder
         names = [name for name in self.files if (folder / name).exists()]
+        if CARD in names and not self.wrote(folder, CARD):  # the user has made it theirs
+            names.remove(CARD)
         for name in sorted(names, key=lambda name: name != _CONFIGS[self.folder]):
             durable.move_without_loss(folder / name, aside / name)
         with suppress(OSError):  # the user has files in it
@@ -63,11 +70,7 @@ class ExportedModel:
         """Delete the files. Those that the user has edited move to `kept/`."""
         self.set_aside(run)
         aside = self._aside(run)
-
-        def is_unchanged(name: str) -> bool:
-            return bool(self.files.get(name)) and durable.checksums(aside, [name])[name] == self.files[name]
-
-        durable.remove_own(aside, is_unchanged, run)
+        durable.remove_own(aside, lambda name: self.wrote(aside, name), run)
 
     def _aside(self, run: Path) -> Path:
         return run / (f"outdated-{self.folder}" + ("" if self.step is None else f"-step-{self.step}"))
