@@ -19,7 +19,7 @@ from rl_launch.algorithms.base import Algorithm
 from rl_launch.config import Config, Role
 from rl_launch.config.algorithm import DatasetAlgorithmConfig
 from rl_launch.results import TrainingBatch
-from rl_launch.stages.stage import TOKEN_COLUMNS, Job, Phase, Stage, StageContext, StageOutput
+from rl_launch.stages.stage import GROUP_LOSS, TOKEN_COLUMNS, Job, Phase, Stage, StageContext, StageOutput
 from rl_launch.workers.jobs import WorkerReport
 from rl_launch.workers.pool import WorkerPool
 
@@ -87,9 +87,13 @@ class DatasetAlgorithm(Algorithm):
     def _held_out_loss(self, context: StageContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
         outputs, loss = context.trainers[Role.ACTOR].forward(_trained_only(batch)), self.loss(Role.ACTOR, job)
         if batch:
-            total, stats = loss(batch.with_columns(outputs))
+            total, stats = loss(scored := batch.with_columns(outputs))
             stats = {"loss": Stat("mean", float(total), loss.weight(batch)), **stats}
-            yield StageOutput.of(batch, {}, {f"eval/{name}": stat for name, stat in stats.items()})
+            named = {f"eval/{name}": stat for name, stat in stats.items()}
+            for group, members in scored.members().items():
+                own = scored.take(members)
+                named[GROUP_LOSS.format(group)] = Stat("mean", float(loss(own)[0]), loss.weight(own))
+            yield StageOutput.of(batch, {}, named)
 
 
 def _trained_only(batch: Batch) -> Batch:

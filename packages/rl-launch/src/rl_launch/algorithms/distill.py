@@ -12,7 +12,7 @@ from rl_core.stats import Stat, Stats
 from rl_launch.algorithms.policy_gradient import PolicyGradient
 from rl_launch.algorithms.presets import DistillConfig
 from rl_launch.config import Role
-from rl_launch.stages.stage import TOKEN_COLUMNS, Job, Phase, Stage, StageContext, StageOutput
+from rl_launch.stages.stage import GROUP_LOSS, TOKEN_COLUMNS, Job, Phase, Stage, StageContext, StageOutput
 
 TEACHER_LOGPROBS = "teacher_logprobs"
 """A column: the teacher's log-prob of each response token, at the sampling temperature."""
@@ -87,7 +87,11 @@ def _held_out_kl(context: StageContext, batch: Batch, job: Job) -> Iterator[Stag
     """The student's log-probs are the engine's, so an evaluation needs no trainer for the student."""
     outputs = context.trainers[Role.TEACHER].forward(batch, temperature=context.config.rollout.temperature)
     log_ratios = batch[Column.SAMPLING_LOGPROBS].values - outputs[Column.LOGPROBS].values
-    yield StageOutput.of(batch, {}, {HELD_OUT_KL: _mean(log_ratios[batch[Column.LOSS_MASK].values.bool()])})
+    masks = batch[Column.LOSS_MASK]
+    stats = {HELD_OUT_KL: _mean(log_ratios[masks.values.bool()])}
+    for group, own, mask in zip(batch.groups, masks.like(log_ratios), masks, strict=True):
+        stats[GROUP_LOSS.format(group)] = _mean(own[mask.bool()])  # a held-out group has one sample
+    yield StageOutput.of(batch, {}, stats)
 
 
 def _mean(values: Tensor) -> Stat:
