@@ -3,6 +3,7 @@
 import hashlib
 import random
 import sys
+from collections.abc import Callable
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -18,3 +19,19 @@ def seed_globally(*parts: int | str) -> None:
         numpy.random.seed(derive_seed(*parts, "numpy") % 2**32)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(derive_seed(*parts, "torch"))
+
+
+def save_global_generators() -> Callable[[], None]:
+    """Return a function that puts the generators of `seed_globally` back in their present state."""
+    states = [(random.setstate, random.getstate())]
+    # Another thread may be halfway through importing one of them.
+    if hasattr(numpy := sys.modules.get("numpy.random"), "get_state") and numpy:
+        states.append((numpy.set_state, numpy.get_state()))
+    if hasattr(torch := sys.modules.get("torch"), "set_rng_state") and torch:
+        states.append((torch.set_rng_state, torch.get_rng_state()))
+
+    def restore() -> None:
+        for set_state, state in states:
+            set_state(state)
+
+    return restore

@@ -86,7 +86,9 @@ def test_what_a_trl_function_logs_is_reported(user_reward):
                 log_extra("text", completions)
             return [1, 0]
     """)
-    assert [v.parts for v in score([reward], [responses("a", "bcd")])[0]] == [
+    verdicts = score([reward], [responses("a", "bcd")])[0]
+    assert verdicts[1].notes == {"score/letters": 3, "score/text": "bcd"}
+    assert [v.parts for v in verdicts] == [
         {"score": 1, "score/size": 2, "score/letters": 1},
         {"score": 0, "score/size": 2, "score/letters": 3},
     ]

@@ -34,7 +34,9 @@ class SampleResult:
     reward: float | None
     """None in a run without rewards, or if scoring failed and the failed reward sets no value for that."""
     rewards: Mapping[str, float]
-    """The parts of the reward, by label."""
+    """The parts of the reward, by label. A reward that does not apply has none."""
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """What the rewards gave `log_extra`, and a judge's reason, as `label/key`."""
     answer: Any
     data_source: str
     tokens: int
@@ -55,7 +57,7 @@ class SampleResult:
 
     def as_json(self) -> dict[str, Any]:
         """Without the optional fields that do not apply."""
-        unused = [name for name in ("media", "dropped") if not getattr(self, name)]
+        unused = [name for name in ("extras", "media", "dropped") if not getattr(self, name)]
         unused += ["messages", "episode"] if self.episode is None else []
         unused += [] if self.failure else ["failure", "message", "failed"]
         return {name: value for name, value in vars(self).items() if name not in unused}
@@ -200,6 +202,10 @@ class PromptCounts:
     epoch: int
     cut: int | None = None
     """The trained rows of a dataset that were cut to `data.max_tokens`."""
+    source_names: Sequence[str] = ()
+    """The `data_source` values that have metrics of their own."""
+    source_epochs: Mapping[str, float] = field(default_factory=dict)
+    """With weights, the passes over each source."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from rl_core.config import PATH, Section
 from rl_core.errors import InputError
 from rl_core.rewards.judge import settings as judge
 from rl_core.sandbox.config import SandboxLimits
-from rl_core.user_code import callable_fingerprint, fingerprint
+from rl_core.user_code import callable_fingerprint, fingerprint, source_of
 
 IN_PYTHON = "<python>"
 """The `path` of a reward given as a callable. A saved config holds only this and the function's name."""
@@ -46,6 +46,7 @@ class PickledCallable:
                 " connections inside the function, or put it in a file and name that as path"
             ) from None
         self.fingerprint = callable_fingerprint(function)
+        self.source = source_of(function)
         # A module's functions are pickled by reference, but another node may lack the module, so also pickle
         # them by value.
         module = sys.modules.get(getattr(_unwrap_partial(function), "__module__", ""))

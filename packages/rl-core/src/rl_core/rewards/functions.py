@@ -3,22 +3,26 @@
 import asyncio
 import difflib
 import inspect
+import json
 import math
 import reprlib
+import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from itertools import groupby
 from numbers import Real
+from statistics import fmean
 from typing import Any
 
 from rl_core.errors import InputError
 from rl_core.rewards.config import PickledCallable, RewardConfig
-from rl_core.rewards.records import Attempt, Failure, RewardOutcome, Score, TrainerState
+from rl_core.rewards.records import Attempt, Failure, RewardOutcome, Score, TrainerState, Unscored
 from rl_core.seeds import seed_globally
 from rl_core.user_code import import_user_module, isolated_imports
 
-# All calls share one event loop, because an async client that a function reuses is bound to its loop.
+# For a plain function that returns an awaitable. A client that it reuses is bound to one loop.
 _LOOP = asyncio.Runner()
 
 
@@ -111,15 +115,56 @@ class _TrlLog:
     """TRL's `log_metric` and `log_extra` for one call. Logged numbers become the reward's extra values."""
 
     def __init__(self, count: int) -> None:
-        self.extras: list[dict[str, float]] = [{} for _ in range(count)]
+        self._count = count
+        self._metrics: dict[str, list[float]] = {}
+        self._columns: dict[str, list[Any]] = {}
+        self._misuse = ""  # kept, not raised, since a reward that catches its errors would turn it into a 0
 
     def metric(self, name: str, value: Any) -> None:
-        self.extra(name, [value] * len(self.extras))
+        number = _to_python(value)
+        if not (isinstance(name, str) and name):
+            self._refuse("log_metric", name, "a name")
+        elif not isinstance(number, Real | Decimal) or math.isinf(number):
+            self._refuse(f"log_metric({name!r})", value, "a finite number")
+        elif not math.isnan(number):  # as in TRL, NaN means that there is nothing to report
+            self._metrics.setdefault(name, []).append(float(number))
 
     def extra(self, column: str, values: Sequence[Any]) -> None:
-        for extras, value in zip(self.extras, values, strict=False):
-            if (number := _finite_float(value)) is not None:
-                extras[column] = number
+        listed = _to_python(values)
+        if not (isinstance(column, str) and column):
+            self._refuse("log_extra", column, "a column's name")
+        elif not isinstance(listed, list | tuple):
+            self._refuse(f"log_extra({column!r})", values, "a list with a value for each completion")
+        else:
+            try:
+                copies = json.loads(json.dumps(listed, default=_as_json), parse_constant=lambda _: None)
+            except (TypeError, ValueError, RecursionError):
+                self._refuse(f"log_extra({column!r})", values, "JSON data")
+            else:
+                self._columns.setdefault(column, []).extend(copies)
+
+    def attach(self, outcomes: Sequence[RewardOutcome]) -> list[RewardOutcome]:
+        """The outcomes with what was logged, or failures if that was not valid."""
+        for column, values in self._columns.items():
+            if len(values) != self._count and not self._misuse:
+                self._misuse = (
+                    f"gave log_extra({column!r}) {len(values)} values for {self._count} completions"
+                )
+        if self._misuse:
+            return [Failure("error", self._misuse)] * self._count
+        metrics = {name: fmean(values) for name, values in self._metrics.items()}
+        attached = list(outcomes)
+        for place, outcome in enumerate(outcomes):
+            notes = {column: values[place] for column, values in self._columns.items()}
+            extras = _numbers(notes) | metrics
+            if isinstance(outcome, Score):
+                attached[place] = Score(outcome.value, extras | outcome.extras, notes)
+            elif outcome is None and (extras or notes):
+                attached[place] = Unscored(extras, notes)
+        return attached
+
+    def _refuse(self, call: str, value: Any, wanted: str) -> None:
+        self._misuse = self._misuse or f"gave {call} {reprlib.repr(value)}, not {wanted}"
 
 
 _TRL = _Convention(frozenset({"completions", "completion_ids", "prompts"}), _trl_arguments, per_group=True)
@@ -141,16 +186,11 @@ _SIGNATURES = (
 )
 
 
-class UserReward:
-    """The `Reward` for a config with a `path`."""
+class _UserFunction:
+    """Builds a function's arguments and reads its results."""
 
-    def __init__(self, config: RewardConfig, example: Attempt) -> None:
-        """`example` has what the run's attempts will have, so that a function that needs more is refused."""
-        path, name, given = str(config.path), str(config.function_name), config.function
-        with isolated_imports(path):
-            self._function = (
-                given.unpickle() if isinstance(given, PickledCallable) else _find_function(path, name)
-            )
+    def __init__(self, function: Callable[..., Any], config: RewardConfig, example: Attempt) -> None:
+        path, name, self._function = str(config.path), str(config.function_name), function
         self._path, self._name, self._kwargs = path, name, config.kwargs
         try:
             signature = inspect.signature(self._function)
@@ -164,22 +204,13 @@ class UserReward:
     def per_group(self) -> bool:
         return self._convention.per_group
 
-    def prepare(self, attempts: Sequence[Attempt]) -> float:
-        return 0.0  # there is nothing more to load after the import
-
-    def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]:
+    def _call(self, attempts: Sequence[Attempt], log: _TrlLog) -> Any:
         if attempts and attempts[0].seed is not None:
             seed_globally(attempts[0].seed, self._name)
-        log = _TrlLog(len(attempts))
-        with isolated_imports(self._path):
-            result = self._function(**{**self._arguments(attempts, log), **self._kwargs})
-            if inspect.isawaitable(result):
-                result = _LOOP.run(_awaited(result))
-        outcomes = _read_list(result, len(attempts)) if self.per_group else [_read_value(result)]
-        return [
-            Score(outcome.value, extras | outcome.extras) if isinstance(outcome, Score) else outcome
-            for outcome, extras in zip(outcomes, log.extras, strict=True)
-        ]
+        return self._function(**{**self._arguments(attempts, log), **self._kwargs})
+
+    def _read(self, result: Any, count: int, log: _TrlLog) -> list[RewardOutcome]:
+        return log.attach(_read_list(result, count) if self.per_group else [_read_value(result)])
 
     def _arguments(self, attempts: Sequence[Attempt], log: _TrlLog) -> dict[str, Any]:
         offered, named = self._convention.arguments(attempts), self._parameters
@@ -200,6 +231,58 @@ class UserReward:
             columns = (name for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD)
             arguments = {name: [] for name in columns if name != "environments" or name in arguments}
         signature.bind(**{**arguments, **self._kwargs})
+
+
+class UserReward(_UserFunction):
+    """The `Reward` for a plain function."""
+
+    _has_warned = False
+
+    def prepare(self, attempts: Sequence[Attempt]) -> float:
+        return 0.0  # there is nothing more to load after the import
+
+    def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]:
+        log = _TrlLog(len(attempts))
+        with isolated_imports(self._path):
+            if inspect.isawaitable(result := self._call(attempts, log)):
+                if not self._has_warned:
+                    self._has_warned = True
+                    sys.stderr.write(
+                        f"The reward {self._name} returns an awaitable, but is not `async def`, so its calls"
+                        " run one at a time\n"
+                    )
+                result = _LOOP.run(_awaited(result))
+        return self._read(result, len(attempts), log)
+
+
+class AsyncUserReward(_UserFunction):
+    """The `AsyncReward` for an `async` function. Its process stays inside `isolated_imports`."""
+
+    async def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]:
+        log = _TrlLog(len(attempts))
+        return self._read(await self._call(attempts, log), len(attempts), log)
+
+
+def load_user_reward(config: RewardConfig, example: Attempt) -> UserReward | AsyncUserReward:
+    """`example` has what the run's attempts will have, so that a function that needs more is refused."""
+    path, name, given = str(config.path), str(config.function_name), config.function
+    with isolated_imports(path):
+        function = given.unpickle() if isinstance(given, PickledCallable) else _find_function(path, name)
+    if _is_async(function):
+        return AsyncUserReward(function, config, example)
+    if config.max_concurrent_calls:
+        raise InputError(
+            f"max_concurrent_calls takes effect only for an `async def` function, and {name} is not one."
+            " To run more of its calls at once, raise scoring.processes"
+        )
+    return UserReward(function, config, example)
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    """`__wrapped__` is not followed, since a plain wrapper may run an event loop of its own."""
+    if isinstance(function, partial):
+        return _is_async(function.func)
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def _find_function(path: str, name: str) -> Callable[..., Any]:
@@ -240,13 +323,26 @@ def _read_list(result: Any, count: int) -> list[RewardOutcome]:
 
 def _read_value(result: Any) -> RewardOutcome:
     entries = result if isinstance(result, Mapping) else {"score": result}
-    numbers = {
-        str(key): number for key, value in entries.items() if (number := _finite_float(value)) is not None
-    }
+    numbers = _numbers(entries)
     if "score" not in numbers:
         wanted = "a finite number, or a dict with one under 'score'"
         return Failure("error", f"returned {reprlib.repr(result)}, not {wanted}")
     return Score(numbers.pop("score"), numbers)
+
+
+def _numbers(entries: Mapping[Any, Any]) -> dict[str, float]:
+    return {
+        str(key): number for key, value in entries.items() if (number := _finite_float(value)) is not None
+    }
+
+
+def _as_json(value: Any) -> Any:
+    """For `json.dumps`, which has no form for numpy's and torch's values or for fractions."""
+    if isinstance(value, Real | Decimal) and not hasattr(value, "tolist"):
+        return float(value)
+    if (plain := _to_python(value)) is value:
+        raise TypeError
+    return plain
 
 
 def _finite_float(value: Any) -> float | None:

@@ -1,5 +1,6 @@
 """The inputs and results of scoring."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -64,12 +65,24 @@ class Verdict:
     """Which reward failed, and why."""
     failed: tuple[str, ...] = ()
     """The labels of all rewards that failed."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What the rewards noted for this attempt, such as with `log_extra`, as `label/key`."""
 
 
 @dataclass(frozen=True)
 class Score:
     value: float
     extras: dict[str, float] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+    """JSON data for the sample's record."""
+
+
+@dataclass(frozen=True)
+class Unscored:
+    """The reward does not apply, but it logged something."""
+
+    extras: dict[str, float]
+    notes: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -77,8 +90,12 @@ class Failure:
     kind: FailureKind
     cause: str
 
+    @staticmethod
+    def timed_out(seconds: float) -> "Failure":
+        return Failure("timeout", f"took more than {seconds:g} s (timeout_seconds)")
 
-RewardOutcome = Score | Failure | None
+
+RewardOutcome = Score | Unscored | Failure | None
 """The result of one reward for one attempt; None if the reward does not apply."""
 
 
@@ -108,3 +125,26 @@ class AsyncReward(Protocol):
 
     async def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]:
         """Return an outcome for each attempt. The call is cancelled at its time limit."""
+
+
+@dataclass(frozen=True)
+class CallStyle:
+    """What a scorer process reports of a reward that it has loaded."""
+
+    per_group: bool
+    is_async: bool
+
+
+@dataclass(frozen=True)
+class CallEnded:
+    """An event loop's reply to one call."""
+
+    id: int
+    reply: list[RewardOutcome] | Failure | None
+    """None if it timed out."""
+    still_running: bool = False
+    """It timed out, and cancelling did not end it."""
+
+
+LOOP_STATUS = struct.Struct("qd")
+"""In memory shared with the parent: the id of the call whose code the loop runs, or 0, and since when."""

@@ -47,6 +47,8 @@ class WorkerInit:
     has_run_folder: bool = True
     """False in an evaluation of a model that no run has trained."""
     keys: dict[str, str] = field(default_factory=secret_values, repr=False)
+    judge_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Given to scorers, by variable. In Ray's runtime environment, its dashboard and logs would show them."""
 
 
 @dataclass(frozen=True)
@@ -127,11 +129,12 @@ def _bridge_members(specs: Sequence[WorkerGroupSpec]) -> list[tuple[Role, int]]:
 class ScorerHost:
     """Holds a scorer."""
 
-    def build(self, init: WorkerInit) -> None:
+    def build(self, init: WorkerInit, rank: int, scorers: int) -> None:
+        os.environ.update(init.judge_keys)
         register_secret_values(init.keys)
         config = init.user_code.unpack(init.config)
         tokenizer = init.tokenizer or load_model_spec(config.model, Device())[1]
-        self._scorer = ScoringWorker(config, tokenizer, init.dock)
+        self._scorer = ScoringWorker(config, tokenizer, init.dock, rank, scorers)
 
     def serve(self, holder: str) -> None:
         self._scorer.serve(holder)
@@ -148,8 +151,8 @@ class RemoteScorer:
     The process starts at once, so that its imports overlap with those of the workers.
     """
 
-    def __init__(self, name: str, node: str, environment: Mapping[str, str]) -> None:
-        self._name = name
+    def __init__(self, rank: int, scorers: int, node: str, environment: Mapping[str, str]) -> None:
+        self._name, self._place = f"scorer {rank}", (rank, scorers)
         host: Any = ray.remote(ScorerHost)
         self._actor_class = host.options(
             num_cpus=0,
@@ -163,7 +166,7 @@ class RemoteScorer:
 
     def start(self, init: WorkerInit, pool: WorkerPool) -> Any:
         """Start scoring. Returns the call that loads the rewards, for the caller to wait on."""
-        built = self._actor.build.remote(init)
+        built = self._actor.build.remote(init, *self._place)
         self._supervisor = threading.Thread(target=self._supervise, args=(init, pool, built), daemon=True)
         self._supervisor.start()
         return built
@@ -191,7 +194,7 @@ class RemoteScorer:
                         pool.dock.revoke(holder)
                         ray.kill(self._actor)
                         self._actor = self._actor_class.remote()
-                        built = self._actor.build.remote(init)
+                        built = self._actor.build.remote(init, *self._place)
         except Exception as error:
             if not self._stopped:
                 pool.fail(error)

@@ -15,6 +15,7 @@ import torch
 from rl_core import InputError, RunError
 from rl_core.device import DeviceKind
 from rl_core.processes import scratch_folder
+from rl_core.rewards.judge.settings import keys_of
 from rl_launch.cluster.actors import FoundDevice, RemoteScorer, WorkerHost, WorkerInit
 from rl_launch.cluster.code_bundle import UserCodeBundle
 from rl_launch.cluster.failures import START_UP_SECONDS, HealthMonitor, MonitoredActor, gather
@@ -29,6 +30,7 @@ from rl_launch.stages.plan import StagePlan
 from rl_launch.workers.environment import device_environment
 from rl_launch.workers.jobs import WorkerReport
 from rl_launch.workers.pool import Call, WorkerPool
+from rl_launch.workers.scorer import scorer_count
 
 _CLOSING_SECONDS = 15
 
@@ -91,10 +93,10 @@ def ray_workers(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -
         dock = start_dock(plan.consumers(), capacity_rows=None, timeout=timeout, node_ids=list(environments))
         cleanup.callback(stop_dock, dock)
         groups = [RayGroup(config, spec, slots, environments) for spec in group_specs(config)]
+        count = scorer_count(config, len(environments)) if Role.ROLLOUT in config.roles else 0
         scorers = {
-            f"scorer {n}": RemoteScorer(f"scorer {n}", *node)
-            for n, node in enumerate(environments.items())
-            if Role.ROLLOUT in config.roles
+            f"scorer {n}": RemoteScorer(n, count, *node)
+            for n, node in enumerate([*environments.items()][:count])
         }
         for stop in (*(group.stop for group in groups), *(scorer.stop for scorer in scorers.values())):
             cleanup.callback(stop)
@@ -116,9 +118,8 @@ def ray_workers(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -
         init = WorkerInit(config, UserCodeBundle.of(config), dock, has_run_folder=has_run_folder)
         # A custom tokenizer class cannot be unpickled elsewhere, so scorers load that from the model.
         sent = tokenizer if type(tokenizer).__module__.startswith("transformers.") else None
-        building = {
-            name: scorer.start(replace(init, tokenizer=sent), pool) for name, scorer in scorers.items()
-        }
+        for_scorers = replace(init, tokenizer=sent, judge_keys=keys_of(config.rewards))
+        building = {name: scorer.start(for_scorers, pool) for name, scorer in scorers.items()}
         # Groups that share the actor's devices go first, since an engine sizes its cache by free memory.
         colocated = [group for group in groups[1:] if group.spec.share < 1]
         for wave in (colocated, [group for group in groups if group not in colocated]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -64,20 +65,51 @@ class _Sample:
         return self.episode is not None and self.episode.failure is not None
 
 
+@dataclass(frozen=True)
+class PendingScores:
+    """A batch whose rewards are being computed."""
+
+    batch: Batch
+    samples: list[_Sample]
+    responses: list[str]
+    asked: list[int]
+    """The samples that went to the scoring pool, in the order of `verdicts`."""
+    verdicts: Future[list[list[Verdict]]]
+
+
 def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
-    config, samples = context.config, _samples(batch)
+    pending = start_scoring(context, batch)
+    with in_engine():
+        pending.verdicts.result()
+    yield finish_scoring(context.config, pending)
+
+
+def start_scoring(context: ScoringContext, batch: Batch) -> PendingScores:
+    """Hand the batch to the scoring pool, without waiting for it."""
+    samples = _samples(batch)
     # Users' functions get the text that verl and TRL would give them.
     texts = context.tokenizer.batch_decode([sample.last_turn for sample in samples], skip_special_tokens=True)
     tagged = [context.tags.decode(s.last_turn) or text for s, text in zip(samples, texts, strict=True)]
     attempts = {
         index: _attempt(context, batch, index, sample, texts[index], tagged[index])
         for index, sample in enumerate(samples)
-        if not sample.has_failed
+        if not sample.has_failed and _labels_for(context.config, sample)
     }
-    results, verdicts = [], _rule_verdicts(context, batch, attempts)
-    for index, sample in enumerate(samples):
+    groups = [own for members in batch.members().values() if (own := [i for i in members if i in attempts])]
+    if context.pool is None:
+        verdicts: Future[list[list[Verdict]]] = Future()
+        verdicts.set_result([])
+    else:
+        verdicts = context.pool.submit([[attempts[index] for index in group] for group in groups])
+    return PendingScores(batch, samples, tagged, list(chain(*groups)), verdicts)
+
+
+def finish_scoring(config: Config, pending: PendingScores) -> StageOutput:
+    batch, results = pending.batch, []
+    verdicts = dict(zip(pending.asked, chain(*pending.verdicts.result()), strict=True))
+    for index, sample in enumerate(pending.samples):
         source, episode = sample.source, sample.episode
-        verdict = verdicts[index] if index in verdicts else _failed_episode(config, sample)
+        verdict = verdicts[index] if index in verdicts else _without_rewards(config, sample)
         if episode and episode.reward is not None and not sample.has_failed:
             verdict = _with_own_reward(config, verdict, episode.reward)
         if (model := config.reward_model) and not sample.has_failed:
@@ -90,10 +122,11 @@ def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutp
         results.append(
             SampleResult(
                 prompt=source["text"],
-                response=tagged[index],
+                response=pending.responses[index],
                 finish_reason=episode.finish_reason if episode else finish,
                 reward=verdict.reward,
                 rewards=verdict.parts,
+                extras={k: redact(v) if isinstance(v, str) else v for k, v in verdict.notes.items()},
                 answer=source["answer"],
                 data_source=source["data_source"],
                 tokens=len(sample.versions),
@@ -108,7 +141,7 @@ def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutp
         )
     rewards = torch.tensor([math.nan if r.reward is None else r.reward for r in results], dtype=torch.float64)
     records = [result.as_json() for result in results]
-    yield StageOutput.of(
+    return StageOutput.of(
         batch, {Column.REWARD: Ragged.from_scalars(rewards), Column.VERDICT: Ragged.from_json(records)}
     )
 
@@ -158,15 +191,21 @@ def _attempt(
     )
 
 
-def _rule_verdicts(
-    context: ScoringContext, batch: Batch, attempts: Mapping[int, Attempt]
-) -> dict[int, Verdict]:
-    if (pool := context.pool) is None:
-        return dict.fromkeys(attempts, Verdict(0.0 if context.config.has_rewards else None))
-    groups = [own for members in batch.members().values() if (own := [i for i in members if i in attempts])]
-    with in_engine():
-        verdicts = pool.score([[attempts[index] for index in indices] for indices in groups])
-    return dict(zip(chain(*groups), chain(*verdicts), strict=True))
+def _labels_for(config: Config, sample: _Sample) -> list[str]:
+    """Of the `rewards` that apply to the sample's source."""
+    return [reward.label for reward in config.rewards if reward.applies_to(sample.source["data_source"])]
+
+
+def _without_rewards(config: Config, sample: _Sample) -> Verdict:
+    """The verdict on a sample that none of `rewards` was asked about."""
+    if sample.has_failed:
+        return _failed_episode(config, sample)
+    if config.reward_model or (config.agent and config.agent.reward_label):
+        return Verdict(0.0)
+    if config.rewards:
+        message = f"no reward applies to the source {sample.source['data_source']!r}"
+        return Verdict(None, failure="error", message=message)
+    return Verdict(None)
 
 
 def _with_own_reward(config: Config, verdict: Verdict, reward: float) -> Verdict:
@@ -181,7 +220,7 @@ def _failed_episode(config: Config, sample: _Sample) -> Verdict:
     """A failure of the environment or the program is not a wrong answer, and no reward is asked about it."""
     assert config.agent and sample.episode
     label, value = config.agent.reward_label or "agent", config.agent.on_failure
-    failed = (label, *(reward.label for reward in config.rewards))
+    failed = (label, *_labels_for(config, sample))
     return Verdict(
         value, {} if value is None else {label: value}, "error", str(sample.episode.failure), failed
     )
@@ -192,6 +231,7 @@ def _plus(verdict: Verdict, label: str, value: float, weight: float) -> Verdict:
         failed = (*verdict.failed, label)
         if verdict.reward is None:  # it failed before, perhaps by a time-out, which must stay one
             return replace(verdict, failed=failed)
-        return Verdict(None, verdict.parts, "error", f"the reward {label} is {value}", failed)
+        message = f"the reward {label} is {value}"
+        return replace(verdict, reward=None, failure="error", message=message, failed=failed)
     reward = None if verdict.reward is None else verdict.reward + weight * value
     return replace(verdict, reward=reward, parts={**verdict.parts, label: value})
