@@ -398,8 +398,17 @@ def model_folder(path: str) -> Path | None:
     return None
 
 
+IN_MEMORY = "<in memory>"
+"""What a saved config holds in place of a dataset that was given in Python."""
+
+
 def data_path(source: str, split: str) -> Path | None:
     """The local file or folder that `source` names, or None if it is a URL such as `hf://...`."""
+    if source == IN_MEMORY:
+        raise InputError(
+            f"data.{split} was a dataset in the memory of the program that began this run, and is not in its"
+            f" config. Give it again, as in rl_launch.train(config, {split}_dataset=...), or name a file"
+        )
     if "://" in source:
         return None
     if not (path := Path(source).expanduser()).exists():

@@ -20,8 +20,7 @@ from unicodedata import normalize
 from urllib.parse import unquote_to_bytes, urlparse
 
 from rl_core.data.config import MediaConfig
-from rl_core.data.media import MEDIA_COLUMNS
-from rl_core.data.rows import canonical, is_blank, look_up, parse_cell
+from rl_core.data.rows import MEDIA_COLUMNS, canonical, is_blank, look_up, parse_cell
 from rl_core.errors import InputError
 
 _URL_SECONDS = 60

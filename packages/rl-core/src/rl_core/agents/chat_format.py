@@ -13,7 +13,8 @@ from rl_core.agents.formats import CALL_READERS, REASONING_TAGS, ParsedTurn, par
 from rl_core.agents.plain_text import PlainText
 from rl_core.agents.records import Message, ToolSchema
 from rl_core.data.config import DataConfig
-from rl_core.data.media import MEDIA_COLUMNS, MediaReader
+from rl_core.data.media import MediaReader
+from rl_core.data.rows import MEDIA_COLUMNS
 from rl_core.data.shapes import shared_length
 from rl_core.data.template import OTHER_TEMPLATE, SAMPLE_CALL, TEMPLATE_WITH_TOOLS, Renderer
 from rl_core.data.turns import TurnFinder

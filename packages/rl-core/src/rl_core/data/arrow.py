@@ -120,8 +120,8 @@ def _nanosecond_values(array: Any) -> list[Any]:
     return times
 
 
-_BATCH_ROWS = 1024
-_BATCH_BYTES = 2**24
+BATCH_ROWS = 1024
+BATCH_BYTES = 2**24
 _MAX_ROW_BYTES = 2**28  # above the limit for text rows, because a row may embed a video
 _MAX_ROW_VALUES = _MAX_ROW_BYTES // VALUE_BYTES
 _TOO_LARGE = f"more than {_MAX_ROW_BYTES:,} bytes or {_MAX_ROW_VALUES:,} values"
@@ -140,6 +140,8 @@ class ParquetTable:
 
     A few bytes of Parquet can decompress to any size, so each group is measured before it is first decoded.
     """
+
+    pads_with_nulls = True
 
     def __init__(self, file: DataFile) -> None:
         self.name, self.digest = str(file.path), file.digest
@@ -200,7 +202,7 @@ class ParquetTable:
         if excess > self._budget_bytes:
             raise self._compression_error()
         self._budget_bytes -= excess
-        count, most = _BATCH_ROWS, _BATCH_BYTES + 2 * found.max()
+        count, most = BATCH_ROWS, BATCH_BYTES + 2 * found.max()
         while np.add.reduceat(found, np.arange(0, len(found), count)).max() > most:
             count //= 2
         self._batch_rows[number] = count
@@ -263,6 +265,8 @@ class ParquetTable:
 class HubTable:
     """One split, which `datasets` downloads to its cache and maps into memory."""
 
+    pads_with_nulls = True
+
     def __init__(self, name: str, config: str | None, split: str) -> None:
         import datasets
 
@@ -282,7 +286,7 @@ class HubTable:
         return len(self._table)
 
     def rows(self, indices: Sequence[int]) -> Iterator[DataRow]:
-        return _select_rows(self._table.to_batches(_BATCH_ROWS), 0, indices, self.name)
+        return _select_rows(self._table.to_batches(BATCH_ROWS), 0, indices, self.name)
 
 
 def _select_rows(batches: Iterable[Any], start: int, indices: Sequence[int], name: str) -> Iterator[DataRow]:
@@ -292,13 +296,20 @@ def _select_rows(batches: Iterable[Any], start: int, indices: Sequence[int], nam
         end = start + len(batch)
         if wanted := indices[done : bisect_left(indices, end)]:
             taken = [_take(column, [index - start for index in wanted]) for column in batch.columns]
-            _check_sizes(sum(map(sizes, taken), np.zeros(len(wanted), np.int64)), wanted, name)
-            columns = [_column_values(*pair, name) for pair in zip(taken, batch.schema.names, strict=True)]
-            for index, *values in zip(wanted, *columns, strict=True):
-                yield DataRow(f"{name}, row {index + 1}", dict(zip(batch.schema.names, values, strict=True)))
+            yield from rows_of(taken, batch.schema.names, wanted, name)
         start, done = end, done + len(wanted)
         if done == len(indices):
             return
+
+
+def rows_of(
+    arrays: Sequence[Any], names: Sequence[str], indices: Sequence[int], name: str
+) -> Iterator[DataRow]:
+    """The rows of these columns, which are the rows at `indices` of the table `name`."""
+    _check_sizes(sum(map(sizes, arrays), np.zeros(len(indices), np.int64)), indices, name)
+    columns = [_column_values(*pair, name) for pair in zip(arrays, names, strict=True)]
+    for index, *values in zip(indices, *columns, strict=True):
+        yield DataRow(f"{name}, row {index + 1}", dict(zip(names, values, strict=True)))
 
 
 def _take(column: Any, offsets: list[int]) -> Any:

@@ -1,12 +1,24 @@
 """The `data` section of a config."""
 
 import codecs
+import sys
+from collections.abc import Mapping
 from datetime import date
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Discriminator,
+    Field,
+    GetPydanticSchema,
+    Tag,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import core_schema
 
-from rl_core.config import PATH, Section
+from rl_core.config import IN_MEMORY, PATH, Section
+from rl_core.errors import InputError
 
 Split = Literal["train", "eval"]
 
@@ -48,10 +60,67 @@ class MediaConfig(Section):
         return self
 
 
+class InMemoryData:
+    """A `datasets.Dataset` or a list of dicts, in place of a path.
+
+    Only the driver reads rows. So in JSON and in a pickle, such as a worker gets, this is `IN_MEMORY`.
+    """
+
+    def __init__(self, rows: Any, key: str) -> None:
+        """`key` is what an error calls them."""
+        if not isinstance(rows, list | tuple) and not _is_of_datasets(rows, "Dataset"):
+            raise InputError(f"{key} {_not_rows(rows)}")
+        self.rows: Any = rows
+
+    def __repr__(self) -> str:
+        return IN_MEMORY
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (IN_MEMORY,)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def _is_of_datasets(value: Any, *classes: str) -> bool:
+    datasets = sys.modules.get("datasets")  # it is slow to import, and whoever has such an object has done so
+    return datasets is not None and isinstance(value, tuple(getattr(datasets, name) for name in classes))
+
+
+def _not_rows(given: Any) -> str:
+    kind = type(given).__name__
+    if _is_of_datasets(given, "DatasetDict", "IterableDatasetDict"):
+        splits = list(map(str, given))
+        return (
+            f"is a {kind} with the splits {', '.join(splits)}. Give one, as in dataset[{[*splits, ''][0]!r}]"
+        )
+    if _is_of_datasets(given, "IterableDataset"):
+        return (
+            "is an IterableDataset, but shuffling and resuming need rows that can be read in any order."
+            " Load it without streaming, or give a part of it, as in list(dataset.take(10_000))"
+        )
+    advice = {"DataFrame": 'Give frame.to_dict("records")', "dict": "Give Dataset.from_dict(columns)"}
+    return f"should be a datasets.Dataset or a list of dicts, but is a {kind}. {advice.get(kind, '')}".strip()
+
+
+_PathOrRows = Annotated[
+    str | InMemoryData,
+    GetPydanticSchema(
+        lambda _, __: core_schema.no_info_wrap_validator_function(
+            lambda given, as_text: given if isinstance(given, InMemoryData) else as_text(given),
+            core_schema.str_schema(),
+            serialization=core_schema.plain_serializer_function_ser_schema(
+                lambda path, info: str(path) if info.mode_is_json() else path, info_arg=True
+            ),
+        )
+    ),
+]
+
+
 class SourceConfig(Section):
     """An entry of `data.train` or `data.eval` with settings of its own."""
 
-    path: Annotated[str, PATH]
+    path: Annotated[_PathOrRows, PATH]
     """A file, a folder, or a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`."""
     name: str | None = Field(None, min_length=1)
     """The `data_source` of its rows, in place of their column of that name or the file's name."""
@@ -83,10 +152,34 @@ def _form(given: Any) -> str:
     return "[source]" if isinstance(given, dict | SourceConfig) else "[path]"
 
 
-_Path = Annotated[str, Tag("[path]")]
+_Path = Annotated[_PathOrRows, Tag("[path]")]
 _Source = Annotated[SourceConfig, Tag("[source]")]
 _List = Annotated[list[Annotated[_Path | _Source, Discriminator(_form)]], Tag("[list]")]
 Sources = Annotated[_Path | _Source | _List, Discriminator(_form)]
+
+
+def hold_in_memory(given: Any, key: str) -> Any:
+    """A value of `data.train` or `data.eval`, with each Dataset or list of rows in it as `InMemoryData`."""
+    if isinstance(given, list | tuple) and (not _has_rows(given) or any(map(_is_source, given))):
+        return [hold_in_memory(entry, f"{key}.{place}") for place, entry in enumerate(given)]
+    if isinstance(given, Mapping) and _has_rows(given.get("path")):
+        return {**given, "path": InMemoryData(given["path"], f"{key}.path")}
+    return InMemoryData(given, key) if _has_rows(given) else given
+
+
+def _has_rows(given: Any) -> bool:
+    """Also for the kinds that `InMemoryData` refuses, since it says what to give instead."""
+    if isinstance(given, list | tuple):
+        return bool(given) and isinstance(given[0], Mapping) and not _has_rows(given[0])
+    kinds = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")
+    return _is_of_datasets(given, *kinds) or type(given).__name__ == "DataFrame"
+
+
+def _is_source(item: Any) -> bool:
+    """Whether an item of a list is a source with settings, and not a row."""
+    if not isinstance(item, Mapping) or not item:
+        return False
+    return item.keys() <= SourceConfig.model_fields.keys() or _has_rows(item.get("path"))
 
 
 class DataConfig(Section):
@@ -104,7 +197,8 @@ class DataConfig(Section):
     """The prompt's column, or a dotted path such as `task.text`; detected by default. With an agent's
     environment or program, `none` reads no prompt."""
     prompt_template: str | None = Field(None, min_length=1)
-    """In place of `prompt_key`: text that makes the prompt from a row's columns."""
+    """In place of `prompt_key`: text that makes the user's message from a row's columns, such as
+    `Make {target} from {nums}.`"""
     answer_key: str | None = Field(None, min_length=1)
     """The column, or dotted path, of the gold answer; detected by default; `none` to read no answers."""
     completion_key: str | None = Field(None, min_length=1)
@@ -147,6 +241,11 @@ class DataConfig(Section):
     """Evaluate only on this many prompts, the first that fit."""
     media: MediaConfig = MediaConfig()
     """How a row's images, videos and audio are read."""
+
+    @field_validator("train", "eval", mode="before")
+    @classmethod
+    def _hold_in_memory(cls, given: Any, info: ValidationInfo) -> Any:
+        return hold_in_memory(given, str(info.field_name))
 
     @field_validator("train", "eval")
     @classmethod

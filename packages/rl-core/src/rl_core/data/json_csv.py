@@ -43,6 +43,8 @@ _BETWEEN_ROWS = re.compile(rf"[\s,{_PADDING}]*")
 class JsonTable:
     """Rows as UTF-8 JSON texts, read from `file` itself or from a temporary copy."""
 
+    pads_with_nulls = False
+
     def __init__(self, file: DataFile, texts: Iterable[tuple[int, str]], *, copy: bool) -> None:
         """`texts` gives (row number, JSON text). Without `copy`, they must be exactly the file's bytes."""
         self.name, self.digest, self.size_bytes = str(file.path), file.digest, 0

@@ -7,15 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from rl_core.data.rows import canonical, is_blank, parse_cell
+from rl_core.data.rows import MEDIA_COLUMNS, canonical, is_blank, parse_cell
 from rl_core.data.table import DataRow
 from rl_core.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-MEDIA_COLUMNS = {name: kind for kind in ("image", "video", "audio") for name in (kind, f"{kind}s")}
-"""The kind of media (image, video or audio) for each column name."""
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from rl_core.data.config import DataConfig
-from rl_core.data.json_csv import JsonTable
-from rl_core.data.media import MEDIA_COLUMNS, ExpandedPrompt, MediaReader, Preview, RowMedia
+from rl_core.data.media import ExpandedPrompt, MediaReader, Preview, RowMedia
 from rl_core.data.row_set import TOO_LONG, RowSet, Split, Subset
 from rl_core.data.rows import (
+    MEDIA_COLUMNS,
     NO_PROMPT,
     ColumnLayout,
     Example,
@@ -203,7 +203,7 @@ class AnyPromptSet(PromptSet):
             config,
             table.name,
             has_template=self.chat_template is not None,
-            pads_with_nulls=not isinstance(table, JsonTable),
+            pads_with_nulls=table.pads_with_nulls,
         )
 
 

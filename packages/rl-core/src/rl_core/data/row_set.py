@@ -206,7 +206,7 @@ class RowSet(ABC, Generic[RowT]):
 
     def _open_tables(self, source: SourceConfig) -> list[DataTable]:
         config = self.config.for_source(source)
-        tables = open_tables(source.path, self.split, config, self._known_columns(config))
+        tables = open_tables(source, self.split, config, self._known_columns(config))
         if not (filled := [table for table in tables if len(table)]):
             raise InputError(f"data.{self.split}: {source.path} has no rows")
         return filled
@@ -223,7 +223,7 @@ class RowSet(ABC, Generic[RowT]):
         renderer = self._renderer if config is self.config else self._new_renderer(config, tokenizer)
         for table, name in zip(tables, names, strict=True):
             self.subsets.append(self._open_subset(table, name, source, renderer, checked_rows))
-        name = source.name or (names[0] if len(tables) == 1 else Path(source.path).name)
+        name = source.name or (names[0] if len(tables) == 1 else Path(str(source.path)).name)
         indices = range(first, self._starts[len(self.subsets)])
         self.sources.append(
             SourceRows(name, source.weight, indices, combine_digests(t.digest for t in tables))

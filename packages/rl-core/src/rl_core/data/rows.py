@@ -16,6 +16,7 @@ from typing import Any
 from rl_core.data.config import DataConfig
 from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, OVERSIZED, TOO_DEEP, DataRow
 from rl_core.errors import InputError
+from rl_core.text_template import fill_template
 
 VERL_GOLD = "reward_model.ground_truth"
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "query", "instruction", "input")
@@ -25,6 +26,10 @@ _FALLBACK_ANSWERS = ("solution", "extra_info.answer")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 _TEMPLATE_COLUMNS = (*SYSTEM_COLUMNS, "chat_template_kwargs", "tools")
 NO_PROMPT = "(no prompt column)"
+TEMPLATED = "(prompt template)"
+"""The column that holds what `data.prompt_template` makes of a row, until the row has been read."""
+MEDIA_COLUMNS = {name: kind for kind in ("image", "video", "audio") for name in (kind, f"{kind}s")}
+"""The kind of media (image, video or audio) for each column name."""
 _MAX_LITERAL_ITEMS = 200_000
 
 Rows = Sequence[dict[str, Any]]
@@ -53,17 +58,62 @@ class ColumnLayout:
     """The columns that are passed to the chat template, in rows that have them."""
     needs_prompt: bool = field(default=True, kw_only=True)
     """If not, a row without a user's text gets an empty user message, and `prompt_key` may be `NO_PROMPT`."""
+    prompt_template: str | None = field(default=None, kw_only=True)
+    """With one, `prompt_key` is `TEMPLATED`."""
 
     def split(self, row: DataRow) -> tuple[DataRow, Replies | None]:
         """The row with only its prompt under `prompt_key`, and what follows the prompt, if that is read."""
-        return row, None
+        if self.prompt_template is None:
+            return row, None
+        # As a message, so that text which looks like JSON is not parsed.
+        message = {"role": "user", "content": templated_prompt(self.prompt_template, row.columns)}
+        return DataRow(row.origin, {**row.columns, TEMPLATED: [message]}), None
+
+
+def templated_prompt(template: str, columns: Mapping[str, Any]) -> str:
+    """A value reads the same from any kind of file, and a column of media stands for their markers."""
+    values = {}
+    for name, value in columns.items():
+        if kind := MEDIA_COLUMNS.get(canonical(name)):
+            media = parse_cell(value)
+            is_list = isinstance(media, list) and canonical(name) != "video"  # that would be its frames
+            values[name] = f"<{kind}>" * (0 if is_blank(media) else len(media) if is_list else 1)
+        else:
+            values[name] = without_nulls(json_value(value))
+        if f"{{{name}}}" in template and look_up(values[name], "0.role") in ROLES and isinstance(value, list):
+            raise InputError(
+                f"data.prompt_template names {{{name}}}, which holds messages. For the first one's text,"
+                f" write {{{name}.0.content}}. To add an instruction to a conversation, set data.suffix"
+            )
+    try:
+        return fill_template(template, values)
+    except InputError as error:
+        raise InputError(f"data.prompt_template {error}") from None
+
+
+def check_prompt_template(rows: Rows, template: str, name: str) -> None:
+    """Refuse a template that fits none of the first rows, even if bad rows are only dropped."""
+    for row in rows:
+        with suppress(InputError):
+            templated_prompt(template, row)
+            return
+    with errors_at(name):
+        templated_prompt(template, next(filter(None, rows), {}))
+
+
+def _named_in(template: str | None) -> list[str]:
+    """What may be the names of columns in a prompt template."""
+    return re.findall(r"\{([^{}.]+)[.}]", template or "")
 
 
 def detect_layout(rows: Rows, config: DataConfig, name: str, *, needs_prompt: bool = True) -> ColumnLayout:
     """Check the configured keys against the first `rows` of the file `name`, and detect the unset ones."""
     check_named_columns(rows, config, name, ("prompt_key", "answer_key"))
     prompt_key = config.prompt_key
-    if not needs_prompt and (
+    if config.prompt_template:
+        check_prompt_template(rows, config.prompt_template, name)
+        prompt_key = TEMPLATED
+    elif not needs_prompt and (
         prompt_key == "none" or not (prompt_key or keys_with_values(rows, PROMPT_COLUMNS))
     ):
         prompt_key = NO_PROMPT
@@ -72,7 +122,11 @@ def detect_layout(rows: Rows, config: DataConfig, name: str, *, needs_prompt: bo
     answer_key = config.answer_key or detect_answer(rows, prompt_key, name)
     for_template = template_columns(config, prompt_key, answer_key)
     return ColumnLayout(
-        prompt_key, None if answer_key == "none" else answer_key, for_template, needs_prompt=needs_prompt
+        prompt_key,
+        None if answer_key == "none" else answer_key,
+        for_template,
+        needs_prompt=needs_prompt,
+        prompt_template=config.prompt_template,
     )
 
 
@@ -85,7 +139,9 @@ def check_named_columns(rows: Rows, config: DataConfig, name: str, settings: Seq
 
 def template_columns(config: DataConfig, *taken: str | None) -> list[str]:
     """The columns for the chat template, but for those that are `taken` for something else, or ignored."""
-    excluded = {canonical(key or "") for key in (*taken, *config.ignore_columns)}
+    excluded = {
+        canonical(key or "") for key in (*taken, *config.ignore_columns, *_named_in(config.prompt_template))
+    }
     return [column for column in _TEMPLATE_COLUMNS if canonical(column) not in excluded]
 
 
@@ -100,7 +156,7 @@ class KnownColumns:
 
 def known_columns(config: DataConfig) -> KnownColumns:
     key = config.prompt_key
-    prompts = (key, key.partition(".")[0]) if key else PROMPT_COLUMNS
+    prompts = (key, key.partition(".")[0]) if key else _named_in(config.prompt_template) or PROMPT_COLUMNS
     answers = [config.answer_key] if config.answer_key else [VERL_GOLD, *_ANSWERS, *_FALLBACK_ANSWERS]
     return KnownColumns(
         set(map(canonical, prompts)), set() if config.answer_key == "none" else set(map(canonical, answers))
@@ -151,7 +207,9 @@ def detect_prompt(rows: Rows, name: str) -> str:
     if not found:
         empty = keys_present(rows, PROMPT_COLUMNS)
         cause = f"the column {empty[0]!r} is empty" if empty else "found no prompt column"
-        raise InputError(f"{name}: {cause}; {list_columns(rows)}. Set data.prompt_key")
+        raise InputError(
+            f"{name}: {cause}; {list_columns(rows)}. Set data.prompt_key, or data.prompt_template"
+        )
     # verl and TRL both require the name `prompt`, and keep the columns that it was built from.
     if "prompt" in found or _same_values(rows, found):
         return found[0]
@@ -219,6 +277,9 @@ def read_example(row: DataRow, layout: ColumnLayout, replies: Replies | None) ->
         cell = look_up(fields, layout.prompt_key)
         prompt = "" if is_blank(cell) and not layout.needs_prompt else _prompt(cell, layout.prompt_key)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if layout.prompt_template is not None:  # rewards get text, and the row's own columns
+            prompt = text_content(messages[0])
+            del fields[TEMPLATED]
         messages = _conversation(messages, needs_prompt=layout.needs_prompt)
         answer = None if layout.answer_key is None else _answer(row.columns, layout.answer_key)
         filled = {canonical(column): value for column, value in fields.items() if not is_blank(value)}

@@ -12,6 +12,7 @@ from rl_core.data.config import DataConfig
 from rl_core.data.rows import (
     PROMPT_COLUMNS,
     ROLES,
+    TEMPLATED,
     ColumnLayout,
     KnownColumns,
     Message,
@@ -20,6 +21,7 @@ from rl_core.data.rows import (
     as_text,
     canonical,
     check_named_columns,
+    check_prompt_template,
     detect_answer,
     detect_layout,
     detect_prompt,
@@ -35,6 +37,7 @@ from rl_core.data.rows import (
     read_tools,
     role_of,
     template_columns,
+    templated_prompt,
     text_content,
     without_nulls,
 )
@@ -98,6 +101,10 @@ class ReplyLayout(ColumnLayout):
         if len({isinstance(reply, str) for reply in replies}) > 1:
             raise InputError("chosen and rejected must both be text, or both be messages")
         opens_with_prompt = isinstance(replies[0], list) and replies[0][0]["role"] != "assistant"
+        if opens_with_prompt and self.prompt_template is not None:
+            raise InputError(
+                f"{self.reply_keys[0]!r} starts with a prompt of its own; remove data.prompt_template"
+            )
         if len(replies) == 2 and (opens_with_prompt or not self.has_prompt):
             prompt, replies = _shared_start(replies[0], replies[1])
             # A prompt column then mostly repeats a part of that start. If not, it would be lost.
@@ -121,6 +128,10 @@ class ReplyLayout(ColumnLayout):
         return context, Replies(tuple(map(_with_text_only, turns)))
 
     def _prompt(self, columns: dict[str, Any]) -> _Turns:
+        if self.prompt_template is not None:
+            if is_blank(text := templated_prompt(self.prompt_template, columns)):
+                raise InputError("data.prompt_template gives no text")
+            return text
         if canonical(self.prompt_key) != "instruction":
             return self._read(columns, self.prompt_key)
         # Alpaca's columns, joined as LLaMA-Factory joins them.
@@ -304,6 +315,9 @@ def detect_reply_layout(
 ) -> ReplyLayout:
     """The layout of the file `name`, from its first `rows`. With `pairs` they are `offline_dpo`'s."""
     check_named_columns(rows, config, name, ("prompt_key", "completion_key"))
+    if config.prompt_template:
+        check_prompt_template(rows, config.prompt_template, name)
+        config = config.model_copy(update={"prompt_key": TEMPLATED})
     prompt_key, reply_keys = (_pair_keys if pairs else _sft_keys)(rows, config, name)
     if config.text_as_messages and not has_template:
         raise InputError("data.text_as_messages: the model has no chat template; set data.chat_template")
@@ -321,6 +335,7 @@ def detect_reply_layout(
         and (config.text_as_messages or canonical(key) != "prompt"),
         has_template=has_template,
         pads_with_nulls=pads_with_nulls,
+        prompt_template=config.prompt_template,
     )
 
 
@@ -332,6 +347,10 @@ def _sft_keys(rows: Rows, config: DataConfig, name: str) -> tuple[str | None, Se
     if found := keys_with_values(rows, [config.completion_key] if config.completion_key else completions):
         is_alpaca = canonical(found[0]) == "output" and _is_alpaca(rows)
         return config.prompt_key or ("instruction" if is_alpaca else _prompt_key(rows, name)), found[:1]
+    if config.prompt_template:
+        raise InputError(
+            f"{name}: found no column with the reply; {list_columns(rows)}. Set data.completion_key"
+        )
     if config.prompt_key is None:
         if whole := conversations or keys_with_values(rows, ["text"]):
             return whole[0], ()
@@ -372,6 +391,8 @@ def detect_any_prompt_layout(
     rows: Rows, config: DataConfig, name: str, *, has_template: bool, pads_with_nulls: bool
 ) -> ColumnLayout:
     """The layout of a file of prompts, or of one that `sft` reads, for its prompts."""
+    if config.prompt_template:
+        return detect_layout(rows, config, name)
     key = config.prompt_key or _any_prompt_key(rows, name)
     plain = detect_layout(rows, config.model_copy(update={"prompt_key": key}), name)
     if canonical(key) == "prompt":

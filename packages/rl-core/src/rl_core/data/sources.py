@@ -1,4 +1,6 @@
-"""Opening the files, folders and Hub datasets that a config names."""
+"""Opening the files, folders, Hub datasets and rows in memory that a config names."""
+
+from __future__ import annotations
 
 import os
 import re
@@ -6,13 +8,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rl_core.config import data_path
-from rl_core.data.config import DataConfig
+from rl_core.data.config import DataConfig, InMemoryData, SourceConfig, Split
+from rl_core.data.in_memory import ListTable
 from rl_core.data.json_csv import read_delimited, read_json
 from rl_core.data.rows import KnownColumns
 from rl_core.data.table import DataFile, DataTable
 from rl_core.errors import InputError
+
+if TYPE_CHECKING:
+    from rl_core.data.hf_datasets import DatasetTable
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITED = (".csv", ".tsv")
@@ -20,15 +27,39 @@ _PARQUET = (".parquet", ".pq")
 _SUFFIXES = _JSON + _DELIMITED + _PARQUET
 _HUB = re.compile(r"hf://(?P<name>[^:]+)(?::(?P<config>[^:]*)(?::(?P<split>.+))?)?")
 _HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval"}
+_SAVED_DATASET = ("dataset_info.json", "state.json")  # what `save_to_disk` writes beside the rows
+_SAVED_SPLITS = "dataset_dict.json"
 
 
-def open_tables(source: str, split: str, config: DataConfig, columns: KnownColumns) -> Iterator[DataTable]:
+def open_tables(
+    source: SourceConfig, split: Split, config: DataConfig, columns: KnownColumns
+) -> Iterator[DataTable]:
     """The tables of one entry of `data.train` or `data.eval`."""
-    if (path := data_path(source, split)) is None:
-        yield _open_hub(source, split)
-        return
-    for file in _files_in(path, split) if path.is_dir() else [path]:
-        yield _open_file(file, split, config, columns)
+    if isinstance(source.path, InMemoryData):
+        yield _open_in_memory(source.path, split, config)
+    elif (path := data_path(source.path, split)) is None:
+        yield _open_hub(source.path, split)
+    elif _is_saved_dataset(path) or (path / _SAVED_SPLITS).is_file():
+        yield _open_saved(path, split)
+    else:
+        for file in _files_in(path, split) if path.is_dir() else [path]:
+            yield _open_file(file, split, config, columns)
+
+
+def save_in_memory(config: DataConfig, split: Split, folder: Path) -> list[SourceConfig]:
+    """Write the split's rows in memory to files in `folder`. Returns its sources, with those as their paths.
+
+    The files give the same rows, with the same `data_source`.
+    """
+    sources = []
+    for source in config.sources(split):
+        if isinstance(source.path, InMemoryData):
+            folder.mkdir(parents=True, exist_ok=True)
+            path = _open_in_memory(source.path, split, config).save(folder)
+            sources.append(source.model_copy(update={"path": str(path)}))
+        else:
+            sources.append(source)
+    return sources
 
 
 def source_names(tables: Sequence[DataTable]) -> list[str]:
@@ -50,7 +81,7 @@ def source_names(tables: Sequence[DataTable]) -> list[str]:
 
 
 def _stem(path: Path) -> Path:
-    return path.with_name(Path(path.name.removesuffix(".gz")).stem)
+    return path if path.is_dir() else path.with_name(Path(path.name.removesuffix(".gz")).stem)
 
 
 def _suffix(path: Path) -> str:
@@ -60,6 +91,11 @@ def _suffix(path: Path) -> str:
 def _files_in(folder: Path, split: str) -> list[Path]:
     found = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     visible = [path for path in found if not any(part.startswith((".", "_", "~$")) for part in path.parts)]
+    for path in visible:  # its JSON files describe it, and would be taken for rows
+        if path.name == _SAVED_DATASET[0] and _is_saved_dataset(saved := folder / path.parent):
+            raise InputError(
+                f"data.{split}: {folder} holds {saved}, which save_to_disk wrote. Name such a folder itself"
+            )
     files = [path for path in visible if _suffix(path) in _SUFFIXES]
     if not files:
         raise InputError(f"data.{split}: {folder} holds no file that ends in {', '.join(_SUFFIXES)}")
@@ -79,12 +115,47 @@ def _open_file(path: Path, split: str, config: DataConfig, columns: KnownColumns
         return read_json(DataFile(path), config.encoding)
     if suffix in (*_DELIMITED, ".txt"):  # Excel saves tab-separated text as .txt
         return read_delimited(DataFile(path), config, columns)
+    if _is_saved_dataset(path.parent) and suffix == ".arrow":
+        raise InputError(f"data.{split}: {path} is a part of what save_to_disk wrote; name its folder")
     if suffix not in _PARQUET:
         raise InputError(f"data.{split}: {path} does not end in one of {', '.join(_SUFFIXES)}")
     _require("pyarrow", "data", path)
     from rl_core.data.arrow import ParquetTable
 
     return ParquetTable(DataFile(path))
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in _SAVED_DATASET)
+
+
+def _open_saved(path: Path, split: Split) -> DataTable:
+    """A Dataset, or the split of a DatasetDict whose name fits."""
+    folder = path
+    if (path / _SAVED_SPLITS).is_file():
+        names = sorted(inner.name for inner in path.iterdir() if inner.is_dir() and inner.name[0] != ".")
+        fitting = [name for name in names if name in ({"train"} if split == "train" else _HELD_OUT)]
+        if len(fitting) != 1:
+            raise InputError(
+                f"data.{split}: {path} is a DatasetDict with the splits {', '.join(names) or '(none)'}."
+                f" Name the folder of the one that you mean, as in {path / [*fitting, *names, 'SPLIT'][0]}"
+            )
+        folder = path / fitting[0]
+    _require("datasets", "hub", path)
+    from rl_core.data.hf_datasets import load_saved
+
+    return load_saved(folder, path)
+
+
+def _open_in_memory(data: InMemoryData, split: Split, config: DataConfig) -> ListTable | DatasetTable:
+    paths = [source.path for source in config.sources(split)]
+    name = f"{split}_dataset" + (f"_{paths.index(data)}" if len(paths) > 1 else "")
+    # The rows of a Dataset with a transform are what that makes of the stored ones.
+    if isinstance(data.rows, Sequence) or data.rows.format["type"] == "custom":
+        return ListTable(data.rows, name)
+    from rl_core.data.hf_datasets import DatasetTable
+
+    return DatasetTable(data.rows, name)
 
 
 def _open_hub(source: str, split: str) -> DataTable:

@@ -34,15 +34,17 @@ class DataRow(NamedTuple):
 
 class DataTable(Protocol):
     name: str
-    """The path, or the `hf://` address."""
+    """The path, the `hf://` address, or for rows in memory a name such as `train_dataset`."""
     size_bytes: int
     """The approximate uncompressed size of the rows."""
     digest: str
     """A hash of the content, covering up to `QUICK_DIGEST_BYTES` of each file."""
     path: Path | None
-    """None for a Hub dataset."""
+    """None for a Hub dataset, and for rows in memory."""
     stored_in: Sequence[Path]
     """The data file, or a Hub dataset's cache files."""
+    pads_with_nulls: bool
+    """Whether a mapping has the keys of all others in its column, as nulls. Arrow and Parquet do that."""
 
     def __len__(self) -> int: ...
 
@@ -183,7 +185,7 @@ def _decompressed(raw: BinaryIO, file: DataFile) -> Iterator[BinaryIO | gzip.Gzi
 
 
 # Saved runs store these fingerprints, so changing any of these numbers would make them fail to resume.
-_MAX_HASHED_BYTES = 2**32
+MAX_HASHED_BYTES = 2**32
 _MIN_HASHED_BYTES_PER_FILE = 2**14
 _THREADS = 16  # on shared storage, most of the time is I/O wait
 
@@ -195,9 +197,9 @@ def combine_digests(digests: Iterable[str]) -> str:
 def files_fingerprint(paths: Sequence[Path]) -> str:
     """Hash the files: whole up to 4 GiB in total, and beyond that each one's size and an equal sample."""
     sizes = [_file_size(path) for path in paths]
-    share = _MAX_HASHED_BYTES
-    if sum(sizes) > _MAX_HASHED_BYTES:
-        share = max(_MIN_HASHED_BYTES_PER_FILE, _MAX_HASHED_BYTES // len(paths))
+    share = MAX_HASHED_BYTES
+    if sum(sizes) > MAX_HASHED_BYTES:
+        share = max(_MIN_HASHED_BYTES_PER_FILE, MAX_HASHED_BYTES // len(paths))
 
     def digest_some(first: int) -> str:
         files = zip(paths[first::_THREADS], sizes[first::_THREADS], strict=True)

@@ -10,7 +10,6 @@ from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from rl_core.data.config import DataConfig
-from rl_core.data.json_csv import JsonTable
 from rl_core.data.media import MediaReader, Preview, RowMedia
 from rl_core.data.prompts import PromptSet
 from rl_core.data.row_set import TOO_LONG, RowSet, Split, Subset
@@ -135,7 +134,7 @@ class _ReplySet(RowSet[TrainingRow]):
             table.name,
             pairs=self._pairs,
             has_template=self.chat_template is not None,
-            pads_with_nulls=not isinstance(table, JsonTable),
+            pads_with_nulls=table.pads_with_nulls,
         )
 
     def _dropped(self, subset: Subset, origin: str, reason: str) -> TrainingRow:

@@ -15,7 +15,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_python
 
 from rl_core import InputError
-from rl_core.config import ModelConfig, data_path, model_folder
+from rl_core.config import IN_MEMORY, ModelConfig, data_path, model_folder
+from rl_core.data.config import hold_in_memory
 from rl_core.user_code import local_module
 from rl_launch.config.adapters import is_peft_config, lora_section, peft_default_targets, with_base_of_adapter
 from rl_launch.config.callbacks import CallbackConfig
@@ -91,7 +92,7 @@ def _with_peft_config(raw: dict[str, Any], peft_config: object) -> dict[str, Any
 
 def _from_mapping(given: Mapping[str, Any] | Config) -> dict[str, Any]:
     try:
-        raw: dict[str, Any] = _plain(dict(given))
+        raw: dict[str, Any] = _plain(_with_rows_held(dict(given)))
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {_first_line(error)}") from None
     except RecursionError:
@@ -103,6 +104,14 @@ def _from_mapping(given: Mapping[str, Any] | Config) -> dict[str, Any]:
         if entry.is_path:
             _anchor(entry, Path.cwd(), ())
     return raw
+
+
+def _with_rows_held(raw: dict[str, Any]) -> dict[str, Any]:
+    """Wrap rows in memory, which would otherwise be copied and searched as if they were settings."""
+    if not isinstance(data := raw.get("data"), Mapping):
+        return raw
+    held = {key: hold_in_memory(data[key], f"data.{key}") for key in ("train", "eval") if key in data}
+    return {**raw, "data": {**data, **held}}
 
 
 def _references_in(given: Mapping[str, Any] | Config) -> dict[str, Reference]:
@@ -263,7 +272,7 @@ def _keys_set_by(value: Any, *path: str) -> Iterator[str]:
 
 def _anchor(entry: ConfigEntry, config_folder: Path, overridden: Sequence[str]) -> None:
     def absolute(name: str, value: Any) -> Any:
-        if not isinstance(value, str) or not value or "://" in value:
+        if not isinstance(value, str) or value in ("", IN_MEMORY) or "://" in value:
             return value
         base = Path.cwd() if any(f"{name}.".startswith(f"{key}.") for key in overridden) else config_folder
         path = os.path.normpath((base / os.path.expanduser(value)).absolute())  # noqa: PTH111
@@ -310,4 +319,5 @@ def check_paths(config: Config) -> None:
     model_folder(config.model.path)
     for split in ("train", "eval"):
         for source in config.data.sources(split):
-            data_path(source.path, split)
+            if isinstance(source.path, str):
+                data_path(source.path, split)
