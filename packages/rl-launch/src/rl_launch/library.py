@@ -16,6 +16,7 @@ from rl_core.rewards import RewardConfig
 from rl_core.user_code import forget_user_file
 from rl_launch.config import Config
 from rl_launch.config.loading import as_config, callback_objects
+from rl_launch.run.notebook import notebook_display
 from rl_launch.safe_text import redact
 from rl_launch.signals import Stopped
 
@@ -39,7 +40,8 @@ def train(
     if not isinstance(callbacks, list | tuple | None):
         raise InputError(f"callbacks should be a list, but is {callbacks!r:.80}")
     callbacks = [*callback_objects(config), *(callbacks or ())]
-    with in_process(as_config(config, rewards, peft_config)) as config:
+    config = as_config(config, rewards, peft_config)
+    with notebook_display(), in_process(config) as config:
         from rl_launch import launch
 
         return launch.train(config, user_callbacks=callbacks, embedded=True)
@@ -80,7 +82,7 @@ _TRAINING = threading.Lock()
 
 @contextmanager
 def preserve_process_state(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set these environment variables for a run. Afterwards, restore what docs/extending.md lists."""
+    """Set these environment variables for a run. Afterwards, restore what docs/python.md lists."""
     if not _TRAINING.acquire(blocking=False):
         raise InputError(
             "this process is training already. Two runs would share its random generators and its"

@@ -1,4 +1,4 @@
-"""The terminal: a line for each step with the time left, and a warning when something looks wrong."""
+"""Progress: each step's main figures with the time left, and a warning when something looks wrong."""
 
 import logging
 import time
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from itertools import chain
 from statistics import fmean
+from typing import Protocol
 
 from rich import progress as bars
 from rich.console import Console
@@ -16,24 +17,25 @@ from rl_core.data.row_set import TOO_LONG
 from rl_launch.config import Config
 from rl_launch.results import FRESH_GAP, GAP_LIMITS
 from rl_launch.run.diagnosis import Diagnosis
+from rl_launch.run.notebook import DISPLAY
 from rl_launch.safe_text import escape_controls
 
 _log = logging.getLogger(__name__)
 
-_SHOWN = {
-    "reward/mean": "reward {:.3f}",
-    "actor/loss": "loss {:.4f}",
-    "actor/accuracy": "accuracy {:.3f}",
-    "actor/margin": "margin {:.3g}",
-    "response/tokens_mean": "tokens {:.1f}",
-    "actor/grad_norm": "grad norm {:.3g}",
-    "actor/kl": "kl {:.3g}",
-    "actor/reverse_kl": "reverse kl {:.4f}",
-    "time/step": "{:.1f} s",
-    "eval/reverse_kl": "eval reverse kl {:.4f}",
-    "eval/loss": "eval loss {:.4f}",
-    "eval/accuracy": "eval accuracy {:.3f}",
-    "eval/reward": "eval reward {:.3f}",
+_SHOWN = {  # each with its label in a terminal, and its format
+    "reward/mean": ("reward", "{:.3f}"),
+    "actor/loss": ("loss", "{:.4f}"),
+    "actor/accuracy": ("accuracy", "{:.3f}"),
+    "actor/margin": ("margin", "{:.3g}"),
+    "response/tokens_mean": ("tokens", "{:.1f}"),
+    "actor/grad_norm": ("grad norm", "{:.3g}"),
+    "actor/kl": ("kl", "{:.3g}"),
+    "actor/reverse_kl": ("reverse kl", "{:.4f}"),
+    "time/step": ("", "{:.1f} s"),
+    "eval/reverse_kl": ("eval reverse kl", "{:.4f}"),
+    "eval/loss": ("eval loss", "{:.4f}"),
+    "eval/accuracy": ("eval accuracy", "{:.3f}"),
+    "eval/reward": ("eval reward", "{:.3f}"),
 }
 _OF_DATASETS = ("actor/loss", "actor/margin")  # on generated samples, these say little about progress
 _FAILURES = {"reward/mean": "scoring/", "eval/reward": "eval/scoring_"}
@@ -41,11 +43,21 @@ _DROPPED = "prompts/dropped/"
 _DROPPED_BY_DESIGN = ("filtered", "stale")
 
 
+class Display(Protocol):
+    """A terminal, or a notebook's cell."""
+
+    def begin(self, done: int, steps: int) -> None: ...
+
+    def show_step(self, step: int, figures: Mapping[str, str], time_left: str) -> None:
+        """`figures` are by the metrics' names."""
+        ...
+
+
 class Progress:
-    def __init__(self, config: Config, bar: bars.Progress, done: int, half_precision: bool) -> None:
-        self._steps, self._bar = config.run.steps, bar
+    def __init__(self, config: Config, display: Display, done: int, half_precision: bool) -> None:
+        self._steps, self._display = config.run.steps, display
         self._diagnosis = Diagnosis(config.run.prompts_per_step, config.algorithm.compares_within_groups)
-        self._task = bar.add_task("", total=self._steps, completed=done)
+        display.begin(done, self._steps)
         self._gap_limit = GAP_LIMITS[half_precision]
         self._laps: deque[float] = deque(maxlen=max(20, config.run.eval_every))
         self._last_time = time.monotonic()
@@ -58,15 +70,13 @@ class Progress:
     def show(self, metrics: Mapping[str, float], own: Iterable[str] = (), is_last: bool = False) -> None:
         """`own` names the metrics that the user's callbacks logged."""
         step, now = int(metrics["step"]), time.monotonic()
-        parts = [f"step {step:{len(str(self._steps))}}/{self._steps}"]
-        parts += [_figure(metrics, name) for name in self._shown if name in metrics]
-        parts += [f"{escape_controls(name)} {metrics[name]:.4g}" for name in own]
+        figures = {name: _figure(metrics, name) for name in (*self._shown, *own) if name in metrics}
+        time_left = ""
         if step > 0 and not is_last:
             self._laps.append(now - self._last_time)
-            parts.append(f"{timedelta(seconds=round(fmean(self._laps) * (self._steps - step)))} left")
+            time_left = f"{timedelta(seconds=round(fmean(self._laps) * (self._steps - step)))} left"
         self._last_time = now
-        self._bar.console.print("  ".join(parts), markup=False, soft_wrap=True)
-        self._bar.update(self._task, completed=step)
+        self._display.show_step(step, figures, time_left)
         warnings = (
             warnings_about(metrics, self._gap_limit),
             self._drops(metrics, is_last),
@@ -95,9 +105,13 @@ def _failures(metrics: Mapping[str, float], mean: str) -> tuple[float, float]:
     return metrics.get(f"{_FAILURES[mean]}errors", 0), metrics.get(f"{_FAILURES[mean]}timeouts", 0)
 
 
+def _shown_as(name: str) -> tuple[str, str]:
+    return _SHOWN.get(name, (name, "{:.4g}"))
+
+
 def _figure(metrics: Mapping[str, float], name: str) -> str:
     failed = sum(_failures(metrics, name)) if name in _FAILURES else 0
-    return _SHOWN[name].format(metrics[name]) + (f" ({failed:g} unscored)" if failed else "")
+    return _shown_as(name)[1].format(metrics[name]) + (f" ({failed:g} unscored)" if failed else "")
 
 
 def warnings_about(metrics: Mapping[str, float], gap_limit: float) -> Iterator[str]:
@@ -116,11 +130,30 @@ def warnings_about(metrics: Mapping[str, float], gap_limit: float) -> Iterator[s
             yield f"scoring had {errors:g} errors and {timeouts:g} time-outs; see the run's {folder} folder"
 
 
+class _TerminalDisplay:
+    def __init__(self, bar: bars.Progress) -> None:
+        self._bar, self._task, self._steps = bar, bar.add_task(""), 0
+
+    def begin(self, done: int, steps: int) -> None:
+        self._steps = steps
+        self._bar.update(self._task, completed=done, total=steps)
+
+    def show_step(self, step: int, figures: Mapping[str, str], time_left: str) -> None:
+        parts = [f"step {step:{len(str(self._steps))}}/{self._steps}"]
+        parts += [f"{_shown_as(name)[0]} {figure}".lstrip() for name, figure in figures.items()]
+        line = escape_controls("  ".join(filter(None, [*parts, time_left])))
+        self._bar.console.print(line, markup=False, emoji=False, soft_wrap=True)
+        self._bar.update(self._task, completed=step)
+
+
 @contextmanager
 def showing_progress(config: Config, done: int, half_precision: bool) -> Iterator[Progress]:
+    if notebook := DISPLAY.get():
+        yield Progress(config, notebook, done, half_precision)
+        return
     console = Console(highlight=False)
     columns = (bars.SpinnerColumn(), bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
     with bars.Progress(
         *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
     ) as bar:
-        yield Progress(config, bar, done, half_precision)
+        yield Progress(config, _TerminalDisplay(bar), done, half_precision)
