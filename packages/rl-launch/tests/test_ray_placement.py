@@ -34,12 +34,19 @@ def test_threads_are_divided_scoring_is_spread_and_a_separate_stage_starts_durin
         """)
     )
     marking = reward(f"""
-        import os, time
+        import asyncio, os, pathlib, time, uuid
+        async def in_flight(response):
+            (marker := pathlib.Path({str(tmp_path)!r}, f"call-{{uuid.uuid4()}}")).touch()
+            await asyncio.sleep(0.2)
+            count = len(list(marker.parent.glob("call-*")))
+            marker.unlink()
+            return count
         def score(response, answer):
             open({str(tmp_path)!r} + f"/scorer-{{os.getppid()}}", "w").close()
             time.sleep(0.05)
             return len(response)
     """)
+    limited = f"{{path: {tmp_path / 'own_reward.py'}, function: in_flight, max_concurrent_calls: 3}}"
     settings = (
         f"model.imports=[{tmp_path / 'watch.py'}]",
         "algorithm.kl_coef=0.1",
@@ -47,9 +54,11 @@ def test_threads_are_divided_scoring_is_spread_and_a_separate_stage_starts_durin
     )
     apart = "cluster={timeout_seconds: 60, placement: {rollout: {workers: 1}, reference: {workers: 1}}}"
     with two_ray_nodes(cpus=2):
-        train(marking, *settings, "run={steps: 1, prompts_per_step: 8}", JOIN, apart)
+        rewards = marking.replace("}]", f"}}, {limited}]")
+        run = train(rewards, *settings, "run={steps: 1, prompts_per_step: 8}", JOIN, apart)
 
     workers = [path.read_text().split() for path in tmp_path.glob("worker-*")]
     nodes = [node for node, _ in workers]
     assert sorted((nodes.count(node), int(threads)) for node, threads in workers) == [(1, 2), (2, 1), (2, 1)]
     assert len(list(tmp_path.glob("scorer-*"))) == 2
+    assert max(sample["rewards"]["in_flight"] for sample in run.samples()) == 3  # on both nodes together

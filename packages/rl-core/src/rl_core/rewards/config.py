@@ -266,10 +266,10 @@ class ScoringConfig(Section):
     """How rewards are run."""
 
     processes: int = Field(1, ge=1)
-    """Scorer processes. Each runs one call at a time."""
+    """Scorer processes. Each runs one call at a time. An `async` reward has a process of its own instead."""
     timeout_seconds: float = Field(10.0, gt=0, le=3600)
-    """The limit for one reward on one sample. A TRL function gets this for each sample of its group. The
-    tests of `code` have their own limit, `sandbox.timeout_seconds`."""
+    """The limit for one reward on one sample, unless the reward sets its own. A TRL function gets this for
+    each sample of its group. The tests of `code` have their own limit, `sandbox.timeout_seconds`."""
     startup_timeout_seconds: float = Field(300.0, gt=0, le=86400)
     """The limit for a scorer to start and import the rewards."""
     max_failure_share: float = Field(0.25, ge=0, le=1)

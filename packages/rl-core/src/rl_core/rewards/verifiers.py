@@ -74,7 +74,7 @@ class Verifier:
 
 
 def is_well_formed(config: RewardConfig, response: str, answer: str | None, prompt: str = "") -> bool:
-    """Whether a verifier finds its format, or an answer to compare. Always true for a user's function."""
+    """Whether a verifier finds its format, or an answer to compare. Always true for other rewards."""
     response = with_opening_tag(prompt, response).strip()
     if config.name == "math":
         return bool(given_answer(response, gold_answer(answer or "")))
@@ -87,7 +87,7 @@ def is_well_formed(config: RewardConfig, response: str, answer: str | None, prom
     if config.style == "boxed":
         return has_box(strip_reasoning(response))
     layout = _FORMATS[config.style or "think_answer"]
-    return config.name is None or bool(layout.fullmatch(with_think_tags(response).strip()))
+    return config.name != "format" or bool(layout.fullmatch(with_think_tags(response).strip()))
 
 
 def _has_pattern(pattern: str, response: str, answer: str) -> bool:
