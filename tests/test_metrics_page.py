@@ -26,6 +26,7 @@ def test_the_page_has_every_key_of_a_run_and_no_other(tmp_path):
     (tmp_path / "sources.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     judge = tiny_model(tmp_path / "judge", head="score").folder
     (media := tmp_path / "media").mkdir()
+    mix = [{"path": str(tmp_path / f"{name}.jsonl"), "weight": 1} for name in ("train", "test")]
     runs = [
         [
             "algorithm={name: ppo, kl_coef: 0.1, kl_target: 0.01, entropy_coef: 0.01}",
@@ -34,11 +35,11 @@ def test_the_page_has_every_key_of_a_run_and_no_other(tmp_path):
             f"data.eval={tmp_path / 'sources.jsonl'}",
             "profile.peak_tflops=1",
         ],
-        ["algorithm.name=dpo", "run.steps=1"],
+        ["algorithm.name=dpo", "run.steps=1", f"data.train={json.dumps(mix)}"],
         [
             "algorithm.name=distill",
             f"teacher.model.path={tmp_path / 'model'}",
-            f"data.eval={tmp_path / 'test.jsonl'}",
+            f"data.eval={tmp_path / 'sources.jsonl'}",
             "run.steps=1",
         ],
         [

@@ -35,13 +35,6 @@ def test_a_folder_that_mixes_training_and_held_out_files_is_refused(tmp_path, wr
         load(tmp_path)
 
 
-def test_files_with_and_without_answers_do_not_mix_unasked(write, load):
-    files = [write(rows("a"), "a.jsonl"), write([{"prompt": "b"}], "b.jsonl")]
-    with pytest.raises(InputError, match=r"b\.jsonl has no answer column"):
-        load(files)
-    assert texts(load(files, answer_key="none")) == ["a", "b"]
-
-
 @pytest.mark.parametrize(
     ("name", "message"),
     [

@@ -7,6 +7,7 @@ from datetime import date
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Discriminator,
     Field,
     GetPydanticSchema,
@@ -182,6 +183,27 @@ def _is_source(item: Any) -> bool:
     return item.keys() <= SourceConfig.model_fields.keys() or _has_rows(item.get("path"))
 
 
+class SkipSolvedConfig(Section):
+    """Later epochs skip a prompt once every sample of its group has solved it."""
+
+    metric: Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1)] | None = None
+    """The reward that says whether a sample is right: its label, `LABEL/NAME` for a further number that it
+    returns, or a list of these. By default the verifiers that check the answer, or else the only reward
+    that is no format check."""
+    threshold: float | None = None
+    """The least value of `metric`, before its weight, that is right. It is 1 for a built-in verifier, and
+    must be set for any other reward."""
+    times: int = Field(1, ge=1, le=255)
+    """How many of a prompt's groups in a row must be solved."""
+    retry_every: int | None = Field(None, ge=2)
+    """Every so many epochs, one draws the solved prompts too, and those that fail come back. By default
+    none does."""
+
+
+def _from_switch(given: Any) -> Any:
+    return ({} if given else None) if isinstance(given, bool) else given
+
+
 class DataConfig(Section):
     """Where the prompts are, and how a row becomes model input."""
 
@@ -231,6 +253,11 @@ class DataConfig(Section):
     today, and a resumed run keeps the date on which it began."""
     shuffle: bool = True
     """Draw training prompts in a new seeded order each epoch, rather than in file order."""
+    skip_solved: Annotated[
+        SkipSolvedConfig | None,
+        BeforeValidator(_from_switch, json_schema_input_type=SkipSolvedConfig | bool | None),
+    ] = None
+    """Skip the prompts that the model always solves. `true` turns it on with the defaults."""
     bad_rows: Literal["stop", "drop"] = "stop"
     """Whether a row that cannot be read stops the run, or is dropped and counted as `bad_row`. The first ten
     are then named."""

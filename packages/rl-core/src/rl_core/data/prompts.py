@@ -103,7 +103,7 @@ class PromptSet(RowSet[Prompt]):
     ) -> None:
         self.agent = agent
         super().__init__(config, split, tokenizer, media)
-        self.has_answers = _has_answers(self.subsets)
+        self.has_answers = all(subset.layout.answer_key is not None for subset in self.subsets)
 
     def first_with_own_templating(self) -> str | None:
         """The origin of the first row that is rendered already, or has columns for the chat template."""
@@ -223,13 +223,3 @@ def _with_place_for_media(row: DataRow, prompt_key: str) -> DataRow:
 
 def _without_tools(example: Example) -> dict[str, Any]:
     return {name: value for name, value in example.template_kwargs.items() if name != "tools"}
-
-
-def _has_answers(parts: list[Subset]) -> bool:
-    names = {subset.layout.answer_key is not None: subset.table.name for subset in parts}
-    if len(names) == 2:
-        raise InputError(
-            f"{names[True]} has answers, but {names[False]} has no answer column. "
-            "Add one, or set data.answer_key to none if the rewards need no answer"
-        )
-    return True in names

@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -47,6 +47,9 @@ class TokenisedRow(Protocol):
     def tokens(self) -> int:
         """The length that is compared with the limit."""
 
+    @property
+    def data_source(self) -> str: ...
+
 
 RowT = TypeVar("RowT", bound=TokenisedRow, covariant=True)
 
@@ -65,7 +68,7 @@ class Subset:
     """With the source's own settings."""
     renderer: Renderer
     data_sources: tuple[str, ...] = ()
-    """The `data_source` values of the rows that were checked when it was opened."""
+    """The `data_source` values of the rows that were checked when it was opened, the commonest first."""
     lists_all_sources: bool = True
     """False if the rows that were not checked may have others."""
 
@@ -128,13 +131,14 @@ class RowSet(ABC, Generic[RowT]):
     def content_fingerprint(self) -> str:
         """Like `fingerprint`, but it also covers the rest of large data files, and the rows' media files."""
         stored = [path for subset in self.subsets for path in subset.table.stored_in]
-        named = dict.fromkeys(path for subset in self.subsets for path in self._media_files(subset))
+        named = dict.fromkeys(path for subset in self.subsets for path in self.media_files(subset))
         return combine_digests([self.fingerprint, files_fingerprint(stored), files_fingerprint(list(named))])
 
     @property
     def data_sources(self) -> list[str]:
-        """The rows' `data_source` values. There may be more, unless `lists_all_sources`."""
-        return list(dict.fromkeys(name for subset in self.subsets for name in subset.data_sources))
+        """The rows' `data_source` values, each file's commonest first. See `lists_all_sources`."""
+        ranked = zip_longest(*(subset.data_sources for subset in self.subsets))
+        return list(dict.fromkeys(name for names in ranked for name in names if name))
 
     @property
     def lists_all_sources(self) -> bool:
@@ -190,7 +194,9 @@ class RowSet(ABC, Generic[RowT]):
     def _dropped(self, subset: Subset, origin: str, reason: str) -> RowT:
         """What stands for a row that has no tokens."""
 
-    def _media_files(self, subset: Subset) -> Iterable[Path]:
+    def media_files(self, subset: Subset) -> Iterable[Path]:
+        """The files that the rows name as their media."""
+
         def readable(count: int) -> Iterator[DataRow]:
             for row in subset.table.rows(range(count)):
                 with suppress(InputError):  # a bad row is reported when it is drawn
@@ -224,6 +230,8 @@ class RowSet(ABC, Generic[RowT]):
         for table, name in zip(tables, names, strict=True):
             self.subsets.append(self._open_subset(table, name, source, renderer, checked_rows))
         name = source.name or (names[0] if len(tables) == 1 else Path(str(source.path)).name)
+        if not source.name and any(name == other.name for other in self.sources):
+            name += f"-{len(self.sources)}"
         indices = range(first, self._starts[len(self.subsets)])
         self.sources.append(
             SourceRows(name, source.weight, indices, combine_digests(t.digest for t in tables))
@@ -261,9 +269,10 @@ class RowSet(ABC, Generic[RowT]):
                 " For a reward that chooses by the column's value, give the source no name",
                 *(table.name, source.name, min(in_column - {source.name})),
             )
+        counts = Counter(subset.source_of(row.columns) for row in rows if not row.error)
         return replace(
             subset,
-            data_sources=tuple(dict.fromkeys(subset.source_of(row.columns) for row in rows)),
+            data_sources=tuple(value for value, _ in counts.most_common()),
             lists_all_sources=bool(source.name or not in_column or len(rows) == len(table)),
         )
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from rl_core import InputError
@@ -11,14 +12,16 @@ from rl_core.data import AgentRows, AnyPromptSet, PreferenceSet, Prompt, PromptS
 from rl_core.data.row_set import Split
 from rl_core.data.rows import errors_at
 from rl_core.model import position_limit
-from rl_core.rewards import RewardConfig
+from rl_core.rewards import Attempt, RewardConfig
 from rl_core.rewards.code.row_tests import read_tests
+from rl_core.rewards.judge.request import fill_rubric
 from rl_core.sandbox import check_sandbox
 from rl_launch.config import AlgorithmConfig, Config, Role
 from rl_launch.config.algorithm import RowKind
 from rl_launch.stages.stage import ModelInfo
 
 _SCANNED_ROWS = 100_000  # a larger set is taken to hold a prompt as long as it may be
+_LISTED_SOURCES = 20
 _SETS: Mapping[RowKind, type[PromptSet | SftSet | PreferenceSet]] = {
     "prompts": PromptSet,
     "sft": SftSet,
@@ -51,28 +54,84 @@ def fitting_rows(config: Config, rows: RowSet[Any]) -> int:
 
 
 def check_answers(config: Config, sets: Sequence[PromptSet]) -> None:
+    """Every row must have a reward, and the gold answer or the tests that its rewards need."""
+    _check_reward_sources(config, sets)
     for prompts in sets:
-        for reward in config.rewards:
-            if reward.needs_answer and not prompts.has_answers:
-                raise InputError(
-                    f"the reward {reward.title} needs gold answers, but data.{prompts.split} has none."
-                    " Name their column with data.answer_key"
-                )
+        _check_answer_columns(config, prompts)
     for index, reward in enumerate(config.rewards):
         if reward.name == "code":
             with errors_at(f"rewards.{index}"):
                 if config.cluster.address is None:  # or else the scorers check their own nodes
                     check_sandbox()
-                for prompts in sets:
-                    count = min(len(prompts), prompts.read_ahead)
-                    for prompt in prompts.read([row * len(prompts) // count for row in range(count)]):
-                        check_tests(reward, prompt)
+                for prompt in _spread(sets):
+                    check_tests(reward, prompt)
+        elif reward.name == "judge":
+            for prompt in _spread(sets):
+                check_rubric(index, reward, prompt)
+
+
+def _spread(sets: Sequence[PromptSet]) -> Iterator[Prompt]:
+    """All rows of a small set. Of a large one, evenly spaced rows and the first of each source."""
+    for prompts in sets:
+        count = min(len(prompts), prompts.read_ahead)
+        rows = {row * len(prompts) // count for row in range(count)}
+        yield from prompts.read(sorted(rows | {source.indices[0] for source in prompts.sources}))
+
+
+def _check_reward_sources(config: Config, sets: Sequence[PromptSet]) -> None:
+    known = list(dict.fromkeys(name for prompts in sets for name in prompts.data_sources))
+    # `rl-launch eval` may be given only some of the sources. It puts data.eval in the place of data.train.
+    trains = Role.ACTOR in config.roles and config.data.train != config.data.eval
+    if trains and all(prompts.lists_all_sources for prompts in sets):
+        for index, reward in enumerate(config.rewards):
+            if unknown := [name for name in reward.sources or () if name not in known]:
+                listed = ", ".join(known[:_LISTED_SOURCES]) + (", ..." if known[_LISTED_SOURCES:] else "")
+                raise InputError(
+                    f"rewards.{index}.sources: no row that is scored has the data_source {unknown[0]!r}."
+                    f" The data has {listed}"
+                )
+    if config.reward_model or (config.agent and config.agent.reward_label):
+        return
+    for prompts in sets if config.rewards else ():
+        for name in prompts.data_sources:
+            if not any(reward.applies_to(name) for reward in config.rewards):
+                raise InputError(
+                    f"data.{prompts.split}: no reward applies to the rows whose data_source is {name!r}."
+                    " Add that to the sources of a reward"
+                )
+
+
+def _check_answer_columns(config: Config, prompts: PromptSet) -> None:
+    lacking = [subset for subset in prompts.subsets if subset.layout.answer_key is None]
+    answered = [subset for subset in prompts.subsets if subset.layout.answer_key is not None]
+    for subset, reward in product(lacking, config.rewards):
+        if reward.needs_answer and any(map(reward.applies_to, subset.data_sources)):
+            where = subset.table.name if answered else f"data.{prompts.split}"
+            other_way = ", or give the reward the sources that it is for" if answered else ""
+            raise InputError(
+                f"the reward {reward.title} needs gold answers, but {where} has none."
+                f" Name their column with data.answer_key{other_way}"
+            )
+    # Unless the config tells the files apart, a user's reward would get None for a column that was missed.
+    if answered and not any(reward.sources for reward in config.rewards):
+        for subset in lacking:
+            if not (subset.source.name or subset.config.answer_key):
+                raise InputError(
+                    f"{answered[0].table.name} has answers, but {subset.table.name} has no answer column. Add"
+                    " one, or set answer_key to none, in data or in its source, if the rewards need no answer"
+                )
 
 
 def check_tests(reward: RewardConfig, prompt: Prompt) -> None:
-    if not prompt.unfit:
+    if not prompt.unfit and reward.applies_to(prompt.data_source):
         with errors_at(prompt.origin):
             read_tests(prompt.fields, prompt.answer, reward.tests_key)
+
+
+def check_rubric(index: int, reward: RewardConfig, prompt: Prompt) -> None:
+    if not prompt.unfit and reward.applies_to(prompt.data_source):
+        with errors_at(f"rewards.{index}"), errors_at(prompt.origin):
+            fill_rubric(reward, Attempt(prompt.prompt, "", answer=prompt.answer, fields=prompt.fields))
 
 
 def check_held_out(config: Config, prompts: RowSet[Any]) -> None:

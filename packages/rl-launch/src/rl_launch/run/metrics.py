@@ -1,11 +1,14 @@
 """A step's line in `metrics.jsonl`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from statistics import fmean
+from typing import TypeVar
 
+from rl_core.data.stream import MAX_REPORTED_SOURCES
 from rl_launch.results import (
     WORK_STATS,
+    DatasetSample,
     SampleResult,
     StepResult,
     TrainingBatch,
@@ -14,6 +17,8 @@ from rl_launch.results import (
 )
 
 Metrics = dict[str, float]
+OTHER_SOURCES = "(other)"
+_Item = TypeVar("_Item")
 
 
 def step_metrics(result: StepResult) -> Metrics:
@@ -30,6 +35,8 @@ def training_metrics(training: TrainingResult) -> Metrics:
     batch, prompts, report = training.batch, training.prompts, training.report
     return {
         **(_generated(batch) if batch.samples else {}),
+        **_training_sources(batch, prompts.source_names),
+        **{f"source/epoch/{name}": passes for name, passes in prompts.source_epochs.items()},
         "actor/tokens": batch.tokens,
         **{name: s.value for name, s in sorted(report.stats.items()) if not name.startswith(WORK_STATS)},
         **{f"time/{name}": seconds for name, seconds in report.seconds.items()},
@@ -46,11 +53,9 @@ def training_metrics(training: TrainingResult) -> Metrics:
 def _generated(batch: TrainingBatch) -> Metrics:
     """Rewards and lengths cover dropped groups too: the filter would otherwise hide what the model learns."""
     samples = [*batch.samples, *batch.dropped]
-    # Training leaves out a sample whose reward raised an error, and so does its mean.
-    counted = [s for s in samples if s.reward is not None or s.failure == "timeout"]
     staleness = [batch.step - 1 - sample.version for sample in batch.samples if sample.tokens] or [0]
     return {
-        **_rewards(with_lowest_rewards(counted), "reward/mean", "reward/"),
+        **_rewards(_counted(samples), "reward/mean", "reward/"),
         **_uniform_groups(samples),
         **_lengths(samples, "response/"),
         **_failures(samples, "scoring/"),
@@ -60,15 +65,54 @@ def _generated(batch: TrainingBatch) -> Metrics:
     }
 
 
+def _counted(samples: Sequence[SampleResult]) -> list[SampleResult]:
+    """Training leaves out a sample whose reward raised an error, and so does its mean."""
+    return with_lowest_rewards([s for s in samples if s.reward is not None or s.failure == "timeout"])
+
+
+def by_source(
+    items: Sequence[_Item], source_of: Callable[[_Item], str], names: Collection[str] | None = None
+) -> dict[str, list[_Item]]:
+    """The items of each of `names`, and all others together. With only one source there is nothing to report.
+
+    By default the names are those with the most items.
+    """
+    if names is None:
+        names = [name for name, _ in Counter(map(source_of, items)).most_common(MAX_REPORTED_SOURCES)]
+    found: dict[str, list[_Item]] = {name: [] for name in sorted(names)}
+    for item in items:
+        name = source_of(item)
+        found.setdefault(name if name in found else OTHER_SOURCES, []).append(item)
+    return found if len(names) > 1 else {}
+
+
+def _data_source(sample: SampleResult | DatasetSample) -> str:
+    return sample.data_source
+
+
+def _training_sources(batch: TrainingBatch, names: Sequence[str]) -> Metrics:
+    """The shares are of the trained prompts. Rewards and lengths cover dropped groups too."""
+    trained: list[SampleResult | DatasetSample] = [*batch.samples, *batch.dataset_samples]
+    prompts = list({sample.group: sample for sample in trained}.values())
+    metrics: Metrics = {
+        f"source/share/{name}": len(own) / max(1, len(prompts))
+        for name, own in by_source(prompts, _data_source, names).items()
+    }
+    for name, scored in by_source(_counted([*batch.samples, *batch.dropped]), _data_source, names).items():
+        metrics |= _rewards(scored, f"source/reward/{name}")
+    for name, own in by_source([*trained, *batch.dropped], _data_source, names).items():
+        metrics |= {f"source/tokens_mean/{name}": fmean(sample.tokens for sample in own)} if own else {}
+    return metrics
+
+
 def evaluation_metrics(samples: Sequence[SampleResult]) -> Metrics:
     """Every prompt counts, so that no failure can make a checkpoint the best."""
     samples = with_lowest_rewards(samples)
     metrics = _rewards(samples, "eval/reward", "eval/reward/") | _lengths(samples, "eval/")
     metrics |= _failures(samples, "eval/scoring_") | {"eval/prompts": len(samples)}
     metrics |= _episodes(samples, "eval/agent/")
-    if len(sources := {sample.data_source for sample in samples}) > 1:
-        for source in sorted(sources):
-            metrics |= _rewards([s for s in samples if s.data_source == source], f"eval/source/{source}")
+    for name, own in by_source(samples, _data_source).items():
+        metrics |= _rewards(own, f"eval/source/{name}")
     return metrics
 
 

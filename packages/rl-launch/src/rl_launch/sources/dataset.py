@@ -42,20 +42,19 @@ class DatasetSource:
             thumbnails,
         )
         self._stream, self._size = PromptStream(rows, config.run.seed), config.run.prompts_per_step
-        self._rows_per_epoch = len(rows)
-        self._position = self._stream.state()  # after the last batch, whatever has been read ahead
         self._read_ahead: list[TrainingRow] = []
         self._trained = self._cut = 0
+        self._note_position()
 
     def next_batch(self, step: int) -> TrainingBatch:
         rows, self._read_ahead = self._read_ahead or self._stream.draw(self._size), []
-        self._position = self._stream.state()
         groups = token_groups(rows, self._config)
         batch = add_batch(self._workers, dict(enumerate(groups)), step)
         self._thumbnails.keep((p for group in groups for p in group.previews), ("train", step))
         samples = [s for number, row in enumerate(rows, self._trained) for s in self._samples(number, row)]
         self._trained += len(rows)
         self._cut += sum(row.cut for row in rows)
+        self._note_position()
         return replace(batch, dataset_samples=samples)
 
     def prefetch(self, step: int) -> None:
@@ -63,15 +62,30 @@ class DatasetSource:
             self._read_ahead = self._stream.draw(self._size)
 
     def finish_step(self, report: WorkerReport) -> PromptCounts:
-        drawn, dropped = self._position["drawn"], {"too_long": 0, **self._position["dropped"]}
-        return PromptCounts(drawn, self._trained, 0, dropped, drawn // self._rows_per_epoch, self._cut)
+        return self._counts
 
     def save_state(self, folder: Path) -> dict[str, Any]:
         return {"stream": self._position, "trained": self._trained, "cut": self._cut}
 
     def load_state(self, folder: Path, state: Any) -> None:
         self._stream.restore(state["stream"])
-        self._position, self._trained, self._cut = state["stream"], state["trained"], state["cut"]
+        self._trained, self._cut = state["trained"], state["cut"]
+        self._note_position()
+
+    def _note_position(self) -> None:
+        """Keep where the stream stands after a batch, since `prefetch` then moves it on."""
+        stream = self._stream
+        self._position = stream.state()
+        self._counts = PromptCounts(
+            stream.drawn,
+            self._trained,
+            0,
+            {"too_long": 0, **stream.dropped},
+            stream.epoch,
+            self._cut,
+            source_names=stream.reported_sources,
+            source_epochs=stream.source_epochs,
+        )
 
     def _samples(self, number: int, row: TrainingRow) -> Iterator[DatasetSample]:
         is_pair = self._config.algorithm.row_kind == "preference"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rl_core.stats import Stat
 from rl_launch.config import Config
 from rl_launch.results import EvaluationResult, SampleResult, TrainingBatch
+from rl_launch.run.metrics import by_source
 from rl_launch.sources.collector import SampleCollector
 from rl_launch.sources.dataset import add_batch, token_groups
 from rl_launch.sources.splits import Datasets, in_batches
@@ -47,6 +48,8 @@ def measure_rows(
                 losses.append(RowLoss(source, sum(parts[1:], parts[0])))
     stats = WorkerReport.of_jobs(reports).stats
     metrics = {name: stat.value for name, stat in sorted(stats.items()) if name.startswith("eval/")}
+    for name, own in by_source(losses, lambda row: row.source).items():
+        metrics[f"eval/source_loss/{name}"] = sum((row.loss for row in own[1:]), own[0].loss).value
     return EvaluationResult(step, samples, time.perf_counter() - start, metrics), losses
 
 

@@ -9,7 +9,10 @@ from typing import Any
 
 from rl_core import RunError
 from rl_core.data import PromptStream
+from rl_core.data.solved import RowKey
+from rl_core.data.stream import SOLVED
 from rl_launch.config import Config, Role
+from rl_launch.config.solved import solved_rule
 from rl_launch.results import BatchUnfilled, FailureCount, PromptCounts, SampleResult, TrainingBatch
 from rl_launch.sources.collector import SampleCollector
 from rl_launch.sources.splits import Datasets
@@ -23,6 +26,7 @@ class _PendingGroup:
     id: int  # counts the prompts that fit, in draw order
     deadline: int  # the last step that may train it
     samples: list[SampleResult] | None = None  # once all have finished and are scored
+    row: RowKey | None = None  # with data.skip_solved
 
 
 class RolloutSource:
@@ -35,7 +39,8 @@ class RolloutSource:
         self, config: Config, data: Datasets, workers: WorkerPool, collector: SampleCollector
     ) -> None:
         self._config, self._data, self._workers, self._collector = config, data, workers, collector
-        self._stream, self._size = PromptStream(data.train, config.run.seed), config.run.prompts_per_step
+        self._size, self._solved_rule = config.run.prompts_per_step, solved_rule(config)
+        self._stream = PromptStream(data.train, config.run.seed, self._size)
         self._has_own_workers = Role.ROLLOUT in config.cluster.placement
         self._pending: list[_PendingGroup] = []
         self._trained = 0
@@ -70,8 +75,16 @@ class RolloutSource:
     def finish_step(self, report: WorkerReport) -> PromptCounts:
         report.seconds["score"] = self._collector.scoring_seconds
         stream = self._stream
-        dropped = {"too_long": 0, "filtered": 0, "stale": 0, **stream.dropped, **self._dropped}
-        return PromptCounts(stream.drawn, self._trained, len(self._pending), dropped, stream.epoch)
+        reasons = ["too_long", "filtered", "stale", *([SOLVED] if self._solved_rule else [])]
+        return PromptCounts(
+            stream.drawn,
+            self._trained,
+            len(self._pending),
+            {**dict.fromkeys(reasons, 0), **stream.dropped, **self._dropped},
+            stream.epoch,
+            source_names=stream.reported_sources,
+            source_epochs=stream.source_epochs,
+        )
 
     def save_state(self, folder: Path) -> dict[str, Any]:
         return {
@@ -89,7 +102,8 @@ class RolloutSource:
         self._pending = []
         for group in state["pending"]:
             samples = group["samples"] and [SampleResult(**fields) for fields in group["samples"]]
-            self._pending.append(_PendingGroup(group["id"], group["deadline"], samples))
+            row = tuple(group["row"]) if group.get("row") else None
+            self._pending.append(_PendingGroup(group["id"], group["deadline"], samples, row))
         self._trained, self._dropped = state["trained"], Counter(state["dropped"])
         self._dropped_samples = [SampleResult(**fields) for fields in state["dropped_samples"]]
         self._rounds, self._scored = state["rounds"], FailureCount(**state["scored"])
@@ -112,6 +126,7 @@ class RolloutSource:
                 group.samples = finished.get(group.id)
                 self._scored.add(group.samples or ())
             self._scored.check(self._config.scoring.max_failure_share, batch_samples)
+            self._record_solved(unscored)
             self._filter(unscored)
         return True
 
@@ -147,9 +162,10 @@ class RolloutSource:
             self._rounds += 1
             count = max(count, rules.prompts_per_round or self._size)
         first = self._trained + self._dropped.total() + len(self._pending)
-        prompts = dict(enumerate(self._stream.draw(count), start=first))
-        self._collector.add(prompts, "train")
-        self._pending += [_PendingGroup(group, deadline=version + rollout.staleness + 1) for group in prompts]
+        drawn = dict(enumerate(self._stream.draw_with_keys(count), start=first))
+        self._collector.add({group: prompt for group, (_, prompt) in drawn.items()}, "train")
+        deadline = version + rollout.staleness + 1
+        self._pending += [_PendingGroup(group, deadline, row=row) for group, (row, _) in drawn.items()]
         return True
 
     def _limits(self, step: int, share: float) -> GenerationLimits:
@@ -161,6 +177,12 @@ class RolloutSource:
         return GenerationLimits(
             pause_at_share=share, required_groups=frozenset(group.id for group in self._due(step))
         )
+
+    def _record_solved(self, groups: Sequence[_PendingGroup]) -> None:
+        """It comes before the filter, which drops most solved groups."""
+        for group in groups:
+            if self._solved_rule and group.row and group.samples:
+                self._stream.record(group.row, solved=self._solved_rule.solves(group.samples))
 
     def _filter(self, groups: Sequence[_PendingGroup]) -> None:
         """Drop the finished groups whose samples all have the same reward."""
