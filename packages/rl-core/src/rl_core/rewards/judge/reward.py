@@ -21,6 +21,7 @@ except ImportError:
     raise InputError("the judge reward needs the openai package: pip install 'rl-core[judge]'") from None
 
 _NO_KEY = "none"  # the client insists on one
+_TEST_MESSAGE = 'Reply with the JSON object {"ok": true}.'  # a JSON `response_format` needs that word
 _CONNECT_SECONDS, _TEST_SECONDS = 10.0, 30.0
 _RATE_LIMIT_SECONDS = 1.0  # without a Retry-After
 _QUOTED_CHARACTERS, _REASON_CHARACTERS = 300, 4000
@@ -85,7 +86,7 @@ class JudgeReward:
     def _test_endpoint(self) -> None:
         async def ask() -> Any:
             async with self._new_client(1, _TEST_SECONDS, retries=0) as client:
-                return await self._send(client, "Reply with OK.")
+                return await self._send(client, _TEST_MESSAGE)
 
         try:
             _first_choice(asyncio.run(ask()))
