@@ -114,11 +114,18 @@ def train_command(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 EveryRow = Annotated[bool, typer.Option("--all", help="Read and score every row, however long that takes.")]
+JudgeCalls = Annotated[
+    int | None, typer.Option(min=0, help="Try each judge on so many rows. By default 3, also with --all.")
+]
 
 
 @app.command("check")
 def check_command(
-    config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False, every_row: EveryRow = False
+    config: ConfigFile,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    every_row: EveryRow = False,
+    judge_calls: JudgeCalls = None,
 ) -> None:
     """Check the config, the data and the rewards, without loading weights."""
     with _exit_on_error(), redirect_stdout(sys.stderr):  # keeps user code's output out of the report
@@ -131,7 +138,7 @@ def check_command(
         from rl_launch.tools.check.output import as_object, as_text
         from rl_launch.tools.check.splits import check_run
 
-        reports = check_run(loaded, every_row=every_row)
+        reports = check_run(loaded, every_row=every_row, judge_calls=judge_calls)
     if as_json:
         print(json.dumps(as_object(loaded, reports)))
     else:

@@ -37,7 +37,7 @@ _ANSWER_FORMS = (
 )
 # `math` accepts an exact copy of the gold answer without parsing it, which would prove nothing.
 _VERIFIER_FORMS = {"math": (_BOXED,), "exact": (_GOLD,), "code": (_GOLD,)}
-_NO_ANSWER = "The answer is 1."
+NO_ANSWER = "The answer is 1."
 _NO_CODE = "pass"
 _PROSE = re.compile(r"(?<![\\\w])[^\W\d_]{2,} [^\W\d_]{2,}\b")
 
@@ -73,7 +73,7 @@ class GoldTrials:
     def best(self, row: Attempt) -> Trial:
         """The best-scoring form for this row. A form that earns the full reward is tried first next time."""
         if (gold := self.gold(row)) is None:  # only check that the reward runs
-            return self._try(_NO_CODE if self._reward.name == "code" else _NO_ANSWER, "", row)
+            return self._try(_NO_CODE if self._reward.name == "code" else NO_ANSWER, "", row)
         answer = _final_result(gold) if self._reward.name == "math" else gold
         trials = []
         for form in self._forms:
@@ -87,17 +87,22 @@ class GoldTrials:
 
     def _try(self, form: str, answer: str, row: Attempt) -> Trial:
         response = form.replace(_GOLD, answer)
-        attempt = replace(
-            row,
-            response=response,
-            response_ids=self._encode(response),
-            trainer_state=row.trainer_state or TrainerState(),
-            tagged_response=response,  # treat it as a final reply, even if the prompt opens a <think> tag
-        )
-        if row.messages is not None:  # an episode of one turn
-            reply = {"role": "assistant", "content": response}
-            attempt = replace(attempt, messages=[*row.messages, reply], prompt_messages=len(row.messages))
-        return Trial(form, response, self._score(attempt))
+        return Trial(form, response, self._score(as_response(row, response, self._encode(response))))
+
+
+def as_response(row: Attempt, response: str, ids: list[int]) -> Attempt:
+    """The row's attempt with that response."""
+    attempt = replace(
+        row,
+        response=response,
+        response_ids=ids,
+        trainer_state=row.trainer_state or TrainerState(),
+        tagged_response=response,  # treat it as a final reply, even if the prompt opens a <think> tag
+    )
+    if row.messages is None:
+        return attempt
+    reply = {"role": "assistant", "content": response}  # an episode of one turn
+    return replace(attempt, messages=[*row.messages, reply], prompt_messages=len(row.messages))
 
 
 def _final_result(gold: str) -> str:
@@ -129,6 +134,8 @@ class GoldMiss:
 
 @dataclass(frozen=True)
 class GoldReport:
+    applies: bool
+    """Whether any row that was read is of the reward's `sources`."""
     uses_answers: bool
     """If false, `full` means nothing: a format verifier is skipped, and a function is only test-called."""
     tried: int
@@ -157,9 +164,12 @@ class GoldTally:
         self._forms: Counter[str] = Counter()
         self._misses: list[tuple[int, GoldMiss]] = []
         self._first_failure = ""
-        self._uses_answers = False
+        self._applies = self._uses_answers = False
 
     def add(self, index: int, prompt: Prompt) -> None:
+        if not self.reward.applies_to(prompt.data_source):
+            return
+        self._applies = True
         if self.reward.name == "code":
             check_tests(self.reward, prompt)
         agent = self._config.agent
@@ -170,7 +180,7 @@ class GoldTally:
 
     def add_reset(self, prompt: Prompt, attributes: Mapping[str, Any]) -> None:
         """Try a user's function on an environment that was reset with this row, to see that it runs."""
-        if not self.reward.name:
+        if not self.reward.name and self.reward.applies_to(prompt.data_source):
             self._try(0, prompt, attributes)
 
     def _try(self, index: int, prompt: Prompt, environment: Mapping[str, Any] | None = None) -> None:
@@ -203,6 +213,7 @@ class GoldTally:
                 f" and scoring.max_failure_share is {allowed}. On {self._first_failure}"
             )
         return GoldReport(
+            applies=self._applies,
             uses_answers=self._uses_answers,
             tried=tried,
             full=counts["full"],

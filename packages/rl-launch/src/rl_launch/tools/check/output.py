@@ -2,25 +2,32 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 from rl_launch.config import Config
 from rl_launch.safe_text import escape_controls
 from rl_launch.tools.check.agent import AgentReport
 from rl_launch.tools.check.gold import GoldMiss, GoldReport
+from rl_launch.tools.check.judge import JudgeReport
 from rl_launch.tools.check.splits import CheckReport, OverlapReport, SplitReport
 
-_QUOTED_CHARACTERS = 100
+_QUOTED_CHARACTERS, _SHOWN_TRIALS = 100, 10
 
 
 def as_object(config: Config, checked: CheckReport) -> dict[str, Any]:
     found = {split: asdict(report) for split, report in checked.splits.items()}
     del found["train"]["also_in_train"]
+    for own in found.values():
+        if len(own["sources"]) == 1:
+            del own["sources"]
     for own in found.values() if config.algorithm.generates else ():
         own["prompt_tokens"] = own.pop("tokens")
         del own["cut"]
     adapters = {role: asdict(adapter) for role, adapter in checked.adapters.items()}
     found |= {"agent": asdict(checked.agent)} if checked.agent else {}
+    if checked.judges:
+        found["judges"] = {label: asdict(judge) for label, judge in checked.judges.items()}
     return found | ({"adapters": adapters} if adapters else {})
 
 
@@ -32,6 +39,7 @@ def as_text(config: Config, checked: CheckReport) -> str:
         lines += [f"{role.prefix}model.lora: {size}{base}", ""]
     lines += [*_format_agent(checked.agent), ""] if checked.agent else []
     lines += [line for split in reports for line in (*_format_split(config, split, reports), "")]
+    lines += [line for label, judge in checked.judges.items() for line in (*_format_judge(label, judge), "")]
     first = reports["train"].first
     if checked.agent and checked.agent.program:
         lines += ["The program gets each row, and writes its own prompts."]
@@ -70,6 +78,26 @@ def _format_agent(agent: AgentReport) -> Iterator[str]:
         yield f"after a {after.replace('_', ' ')}, the chat template {effect}"
 
 
+def _format_judge(label: str, judge: JudgeReport) -> Iterator[str]:
+    calls = judge.calls
+    amount = "at least " * bool(calls.lower_bound) + "about " * calls.estimated + f"{calls.total:,}"
+    yield f"reward {label}: the whole run will make {amount} calls to the judge"
+    yield f"  {calls.training:,} in training, and {calls.evaluation:,} in {calls.evaluations:,} evaluation(s)"
+    if calls.lower_bound:
+        yield f"  there will be more if {calls.lower_bound}"
+    yield f"  check made one test request and tried {judge.tried:,} row(s); --judge-calls N tries more"
+    if len(judge.trials) > _SHOWN_TRIALS:
+        rewards = [trial.reward for trial in judge.trials if trial.reward is not None]
+        mean = f", and the others earn {fmean(rewards):.3g} on average" if rewards else ""
+        yield f"  {len(judge.trials) - len(rewards):,} responses failed{mean}; --json lists them all"
+    for trial in judge.trials[:_SHOWN_TRIALS]:
+        if trial.reward is None:
+            yield f"    {trial.row}: {_quoted(trial.response)} fails: it {trial.error}"
+        else:
+            yield f"    {trial.row}: {_quoted(trial.response)} earns {trial.reward:.3g}"
+            yield from [f"      {_quoted(trial.reason)}"] if trial.reason else []
+
+
 def _format_samples(samples: Sequence[Sequence[Mapping[str, Any]]], is_pair: bool) -> Iterator[str]:
     yield "The first row, as the model reads it. Trained tokens are between [[ and ]]:"
     for place, pieces in enumerate(samples):
@@ -95,6 +123,13 @@ def _format_split(config: Config, split: str, reports: Mapping[str, SplitReport]
     )
     if about:
         yield f"  from a random sample of {report.checked:,} rows; --all reads every row"
+    if len(report.sources) > 1:
+        for source in report.sources:
+            weight = "" if source.weight is None else f" (weight {source.weight:g})"
+            yield (
+                f"  source {source.name}: {source.rows:,} rows, {about}{source.dropped:,} dropped,"
+                f" {100 * source.share:.3g}% of {'training' if split == 'train' else 'those kept'}{weight}"
+            )
     if split == "train" and (epochs := config.run.epochs):
         steps = config.run.in_steps(report.rows - report.dropped).steps
         yield f"  run.epochs is {epochs:g}, which makes {about}{steps:,} step(s)"
@@ -110,7 +145,9 @@ def _format_split(config: Config, split: str, reports: Mapping[str, SplitReport]
         yield from _format_overlap(overlap, "prompts" if config.algorithm.generates else "rows", whole)
     for label, gold in report.rewards.items():
         is_own = any(reward.label == label and reward.path for reward in config.rewards)
-        if not (is_own and config.agent and config.agent.environment):
+        if not gold.applies:
+            yield f"  reward {label}: none of the rows read is of its sources"
+        elif not (is_own and config.agent and config.agent.environment):
             yield f"  reward {label}: {_format_gold(gold)}"
         elif gold.tried:
             yield f"  reward {label}: {'fails' if gold.failed else 'runs'} straight after reset"

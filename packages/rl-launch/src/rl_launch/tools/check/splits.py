@@ -6,7 +6,7 @@ import re
 import time
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,8 +22,11 @@ from rl_core.lora import adapter_of
 from rl_core.rewards import ScoringPool
 from rl_launch.config import Config, Role
 from rl_launch.preflight import check_backends, open_inputs
+from rl_launch.run.user_callbacks import load_callbacks
 from rl_launch.tools.check.agent import AgentReport, Reset, check_agent
 from rl_launch.tools.check.gold import NAMED_ROWS, GoldReport, GoldTally
+from rl_launch.tools.check.judge import TRIAL_CALLS, JudgeCalls, JudgeReport, JudgeTally, count_calls
+from rl_launch.tools.check.sources import SourceReport, SourceTally
 from rl_launch.tracking.trackers import check_trackers
 
 if TYPE_CHECKING:
@@ -87,7 +90,9 @@ class SplitReport:
     cut: int
     first: dict[str, Any]
     """The first row that is kept, as the model reads it: a prompt and its answer, or a row's `samples`."""
+    sources: list[SourceReport]
     rewards: dict[str, GoldReport]
+    """Without the judges."""
     also_in_train: OverlapReport | None
     """Only for the evaluation set."""
 
@@ -106,10 +111,12 @@ class CheckReport:
     adapters: dict[Role, AdapterReport]
     """Of the trained roles that have one."""
     agent: AgentReport | None
+    judges: dict[str, JudgeReport]
 
 
-def check_run(config: Config, *, every_row: bool) -> CheckReport:
+def check_run(config: Config, *, every_row: bool, judge_calls: int | None = None) -> CheckReport:
     """Raises `InputError` for anything that would keep a run from starting."""
+    load_callbacks(config)
     check_trackers(config)
     inputs = open_inputs(config, quick=True)
     if device := _device_kind(config):
@@ -131,24 +138,54 @@ def check_run(config: Config, *, every_row: bool) -> CheckReport:
                 ScoringPool(config.rewards, scoring, episodes=episodes, environment=environment)
             )
 
+        calls = TRIAL_CALLS if judge_calls is None else judge_calls
+        judges = {i: JudgeTally(config, i, calls) for i, r in enumerate(config.rewards) if r.name == "judge"}
+        sources: dict[str, SourceTally] = {}
+
         def check(rows: RowSet[Any], overlap: OverlapFinder | None) -> SplitReport:
-            tried = range(len(config.rewards) if isinstance(rows, PromptSet) else 0)
+            tried = [i for i in range(len(config.rewards)) if isinstance(rows, PromptSet) and i not in judges]
             tallies = [GoldTally(config, index, pool, encode, seconds) for index in tried if pool]
             for tally, (row, reset) in product(tallies, resets if rows is train else ()):
                 tally.add_reset(row, reset.attributes)
-            return _check_split(
-                rows, enumerate(rows) if every_row else _sample(rows), tallies, overlap, tokenizer
-            )
+            read = enumerate(rows) if every_row else _sample(rows)
+            sources[rows.split] = counts = SourceTally(rows)
+            return _check_split(rows, read, tallies, list(judges.values()), counts, overlap, tokenizer)
 
         reports = {str(rows.split): check(rows, overlap) for rows in inputs.sets}
+        scored = dict(reports)  # in sft and offline_dpo, data.eval is read again as prompts
         if (prompts := inputs.data.held_out_prompts) and prompts is not inputs.data.held_out:
-            reports["eval"] = replace(reports["eval"], rewards=check(prompts, None).rewards)
+            scored["eval"] = check(prompts, None)
+            reports["eval"] = replace(reports["eval"], rewards=scored["eval"].rewards)
+        judged = {
+            judge.reward.label: judge.report(pool, _judge_calls(config, index, prompts, scored, sources))
+            for index, judge in judges.items()
+            if pool
+        }
     adapters = {
         role: AdapterReport(adapter.parameters, len(adapter.targets), bool(model.spec.quantization))
         for role, model in inputs.models.items()
         if role.trains and (adapter := adapter_of(model.spec, role.head))
     }
-    return CheckReport(reports, adapters, agent)
+    return CheckReport(reports, adapters, agent, judged)
+
+
+def _judge_calls(
+    config: Config,
+    index: int,
+    held_out: PromptSet | None,
+    reports: Mapping[str, SplitReport],
+    sources: Mapping[str, SourceTally],
+) -> JudgeCalls:
+    reward, train = config.rewards[index], reports["train"]
+    evaluated, sampled = 0, config.run.epochs is not None and train.checked < train.rows
+    if held_out and (limit := config.data.max_eval_prompts):
+        evaluated = sum(reward.applies_to(prompt.data_source) for prompt in held_out.fitting(limit)[0])
+    elif held_out:
+        report = reports["eval"]
+        evaluated = round((report.rows - report.dropped) * sources["eval"].share_of(reward))
+        sampled |= report.checked < report.rows
+    steps = range(1, config.run.in_steps(train.rows - train.dropped).steps + 1)
+    return count_calls(config, index, steps, sources["train"].share_of(reward), evaluated, sampled=sampled)
 
 
 def _device_kind(config: Config) -> str | None:
@@ -180,6 +217,8 @@ def _check_split(
     prompts: RowSet[Any],
     rows: Iterator[tuple[int, Prompt | TrainingRow]],
     tallies: Sequence[GoldTally],
+    judges: Sequence[JudgeTally],
+    sources: SourceTally,
     overlap: OverlapFinder | None,
     tokenizer: "PreTrainedTokenizerBase",
 ) -> SplitReport:
@@ -187,12 +226,15 @@ def _check_split(
     reasons: Counter[str] = Counter()
     for index, row in rows:
         lengths.append(len(row.ids) if isinstance(row, Prompt) else row.tokens)
+        sources.add(index, row)
         if row.unfit:
             reasons[row.unfit] += 1
             continue
         if isinstance(row, Prompt):
             for tally in tallies:
                 tally.add(index, row)
+            for judge in judges:
+                judge.add(row)
         else:
             cut += row.cut
         if overlap:
@@ -202,6 +244,11 @@ def _check_split(
             f"data.{prompts.split}: all {len(lengths):,} rows read are dropped ({', '.join(reasons)})."
             f" They have {min(lengths)} to {max(lengths)} tokens,"
             f" and data.{prompts.limit_key} is {getattr(prompts.config, prompts.limit_key)}"
+        )
+    if emptied := sources.emptied():
+        raise InputError(
+            f"data.{prompts.split}: all rows of {emptied[0]} are dropped, so it cannot have its share."
+            f" data.{prompts.limit_key} is {getattr(prompts.config, prompts.limit_key)}"
         )
     dropped = {reason: round(count * len(prompts) / len(lengths)) for reason, count in reasons.most_common()}
     first = next(prompt for prompt in prompts if not prompt.unfit)
@@ -214,6 +261,7 @@ def _check_split(
         cut=round(cut * len(prompts) / len(lengths)),
         tokens=dict(zip(_PERCENTILES, map(int, tokens), strict=True)),
         first=_described(first, tokenizer),
+        sources=sources.report(),
         rewards={tally.reward.label: tally.report() for tally in tallies},
         also_in_train=overlap.report() if overlap and prompts.split == "eval" else None,
     )
