@@ -22,6 +22,8 @@ from rl_core.config import IN_MEMORY, PATH, Section
 from rl_core.errors import InputError
 
 Split = Literal["train", "eval"]
+NOT_READ = "<not read>"
+"""`data.train` in an evaluation, which does not need those rows: they may be large, or gone."""
 
 
 class MediaConfig(Section):

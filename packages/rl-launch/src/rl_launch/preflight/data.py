@@ -9,6 +9,7 @@ from typing import Any
 
 from rl_core import InputError
 from rl_core.data import AgentRows, AnyPromptSet, PreferenceSet, Prompt, PromptSet, RowSet, SftSet
+from rl_core.data.config import NOT_READ
 from rl_core.data.row_set import Split
 from rl_core.data.rows import errors_at
 from rl_core.model import position_limit
@@ -33,7 +34,7 @@ _log = logging.getLogger(__name__)
 def open_sets(
     config: Config, algorithm: AlgorithmConfig, actor: ModelInfo, agent: AgentRows | None = None
 ) -> list[PromptSet | SftSet | PreferenceSet]:
-    """`data.train`, and `data.eval` if it is set."""
+    """`data.train`, and `data.eval` if it is set. In an evaluation, the second stands for the first too."""
     data, set_class = config.data, _SETS[algorithm.row_kind]
     if algorithm.generates and not algorithm.needs_rewards:  # as in distillation, any prompt will do
         set_class = AnyPromptSet
@@ -41,6 +42,7 @@ def open_sets(
             data = data.model_copy(update={"answer_key": data.answer_key or "none"})
     media = actor.spec.media.reader(data.media)
     splits: list[Split] = ["train", "eval"] if data.eval else ["train"]
+    splits = ["eval", "eval"] if data.train == NOT_READ else splits
     if agent and issubclass(set_class, PromptSet):
         return [set_class(data, split, actor.tokenizer, media, agent) for split in splits]
     return [set_class(data, split, actor.tokenizer, media) for split in splits]
@@ -80,8 +82,7 @@ def _spread(sets: Sequence[PromptSet]) -> Iterator[Prompt]:
 
 def _check_reward_sources(config: Config, sets: Sequence[PromptSet]) -> None:
     known = list(dict.fromkeys(name for prompts in sets for name in prompts.data_sources))
-    # `rl-launch eval` may be given only some of the sources. It puts data.eval in the place of data.train.
-    trains = Role.ACTOR in config.roles and config.data.train != config.data.eval
+    trains = config.data.train != NOT_READ  # `rl-launch eval` may be given only some of the sources
     if trains and all(prompts.lists_all_sources for prompts in sets):
         for index, reward in enumerate(config.rewards):
             if unknown := [name for name in reward.sources or () if name not in known]:
@@ -97,7 +98,7 @@ def _check_reward_sources(config: Config, sets: Sequence[PromptSet]) -> None:
             if not any(reward.applies_to(name) for reward in config.rewards):
                 raise InputError(
                     f"data.{prompts.split}: no reward applies to the rows whose data_source is {name!r}."
-                    " Add that to the sources of a reward"
+                    " Add that to the sources of a reward, or give their entry a name that one has"
                 )
 
 
