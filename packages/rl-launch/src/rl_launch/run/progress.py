@@ -40,7 +40,7 @@ _SHOWN = {  # each with its label in a terminal, and its format
 _OF_DATASETS = ("actor/loss", "actor/margin")  # on generated samples, these say little about progress
 _FAILURES = {"reward/mean": "scoring/", "eval/reward": "eval/scoring_"}
 _DROPPED = "prompts/dropped/"
-_DROPPED_BY_DESIGN = ("filtered", "stale")
+_DROPPED_BY_DESIGN = ("filtered", "stale", "solved")
 
 
 class Display(Protocol):
