@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 import logging
 import os
 import random
@@ -143,3 +144,26 @@ def test_what_is_no_config_and_a_second_run_at_once_are_refused(settings):
         rl_launch.train(3)
     with preserve_process_state({}), pytest.raises(InputError, match="training already"):
         rl_launch.train(settings)
+
+
+def test_rows_from_memory_train_and_resume_as_their_files_do(settings, project, train):
+    rows, held_out = (
+        [json.loads(line) for line in (project.folder / f"{name}.jsonl").read_text().splitlines()]
+        for name in ("train", "test")
+    )
+    settings["run"]["steps"] = 1
+    del settings["data"]["train"]
+    stopper = rl_launch.EarlyStopping(patience=9)
+    folder = rl_launch.train(settings | {"callbacks": [stopper]}, train_dataset=rows, eval_dataset=held_out)
+    assert stopper.state_dict()["last_step"] == 1
+
+    longer = rl_launch.load_config(folder / "config.yaml", ["run.steps=3"])
+    again = {"rewards": settings["rewards"], "eval_dataset": held_out}
+    with pytest.raises(InputError, match="holds a different run"):
+        rl_launch.train(longer, train_dataset=rows[::-1], **again)
+    with pytest.raises(InputError, match="train_dataset should be a datasets"):
+        rl_launch.train(longer, train_dataset="train.jsonl", **again)
+    rl_launch.train(longer, train_dataset=rows, **again)
+    found, expected = FinishedRun(folder, project.folder / "model"), train("data.eval=test.jsonl")
+    assert [s | {"data_source": "train"} for s in found.samples()] == expected.samples()
+    assert found.series("eval/reward")[-1] == expected.series("eval/reward")[-1]

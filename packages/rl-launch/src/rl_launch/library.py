@@ -25,14 +25,17 @@ def train(
     config: Config | Mapping[str, Any] | str | os.PathLike[str],
     *,
     rewards: Sequence[Callable[..., Any] | Mapping[str, Any] | RewardConfig] | None = None,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
     peft_config: Any = None,
     callbacks: Sequence[object] = (),
 ) -> Path:
     """Train, or resume, to `run.steps`. Returns the run folder.
 
     `config` is a `Config`, a mapping with a config file's keys, or the path of such a file. `rewards` takes
-    the place of its own. In either place, a reward may be a plain callable. `peft_config` is a
-    `peft.LoraConfig`, which takes the place of `model.lora`. `callbacks` are called after the config's own.
+    the place of its own. In either place, a reward may be a plain callable. Each dataset is a
+    `datasets.Dataset` or a list of dicts, in place of `data.train` or `data.eval`. `peft_config` is a
+    `peft.LoraConfig`, in place of `model.lora`. `callbacks` are called after the config's own.
 
     Raises `rl_core.InputError` for a bad config or bad data, and `rl_core.RunError` for a failure while
     running. SIGINT and SIGTERM save the run, and then raise `KeyboardInterrupt` and `SystemExit`.
@@ -40,7 +43,7 @@ def train(
     if not isinstance(callbacks, list | tuple | None):
         raise InputError(f"callbacks should be a list, but is {callbacks!r:.80}")
     callbacks = [*callback_objects(config), *(callbacks or ())]
-    config = as_config(config, rewards, peft_config)
+    config = as_config(config, rewards, peft_config, train_dataset=train_dataset, eval_dataset=eval_dataset)
     with notebook_display(), in_process(config) as config:
         from rl_launch import launch
 

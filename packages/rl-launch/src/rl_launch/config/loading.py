@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_
 
 from rl_core import InputError
 from rl_core.config import IN_MEMORY, ModelConfig, data_path, model_folder
-from rl_core.data.config import hold_in_memory
+from rl_core.data.config import DataConfig, InMemoryData, hold_in_memory
 from rl_core.user_code import local_module
 from rl_launch.config.adapters import is_peft_config, lora_section, peft_default_targets, with_base_of_adapter
 from rl_launch.config.callbacks import CallbackConfig
@@ -37,13 +37,21 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def as_config(
-    given: object, rewards: object = None, peft_config: object = None, *, overrides: Sequence[str] = ()
+    given: object,
+    rewards: object = None,
+    peft_config: object = None,
+    *,
+    overrides: Sequence[str] = (),
+    train_dataset: object = None,
+    eval_dataset: object = None,
 ) -> Config:
     """Accepts a `Config`, a mapping or a file's path. `overrides` are only for a file.
 
-    `rewards` and `peft_config` take the place of `rewards` and `model.lora`.
+    The other arguments take the place of `rewards`, `model.lora`, `data.train` and `data.eval`.
     """
-    if isinstance(given, Config) and rewards is None and peft_config is None:
+    splits = {"train": train_dataset, "eval": eval_dataset}
+    rows = {key: InMemoryData(own, f"{key}_dataset") for key, own in splits.items() if own is not None}
+    if isinstance(given, Config) and rewards is None and peft_config is None and not rows:
         config = given.model_copy()
     else:
         if isinstance(given, str | os.PathLike):
@@ -52,7 +60,7 @@ def as_config(
             raw, references = _from_mapping(given), _references_in(given)
         else:
             raise InputError(f"a config is a Config, a mapping or a file's path, but this is {given!r:.80}")
-        raw = _with_peft_config(raw, peft_config)
+        raw = _with_rows(_with_peft_config(raw, peft_config), rows)
         config = _validated(raw if rewards is None else raw | _from_mapping({"rewards": rewards}), references)
     plain = config.model_dump(warnings=False)  # sections may have been given as objects
     config._references = register_secrets(find_pasted_keys(plain), plain) | config._references
@@ -73,6 +81,13 @@ def callback_objects(given: object) -> list[object]:
 
 def _is_callback_object(given: object) -> bool:
     return not isinstance(given, Mapping | CallbackConfig | str)
+
+
+def _with_rows(raw: dict[str, Any], rows: Mapping[str, InMemoryData]) -> dict[str, Any]:
+    data = raw.get("data", {})
+    if isinstance(data, DataConfig):
+        data = {key: getattr(data, key) for key in data.model_fields_set}
+    return {**raw, "data": {**data, **rows}} if rows and isinstance(data, dict) else raw
 
 
 def _with_peft_config(raw: dict[str, Any], peft_config: object) -> dict[str, Any]:
