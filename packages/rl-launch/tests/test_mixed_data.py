@@ -100,6 +100,12 @@ def test_a_mix_of_datasets_trains_by_weight_for_its_epochs_and_resumes(algorithm
     assert_identical_runs(project.train(tmp_path / "resumed", mixed, "run.epochs=1"), run)
 
 
+def test_a_rare_source_of_which_nothing_fits_is_refused_before_the_run(project, rows, tmp_path):
+    sources = [{"path": rows("often", range(4)), "weight": 1000}, rows("rare", [1, 2], padding="?" * 40)]
+    with pytest.raises(InputError, match=r"none of 2 prompts of the source rare of data\.train fits"):
+        open_inputs(project.config(tmp_path / "run", f"data.train={json.dumps(sources)}"))
+
+
 def test_the_held_out_loss_of_a_source_is_that_of_the_source_alone(tmp_path):
     project, paths = (
         TinyProject(tmp_path).on_dataset("sft"),

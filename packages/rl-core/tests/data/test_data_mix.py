@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -234,6 +235,14 @@ def test_a_large_file_reveals_a_bounded_number_of_sources(write, load, monkeypat
     resumed.restore(saved(stream))
     assert len(set(stream.reported_sources)) == 64
     assert resumed.reported_sources == stream.reported_sources
+
+
+def test_a_stored_mix_with_solved_prompts_goes_on_as_it_did(source, mix):
+    """The file stands for users' checkpoints, so it is never written anew."""
+    stored = json.loads(Path(__file__).with_name("stored_mix.json").read_text())
+    stream = PromptStream(mix(source("a", 6, 2), source("b", 5), skip_solved=True), 0)
+    stream.restore(stored["state"])
+    assert draw(stream, 12) == stored["next"]
 
 
 def branched(parent, rows, seed=0, **options):

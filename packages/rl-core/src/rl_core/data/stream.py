@@ -141,6 +141,11 @@ class PromptStream(Generic[RowT]):
                 self._found_sources.append(row.data_source)
         return [(self._solved.key_of(index) if self._solved else None, row) for index, row in drawn]
 
+    def check_sources(self) -> None:
+        """Draw a row from each source of a mix, to refuse now a rare one of which nothing fits."""
+        for place in range(len(self._epochs)) if len(self._epochs) > 1 else ():
+            self._next_fitting(place)
+
     def record(self, row: RowKey, *, solved: bool) -> None:
         """Note whether the row's latest group was solved. Call it in an order that no timing can change."""
         if self._solved:

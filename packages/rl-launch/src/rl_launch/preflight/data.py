@@ -8,7 +8,16 @@ from itertools import product
 from typing import Any
 
 from rl_core import InputError
-from rl_core.data import AgentRows, AnyPromptSet, PreferenceSet, Prompt, PromptSet, RowSet, SftSet
+from rl_core.data import (
+    AgentRows,
+    AnyPromptSet,
+    PreferenceSet,
+    Prompt,
+    PromptSet,
+    PromptStream,
+    RowSet,
+    SftSet,
+)
 from rl_core.data.config import NOT_READ
 from rl_core.data.row_set import Split
 from rl_core.data.rows import errors_at
@@ -43,9 +52,13 @@ def open_sets(
     media = actor.spec.media.reader(data.media)
     splits: list[Split] = ["train", "eval"] if data.eval else ["train"]
     splits = ["eval", "eval"] if data.train == NOT_READ else splits
+    sets: list[PromptSet | SftSet | PreferenceSet]
     if agent and issubclass(set_class, PromptSet):
-        return [set_class(data, split, actor.tokenizer, media, agent) for split in splits]
-    return [set_class(data, split, actor.tokenizer, media) for split in splits]
+        sets = [set_class(data, split, actor.tokenizer, media, agent) for split in splits]
+    else:
+        sets = [set_class(data, split, actor.tokenizer, media) for split in splits]
+    PromptStream[Any](sets[0], config.run.seed).check_sources()
+    return sets
 
 
 def fitting_rows(config: Config, rows: RowSet[Any]) -> int:
