@@ -16,7 +16,7 @@ from rl_core.seeds import derive_seed
 
 # Each response is an instruction. "meet N" ends once N such calls are in flight, and gives the most so far.
 OBEDIENT = """
-    import asyncio, ctypes, os, sys, time
+    import asyncio, os, sys, time
 
     now = most = 0
 
@@ -35,8 +35,6 @@ OBEDIENT = """
                 time.sleep(float(argument))
             if action == "compute":
                 9**9**9**9
-            if action == "compute_in_thread":
-                await asyncio.to_thread(eval, "9**9**9**9")
             if action == "raise":
                 raise ValueError("no good")
             if action == "exit_in_task":

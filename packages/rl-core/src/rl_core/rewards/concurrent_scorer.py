@@ -102,6 +102,7 @@ class ConcurrentScorer:
         self, index: int, reward: RewardConfig, example: Attempt, startup_seconds: float, limit: int
     ) -> None:
         self._index, self._limit = index, limit
+        self._is_users_code = reward.path is not None
         self._process_arguments = {index: reward}, example, startup_seconds
         self._events: SimpleQueue[_Event] = SimpleQueue()
         self._ids = itertools.count(1)  # a call that runs again gets a new one
@@ -196,9 +197,9 @@ class ConcurrentScorer:
         if (call := self._in_flight.pop(ended.id, None)) is None:  # from a process that has been replaced
             return
         call.result.set_result(Failure.timed_out(call.seconds) if ended.reply is None else ended.reply)
-        self._had_timeout |= ended.reply is None
+        self._had_timeout |= ended.reply is None and self._is_users_code
         self._trusts_status &= not call.is_suspect
-        # Cancelling a call does not end the threads and subprocesses that it started.
+        # Cancelling a user's function does not end the threads and subprocesses that it started.
         if ended.still_running or (self._had_timeout and not self._in_flight):
             self._process.close()
             self._queue_again()
