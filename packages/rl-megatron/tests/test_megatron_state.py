@@ -11,6 +11,7 @@ import torch
 from megatron.core import dist_checkpointing, parallel_state
 from torch import Tensor
 
+from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Memory, Trainer
@@ -19,7 +20,8 @@ from rl_core.records import Shard
 from rl_core.testing import run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
 from rl_core.testing.trainer_contract import TEST_SETTINGS
-from rl_core.testing.training import ProbeLoss, random_batch, replica_share
+from rl_core.testing.training import ProbeLoss, change, random_batch, replica_share
+from rl_core.weights import ShardFiles
 from rl_core.weights.checkpoint_weights import CheckpointWeights
 from rl_megatron import MegatronTrainerConfig
 
@@ -63,7 +65,7 @@ def test_bfloat16_weights_follow_float32_masters(tmp_path: Path, distributed: bo
         return [*seen, copied(trainer.weights())]
 
     before, *steps, after = map(assemble, zip(*run_ranks(2, run), strict=True))
-    masters = {name: weight.clone() for name, weight in before.items()}
+    masters = assemble([ShardFiles(spec.folder).shards()])
     adam = torch.optim.Adam(masters.values(), lr)
     for gradients in steps:
         for name, master in masters.items():
@@ -71,6 +73,42 @@ def test_bfloat16_weights_follow_float32_masters(tmp_path: Path, distributed: bo
         adam.step()
     expected = {name: master.bfloat16() - before[name] for name, master in masters.items()}
     assert_agree({name: after[name] - before[name] for name in after}, expected, 1e-2)
+
+
+def test_a_checkpoint_goes_from_the_built_in_trainer_to_a_layout_and_back(tmp_path: Path) -> None:
+    spec, plain = tiny_model(tmp_path / "model", "qwen3_moe"), TransformersTrainerConfig(**TEST_SETTINGS)
+
+    def begin() -> list[list[Shard]]:
+        trainer = plain.build(spec, Device())
+        before = train(trainer, 0)
+        trainer.save(tmp_path / "first")
+        return [before, train(trainer, 1, 2)]
+
+    def go_on() -> None:
+        trainer: Any = build(spec, tensor_parallel=2, expert_parallel=2)
+        trainer.load_tensors(ShardFiles(tmp_path / "first"))
+        train(trainer, 1)
+        trainer.save(tmp_path / "second")
+
+    def end() -> list[Shard]:
+        trainer: Any = plain.build(spec, Device())
+        trainer.load_tensors(MegatronTrainerConfig.open_checkpoint(tmp_path / "second"))
+        return train(trainer, 2)
+
+    before, expected = map(assemble, zip(*run_ranks(1, begin), strict=True))
+    run_ranks(2, go_on)
+    assert_agree(change(before, assemble(run_ranks(2, end))), change(before, expected), 1e-4)
+
+
+@pytest.mark.parametrize("backend", [TransformersTrainerConfig, MegatronTrainerConfig])
+def test_masters_begin_with_the_bits_of_float32_files_that_bfloat16_lacks(
+    tmp_path: Path, backend: Any
+) -> None:
+    spec = replace(tiny_model(tmp_path / "model"), dtype=torch.bfloat16)
+    run_ranks(2, lambda: backend().build(spec, Device()).save(tmp_path / "saved"))
+    saved = CheckpointWeights(spec, backend.open_checkpoint(tmp_path / "saved"))
+    for shard in ShardFiles(spec.folder).shards():
+        assert torch.equal(saved.read(shard.region, torch.device("cpu")).tensor, shard.tensor)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -1,12 +1,16 @@
 """AdamW on float32 master weights, with its state on the device or streamed from the host in pieces."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from rl_core.config import TrainerConfig
+from rl_core.interfaces import StoredTensors
+from rl_core.model import ModelSpec
 from rl_core.offload import host_buffers
+from rl_core.records import Region, Shard
+from rl_core.weights.shard_files import ShardFiles
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 PIECE_ELEMENTS = 2**25  # a piece's master weights and moments take 384 MiB
@@ -34,6 +38,25 @@ def state_on_host(weights: Sequence[Tensor]) -> list[State]:
         values = buffer.view(torch.float32).view(weights[i].shape)
         states[i][name] = values.copy_(weights[i]) if name == "master" else values.zero_()
     return list(states)
+
+
+def read_masters(model: ModelSpec, masters: Iterable[Shard]) -> None:
+    """Give new master weights the bits of the model's files that the compute dtype has rounded away."""
+    if model.dtype == torch.float32 or model.lora or not any(model.folder.glob("*.safetensors")):
+        return
+    files = ShardFiles(model.folder)
+    for shard in masters:
+        name = files.find(shard.region.name)
+        is_stored = name and files.shapes[name] == shard.region.shape  # a new value head is not
+        if name and is_stored and files.dtypes.get(name, model.dtype) != model.dtype:
+            files.read_into(shard.renamed(name))
+
+
+def read_steps(stored: StoredTensors) -> int:
+    """Adam's step count in a checkpoint of any backend."""
+    steps = torch.zeros(stored.shapes["step"], dtype=torch.int64)
+    stored.read_into(Shard(Region.whole("step", steps.shape, steps.dtype), steps))
+    return int(steps)
 
 
 def update(

@@ -18,8 +18,10 @@ from megatron.core.dist_checkpointing.strategies.base import SaveShardedStrategy
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
 from torch.distributed.checkpoint.api import CheckpointException
 
+from rl_core.adamw import read_steps
 from rl_core.errors import InputError, RunError
 from rl_core.hf_config import is_head
+from rl_core.interfaces import StoredTensors
 from rl_core.records import Region, Shard
 from rl_megatron.optimizer import ParameterSlice, TrainerOptimizer
 from rl_megatron.stored import INDEX, StoredCheckpoint, read_index
@@ -54,6 +56,13 @@ def load(folder: Path, optimizer: TrainerOptimizer) -> None:
     except CheckpointException as error:
         raise InputError(f"{folder} is damaged, or is another model's: {_first_cause(error)}") from error
     optimizer.resume(int(steps.tensor))
+
+
+def load_tensors(stored: StoredTensors, optimizer: TrainerOptimizer) -> None:
+    """Collective. It reads the checkpoint of any backend."""
+    for shard in _shards(optimizer.slots):
+        stored.read_into(shard)
+    optimizer.resume(read_steps(stored))
 
 
 def _after_tied_head(folder: Path, shards: list[Shard]) -> list[Shard]:

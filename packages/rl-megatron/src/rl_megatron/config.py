@@ -38,6 +38,7 @@ class MegatronTrainerConfig(TrainerConfig):
 
     takes_media = True
     takes_lora = True
+    takes_checkpoints = True
 
     backend: Literal["megatron"] = "megatron"
     """Selects the trainer of rl-megatron."""

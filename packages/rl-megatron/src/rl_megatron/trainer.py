@@ -10,11 +10,12 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from rl_core.adamw import read_masters
 from rl_core.batching import in_batch_order
 from rl_core.config import Head
 from rl_core.device import Device
 from rl_core.errors import RunError
-from rl_core.interfaces import Loss, Memory, Update
+from rl_core.interfaces import Loss, Memory, StoredTensors, Update
 from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec
 from rl_core.records import Batch, Ragged, Shard
@@ -65,6 +66,11 @@ class MegatronTrainer:
         self._config, self._stages = config, stages
         self._pipeline = Pipeline(stages, Packer(config, model.rotary, head, spec.dtype, device.torch))
         self._adam = None if frozen else TrainerOptimizer(stages, self._tensors, config)
+        if self._adam:
+            slots = self._adam.slots
+            read_masters(
+                spec, (s for slot in slots for s in slot.placed.shards(slot.state["master"], slot.start))
+            )
         self._memory = Offloader(self._tensors, self._adam, device)
 
     @torch.no_grad()
@@ -127,6 +133,10 @@ class MegatronTrainer:
     def load(self, folder: Path) -> None:
         self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
         checkpoint.load(folder, self._optimizer)
+
+    def load_tensors(self, stored: StoredTensors) -> None:
+        self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
+        checkpoint.load_tensors(stored, self._optimizer)
 
     @cached_property
     def _shards(self) -> list[Shard]:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rl_core.adamw import MOMENTS
+from rl_core.adamw import MOMENTS, read_masters, read_steps
 from rl_core.batching import in_batch_order, pack, packed_micro_batches, padded_micro_batches
 from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.builtin.lean_step import fuse_projections
@@ -20,7 +20,7 @@ from rl_core.builtin.optimizer import TransformersOptimizer, keep_unsharded, sha
 from rl_core.config import CANNOT_TRAIN_FOUR_BITS, Head
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
-from rl_core.interfaces import Loss, Memory, Topology, Update
+from rl_core.interfaces import Loss, Memory, StoredTensors, Topology, Update
 from rl_core.lora import adapter_of
 from rl_core.lora.layers import Factors, adapt_embedder, adapt_language
 from rl_core.model import ModelSpec
@@ -77,6 +77,7 @@ class TransformersTrainer:
 
         parts = {Memory.PARAMETERS: [s.weights for s in self._slots.values() if s.gradient is not None]}
         if self._adam:
+            read_masters(spec, self._shards({name: own["master"] for name, own in self._adam.states.items()}))
             parts[Memory.GRADIENTS] = list(self._adam.gradients.values())
             parts[Memory.OPTIMIZER] = self._adam.device_state()
         untrained = [slot.weights for slot in self._slots.values() if slot.gradient is None]
@@ -153,13 +154,16 @@ class TransformersTrainer:
         self._memory.onload(parts)
 
     def save(self, folder: Path) -> None:
-        write_shards(folder, self._state())
+        steps = torch.tensor(self._optimizer.steps, dtype=torch.float32)
+        write_shards(folder, [Shard(Region.whole("step", (), steps.dtype), steps), *self._state()])
 
     def load(self, folder: Path) -> None:
-        files, state = ShardFiles(folder), self._state()
-        for piece in state:
-            files.read_into(piece)
-        self._optimizer.steps = int(state[0].tensor)
+        self.load_tensors(ShardFiles(folder))
+
+    def load_tensors(self, stored: StoredTensors) -> None:
+        for piece in self._state():
+            stored.read_into(piece)
+        self._optimizer.steps = read_steps(stored)
         self._optimizer.publish()
 
     @property
@@ -169,10 +173,9 @@ class TransformersTrainer:
         return self._adam
 
     def _state(self) -> list[Shard]:
-        """Adam's step count, followed by the master weights and moments."""
+        """The master weights and moments."""
         self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
-        steps = torch.tensor(self._optimizer.steps, dtype=torch.float32)
-        state = [Shard(Region.whole("step", (), steps.dtype), steps)]
+        state = []
         for kind in ("master", *MOMENTS):
             state += self._shards(
                 {name: own[kind] for name, own in self._optimizer.states.items()}, f"{kind}/"
