@@ -34,6 +34,19 @@ def test_ppo_on_megatron_at_tensor_parallel_2_equals_the_built_in_trainer(projec
     assert (comparison.divergences, comparison.unmatched) == ([], [])
 
 
+def test_a_branch_from_the_built_in_trainer_to_megatron_agrees_with_its_parent(project, tmp_path):
+    settings = [
+        "algorithm={name: ppo, kl_coef: 0.1}",
+        "rollout.max_splits=3",
+        "run={steps: 4, save_every: 2}",
+    ]
+    parent = project.train(tmp_path / "parent", *settings)
+    start = f"run.start_from={parent.folder}/checkpoints/step-2"
+    assert_same_run(
+        launch(project, tmp_path / "branch", *settings, start, "trainer.backend=megatron"), parent
+    )
+
+
 def test_a_critic_on_its_own_workers_has_its_own_backend_and_layout(project, tmp_path):
     own = "critic.trainer={backend: megatron, pipeline_parallel: 2, micro_batch_tokens: 30}"
     found = launch(

@@ -45,6 +45,13 @@ def test_a_run_of_format_1_goes_on_in_another_layout(backend, resume, tmp_path):
     assert run.series("actor/kl_coef") == pytest.approx(expected.series("actor/kl_coef"))
 
 
+def test_a_megatron_run_of_format_1_branches_to_the_built_in_trainer(tmp_path):
+    in_this_process(f"run.dir={tmp_path}", f"run.start_from={FIXTURE / 'megatron'}")
+    assert_same_run(
+        FinishedRun(tmp_path, FIXTURE / "model"), FinishedRun(FIXTURE / "expected", FIXTURE / "model")
+    )
+
+
 def test_a_run_of_format_1_takes_the_keys_that_it_could_not_have_had(tmp_path):
     run = FinishedRun(shutil.copytree(FIXTURE / "transformers", tmp_path / "run"), FIXTURE / "model")
     in_this_process(f"run.dir={run.folder}", "data={encoding: cp1252, ignore_columns: [system]}")

@@ -27,6 +27,8 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(tmp_path, device, on_devi
     resumed = project.train(tmp_path / "resumed", *settings, "run.steps=4")
     assert all(change.any() for name, change in unbroken.weight_changes().items() if "proj.weight" in name)
     assert_identical_runs(resumed, unbroken)
+    start = f"run.start_from={unbroken.folder}/checkpoints/step-2"
+    assert_identical_runs(project.train(tmp_path / "branch", *settings, "run.steps=4", start), unbroken)
 
 
 def test_a_small_model_learns_to_repeat_a_letter(tmp_path, on_device):

@@ -16,7 +16,7 @@ KEPT = "kept"
 """Where the user's files are moved when a run deletes the folder that holds them."""
 
 _TEMPORARY_NAME = re.compile(
-    r"\.((outdated-)?(model|adapter)(-step-\d+)?|(code|data|model)-\d+|step-\d+(\.jsonl)?"
+    r"\.((outdated-)?(model|adapter)(-step-\d+)?|(code|data|model)-\d+|start|step-\d+(\.jsonl)?"
     r"|config\.yaml|run\.json|metrics\.jsonl)(\.[0-9a-f]{8})?\.(partial|removed)"
 )
 _log = logging.getLogger(__name__)

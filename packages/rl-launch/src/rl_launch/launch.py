@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,7 +22,7 @@ from rl_launch.callbacks import (
     UserHooks,
 )
 from rl_launch.config import Config, Role
-from rl_launch.preflight import RunInputs, check_backends, read_inputs
+from rl_launch.preflight import Branch, RunInputs, check_backends, plan_branch, read_inputs
 from rl_launch.run.checkpoints import Checkpoint
 from rl_launch.run.fingerprints import training_fingerprints
 from rl_launch.run.folder import RunFolder
@@ -55,11 +56,11 @@ def train(
     """
     check_trackers(config)
     loaded = load_callbacks(config, user_callbacks)
-    inputs = read_inputs(config)
+    inputs, fingerprints = _read(config)
+    if branch := plan_branch(config, inputs, fingerprints):
+        inputs, fingerprints = _begin_branch(config, branch, fingerprints)
     config = inputs.config
     folder = RunFolder(config, [callback.name for callback in loaded])
-    models = {role: model.spec.folder for role, model in inputs.models.items()}
-    fingerprints = {**inputs.fingerprints, **training_fingerprints(config, models, inputs.sets)}
     if folder.is_finished(fingerprints):
         if config.tracking.trackers:
             with folder.locked(), tracking(config, folder.metrics_file, config.run.steps + 1):
@@ -74,11 +75,13 @@ def train(
         folder.check_same_prompts(data.train)
     with (
         worker_launcher(config, inputs) as start_workers,
-        folder.owned(fingerprints, inputs.revisions),
+        folder.owned(fingerprints, inputs.revisions, branch.record if branch else None),
         catching_signals(embedded) as stop,
     ):
 
         def attempt(checkpoint: Checkpoint | None, is_restart: bool) -> None:
+            if checkpoint is None and branch and (checkpoint := branch.point(folder.checkpoints)):
+                folder.inherit_history(branch.parent)
             done = _step_of(checkpoint)
             with (
                 tracking(config, folder.metrics_file, done + 1 if checkpoint else 0) as notify_trackers,
@@ -110,6 +113,35 @@ def train(
         with_restarts(attempt, folder, config.cluster.max_restarts, stop)
     _log.info("The trained model is in %s", folder.path / "model")
     return folder.path
+
+
+def is_finished(config: Config) -> bool:
+    """Whether `train` would find nothing to do. Raises `InputError` if it would refuse to resume."""
+    inputs, fingerprints = _read(config)
+    names = [callback.name for callback in load_callbacks(config, ())]
+    return RunFolder(inputs.config, names).is_finished(fingerprints)
+
+
+def _begin_branch(
+    config: Config, branch: Branch, fingerprints: dict[str, str]
+) -> tuple[RunInputs, dict[str, str]]:
+    """Write any weights that the branch needs of its parent's, and read its inputs again with those."""
+    _log.info("%s", branch)
+    if not branch.start_folders:
+        return branch.inputs, fingerprints
+    with RunFolder(config).writing_start(branch.record) as start:
+        branch.write_start(start)
+    inputs, fingerprints = _read(branch.on_own_start(config))
+    settled = inputs.config.model_copy(update={"run": branch.inputs.config.run})
+    return replace(
+        inputs, config=settled, revisions={**branch.inputs.revisions, **inputs.revisions}
+    ), fingerprints
+
+
+def _read(config: Config) -> tuple[RunInputs, dict[str, str]]:
+    inputs = read_inputs(config)
+    models = {role: model.spec.folder for role, model in inputs.models.items()}
+    return inputs, {**inputs.fingerprints, **training_fingerprints(inputs.config, models, inputs.sets)}
 
 
 def with_restarts(

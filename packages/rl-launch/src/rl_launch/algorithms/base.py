@@ -92,6 +92,10 @@ class Algorithm(ABC):
     def load_state(self, folder: Path, state: Any) -> None:
         self.state = dict(state)
 
+    def state_depends_on(self, key: str) -> bool:
+        """Whether a branch that changes this config key must leave its parent's state behind."""
+        return key.startswith(("algorithm.", "reference."))
+
     def _mini_batches(self, batch: TrainingBatch) -> Iterator[tuple[int, list[int]]]:
         """Each with its epoch. They follow from seed, step and epoch, and not from the ranks."""
         config, size = self.config, self.config.prompts_per_update

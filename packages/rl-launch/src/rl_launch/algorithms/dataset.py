@@ -77,6 +77,10 @@ class DatasetAlgorithm(Algorithm):
             self._cache.load(folder)
         super().load_state(folder, state)
 
+    def state_depends_on(self, key: str) -> bool:
+        """The cache knows a row by its tokens and its media's names, but not by how media are processed."""
+        return key.startswith(("algorithm.name", "reference.", "data.media."))
+
     # On the workers.
 
     def optimizer_step(

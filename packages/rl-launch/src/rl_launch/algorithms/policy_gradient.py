@@ -117,6 +117,11 @@ class PolicyGradient(Algorithm):
             samples, horizon = len(batch.samples), self.settings.kl_horizon_samples
             self.state["kl_coef"] = algorithms.adapt_kl_coef(used, kl, target, samples, horizon)
 
+    def state_depends_on(self, key: str) -> bool:
+        """An adapted KL coefficient goes on towards a new target, but gives way to a new or a fixed one."""
+        is_fixed = key == "algorithm.kl_target" and self.settings.kl_target is None
+        return is_fixed or key in ("algorithm.name", "algorithm.kl_coef")
+
     def optimizer_step(
         self, role: Role, context: StageContext, batch: Batch, job: Job
     ) -> Iterator[StageOutput]:

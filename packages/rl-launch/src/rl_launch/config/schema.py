@@ -39,6 +39,7 @@ from rl_launch.config.roles import (
     inherit,
     scaled_rates,
 )
+from rl_launch.config.solved import solved_rule
 
 OVERLONG_LABEL = "overlong"
 
@@ -72,7 +73,7 @@ class RunConfig(Section):
     steps: int = Field(100, ge=1)
     """Steps to train. Raising it continues a finished run. The data repeats when it runs out."""
     epochs: float | None = Field(None, gt=0, le=10**6)
-    """In place of `steps`: as many steps as it takes to train on every row that fits this many times."""
+    """In place of `steps`: as many steps as it takes to train on this many times the rows that fit."""
     prompts_per_step: int = Field(8, ge=1)
     """The data's rows in one step, over all workers. A prompt gets `algorithm.samples_per_prompt` samples."""
     seed: int = 0
@@ -83,6 +84,8 @@ class RunConfig(Section):
     """Steps between evaluations on `data.eval`. There is always one at the start and at the end."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the latest checkpoints are kept, besides the one that evaluated best."""
+    start_from: Annotated[str | None, PATH] = Field(None, min_length=1)
+    """A checkpoint of another run, or that run's folder for its last one. This run branches from it."""
     save_rollouts: bool = False
     """Keep what was generated for training, as token ids and log-probs, for `replay`."""
     replay: Annotated[str | None, PATH] = Field(None, min_length=1)
@@ -104,6 +107,10 @@ class RunConfig(Section):
             return self
         steps = math.ceil(Fraction(str(self.epochs)) * rows / self.prompts_per_step)
         return self.model_copy(update={"steps": steps, "epochs": None})
+
+    def after(self, step: int, rows: int) -> Self:
+        """With the steps of its epochs counted from a branch's `step`, less the `rows` that are done."""
+        return self.model_copy(update={"steps": step + self.steps - rows // self.prompts_per_step})
 
 
 class Config(Section):
@@ -179,9 +186,14 @@ class Config(Section):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _remember_default_rate(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """A rate that the user did not set stays unset, so that it follows an adapter that is added later."""
+    def _remember_unset_keys(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """A default rate follows an adapter that is added later, and an inherited path a branch's weights."""
         config = validate(given)
+        for role in INHERITING if isinstance(given, dict) else ():
+            own = given.get(role) or {}
+            own = own.get("model", {}) if isinstance(own, dict) else None
+            if isinstance(own, dict) and "path" not in own and (section := getattr(config, role)):
+                section.model.model_fields_set.discard("path")
         trainer = given.get("trainer", {}) if isinstance(given, dict) else None
         keys = trainer.model_fields_set if isinstance(trainer, BaseModel) else trainer
         if keys is not None and "lr" not in keys:
@@ -209,6 +221,7 @@ class Config(Section):
 
     def _check_data_keys(self) -> None:
         self.data.check_keys(self.algorithm.row_kind, generates=Role.ROLLOUT in self.roles)
+        solved_rule(self)
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:

@@ -2,6 +2,8 @@
 
 from rl_launch.preflight.backends import check_backends as check_backends
 from rl_launch.preflight.backends import check_layouts as check_layouts
+from rl_launch.preflight.branch import Branch as Branch
+from rl_launch.preflight.branch import plan_branch as plan_branch
 from rl_launch.preflight.inputs import RunInputs as RunInputs
 from rl_launch.preflight.inputs import open_inputs as open_inputs
 from rl_launch.preflight.inputs import read_inputs as read_inputs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,16 @@ from rl_launch.preflight.data import check_answers, check_held_out, check_positi
 from rl_launch.preflight.models import naming_role, read_models, with_correction, with_encoder, with_stop_ids
 from rl_launch.preflight.observing import check_observing
 from rl_launch.run.adapters import check_base, check_no_dropout
+from rl_launch.run.export import trained_template
 from rl_launch.run.fingerprints import (
     adapter_fingerprint,
     description_fingerprint,
     model_fingerprint,
     text_fingerprint,
 )
-from rl_launch.run.folder import RunPins
+from rl_launch.run.parent import ParentCheckpoint, find_origin, why_weights_only, with_start
+from rl_launch.run.pins import RunPins
+from rl_launch.run.record import Parent
 from rl_launch.sources.splits import Datasets
 from rl_launch.stages.plan import StagePlan
 from rl_launch.stages.stage import ModelInfo
@@ -44,6 +48,8 @@ class RunInputs:
     fingerprints: Mapping[str, str]
     revisions: Mapping[str, str]
     """The commit that each Hub model's `NAME@REVISION` stands for."""
+    origin: Parent | ParentCheckpoint | None
+    """The record of a branch that has begun, or the checkpoint that a new one starts from."""
 
     @property
     def sets(self) -> list[RowSet[Any]]:
@@ -66,8 +72,14 @@ def open_inputs(config: Config, read_as: AlgorithmConfig | None = None, *, quick
     """
     if {"runtime_resources", "working_dir_files"} <= set(Path(config.run.dir).absolute().parts):
         raise InputError("run.dir lies in a Ray job's copy of its working directory: give an absolute path")
+    origin = find_origin(config)
+    config = with_start(config, origin, RunPins(config).recorded().model)
     pins = RunPins(config)
     models = read_models(pins.recorded(), weights=not quick)
+    if isinstance(origin, ParentCheckpoint) and why_weights_only(origin.record.identity, config):
+        tokenizer = models[Role.ACTOR].tokenizer  # the weights will come with their run's chat template
+        with suppress(InputError):  # taking them says what is wrong
+            tokenizer.chat_template = trained_template(origin.run, tokenizer) or tokenizer.chat_template
     templates = [choose_template(config.data, models[Role.ACTOR].tokenizer)]
     templates += [str(models[Role.REWARD_MODEL].tokenizer.chat_template)] if config.reward_model else []
     if config.teacher and choose_template(config.data, models[Role.TEACHER].tokenizer) != templates[0]:
@@ -114,6 +126,7 @@ def open_inputs(config: Config, read_as: AlgorithmConfig | None = None, *, quick
         fingerprints["the files of data.train"] = sets[0].content_fingerprint
     if config.run.epochs is not None:
         run = config.run.in_steps(len(sets[0]) if quick else fitting_rows(config, sets[0]))
+        run = run.after(origin.first_step, origin.rows_done) if isinstance(origin, Parent) else run
         config = config.model_copy(update={"run": run})
         config.algorithm.build(config).check()
     check_observing(config, models, fingerprints)
@@ -123,4 +136,4 @@ def open_inputs(config: Config, read_as: AlgorithmConfig | None = None, *, quick
         if sets[1:]
         else Datasets(sets[0])
     )
-    return RunInputs(config, models, data, fingerprints, revisions)
+    return RunInputs(config, models, data, fingerprints, revisions, origin)

@@ -1,5 +1,6 @@
 """A run's checkpoints: written aside, committed by a rename, and checked before they are trusted."""
 
+import hashlib
 import json
 import logging
 import re
@@ -94,6 +95,13 @@ class Checkpoints:
             return _read(self.path(step), step, measure)
         except _Damaged as damage:
             raise InputError(f"{self.path(step)} is damaged: {damage}") from None
+
+    def digest(self, step: int) -> str | None:
+        """What tells a checkpoint from all others, wherever it is moved. None if it is not there."""
+        try:
+            return hashlib.sha256((self.path(step) / _MANIFEST).read_bytes()).hexdigest()[:32]
+        except OSError:
+            return None
 
     def would_be_best(self, score: float | None) -> bool:
         kept = self._scores().get(len(self.rescored_after), {})

@@ -8,25 +8,24 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from importlib import metadata
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rl_core import InputError
-from rl_core.config import ModelConfig
 from rl_core.data import PromptSet
-from rl_core.model import hub_commit
 from rl_launch import durable
-from rl_launch.config import Config, Role
+from rl_launch.config import Config
 from rl_launch.config.loading import PROVENANCE
-from rl_launch.config.references import as_stored, escaped, is_private, map_leaves, references_of
-from rl_launch.config.roles import INHERITING
+from rl_launch.config.references import as_stored, escaped, is_private, map_leaves, references_of, unescaped
 from rl_launch.run.checkpoints import Checkpoint, Checkpoints
 from rl_launch.run.identity import (
     affects_training,
@@ -37,20 +36,33 @@ from rl_launch.run.identity import (
     shown,
     stand_ins,
 )
+from rl_launch.run.parent import (
+    START_FOLDER,
+    ParentCheckpoint,
+    has_same_base,
+    is_in_start,
+    uses_own_start,
+    why_weights_only,
+)
 from rl_launch.run.record import (
+    METRICS_FILE,
     RECORD_FILE,
     EarlyStop,
     ExportedModel,
+    Parent,
     RunRecord,
     SettingChange,
     install_export,
+    metric_lines,
     read_record,
     stored_config,
 )
+from rl_launch.run.refusal import ResumeRefused
+from rl_launch.run.thumbnails import THUMBNAILS_FOLDER
 from rl_launch.safe_text import redact
 from rl_launch.tracking.trackers import forget_trackers
 
-_LOCK, _METRICS = ".lock", "metrics.jsonl"
+_LOCK = ".lock"
 _SAMPLE_FOLDERS = ("samples", "evaluations")
 _RECORDINGS = ("rollouts", "probe", "profile")  # each has a folder for a step
 _RECORDED_FILE = re.compile(  # within such a folder
@@ -77,7 +89,7 @@ class RunFolder:
         """`callbacks` are the names of the user's callbacks."""
         self.path = Path(config.run.dir).absolute()
         self.checkpoints = Checkpoints(self.path / "checkpoints", config.run.keep_checkpoints)
-        self.metrics_file = self.path / _METRICS
+        self.metrics_file = self.path / METRICS_FILE
         self._config, self._callbacks = config, callbacks
         self._fingerprints: Mapping[str, str] = {}
         self._record = RunRecord({})
@@ -92,16 +104,17 @@ class RunFolder:
         self._fingerprints = fingerprints
         if (record := self._read_record()) is None:
             return False
-        stopped = self._standing_stop(record, self._last_step(record))
-        if self._last_step(record) != (steps := stopped.step if stopped else self._config.run.steps):
+        stopped = self._standing_stop(record, record.last_step(self.path))
+        if record.last_step(self.path) != (steps := stopped.step if stopped else self._config.run.steps):
             return False
         self._check_same_run(record)
         changes = self._changes(record, steps)
         if refused := [str(change) for change in changes if affects_training(change.key)]:
-            raise InputError(
+            raise self._refusal(
+                record,
                 f"{self.path} has finished its {steps} steps, with other settings:\n  "
                 + "\n  ".join(refused)
-                + "\nChoose another run.dir to train anew, or raise run.steps to go on with these"
+                + "\nChoose another run.dir to train anew, or raise run.steps to go on with these",
             )
         exported = record.model and record.model.step == steps and record.model.is_in_place(self.path)
         if record.adapter and not record.adapter.is_in_place(self.path):
@@ -119,42 +132,82 @@ class RunFolder:
     def check_same_prompts(self, prompts: PromptSet) -> None:
         """Refuse to resume a format-1 run whose prompts would now be rendered differently."""
         record = self._read_record()
-        if record is None or "data.ignore_columns" in record.identity or not self._has_trained(record):
+        if record is None or "data.ignore_columns" in record.identity or not record.has_trained(self.path):
             return
         if origin := prompts.first_with_own_templating():
-            raise InputError(
+            raise self._refusal(
+                record,
                 f"{self.path} would go on with other prompts than it began with, such as that of {origin}."
                 " The version that began it ignored the columns system, system_prompt, chat_template_kwargs"
                 " and tools: to resume, list those that the data has in data.ignore_columns. It also applied"
-                " the chat template to prompts that had been through it already: if the data has those,"
-                " export the run, and train on from the export in another run.dir"
+                " the chat template to prompts that had been through it already, which cannot be repeated",
             )
 
     @contextmanager
     def owned(
-        self, fingerprints: Mapping[str, str], revisions: Mapping[str, str] | None = None
+        self,
+        fingerprints: Mapping[str, str],
+        revisions: Mapping[str, str] | None = None,
+        parent: Parent | None = None,
     ) -> Iterator[None]:
-        """Lock the folder, which must be new, empty, or this same run's."""
+        """Lock the folder, which must be new, empty, or this same run's. `parent` begins a branch in it."""
         self._fingerprints = fingerprints
         with self.locked():
             record, now = self._read_record(), identity(self._config, fingerprints)
-            if record and differences(record.identity, now) and not self._has_trained(record):
+            if (
+                record
+                and (parent or record.parent or differences(record.identity, now))
+                and self._is_unused(record, parent)
+            ):
                 self.checkpoints.remove(0)  # the new run takes over
                 forget_trackers(self.path)
+                if record.parent and not uses_own_start(self._config):
+                    durable.remove_folder(self.path / START_FOLDER)
                 record = None
             if record is None:
-                self._record = RunRecord(now, self._settings(), revisions=dict(revisions or {}))
+                self._record = RunRecord(
+                    now, self._settings(), revisions=dict(revisions or {}), parent=parent
+                )
                 self._write()
             else:  # nothing is written until `rewind` has found a checkpoint to resume from
                 self._check_same_run(record)
-                if (last := self._last_step(record)) > self._config.run.steps:
-                    raise InputError(
-                        f"run.steps is {self._config.run.steps}, but {self.path} has reached step {last}"
+                if (last := record.last_step(self.path)) > self._config.run.steps:
+                    raise self._refusal(
+                        record,
+                        f"run.steps is {self._config.run.steps}, but {self.path} has reached step {last}",
                     )
                 self._record = replace(
                     record, identity=now, revisions={**record.revisions, **(revisions or {})}
                 )
             yield
+
+    @contextmanager
+    def writing_start(self, parent: Parent) -> Iterator[Path]:
+        """Yield a folder that becomes the `start/` of a new branch."""
+        with self.locked():
+            RunRecord({}, parent=parent).write(
+                self.path
+            )  # the folder is this run's, but has yet to be filled
+            durable.sweep(self.path)
+            durable.remove_folder(self.path / START_FOLDER)
+            with durable.writing_folder(self.path / START_FOLDER) as folder:
+                yield folder
+
+    def inherit_history(self, parent: ParentCheckpoint) -> None:
+        """Copy the parent's logs up to its checkpoint, and record how the settings change from there."""
+        lines = (line for step, line in metric_lines(parent.run) if step <= parent.step)
+        durable.write_text(self.metrics_file, "".join(lines))
+        logs = [
+            p
+            for name in _SAMPLE_FOLDERS
+            for p in (parent.run / name).glob("step-*.jsonl")
+            if 0 <= _step_in(p.stem) <= parent.step
+        ]
+        for path in (*logs, *(parent.run / THUMBNAILS_FOLDER).glob("*.jpg")):
+            (self.path / path.parent.name).mkdir(exist_ok=True)
+            shutil.copyfile(path, self.path / path.parent.name / path.name)
+        self._record = replace(self._record, settings=parent.record.settings, changes=parent.record.changes)
+        self._record_changes(parent.step)
 
     def rewind(self) -> Checkpoint | None:
         """Find the checkpoint to resume from, and delete the logs of later steps, which will be redone."""
@@ -171,18 +224,19 @@ class RunFolder:
         self._record_changes(checkpoint.step if checkpoint else 0)
         self.checkpoints.prune()
         last = checkpoint.step if checkpoint else -1
-        if (reached := max((step for step, _ in self._metric_lines()), default=0)) > max(0, last):
-            _log.warning("Steps %d to %d were not saved, and will be done again", max(0, last) + 1, reached)
+        saved = max(last, self._record.parent.first_step if self._record.parent else 0)
+        if (reached := max((step for step, _ in metric_lines(self.path)), default=0)) > saved:
+            _log.warning("Steps %d to %d were not saved, and will be done again", saved + 1, reached)
         durable.write_text(
-            self.metrics_file, "".join(line for step, line in self._metric_lines() if step <= last)
+            self.metrics_file, "".join(line for step, line in metric_lines(self.path) if step <= last)
         )
         for name in _SAMPLE_FOLDERS:
             for path in (self.path / name).glob("step-*.jsonl"):
-                if (number := re.fullmatch(r"step-(\d{6,})", path.stem)) and int(number[1]) > last:
+                if _step_in(path.stem) > last:
                     path.unlink()
         for name in _RECORDINGS:
             for path in (self.path / name).glob("step-*/"):
-                if (number := re.fullmatch(r"step-(\d{6,})", path.name)) and int(number[1]) > last:
+                if _step_in(path.name) > last:
                     durable.remove_own(path, _RECORDED_FILE.fullmatch, self.path)
         return checkpoint
 
@@ -255,26 +309,35 @@ class RunFolder:
         except InputError as error:
             raise InputError(f"run.dir: {error}. To start afresh, choose another folder") from None
 
-    def _last_step(self, record: RunRecord) -> int:
-        exported = record.model.step if record.model and record.model.is_in_place(self.path) else 0
-        return max([exported or 0, *self.checkpoints.steps()])
-
     def _standing_stop(self, record: RunRecord, saved: int) -> EarlyStop | None:
         """A stop holds if its step was saved, until `run.steps` is raised or its callback is taken out."""
         stop = record.stopped
         holds = stop and stop.step == saved < self._config.run.steps <= stop.of_steps
         return stop if stop and holds and stop.callback in self._callbacks else None
 
-    def _has_trained(self, record: RunRecord) -> bool:
-        return bool(record.model or self._last_step(record) or any(step for step, _ in self._metric_lines()))
+    def _is_unused(self, record: RunRecord, parent: Parent | None) -> bool:
+        """Whether a new run may take the folder over. A branch whose parent is gone can only be resumed."""
+        is_orphan = record.parent and parent is None and self._config.run.start_from
+        return not (record.has_trained(self.path) or is_orphan)
 
     def _check_same_run(self, record: RunRecord) -> None:
         if changes := differences(record.identity, identity(self._config, self._fingerprints)):
-            raise InputError(
+            raise self._refusal(
+                record,
                 f"{self.path} holds a different run:\n  "
                 + "\n  ".join(changes)
-                + "\nUndo that to resume it, or choose another run.dir"
+                + "\nUndo that to resume it, or choose another run.dir",
             )
+
+    def _refusal(self, record: RunRecord, problem: str) -> ResumeRefused:
+        config, steps = self._config, self.checkpoints.steps()
+        names = (self.path.with_name(f"{self.path.name}-{number}") for number in count(2))
+        overrides: dict[str, object] = {"run.dir": next(path for path in names if not os.path.lexists(path))}
+        if steps and has_same_base(record.identity, identity(config, self._fingerprints)):
+            overrides["run.start_from"] = self.checkpoints.path(steps[-1])
+            if steps[-1] >= config.run.steps and not why_weights_only(record.identity, config):
+                overrides["run.steps"] = steps[-1] + config.run.steps
+        return ResumeRefused(problem, overrides)
 
     def _settings(self) -> dict[str, Any]:
         return settings(self._config.model_dump(mode="json"), self._fingerprints) | stand_ins(self._config)
@@ -299,7 +362,7 @@ class RunFolder:
 
     def _write(self) -> None:
         self._record.write(self.path)
-        described = as_stored(self._config, escape=True)
+        described = map_leaves(as_stored(self._config, escape=True), self._relative_if_in_start)
         changes = [
             escaped(f"after step {c.step}, {c}")[:400] for c in self._record.changes[-_LISTED_CHANGES:]
         ]
@@ -310,6 +373,16 @@ class RunFolder:
             "changes": changes,
         }
         self._write_config(described)
+
+    def _relative_if_in_start(self, key: str, value: Any) -> Any:
+        """So that the folder can be moved."""
+        if (
+            key.endswith(("model.path", "model.lora.path"))
+            and value
+            and is_in_start(unescaped(value), self.path)
+        ):
+            return f"./{START_FOLDER}/{Path(value).name}"
+        return value
 
     def _write_config(self, described: Mapping[str, Any]) -> None:
         text = yaml.safe_dump(described, sort_keys=False, allow_unicode=True)
@@ -335,12 +408,10 @@ class RunFolder:
             self._write_config(cleaned)
         _log.info("Values from the environment are no longer stored in %s", self.path)
 
-    def _metric_lines(self) -> Iterator[tuple[int, str]]:
-        """The complete lines of the metrics file. A crash may have cut off the last."""
-        if (path := self.metrics_file).exists():
-            for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
-                with suppress(ValueError, KeyError, TypeError):
-                    yield int(json.loads(line)["step"]), line + "\n"
+
+def _step_in(name: str) -> int:
+    """Of a log's or a recording's name. Any other name gives -1."""
+    return int(number[1]) if (number := re.fullmatch(r"step-(\d{6,})", name)) else -1
 
 
 def _versions() -> dict[str, str]:
@@ -349,55 +420,3 @@ def _versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions
-
-
-class RunPins:
-    """Values that a run fixes at its start: each Hub model's commit, and the chat template's date.
-
-    They come from the run in `run.dir`, or else from the run that it replays.
-    """
-
-    def __init__(self, config: Config) -> None:
-        self._record = RunRecord({})
-        for run in filter(None, (config.run.replay, config.run.dir)):
-            with suppress(InputError):  # a new run, or a damaged one that is reported when it is opened
-                self._record = read_record(Path(run))
-        self._config = config
-
-    def recorded(self) -> Config:
-        """The config with the commits that the run began with."""
-        return _with_revisions(self._config, self._record.revisions.get)
-
-    def settled(
-        self, folders: Mapping[Role, Path], templates: Iterable[object]
-    ) -> tuple[Config, dict[str, str]]:
-        """The config with every commit and the date filled in, and the commits by `NAME@REVISION`."""
-        commits = {
-            _name(own.model): hub_commit(own.model, folders[role])
-            for role, own in self._config.models.items()
-        }
-        config = _with_revisions(self._config, commits.get)
-        if config.data.template_date is None:
-            day = self._record.identity.get("data.template_date")
-            if day or any("strftime_now" in str(template) for template in templates):
-                data = config.data.model_copy(
-                    update={"template_date": date.fromisoformat(day) if day else date.today()}
-                )
-                config = config.model_copy(update={"data": data})
-        return config, {name: commit for name, commit in commits.items() if commit}
-
-
-def _name(model: ModelConfig) -> str:
-    return f"{model.path}@{model.revision or 'main'}"
-
-
-def _with_revisions(config: Config, commit_of: Callable[[str], str | None]) -> Config:
-    def pinned(model: ModelConfig) -> ModelConfig:
-        return model.model_copy(update={"revision": commit_of(_name(model)) or model.revision})
-
-    roles = {
-        role.value: own.model_copy(update={"model": pinned(own.model)})
-        for role in INHERITING
-        if (own := getattr(config, role))
-    }
-    return config.model_copy(update={"model": pinned(config.model), **roles})

@@ -64,6 +64,10 @@ _AFFECTS_SCORES = re.compile(
     r"the \w+ of data\.eval|the code of (rewards|agent)\..*|data\.max_eval_prompts"
     r"|data\.eval(\.\d+)?\.(prompt_key|prompt_template|answer_key|system_prompt|suffix)"
     r"|(scoring|rewards\.\d+|agent.*)\.timeout_seconds"
+    # Only a branch can change these.
+    r"|rewards\.\d+\.(?!path|url|api_key_env|max_concurrent_calls|max_retries).*|reward_model\.weight"
+    r"|rollout\.(max_new_tokens|stop|stop_ids)|agent\.max_turns"
+    r"|data\.(prompt_key|prompt_template|answer_key|system_prompt|suffix|max_(prompt_)?tokens|chat_template_kwargs.*)"
 )
 # Lists whose items are keys of their own.
 _BY_PLACE = re.compile(r"rewards|callbacks|agent\.tools(\.\d+\.command)?")
@@ -116,7 +120,7 @@ def _switches(section: Section, prefix: str = "") -> dict[str, bool]:
 
 def settings(described: Mapping[str, Any], fingerprints: Mapping[str, str]) -> dict[str, Any]:
     """All of a config by dotted key, with the fingerprints that a resume may change."""
-    found = {key: value for key, value in _flatten(described) if key != "run.dir"}
+    found = {key: value for key, value in _flatten(described) if key not in ("run.dir", "run.start_from")}
     return found | {k: v for k, v in _labelled(fingerprints) if _FREE_FINGERPRINTS.fullmatch(k)}
 
 

@@ -6,7 +6,7 @@ Each holds that of the run's last step, or none. The user's own files in them ar
 import json
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -25,6 +25,7 @@ from rl_launch.run.identity import affects_scores, describe, settings
 
 MODEL_FOLDER, ADAPTER_FOLDER = "model", "adapter"
 CARD = "README.md"
+METRICS_FILE = "metrics.jsonl"
 
 _CONFIG = "config.json"
 # These are moved out first and in last, since no library loads a folder without its config.
@@ -131,6 +132,32 @@ class EarlyStop:
 
 
 @dataclass(frozen=True)
+class Parent:
+    """The checkpoint from which a run branched."""
+
+    run: str
+    step: int
+    checkpoint: str
+    """Its digest."""
+    algorithm: str
+    base: str
+    """The model that the first run of the line began with."""
+    weights_only: bool
+    """Whether the branch began at step 0, with only the parent's weights."""
+    kept: list[str]
+    left: list[str]
+    rows_done: int
+    """How many rows of the branch's own data the parent had trained on."""
+    stands_for: dict[str, list[str]]
+    """For each folder in `start/`, the fingerprints of the models or adapters whose place it takes."""
+
+    @property
+    def first_step(self) -> int:
+        """The last step that the branch did not train itself."""
+        return 0 if self.weights_only else self.step
+
+
+@dataclass(frozen=True)
 class RunRecord:
     identity: dict[str, Any]
     """What must match on resume."""
@@ -142,6 +169,7 @@ class RunRecord:
     model: ExportedModel | None = None
     adapter: ExportedModel | None = None
     stopped: EarlyStop | None = None
+    parent: Parent | None = None
 
     @property
     def rescored_after(self) -> list[int]:
@@ -151,6 +179,15 @@ class RunRecord:
     def settings_at(self, step: int) -> dict[str, Any]:
         """The settings that this step was trained with."""
         return self.settings | {c.key: c.was for c in reversed(self.changes) if c.step >= step}
+
+    def last_step(self, run: Path) -> int:
+        """The latest that the folder holds, as a checkpoint or as an export."""
+        exported = self.model.step if self.model and self.model.is_in_place(run) else 0
+        return max([exported or 0, *Checkpoints(run / "checkpoints", keep=0).steps()])
+
+    def has_trained(self, run: Path) -> bool:
+        first = self.parent.first_step if self.parent else 0
+        return bool(self.model or self.last_step(run) or any(step > first for step, _ in metric_lines(run)))
 
     def write(self, run: Path) -> None:
         durable.write_text(run / RECORD_FILE, json.dumps({"format": FORMAT, **asdict(self)}, indent=1))
@@ -172,10 +209,19 @@ def read_record(run: Path) -> RunRecord:
                 model=stored["model"] and ExportedModel(**stored["model"]),
                 adapter=ExportedModel(**stored["adapter"]) if stored.get("adapter") else None,
                 stopped=EarlyStop(**stored["stopped"]) if stored.get("stopped") else None,
+                parent=Parent(**stored["parent"]) if stored.get("parent") else None,
             )
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{marker} is damaged, or is not DockRL's") from None
     raise InputError(f"{run} was written by a later version of DockRL: upgrade it")
+
+
+def metric_lines(run: Path) -> Iterator[tuple[int, str]]:
+    """The complete lines of the metrics file. A crash may have cut off the last."""
+    if (path := run / METRICS_FILE).exists():
+        for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
+            with suppress(ValueError, KeyError, TypeError):
+                yield int(json.loads(line)["step"]), line + "\n"
 
 
 def stored_config(run: Path) -> dict[str, Any]:

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rl_core.data.media import Preview
 
+THUMBNAILS_FOLDER = "media"
+
 _WAITING_STEPS = 2  # a picture that waits to be drawn keeps its medium in memory
 _log = logging.getLogger(__name__)
 
 
 def thumbnail_path(run: Path, name: str) -> Path:
-    return run / "media" / f"{name}.jpg"
+    return run / THUMBNAILS_FOLDER / f"{name}.jpg"
 
 
 class Thumbnails:

@@ -150,7 +150,8 @@ class _TrainerState:
         self.workers.submit(self.workers.groups[self.role], call, "saving")
 
     def load_state(self, folder: Path, state: Any) -> None:
-        call = partial(Worker.load, role=self.role, folder=folder)
+        """A branch gives its parent's backend as `state`."""
+        call = partial(Worker.load, role=self.role, folder=folder, backend=state)
         self.workers.submit(self.workers.groups[self.role], call, "loading")
 
 

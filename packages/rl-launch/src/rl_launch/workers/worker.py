@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from rl_core.agents.rows import EpisodeTrainer
 from rl_core.device import Device
 from rl_core.dock import Dock, Share
-from rl_core.interfaces import AdaptedTrainer, Rollout, Topology, Trainer
+from rl_core.interfaces import AdaptedTrainer, PortableTrainer, Rollout, Topology, Trainer
 from rl_core.media import Encoder
 from rl_core.model import ModelSpec, load_model_spec
 from rl_core.records import Batch, Column, Ragged
@@ -192,10 +192,15 @@ class Worker:
             self._context.trainers[role].save(folder)
         return WorkerReport()
 
-    def load(self, role: Role, folder: Path) -> WorkerReport:
+    def load(self, role: Role, folder: Path, backend: str | None = None) -> WorkerReport:
+        """`backend` wrote the folder. By default it is the role's own."""
+        trainer = self._context.trainers[role]
         with explaining_oom(Phase.STORE, role):
             self._offload.enter(Phase.TRAIN, role)
-            self._context.trainers[role].load(folder)
+            if backend in (None, self._config.models[role].trainer.backend):
+                trainer.load(folder)
+            else:
+                cast(PortableTrainer, trainer).load_tensors(SavedActor(folder, str(backend)).open())
         return WorkerReport()
 
     def export(self, folder: Path, adapter: bool) -> WorkerReport:
