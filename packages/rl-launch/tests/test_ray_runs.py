@@ -9,6 +9,7 @@ import ray
 import rl_launch
 from rl_core import InputError, RunError
 from rl_core.testing import tiny_model
+from rl_core.testing.judge_server import MODEL, JudgeServer, lowercase_share
 from rl_launch.cluster.code_bundle import UserCodeBundle
 from rl_launch.testing import FinishedRun, assert_same_run
 from rl_launch.tools.eval.config import load_evaluated
@@ -190,3 +191,11 @@ def test_samples_that_wait_in_a_checkpoint_do_not_hold_a_key(where, train, rewar
     run = train(source, *settings, "rollout.max_staleness=1", "run.steps=2", where)
     dock = b"".join(path.read_bytes() for path in (run.folder / "checkpoints/step-1/dock").iterdir())
     assert b"is wrong" in dock and b"sk-first" not in dock
+
+
+def test_a_judges_key_reaches_scorers_on_nodes_that_started_without_it(train, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "sk-late-4f9a1c77")
+    with JudgeServer(key="sk-late-4f9a1c77") as server:
+        judge = f"name: judge, url: '{server.url}', model: {MODEL}, rubric: Small, api_key_env: JUDGE_KEY"
+        samples = train(JOIN, f"rewards=[{{{judge}}}]", "run.steps=1").samples()
+    assert [s["reward"] for s in samples] == [lowercase_share(s["response"]) for s in samples] != []
