@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,36 @@ _SIZES = {
 }
 _SCRIPT_SIZE = 4.0
 _EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+_WINDOW = {"sliding_window": 4}  # shorter than the tests' samples
+_ALTERNATING = ("sliding_attention", "full_attention")
+_HYBRID = {
+    "layer_types": ("linear_attention", "full_attention"),
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "partial_rotary_factor": 0.5,
+}
+# A tuple of `layer_types` is repeated over the layers.
 _FAMILIES: dict[str, dict[str, Any]] = {
+    "mistral": _WINDOW,
+    "gemma3_text": {**_WINDOW, "layer_types": _ALTERNATING, "query_pre_attn_scalar": 12, "pad_token_id": 0},
+    "gpt_oss": {
+        **_WINDOW,
+        "layer_types": _ALTERNATING,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "max_position_embeddings": 131072,  # which its YaRN implies
+    },
+    "glm4_moe": {
+        **_EXPERTS,
+        "n_routed_experts": 4,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": {**_HYBRID, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 24},
     "qwen3_moe": {**_EXPERTS, "num_experts": 4, "norm_topk_prob": True},
     "deepseek_v3": {
         **_EXPERTS,
@@ -84,6 +114,8 @@ def tiny_model(
         **fields,
         **({} if head == "lm" else {"num_labels": 1}),
     }
+    if isinstance(pattern := settings.get("layer_types"), tuple):
+        settings["layer_types"] = list(islice(cycle(pattern), settings["num_hidden_layers"]))
     auto: Any = AutoModelForCausalLM if head == "lm" else AutoModelForSequenceClassification
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
