@@ -20,7 +20,7 @@ PARTS = Path(sys.prefix, "parts")
 PACKAGES = sorted(path.name for path in ROOT.glob("packages/*"))
 BACKENDS = {"ray": "rl-launch", "megatron-core": "rl-megatron", "vllm": "rl-vllm"}
 # These load only where their library does, which has no build for a CPU or is not ours to install.
-ON_ASCEND = ("rl_core.attention.npu", "rl_megatron.model.ascend")
+ON_ASCEND = ("rl_core.attention.npu", "rl_megatron.modules.ascend")
 IMPORT_ALL = """
 import importlib, pathlib, sys
 package, *left_out = sys.argv[1:]

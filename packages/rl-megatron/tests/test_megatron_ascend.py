@@ -34,7 +34,7 @@ def kernels(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     monkeypatch.setitem(sys.modules, "torch_npu", npu_kernels)
     monkeypatch.setattr(adamw, "PIECE_ELEMENTS", 700)
     yield
-    sys.modules.pop("rl_megatron.model.ascend", None)
+    sys.modules.pop("rl_megatron.modules.ascend", None)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

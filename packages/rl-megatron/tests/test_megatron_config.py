@@ -15,8 +15,8 @@ from rl_core.errors import InputError
 from rl_core.model import ModelSpec
 from rl_core.registry import trainer_config
 from rl_megatron import MegatronTrainerConfig
-from rl_megatron.architecture import describe
 from rl_megatron.layout import stage_layers
+from rl_megatron.models import describe
 from rl_megatron.settings import data_parallel_config, transformer_config
 
 SMOL = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536}
@@ -52,10 +52,10 @@ def test_settings_that_cannot_take_effect(settings: dict[str, Any], message: str
     ("family", "fields", "named"),
     [
         ("gpt2", {}, "model_type gpt2"),
-        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
-        ("llama", {"mlp_bias": True}, "mlp_bias"),
-        ("qwen3", {"attention_bias": True}, "attention_bias"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("llama", {"hidden_act": "prelu"}, "activation 'prelu'"),
+        ("llama", {"hidden_act": "sillu"}, "activation 'sillu'"),
+        ("qwen3", {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}, "'linear_attention'"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),

@@ -17,7 +17,7 @@ from rl_core.testing.trainer_contract import TEST_SETTINGS
 from rl_core.testing.training import random_batch
 from rl_megatron import MegatronTrainerConfig
 from rl_megatron.coordinates import LocalTensor
-from rl_megatron.model import context
+from rl_megatron.modules import context
 from rl_megatron.rotary import Rotary
 
 _ROPE = {"rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 64}

@@ -14,7 +14,7 @@ from rl_core.testing.lora import PeftOracle, with_lora, with_trained_adapter, wr
 from rl_core.testing.oracle import assemble, assert_agree, copied
 from rl_core.testing.training import LR, TEST_SETTINGS, ProbeLoss, random_batch, replica_share
 from rl_megatron import MegatronTrainerConfig, optimizer
-from rl_megatron.model import lora
+from rl_megatron.modules import lora
 
 MODELS = {
     "qwen2": {"family": "qwen2", "tie_word_embeddings": True, "pad_token_id": 0},

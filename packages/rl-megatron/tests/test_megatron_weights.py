@@ -20,8 +20,7 @@ from rl_core.testing.oracle import assemble, assert_agree, copied
 from rl_core.testing.training import ProbeLoss, random_batch
 from rl_core.weights import export_model
 from rl_megatron import MegatronTrainerConfig
-from rl_megatron.architecture import describe
-from rl_megatron.weight_map import weight_map
+from rl_megatron.models import describe
 
 
 def rewrite(spec: ModelSpec, change: Callable[[dict[str, Tensor]], object]) -> None:
@@ -114,7 +113,7 @@ def test_deepseeks_fp8_is_dequantised_and_its_prediction_layer_ignored(tmp_path:
 def test_the_map_gives_the_size_of_the_real_deepseek_without_weights(tmp_path: Path) -> None:
     config = AutoConfig.for_model("deepseek_v3")
     config.save_pretrained(tmp_path)
-    weights = weight_map(describe(ModelSpec(tmp_path, torch.bfloat16, config.vocab_size)), "lm")
+    weights = describe(ModelSpec(tmp_path, torch.bfloat16, config.vocab_size)).weights("lm")
     mapped = sum(torch.Size(shape).numel() for weight in weights.values() for shape in weight.stored.values())
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)

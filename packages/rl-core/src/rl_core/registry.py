@@ -45,11 +45,16 @@ def _installed(group: str, *search_path: str) -> EntryPoints:
     return entry_points(group=group)
 
 
+def installed_in(group: str, wanted: str) -> EntryPoints:
+    """The group's entry points, scanned again if the `wanted` one is not among those known."""
+    if wanted not in _installed(group, *sys.path).names:
+        _installed.cache_clear()  # its package may have been installed since
+    return _installed(group, *sys.path)
+
+
 def look_up(group: str, name: str, base: type[_Config], noun: str = "backend") -> type[_Config]:
     """The subclass of `base` that is registered under this name."""
-    if name not in _installed(group, *sys.path).names:
-        _installed.cache_clear()  # its package may have been installed since
-    installed = _installed(group, *sys.path)
+    installed = installed_in(group, name)
     if name not in installed.names:
         if package := _PACKAGES.get((group, name)):
             raise InputError(f"the {name} {noun} is not installed. {_install(package)}")

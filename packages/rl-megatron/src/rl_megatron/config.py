@@ -100,9 +100,9 @@ class MegatronTrainerConfig(TrainerConfig):
         return self.context_split != "ring"
 
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
-        from rl_megatron.architecture import describe
         from rl_megatron.devices import import_megatron
         from rl_megatron.layout import check_layout
+        from rl_megatron.models import describe
 
         self._check_device(device)
         architecture = describe(model)

@@ -12,8 +12,8 @@ from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.records import Region, Shard
 from rl_core.weights import ShardFiles
-from rl_megatron.architecture import Architecture
-from rl_megatron.weight_map import SCORE, Weight, weight_map
+from rl_megatron.architecture import SCORE, Architecture
+from rl_megatron.weight_map import Weight
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _boxes(flat: Tensor, start: int, row_shape: tuple[int, ...]) -> Iterator[tup
 def open_pretrained(folder: Path, model: Architecture, head: Head) -> ShardFiles:
     """Open and check the weights. Every rank checks the whole model, so all fail or none does."""
     files = ShardFiles(folder)
-    needed = {name: shape for w in weight_map(model, head).values() for name, shape in w.stored.items()}
+    needed = {name: shape for w in model.weights(head).values() for name, shape in w.stored.items()}
     missing = needed.keys() - files.shapes.keys() - ({SCORE} if head == "value" else set())
     spare = files.shapes.keys() - needed.keys() - {model.lm_head}  # a tied copy, or replaced by another head
     unused = {name for name in spare if not any(fnmatchcase(name, pattern) for pattern in model.ignored)}

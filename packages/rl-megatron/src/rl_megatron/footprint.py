@@ -1,7 +1,7 @@
 """Each rank's memory under a layout, from the weight map. Nothing here needs Megatron."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -21,11 +21,13 @@ from rl_core.sizing.estimates import (
     micro_batches,
     prompt_key_copies,
 )
-from rl_megatron.architecture import GroupedQuery, describe
+from rl_megatron.architecture import Architecture, Layer
+from rl_megatron.blocks.block import Saved
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.factors import local_targets
 from rl_megatron.layout import pipelines_lie_within_replicas, stage_layers
-from rl_megatron.weight_map import Weight, WeightMap, weight_map
+from rl_megatron.models import describe
+from rl_megatron.weight_map import Weight
 
 _PARAMETER_ALIGNMENT, _BUCKET_ALIGNMENT, _WIDE_BUCKET_ALIGNMENT = 64, 128, 2**16
 
@@ -68,9 +70,6 @@ def _round_up(number: int, multiple: int) -> int:
     return number + -number % multiple
 
 
-# The order in which a layer's modules are built, which decides the optimiser's shard boundaries.
-_GROUPED_QUERY = ("linear_proj", "linear_qkv", "q_layernorm", "k_layernorm")
-_LATENT = ("q_down", "q_up", "kv_down", "kv_norm", "kv_up", "linear_proj")
 _BUCKET_SIZE, _BUCKET_SIZE_PER_REPLICA = 40_000_000, 1_000_000  # Megatron's defaults, in elements
 
 
@@ -97,13 +96,12 @@ def footprint(
     all_stages, itemsize = _StageSizer(config, spec, head, frozen), spec.dtype.itemsize
     trained_size = 4 if spec.lora else itemsize
     media = partial(embedder_activations, all_stages.embedder, itemsize, workload.prompt_tokens)
-    widths = Widths.of(spec.text_config())
-    widths = replace(widths, mlp=widths.mlp * 5 // 4)  # its unfused gate keeps a fifth copy of that width
+    model, widths = all_stages.model, Widths.of(spec.text_config().get_text_config())
     pipeline, tensor = config.pipeline_parallel, config.tensor_parallel
     across_experts = config.expert_parallel * config.expert_tensor_parallel
     per_stage = workload.workers // pipeline
     replicas = per_stage // (tensor * config.context_parallel)
-    holders = per_stage // tensor, per_stage // across_experts if all_stages.model.experts else 1
+    holders = per_stage // tensor, per_stage // across_experts if model.routed_experts else 1
     sharded = config.distributed_optimizer and max(holders) > 1 and not frozen
     wide = bool(config.megatron.get("pad_buckets_for_high_nccl_busbw"))
 
@@ -120,7 +118,9 @@ def footprint(
         dense = state([stage.dense for stage in stages], holders[0], bucket_size)
         experts = state([stage.experts for stage in stages], holders[1], bucket_size)
         held = dense.held + experts.held
-        forward, train = _activations(config, widths, itemsize, workload, replicas, pipeline_rank, head)
+        forward, train = _activations(
+            config, model, widths, itemsize, workload, replicas, pipeline_rank, head
+        )
         if pipeline_rank == 0:
             forward, train = max(forward, media(kept=False)), train + media(kept=config.recompute != "full")
         memory = RankMemory(trained_size * held + sum(stage.fixed_bytes for stage in stages), forward=forward)
@@ -159,7 +159,7 @@ def _bucket_size(config: MegatronTrainerConfig, replicas: int) -> int | None:
 
 
 class _StageSizer:
-    """Sizes stages from one layer of each kind and one expert, since a search tries hundreds of layouts."""
+    """Sizes stages from one layer of each kind, since a search tries hundreds of layouts."""
 
     def __init__(self, config: MegatronTrainerConfig, spec: ModelSpec, head: Head, frozen: bool) -> None:
         self.model, self.embedder = describe(spec), embedder_tensors(spec)
@@ -169,29 +169,34 @@ class _StageSizer:
             spec.media.trains_language and not (frozen or spec.lora),
         )
         self._adapter = adapter_of(spec, head)
+        self._outer = self.model.outer_weights(head)
+        self._layers = {layer: self._layer(layer) for layer in set(self.model.layers)}
         # With fewer key-value heads than ranks, the ranks hold unequal shares of the factors.
-        heads = getattr(self.model.attention, "kv_heads", config.tensor_parallel)
-        self.exact = not self._adapter or heads >= config.tensor_parallel
-        self._maps: dict[bool, list[Weight]] = {}
-        self._dense = weight_map(replace(self.model, layers=1, experts=None), head)
-        self._layers = {False: self._layer(self._dense)}
-        if experts := self.model.experts:
-            sparse = replace(self.model, layers=1, experts=replace(experts, layers=frozenset({0}), count=1))
-            self._layers[True] = self._layer(weight_map(sparse, head), experts.count)
+        self.exact = not self._adapter or all(
+            weight.splits_evenly(self._ranks(weight))
+            for layer in self._layers
+            for weight in _with_one_expert(layer).weights().values()
+        )
 
     def __getitem__(self, number: int) -> _StageSizes:
-        counts = stage_layers(self._config, self.model.layers)
+        counts = stage_layers(self._config, len(self.model.layers))
         first, last, tied = number == 0, number == len(counts) - 1, self.model.tied and self._head == "lm"
         parts = []
         if last and not (first and tied):
             trained = self._trains if self._head == "lm" else not self._frozen
-            parts.append(self._part(self._outer("head_weight"), trained, alone=tied))
+            parts.append(self._part(self._elements(self._outer["head_weight"]), trained, alone=tied))
         if first:
-            parts.append(self._part(self._outer("embedding.weight"), self._trains, alone=tied and not last))
+            parts.append(
+                self._part(
+                    self._elements(self._outer["embedding.weight"]), self._trains, alone=tied and not last
+                )
+            )
         for layer in range(sum(counts[:number]), sum(counts[: number + 1])):
-            parts += [self._layers[self.model.experts_in(layer) is not None], self._factors(layer)]
+            parts += [self._layers[self.model.layers[layer]], self._factors(layer)]
         if last:
-            parts.append(self._part(self._outer("decoder.final_layernorm.weight"), self._trains))
+            parts.append(
+                self._part(self._elements(self._outer["decoder.final_layernorm.weight"]), self._trains)
+            )
         if first:
             parts += [self._part(t.elements, t.trained and not self._frozen) for t in self.embedder]
             targets = self._adapter.targets.values() if self._adapter else ()
@@ -199,31 +204,29 @@ class _StageSizer:
             parts += [self._factor(math.prod(shape)) for shape in media]
         return _joined(parts)
 
-    def _factors(self, layer: int) -> _StageSizes:
+    def _factors(self, number: int) -> _StageSizes:
         """A layer's LoRA factors. One expert stands for all, since they are adapted alike."""
         if self._adapter is None:
             return _joined([])
-        config, experts = self._config, self.model.experts_in(layer)
-        dense, one_expert = list[_StageSizes](), list[_StageSizes]()
-        for weight in self._maps[experts is not None]:
-            stored = {
-                name.replace("layers.0.", f"layers.{layer}.", 1): s for name, s in weight.stored.items()
-            }
-            ranks = config.expert_tensor_parallel if weight.expert else config.tensor_parallel
-            own = local_targets(replace(weight, stored=stored), self._adapter, 0, ranks)
+        layer, dense, one_expert = self.model.layers[number], list[_StageSizes](), list[_StageSizes]()
+        for weight in self.model.in_layer(number, _with_one_expert(layer).weights()).values():
+            own = local_targets(weight, self._adapter, 0, self._ranks(weight))
             factors = [*{one.target.a: one.a for one in own}.values(), *(one.b for one in own)]
             (one_expert if weight.expert else dense).extend(
                 self._factor(math.prod(f.shape), weight.expert) for f in factors
             )
-        return _joined(dense + one_expert * (experts.count // config.expert_parallel if experts else 0))
+        return _joined(dense + one_expert * (layer.mlp.routed_experts // self._config.expert_parallel))
 
     def _factor(self, elements: int, expert: bool = False) -> _StageSizes:
         return (
             _StageSizes([], [], 4 * elements) if self._frozen else self._part(elements, True, expert=expert)
         )
 
-    def _outer(self, name: str) -> int:
-        return _elements(self._dense[name], self._config.tensor_parallel)
+    def _ranks(self, weight: Weight) -> int:
+        return self._config.expert_tensor_parallel if weight.expert else self._config.tensor_parallel
+
+    def _elements(self, weight: Weight) -> int:
+        return weight.elements(self._ranks(weight))
 
     def _part(
         self, elements: int, trained: bool, *, alone: bool = False, expert: bool = False
@@ -236,25 +239,20 @@ class _StageSizer:
             else _StageSizes([BufferEntry(elements, alone)], [], 0)
         )
 
-    def _layer(self, weights: WeightMap, experts: int = 0) -> _StageSizes:
-        config = self._config
-        attention = _GROUPED_QUERY if isinstance(self.model.attention, GroupedQuery) else _LATENT
-        modules = ["input_layernorm", *(f"self_attention.{m}" for m in attention), "pre_mlp_layernorm", "mlp"]
-        parts, one_expert, in_order = [], [], self._maps.setdefault(bool(experts), [])
-        for prefix in (f"decoder.layers.0.{module}." for module in modules):
-            for name, weight in ((name, w) for name, w in weights.items() if name.startswith(prefix)):
-                in_order.append(weight)
-                if weight.expert:
-                    elements = _elements(weight, config.expert_tensor_parallel)
-                    one_expert.append(self._part(elements, self._trains, expert=True))
-                elif name.endswith("choice_bias"):  # a float32 buffer
-                    parts.append(_StageSizes([], [], 4 * experts))
-                else:
-                    elements = _elements(weight, config.tensor_parallel) * (
-                        experts if ".router." in name else 1
-                    )
-                    parts.append(self._part(elements, self._trains))
-        return _joined(parts + one_expert * (experts // config.expert_parallel))
+    def _layer(self, layer: Layer) -> _StageSizes:
+        weights = layer.on_expert_rank(0, self._config.expert_parallel).weights().values()
+        return _joined(
+            [
+                _StageSizes([], [], 4 * self._elements(weight))
+                if weight.buffer
+                else self._part(self._elements(weight), self._trains, expert=weight.expert)
+                for weight in weights
+            ]
+        )
+
+
+def _with_one_expert(layer: Layer) -> Layer:
+    return layer.on_expert_rank(0, layer.mlp.routed_experts or 1)
 
 
 def _joined(parts: list[_StageSizes]) -> _StageSizes:
@@ -265,16 +263,21 @@ def _joined(parts: list[_StageSizes]) -> _StageSizes:
     )
 
 
-def _elements(weight: Weight, ranks: int) -> int:
-    shapes = list(weight.stored.values())
-    rows, row = sum(shape[0] for shape in shapes), math.prod(shapes[0][1:])
-    if weight.split == "rows":
-        return -(-rows // ranks) * row  # the vocabulary is padded
-    return rows * row // (ranks if weight.split else 1)
+@dataclass(frozen=True, kw_only=True)
+class _LayerActivations(Activations):
+    """Of one layer, from what its blocks save."""
+
+    saved: Saved
+
+    @property
+    def layer(self) -> int:
+        saved = self.saved
+        return self._bytes(saved.elements + saved.float32 * 4 / self.itemsize + saved.keys * self.key_copies)
 
 
 def _activations(
     config: MegatronTrainerConfig,
+    model: Architecture,
     widths: Widths,
     itemsize: int,
     workload: Workload,
@@ -284,19 +287,22 @@ def _activations(
 ) -> tuple[int, int]:
     """Activation bytes without and with gradients, assuming an even load on the experts."""
     pipeline, context = config.pipeline_parallel, config.context_parallel
+    counts, norm = stage_layers(config, len(model.layers)), model.norm.saved(model.hidden)
+    saved = [sum([norm] * layer.norms, layer.attention.saved() + layer.mlp.saved()) for layer in model.layers]
 
-    def within(budget: int) -> tuple[Activations, int, int]:
+    def within(budget: int) -> tuple[list[_LayerActivations], int, int]:
         tokens, count = micro_batches(workload, replicas, budget)
         copies = prompt_key_copies(workload, tokens) if config.shares_prompts else 1
         copies *= context if config.context_split == "zigzag" else 1
-        sizes = Activations(widths, itemsize, -(-tokens // context), config.tensor_parallel, copies)
-        rows = widths.vocabulary // config.tensor_parallel if head == "lm" else 1
-        return sizes, count, sizes.logits(workload.device, rows) if pipeline_rank == pipeline - 1 else 0
+        common = (widths, itemsize, -(-tokens // context), config.tensor_parallel, copies)
+        layers = [_LayerActivations(*common, saved=own) for own in saved]
+        rows = model.vocabulary // config.tensor_parallel if head == "lm" else 1
+        return layers, count, layers[0].logits(workload.device, rows) if pipeline_rank == pipeline - 1 else 0
 
     forward, _, forward_logits = within(config.forward_budget)
     train, count, logits = within(config.micro_batch_tokens)
-    own = stage_layers(config, widths.layers)[pipeline_rank::pipeline]
-    kept = sum(_kept(config, train, layers) for layers in own)
+    own = range(pipeline_rank, config.stages, pipeline)
+    kept = sum(_kept(config, train[sum(counts[:stage]) : sum(counts[: stage + 1])]) for stage in own)
     # A stage keeps the activations of every micro-batch whose backward pass has not reached it.
     in_flight: float = min(count, pipeline - pipeline_rank)
     if config.virtual_stages > 1:
@@ -304,20 +310,21 @@ def _activations(
         ahead = 2 * (pipeline - pipeline_rank - 1) + (config.virtual_stages - 1) * group + 1
         in_flight = min(count, ahead / config.virtual_stages)
     again = int(config.megatron.get("recompute_num_layers") or 1) if _is_uniform(config) else 1
-    passing = train.without_gradient + (again * train.layer if config.recompute == "full" else 0)
-    return max(forward.without_gradient, forward_logits), int(in_flight * kept) + max(passing, logits)
+    largest, largest_forward = (max(layers, key=lambda sizes: sizes.layer) for layers in (train, forward))
+    passing = largest.without_gradient + (again * largest.layer if config.recompute == "full" else 0)
+    return max(largest_forward.without_gradient, forward_logits), int(in_flight * kept) + max(passing, logits)
 
 
-def _kept(config: MegatronTrainerConfig, sizes: Activations, layers: int) -> int:
-    """Bytes that a stage of `layers` layers saves per micro-batch."""
+def _kept(config: MegatronTrainerConfig, layers: Sequence[Activations]) -> int:
+    """Bytes that a stage of these layers saves per micro-batch."""
     if config.recompute == "none":
-        return layers * sizes.layer
+        return sum(sizes.layer for sizes in layers)
     if config.recompute == "selective":  # attention's inputs stay, but not its copies of the keys
-        return layers * (sizes.layer - sizes.attention + replace(sizes, key_copies=1).attention)
+        return sum(replace(sizes, key_copies=1).layer for sizes in layers)
     together = int(config.megatron.get("recompute_num_layers") or 1)
     if _is_uniform(config):
-        return layers // together * sizes.boundary
-    return min(layers, together) * sizes.boundary + max(0, layers - together) * sizes.layer
+        return sum(sizes.boundary for sizes in layers[::together])
+    return sum(sizes.boundary if n < together else sizes.layer for n, sizes in enumerate(layers))
 
 
 def _is_uniform(config: MegatronTrainerConfig) -> bool:

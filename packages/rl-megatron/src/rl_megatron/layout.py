@@ -8,8 +8,10 @@ from typing import Any
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
 from rl_core.sizing import Workload
-from rl_megatron.architecture import Architecture, GroupedQuery, describe
+from rl_megatron.architecture import Architecture
+from rl_megatron.blocks.block import must_divide
 from rl_megatron.config import MegatronTrainerConfig
+from rl_megatron.models import describe
 
 _AXES = (
     "tensor_parallel",
@@ -31,47 +33,33 @@ def stage_layers(config: MegatronTrainerConfig, layers: int) -> tuple[int, ...]:
 
 
 def check_layout(config: MegatronTrainerConfig, model: Architecture, workers: int) -> None:
-    if problems := list(_problems(config, model, workers)):
+    for problem in (problem for block in model.blocks for problem in block.unusable_options(config)):
+        raise InputError(problem)
+    if problems := dict.fromkeys(_problems(config, model, workers)):
         nearest = "".join(f"\n  {changes}" for changes in _nearest(config, model, workers))
         raise InputError("; ".join(problems) + f". The nearest layouts for {workers} worker(s):{nearest}")
 
 
 def _problems(config: MegatronTrainerConfig, model: Architecture, workers: int) -> Iterator[str]:
-    def dividing(count: int, what: str, *keys: str) -> Iterator[str]:
-        sizes = {key: size for key in keys if (size := getattr(config, key)) > 1}
-        if count % math.prod(sizes.values()):
-            named = " x ".join(f"trainer.{key} ({size})" for key, size in sizes.items())
-            yield f"{named} must divide {what} ({count})"
+    yield from must_divide(config, workers, "cluster.workers", *_AXES[:3])
+    for block in model.blocks:
+        yield from block.layout_problems(config)
 
-    yield from dividing(workers, "cluster.workers", *_AXES[:3])
-    by_heads = ["tensor_parallel", *(["context_parallel"] if config.context_split == "ulysses" else [])]
-    yield from dividing(model.heads, "the model's attention heads", *by_heads)
-    yield from dividing(model.width, "the model's intermediate_size", "tensor_parallel")
-    if isinstance(attention := model.attention, GroupedQuery):
-        # With fewer key-value heads than ranks, several ranks share the rows of one.
-        if config.tensor_parallel % attention.kv_heads:
-            yield from dividing(attention.kv_heads, "the model's key-value heads", "tensor_parallel")
-        else:
-            rows = (model.heads + 2 * attention.kv_heads) * attention.head_dim
-            yield from dividing(rows, "the rows of the query, key and value matrices", "tensor_parallel")
-
-    if config.stage_layers is None and config.stages > model.layers:
+    layers = len(model.layers)
+    if config.stage_layers is None and config.stages > layers:
         yield (
             f"trainer.pipeline_parallel x trainer.virtual_stages ({config.stages}) "
-            f"is more than the model's layers ({model.layers})"
+            f"is more than the model's layers ({layers})"
         )
-    if config.stage_layers is not None and sum(config.stage_layers) != model.layers:
-        yield f"trainer.stage_layers must add up to the model's layers ({model.layers})"
+    if config.stage_layers is not None and sum(config.stage_layers) != layers:
+        yield f"trainer.stage_layers must add up to the model's layers ({layers})"
 
-    if (experts := model.experts) is None:
+    if not model.routed_experts:
         yield from (
             f"trainer.{key} needs a model with experts" for key in _AXES[3:] if getattr(config, key) > 1
         )
         return
-    yield from dividing(workers, "cluster.workers", "pipeline_parallel", *_AXES[3:])
-    yield from dividing(experts.count, "the model's experts", "expert_parallel")
-    yield from dividing(experts.width, "the model's moe_intermediate_size", "expert_tensor_parallel")
-    yield from dividing(experts.shared_width, "the width of the shared experts", "tensor_parallel")
+    yield from must_divide(config, workers, "cluster.workers", "pipeline_parallel", *_AXES[3:])
     if pipelines_lie_within_replicas(config) and (
         config.tensor_parallel * config.context_parallel
         != config.expert_parallel * config.expert_tensor_parallel
@@ -90,7 +78,7 @@ def _nearest(config: MegatronTrainerConfig, model: Architecture, workers: int) -
     """Valid layouts as command-line overrides, ordered by how many keys change and by how much."""
     divisors = [size for size in range(1, workers + 1) if workers % size == 0]
     triples = [sizes for sizes in product(divisors, repeat=3) if workers % math.prod(sizes) == 0]
-    pairs = [sizes[:2] for sizes in triples if sizes[2] == 1] if model.experts else [(1, 1)]
+    pairs = [sizes[:2] for sizes in triples if sizes[2] == 1] if model.routed_experts else [(1, 1)]
     candidates = [dict(zip(_AXES, (*dense, *sparse), strict=True)) for dense in triples for sparse in pairs]
 
     def distance(sizes: dict[str, int]) -> tuple[int, float]:
@@ -121,9 +109,9 @@ def _with_dependants(
     """The keys to change for these sizes, including dependent settings that would become invalid."""
     wanted: dict[str, object] = dict(sizes)
     pipeline = sizes["pipeline_parallel"]
-    if pipeline != config.pipeline_parallel or sum(config.stage_layers or ()) != model.layers:
+    if pipeline != config.pipeline_parallel or sum(config.stage_layers or ()) != len(model.layers):
         wanted["stage_layers"] = None
-        most = 1 if pipeline == 1 else max(1, model.layers // pipeline)
+        most = 1 if pipeline == 1 else max(1, len(model.layers) // pipeline)
         wanted["virtual_stages"] = min(config.virtual_stages, most)
     if sizes["context_parallel"] == 1:
         wanted["context_split"] = "zigzag"
@@ -143,14 +131,12 @@ def alternatives(
     sizes = [size for size in range(1, workers + 1) if workers % size == 0]
     tensor = [size for size in sizes if size <= workload.devices_per_node]
     context = [size for size in sizes if size <= max(_MOST_CONTEXT, config.context_parallel)]
-    found = []
+    found, experts = [], model.routed_experts
     for tp, pp, cp in product(tensor, sizes, context):
         if workers % (tp * pp * cp):
             continue
         # Try only the largest and the current expert-parallel size: the others save no memory.
-        spreads = (
-            {math.gcd(model.experts.count, workers // pp), config.expert_parallel} if model.experts else {1}
-        )
+        spreads = {math.gcd(experts, workers // pp), config.expert_parallel} if experts else {1}
         for ep in sorted(spreads):
             axes = {"tensor": tp, "pipeline": pp, "context": cp, "expert": ep, "expert_tensor": 1}
             changes = changes_for(config, model, workers, {f"{axis}_parallel": n for axis, n in axes.items()})

@@ -19,7 +19,7 @@ from rl_core.offload import TrainerMemory
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.coordinates import LocalTensor
 from rl_megatron.cpu import cuda_type_names
-from rl_megatron.model.stage import PipelineStage
+from rl_megatron.modules.stage import PipelineStage
 from rl_megatron.settings import data_parallel_config
 
 

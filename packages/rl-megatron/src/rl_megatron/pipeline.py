@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from rl_core.batching import packed_micro_batches
 from rl_core.records import Batch, Ragged
 from rl_core.taps import tapped
-from rl_megatron.model.inputs import Packer, StageInputs
-from rl_megatron.model.stage import PipelineStage
+from rl_megatron.modules.inputs import Packer, StageInputs
+from rl_megatron.modules.stage import PipelineStage
 
 _Value = TypeVar("_Value")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +17,19 @@ _TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the l
 
 @dataclass(frozen=True)
 class Angles:
-    """Both [tokens, 1, dim]. The first half of `sin` is negated."""
+    """Both [tokens, 1, rotated dim]. The first half of `sin` is negated."""
 
     cos: Tensor
     sin: Tensor
 
     def rotate(self, states: Tensor) -> Tensor:
-        """[tokens, heads, dim], in which element i pairs with element i + dim / 2."""
+        """[tokens, heads, dim]. Elements past the rotated dim stay as they are."""
+        if (rotated := self.cos.shape[-1]) == states.shape[-1]:
+            return self._rotate(states)
+        return torch.cat([self._rotate(states[..., :rotated]), states[..., rotated:]], -1)
+
+    def _rotate(self, states: Tensor) -> Tensor:
+        """Element i pairs with element i + dim / 2."""
         return states * self.cos + states.roll(states.shape[-1] // 2, -1) * self.sin
 
 
@@ -31,44 +37,58 @@ class Angles:
 class Rotary:
     frequencies: tuple[float, ...]
     amplitude: float
-    sections: tuple[int, ...]  # how many of the frequencies follow each axis of the position ids
+    axis_of: tuple[int, ...]  # the axis of the position ids that each frequency follows
+    axes: int
 
     @classmethod
-    def of(cls, config: Any, dim: int) -> Rotary:
-        parameters = config.rope_parameters
-        kind = parameters["rope_type"]
+    def of(
+        cls,
+        config: Any,
+        *,
+        layer_type: str | None = None,
+        partial: bool = False,
+        interleaved: Sequence[int] | None = None,
+    ) -> Rotary:
+        """Read a transformers config's `rope_parameters`, or those of one `layer_type`.
+
+        `partial` says that the family heeds `partial_rotary_factor`. A family that always interleaves its
+        three axes gives, as `interleaved`, the sections that it uses when the config names none.
+        """
+        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+        kind, share = parameters["rope_type"], parameters.get("partial_rotary_factor", 1)
+        dim = int(head_dim(config) * share)
+        sections = parameters.get("mrope_section", interleaved or [dim // 2])
+        interleaves = bool(interleaved or parameters.get("mrope_interleaved"))
         for name, supported in [
             ("rope_type", kind in _TYPES),
-            ("partial_rotary_factor", parameters.get("partial_rotary_factor", 1) == 1),
-            ("mrope_interleaved", not parameters.get("mrope_interleaved")),
-            ("mrope_section", sum(parameters.get("mrope_section", [dim // 2])) == dim // 2),
+            ("partial_rotary_factor", share == 1 or (partial and dim % 2 == 0)),
+            ("mrope_section", interleaves or sum(sections) == dim // 2),
         ]:
             if not supported:
                 raise InputError(
-                    f"model.path: the megatron backend does not support {name}={parameters[name]!r} "
+                    f"model.path: the megatron backend does not support {name}={parameters.get(name)!r} "
                     "in the rope_parameters of config.json"
                 )
         if kind == "default":
             frequencies, amplitude = 1 / parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
         else:
-            frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
-        return cls(tuple(frequencies.tolist()), amplitude, tuple(parameters.get("mrope_section", [dim // 2])))
+            frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+        axes = len(sections)
+        if interleaves:  # the axes take turns, and the first stands in for one whose section is used up
+            axis_of = [n % axes if n // axes < sections[n % axes] else 0 for n in range(dim // 2)]
+        else:
+            axis_of = [axis for axis, count in enumerate(sections) for _ in range(count)]
+        return cls(tuple(frequencies.tolist()), amplitude, tuple(axis_of), axes)
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Angles:
         """`positions` is int64 [tokens, axes]. A single axis is broadcast to all of them."""
-        axes = len(self.sections)
-        if positions.shape[1] not in (1, axes):
-            raise InputError(f"the batch's position ids have {positions.shape[1]} axes; the model has {axes}")
-        axis_of = [axis for axis, count in enumerate(self.sections) for _ in range(count)]
+        if (given := positions.shape[1]) not in (1, self.axes):
+            raise InputError(f"the batch's position ids have {given} axes; the model has {self.axes}")
         frequencies = torch.tensor(self.frequencies, device=positions.device)
-        angles = positions.expand(-1, axes)[:, None, axis_of] * frequencies
+        angles = positions.expand(-1, self.axes)[:, None, list(self.axis_of)] * frequencies
         cos, sin = ((wave * self.amplitude).to(dtype) for wave in (angles.cos(), angles.sin()))
         return Angles(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
 
-def yarn_softmax_factor(config: Any) -> float:
-    """DeepSeek's extra attention scale under YaRN."""
-    parameters = config.rope_parameters
-    if parameters["rope_type"] == "default" or parameters["factor"] <= 1:
-        return 1.0
-    return float(1 + 0.1 * (parameters.get("mscale_all_dim") or 0) * math.log(parameters["factor"])) ** 2
+def head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)

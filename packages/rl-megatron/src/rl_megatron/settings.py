@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
-from rl_megatron.architecture import Architecture, Experts, GroupedQuery
+from rl_megatron.architecture import Architecture
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.devices import uses_transformer_engine
 from rl_megatron.layout import stage_layers
@@ -84,7 +84,7 @@ def check_options(config: MegatronTrainerConfig, model: Architecture, device: st
         if options.get(name) is not None and options[name] < least:
             raise InputError(f"trainer.megatron.{name} must be at least {least}")
     together = 1 if options.get("recompute_method") == "block" else options.get("recompute_num_layers") or 1
-    if any(count % together for count in stage_layers(config, model.layers)):
+    if any(count % together for count in stage_layers(config, len(model.layers))):
         raise InputError("trainer.megatron.recompute_num_layers must divide every stage's layers")
 
 
@@ -93,8 +93,8 @@ def _available(config: MegatronTrainerConfig, model: Architecture, device: str) 
         "a pipeline": config.pipeline_parallel > 1,
         "a pipeline without virtual stages": config.pipeline_parallel > config.virtual_stages == 1,
         "virtual stages": config.virtual_stages > 1,
-        "experts": model.experts is not None,
-        "shared experts": model.experts is not None and model.experts.shared_width > 0,
+        "experts": model.routed_experts > 0,
+        "shared experts": bool(_block_fields(model).get("moe_shared_expert_intermediate_size")),
         "an accelerator": device != "cpu",
         "a CUDA device": device == "cuda",
         "Transformer Engine": uses_transformer_engine(device),
@@ -123,9 +123,9 @@ def transformer_config(
         raise InputError(f"trainer.megatron.{name} does not work with model.lora")
     dtype = spec.dtype
     settings = {
-        **_model_fields(model),
-        **(_expert_fields(model.experts, config, device) if model.experts else {}),
-        **_parallel_fields(config, model.layers),
+        **_model_fields(model, config),
+        **(_expert_fields(config, device) if model.routed_experts else {}),
+        **_parallel_fields(config, len(model.layers)),
         **_recompute_fields(config.recompute),
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
@@ -158,39 +158,30 @@ def data_parallel_config(config: MegatronTrainerConfig, replicated: bool) -> Dis
     )
 
 
-def _model_fields(model: Architecture) -> dict[str, Any]:
-    settings = {
-        "num_layers": model.layers,
+def _model_fields(model: Architecture, config: MegatronTrainerConfig) -> dict[str, Any]:
+    return {
+        "num_layers": len(model.layers),
         "hidden_size": model.hidden,
-        "num_attention_heads": model.heads,
-        "ffn_hidden_size": model.width,
+        # Only Megatron's validation reads this. Each block has its own heads, and checks them.
+        "num_attention_heads": config.tensor_parallel * config.context_parallel,
         "normalization": "RMSNorm",
-        "layernorm_epsilon": model.norm_eps,
-        "gated_linear_unit": True,
-        "activation_func": torch.nn.functional.silu,
-        "add_bias_linear": False,
+        "layernorm_epsilon": model.norm.eps,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
+        **_block_fields(model),
     }
-    if isinstance(attention := model.attention, GroupedQuery):
-        settings["num_query_groups"] = attention.kv_heads
-        settings["kv_channels"] = attention.head_dim
-        settings["add_qkv_bias"] = attention.bias
-    return settings
 
 
-def _expert_fields(experts: Experts, config: MegatronTrainerConfig, device: str) -> dict[str, Any]:
+def _block_fields(model: Architecture) -> dict[str, Any]:
+    """For Megatron to validate. Where blocks disagree, each layer is still built with its own."""
+    return {name: value for block in model.blocks for name, value in block.settings().items()}
+
+
+def _expert_fields(config: MegatronTrainerConfig, device: str) -> dict[str, Any]:
     return {
         "expert_model_parallel_size": config.expert_parallel,
         "expert_tensor_parallel_size": config.expert_tensor_parallel,
-        "num_moe_experts": experts.count,
-        "moe_ffn_hidden_size": experts.width,
-        "moe_shared_expert_intermediate_size": experts.shared_width or None,
         "moe_grouped_gemm": uses_transformer_engine(device),
-        "moe_router_topk": experts.per_token,
-        # These two describe our router, and are used only by Megatron's validation.
-        "moe_router_dtype": "fp32",
-        "moe_router_pre_softmax": True,
     }
 
 

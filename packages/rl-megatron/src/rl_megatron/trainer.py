@@ -21,17 +21,16 @@ from rl_core.model import ModelSpec
 from rl_core.records import Batch, Ragged, Shard
 from rl_core.stats import Stats, merge
 from rl_megatron import checkpoint, parallel
-from rl_megatron.architecture import describe
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.coordinates import LocalTensor, fill, open_pretrained
 from rl_megatron.layout import check_layout, stage_layers
-from rl_megatron.model.inputs import Packer
-from rl_megatron.model.lora import adapt_stage, adapter_layers
-from rl_megatron.model.stage import PipelineStage
+from rl_megatron.models import describe
+from rl_megatron.modules.inputs import Packer
+from rl_megatron.modules.lora import adapt_stage, adapter_layers
+from rl_megatron.modules.stage import PipelineStage
 from rl_megatron.optimizer import Offloader, TrainerOptimizer
 from rl_megatron.pipeline import Pipeline, from_last_stage, over_replicas
 from rl_megatron.settings import transformer_config
-from rl_megatron.weight_map import weight_map
 
 
 class MegatronTrainer:
@@ -42,14 +41,15 @@ class MegatronTrainer:
         check_layout(config, model, parallel.world_size())
         transformer = transformer_config(config, model, spec, device.kind)
         files = open_pretrained(spec.folder, model, head)
-        self.topology = parallel.join(config, device, has_experts=model.experts is not None)
+        self.topology = parallel.join(config, device, has_experts=model.routed_experts > 0)
 
-        layer_counts = stage_layers(config, model.layers)
+        layer_counts = stage_layers(config, len(model.layers))
         own = range(
             parallel_state.get_pipeline_model_parallel_rank(), config.stages, config.pipeline_parallel
         )
         stages = [PipelineStage(transformer, model, head, spec, layer_counts, n, device.torch) for n in own]
-        weights, self._adapter = weight_map(model, head), adapter_of(spec, head)
+        weights = model.weights(head, parallel_state.get_expert_model_parallel_rank(), config.expert_parallel)
+        self._adapter = adapter_of(spec, head)
         self._tensors: list[LocalTensor] = []
         self._factors: list[LocalTensor] = []
         for stage in stages:
@@ -64,7 +64,7 @@ class MegatronTrainer:
             torch.nn.ModuleList(stages).requires_grad_(False)
 
         self._config, self._stages = config, stages
-        self._pipeline = Pipeline(stages, Packer(config, model.rotary, head, spec.dtype, device.torch))
+        self._pipeline = Pipeline(stages, Packer(config, head, spec.dtype, device.torch))
         self._adam = None if frozen else TrainerOptimizer(stages, self._tensors, config)
         if self._adam:
             slots = self._adam.slots

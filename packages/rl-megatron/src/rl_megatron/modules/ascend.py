@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from rl_megatron.rotary import Angles
 
 
-class FusedNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = torch_npu.npu_rms_norm(x, self.weight, epsilon=self.eps)[0]
-        return output
+def fused_rms_norm(x: Tensor, shape: tuple[int, ...], weight: Tensor, eps: float) -> Tensor:
+    """With the arguments of torch's `rms_norm`."""
+    output: Tensor = torch_npu.npu_rms_norm(x, weight, epsilon=eps)[0]
+    return output
 
 
 class FusedSwiglu(nn.Module):
@@ -42,6 +42,6 @@ class FusedAngles(Angles):
         sin = angles.sin.chunk(2, -1)[1]
         return cls(angles.cos, torch.cat([sin, sin], -1))
 
-    def rotate(self, states: Tensor) -> Tensor:
+    def _rotate(self, states: Tensor) -> Tensor:
         rotated: Tensor = torch_npu.npu_rotary_mul(states[None].contiguous(), self.cos[None], self.sin[None])
         return rotated.squeeze(0)

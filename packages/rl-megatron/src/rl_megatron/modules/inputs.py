@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from megatron.core import parallel_state
@@ -13,7 +15,7 @@ from rl_core.batching import Pack, pack
 from rl_core.config import Head
 from rl_core.records import Batch
 from rl_megatron.config import MegatronTrainerConfig
-from rl_megatron.model.context import Context, Ring, Ulysses, Whole, Zigzag
+from rl_megatron.modules.context import Context, Ring, Ulysses, Whole, Zigzag
 from rl_megatron.rotary import Angles, Rotary
 
 
@@ -22,7 +24,7 @@ class AttentionInputs(PackedSeqParams):  # type: ignore[misc]
     """Attention's inputs, in the one argument that Megatron passes down unchanged."""
 
     context: Context
-    angles: Angles
+    angles: Callable[[Rotary], Angles]  # at this rank's tokens, computed once for all layers
     qkv_format: str = "thd"
 
 
@@ -46,7 +48,6 @@ class StageInputs:
 @dataclass(frozen=True)
 class Packer:
     config: MegatronTrainerConfig
-    rotary: Rotary
     head: Head
     dtype: torch.dtype
     device: torch.device
@@ -68,11 +69,7 @@ class Packer:
             entries = ((local >= 0) & (local < size)).nonzero().squeeze(1)
             return LocalTokens(entries.to(self.device), local[entries].to(self.device))
 
-        angles = self.rotary.at(packed.positions[context.held].to(self.device), self.dtype)
-        if self.config.ascend.fused_rotary:
-            from rl_megatron.model.ascend import FusedAngles
-
-            angles = FusedAngles.of(angles)
+        angles = cache(partial(self._angles, packed.positions[context.held].to(self.device)))
         return StageInputs(
             pack=packed.to(self.device),
             tokens=packed.tokens[context.held].to(self.device),
@@ -84,6 +81,14 @@ class Packer:
                 self.config.tensor_parallel,
             ),
         )
+
+    def _angles(self, positions: Tensor, rotary: Rotary) -> Angles:
+        angles = rotary.at(positions, self.dtype)
+        if not self.config.ascend.fused_rotary:
+            return angles
+        from rl_megatron.modules.ascend import FusedAngles
+
+        return FusedAngles.of(angles)
 
     def _context(self, packed: Pack) -> Context:
         group = parallel_state.get_context_parallel_group()

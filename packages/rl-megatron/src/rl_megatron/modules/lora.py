@@ -14,7 +14,7 @@ from rl_core.lora import Adapter
 from rl_core.lora.layers import Factor, Factors, adapt_embedder, adapt_modules
 from rl_megatron.coordinates import LocalTensor
 from rl_megatron.factors import LocalFactor, LocalTarget, local_targets
-from rl_megatron.model.stage import PipelineStage
+from rl_megatron.modules.stage import PipelineStage
 from rl_megatron.weight_map import Weight
 
 

@@ -18,8 +18,9 @@ from rl_core.model import ModelSpec
 from rl_core.records import Column
 from rl_megatron.architecture import Architecture
 from rl_megatron.coordinates import LocalTensor
-from rl_megatron.model.inputs import StageInputs
-from rl_megatron.model.layers import block_spec, layer_classes
+from rl_megatron.modules.classes import layer_classes
+from rl_megatron.modules.inputs import StageInputs
+from rl_megatron.modules.layers import decoder_spec
 from rl_megatron.weight_map import WeightMap
 
 
@@ -46,6 +47,8 @@ class PipelineStage(nn.Module):
         self.vp_stage = number // config.pipeline_model_parallel_size if interleaved else None
         self._head, self.first_layer = head, sum(layer_counts[:number])
         self.pad_id = model.pad_id
+        # Rounded to the model's dtype, as in transformers.
+        self._embedding_scale = torch.tensor(model.embedding_scale, dtype=config.params_dtype).item()
         # torch counts a negative `padding_idx` from the end, and some published configs have -1.
         self._pad_row = None if model.pad_id is None else model.pad_id % model.vocabulary
 
@@ -64,7 +67,7 @@ class PipelineStage(nn.Module):
             warnings.filterwarnings("ignore", "`sequence_parallel` is set|MLP requires ffn_hidden_size")
             self.decoder = TransformerBlock(
                 config,
-                block_spec(model, layers, layer_classes(config, device)),
+                decoder_spec(model, layers, layer_classes(config, device)),
                 pre_process=self.pre_process,
                 post_process=self.post_process,
                 vp_stage=self.vp_stage,
@@ -128,6 +131,8 @@ class PipelineStage(nn.Module):
     def _embed(self, inputs: StageInputs) -> Tensor:
         """Each rank replaces only its own tokens, so that the embedder's gradients add up over the ranks."""
         embedded = self.embedding(inputs.tokens)
+        if self._embedding_scale != 1:
+            embedded = embedded * self._embedding_scale
         if self._pad_row is not None:
             # As in transformers, looking up the pad token gives its row no gradient.
             embedded = embedded.where(inputs.tokens[:, None] != self._pad_row, embedded.detach())
@@ -158,12 +163,9 @@ class PipelineStage(nn.Module):
         return {Column.LOGPROBS: logprobs} | ({} if entropies is None else {Column.ENTROPY: entropies})
 
     def _name_in_model(self, name: str) -> str:
-        """The parameter's name in the whole model. Megatron numbers each rank's layers and experts from 0."""
-        first_expert = (self.config.num_moe_experts or 0) // self.config.expert_model_parallel_size
-        first_expert *= parallel_state.get_expert_model_parallel_rank()
+        """The parameter's name in the weight map. Megatron numbers each stage's layers from 0."""
         # Transformer Engine keeps the experts' weights in one module.
         name = re.sub(r"\.experts\.(linear_fc\d\.weight)(\d+)$", r".experts.local_experts.\2.\1", name)
-        name = re.sub(r"local_experts\.(\d+)", lambda found: str(first_expert + int(found[1])), name)
         return re.sub(r"(?<=layers\.)\d+", lambda found: str(self.first_layer + int(found[0])), name)
 
 

@@ -1,1 +1,0 @@
-"""The model: Megatron's layers, around our own attention, routing and heads."""

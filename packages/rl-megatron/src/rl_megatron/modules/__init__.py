@@ -1,0 +1,1 @@
+"""The torch modules that run the blocks, and the pipeline stage that holds them. These import Megatron."""

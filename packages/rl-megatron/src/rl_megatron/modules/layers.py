@@ -1,0 +1,59 @@
+"""A stage's layers: Megatron's `TransformerLayer` around each `Layer`'s blocks and norms."""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor, nn
+
+from rl_megatron.architecture import Architecture, Layer
+from rl_megatron.modules.classes import LayerClasses
+
+
+def decoder_spec(model: Architecture, numbers: range, classes: LayerClasses) -> TransformerBlockSubmodules:
+    norm = classes.class_of(model.norm)
+    normed_add = ModuleSpec(_NormedAdd, params={"model": model, "classes": classes})
+
+    def spec(layer: Layer) -> ModuleSpec:
+        submodules = TransformerLayerSubmodules(
+            input_layernorm=norm if layer.before_attention else IdentityOp,
+            self_attention=layer.attention.module(classes),
+            self_attn_bda=normed_add if layer.after_attention else get_bias_dropout_add,
+            pre_mlp_layernorm=norm if layer.before_mlp else IdentityOp,
+            mlp=layer.mlp.module(classes),
+            mlp_bda=normed_add if layer.after_mlp else get_bias_dropout_add,
+        )
+        return ModuleSpec(DecoderLayer, params={"layer": layer}, submodules=submodules)
+
+    return TransformerBlockSubmodules([spec(model.layers[number]) for number in numbers], layer_norm=norm)
+
+
+class DecoderLayer(TransformerLayer):  # type: ignore[misc]
+    """Megatron's modules read their sizes from the config, so each layer has a copy with its own."""
+
+    def __init__(self, layer: Layer, config: TransformerConfig, **arguments: Any) -> None:
+        config = copy(config)
+        vars(config).update(layer.attention.settings() | layer.mlp.settings())
+        super().__init__(config=config, **arguments)
+
+
+class _NormedAdd(nn.Module):
+    """Takes the place of Megatron's `get_bias_dropout_add`, and norms a block's output before adding it."""
+
+    def __init__(self, model: Architecture, classes: LayerClasses) -> None:
+        super().__init__()
+        self.norm = classes.norm(model.norm, model.hidden)
+
+    def forward(self, training: bool, fused: bool) -> Callable[..., Tensor]:
+        return self._add
+
+    def _add(self, output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, dropout: float) -> Tensor:
+        output, bias = output_and_bias
+        normed: Tensor = self.norm(output if bias is None else output + bias)
+        return residual + normed

@@ -1,0 +1,91 @@
+"""Every family must train as plain transformers does, and export a model that transformers loads.
+
+To test a new family, add a line to `FAMILIES`.
+"""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from rl_core.device import Device
+from rl_core.records import Column
+from rl_core.testing import Oracle, check_trainer, run_ranks, tiny_model, tiny_tokenizer
+from rl_core.testing.lora import PeftOracle, with_trained_adapter
+from rl_core.testing.training import LR, TEST_SETTINGS, ProbeLoss, random_batch
+from rl_core.weights import export_model
+from rl_megatron import MegatronTrainerConfig
+from rl_megatron.models import describe
+
+BIAS = {"attention_bias": True}
+# The `model_type`, and changes to its tiny model. Other files test the older families' usual settings.
+FAMILIES = {
+    "llama": {**BIAS, "mlp_bias": True, "hidden_act": "gelu"},
+    "deepseek_v3": BIAS,
+    "glm4_moe": {},
+}
+TP, PP, EP = ({f"{axis}_parallel": 2} for axis in ("tensor", "pipeline", "expert"))
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def spec(request, tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), request.param, **FAMILIES[request.param])
+
+
+def config_of(spec, *layouts):
+    """Expert parallelism is left out for a dense model."""
+    kept = [layout for layout in layouts if layout != EP or describe(spec).routed_experts]
+    return MegatronTrainerConfig(**TEST_SETTINGS, **{k: v for layout in kept for k, v in layout.items()})
+
+
+class Critic(Oracle):
+    """A language model with a value head in place of its own, since not every family has a classifier."""
+
+    def __init__(self, spec, weight):
+        super().__init__(spec)
+        del self.model.lm_head
+        self.model.score, self._head = torch.nn.Linear(weight.shape[1], 1, bias=False), "value"
+        self.model.score.weight.data.copy_(weight)
+
+
+def test_it_trains_as_in_transformers(spec):
+    for layout in [TP, PP, EP] if describe(spec).routed_experts else [TP, PP]:
+        check_trainer(config_of(spec, layout), spec, 2)
+
+
+def test_its_adapter_trains_as_in_peft(spec, tmp_path):
+    spec = with_trained_adapter(tmp_path, spec)
+    check_trainer(config_of(spec, TP, EP), spec, 2, oracle=PeftOracle(spec))
+
+
+def test_it_serves_as_a_critic(spec, tmp_path):
+    weight = 0.1 * torch.randn(1, describe(spec).hidden, generator=torch.Generator().manual_seed(0))
+    shutil.copytree(spec.folder, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(spec.folder / "model.safetensors") | {"score.weight": weight}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    check_trainer(config_of(spec), replace(spec, folder=tmp_path), head="value", oracle=Critic(spec, weight))
+
+
+def test_its_export_loads_whole_and_gives_the_same_logprobs(spec, tmp_path):
+    batch = random_batch()
+
+    def run():
+        trainer = config_of(spec, TP, EP).build(spec, Device())
+        before = trainer.forward(batch)[Column.LOGPROBS].values
+        trainer.step(batch, ProbeLoss(), lr=LR)
+        export_model(tmp_path, trainer.weights(), spec, tiny_tokenizer(), torch.device("cpu"))
+        return before, trainer.forward(batch)[Column.LOGPROBS].values
+
+    before, after = run_ranks(2, run)[0]
+    (name,) = json.loads((tmp_path / "config.json").read_text())["architectures"]
+    oracle = Oracle(replace(spec, folder=tmp_path))
+    oracle.model, report = getattr(transformers, name).from_pretrained(
+        tmp_path, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    assert (after - before).abs().max() > 0.01
+    torch.testing.assert_close(after, oracle.outputs(batch)[Column.LOGPROBS].values, rtol=0, atol=1e-4)
