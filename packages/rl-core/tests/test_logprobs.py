@@ -56,6 +56,22 @@ def test_values_and_gradients_are_plain_softmaxs(scale, dtype, tolerance, temper
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_soft_cap_applies_before_the_temperature(frozen):
+    (hidden, weight, _), targets = inputs()
+    leaves = [hidden] if frozen else [hidden, weight]
+    weight.requires_grad_(not frozen)
+    outputs = token_logprobs(
+        hidden, weight, targets, Vocabulary(REAL), soft_cap=2.0, temperature=0.5, entropy=not frozen
+    )
+    logits = 2 * (hidden.double() @ weight.double().T / 2).tanh()[:, :REAL]
+    distribution = torch.distributions.Categorical(logits=logits / 0.5)
+    plain = distribution.log_prob(targets), distribution.entropy()
+    found, expected = (with_gradients(values[: len(leaves)], leaves) for values in (outputs, plain))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
+
+
 def test_padding_rows_enter_no_softmax():
     found, _ = token_logprobs(torch.zeros(1, 4), torch.ones(16, 4), torch.tensor([3]), Vocabulary(10))
     assert found.item() == pytest.approx(-2.303, abs=1e-3)

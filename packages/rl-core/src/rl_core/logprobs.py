@@ -34,15 +34,17 @@ def token_logprobs(
     vocabulary: Vocabulary,
     *,
     bias: Tensor | None = None,
+    soft_cap: float | None = None,
     temperature: float = 1.0,
     entropy: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """hidden [tokens, dim], weight [rows, dim], targets [tokens] -> float32 log-probs and entropy [tokens].
 
+    With a `soft_cap`, logits become cap * tanh(logits / cap) before the temperature applies.
     With a `group`, the gradient of `hidden` is this rank's part: the caller sums it over the group.
     """
     apply: Callable[..., tuple[Tensor, Tensor | None]] = _LogProbs.apply
-    return apply(hidden, weight, bias, targets, vocabulary, temperature, entropy)
+    return apply(hidden, weight, bias, targets, vocabulary, soft_cap, temperature, entropy)
 
 
 def score_from_logits(logits: Tensor) -> Tensor:
@@ -62,6 +64,7 @@ def _blocks(
     bias: Tensor | None,
     targets: Tensor,
     vocabulary: Vocabulary,
+    soft_cap: float | None,
     temperature: float,
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Yield each block's weight rows, float32 logits, target columns [tokens, 1] and target-in-block mask."""
@@ -70,6 +73,8 @@ def _blocks(
     for first in range(0, real, width):
         rows = slice(first, min(first + width, real))
         logits = linear(hidden, weight[rows], None if bias is None else bias[rows]).float()
+        if soft_cap:
+            logits.div_(soft_cap).tanh_().mul_(soft_cap)
         if temperature != 1:
             logits /= temperature
         wanted = targets[:, None] - (vocabulary.start + first)
@@ -119,6 +124,7 @@ class _LogProbs(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         vocabulary: Vocabulary,
+        soft_cap: float | None,
         temperature: float,
         with_entropy: bool,
     ) -> tuple[Tensor, Tensor | None]:
@@ -127,10 +133,11 @@ class _LogProbs(torch.autograd.Function):
         parts = [torch.stack([zeros + torch.finfo(torch.float32).min, zeros, zeros])]
         early = (
             _EarlyGradient(hidden)
-            if ctx.needs_input_grad[:3] == (True, False, False) and not with_entropy
+            if ctx.needs_input_grad[:3] == (True, False, False) and not (with_entropy or soft_cap)
             else None
         )
-        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, vocabulary, temperature):
+        ctx.settings = vocabulary, soft_cap, temperature
+        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, *ctx.settings):
             picked = logits.gather(1, columns).where(inside, 0).squeeze(1)
             top = logits.amax(1)
             logits -= top[:, None]
@@ -153,16 +160,15 @@ class _LogProbs(torch.autograd.Function):
             ctx.save_for_backward(early.slope(weight, own, picked, normaliser) / temperature)
             return picked - normaliser, None
         ctx.save_for_backward(hidden, weight, bias, targets, normaliser, entropy)
-        ctx.settings = vocabulary, temperature
         return picked - normaliser, entropy
 
     @staticmethod
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.early:
             (slope,) = ctx.saved_tensors
-            return (d_logprobs[:, None] * slope).to(slope.dtype), None, None, None, None, None, None
+            return (d_logprobs[:, None] * slope).to(slope.dtype), None, None, None, None, None, None, None
         hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
-        vocabulary, temperature = ctx.settings
+        vocabulary, soft_cap, temperature = ctx.settings
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
@@ -170,15 +176,17 @@ class _LogProbs(torch.autograd.Function):
             # Zero the padding rows. With no tokens zero all: an empty matmul may leave its output unset.
             d_weight[max(0, vocabulary.size - vocabulary.start) if len(hidden) else 0 :] = 0
         d_picked = d_logprobs[:, None] / temperature
-        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, vocabulary, temperature):
+        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, *ctx.settings):
+            slope = 1 - (logits * (temperature / soft_cap)).square_() if soft_cap else None
             logits -= normaliser[:, None]
             factor = -d_picked
             if d_entropy is not None:
                 factor = factor - d_entropy[:, None] / temperature * (logits + entropy[:, None])
-            d_logits = logits.exp_().mul_(factor).scatter_add_(1, columns, d_picked * inside).to(hidden.dtype)
+            d_logits = logits.exp_().mul_(factor).scatter_add_(1, columns, d_picked * inside)
+            d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(hidden.dtype)
             d_hidden += d_logits @ weight[rows]
             if d_weight is not None:
                 torch.mm(d_logits.T, hidden, out=d_weight[rows])
             if d_bias is not None:
                 d_bias[rows] = d_logits.sum(0)
-        return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None, None
+        return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None, None, None
