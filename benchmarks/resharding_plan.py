@@ -26,6 +26,7 @@ from rl_core.weights.plan import plan_transfer
 from rl_core.weights.transfer import BUCKET_BYTES
 from rl_megatron import MegatronTrainerConfig
 from rl_megatron.layout import stage_layers
+from rl_megatron.models import describe
 from rl_vllm import VllmRolloutConfig
 from rl_vllm.weights.receiver import checkpoint_shapes
 
@@ -42,7 +43,7 @@ class Model:
     """The stored tensors of a DeepSeek model. Both sides split them along the same axes."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        config = spec.hf_config()
+        config, self._architecture = spec.hf_config(), describe(spec)
         self._layers, self._experts = config.num_hidden_layers, config.n_routed_experts
         self._tensors: dict[tuple[int, int | None], list[Region]] = {}  # by layer and expert
         for name, shape in checkpoint_shapes(spec).items():
@@ -53,7 +54,7 @@ class Model:
         self.nbytes = sum(region.nbytes for regions in self._tensors.values() for region in regions)
 
     def held(self, trainer: MegatronTrainerConfig, rank: int, ranks: int) -> list[Region]:
-        stage, counts = rank * trainer.pipeline_parallel // ranks, stage_layers(trainer, self._layers)
+        stage, counts = rank * trainer.pipeline_parallel // ranks, stage_layers(trainer, self._architecture)
         layers = range(sum(counts[:stage]), sum(counts[: stage + 1]))
         return self._share(rank, layers, trainer.tensor_parallel, trainer.expert_parallel)
 

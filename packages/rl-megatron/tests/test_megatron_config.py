@@ -15,11 +15,12 @@ from rl_core.errors import InputError
 from rl_core.model import ModelSpec
 from rl_core.registry import trainer_config
 from rl_megatron import MegatronTrainerConfig
-from rl_megatron.layout import stage_layers
+from rl_megatron.layout import check_layout, stage_layers
 from rl_megatron.models import describe
 from rl_megatron.settings import data_parallel_config, transformer_config
 
 SMOL = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536}
+DEALLOCATE = {"megatron": {"deallocate_pipeline_outputs": True}}
 
 
 def described(folder: Path, family: str = "llama", **fields: Any) -> ModelSpec:
@@ -52,6 +53,7 @@ def test_settings_that_cannot_take_effect(settings: dict[str, Any], message: str
     ("family", "fields", "named"),
     [
         ("gpt2", {}, "model_type gpt2"),
+        ("mistral3", {}, "has mistral, but .* only through a media family"),
         ("llama", {"hidden_act": "prelu"}, "activation 'prelu'"),
         ("llama", {"hidden_act": "sillu"}, "activation 'sillu'"),
         ("qwen3", {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}, "'linear_attention'"),
@@ -80,7 +82,7 @@ def test_an_unsupported_model_is_named(
             "virtual_stages=1",
         ),
         ("llama", 2, {"expert_parallel": 2}, "needs a model with experts", "expert_parallel=1"),
-        ("llama", 2, {"context_parallel": 2, "context_split": "ulysses"}, "heads (9)", "context_parallel=1"),
+        ("llama", 2, {"context_parallel": 2, "context_split": "ulysses"}, "heads (9)", "split=zigzag"),
         ("llama", 64, {"pipeline_parallel": 64}, "more than the model's layers", "pipeline_parallel=32"),
         ("llama", 2, {"pipeline_parallel": 2, "stage_layers": [1, 1]}, "add up", "stage_layers=null"),
         ("deepseek_v3", 384, {"expert_parallel": 48}, "experts (256)", "expert_parallel=64"),
@@ -89,14 +91,18 @@ def test_an_unsupported_model_is_named(
             8,
             {"tensor_parallel": 2, "pipeline_parallel": 2, "rank_order": "tp-cp-ep-pp-dp"},
             "rank_order",
-            "=1",
+            "rank_order=tp-cp-ep-dp-pp",
         ),
+        # Without the option, which needs a pipeline, the nearest would be pipeline_parallel=1.
+        ("llama", 5, {"pipeline_parallel": 2, **DEALLOCATE}, "cluster.workers (5)", "pipeline_parallel=5"),
+        ("gemma3_text", 16, {"tensor_parallel": 16}, "attention heads (8)", "tensor_parallel=8"),
+        ("glm4_moe", 12, {"tensor_parallel": 3}, "key-value heads (8)", "tensor_parallel=4"),
     ],
 )
 def test_an_impossible_layout_comes_with_valid_ones(
     tmp_path: Path, family: str, workers: int, layout: dict[str, Any], problem: str, nearest: str
 ) -> None:
-    spec = described(tmp_path, family, **(SMOL if family == "llama" else {}))
+    spec = described(tmp_path, family, **{"llama": SMOL, "glm4_moe": {"head_dim": 128}}.get(family, {}))
     with pytest.raises(InputError) as refusal:
         MegatronTrainerConfig(**layout).check(spec, workers, "cpu")
     cause, *suggestions = str(refusal.value).splitlines()
@@ -109,9 +115,32 @@ def test_an_impossible_layout_comes_with_valid_ones(
         transformer_config(config, describe(spec), spec, "cpu")  # Megatron's own checks
 
 
-def test_spare_layers_go_to_the_middle_stages() -> None:
-    assert stage_layers(MegatronTrainerConfig(pipeline_parallel=4), 30) == (7, 8, 8, 7)
-    assert stage_layers(MegatronTrainerConfig(pipeline_parallel=4), 31) == (8, 8, 8, 7)
+@pytest.mark.parametrize(
+    ("layers", "first", "expected"),
+    [(30, 0, (7, 8, 8, 7)), (31, 0, (8, 8, 8, 7)), (30, 3, (7, 8, 8, 7)), (7, 3, (3, 1, 2, 1))],
+)
+def test_spare_layers_go_to_the_middle_stages(
+    tmp_path: Path, layers: int, first: int, expected: tuple[int, ...]
+) -> None:
+    model = replace(describe(described(tmp_path, num_hidden_layers=layers)), first_stage_layers=first)
+    assert stage_layers(MegatronTrainerConfig(pipeline_parallel=4), model) == expected
+
+
+@pytest.mark.parametrize(
+    ("layout", "nearest"),
+    [
+        ({"pipeline_parallel": 4}, "trainer.pipeline_parallel=2"),
+        ({"pipeline_parallel": 2, "virtual_stages": 2}, "trainer.virtual_stages=1"),
+        ({"pipeline_parallel": 2, "stage_layers": (2, 2)}, "trainer.stage_layers=null"),
+    ],
+)
+def test_layers_that_take_media_features_stay_on_the_first_stage(
+    tmp_path: Path, layout: dict[str, Any], nearest: str
+) -> None:
+    model = replace(describe(described(tmp_path, num_hidden_layers=4)), first_stage_layers=3)
+    with pytest.raises(InputError, match="first stage must hold the 3 layers") as refusal:
+        check_layout(MegatronTrainerConfig(**layout), model, 4)
+    assert str(refusal.value).splitlines()[1].strip() == nearest
 
 
 @pytest.mark.parametrize(

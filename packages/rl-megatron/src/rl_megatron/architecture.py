@@ -60,6 +60,8 @@ class Architecture:
     tied: bool
     norm: Norm  # within the layers, and after the last
     embedding_scale: float = 1.0  # of the tokens' embeddings, and not of the media's
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
+    first_stage_layers: int = 0  # the first layers, which take media features and so stay with the embedder
     labels: int = 1  # a classifier's outputs
     pad_id: int | None = None
     prefix: str = "model."  # of all stored names except the head's

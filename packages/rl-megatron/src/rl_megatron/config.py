@@ -106,12 +106,23 @@ class MegatronTrainerConfig(TrainerConfig):
 
         self._check_device(device)
         architecture = describe(model)
-        check_layout(self, architecture, workers)
-        if self.megatron:  # only then is Megatron's slow import needed
-            import_megatron(device)
-            from rl_megatron.settings import transformer_config
 
-            transformer_config(self, architecture, model, device)
+        def check_options(config: MegatronTrainerConfig) -> None:
+            if config.megatron:  # only then is Megatron's slow import needed
+                import_megatron(device)
+                from rl_megatron.settings import transformer_config
+
+                transformer_config(config, architecture, model, device)
+
+        def suits_options(config: MegatronTrainerConfig) -> bool:
+            try:
+                check_options(config)
+            except InputError:
+                return False
+            return True
+
+        check_layout(self, architecture, workers, suits_options)
+        check_options(self)
 
     @classmethod
     def variants(cls, device: str) -> dict[str, dict[str, Any]]:

@@ -179,7 +179,7 @@ class _StageSizer:
         )
 
     def __getitem__(self, number: int) -> _StageSizes:
-        counts = stage_layers(self._config, len(self.model.layers))
+        counts = stage_layers(self._config, self.model)
         first, last, tied = number == 0, number == len(counts) - 1, self.model.tied and self._head == "lm"
         parts = []
         if last and not (first and tied):
@@ -287,7 +287,7 @@ def _activations(
 ) -> tuple[int, int]:
     """Activation bytes without and with gradients, assuming an even load on the experts."""
     pipeline, context = config.pipeline_parallel, config.context_parallel
-    counts, norm = stage_layers(config, len(model.layers)), model.norm.saved(model.hidden)
+    counts, norm = stage_layers(config, model), model.norm.saved(model.hidden)
     saved = [sum([norm] * layer.norms, layer.attention.saved() + layer.mlp.saved()) for layer in model.layers]
 
     def within(budget: int) -> tuple[list[_LayerActivations], int, int]:

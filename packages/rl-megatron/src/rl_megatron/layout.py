@@ -1,8 +1,8 @@
 """The parallel layouts that a model and a number of workers allow. Nothing here needs Megatron."""
 
 import math
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Callable, Iterator
+from itertools import islice, product
 from typing import Any
 
 from rl_core.errors import InputError
@@ -20,24 +20,42 @@ _AXES = (
     "expert_parallel",
     "expert_tensor_parallel",
 )
-_SUGGESTIONS = 3
+_SUGGESTIONS, _CANDIDATES = 3, 30
 
 
-def stage_layers(config: MegatronTrainerConfig, layers: int) -> tuple[int, ...]:
+def stage_layers(config: MegatronTrainerConfig, model: Architecture) -> tuple[int, ...]:
     """Layers per stage. The remainder goes to the middle, since the ends have the embedding and head."""
     if config.stage_layers is not None:
         return config.stage_layers
-    each, spare = divmod(layers, config.stages)
-    longer = [*range(1, config.stages - 1), 0][:spare]
-    return tuple(each + (stage in longer) for stage in range(config.stages))
+    counts, first = _evenly(len(model.layers), config.stages), model.first_stage_layers
+    return counts if counts[0] >= first else (first, *_evenly(len(model.layers) - first, config.stages - 1))
 
 
-def check_layout(config: MegatronTrainerConfig, model: Architecture, workers: int) -> None:
+def _evenly(layers: int, stages: int) -> tuple[int, ...]:
+    each, spare = divmod(layers, stages)
+    longer = [*range(1, stages - 1), 0][:spare]
+    return tuple(each + (stage in longer) for stage in range(stages))
+
+
+def check_layout(
+    config: MegatronTrainerConfig,
+    model: Architecture,
+    workers: int,
+    suits_options: Callable[[MegatronTrainerConfig], bool] = lambda config: True,
+) -> None:
+    """Refuse a layout with the nearest valid ones. Those that suit the config's other options come first."""
     for problem in (problem for block in model.blocks for problem in block.unusable_options(config)):
         raise InputError(problem)
     if problems := dict.fromkeys(_problems(config, model, workers)):
-        nearest = "".join(f"\n  {changes}" for changes in _nearest(config, model, workers))
+        valid = list(islice(_nearest(config, model, workers), _CANDIDATES))
+        suitable = (changes for changes in valid if suits_options(config.model_copy(update=changes)))
+        best = list(islice(suitable, _SUGGESTIONS)) or valid[:_SUGGESTIONS]
+        nearest = "".join(f"\n  {_as_overrides(changes)}" for changes in best)
         raise InputError("; ".join(problems) + f". The nearest layouts for {workers} worker(s):{nearest}")
+
+
+def _as_overrides(changes: dict[str, object]) -> str:
+    return " ".join(f"trainer.{key}={'null' if value is None else value}" for key, value in changes.items())
 
 
 def _problems(config: MegatronTrainerConfig, model: Architecture, workers: int) -> Iterator[str]:
@@ -45,14 +63,18 @@ def _problems(config: MegatronTrainerConfig, model: Architecture, workers: int) 
     for block in model.blocks:
         yield from block.layout_problems(config)
 
-    layers = len(model.layers)
-    if config.stage_layers is None and config.stages > layers:
-        yield (
-            f"trainer.pipeline_parallel x trainer.virtual_stages ({config.stages}) "
-            f"is more than the model's layers ({layers})"
-        )
-    if config.stage_layers is not None and sum(config.stage_layers) != layers:
+    layers, first = len(model.layers), model.first_stage_layers
+    reason = f"the first stage must hold the {first} layers to which media features are added"
+    if config.stage_layers is None:
+        stages = f"trainer.pipeline_parallel x trainer.virtual_stages ({config.stages})"
+        if config.stages > layers:
+            yield f"{stages} is more than the model's layers ({layers})"
+        elif config.stages > _most_stages(model):
+            yield f"{stages} leaves a stage without layers, since {reason}"
+    elif sum(config.stage_layers) != layers:
         yield f"trainer.stage_layers must add up to the model's layers ({layers})"
+    elif config.stage_layers[0] < first:
+        yield f"trainer.stage_layers: {reason}"
 
     if not model.routed_experts:
         yield from (
@@ -70,12 +92,16 @@ def _problems(config: MegatronTrainerConfig, model: Architecture, workers: int) 
         )
 
 
+def _most_stages(model: Architecture) -> int:
+    return len(model.layers) - max(0, model.first_stage_layers - 1)
+
+
 def pipelines_lie_within_replicas(config: MegatronTrainerConfig) -> bool:
     return config.pipeline_parallel > 1 and not config.rank_order.endswith("pp")
 
 
-def _nearest(config: MegatronTrainerConfig, model: Architecture, workers: int) -> list[str]:
-    """Valid layouts as command-line overrides, ordered by how many keys change and by how much."""
+def _nearest(config: MegatronTrainerConfig, model: Architecture, workers: int) -> Iterator[dict[str, object]]:
+    """The keys to change for each valid layout, ordered by how many sizes change and by how much."""
     divisors = [size for size in range(1, workers + 1) if workers % size == 0]
     triples = [sizes for sizes in product(divisors, repeat=3) if workers % math.prod(sizes) == 0]
     pairs = [sizes[:2] for sizes in triples if sizes[2] == 1] if model.routed_experts else [(1, 1)]
@@ -85,37 +111,41 @@ def _nearest(config: MegatronTrainerConfig, model: Architecture, workers: int) -
         ratios = [abs(math.log(size / getattr(config, key))) for key, size in sizes.items()]
         return sum(ratio > 0 for ratio in ratios), sum(ratios)
 
-    found = []
     for sizes in sorted(candidates, key=distance):
-        if (changes := changes_for(config, model, workers, sizes)) is not None:
-            shown = {key: "null" if value is None else value for key, value in changes.items()}
-            found.append(" ".join(f"trainer.{key}={value}" for key, value in shown.items()))
-            if len(found) == _SUGGESTIONS:
+        # These sizes may work with another way to split the tokens, or with the usual order of the ranks.
+        splits = dict.fromkeys([config.context_split, "zigzag", "ulysses"])
+        for order, split in product(dict.fromkeys([config.rank_order, "tp-cp-ep-dp-pp"]), splits):
+            changes = changes_for(config, model, workers, sizes, context_split=split, rank_order=order)
+            if changes is not None:
+                yield changes
                 break
-    return found
 
 
 def changes_for(
-    config: MegatronTrainerConfig, model: Architecture, workers: int, sizes: dict[str, int]
+    config: MegatronTrainerConfig, model: Architecture, workers: int, sizes: dict[str, int], **others: str
 ) -> dict[str, object] | None:
-    """The keys to change for a layout of these sizes. None if there is no such layout."""
-    changes = _with_dependants(config, model, sizes)
+    """The keys to change for a layout of these sizes and `others`. None if there is no such layout."""
+    wanted = {**sizes, **others, **_dependants(config, model, sizes)}
+    changes = {key: value for key, value in wanted.items() if value != getattr(config, key)}
     return None if any(_problems(config.model_copy(update=changes), model, workers)) else changes
 
 
-def _with_dependants(
+def _dependants(
     config: MegatronTrainerConfig, model: Architecture, sizes: dict[str, int]
 ) -> dict[str, object]:
-    """The keys to change for these sizes, including dependent settings that would become invalid."""
-    wanted: dict[str, object] = dict(sizes)
-    pipeline = sizes["pipeline_parallel"]
-    if pipeline != config.pipeline_parallel or sum(config.stage_layers or ()) != len(model.layers):
-        wanted["stage_layers"] = None
-        most = 1 if pipeline == 1 else max(1, len(model.layers) // pipeline)
-        wanted["virtual_stages"] = min(config.virtual_stages, most)
+    """New values for the settings that would be invalid with these sizes."""
+    wanted: dict[str, object] = {}
+    pipeline, counts = sizes["pipeline_parallel"], config.stage_layers or (0,)
+    if (
+        pipeline != config.pipeline_parallel
+        or sum(counts) != len(model.layers)
+        or counts[0] < model.first_stage_layers
+    ):
+        most = 1 if pipeline == 1 else max(1, _most_stages(model) // pipeline)
+        wanted |= {"stage_layers": None, "virtual_stages": min(config.virtual_stages, most)}
     if sizes["context_parallel"] == 1:
         wanted["context_split"] = "zigzag"
-    return {key: value for key, value in wanted.items() if value != getattr(config, key)}
+    return wanted
 
 
 _MOST_CONTEXT = 8

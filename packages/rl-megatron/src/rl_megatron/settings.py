@@ -84,7 +84,7 @@ def check_options(config: MegatronTrainerConfig, model: Architecture, device: st
         if options.get(name) is not None and options[name] < least:
             raise InputError(f"trainer.megatron.{name} must be at least {least}")
     together = 1 if options.get("recompute_method") == "block" else options.get("recompute_num_layers") or 1
-    if any(count % together for count in stage_layers(config, len(model.layers))):
+    if any(count % together for count in stage_layers(config, model)):
         raise InputError("trainer.megatron.recompute_num_layers must divide every stage's layers")
 
 
@@ -125,7 +125,7 @@ def transformer_config(
     settings = {
         **_model_fields(model, config),
         **(_expert_fields(config, device) if model.routed_experts else {}),
-        **_parallel_fields(config, len(model.layers)),
+        **_parallel_fields(config, model),
         **_recompute_fields(config.recompute),
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
@@ -185,8 +185,8 @@ def _expert_fields(config: MegatronTrainerConfig, device: str) -> dict[str, Any]
     }
 
 
-def _parallel_fields(config: MegatronTrainerConfig, layers: int) -> dict[str, Any]:
-    stages = [["decoder"] * count for count in stage_layers(config, layers)]
+def _parallel_fields(config: MegatronTrainerConfig, model: Architecture) -> dict[str, Any]:
+    stages = [["decoder"] * count for count in stage_layers(config, model)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
     interleaved = config.virtual_stages > 1

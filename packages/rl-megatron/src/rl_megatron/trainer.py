@@ -43,7 +43,7 @@ class MegatronTrainer:
         files = open_pretrained(spec.folder, model, head)
         self.topology = parallel.join(config, device, has_experts=model.routed_experts > 0)
 
-        layer_counts = stage_layers(config, len(model.layers))
+        layer_counts = stage_layers(config, model)
         own = range(
             parallel_state.get_pipeline_model_parallel_rank(), config.stages, config.pipeline_parallel
         )

@@ -30,6 +30,11 @@ def describe(spec: ModelSpec) -> Architecture:
 def _from_family(config: Any) -> Architecture:
     families = installed_in(_GROUP, config.model_type)
     if config.model_type not in families.names:
+        if (inner := config.get_text_config().model_type) in families.names:
+            raise InputError(
+                f"model.path: the megatron backend has {inner}, but finds it within a {config.model_type} "
+                "model only through a media family: install rl-multimodal, or see docs/extending.md."
+            )
         raise InputError(
             f"model.path: the megatron backend has no model_type {config.model_type}; it has "
             f"{', '.join(sorted(families.names))}. trainer.backend=transformers takes any causal model, "
