@@ -110,12 +110,28 @@ def test_deepseeks_fp8_is_dequantised_and_its_prediction_layer_ignored(tmp_path:
     assert_agree(loaded(spec, 2), expected, 0)
 
 
-def test_the_map_gives_the_size_of_the_real_deepseek_without_weights(tmp_path: Path) -> None:
-    config = AutoConfig.for_model("deepseek_v3")
+def test_glms_prediction_layer_is_ignored(tmp_path: Path) -> None:
+    spec = tiny_model(tmp_path, "glm4_moe", num_nextn_predict_layers=1)
+    expected = Oracle(spec).weights()
+    parts = ("eh_proj", "embed_tokens", "shared_head.head", "mlp.experts.0.up_proj")
+    rewrite(
+        spec, lambda tensors: tensors.update({f"model.layers.2.{p}.weight": torch.ones(2) for p in parts})
+    )
+    assert_agree(loaded(spec), expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "billions"),
+    [("deepseek_v3", {}, 671), ("glm4_moe", {"head_dim": 128}, 107), ("mistral", {}, 7)],
+)
+def test_the_map_gives_the_size_of_the_real_model_without_weights(
+    tmp_path: Path, family: str, fields: dict[str, int], billions: int
+) -> None:
+    config = AutoConfig.for_model(family, **fields)
     config.save_pretrained(tmp_path)
     weights = describe(ModelSpec(tmp_path, torch.bfloat16, config.vocab_size)).weights("lm")
     mapped = sum(torch.Size(shape).numel() for weight in weights.values() for shape in weight.stored.values())
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     assert mapped == sum(tensor.numel() for tensor in model.state_dict().values())
-    assert round(mapped / 1e9) == 671
+    assert round(mapped / 1e9) == billions

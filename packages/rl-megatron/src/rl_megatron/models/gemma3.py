@@ -8,7 +8,7 @@ from rl_megatron.rotary import Rotary
 
 
 def gemma3_text(config: Any) -> Architecture:
-    require(config, use_bidirectional_attention=False, final_logit_softcapping=None)
+    require(config, use_bidirectional_attention=False)
     norm = Norm(config.rms_norm_eps, zero_centred=True)
 
     def layer(kind: str, window: int | None) -> Layer:
@@ -30,5 +30,10 @@ def gemma3_text(config: Any) -> Architecture:
             after_mlp="post_feedforward_layernorm",
         )
 
-    layers = map(layer, config.layer_types, windows(config))
-    return Architecture.of(config, layers, norm=norm, embedding_scale=config.hidden_size**0.5)
+    return Architecture.of(
+        config,
+        map(layer, config.layer_types, windows(config)),
+        norm=norm,
+        embedding_scale=config.hidden_size**0.5,
+        logit_cap=config.final_logit_softcapping,
+    )

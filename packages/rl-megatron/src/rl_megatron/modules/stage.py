@@ -46,7 +46,7 @@ class PipelineStage(nn.Module):
         interleaved = config.virtual_pipeline_model_parallel_size is not None
         self.vp_stage = number // config.pipeline_model_parallel_size if interleaved else None
         self._head, self.first_layer = head, sum(layer_counts[:number])
-        self.pad_id = model.pad_id
+        self.pad_id, self._logit_cap = model.pad_id, model.logit_cap
         # Rounded to the model's dtype, as in transformers.
         self._embedding_scale = torch.tensor(model.embedding_scale, dtype=config.params_dtype).item()
         # torch counts a negative `padding_idx` from the end, and some published configs have -1.
@@ -157,6 +157,7 @@ class PipelineStage(nn.Module):
             self.shared_embedding_or_output_weight() if tied else self.head_weight,
             inputs.pack.targets[inputs.reads.entries],
             self._vocabulary,
+            soft_cap=self._logit_cap,
             temperature=temperature,
             entropy=entropy,
         )
