@@ -15,7 +15,7 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_core.attention import Block, Segment, Segments, cached, cuda, kernel_for, plain
+from rl_core.attention import Block, Options, Segment, Segments, attend, cached, cuda, kernel_for, plain
 from rl_core.attention.segments import copies_of
 from rl_core.errors import warn_once
 from rl_core.testing import npu_kernels
@@ -45,10 +45,21 @@ def lay_out(groups):
     return Segments(segments), visible.tril()
 
 
-def dense(query, key, value, visible, scale):
+def dense(query, key, value, visible, scale, softcap=None, sinks=None):
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) * (scale or query.shape[-1] ** -0.5)
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
+    scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value)
+
+
+def with_options(causal, window, spans=()):
+    """A token's place in its sample is the number of tokens that it sees causally."""
+    visible, place = causal.clone(), causal.sum(1)
+    for span in spans:
+        visible[span.start : span.stop, span.start : span.stop] = True
+    return visible & (place[:, None] - place < (window or len(causal)))
 
 
 def documented_varlen_attn(*arguments, **options):
@@ -70,14 +81,17 @@ def documented_varlen_attn(*arguments, **options):
     return torch.cat(outputs)
 
 
-def flash_weights(query, key, queries, keys, max_q, max_k, is_causal, scale):
+def flash_weights(query, key, queries, keys, max_q, max_k, options):
     """Unnormalised, as [heads, queries, keys]."""
     assert (max_q, max_k) == (queries.diff().max(), keys.diff().max())
     assert queries.dtype == keys.dtype == torch.int32
     blocks = [torch.ones(q, k) for q, k in zip(queries.diff().tolist(), keys.diff().tolist(), strict=True)]
-    visible = torch.block_diag(*(b.tril(b.shape[1] - len(b)) if is_causal else b for b in blocks))
+    left = options.get("window_size_left", -1)
+    right = 0 if options["is_causal"] else options.get("window_size_right", -1)
+    blocks = [b if right < 0 else b.tril(b.shape[1] - len(b) + right) for b in blocks]
+    visible = torch.block_diag(*(b if left < 0 else b.triu(b.shape[1] - len(b) - left) for b in blocks))
     key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
-    return (torch.einsum("qhd,khd->hqk", query, key) * scale).exp() * visible
+    return (torch.einsum("qhd,khd->hqk", query, key) * options["scale"]).exp() * visible
 
 
 def on_meta(operator, arguments, options):
@@ -93,7 +107,7 @@ def documented_flash_forward(*arguments, **options):
     shapes = on_meta(torch.ops.aten._flash_attention_forward, arguments, options)
     query, key, value, *lengths = arguments
     assert key.shape == value.shape and options["dropout_p"] == 0
-    weights = flash_weights(query, key, *lengths, options["is_causal"], options["scale"])
+    weights = flash_weights(query, key, *lengths, options)
     value = value.repeat_interleave(query.shape[1] // key.shape[1], 1)
     results = torch.einsum("hqk,khd->qhd", weights / weights.sum(2, True), value), weights.sum(2).log()
     assert [result.shape for result in results] == [shape.shape for shape in shapes[:2]]
@@ -106,7 +120,7 @@ def documented_flash_backward(*arguments, **options):
     upstream, query, key, value, output, log_sum, *lengths = arguments
     assert key.shape == value.shape and upstream.shape == output.shape == query.shape
     inputs = query, key, value = [states.detach().requires_grad_() for states in (query, key, value)]
-    weights = flash_weights(query, key, *lengths, options["is_causal"], options["scale"])
+    weights = flash_weights(query, key, *lengths, options)
     weights = weights / log_sum.exp()[..., None]
     mixed = torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(len(weights) // key.shape[1], 1))
     return torch.autograd.grad(mixed - weights.sum(2).T[..., None] * output, inputs, upstream)
@@ -120,29 +134,30 @@ def npu(monkeypatch):
 
 
 @pytest.fixture(params=["plain", "plain on a GPU", "cuda", "npu"])
-def module(request, monkeypatch, npu):
+def kernel(request, monkeypatch, npu):
     if request.param == "plain on a GPU":
         monkeypatch.setattr(plain, "_takes_grouped_heads", lambda device: False)
     monkeypatch.setattr(cuda, "varlen_attn", documented_varlen_attn)
     monkeypatch.setattr(cuda, "_flash_forward", documented_flash_forward)
     monkeypatch.setattr(cuda, "_flash_backward", documented_flash_backward)
     monkeypatch.setattr(plain, "_BLOCK_QUERIES", 3)
+    monkeypatch.setattr(plain, "_SHORTEST_PIECE", 5)
     return {"cuda": cuda, "npu": npu}.get(request.param, plain)
 
 
-@pytest.fixture
-def kernel(module):
-    return module.attend
-
-
-def check(kernel, segments, visible, heads, kv_heads, value_dim, scale):
+def check(
+    kernel, segments, visible, heads, kv_heads, value_dim, scale, window=None, softcap=None, sinks=False
+):
     random = torch.Generator().manual_seed(0)
     shapes = [(heads, 8), (kv_heads, 8), (kv_heads, value_dim), (heads, value_dim)]
     *inputs, upstream = (
         torch.randn(len(visible), *shape, generator=random, dtype=torch.float64, requires_grad=True)
         for shape in shapes
     )
-    found, expected = kernel(*inputs, segments, scale), dense(*inputs, visible, scale)
+    sinks = torch.linspace(-2, 3, heads, dtype=torch.float64, requires_grad=True) if sinks else None
+    found = attend(*inputs, segments, Options(scale, window, softcap, sinks), kernel)
+    expected = dense(*inputs, visible, scale, softcap, sinks)
+    inputs += [] if sinks is None else [sinks]
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(output, inputs, upstream) for output in (found, expected))
@@ -153,6 +168,98 @@ def check(kernel, segments, visible, heads, kv_heads, value_dim, scale):
 @pytest.mark.parametrize("name", PACKS)
 def test_output_and_gradients_are_those_of_a_dense_mask(kernel, name, shape):
     check(kernel, *lay_out(PACKS[name]), *shape)
+
+
+# Responses that branch off one another, and a second prompt that branches off the first before its images.
+TREE = [
+    Segment(0, 23),
+    Segment(23, 14, (range(23),)),
+    Segment(37, 1, (range(23),)),
+    Segment(38, 9, (range(23), range(23, 25))),
+    Segment(47, 12, (range(3),)),
+    Segment(59, 4, (range(3), range(47, 59))),
+    Segment(63, 2),
+]
+SPANS = [range(4, 8), range(10, 21), range(47, 50), range(55, 59)]
+
+
+def causal_mask(segments):
+    visible = torch.eye(sum(segment.length for segment in segments), dtype=torch.bool)
+    for start, length, prefix in segments:
+        for run in (*prefix, range(start, start + length)):
+            visible[start : start + length, run.start : run.stop] = True
+    return visible.tril()
+
+
+@pytest.mark.parametrize("spans", [(), SPANS], ids=["causal", "spans"])
+@pytest.mark.parametrize("sinks", [False, True], ids=["", "sinks"])
+def test_windows_sinks_and_spans_are_those_of_a_dense_mask(kernel, sinks, spans):
+    for window, shape in zip([None, 1, 3, 7, 24, 36, 37], SHAPES * 3, strict=False):
+        visible = with_options(causal_mask(TREE), window, spans)
+        check(kernel, Segments(TREE, spans), visible, *shape, window, sinks=sinks)
+
+
+@pytest.mark.parametrize(("window", "sinks"), [(None, False), (7, False), (7, True)])
+def test_a_soft_cap_holds_beside_the_other_options(window, sinks):
+    visible = with_options(causal_mask(TREE), window, SPANS)
+    check(plain, Segments(TREE, SPANS), visible, *SHAPES[1], window, softcap=0.7, sinks=sinks)
+
+
+@pytest.mark.parametrize("window", [100, 520, 600])
+def test_long_segments_keep_their_window(window):
+    segments, visible = lay_out(PACKS["long responses"])
+    check(plain, segments, with_options(visible, window), 2, 1, 8, None, window)
+
+
+def test_the_comparison_catches_a_window_that_counts_along_the_pack(kernel):
+    by_index = causal_mask(TREE).triu(1 - 7)
+    with pytest.raises(AssertionError, match="not close"):
+        check(kernel, Segments(TREE), by_index, *SHAPES[0], 7)
+
+
+class Sizes(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **kwargs or {})
+        for result in results if isinstance(results, tuple | list) else [results]:
+            self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return results
+
+
+@pytest.mark.parametrize(
+    ("options", "spans", "most"),
+    [
+        (Options(window=16), (), 8),
+        (Options(window=16, sinks=torch.zeros(1)), (), 8),
+        (Options(softcap=5.0), (), 512),
+        (Options(), [range(3000, 3064)], 64),
+    ],
+)
+def test_a_long_sample_never_has_all_its_scores_at_once(options, spans, most):
+    states = torch.ones(4096, 1, 2, requires_grad=True)
+    with Sizes() as sizes:
+        attend(states, states, states, Segments([Segment(0, 4096)], spans), options).sum().backward()
+    assert sizes.largest <= most * 4096
+
+
+def test_a_response_gets_only_the_keys_of_its_prompt_that_its_window_reaches():
+    keys, block = lay_out([(50, [2, 3])])[0].as_block(torch.device("cpu"), 4)
+    assert block.keys == (50, 5, 6)
+    assert keys[50:].tolist() == [47, 48, 49, 50, 51, 47, 48, 49, 52, 53, 54]
+
+
+@pytest.mark.parametrize("span", [range(21, 25), range(4, 4), range(64, 66)])
+def test_a_span_must_lie_in_one_segment(span):
+    with pytest.raises(ValueError, match="one segment"):
+        Segments(TREE, [span])
+
+
+@pytest.mark.parametrize("kind", ["cuda", "npu"])
+def test_a_soft_cap_gets_the_plain_kernel_with_a_notice(npu, caplog, kind):
+    warn_once.cache_clear()
+    assert kernel_for(SimpleNamespace(device=SimpleNamespace(type=kind)), 50.0) is plain
+    assert "soft cap" in caplog.text
 
 
 class RoundingEachAddition(TorchDispatchMode):
@@ -191,9 +298,9 @@ def test_the_comparison_catches_a_planted_mask(kernel):
 
 def test_the_comparison_catches_the_top_left_causal_mode(npu, monkeypatch):
     monkeypatch.setattr(npu, "_BOTTOM_RIGHT_CAUSAL", 2)
-    check(npu.attend, *lay_out(PACKS["no sharing"]), *SHAPES[0])  # where the two modes agree
+    check(npu, *lay_out(PACKS["no sharing"]), *SHAPES[0])  # where the two modes agree
     with pytest.raises(AssertionError, match="not close"):
-        check(npu.attend, *lay_out(PACKS["one group"]), *SHAPES[0])
+        check(npu, *lay_out(PACKS["one group"]), *SHAPES[0])
 
 
 def test_the_comparison_catches_a_window_that_is_not_causal(monkeypatch):
@@ -202,11 +309,11 @@ def test_the_comparison_catches_a_window_that_is_not_causal(monkeypatch):
 
     monkeypatch.setattr(cuda, "varlen_attn", unmasked)
     with pytest.raises(AssertionError, match="not close"):
-        check(cuda.attend, *lay_out(PACKS["one group"]), *SHAPES[0])
+        check(cuda, *lay_out(PACKS["one group"]), *SHAPES[0])
 
 
 def test_a_pack_of_more_sequences_than_the_npu_kernel_takes_is_split(npu):
-    check(npu.attend, *lay_out([(2, [1] * 1030)]), 1, 1, 8, None)
+    check(npu, *lay_out([(2, [1] * 1030)]), 1, 1, 8, None)
 
 
 def test_a_pack_of_more_keys_than_the_npu_kernel_takes_is_split(npu, monkeypatch):
@@ -215,7 +322,7 @@ def test_a_pack_of_more_keys_than_the_npu_kernel_takes_is_split(npu, monkeypatch
     monkeypatch.setattr(
         npu_kernels, "npu_fusion_attention", lambda *a, **k: keys.append(len(a[1])) or kernel(*a, **k)
     )
-    check(npu.attend, *lay_out(PACKS["one group"]), *SHAPES[1])
+    check(npu, *lay_out(PACKS["one group"]), *SHAPES[1])
     assert keys == [4 + 7, 5, 11]
 
 
@@ -237,7 +344,7 @@ def test_torch_2_11_gets_the_fused_kernel_though_it_has_no_switch_for_grouped_he
     older = importlib.util.module_from_spec(cuda.__spec__)
     cuda.__spec__.loader.exec_module(older)
     assert older.obstacle(torch.zeros(5, 4, 8, dtype=torch.bfloat16)) is None
-    check(older.attend, *lay_out(PACKS["one group"]), *SHAPES[1])
+    check(older, *lay_out(PACKS["one group"]), *SHAPES[1])
 
 
 @pytest.mark.parametrize(
@@ -263,7 +370,8 @@ def documented_flash_on_a_cache(*arguments, seqused_k, **options):
     on_meta(torch.ops.aten._flash_attention_forward, arguments, {**options, "seqused_k": seqused_k})
     query, key, value, queries, starts, max_q, max_k = arguments
     assert seqused_k.dtype == starts.dtype == torch.int32 and key.stride(-1) == value.stride(-1) == 1
-    assert (seqused_k <= starts.diff()).all() and seqused_k.max() <= max_k and starts[-1] <= len(key)
+    assert (starts[:-1] + seqused_k <= len(key)).all() and starts[-1] <= len(key)
+    assert 1 <= seqused_k.min() <= seqused_k.max() <= max_k
     used = torch.cat([start + torch.arange(n) for start, n in zip(starts, seqused_k, strict=False)])
     ends = torch.tensor([0, *seqused_k.cumsum(0)], dtype=torch.int32)
     options["scale"] = options["scale"] or query.shape[-1] ** -0.5
@@ -276,17 +384,41 @@ def documented_flash_on_a_cache(*arguments, seqused_k, **options):
 @pytest.mark.parametrize(("kernel", "value_dim"), [(cuda, 8), (cuda, 4), (plain, 8), (plain, 4)])
 def test_cached_keys_are_read_up_to_each_rows_length(monkeypatch, kernel, value_dim, scale, spare_rows):
     monkeypatch.setattr(cuda, "_flash_forward", documented_flash_on_a_cache)
-    monkeypatch.setattr(cached, "kernel_for", lambda query: kernel)
+    monkeypatch.setattr(cached, "kernel_for", lambda query, softcap: kernel)
     random, lengths = torch.Generator().manual_seed(0), [5, 1, 7]
     query = torch.randn(3, 2, 4, 8, generator=random).transpose(1, 2)
     keys, values = (torch.randn(3 + spare_rows, 2, 9, dim, generator=random) for dim in (8, value_dim))
     attention = cached.CachedAttention(torch.tensor(lengths), 8, torch.float32)
-    for row, (output, log_sum) in enumerate(zip(*attention(query, keys, values, scale), strict=True)):
+    for row, (output, log_sum) in enumerate(
+        zip(*attention(query, keys, values, Options(scale)), strict=True)
+    ):
         key, value = (stored[row, :, : lengths[row]].transpose(0, 1) for stored in (keys, values))
         visible = torch.ones(4, lengths[row], dtype=torch.bool)
         torch.testing.assert_close(output, dense(query[row], key, value, visible, scale))
         scores = torch.einsum("qhd,khd->qhk", query[row], key) * (scale or 8**-0.5)
         torch.testing.assert_close(log_sum, scores.logsumexp(2))
+
+
+@pytest.mark.parametrize("later", [None, [[1, 3], [2, 9], [4, 1]]], ids=["own", "earlier"])
+@pytest.mark.parametrize("window", [1, 3, 6, 12])
+@pytest.mark.parametrize(("kernel", "softcap"), [(cuda, None), (plain, None), (plain, 0.7)])
+def test_cached_keys_are_read_within_each_querys_window(monkeypatch, kernel, softcap, window, later):
+    monkeypatch.setattr(cuda, "_flash_forward", documented_flash_on_a_cache)
+    monkeypatch.setattr(cached, "kernel_for", lambda query, softcap: kernel)
+    random, lengths = torch.Generator().manual_seed(0), [5, 1, 8]
+    query, keys, values = (torch.randn(*s, 8, generator=random) for s in [(3, 4, 2), (4, 2, 9), (4, 2, 9)])
+    attention = cached.CachedAttention(torch.tensor(lengths), 8, torch.float32)
+    found = attention(query, keys, values, Options(0.3, window, softcap), later and torch.tensor(later))
+    for row, (output, log_sum) in enumerate(zip(*found, strict=True)):
+        key, value = (stored[row, :, : lengths[row]].transpose(0, 1) for stored in (keys, values))
+        places = lengths[row] - 1 + torch.tensor(later[row] if later else [0, 0]).repeat_interleave(2)
+        visible = places[:, None] - torch.arange(lengths[row]) < window
+        sees = visible.any(1)
+        torch.testing.assert_close(output[sees], dense(query[row], key, value, visible, 0.3, softcap)[sees])
+        scores = torch.einsum("qhd,khd->qhk", query[row], key) * 0.3
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        torch.testing.assert_close(log_sum, scores.masked_fill(~visible[:, None], -torch.inf).logsumexp(2))
+        assert output.isfinite().all()
 
 
 @pytest.mark.parametrize("offset", [0, 10, 100])
@@ -297,13 +429,15 @@ def test_an_offset_common_to_all_keys_costs_bfloat16_decoding_no_accuracy(offset
         torch.randn(*shape, generator=random) for shape in [(1, 4, 2, 64), (1, 2, 200, 64), (1, 2, 200, 32)]
     )
     query, keys, values = query.bfloat16(), (keys + offset).bfloat16(), values.bfloat16()
-    found, _ = cached.CachedAttention(torch.tensor([200]), 200, torch.bfloat16)(query, keys, values, None)
+    found, _ = cached.CachedAttention(torch.tensor([200]), 200, torch.bfloat16)(
+        query, keys, values, Options()
+    )
     wide = query[0].double(), keys[0].transpose(0, 1).double(), values[0].transpose(0, 1).double()
     expected = dense(*wide, torch.ones(4, 200, dtype=torch.bool), None)
     assert (found[0] - expected).norm() < 0.005 * expected.norm()
 
 
-def check_blocks(module, shape, own_causal=True):
+def check_blocks(kernel, shape, own_causal=True):
     """Two sequences, whose keys come in two blocks: earlier ones, and the queries' own after two more."""
     heads, kv_heads, value_dim, scale = *shape[:3], shape[3] or 0.3
     random = torch.Generator().manual_seed(0)
@@ -318,14 +452,14 @@ def check_blocks(module, shape, own_causal=True):
 
     blocks = [(slice(8), Block((4, 7), (3, 5), False)), (slice(8, 23), Block((4, 7), (6, 9), own_causal))]
     with torch.no_grad():
-        parts = [module.block_forward(query, key[k], value[k], block, scale) for k, block in blocks]
+        parts = [kernel.block_forward(query, key[k], value[k], block, scale) for k, block in blocks]
         log_sum = torch.logaddexp(parts[0][1], parts[1][1])
         torch.testing.assert_close(
             sum(part * (own - log_sum).exp()[..., None] for part, own in parts), output
         )
         of_query, of_key, of_value = zip(
             *(
-                module.block_backward(upstream, query, key[k], value[k], output, log_sum, block, scale)
+                kernel.block_backward(upstream, query, key[k], value[k], output, log_sum, block, scale)
                 for k, block in blocks
             ),
             strict=True,
@@ -334,13 +468,13 @@ def check_blocks(module, shape, own_causal=True):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_blocks_add_up_to_the_output_and_gradients_of_a_dense_mask(module, shape):
-    check_blocks(module, shape)
+def test_blocks_add_up_to_the_output_and_gradients_of_a_dense_mask(kernel, shape):
+    check_blocks(kernel, shape)
 
 
-def test_the_comparison_catches_a_block_in_the_wrong_mode(module):
+def test_the_comparison_catches_a_block_in_the_wrong_mode(kernel):
     with pytest.raises(AssertionError, match="not close"):
-        check_blocks(module, SHAPES[0], own_causal=False)
+        check_blocks(kernel, SHAPES[0], own_causal=False)
 
 
 @pytest.mark.parametrize("second", [Segment(4, 2), Segment(2, 2), Segment(3, 0)])

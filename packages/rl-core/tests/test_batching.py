@@ -55,6 +55,19 @@ def test_each_read_sees_just_its_own_sample_and_no_beginning_is_there_twice(prom
         assert [beginnings[r] for r in reads] == [(*prompts[group], *tokens[:n]) for n in range(len(tokens))]
 
 
+@pytest.mark.parametrize("share_prefix", [True, False])
+def test_each_image_is_a_whole_span_that_no_other_prompt_shares(share_prefix):
+    batch = batch_of([0, 0, 1], [[1, 9, 9, 2, 9, 9, 9, 3]] * 2, [[7, 8], [6, 8], [7, 8]])
+    slots = Ragged.from_rows([torch.tensor([1, 2, 4, 5, 6])] * 3)
+    media = {Column.EMBED_SLOTS: slots, Column.EMBEDS: Ragged.from_rows([torch.zeros(5, 2)] * 3)}
+    packed = pack(batch.with_columns(media), share_prefix=share_prefix, two_way_media=True)
+    firsts = [1, 10] if share_prefix else [1, 10, 19]
+    expected = [span for first in firsts for span in (range(first, first + 2), range(first + 3, first + 6))]
+    assert [span.tokens for span in packed.segments.spans] == expected
+    assert [span.prefix_length for span in packed.segments.spans] == [1, 4] * len(firsts)
+    assert not pack(batch.with_columns(media)).segments.spans
+
+
 def test_without_sharing_each_sample_is_a_segment_and_the_score_head_reads_its_end():
     packed = pack(MIXED, "score", share_prefix=False)
     assert packed.segments.all == (Segment(0, 5), Segment(5, 3), Segment(8, 6))

@@ -11,9 +11,11 @@ from rl_core.testing.oracle import assert_taps
 from rl_core.testing.training import random_batch
 from rl_core.weights.collectives import shard_norms
 
+UNPACKED = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}}
+
 
 @pytest.mark.parametrize("head", ["lm", "score"])
-@pytest.mark.parametrize("fields", [{}, {"family": "mistral", "sliding_window": 4}], ids=["packed", "padded"])
+@pytest.mark.parametrize("fields", [{}, UNPACKED], ids=["packed", "padded"])
 def test_each_tokens_states_are_those_of_its_sample_run_alone(head, fields, tmp_path):
     spec, batch, tapped = tiny_model(tmp_path, head=head, **fields), random_batch(), []
     trainer = TransformersTrainerConfig(forward_batch_tokens=30).build(spec, Device(), head=head)

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 import torch
 
+from rl_core.attention import Segment
 from rl_core.batching import packed_micro_batches
 from rl_core.config import Head
 from rl_core.device import Device
@@ -165,9 +166,10 @@ def test_a_ring_counts_every_samples_prompt_against_the_budget(tmp_path: Path) -
 
 
 def test_a_planted_wrong_mask_is_seen(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    pieces = context._pieces
-    monkeypatch.setattr(
-        context, "_pieces", lambda *args: ((length, (seen[0], range(0))) for length, seen in pieces(*args))
-    )
+    def forgetting(segment: Segment, tokens: range) -> Segment:
+        """A rank's part of a segment sees only the first run of what came before it."""
+        return Segment(tokens.start, len(tokens), (*segment.prefix, range(segment.start, tokens.start))[:1])
+
+    monkeypatch.setattr(Segment, "part", forgetting)
     with pytest.raises(AssertionError, match="logprobs is off by"):
         check(tmp_path, "llama", 2, CP)

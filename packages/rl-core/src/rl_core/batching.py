@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rl_core.attention import Segment, Segments
-from rl_core.attention.segments import Path, indices_of
+from rl_core.attention.segments import Path, indices_of, runs_of
 from rl_core.config import Head
 from rl_core.records import Batch, Column, Ragged
 
@@ -128,17 +128,27 @@ class Pack:
         return Ragged(torch.cat([values, values.new_zeros(1)]).index_select(0, self.outputs), self.lengths)
 
 
-def pack(batch: Batch, head: Head = "lm", *, share_prefix: bool = True, multiple_of: int = 1) -> Pack:
+def pack(
+    batch: Batch,
+    head: Head = "lm",
+    *,
+    share_prefix: bool = True,
+    multiple_of: int = 1,
+    two_way_media: bool = False,
+) -> Pack:
     """Pack whole samples. Without `share_prefix`, each sample is one segment with its own prompt.
 
     Unread padding rounds the length up to `multiple_of`. An empty batch is all padding, so that a rank with
     no samples can still join collectives.
+
+    With `two_way_media`, each run of EMBED_SLOTS is a span whose tokens attend to one another. Sharing
+    between prompts stops at their first slot, so a span is never split, and never shared with other media.
     """
     placed = bool(len(batch)) and Column.POSITIONS in batch
     tree = PrefixTree(batch[Column.POSITIONS][0].shape[1] if placed else 1, share=share_prefix)
     nothing = torch.empty(0, dtype=torch.int64)
     paths: list[Path] = [()] * len(batch)
-    embeds, embed_slots = [], [nothing]
+    embeds, embed_slots, spans = [], [nothing], []
     for indices in batch.members().values() if share_prefix else [[index] for index in range(len(batch))]:
         first = indices[0]
         if not (prompt := batch[Column.PROMPT][first].tolist()):
@@ -149,6 +159,7 @@ def pack(batch: Batch, head: Head = "lm", *, share_prefix: bool = True, multiple
         if len(slots):
             embeds.append(batch[Column.EMBEDS][first])
             embed_slots.append(indices_of(path)[slots])
+            spans += runs_of(embed_slots[-1]) if two_way_media else []
         after = len(prompt) if positions is None else int(positions.max()) + 1
         for index in indices:
             response = batch[Column.RESPONSE][index].tolist()
@@ -171,7 +182,7 @@ def pack(batch: Batch, head: Head = "lm", *, share_prefix: bool = True, multiple
     return Pack(
         tokens=tree.tokens(),
         positions=tree.positions(),
-        segments=Segments(tree.segments),
+        segments=Segments(tree.segments, spans),
         paths=tuple(paths),
         reads=pairs // base,
         targets=pairs % base if predicts else nothing,

@@ -41,6 +41,7 @@ def test_a_trainer_holds_what_was_planned(tmp_path, family, fields, dtype, ranks
     [
         ("llama", {}, FULL, 1, 65536),
         ("qwen2", TIED, HALF, 2, 65536),
+        ("gemma3_text", {}, FULL, 1, 65536),  # a layer with a window caches all keys too
         ("qwen3_moe", {}, FULL, 1, 200),  # fewer rows than samples
         ("deepseek_v3", {"v_head_dim": 4}, HALF, 1, 10),  # less than one row
     ],
@@ -90,7 +91,7 @@ def test_a_planted_extra_layer_is_seen(tmp_path):
 @pytest.mark.parametrize(
     ("family", "fields"),
     [
-        ("mistral", {"sliding_window": 4}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}}),
     ],
 )

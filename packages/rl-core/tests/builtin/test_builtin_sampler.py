@@ -33,7 +33,7 @@ class TestSmallCache(RolloutContract):
 
 class TestPlain(TestBatched):
     def model(self, folder):
-        return tiny_model(folder, "mistral", vocab_size=112, sliding_window=4)
+        return tiny_model(folder, "lfm2", vocab_size=112, layer_types=["conv", "full_attention"])
 
 
 def started(spec, **settings):
@@ -61,7 +61,8 @@ def test_a_bucket_is_freed_before_the_next_is_made(tmp_path):
         ("deepseek_v3", {}),
         ("gpt2", {}),
         ("granite", {"logits_scaling": 4.0}),
-        ("gemma2", {"sliding_window": 4, "final_logit_softcapping": 3.0}),
+        ("glm4_moe", {}),
+        ("gemma2", {"sliding_window": 4, "attn_logit_softcapping": 0.05, "final_logit_softcapping": 3.0}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
         ("mamba", {"state_size": 4}),
     ],
@@ -77,7 +78,8 @@ def test_any_causal_model_samples_its_own_distribution(tmp_path, family, fields)
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}}, True),
         ("mistral", {"sliding_window": None}, True),
         ("qwen2", {"tie_word_embeddings": True}, True),
-        ("qwen3", {}, True),
+        ("mistral", {}, True),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, True),
         ("llama", {"mlp_bias": True}, False),
         ("llama", {"hidden_act": "gelu"}, False),
     ],

@@ -19,16 +19,20 @@ from rl_core.testing.training import ProbeLoss, random_batch, replica_share
 
 CONFIG = TransformersTrainerConfig(**TEST_SETTINGS)
 
+SECOND_LAYER_WINDOWED = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 # model_type, config fields, whether it can share a prompt
 ARCHITECTURES = [
-    ("qwen2", {}, True),
-    ("qwen3", {}, True),
+    ("qwen2", SECOND_LAYER_WINDOWED, True),
+    ("qwen3", SECOND_LAYER_WINDOWED, True),
     ("qwen3_moe", {}, True),
     ("deepseek_v3", {}, True),
     ("gpt2", {}, True),  # learned positions, and dropout in its config
     ("granite", {"logits_scaling": 4.0}, True),
-    ("mistral", {"sliding_window": 4}, False),
-    ("gemma2", {"sliding_window": 4, "final_logit_softcapping": 3.0}, False),
+    ("mistral", {}, True),
+    ("gemma2", {"sliding_window": 4, "attn_logit_softcapping": 0.05, "final_logit_softcapping": 3.0}, True),
+    ("gemma3_text", {}, True),
+    ("gpt_oss", {}, True),
+    ("glm4_moe", {}, True),
     ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
     ("mamba", {"state_size": 4}, False),
     ("bloom", {}, False),
@@ -53,9 +57,11 @@ def test_any_causal_model_trains_and_says_once_if_unpacked(tmp_path, caplog, fam
         CONFIG.build(spec, Device())
         CONFIG.build(spec, Device(), frozen=True)
     assert caplog.text.count("cannot share a prompt") == (0 if shares else 1)
+    # Otherwise the log-probs are computed in blocks of the vocabulary.
+    assert ("transforms its logits" in caplog.text) == (family in ("granite", "gemma2"))
 
 
-@pytest.mark.parametrize(("family", "fields"), [("qwen3_moe", {}), ("mistral", {"sliding_window": 4})])
+@pytest.mark.parametrize(("family", "fields"), [("gpt_oss", {}), ("bloom", {})])
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_recomputation_changes_no_gradient(tmp_path, family, fields, ranks):
     config = CONFIG.model_copy(update={"recompute": "full"})
@@ -88,6 +94,25 @@ def test_the_comparison_catches_a_planted_fault(tmp_path, monkeypatch, fault):
     monkeypatch.setattr(trainer, "pack", lambda *args, **kwargs: fault(pack(*args, **kwargs)))
     with pytest.raises(AssertionError, match="off by"):
         check_trainer(CONFIG, tiny_model(tmp_path))
+
+
+def reaching_along_the_pack(segment, window):
+    """The window's keys are the tokens before the segment in the pack, whichever sample they belong to."""
+    if window is None or not segment.prefix_length:
+        return segment
+    reach = min(window - 1, segment.prefix_length)
+    return segment._replace(prefix=(range(segment.start - reach, segment.start),))
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss"])
+def test_the_comparison_catches_a_window_that_leaks_between_samples(tmp_path, monkeypatch, family):
+    def planting(*args, **kwargs):  # only now, or the trial at start-up would catch it and run unpacked
+        monkeypatch.setattr(Segment, "within", reaching_along_the_pack)
+        return pack(*args, **kwargs)
+
+    monkeypatch.setattr(trainer, "pack", planting)
+    with pytest.raises(AssertionError, match="off by"):
+        check_trainer(CONFIG, tiny_model(tmp_path, family))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

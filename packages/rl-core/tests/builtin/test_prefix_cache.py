@@ -233,7 +233,7 @@ def test_states_after_an_image_serve_only_the_same_attachment(spec, decoding):
 
 def test_a_model_that_runs_unpacked_says_once_that_it_recomputes(tmp_path, caplog):
     warn_once.cache_clear()
-    engine = started(tiny_model(tmp_path, "mistral", sliding_window=4))
+    engine = started(tiny_model(tmp_path, "bloom"))
     generate(engine, [Request(0, PROMPT, 2, seed=0)])
     assert "earlier turns" not in caplog.text
     play_episodes(engine, FIRST_PROMPTS[:1])

@@ -107,7 +107,8 @@ def mixed_requests():
     ("family", "fields", "cache_tokens"),
     [
         ("qwen2", {"pad_token_id": 0}, None),
-        ("qwen3", {}, 900),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}, 900),
+        ("gpt_oss", {}, None),
         ("qwen3_moe", {}, None),
         ("granite", {"logits_scaling": 4.0}, None),
         ("gpt2", {"max_position_embeddings": 76}, None),  # a row that ran on would pass the last position
@@ -185,7 +186,7 @@ def test_a_model_that_cannot_be_captured_says_why_and_goes_on(tmp_path, caplog):
 
 
 def test_decoding_that_cannot_take_effect_is_refused(tmp_path):
-    spec = tiny_model(tmp_path, "mistral", sliding_window=4)
+    spec = tiny_model(tmp_path, "bloom")
     with pytest.raises(InputError, match="graph needs a cuda device, and this is npu"):
         TransformersRolloutConfig(decoding="graph").check(spec, 1, "npu")
     with pytest.raises(InputError, match="runs unpacked"):

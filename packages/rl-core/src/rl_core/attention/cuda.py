@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import pad
 
 from rl_core.attention.segments import Block, Segments, copies_of, padded_to
 
@@ -35,27 +36,38 @@ def _is_ampere_or_later(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
+) -> Tensor:
     """Each segment gets its own copy of its prefix's keys. The kernel's causal mask is bottom-right."""
-    index, block = segments.plan(Segments.as_block, query.device)
+    index, block = segments.plan(Segments.as_block, query.device, window)
     output = varlen_attn(
         query.contiguous(),
         copies_of(key, index),
         copies_of(padded_to(value, key), index),
         *_lengths(block, query.device),
         scale=scale,
-        window_size=(-1, 0),
+        window_size=_window_size(block),
         **_GROUPED,
     )
     assert isinstance(output, Tensor)
     return output[..., : value.shape[-1]]
 
 
-def cache_offsets(query: Tensor, keys: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-    """For `attend_to_cache`: where each row's queries start, where its keys start, and how many it uses."""
-    (rows, queries), (heads, capacity) = query.shape[:2], keys.shape[1:3]
-    numbers = torch.arange(rows + 1, dtype=torch.int32, device=query.device)
-    return numbers * queries, (numbers * (heads * capacity)).clamp_(max=_cache_tokens(keys)), lengths.int()
+def cache_offsets(query: Tensor, keys: Tensor, first: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+    """For `attend_to_cache`: where each sequence's queries start, where its keys start, and how many it uses.
+
+    A row's queries form equal sequences, each of which sees its keys from `first` [rows, sequences] on.
+    Given the counts, the kernel reads only each sequence's own start, so sequences may overlap.
+    """
+    (rows, sequences), (heads, capacity) = first.shape, keys.shape[1:3]
+    numbers = torch.arange(rows * sequences + 1, dtype=torch.int32, device=query.device)
+    starts = (numbers[:rows, None] * (heads * capacity) + first).flatten().int()
+    return (
+        numbers * (query.shape[1] // sequences),
+        pad(starts, (0, 1), value=_cache_tokens(keys)),
+        (lengths[:, None] - first).flatten().int(),
+    )
 
 
 def attend_to_cache(
@@ -75,7 +87,7 @@ def attend_to_cache(
         as_tokens(values),
         query_starts,
         key_starts,
-        query.shape[1],
+        len(query) * query.shape[1] // len(lengths),
         span,
         dropout_p=0.0,
         is_causal=False,
@@ -102,9 +114,9 @@ def block_forward(
         padded_to(value, key),
         *_lengths(block, query.device),
         dropout_p=0.0,
-        is_causal=block.causal,
         return_debug_mask=False,
         scale=scale,
+        **_mask(block),
     )
     return output[..., : value.shape[-1]], log_sum.T
 
@@ -124,12 +136,22 @@ def block_backward(
         log_sum.T.contiguous(),
         *_lengths(block, query.device),
         dropout_p=0.0,
-        is_causal=block.causal,
         rng_state=torch.zeros(2, dtype=torch.uint64, device=query.device),
         unused=torch.empty(0, device=query.device),
         scale=scale,
+        **_mask(block),
     )
     return d_query, d_key, d_value[..., : value.shape[-1]]
+
+
+def _window_size(block: Block) -> tuple[int, int]:
+    """How many keys a query sees before its own, and how many after it. -1 is no limit."""
+    return -1 if block.window is None else block.window - 1, 0 if block.causal else -1
+
+
+def _mask(block: Block) -> dict[str, Any]:
+    left, right = _window_size(block)
+    return {"is_causal": (left, right) == (-1, 0), "window_size_left": left, "window_size_right": right}
 
 
 @lru_cache(maxsize=256)  # every layer needs these, and each upload blocks the host

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rl_core.attention.segments import Block, Segments, copies_of, padded_to
 
-_UNMASKED, _BOTTOM_RIGHT_CAUSAL = 0, 3  # values of `sparse_mode`
-_MASK_SIDE = 2048  # the causal modes take a mask of this size for all lengths
+_UNMASKED, _BOTTOM_RIGHT_CAUSAL, _BAND = 0, 3, 4  # values of `sparse_mode`
+_MASK_SIDE = 2048  # the causal and band modes take a mask of this size for all lengths
 _MAX_SEQUENCES, _MAX_TOKENS = 1024, 1_000_000  # in one call
 _STATISTIC_COPIES = 8  # of each row's maximum and sum
 
@@ -27,9 +27,11 @@ def obstacle(query: Tensor) -> str | None:
     return None
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
+) -> Tensor:
     """Each segment gets its own copy of its prefix's keys."""
-    index, block = segments.plan(Segments.as_block, query.device)
+    index, block = segments.plan(Segments.as_block, query.device, window)
     keys, values = copies_of(key, index), copies_of(padded_to(value, key), index)
     outputs = [results[0] for results in _forward(query, keys, values, block, scale)]
     return _joined(outputs)[..., : value.shape[-1]]
@@ -96,13 +98,22 @@ def _calls(block: Block, query: Tensor) -> Iterator[tuple[slice, slice, dict[str
                 "head_num": query.shape[1],
                 "input_layout": "TND",
                 "softmax_layout": "TND",
-                "atten_mask": _triangle(query.device) if block.causal else None,
-                "sparse_mode": _BOTTOM_RIGHT_CAUSAL if block.causal else _UNMASKED,
+                **_mask(block, query.device),
                 "actual_seq_qlen": list(accumulate(block.queries[first:end])),
                 "actual_seq_kvlen": list(accumulate(block.keys[first:end])),
             }
             yield slice(query_ends[first], query_ends[end]), slice(key_ends[first], key_ends[end]), arguments
             first = end
+
+
+def _mask(block: Block, device: torch.device) -> dict[str, Any]:
+    if block.window is not None and block.window < max(block.keys):
+        # A band, too, is counted from the bottom right. "tockens" is the kernel's spelling.
+        band = {"pre_tockens": block.window - 1, "next_tockens": 0 if block.causal else max(block.queries)}
+        return {"atten_mask": _triangle(device), "sparse_mode": _BAND, **band}
+    if block.causal:
+        return {"atten_mask": _triangle(device), "sparse_mode": _BOTTOM_RIGHT_CAUSAL}
+    return {"atten_mask": None, "sparse_mode": _UNMASKED}
 
 
 @cache

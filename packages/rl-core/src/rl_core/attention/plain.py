@@ -1,7 +1,12 @@
-"""The kernel for any device: segments of similar size are padded into a few batched attention calls."""
+"""The kernel for any device: segments of similar size are padded into a few batched attention calls.
+
+Under a window, a long segment is first cut into pieces, each with only the keys that it sees.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +19,21 @@ _MAX_PADDING = 1.4  # a bucket's padded scores over its real ones
 _SMALL_SCORES = 4096  # below this, padding costs less than another call
 _LONG_SEGMENT = 512  # from this length a causal kernel skips whole blocks
 _BLOCK_QUERIES = 512  # queries whose scores are computed together
+_BLOCK_SCORES = 1 << 27  # fewer queries, where they would have more scores than this
+_SHORTEST_PIECE, _LONGEST_PIECE = 64, 1024  # under a window
+
+
+class _Piece(NamedTuple):
+    segment: Segment
+    queries: int  # with the dummy ones that stand for its prefix
+    mask: Literal["none", "causal", "window"]  # all that need the window's have the same prefix length
 
 
 @dataclass(frozen=True)
 class _Bucket:
     queries: Tensor  # int64 [segments, queries]
     keys: Tensor  # int64 [segments, keys]
-    mask: Tensor | None  # [segments, 1, queries, keys]; None where plain causal attention will do
+    mask: Tensor | None  # [segments or 1, 1, queries, keys]; None where plain causal attention will do
 
 
 @dataclass(frozen=True)
@@ -31,10 +44,12 @@ class _BucketPlan:
     outputs: Tensor  # int64 [tokens], each token's place among the padded queries
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
+) -> Tensor:
     if not _takes_grouped_heads(query.device):
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-    plan = segments.plan(_make_plan, query.device, query.dtype)
+    plan = segments.plan(_make_plan, query.device, query.dtype, window)
     grouped = query.shape[1] != key.shape[1]
     query_shapes = [bucket.queries.shape for bucket in plan.buckets]
     key_shapes = [bucket.keys.shape for bucket in plan.buckets]
@@ -83,6 +98,8 @@ def block_backward(
         weights = (scores - total[..., None]).exp()
         d_weights = torch.einsum("qghd,kgd->qghk", given, value[keys].to(scores))
         d_scores = weights * (d_weights - (given * whole).sum(-1, keepdim=True)) * scale
+        if block.softcap is not None:
+            d_scores *= (1 - (scores / block.softcap).square()).clamp_(min=0)  # a hidden score is -inf
         d_query[queries] = torch.einsum("qghk,kgd->qghd", d_scores, key[keys].to(scores)).flatten(1, 2)
         d_key[keys] += torch.einsum("qghk,qghd->kgd", d_scores, own)
         d_value[keys] += torch.einsum("qghk,qghd->kgd", weights, given)
@@ -97,20 +114,32 @@ def _takes_grouped_heads(device: torch.device) -> bool:
 def _scores(query: Tensor, key: Tensor, block: Block, scale: float) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yield chunks of queries, their keys, and scores [queries, kv_heads, heads / kv_heads, keys]."""
     dtype = torch.promote_types(query.dtype, torch.float32)
+    most = _BLOCK_QUERIES if block.window is None else min(_BLOCK_QUERIES, _piece_length(block.window))
     query_end = key_end = 0
     for query_count, key_count in zip(block.queries, block.keys, strict=True):
         query_end, key_end = query_end + query_count, key_end + key_count
-        keys = slice(key_end - key_count, key_end)
-        for first in range(query_end - query_count, query_end, _BLOCK_QUERIES):
-            queries = slice(first, min(query_end, first + _BLOCK_QUERIES))
+        size = max(1, min(most, _BLOCK_SCORES // (query.shape[1] * key_count)))
+        for first in range(query_end - query_count, query_end, size):
+            queries = slice(first, min(query_end, first + size))
+            own = first + key_end - query_end  # the first query's own key
+            keys = slice(
+                max(key_end - key_count, 0 if block.window is None else own - block.window + 1),
+                own + queries.stop - first if block.causal else key_end,
+            )
             grouped = query[queries].to(dtype).unflatten(1, (key.shape[1], -1))
-            scores = torch.einsum("qghd,kgd->qghk", grouped, key[keys].to(dtype)) * scale
-            if block.causal:
-                hidden = torch.ones_like(scores[:, 0, 0], dtype=torch.bool).triu(
-                    key_count - query_end + first + 1
-                )
-                scores = scores.masked_fill(hidden[:, None, None], -torch.inf)
-            yield queries, keys, scores
+            scores = torch.einsum("qghd,kgd->qghk", grouped, key[keys].to(dtype)).mul_(scale)
+            if block.softcap is not None:
+                scores.div_(block.softcap).tanh_().mul_(block.softcap)
+            own_keys = torch.arange(len(grouped), device=query.device) + (own - keys.start)
+            hidden = _hidden(own_keys, scores.shape[-1], block.causal, block.window)
+            yield queries, keys, scores.masked_fill_(hidden[:, None, None], -torch.inf)
+
+
+def _hidden(own_keys: Tensor, keys: int, causal: bool, window: int | None) -> Tensor:
+    """The index of each query's own key -> bool [..., keys], true where the query does not see the key."""
+    index, own = torch.arange(keys, device=own_keys.device), own_keys[..., None]
+    hidden = index > (own if causal else torch.full_like(own, keys))
+    return hidden if window is None else hidden | (index <= own - window)
 
 
 def _gather(states: Tensor, index: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
@@ -122,14 +151,16 @@ def _gather(states: Tensor, index: Tensor, shapes: list[torch.Size]) -> list[Ten
     ]
 
 
-def _make_plan(segments: Segments, device: torch.device, dtype: torch.dtype) -> _BucketPlan:
+def _make_plan(
+    segments: Segments, device: torch.device, dtype: torch.dtype, window: int | None
+) -> _BucketPlan:
     buckets = []
     outputs = torch.empty(segments.tokens, dtype=torch.int64)
     filled = 0
-    for members in _similar(segments.all):
-        buckets.append(_pad(members, device, dtype))
-        for segment in members:
-            first = filled + _queries(segment) - segment.length
+    for members in _similar([piece for segment in segments.all for piece in _pieces(segment, window)]):
+        buckets.append(_pad(members, device, dtype, window))
+        for segment, count, _ in members:
+            first = filled + count - segment.length
             outputs[segment.start : segment.start + segment.length] = first + torch.arange(segment.length)
             filled += buckets[-1].queries.shape[1]
     queries = torch.cat([bucket.queries.flatten() for bucket in buckets])
@@ -137,41 +168,56 @@ def _make_plan(segments: Segments, device: torch.device, dtype: torch.dtype) -> 
     return _BucketPlan(buckets, queries.to(device), keys.to(device), outputs.to(device))
 
 
-def _queries(segment: Segment) -> int:
-    """The query count. A long segment gets dummy queries for its prefix, to use the causal kernel."""
-    return segment.keys if segment.length >= max(_LONG_SEGMENT, segment.prefix_length) else segment.length
+def _piece_length(window: int) -> int:
+    """Shorter pieces waste fewer scores outside the window, and make more copies of the keys."""
+    return min(max(_SHORTEST_PIECE, window // 2), _LONGEST_PIECE)
 
 
-def _is_masked(segment: Segment) -> bool:
-    return _queries(segment) < segment.keys
+def _pieces(segment: Segment, window: int | None) -> Iterator[_Piece]:
+    parts = [segment]
+    if window is not None and segment.keys > window:
+        size, end = _piece_length(window), segment.start + segment.length
+        unhidden = window - segment.prefix_length  # this many tokens see the whole sample so far
+        first_cut = segment.start + (unhidden if unhidden > 1 else size)
+        cuts = [segment.start, *range(first_cut, end, size), end]
+        parts = [segment.part(range(*bounds)).within(window) for bounds in pairwise(cuts)]
+    for part in parts:
+        if window is not None and part.keys > window:
+            yield _Piece(part, part.length, "window")
+        elif not part.prefix_length or part.length >= max(_LONG_SEGMENT, part.prefix_length):
+            yield _Piece(part, part.keys, "none")  # dummy queries let a long one use the causal kernel
+        else:
+            yield _Piece(part, part.length, "causal")
 
 
-def _similar(segments: tuple[Segment, ...]) -> list[list[Segment]]:
-    """Bucket segments, longest first, for as long as padding them to one size wastes little."""
-    buckets: list[list[Segment]] = []
+def _similar(pieces: list[_Piece]) -> list[list[_Piece]]:
+    """Bucket pieces, longest first, for as long as padding them to one size wastes little."""
+    buckets: list[list[_Piece]] = []
     real = keys = 0
-    for segment in sorted(segments, key=lambda s: (_is_masked(s), -_queries(s), -s.keys)):
-        scores = _queries(segment) * segment.keys
-        real, keys = real + scores, max(keys, segment.keys)
-        if buckets and _is_masked(buckets[-1][0]) == _is_masked(segment):
-            padded = (len(buckets[-1]) + 1) * _queries(buckets[-1][0]) * keys
+    for piece in sorted(pieces, key=lambda piece: (piece.mask, -piece.queries, -piece.segment.keys)):
+        scores = piece.queries * piece.segment.keys
+        real, keys = real + scores, max(keys, piece.segment.keys)
+        if buckets and buckets[-1][0].mask == piece.mask:
+            padded = (len(buckets[-1]) + 1) * buckets[-1][0].queries * keys
             if padded <= max(_MAX_PADDING * real, _SMALL_SCORES):
-                buckets[-1].append(segment)
+                buckets[-1].append(piece)
                 continue
-        buckets.append([segment])
-        real, keys = scores, segment.keys
+        buckets.append([piece])
+        real, keys = scores, piece.segment.keys
     return buckets
 
 
-def _pad(members: list[Segment], device: torch.device, dtype: torch.dtype) -> _Bucket:
-    """Padding repeats a segment's last token on the right, where no real query sees it."""
-    sizes = [(s.start, s.length, s.prefix_length, _queries(s) - s.length) for s in members]
+def _pad(members: list[_Piece], device: torch.device, dtype: torch.dtype, window: int | None) -> _Bucket:
+    """Padding repeats a piece's last token on the right, where no real query sees it."""
+    sizes = [(s.start, s.length, s.prefix_length, count - s.length) for s, count, _ in members]
     start, length, prefix_length, idle = torch.tensor(sizes).T[:, :, None]
-    query = torch.arange(_queries(members[0]))
+    query = torch.arange(members[0].queries)
     queries = start + (query - idle).clamp(min=0).minimum(length - 1)
-    keys = pad_sequence([segment.key_index() for segment in members], batch_first=True, padding_value=-1)
+    keys = pad_sequence([piece.segment.key_index() for piece in members], batch_first=True, padding_value=-1)
     keys = keys.where(keys >= 0, start + length - 1)
-    if not _is_masked(members[0]):
+    if members[0].mask == "none":
         return _Bucket(queries, keys, None)
-    hidden = torch.arange(keys.shape[1], device=device) > (prefix_length + query).to(device)[:, None, :, None]
+    if (prefix_length == prefix_length[0]).all():  # then one mask serves them all
+        prefix_length = prefix_length[:1]
+    hidden = _hidden((prefix_length + query).to(device)[:, None], keys.shape[1], True, window)
     return _Bucket(queries, keys, torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf))

@@ -2,25 +2,27 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers.masking_utils import eager_mask
 
-from rl_core.attention import Segments, attend, plain
+from rl_core.attention import Options, Segments, attend, plain
 from rl_core.batching import pack
 from rl_core.builtin.rotary import scaling_thresholds
 from rl_core.errors import warn_once
 from rl_core.pretrained import layers_of
 from rl_core.records import Batch, Column, Ragged
 
-Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
-"""(query, key, value [batch, heads, length, dim], scale) -> [batch, length, heads, dim], once per layer."""
+Attention = Callable[[Tensor, Tensor, Tensor, Options], Tensor]
+"""(query, key, value [batch, heads, length, dim], options) -> [batch, length, heads, dim], once per layer."""
 
-_IMPLEMENTATION = "dockrl"
-_WINDOW_FIELDS = ("sliding_window", "attention_chunk_size")
-_UNSUPPORTED_ARGUMENTS = ("sliding_window", "softcap", "s_aux", "position_bias", "indices")
+_IMPLEMENTATION, _INSPECTION = "dockrl", "dockrl_inspection"
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_UNSUPPORTED_ARGUMENTS = ("position_bias", "indices")
+_FAR = 1 << 17  # how deep into a sequence a mask is read, if it names no window
 _MAX_ROUNDING_ERROR = 0.25  # relative error; a wrong kernel is off by more
 
 
@@ -36,15 +38,21 @@ def _dispatch(
     for name in _UNSUPPORTED_ARGUMENTS:
         if kwargs.get(name) is not None:
             raise _Unsupported(f"its attention uses {name}")
-    return kwargs["attention"](query, key, value, kwargs.get("scaling")), None
+    return kwargs["attention"](query, key, value, _options(kwargs)), None
 
 
-def over_segments(segments: Segments, kernel: Callable[..., Tensor] = attend) -> Attention:
+def _options(arguments: dict[str, Any]) -> Options:
+    """From the keywords that transformers' layers give their attention function."""
+    window, softcap = (arguments.get(name) or None for name in ("sliding_window", "softcap"))
+    return Options(arguments.get("scaling"), window, softcap, arguments.get("s_aux"))
+
+
+def over_segments(segments: Segments, kernel: Any = None) -> Attention:
     """Attention for a model whose input is one pack, [1, tokens]."""
 
-    def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-        return kernel(query, key, value, segments, scale)[None]
+        return attend(query, key, value, segments, options, kernel)[None]
 
     return attention
 
@@ -62,10 +70,10 @@ def adopt_attention(model: PreTrainedModel) -> bool:
 def declared_obstacle(config: PreTrainedConfig) -> str | None:
     """Why this text config rules out packed attention, for reasons that a short trial would miss."""
     kinds = set(getattr(config, "layer_types", None) or ())
-    if others := kinds - {"full_attention"}:
+    if others := kinds - _LAYER_TYPES:
         return f"it has {', '.join(sorted(others))} layers"
-    if not kinds and any(getattr(config, name, None) for name in _WINDOW_FIELDS):
-        return "it has a sliding window"
+    if not kinds and getattr(config, "attention_chunk_size", None):
+        return "it attends in chunks"
     if scaling_thresholds(config):
         return "its rotary embedding changes with the length"
     return None
@@ -79,13 +87,19 @@ def _observed_obstacle(model: PreTrainedModel) -> str | None:
     original = model.config._attn_implementation
     AttentionInterface.register(_IMPLEMENTATION, _dispatch)
     try:
-        shared, alone = _trial(model, attend)
+        layers = _inspect_layers(model)
+        if any(layer.options.softcap for layer in layers):
+            original = "eager"  # SDPA ignores the cap
+        model.set_attn_implementation(original)
+        if obstacle := next(filter(None, (layer.obstacle for layer in layers)), None):
+            raise _Unsupported(obstacle)
+        shared, alone = _trial(model)
         is_near = (shared - alone).norm() < _MAX_ROUNDING_ERROR * alone.norm()
         if alone.dtype != torch.float32 and is_near and not agree(shared, alone):
             # Rounding differences add up in a deep model, so try again in float32.
             model.set_attn_implementation(original)
             with _in_float32(model):
-                shared, alone = _trial(model, plain.attend)
+                shared, alone = _trial(model, plain)
         if not agree(shared, alone):
             raise _Unsupported("a packed trial gave another result")
     except (_Unsupported, TypeError) as error:
@@ -94,7 +108,67 @@ def _observed_obstacle(model: PreTrainedModel) -> str | None:
     return None
 
 
-def _trial(model: PreTrainedModel, kernel: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+class _Layer(NamedTuple):
+    options: Options
+    obstacle: str | None
+
+
+def _inspect_layers(model: PreTrainedModel) -> list[_Layer]:
+    """What each layer passes to its attention function, and whether its mask says the same.
+
+    Packed attention gets no mask, and a trial is far shorter than a published window. So a window or a
+    chunking that only the mask holds would otherwise be lost without a sign.
+    """
+    config = model.config.get_text_config()
+    masks: list[tuple[Tensor, int | str | None]] = []
+    layers: list[_Layer] = []
+
+    def make_mask(**arguments: Any) -> Tensor:
+        mask: Tensor = eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
+        masks.append((mask, _window_of(arguments["mask_function"], arguments.get("local_size"), mask.device)))
+        return mask
+
+    def attention(
+        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+    ) -> tuple[Tensor, None]:
+        options = _options(kwargs)
+        declared = _declared_window(config, getattr(module, "layer_idx", None))
+        window = next((window for mask, window in masks if mask is attention_mask), declared)
+        obstacle = window if isinstance(window, str) else None
+        if not obstacle and window != options.window:
+            obstacle = f"a layer with the window {window} passes {options.window} to its attention function"
+        layers.append(_Layer(options, obstacle))
+        return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
+
+    AttentionMaskInterface.register(_INSPECTION, make_mask)
+    AttentionInterface.register(_INSPECTION, attention)
+    model.set_attn_implementation(_INSPECTION)
+    model.base_model(
+        input_ids=torch.arange(4, device=model.device)[None] % config.vocab_size, use_cache=False
+    )
+    return layers
+
+
+def _window_of(sees: Callable[..., Tensor], size: int | None, device: torch.device) -> int | str | None:
+    """The window of a causal mask function, or why it is no such mask."""
+    keys = torch.arange((size or _FAR) + 4, device=device)
+    queries, zero = keys[-4:-1, None], keys[0]
+    expected = (keys <= queries) & (keys > queries - (size or len(keys)))
+    try:
+        found = sees(zero, zero, queries, keys[None])
+    except IndexError:
+        return "its attention mask depends on the tokens"
+    return size if (found == expected).all() else "its attention mask is neither causal nor a sliding window"
+
+
+def _declared_window(config: PreTrainedConfig, layer: int | None) -> int | None:
+    """The window by the config, for a layer whose mask does not come straight from transformers."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    own = kinds[layer : layer + 1] if layer is not None and layer < len(kinds) else kinds
+    return (getattr(config, "sliding_window", None) or None) if "sliding_attention" in own else None
+
+
+def _trial(model: PreTrainedModel, kernel: Any = None) -> tuple[Tensor, Tensor]:
     """A response's hidden states when packed after another, and alone. Any other token mixing shows up."""
     rows = model.config.get_text_config().vocab_size
     prompt, other, response = (torch.arange(a, b) % rows for a, b in ((11, 15), (20, 28), (31, 35)))

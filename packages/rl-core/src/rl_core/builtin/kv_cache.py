@@ -1,6 +1,7 @@
 """The sampler's KV cache: one row per prompt and one per response, with the live rows first."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import count
 from math import prod
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rl_core.attention import Segments
+from rl_core.attention import Options, Segments
+from rl_core.attention.blocks import joint_log_sum
 from rl_core.attention.cached import CachedAttention
 from rl_core.builtin.architecture import Attention, over_segments
 
@@ -78,7 +80,7 @@ class KVCache:
             if any(map(len, tokens))
         ]
 
-        def store_and_attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def store_and_attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             number = next(layer_numbers)
             self.responses.layer(number, key, value)
             if slots is not None:
@@ -92,7 +94,7 @@ class KVCache:
                     stored[first : first + len(tokens), :, : tokens.shape[1]] = new[0][:, tokens].transpose(
                         0, 1
                     )
-            return attention(query, key, value, scale)
+            return attention(query, key, value, options)
 
         return store_and_attend
 
@@ -111,23 +113,31 @@ class KVCache:
         """
         rows, layer_numbers = torch.arange(len(written), device=self._device), count()
         heads = cache(partial(torch.arange, device=self._device))
+        past_prompt = cache(lambda: (written + 1).index_select(0, slot_rows).view(prompts.rows, -1))
 
-        def store_and_attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def store_and_attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             number = next(layer_numbers)
+            if options.window is not None and options.window >= prompts.span + own.span:
+                options = replace(options, window=None)
             keys, values = self.responses.layer(number, key, value)
             # With a slice for the heads, a GPU's deterministic kernel would copy the whole layer twice.
             indices = rows[:, None], heads(keys.shape[1]), written[:, None]
             keys[indices], values[indices] = key[:, :, 0], value[:, :, 0]
             grouped = query.reshape(len(rows), keys.shape[1], -1, query.shape[-1]).transpose(1, 2)
-            later, later_sum = own(grouped, keys, values, scale)
+            later, later_sum = own(grouped, keys, values, options)
             together = grouped.index_select(0, slot_rows).view(prompts.rows, -1, *grouped.shape[2:])
             keys, values = self.prompts.layer(number, key, value)
             seen, seen_sum = (
                 part.reshape(len(slot_rows), -1, *part.shape[2:]).index_select(0, query_slots)
-                for part in prompts(together, keys, values, scale)
+                for part in prompts(
+                    together, keys, values, options, past_prompt() if options.window else None
+                )
             )
             # The prompt's weight is often near 1, where bfloat16 would round the remainder badly.
             output = later.float().lerp(seen.float(), (seen_sum - later_sum).sigmoid_()[..., None])
+            if options.sinks is not None:
+                sinks = options.sinks.view(keys.shape[1], -1).T
+                output *= (joint_log_sum(later_sum, seen_sum) - sinks).sigmoid_()[..., None]
             return output.to(later.dtype).transpose(1, 2).reshape(len(rows), 1, query.shape[1], -1)
 
         return store_and_attend

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad, rms_norm, silu
 from transformers import PreTrainedModel
 
+from rl_core.attention import Options
 from rl_core.builtin.architecture import Attention, agree
 from rl_core.errors import warn_once
 
@@ -60,7 +61,10 @@ class _LeanLayer:
         self._head_norms = [
             getattr(self_attn, name) for name in ("q_norm", "k_norm") if hasattr(self_attn, name)
         ]
-        self._heads, self._scale = [p.out_features // self_attn.head_dim for p in inputs], self_attn.scaling
+        self._heads = [p.out_features // self_attn.head_dim for p in inputs]
+        # Qwen's layers each have a window or None. Mistral's read it from the config, and Llama's never do.
+        source = self_attn.config if self_attn.config.model_type == "mistral" else self_attn
+        self._options = Options(self_attn.scaling, getattr(source, "sliding_window", None))
         self.projections = [_Projection(linears) for linears in _projections(layer)]
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
@@ -73,7 +77,7 @@ class _LeanLayer:
             query_key = torch.cat(list(map(_normed, query_key.split(queries, 1), self._head_norms)), 1)
         rotated = (query_key * cos).addcmul_(query_key.roll(dim // 2, -1), sin)
         query, key = rotated.split_with_sizes([queries, keys], 1)
-        mixed = attention(query, key, value, self._scale).reshape(rows, -1)
+        mixed = attention(query, key, value, self._options).reshape(rows, -1)
         if rows < len(hidden):
             mixed = pad(mixed, (0, 0, 0, len(hidden) - rows))
         hidden = out(mixed).add_(hidden)
@@ -181,9 +185,10 @@ def _observed_obstacle(model: Any) -> str | None:
     return None if agree(found, expected) else "a trial of the parts around its layers gave another result"
 
 
-def _fake_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """A stand-in for attention in the trial. With one token, the real one would ignore queries and keys."""
-    return (query.tanh() * key.tanh().mean(1, keepdim=True) + value.mean(1, keepdim=True)).transpose(1, 2)
+def _fake_attention(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    """A stand-in for attention in the trial. With one token, the real one would only read the value."""
+    mixed = query.tanh() * key.tanh().mean(1, keepdim=True) + value.mean(1, keepdim=True)
+    return (mixed if options.window is None else -mixed).transpose(1, 2)
 
 
 def _rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_core.attention import Segment, Segments
-from rl_core.attention.segments import Path, indices_of
+from rl_core.attention.segments import Path, indices_of, runs_of
 from rl_core.builtin.prefix_cache import Keys, RadixTree
 from rl_core.builtin.sampling import SequenceState
 from rl_core.records import Attachment
@@ -30,9 +30,20 @@ class MediaInput(NamedTuple):
 
 
 class Prefill:
-    """Attention reads the pack's own keys, followed by those in the prefix cache's `cached` slots."""
+    """Attention reads the pack's own keys, followed by those in the prefix cache's `cached` slots.
 
-    def __init__(self, sequences: Sequence[SequenceState], keys: Sequence[Keys], kept: RadixTree) -> None:
+    With `two_way_media`, each run of replaced tokens is a span. The cache may hold a span's beginning, whose
+    states were computed with all of it in view. So the span here is only its remainder.
+    """
+
+    def __init__(
+        self,
+        sequences: Sequence[SequenceState],
+        keys: Sequence[Keys],
+        kept: RadixTree,
+        *,
+        two_way_media: bool = False,
+    ) -> None:
         found = [kept.find(own[:-1]) for own in keys]  # the last token is run for its logits
         pack, added = RadixTree(), []
         for own, path in zip(keys, found, strict=True):
@@ -67,5 +78,6 @@ class Prefill:
             positions.append(every[first:].expand(-1, axes))
             if attachment and (rows := attachment.slots >= first).any():
                 self.media.append(MediaInput(attachment, rows, attachment.slots[rows] - first + new.start))
-        self.segments = Segments(segments)
+        spans = [span for media in self.media for span in runs_of(media.tokens)] if two_way_media else []
+        self.segments = Segments(segments, spans)
         self.tokens, self.positions = torch.tensor(tokens), torch.cat(positions).long()

@@ -9,6 +9,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+_UNLIMITED = 2**31 - 1
+
 
 def npu_rms_norm(self: Tensor, gamma: Tensor, epsilon: float = 1e-06) -> tuple[Tensor, Tensor]:
     assert 2 <= self.ndim <= 8 and gamma.dtype == self.dtype
@@ -39,6 +41,8 @@ def npu_fusion_attention(
     *,
     atten_mask: Tensor | None = None,
     scale: float = 1.0,
+    pre_tockens: int = _UNLIMITED,
+    next_tockens: int = _UNLIMITED,
     actual_seq_qlen: list[int] | None = None,
     actual_seq_kvlen: list[int] | None = None,
     sparse_mode: int = 0,
@@ -47,7 +51,9 @@ def npu_fusion_attention(
     assert (input_layout, softmax_layout, head_num) == ("TND", "TND", query.shape[1])
     assert key.shape == value.shape
     outputs, maxima, sums = [], [], []
-    for _, keys, scores in _scores(query, key, atten_mask, sparse_mode, actual_seq_qlen, actual_seq_kvlen):
+    for _, keys, scores in _scores(
+        query, key, atten_mask, sparse_mode, (pre_tockens, next_tockens), actual_seq_qlen, actual_seq_kvlen
+    ):
         maxima.append((scores * scale).amax(-1, keepdim=True))
         weights = (scores * scale - maxima[-1]).exp()
         sums.append(weights.sum(-1, keepdim=True))
@@ -69,6 +75,8 @@ def npu_fusion_attention_grad(
     softmax_sum: Tensor | None = None,
     attention_in: Tensor | None = None,
     scale_value: float = 1.0,
+    pre_tockens: int = _UNLIMITED,
+    next_tockens: int = _UNLIMITED,
     actual_seq_qlen: list[int] | None = None,
     actual_seq_kvlen: list[int] | None = None,
     sparse_mode: int = 0,
@@ -83,7 +91,13 @@ def npu_fusion_attention_grad(
         query, key, value = (states.detach().requires_grad_() for states in (query, key, value))
         total = query.new_zeros(())
         for rows, keys, scores in _scores(
-            query, key, atten_mask, sparse_mode, actual_seq_qlen, actual_seq_kvlen
+            query,
+            key,
+            atten_mask,
+            sparse_mode,
+            (pre_tockens, next_tockens),
+            actual_seq_qlen,
+            actual_seq_kvlen,
         ):
             weights = (scores * scale_value - softmax_max[rows, :, :1]).exp() / softmax_sum[rows, :, :1]
             mixed = torch.einsum("qhk,khd->qhd", weights, _per_head(value[keys], head_num))
@@ -96,6 +110,7 @@ def _scores(
     key: Tensor,
     mask: Tensor | None,
     mode: int,
+    band: tuple[int, int],
     query_ends: list[int] | None,
     key_ends: list[int] | None,
 ) -> Iterator[tuple[slice, slice, Tensor]]:
@@ -106,9 +121,14 @@ def _scores(
         scores = torch.einsum("qhd,khd->qhk", query[q0:q1], _per_head(key[k0:k1], query.shape[1]))
         if mask is not None:  # without one, the mode is ignored
             assert mask.shape == (2048, 2048) and mask.dtype in (torch.bool, torch.uint8)
-            shift = {2: 0, 3: (k1 - k0) - (q1 - q0)}[mode]  # from the top left, or from the bottom right
-            hidden = mask[shift : shift + q1 - q0, None, : k1 - k0].bool()
-            scores = scores.masked_fill(hidden, -torch.inf)
+            shift = {2: 0, 3: k1 - k0 - (q1 - q0), 4: k1 - k0 - (q1 - q0)}[
+                mode
+            ]  # from top left or bottom right
+            hidden = mask[shift : shift + q1 - q0, : k1 - k0].bool()
+            if mode == 4:  # only the band mode reads the two limits
+                ahead = torch.arange(k1 - k0) - torch.arange(shift, k1 - k0)[:, None]
+                hidden = (ahead < -band[0]) | (ahead > band[1])
+            scores = scores.masked_fill(hidden[:, None], -torch.inf)
         yield slice(q0, q1), slice(k0, k1), scores
 
 

@@ -22,7 +22,9 @@ from rl_core.taps import PROMPT, RESPONSE
 class Oracle:
     def __init__(self, spec: ModelSpec, head: Head = "lm") -> None:
         auto: Any = AutoModelForCausalLM if head == "lm" else AutoModelForSequenceClassification
-        self.model = auto.from_pretrained(spec.folder, config=spec.hf_config(), dtype=torch.float32).eval()
+        self.model = auto.from_pretrained(
+            spec.folder, config=spec.hf_config(), dtype=torch.float32, attn_implementation="eager"
+        ).eval()
         self._head, self._vocab_size = head, spec.vocab_size
 
     def next_logprobs(

@@ -9,6 +9,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
+from rl_core.attention import Options
 from rl_megatron.blocks import Attention, LatentAttention
 from rl_megatron.modules.classes import LayerClasses
 from rl_megatron.modules.inputs import AttentionInputs
@@ -66,9 +67,8 @@ class AttentionModule(nn.Module):
         block = self._block
         if block.rotary:
             query, key = map(inputs.angles(block.rotary).rotate, (query, key))
-        if block.window or block.soft_cap or block.sinks:
-            raise NotImplementedError("attention takes no options yet")
-        return inputs.context.attend(query, key, value, block.scale)
+        options = Options(block.scale, block.window, block.soft_cap, sinks)
+        return inputs.context.attend(query, key, value, options)
 
 
 class LatentAttentionModule(nn.Module):
@@ -119,4 +119,4 @@ class LatentAttentionModule(nn.Module):
         key, value = per_head(keys_and_values, block.plain_dim, block.value_dim)
         query = torch.cat([query, rotate(rotary_query)], -1)
         key = torch.cat([key, rotate(rotary_key).expand(-1, key.shape[1], -1)], -1)
-        return inputs.context.attend(query, key, value, block.scale)
+        return inputs.context.attend(query, key, value, Options(block.scale))
