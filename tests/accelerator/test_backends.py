@@ -109,6 +109,15 @@ def test_a_trainer_agrees_with_transformers(tmp_path, device, dtype, trainer, fa
     check_trainer(TRAINERS[trainer], spec, device, lambda: Oracle(spec), random_batch())
 
 
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [("gemma3_text", {"final_logit_softcapping": 3.0}), ("glm4_moe", {"num_experts_per_tok": 4})],
+)
+def test_megatrons_other_blocks_agree_with_transformers(tmp_path, device, dtype, family, fields):
+    spec = rounded(tiny_model(tmp_path, family, **fields), dtype)
+    check_trainer(TRAINERS["megatron"], spec, device, lambda: Oracle(spec), random_batch())
+
+
 def test_the_comparison_catches_a_planted_position(tmp_path, device, dtype):
     spec = rounded(tiny_model(tmp_path, "qwen3", **MODELS["qwen3"]), dtype)
     wrong = replace(spec, overrides={"rope_parameters": {"rope_type": "default", "rope_theta": 10.0}})

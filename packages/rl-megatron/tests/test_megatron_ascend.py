@@ -48,11 +48,19 @@ def test_an_option_is_refused_on_another_device(tmp_path: Path, option: str, dev
 
 
 @pytest.mark.parametrize(
-    ("family", "layout"), [("qwen3_moe", {"expert_parallel": 2}), ("deepseek_v3", {"tensor_parallel": 2})]
+    ("family", "layout"),
+    [("qwen3_moe", {"expert_parallel": 2}), ("deepseek_v3", {"tensor_parallel": 2}), ("glm4_moe", {})],
 )
 def test_the_options_change_no_gradient(tmp_path: Path, family: str, layout: dict[str, Any]) -> None:
     config = OnAnyDevice(**TEST_SETTINGS, **layout, ascend=EVERYTHING)
     check_trainer(config, tiny_model(tmp_path, family=family), 2)
+
+
+def test_gemma_takes_every_option_but_the_fused_swiglu(tmp_path: Path) -> None:
+    spec = tiny_model(tmp_path, family="gemma3_text")
+    with pytest.raises(InputError, match="fused_swiglu needs a model whose activation is silu"):
+        MegatronTrainerConfig(ascend=EVERYTHING).check(spec, 1, "npu")
+    check_trainer(OnAnyDevice(**TEST_SETTINGS, ascend=EVERYTHING | {"fused_swiglu": False}), spec)
 
 
 @pytest.mark.parametrize("option", KERNELS)

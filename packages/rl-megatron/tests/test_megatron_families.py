@@ -22,10 +22,29 @@ from rl_megatron import MegatronTrainerConfig
 from rl_megatron.models import describe
 
 BIAS = {"attention_bias": True}
-# The `model_type`, and changes to its tiny model. Other files test the older families' usual settings.
-FAMILIES = {
+WINDOW = {"use_sliding_window": True, "sliding_window": 4}
+GEMMA_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 10.0},
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 100.0},
+}
+# Rarer settings of the families that other files, or `FAMILIES`, test in every layout and role.
+VARIANTS = {
     "llama": {**BIAS, "mlp_bias": True, "hidden_act": "gelu"},
+    "ministral": {"sliding_window": 4, "layer_types": ("full_attention", "sliding_attention")},
+    "qwen2": {**WINDOW, "max_window_layers": 1},
+    "qwen3": {**BIAS, **WINDOW, "max_window_layers": 1},
+    "qwen3_moe": {**WINDOW, "hidden_act": "gelu_pytorch_tanh"},
     "deepseek_v3": BIAS,
+}
+# The `model_type`, and changes to its tiny model.
+FAMILIES = {
+    "mistral": {},
+    "gemma3_text": {
+        **BIAS,
+        "num_key_value_heads": 1,
+        "rope_parameters": GEMMA_ROPE,
+        "final_logit_softcapping": 3.0,
+    },
     "glm4_moe": {},
 }
 TP, PP, EP = ({f"{axis}_parallel": 2} for axis in ("tensor", "pipeline", "expert"))
@@ -33,7 +52,8 @@ TP, PP, EP = ({f"{axis}_parallel": 2} for axis in ("tensor", "pipeline", "expert
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def spec(request, tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("model"), request.param, **FAMILIES[request.param])
+    fields = (FAMILIES | VARIANTS)[request.param]
+    return tiny_model(tmp_path_factory.mktemp("model"), request.param, **fields)
 
 
 def config_of(spec, *layouts):
@@ -57,6 +77,11 @@ def test_it_trains_as_in_transformers(spec):
         check_trainer(config_of(spec, layout), spec, 2)
 
 
+@pytest.mark.parametrize("spec", VARIANTS, indirect=True)
+def test_rarer_settings_train_as_in_transformers(spec):
+    check_trainer(config_of(spec, TP, EP), spec, 2)
+
+
 def test_its_adapter_trains_as_in_peft(spec, tmp_path):
     spec = with_trained_adapter(tmp_path, spec)
     check_trainer(config_of(spec, TP, EP), spec, 2, oracle=PeftOracle(spec))
@@ -70,6 +95,7 @@ def test_it_serves_as_a_critic(spec, tmp_path):
     check_trainer(config_of(spec), replace(spec, folder=tmp_path), head="value", oracle=Critic(spec, weight))
 
 
+@pytest.mark.parametrize("spec", FAMILIES | VARIANTS, indirect=True)
 def test_its_export_loads_whole_and_gives_the_same_logprobs(spec, tmp_path):
     batch = random_batch()
 

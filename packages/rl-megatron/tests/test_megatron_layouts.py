@@ -13,7 +13,7 @@ from rl_core.batching import packed_micro_batches
 from rl_core.config import Head
 from rl_core.device import Device
 from rl_core.records import Column, Shard
-from rl_core.testing import check_trainer, run_ranks, tiny_model
+from rl_core.testing import Oracle, check_trainer, run_ranks, tiny_model
 from rl_core.testing.trainer_contract import TEST_SETTINGS
 from rl_core.testing.training import random_batch
 from rl_megatron import MegatronTrainerConfig
@@ -134,6 +134,13 @@ def test_a_planted_wrong_position_is_seen(tmp_path: Path, monkeypatch: pytest.Mo
     )
     with pytest.raises(AssertionError, match="logprobs is off by"):
         check(tmp_path, "llama", 1, {})
+
+
+def test_a_planted_wrong_window_is_seen(tmp_path: Path) -> None:
+    spec = tiny_model(tmp_path, "gemma3_text")
+    wider = replace(spec, overrides={"sliding_window": spec.hf_config().sliding_window + 1})
+    with pytest.raises(AssertionError, match="logprobs is off by"):
+        check_trainer(MegatronTrainerConfig(**TEST_SETTINGS), wider, oracle=Oracle(spec))
 
 
 def test_a_planted_wrong_shard_is_seen(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
