@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import pytest
 from transformers import AutoModelForCausalLM
+from transformers.masking_utils import create_chunked_causal_mask
+from transformers.models.mistral import modeling_mistral
 
-from rl_core.builtin import TransformersRolloutConfig
+from rl_core.builtin import TransformersRolloutConfig, TransformersTrainerConfig
 from rl_core.builtin.architecture import adopt_attention
 from rl_core.device import Device
 from rl_core.errors import warn_once
 from rl_core.records import Finish, Request
+from rl_core.sizing import Workload
 from rl_core.testing import Oracle, tiny_model
 from rl_core.testing.oracle import check_logprobs, generate, load_weights
 from rl_core.testing.turns import play_episodes
@@ -56,6 +59,17 @@ def test_a_window_reaches_into_the_cached_turns(started):
     check_logprobs(oracle, *play_episodes(engine, samples=2, turns=3))
 
 
+def test_layers_may_differ_in_the_width_of_their_heads(tmp_path):
+    fields = {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "sliding_window": 4, "pad_token_id": 0}
+    spec = tiny_model(tmp_path, "gemma4_text", layer_types=("sliding_attention", "full_attention"), **fields)
+    config, oracle = TransformersRolloutConfig(decoding="static"), Oracle(spec)
+    engine = config.build(spec, Device())
+    load_weights(engine, oracle.weights())
+    check_logprobs(oracle, REQUESTS[-3:], generate(engine, REQUESTS[-3:]))
+    for backend in (config, TransformersTrainerConfig()):
+        assert backend.footprint(spec, Workload(1, "cpu", 8, 8, 1, 1)).ranks[0].forward > 0
+
+
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8, "num_local_experts": 2, "num_experts": 2}
 
 
@@ -78,9 +92,6 @@ def test_a_mask_that_differs_only_far_beyond_the_trial_is_seen(tmp_path, caplog,
 
 
 def test_chunks_under_the_name_of_a_window_are_seen(tmp_path, caplog, monkeypatch):
-    from transformers.masking_utils import create_chunked_causal_mask
-    from transformers.models.mistral import modeling_mistral
-
     monkeypatch.setattr(modeling_mistral, "create_sliding_window_causal_mask", create_chunked_causal_mask)
     fields = {"sliding_window": 4096, "attention_chunk_size": 4096}
     model = AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path, "mistral", **fields).folder)

@@ -100,7 +100,9 @@ def test_the_cache_of_a_model_that_runs_unpacked_is_not_called_exact(tmp_path, f
     assert not TransformersRolloutConfig().footprint(spec, Workload(1, "cpu", 8, 8, 1, 1)).exact
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("llama", FULL), ("qwen3_moe", HALF), ("deepseek_v3", HALF)])
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", FULL), ("mistral", FULL), ("qwen3_moe", HALF), ("deepseek_v3", HALF)]
+)
 def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, family, dtype):
     columns = {
         Column.PROMPT: Ragged.from_rows([torch.arange(40)] * 4),

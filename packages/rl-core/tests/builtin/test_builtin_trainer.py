@@ -58,7 +58,7 @@ def test_any_causal_model_trains_and_says_once_if_unpacked(tmp_path, caplog, fam
         CONFIG.build(spec, Device(), frozen=True)
     assert caplog.text.count("cannot share a prompt") == (0 if shares else 1)
     # Otherwise the log-probs are computed in blocks of the vocabulary.
-    assert ("transforms its logits" in caplog.text) == (family in ("granite", "gemma2"))
+    assert ("transforms its logits" in caplog.text) == (family == "granite")
 
 
 @pytest.mark.parametrize(("family", "fields"), [("gpt_oss", {}), ("bloom", {})])

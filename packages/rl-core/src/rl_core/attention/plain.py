@@ -75,9 +75,12 @@ def block_forward(
 ) -> tuple[Tensor, Tensor]:
     outputs, log_sums = [], []
     for _, keys, scores in _scores(query, key, block, scale):
-        log_sums.append(scores.logsumexp(-1).flatten(1))
-        outputs.append(torch.einsum("qghk,kgd->qghd", scores.softmax(-1), value[keys].to(scores)))
-    return torch.cat(outputs).flatten(1, 2).to(query.dtype), torch.cat(log_sums)
+        largest = scores.amax(-1, keepdim=True)
+        weights = scores.sub_(largest).exp_()
+        total = weights.sum(-1, keepdim=True)
+        log_sums.append(_by_token(largest + total.log(), query.shape[1])[..., 0])
+        outputs.append(_by_token(weights @ value[keys].to(scores).transpose(0, 1) / total, query.shape[1]))
+    return torch.cat(outputs).to(query.dtype), torch.cat(log_sums)
 
 
 def block_backward(
@@ -93,17 +96,23 @@ def block_backward(
     d_query, d_key, d_value = (torch.zeros_like(x, dtype=log_sum.dtype) for x in (query, key, value))
     for queries, keys, scores in _scores(query, key, block, scale):
         own, given, whole, total = (
-            x[queries].to(scores).unflatten(1, (key.shape[1], -1)) for x in (query, d_output, output, log_sum)
+            _by_key_head(x[queries].to(scores), key.shape[1])
+            for x in (query, d_output, output, log_sum[..., None])
         )
-        weights = (scores - total[..., None]).exp()
-        d_weights = torch.einsum("qghd,kgd->qghk", given, value[keys].to(scores))
-        d_scores = weights * (d_weights - (given * whole).sum(-1, keepdim=True)) * scale
-        if block.softcap is not None:
-            d_scores *= (1 - (scores / block.softcap).square()).clamp_(min=0)  # a hidden score is -inf
-        d_query[queries] = torch.einsum("qghk,kgd->qghd", d_scores, key[keys].to(scores)).flatten(1, 2)
-        d_key[keys] += torch.einsum("qghk,qghd->kgd", d_scores, own)
-        d_value[keys] += torch.einsum("qghk,qghd->kgd", weights, given)
+        d_scores = (given @ value[keys].to(scores).permute(1, 2, 0)).sub_((given * whole).sum(-1, True))
+        if block.softcap is not None:  # the cap's slope; a hidden score is -inf
+            d_scores *= (scores / block.softcap).square_().neg_().add_(1).clamp_(min=0)
+        weights = scores.sub_(total).exp_()
+        d_scores *= weights
+        d_query[queries] = scale * _by_token(d_scores @ key[keys].to(scores).transpose(0, 1), query.shape[1])
+        d_key[keys] += scale * (d_scores.mT @ own).transpose(0, 1)
+        d_value[keys] += (weights.mT @ given).transpose(0, 1)
     return d_query, d_key, d_value
+
+
+def scores_at_once(heads: int, tokens: int) -> int:
+    """The most scores that the block functions compute together, for a sample of this length."""
+    return min(_BLOCK_SCORES, heads * min(_BLOCK_QUERIES, tokens) * tokens)
 
 
 def _takes_grouped_heads(device: torch.device) -> bool:
@@ -112,9 +121,9 @@ def _takes_grouped_heads(device: torch.device) -> bool:
 
 
 def _scores(query: Tensor, key: Tensor, block: Block, scale: float) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Yield chunks of queries, their keys, and scores [queries, kv_heads, heads / kv_heads, keys]."""
+    """Yield chunks of queries, their keys, and scores [kv_heads, queries * heads / kv_heads, keys]."""
     dtype = torch.promote_types(query.dtype, torch.float32)
-    most = _BLOCK_QUERIES if block.window is None else min(_BLOCK_QUERIES, _piece_length(block.window))
+    most = _BLOCK_QUERIES if block.window is None else min(_BLOCK_QUERIES, piece_length(block.window))
     query_end = key_end = 0
     for query_count, key_count in zip(block.queries, block.keys, strict=True):
         query_end, key_end = query_end + query_count, key_end + key_count
@@ -126,13 +135,24 @@ def _scores(query: Tensor, key: Tensor, block: Block, scale: float) -> Iterator[
                 max(key_end - key_count, 0 if block.window is None else own - block.window + 1),
                 own + queries.stop - first if block.causal else key_end,
             )
-            grouped = query[queries].to(dtype).unflatten(1, (key.shape[1], -1))
-            scores = torch.einsum("qghd,kgd->qghk", grouped, key[keys].to(dtype)).mul_(scale)
+            grouped = _by_key_head(query[queries].to(dtype) * scale, key.shape[1])
+            scores = grouped @ key[keys].to(dtype).permute(1, 2, 0)
             if block.softcap is not None:
                 scores.div_(block.softcap).tanh_().mul_(block.softcap)
-            own_keys = torch.arange(len(grouped), device=query.device) + (own - keys.start)
+            own_keys = torch.arange(queries.stop - first, device=query.device) + (own - keys.start)
             hidden = _hidden(own_keys, scores.shape[-1], block.causal, block.window)
-            yield queries, keys, scores.masked_fill_(hidden[:, None, None], -torch.inf)
+            scores.unflatten(1, (len(hidden), -1)).masked_fill_(hidden[:, None], -torch.inf)
+            yield queries, keys, scores
+
+
+def _by_key_head(states: Tensor, kv_heads: int) -> Tensor:
+    """[tokens, heads, dim] -> [kv_heads, tokens * heads / kv_heads, dim]."""
+    return states.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
+
+
+def _by_token(states: Tensor, heads: int) -> Tensor:
+    """The inverse of `_by_key_head`."""
+    return states.unflatten(1, (-1, heads // len(states))).transpose(0, 1).flatten(1, 2)
 
 
 def _hidden(own_keys: Tensor, keys: int, causal: bool, window: int | None) -> Tensor:
@@ -168,7 +188,7 @@ def _make_plan(
     return _BucketPlan(buckets, queries.to(device), keys.to(device), outputs.to(device))
 
 
-def _piece_length(window: int) -> int:
+def piece_length(window: int) -> int:
     """Shorter pieces waste fewer scores outside the window, and make more copies of the keys."""
     return min(max(_SHORTEST_PIECE, window // 2), _LONGEST_PIECE)
 
@@ -176,7 +196,7 @@ def _piece_length(window: int) -> int:
 def _pieces(segment: Segment, window: int | None) -> Iterator[_Piece]:
     parts = [segment]
     if window is not None and segment.keys > window:
-        size, end = _piece_length(window), segment.start + segment.length
+        size, end = piece_length(window), segment.start + segment.length
         unhidden = window - segment.prefix_length  # this many tokens see the whole sample so far
         first_cut = segment.start + (unhidden if unhidden > 1 else size)
         cuts = [segment.start, *range(first_cut, end, size), end]

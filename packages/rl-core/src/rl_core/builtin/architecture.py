@@ -132,7 +132,8 @@ def _inspect_layers(model: PreTrainedModel) -> list[_Layer]:
         module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
     ) -> tuple[Tensor, None]:
         options = _options(kwargs)
-        declared = _declared_window(config, getattr(module, "layer_idx", None))
+        declared = declared_window(config, getattr(module, "layer_idx", None))
+        # The config decides only if the mask does not come straight from transformers.
         window = next((window for mask, window in masks if mask is attention_mask), declared)
         obstacle = window if isinstance(window, str) else None
         if not obstacle and window != options.window:
@@ -161,8 +162,10 @@ def _window_of(sees: Callable[..., Tensor], size: int | None, device: torch.devi
     return size if (found == expected).all() else "its attention mask is neither causal nor a sliding window"
 
 
-def _declared_window(config: PreTrainedConfig, layer: int | None) -> int | None:
-    """The window by the config, for a layer whose mask does not come straight from transformers."""
+def declared_window(config: PreTrainedConfig, layer: int | None) -> int | None:
+    """A layer's window as the text config gives it. For an unknown layer, that of any layer."""
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[layer or 0]
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     own = kinds[layer : layer + 1] if layer is not None and layer < len(kinds) else kinds
     return (getattr(config, "sliding_window", None) or None) if "sliding_attention" in own else None
@@ -214,8 +217,8 @@ def _in_float32(model: PreTrainedModel) -> Iterator[None]:
 
 
 @torch.no_grad()
-def has_plain_head(model: PreTrainedModel) -> bool:
-    """Whether the logits are the plain output layer's, so that they can be computed in blocks.
+def has_plain_head(model: PreTrainedModel, softcap: float | None) -> bool:
+    """Whether the logits are the plain output layer's under `softcap`, and so can be computed in blocks.
 
     Call it before `adopt_attention`.
     """
@@ -226,7 +229,10 @@ def has_plain_head(model: PreTrainedModel) -> bool:
         tokens = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
         with head_input(model, lambda _: trial[None, None]):
             logits = model(input_ids=tokens, use_cache=False).logits
-        if torch.equal(logits.flatten().float(), head(trial[None, None]).flatten().float()):
+        expected = head(trial[None, None])
+        if softcap is not None:
+            expected = (expected / softcap).tanh() * softcap
+        if torch.equal(logits.flatten().float(), expected.flatten().float()):
             return True
     warn_once(f"{model.config.model_type} transforms its logits, so a micro-batch's are held all at once.")
     return False

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from rl_core.adamw import PIECE_ELEMENTS
-from rl_core.builtin.architecture import declared_obstacle
+from rl_core.attention.plain import piece_length, scores_at_once
+from rl_core.builtin.architecture import declared_obstacle, declared_window
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
 from rl_core.builtin.decoding import CACHED_PER_PREFILLED, PREFILL_TOKENS, SHORTEST_ROW
 from rl_core.config import Head
@@ -34,6 +35,7 @@ from rl_core.sizing.estimates import (
 DEFAULT_CACHE_TOKENS = 65536
 _CACHE_SHARE = 0.8  # of the free memory; the rest is for prefill, and for a cache that is being resized
 _SAMPLING_BYTES = 12  # for each logit
+_SCORE_BYTES = 12  # for each attention score of a chunk, in the plain kernel's backward pass
 _LAYER = re.compile(r".*?\.\d+\.")
 
 
@@ -168,7 +170,8 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
         "whole",
         workload.workers,
         (memory,) * workload.workers,
-        exact=_has_plain_cache(text) and not is_stored_in_four_bits(spec),
+        exact=_has_plain_cache(text)
+        and not (getattr(text, "is_heterogeneous", False) or is_stored_in_four_bits(spec)),
         shares_base=workload.shares_base,
         cache_tokens=tokens,
         keeps_cache=False,
@@ -213,23 +216,40 @@ def _activations(
     embedder: Sequence[TensorInfo],
 ) -> tuple[int, int]:
     """Activation bytes without and with gradients."""
-    widths = Widths.of(spec.text_config().get_text_config())
+    text = spec.text_config().get_text_config()
+    widths = Widths.of(text)
+    windows = [declared_window(text, layer) for layer in range(widths.layers)]
     rows = widths.vocabulary if head == "lm" else 1
 
     def within(budget: int) -> Activations:
         tokens, _ = micro_batches(workload, workload.workers, budget)
-        return Activations(
-            widths, spec.dtype.itemsize, tokens, key_copies=prompt_key_copies(workload, tokens)
-        )
+        copies = sum(_key_copies(workload, tokens, window) for window in windows) / len(windows)
+        return Activations(widths, spec.dtype.itemsize, tokens, key_copies=copies)
 
     forward, train = within(config.forward_budget), within(config.micro_batch_tokens)
     kept = widths.layers * (train.layer if config.recompute == "none" else train.boundary)
     passing = train.without_gradient + (0 if config.recompute == "none" else train.layer)
+    scores = 0
+    if getattr(text, "attn_logit_softcapping", None):  # no fused kernel takes it
+        scores = _SCORE_BYTES * scores_at_once(text.num_attention_heads, workload.sample_tokens)
     media = partial(embedder_activations, embedder, spec.dtype.itemsize, workload.prompt_tokens)
     return (
-        max(forward.without_gradient, forward.logits(workload.device, rows), media(kept=False)),
-        kept + media(kept=config.recompute == "none") + max(passing, train.logits(workload.device, rows)),
+        max(forward.without_gradient + scores, forward.logits(workload.device, rows), media(kept=False)),
+        kept
+        + media(kept=config.recompute == "none")
+        + max(passing + scores, train.logits(workload.device, rows)),
     )
+
+
+def _key_copies(workload: Workload, tokens: int, window: int | None) -> float:
+    """Keys that one layer stores for each token of a micro-batch."""
+    copies = prompt_key_copies(workload, tokens)
+    if window is None or window >= workload.sample_tokens:
+        return copies
+    copies = 1 + (copies - 1) * min(1, window / workload.prompt_tokens)
+    if workload.device == "cpu":  # past the first window, each piece has its own copy of the keys before it
+        copies += window / piece_length(window) * (1 - window / workload.sample_tokens)
+    return copies
 
 
 def _units(tensors: Mapping[str, TensorInfo]) -> tuple[int, int]:
@@ -252,4 +272,5 @@ def _own_elements(shapes: Counter[tuple[int, ...]], rank: int, ranks: int) -> in
 
 def _has_plain_cache(config: Any) -> bool:
     """Whether the config allows batched decoding on our own KV cache."""
-    return hasattr(config, "num_key_value_heads") and declared_obstacle(config) is None
+    layer = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+    return hasattr(layer, "num_key_value_heads") and declared_obstacle(config) is None

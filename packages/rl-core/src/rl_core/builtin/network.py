@@ -29,7 +29,8 @@ class Network(nn.Module):
         self.embedder = embedder
         self.head = head
         self._vocabulary = Vocabulary(vocab_size)
-        self._plain_head = head != "lm" or has_plain_head(model)
+        self._softcap: float | None = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+        self._plain_head = head != "lm" or has_plain_head(model, self._softcap)
         self._pools = head == "score" and not scores_each_token(model)
         self.shares_prefix = not self._pools and adopt_attention(model)
         self._rotary = RotaryByRow(model)
@@ -125,6 +126,7 @@ class Network(nn.Module):
             targets,
             self._vocabulary,
             bias=head.bias,
+            soft_cap=self._softcap,
             temperature=temperature,
             entropy=entropy,
         )

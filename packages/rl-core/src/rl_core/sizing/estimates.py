@@ -120,11 +120,15 @@ class Widths:
 
     @classmethod
     def of(cls, config: Any) -> Widths:
-        """Read a text config. Missing fields default to a plain transformer's."""
+        """Read a text config. Missing fields default to a plain transformer's.
+
+        Where layers differ, as Gemma 4's heads do, the widest counts.
+        """
+        layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
         def field(name: str, default: int = 0) -> int:
-            value = getattr(config, name, None)
-            return value if isinstance(value, int) and value else default
+            values = [getattr(layer, name, None) for layer in layers]
+            return max((value for value in values if isinstance(value, int) and value), default=default)
 
         hidden, heads = field("hidden_size"), field("num_attention_heads", 1)
         key = value = field("head_dim", hidden // heads)
