@@ -54,6 +54,12 @@ def test_megatron_trains_qwen_as_plain_transformers_does(tmp_path, layout, mode)
     [
         ("qwen2_vl", {**TP, "recompute": "full"}, {"freeze": []}),
         ("idefics3", PP, {}),
+        ("qwen3_vl", {**TP, "recompute": "full"}, {"freeze": []}),
+        ("qwen3_vl", {**PP, "recompute": "full"}, {"freeze": ["tower", "projector"]}),
+        ("qwen3_vl", CP, {}),
+        ("gemma3", TP, {"freeze": []}),
+        ("gemma3", PP, {}),
+        ("gemma3", CP, {}),
         ("qwen2_5_vl", TP, {"freeze": ["tower", "language"]}),
         ("qwen2_audio", TP, {"freeze": []}),
         ("qwen2_5_vl", {**CP, "context_split": "ulysses"}, {"freeze": ["tower", "projector"]}),

@@ -7,9 +7,10 @@ from rl_core.device import Device
 from rl_core.errors import RunError
 from rl_core.testing.oracle import cut, load_weights
 from rl_multimodal.testing import MediaCase
+from rl_multimodal.testing.oracle import SHAPES
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen2_vl", "idefics3", "qwen2_audio"])
+@pytest.mark.parametrize("family", SHAPES)
 def test_each_family_samples_as_in_plain_transformers(tmp_path, family):
     case = MediaCase(tmp_path, family)
     engine, oracle = TransformersRolloutConfig().build(case.spec, Device()), case.oracle()

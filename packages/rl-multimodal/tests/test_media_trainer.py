@@ -17,9 +17,9 @@ from rl_core.testing.oracle import assemble, assert_agree, copied
 from rl_core.testing.training import TEST_SETTINGS, ProbeLoss
 from rl_core.weights import ShardFiles, export_model
 from rl_multimodal.testing import MediaCase
-from rl_multimodal.testing.oracle import PLACES_VIDEOS, qwen_positions
+from rl_multimodal.testing.oracle import PLACES_VIDEOS, SHAPES, qwen_positions
 
-FAMILIES = ["qwen2_5_vl", "qwen2_vl", "idefics3", "qwen2_audio"]
+FAMILIES = list(SHAPES)
 
 
 def config(**settings):

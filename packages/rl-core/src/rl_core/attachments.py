@@ -17,6 +17,7 @@ from rl_core.records import Attachment, Region, Shard
 class AttachmentEmbedder:
     def __init__(self, spec: ModelSpec, device: Device) -> None:
         self._module = load_embedder(spec) if spec.frozen_base else spec.media.embedder(spec.dtype)
+        self.entry = spec.media.entry
         stored, adapter = self._module.stored(), adapter_of(spec)
         factors = adapt_embedder(self._module, adapter, spec.dtype).values() if adapter else ()
         self._module.requires_grad_(False).to(device.torch)
@@ -38,5 +39,5 @@ class AttachmentEmbedder:
 
     @torch.no_grad()
     def embed(self, attachment: Attachment) -> Tensor:
-        """[slots, hidden]."""
+        """[slots, (1 + `entry.layers`) * hidden]."""
         return self._module.embed([attachment.cell], len(attachment.slots))

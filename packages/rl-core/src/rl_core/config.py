@@ -41,7 +41,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
-MEDIA_KEYS = frozenset({"processor", "freeze", "description", "reuse_embeddings"})
+MEDIA_KEYS = frozenset({"media", "processor", "freeze", "description", "reuse_embeddings"})
 """Keys of the `model` section that apply only to multimodal models."""
 
 
@@ -135,6 +135,9 @@ class ModelConfig(Section):
     """Modules or `.py` files that every worker imports first, say to register a custom model."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
+    media: bool | None = None
+    """Whether Gemma 3, Qwen3.5 or Qwen3-VL reads media, or is trained as a text model. By default it reads
+    them if the data has any, or if a setting is about them."""
     processor: dict[str, Any] = {}
     """Settings of a multimodal model's image processor or feature extractor. An export keeps them."""
     freeze: list[Literal["tower", "projector", "language"]] | None = None
@@ -147,11 +150,19 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
+        if self.media is False and self.media_settings:
+            raise ValueError(f"{self.media_settings[0]} takes no effect, since media is false")
         if len(self.frozen) == 3:
             raise ValueError("freeze leaves nothing to train")
         if self.reuse_embeddings and "tower" not in self.frozen:
             raise ValueError("reuse_embeddings needs the tower in freeze: a trained one's output changes")
         return self
+
+    @property
+    def media_settings(self) -> list[str]:
+        """The keys that are set and that only a model which reads media can obey."""
+        given = self.model_dump(include=set(MEDIA_KEYS), exclude_defaults=True)
+        return [key for key in given if key != "media" or self.media]
 
     @property
     def frozen(self) -> frozenset[str]:
@@ -173,6 +184,10 @@ class TrainerConfig(Section):
 
     takes_media: ClassVar[bool] = False
     """Whether the backend supports media: it holds the `Embedder`, and uses `text_config` and `Naming`."""
+    takes_media_layers: ClassVar[bool] = False
+    """Whether it also adds media's features after the first layers, as `Entry.layers` says."""
+    takes_two_way_media: ClassVar[bool] = False
+    """Whether it also lets a medium's tokens attend to one another, as `Entry.two_way` says."""
     takes_lora: ClassVar[bool] = False
     """Whether it trains `adapter_of(model)`. Its trainer is then also an `AdaptedTrainer`."""
     takes_quantization: ClassVar[bool] = False
@@ -272,6 +287,10 @@ class RolloutConfig(Section):
 
     takes_media: ClassVar[bool] = False
     """Whether the backend honours a request's `attachment` and `banned_ids`."""
+    takes_media_layers: ClassVar[bool] = False
+    """Whether it also adds media's features after the first layers, as `Entry.layers` says."""
+    takes_two_way_media: ClassVar[bool] = False
+    """Whether it also lets a medium's tokens attend to one another, as `Entry.two_way` says."""
     takes_lora: ClassVar[bool] = False
     """Whether it reads the base model's files itself, and wants only the factors of `adapter_of(model)`."""
     takes_quantization: ClassVar[bool] = False

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, Literal, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 
 
 _BODY, _HEAD = "model.", "lm_head."
+_STACKS = (".experts.gate_up_proj", ".experts.down_proj")
+
+ExpertLayout = Literal["separate", "stacked", "transposed"]
+"""A tensor for each expert, or one for all: [experts, outputs, inputs], or [experts, inputs, outputs]."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Naming:
     head: str = _HEAD
     media: tuple[str, ...] = ()
     """Prefixes of the weights outside the language model."""
+    experts: ExpertLayout | None = None
+    """How routed experts are stored. None if there are none, or as transformers saves the language model."""
 
     def stored(self, name: str) -> str:
         """Map a weight's name in the bare language model to its name in this checkpoint."""
@@ -46,9 +52,26 @@ class Naming:
     def bare(self, name: str) -> str:
         return _with_prefix(name, {self.head: _HEAD, self.body: _BODY})
 
+    def stacks(self, name: str) -> bool:
+        """Whether this is a layer's experts' matrices, which the checkpoint too holds in one tensor."""
+        return self.experts in ("stacked", "transposed") and name.endswith(_STACKS)
+
+    def transposes(self, name: str) -> bool:
+        return self.experts == "transposed" and self.stacks(name)
+
 
 def _with_prefix(name: str, changes: dict[str, str]) -> str:
     return next((new + name.removeprefix(old) for old, new in changes.items() if name.startswith(old)), name)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """How media enter the language model, besides as input embeddings and position ids."""
+
+    layers: int = 0
+    """After each of so many first layers, further features are added to the slots' hidden states."""
+    two_way: bool = False
+    """Whether the tokens in a run of consecutive slots all attend to one another."""
 
 
 class Embedder(nn.Module):
@@ -57,8 +80,13 @@ class Embedder(nn.Module):
     Trainable parameters have `requires_grad`. The module is replicated, never sharded.
     """
 
+    entry = Entry()
+
     def forward(self, cells: Sequence[Tensor]) -> Tensor:
-        """The cells of one or more prompts, on the host -> [their slots, hidden]."""
+        """The cells of one or more prompts, on the host -> [their slots, (1 + `entry.layers`) * hidden].
+
+        A row is the input embedding, followed by what is added after each layer.
+        """
         return torch.cat(list(cells))
 
     def stored(self) -> dict[str, nn.Parameter]:
@@ -112,6 +140,9 @@ class Media(Protocol):
     def naming(self) -> Naming: ...
 
     @property
+    def entry(self) -> Entry: ...
+
+    @property
     def placeholder_ids(self) -> frozenset[int]:
         """The tokens that embeddings replace. They are never sampled."""
         ...
@@ -153,6 +184,7 @@ class Media(Protocol):
 class NoMedia:
     kinds: Sequence[str] = ()
     naming: Naming = Naming()
+    entry: Entry = Entry()
     placeholder_ids: frozenset[int] = frozenset()
     trains_language: bool = True
     encoder_parameters: int = 0

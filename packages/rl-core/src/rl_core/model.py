@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rl_core.config import ADAPTER_CONFIG, MEDIA_KEYS, LoraConfig, ModelConfig, is_four_bit, model_folder
+from rl_core.config import ADAPTER_CONFIG, LoraConfig, ModelConfig, is_four_bit, model_folder
 from rl_core.device import Device
 from rl_core.errors import InputError
 from rl_core.hf_config import overridden, untie_stored_head
+from rl_core.language_part import TEXT_CONFIGS, LanguagePart, can_run_alone
 from rl_core.media import Media, NoMedia
 from rl_core.registry import media_family
 from rl_core.user_code import import_user_module
@@ -206,10 +207,14 @@ def _with_description(model: ModelConfig, folder: Path) -> tuple[ModelConfig, Pr
 def _open_media(
     model: ModelConfig, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None
 ) -> Media:
+    if config.model_type in TEXT_CONFIGS and not model.media_settings:
+        return LanguagePart.of(config, folder) if can_run_alone(config, folder) else NoMedia()
     if family := media_family(config.model_type):
+        if model.media is False:
+            raise InputError(f"model.media: a {config.model_type} model cannot be run as a text model")
         media: Media = family.open(model, folder, config, tokenizer)
         return media
-    for key in model.model_dump(include=set(MEDIA_KEYS), exclude_defaults=True):
+    for key in model.media_settings:
         raise InputError(f"model.{key} takes no effect: a {config.model_type} model is run on text alone")
     return NoMedia()
 

@@ -1,6 +1,6 @@
 """Loading a transformers model with one of our heads."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -60,7 +60,8 @@ def load_pretrained(spec: ModelSpec, head: Head, device: torch.device | None = N
     if missing:
         raise InputError(f"model.path: {spec.folder} lacks the weights {', '.join(sorted(missing)[:8])}")
     if len(sections := rope_sections(config)) > 1:
-        model.base_model.rotary_emb.register_forward_hook(partial(_by_axis, sections))
+        interleaved = bool(config.rope_parameters.get("mrope_interleaved"))
+        model.base_model.rotary_emb.register_forward_hook(partial(_by_axis, sections, interleaved))
     replace_weights(model, packed)
     if spec.quantization and state is None:
         for name in quantizable(model):  # one at a time, so that each frees its memory
@@ -150,7 +151,11 @@ def _from_pretrained(
 def _language_weights(spec: ModelSpec, files: ShardFiles, skipped: Collection[str] = ()) -> dict[str, Tensor]:
     naming = spec.media.naming
     shards = files.shards(lambda name: not name.startswith(naming.media) and name not in skipped)
-    return {naming.bare(shard.region.name): shard.tensor for shard in shards}
+    return {
+        naming.bare(name): shard.tensor.mT.contiguous() if naming.transposes(name) else shard.tensor
+        for shard in shards
+        for name in [shard.region.name]
+    }
 
 
 def _read_four_bit(spec: ModelSpec, head: Head) -> tuple[dict[str, FourBit], dict[str, Tensor]]:
@@ -178,14 +183,24 @@ def rope_sections(config: PreTrainedConfig) -> list[int]:
     return list((getattr(config, "rope_parameters", None) or {}).get("mrope_section", ()))
 
 
+def frequency_axes(sections: Sequence[int], frequencies: int, *, interleaved: bool) -> list[int]:
+    """The axis of the position ids that each rotary frequency follows."""
+    if not interleaved:
+        return [axis for axis, count in enumerate(sections) for _ in range(count)]
+    # The axes take turns, and the first stands in for one whose section is used up.
+    turns = (divmod(number, len(sections)) for number in range(frequencies))
+    return [axis if turn < sections[axis] else 0 for turn, axis in turns]
+
+
 def _by_axis(
-    sections: list[int], _: nn.Module, inputs: Any, tables: tuple[Tensor, ...]
+    sections: list[int], interleaved: bool, _: nn.Module, inputs: Any, tables: tuple[Tensor, ...]
 ) -> tuple[Tensor, ...]:
     """Apply mRoPE to axes passed as a batch: [axes, tokens, dim] -> [1, tokens, dim], by section."""
     if len(tables[0]) == len(inputs[0]):
         return tables
-    parts = (enumerate(table.split_with_sizes(sections * 2, -1)) for table in tables)
-    return tuple(torch.cat([part[i % len(sections)] for i, part in each], -1)[None] for each in parts)
+    half = frequency_axes(sections, tables[0].shape[-1] // 2, interleaved=interleaved)
+    axes = torch.tensor(half * 2, device=tables[0].device).expand(1, *tables[0].shape[1:])
+    return tuple(table.gather(0, axes) for table in tables)
 
 
 def scores_each_token(model: PreTrainedModel) -> bool:

@@ -11,7 +11,10 @@ from rl_core.errors import InputError
 _Config = TypeVar("_Config", bound=Section)
 
 _PACKAGES = {("dockrl.trainers", "megatron"): "rl-megatron", ("dockrl.rollouts", "vllm"): "rl-vllm"}
-_MULTIMODAL_TYPES = ("idefics3", "qwen2_5_vl", "qwen2_audio", "qwen2_vl")
+_MULTIMODAL_TYPES = (
+    *("gemma3", "idefics3", "qwen2_5_vl", "qwen2_audio", "qwen2_vl"),
+    *("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
+)
 
 
 def trainer_config(backend: str) -> type[TrainerConfig]:
@@ -31,7 +34,9 @@ def media_family(model_type: str) -> Any:
         except (ImportError, AttributeError) as error:
             raise InputError(f"model.path: the adapter for {model_type} does not load: {error}") from error
     if model_type in _MULTIMODAL_TYPES:
-        raise InputError(f"model.path: {model_type} models need rl-multimodal. {_install('rl-multimodal')}")
+        raise InputError(
+            f"model.path: to read media, {model_type} models need rl-multimodal. {_install('rl-multimodal')}"
+        )
     return None
 
 

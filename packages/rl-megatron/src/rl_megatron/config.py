@@ -37,6 +37,8 @@ class MegatronTrainerConfig(TrainerConfig):
     """megatron-core. The workers left over by tensor, pipeline and context parallelism are data parallel."""
 
     takes_media = True
+    takes_media_layers = True
+    takes_two_way_media = True
     takes_lora = True
     takes_checkpoints = True
 

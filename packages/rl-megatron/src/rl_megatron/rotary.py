@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rl_core.errors import InputError
+from rl_core.pretrained import frequency_axes
 
 _TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the input
 
@@ -73,12 +74,8 @@ class Rotary:
             frequencies, amplitude = 1 / parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
         else:
             frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-        axes = len(sections)
-        if interleaves:  # the axes take turns, and the first stands in for one whose section is used up
-            axis_of = [n % axes if n // axes < sections[n % axes] else 0 for n in range(dim // 2)]
-        else:
-            axis_of = [axis for axis, count in enumerate(sections) for _ in range(count)]
-        return cls(tuple(frequencies.tolist()), amplitude, tuple(axis_of), axes)
+        axis_of = frequency_axes(sections, dim // 2, interleaved=interleaves)
+        return cls(tuple(frequencies.tolist()), amplitude, tuple(axis_of), len(sections))
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Angles:
         """`positions` is int64 [tokens, axes]. A single axis is broadcast to all of them."""

@@ -64,7 +64,9 @@ class MegatronTrainer:
             torch.nn.ModuleList(stages).requires_grad_(False)
 
         self._config, self._stages = config, stages
-        self._pipeline = Pipeline(stages, Packer(config, head, spec.dtype, device.torch))
+        self._pipeline = Pipeline(
+            stages, Packer(config, head, spec.dtype, device.torch, spec.media.entry.two_way)
+        )
         self._adam = None if frozen else TrainerOptimizer(stages, self._tensors, config)
         if self._adam:
             slots = self._adam.slots

@@ -13,7 +13,7 @@ from transformers.initialization import no_init_weights
 
 from rl_core.config import EncoderConfig
 from rl_core.device import Device
-from rl_core.media import Embedder
+from rl_core.media import Embedder, Entry
 from rl_core.offload import Offloadable
 from rl_core.stats import Stat, Stats
 from rl_multimodal.family import Family, Prefixes
@@ -51,6 +51,7 @@ class MediaEmbedder(Embedder):
     ) -> None:
         super().__init__()
         self._family, self._prefix, self._dtype = family, prefixes.projector, dtype
+        self.entry = Entry(family.feature_layers, family.two_way)
         self.tower = None if reuses else Tower(family, prefixes.tower, dtype)
         with no_init_weights():
             self.projector = family.projector().to(dtype)

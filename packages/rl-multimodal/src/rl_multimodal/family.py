@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from rl_core.config import ModelConfig
 from rl_core.errors import InputError
+from rl_core.language_part import TEXT_CONFIGS
 from rl_core.media import Media
 from rl_multimodal.description import described
 from rl_multimodal.medium import Item, Medium
@@ -56,10 +57,14 @@ class Family(ABC):
     axes: ClassVar[int] = 1
     """The number of axes of its position ids."""
 
+    feature_layers: int = 0
+    """After each of so many first decoder layers, further features of `project` are added."""
+    two_way: bool = False
+    """Whether consecutive placeholders all attend to one another."""
     placeholders: Mapping[str, int]
     """For each supported kind of medium, the token id that embeddings replace."""
     markers: Mapping[str, str]
-    """For each kind, the text that the chat template writes. It contains the placeholder once."""
+    """For each kind, the text that the chat template writes. Once `rendered`, it has one placeholder."""
     preprocessor: Any
     """The image processor or feature extractor, which an export saves."""
     default_template: str | None = None
@@ -94,7 +99,15 @@ class Family(ABC):
 
     def text_config(self, config: Any) -> PreTrainedConfig:
         """The config of a transformers causal LM that is equivalent to the model's language part."""
-        text: PreTrainedConfig = config.text_config
+        known = TEXT_CONFIGS.get(config.model_type)
+        text: PreTrainedConfig = known(config) if known else config.text_config
+        return text
+
+    def rendered(self, text: str) -> str:
+        """Rewrite the chat template's output before it is tokenised.
+
+        Text that the processor puts around a medium belongs here, since it may merge with its neighbours.
+        """
         return text
 
     def unfit(self, medium: Medium) -> str | None:
@@ -116,9 +129,22 @@ class Family(ABC):
         """Each medium's features. The inputs are on the tower's device, and in its dtype."""
 
     def project(self, projector: nn.Module, features: Tensor) -> Tensor:
-        """One medium's features -> [its placeholders, hidden]."""
+        """One medium's features -> [its placeholders, (1 + `feature_layers`) * hidden]."""
         embeds: Tensor = projector(features)
         return embeds.flatten(0, -2)
+
+
+def text_positions(tokens: int, axes: int) -> Tensor:
+    return torch.arange(tokens)[:, None].expand(-1, axes)
+
+
+def concatenate_positions(spans: Sequence[Tensor]) -> Tensor:
+    """Each span starts after the largest position, on any axis, of the one before."""
+    placed, start = [], 0
+    for positions in spans:
+        placed.append(positions + start)
+        start += int(positions.max()) + 1
+    return torch.cat(placed)
 
 
 _SIZE_KEYS = {"size", "min_pixels", "max_pixels"}

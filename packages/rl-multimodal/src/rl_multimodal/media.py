@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,8 @@ from rl_core.config import EncoderConfig, ModelConfig
 from rl_core.data.config import MediaConfig
 from rl_core.device import Device
 from rl_core.errors import InputError
-from rl_core.media import Encoder, Media, Naming
+from rl_core.language_part import language_naming, standing_alone, stored_shapes
+from rl_core.media import Encoder, Entry, Media, Naming
 from rl_core.weights import ShardFiles
 from rl_multimodal.encoder import MediaEmbedder, ProcessingEncoder, ReusingEncoder, Tower
 from rl_multimodal.family import Family, Prefixes, save_preprocessor, stored_template
@@ -38,7 +39,7 @@ def open_media(
             adapter.load_processor(folder, model.processor, tokenizer)
             own = stored_template(folder) or adapter.default_template
             tokenizer.chat_template = own or tokenizer.chat_template
-        return FamilyMedia(adapter, model, folder)
+        return FamilyMedia(adapter, model, folder, config)
     except InputError:
         raise
     except Exception as error:  # a missing or damaged file can raise any exception
@@ -46,17 +47,18 @@ def open_media(
 
 
 class FamilyMedia:
-    def __init__(self, family: Family, model: ModelConfig, folder: Path) -> None:
-        self._family, self._model, self._folder = family, model, folder
+    def __init__(self, family: Family, model: ModelConfig, folder: Path, config: PreTrainedConfig) -> None:
+        self._family, self._model, self._folder, self._config = family, model, folder, config
         self._reuses = "tower" in model.frozen if model.reuse_embeddings is None else model.reuse_embeddings
         self.kinds: Sequence[str] = tuple(family.placeholders)
         self.placeholder_ids = frozenset(family.placeholders.values())
         self.trains_language = "language" not in model.frozen
+        self.entry = Entry(family.feature_layers, family.two_way)
 
-    @property
+    @cached_property
     def naming(self) -> Naming:
-        prefixes = self._prefixes
-        return Naming(prefixes.body, prefixes.head, (prefixes.tower, prefixes.projector))
+        body, head, *media = self._prefixes
+        return language_naming(self._shapes, self._config.get_text_config(), body, head, media)
 
     @property
     def encoder_parameters(self) -> int:
@@ -64,13 +66,7 @@ class FamilyMedia:
             return sum(p.numel() for p in self._tower(torch.float32).parameters()) if self._reuses else 0
 
     def text_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-        text = self._family.text_config(config)
-        text.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[text.model_type]]
-        text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
-        text.id2label, text.label2id = config.id2label, config.label2id
-        return text
+        return standing_alone(self._family.text_config(config), config)
 
     def reader(self, config: MediaConfig) -> Reader:
         return Reader(self._family, config)
@@ -123,12 +119,15 @@ class FamilyMedia:
             save_preprocessor(self._family.preprocessor, folder, self._model.processor)
 
     @cached_property
+    def _shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return stored_shapes(self._folder)
+
+    @cached_property
     def _prefixes(self) -> Prefixes:
         """The checkpoint's weight prefixes. Without weights, as in a plan, the family's usual ones."""
         known = self._family.checkpoints
-        if not any(self._folder.glob("*.safetensors")):
+        if not (names := self._shapes):
             return known[0]
-        names = ShardFiles(self._folder).shapes
         for prefixes in known:
             starts = (f"{prefixes.body}layers.", prefixes.tower, prefixes.projector)
             if all(any(name.startswith(start) for name in names) for start in starts):
@@ -142,6 +141,7 @@ class FamilyMedia:
         return Tower(self._family, self._prefixes.tower, dtype)
 
     def _stored_tower(self) -> Item:
-        tower, projector = self._prefixes.tower, self._prefixes.projector
-        own = ShardFiles(self._folder).shards(lambda n: n.startswith(tower) and not n.startswith(projector))
-        return {shard.region.name.removeprefix(tower): shard.tensor for shard in own}
+        with torch.device("meta"):
+            names = self._tower(torch.float32).stored()
+        own = ShardFiles(self._folder).shards(names.__contains__)
+        return {shard.region.name.removeprefix(self._prefixes.tower): shard.tensor for shard in own}

@@ -25,7 +25,7 @@ from rl_core.data.rows import errors_at
 from rl_core.data.table import DataRow
 from rl_core.errors import InputError
 from rl_core.records import Column
-from rl_multimodal.family import Family
+from rl_multimodal.family import Family, concatenate_positions, text_positions
 from rl_multimodal.images import as_tensor, bounded, bounded_pixels, open_image, stored_pixels
 from rl_multimodal.medium import Item, Medium, digest, from_bytes, from_cell, to_cell
 from rl_multimodal.sources import AudioSamples, MediaSource, RowBudget, detach, split_at_markers
@@ -176,6 +176,9 @@ class Reader:
         ]
         return parts or [{"type": "text", "text": ""}]
 
+    def rendered(self, text: str) -> str:
+        return self.family.rendered(text)
+
     def load(self, sources: Sequence[MediaSource]) -> list[_LoadedMedium] | str:
         """Load a row's media, or return the reason to drop the row."""
         budget, fetched, loaded = RowBudget(self.config), [], []
@@ -211,7 +214,7 @@ class Reader:
             raise InputError(f"the model's processor (see model.processor) refuses it: {error}") from error
         if self.family.placeholders[medium.kind] not in processed.ids:
             raise InputError("it is too small or too short to give the model a single token")
-        sequential = _text_positions(len(processed.ids), self.family.axes)
+        sequential = text_positions(len(processed.ids), self.family.axes)
         span = _TokenSpan(
             torch.tensor(processed.ids), sequential if processed.positions is None else processed.positions
         )
@@ -267,7 +270,7 @@ class _LoadedMedia:
         for index in (*(index for index, token in enumerate(ids) if token in waiting), len(ids)):
             if start < index:
                 spans.append(
-                    _TokenSpan(torch.tensor(ids[start:index]), _text_positions(index - start, family.axes))
+                    _TokenSpan(torch.tensor(ids[start:index]), text_positions(index - start, family.axes))
                 )
             if index < len(ids):
                 medium = waiting[ids[index]].popleft()
@@ -276,7 +279,7 @@ class _LoadedMedia:
             start = index + 1
         tokens = torch.cat([span.ids for span in spans])
         cells: dict[str, Tensor] = {
-            Column.POSITIONS: _concatenate_positions([span.positions for span in spans]),
+            Column.POSITIONS: concatenate_positions([span.positions for span in spans]),
             Column.EMBED_SLOTS: torch.isin(tokens, torch.tensor(list(waiting))).nonzero().squeeze(1),
             Column.MEDIA: to_cell([medium.item for medium in placed]),
         }
@@ -290,16 +293,3 @@ def _labels(sources: Sequence[MediaSource]) -> Iterator[str]:
         counts[source.kind] += 1
         where = f" ({source.address})" if source.address else ""
         yield f"{source.kind} {counts[source.kind]}{where}"
-
-
-def _text_positions(tokens: int, axes: int) -> Tensor:
-    return torch.arange(tokens)[:, None].expand(-1, axes)
-
-
-def _concatenate_positions(spans: Sequence[Tensor]) -> Tensor:
-    """Each span starts after the largest position, on any axis, of the one before."""
-    placed, start = [], 0
-    for positions in spans:
-        placed.append(positions + start)
-        start += int(positions.max()) + 1
-    return torch.cat(placed)

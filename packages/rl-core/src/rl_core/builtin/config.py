@@ -23,6 +23,8 @@ class TransformersTrainerConfig(TrainerConfig):
     """Any causal model of transformers; on several workers, sharded with FSDP2."""
 
     takes_media = True
+    takes_media_layers = True
+    takes_two_way_media = True
     takes_lora = True
     takes_quantization = True
     takes_checkpoints = True
@@ -63,6 +65,8 @@ class TransformersRolloutConfig(RolloutConfig):
     """Continuous batching on a transformers model; each worker holds a whole copy."""
 
     takes_media = True
+    takes_media_layers = True
+    takes_two_way_media = True
     takes_lora = True
     takes_quantization = True
     takes_stop_strings = True

@@ -8,6 +8,7 @@ back to waiting when the cache cannot grow.
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from rl_core.attention.segments import indices_of
 from rl_core.builtin.architecture import Attention, head_input
 from rl_core.builtin.kv_cache import KVCache, Placement, power_of_two, query_table
 from rl_core.builtin.lean_step import LeanStep
+from rl_core.builtin.media_inputs import place_media
 from rl_core.builtin.prefill import Prefill, keys_of
 from rl_core.builtin.prefix_cache import Keys, PrefixCache
 from rl_core.builtin.sampling import SequenceState, extend
@@ -225,7 +227,12 @@ class BatchedDecoder:
 
     def _prefill(self, groups: list[_Group]) -> None:
         leaders = [group.sequences[0] for group in groups]
-        pack = Prefill(leaders, [group.keys for group in groups], self._prefixes.tree)
+        pack = Prefill(
+            leaders,
+            [group.keys for group in groups],
+            self._prefixes.tree,
+            two_way_media=self._embedder.entry.two_way,
+        )
         rows = {prompt: row for row, prompt in enumerate(self._prompts if self._multi_turn else ())}
         first_prompt, first_response = len(self._prompts), len(self._decode_rows)
         prompts, responses = [], []
@@ -243,21 +250,24 @@ class BatchedDecoder:
             self._prefixes.states,
             pack.cached,
         )
-        with head_input(self._model, lambda hidden: hidden[:, [path[-1][-1] for path in pack.paths]]):
+        with (
+            head_input(self._model, lambda hidden: hidden[:, [path[-1][-1] for path in pack.paths]]),
+            ExitStack() as hooks,
+        ):
             positions = pack.positions.T.to(self._device)
-            logits = self._logits(**self._inputs(pack), position_ids=positions, attention=attention)
+            logits = self._logits(**self._inputs(pack, hooks), position_ids=positions, attention=attention)
         extend([group.sequences for group in groups], logits)
         # Now already, for the episodes of a group that start later.
         self._keep([sequence for sequence in leaders if sequence.request.continues])
 
-    def _inputs(self, pack: Prefill) -> dict[str, Tensor]:
+    def _inputs(self, pack: Prefill, hooks: ExitStack) -> dict[str, Tensor]:
         tokens = pack.tokens.to(self._device)
         if not pack.media:
             return {"input_ids": tokens[None]}
         embedded = self._model.get_input_embeddings()(tokens)
-        for attachment, rows, replaced in pack.media:
-            embedded[replaced.to(self._device)] = self._embedder.embed(attachment).to(embedded)[rows]
-        return {"inputs_embeds": embedded[None]}
+        slots = torch.cat([media.tokens for media in pack.media]).to(self._device)
+        features = torch.cat([self._embedder.embed(media.attachment)[media.rows] for media in pack.media])
+        return {"inputs_embeds": place_media(self._model, embedded, slots, features, hooks)[None]}
 
     def _keep(self, sequences: Sequence[SequenceState]) -> None:
         """Copy these active sequences to the prefix cache."""

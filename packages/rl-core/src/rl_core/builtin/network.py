@@ -1,5 +1,6 @@
 """A transformers model as a function from a pack to one head's outputs."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,12 @@ from transformers import PreTrainedModel
 
 from rl_core.batching import Pack
 from rl_core.builtin.architecture import adopt_attention, has_plain_head, head_input, over_segments
+from rl_core.builtin.media_inputs import place_media
 from rl_core.builtin.rotary import RotaryByRow
 from rl_core.config import Head
 from rl_core.errors import InputError
 from rl_core.logprobs import Vocabulary, score_from_logits, token_logprobs
-from rl_core.media import Embedder
+from rl_core.media import Embedder, Entry
 from rl_core.pretrained import layers_of, rope_sections, scores_each_token
 from rl_core.records import Column
 
@@ -52,7 +54,12 @@ class Network(nn.Module):
         """The head's columns, each float32 [reads]."""
         if self.head == "score":
             pack = pack.scored_before_padding(self._pad_id)
-        inputs, reads = self._inputs(pack)
+        with ExitStack() as hooks:
+            return self._outputs(pack, *self._inputs(pack, hooks), temperature, entropy)
+
+    def _outputs(
+        self, pack: Pack, inputs: dict[str, Any], reads: Tensor, temperature: float, entropy: bool
+    ) -> dict[str, Tensor]:
         if self._pools:
             return {Column.SCORE: score_from_logits(self._classify(inputs, pack)[: len(reads)])}
         if self.head != "lm":
@@ -71,17 +78,19 @@ class Network(nn.Module):
         rows = indices.split_with_sizes([segment.length for segment in pack.segments.all])
         return pad_sequence(list(rows), batch_first=True, padding_value=-1).flatten()
 
-    def _inputs(self, pack: Pack) -> tuple[dict[str, Any], Tensor]:
+    def _inputs(self, pack: Pack, hooks: ExitStack) -> tuple[dict[str, Any], Tensor]:
         """The model's arguments, and where `pack.reads` lie in its flattened output."""
         if (axes := pack.positions.shape[1]) not in (1, len(rope_sections(self.model.config))):
             raise InputError(f"{self.model.config.model_type} takes no position ids of {axes} axes")
         name, values = "input_ids", pack.tokens
         if pack.embeds or self.embedder.learns:
-            name, values = "inputs_embeds", self._embed(pack)
+            name, values = "inputs_embeds", self._embed(pack, hooks)
         if self.shares_prefix:
             attention = over_segments(pack.segments)
             inputs = {name: values[None], "position_ids": pack.positions.T, "attention": attention}
             return {**inputs, "use_cache": False}, pack.reads
+        if pack.embeds and self.embedder.entry != Entry():
+            raise InputError(f"{self.model.config.model_type} runs unpacked, and so can be given no media")
         lengths = [segment.length for segment in pack.segments.all]
         counted = torch.cat([torch.arange(length) for length in lengths]).to(values.device)
         if (pack.positions != counted[:, None]).any():
@@ -93,11 +102,11 @@ class Network(nn.Module):
         padded = pad_sequence(list(values.split_with_sizes(lengths)), batch_first=True)
         return {name: padded, "use_cache": False}, indices[pack.reads]
 
-    def _embed(self, pack: Pack) -> Tensor:
+    def _embed(self, pack: Pack, hooks: ExitStack) -> Tensor:
         embedded = self.model.get_input_embeddings()(pack.tokens)
         if pack.embeds:
             embeds = self.embedder.embed(pack.embeds, len(pack.embed_slots))
-            embedded = embedded.index_copy(0, pack.embed_slots, embeds.to(embedded))
+            embedded = place_media(self.model, embedded, pack.embed_slots, embeds, hooks)
         return self.embedder.tie_in(embedded)
 
     def _classify(self, inputs: dict[str, Any], pack: Pack) -> Tensor:

@@ -200,10 +200,16 @@ class TransformersTrainer:
         return micro_batches + [[] for _ in range(count - len(micro_batches))]
 
     def _run(self, samples: Batch, temperature: float, entropy: bool) -> dict[str, Ragged]:
-        packed = pack(samples, self._network.head, share_prefix=self._network.shares_prefix)
+        network = self._network
+        packed = pack(
+            samples,
+            network.head,
+            share_prefix=network.shares_prefix,
+            two_way_media=network.embedder.entry.two_way,
+        )
         moved = packed.to(self._device.torch)
-        with tapped(samples, packed, partial(self._network.places, packed)):
-            outputs = self._network(moved, temperature, entropy)
+        with tapped(samples, packed, partial(network.places, packed)):
+            outputs = network(moved, temperature, entropy)
         return {name: moved.by_sample(values) for name, values in outputs.items()}
 
     def _over_ranks(self, value: float, operation: dist.ReduceOp.RedOpType) -> float:

@@ -83,6 +83,10 @@ class MediaReader(Protocol):
         """Convert text with markers to message content: a list of parts if `typed`, or else a string."""
         ...
 
+    def rendered(self, text: str) -> str:
+        """Rewrite the chat template's output as the model's processor does before it tokenises."""
+        ...
+
 
 class TextOnly:
     """The `MediaReader` and `RowMedia` of a text model. It refuses rows that have media."""
@@ -105,6 +109,9 @@ class TextOnly:
         return ()
 
     def content(self, text: str, *, typed: bool) -> str:
+        return text
+
+    def rendered(self, text: str) -> str:
         return text
 
     def prefetch(self) -> None:

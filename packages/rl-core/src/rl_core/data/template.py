@@ -142,7 +142,7 @@ class Renderer:
         with errors_at(origin):
             if (text := self._already_rendered(example)) is not None:
                 plain = [{"role": "user", "content": self._markup.stripped(text)}]
-                return str(self._media.content(text, typed=False)), plain
+                return self._media.rendered(str(self._media.content(text, typed=False))), plain
             messages = self.conversation(example)
             return self.apply(messages, example.template_kwargs), messages
 
@@ -302,7 +302,7 @@ class Renderer:
         if self.template is None:
             if len(messages) > 1:
                 raise InputError("several messages need a chat template; set data.chat_template")
-            return str(messages[0]["content"])
+            return self._media.rendered(str(messages[0]["content"]))
         try:
             text = self._tokenizer.apply_chat_template(
                 messages,
@@ -313,7 +313,7 @@ class Renderer:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"the chat template (data.chat_template) failed: {error}") from error
-        return str(text)
+        return self._media.rendered(str(text))
 
 
 def _with_json_arguments(message: Message) -> Message:

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from rl_core.errors import InputError
 from rl_core.media import Naming
 from rl_core.records import Region, Shard
+from rl_core.weights.shard_files import bare_name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -48,14 +49,22 @@ class Coordinates:
 
         `extra` holds further entries, which are stored unconverted under their own names.
         """
-        self._shapes, stored = _stored_shapes(model), (naming or Naming()).stored
+        self._shapes, own = _stored_shapes(model), naming or Naming()
+
+        def stored(name: str) -> str:
+            # transformers 5.5 saves Qwen3.5's language model under the whole model's names.
+            return own.stored(bare_name(name) if own.media else name)
+
+        converted = {name: shape for name, shape in self._shapes.items() if not own.stacks(name)}
         self._windows = {
             name: [window._replace(name=stored(window.name)) for window in windows]
-            for name, windows in _trace(model, self._shapes).items()
+            for name, windows in _trace(model, converted).items()
         }
+        for name in filter(own.stacks, self._shapes):
+            stack = torch.empty(self._shapes[name], device="meta")
+            self._windows[name] = [_whole(stored(name), stack.mT if own.transposes(name) else stack)]
         for name, tensor in (extra or {}).items():
-            self._shapes[name] = shape = tuple(tensor.shape)
-            self._windows[name] = [_StoredView(name, shape, (0,) * len(shape), shape, tensor.stride(), 0)]
+            self._shapes[name], self._windows[name] = tuple(tensor.shape), [_whole(name, tensor)]
         self.names = tuple(self._shapes)
 
     def shards(self, name: str, tensor: Tensor, first_row: int = 0) -> list[Shard]:
@@ -81,6 +90,11 @@ class Coordinates:
             )
             for w in windows
         ]
+
+
+def _whole(name: str, tensor: Tensor) -> _StoredView:
+    shape = tuple(tensor.shape)
+    return _StoredView(name, shape, (0,) * len(shape), shape, tensor.stride(), 0)
 
 
 def _stored_shapes(model: PreTrainedModel) -> dict[str, tuple[int, ...]]:

@@ -9,3 +9,4 @@ from rl_launch.preflight.inputs import open_inputs as open_inputs
 from rl_launch.preflight.inputs import read_inputs as read_inputs
 from rl_launch.preflight.models import naming_role as naming_role
 from rl_launch.preflight.models import with_encoder as with_encoder
+from rl_launch.preflight.models import with_media as with_media

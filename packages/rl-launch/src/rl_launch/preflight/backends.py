@@ -40,6 +40,16 @@ def check_layouts(config: Config, specs: Mapping[Role, ModelSpec], device: str) 
 def _check_takes_model(key: str, backend: TrainerConfig | RolloutConfig, model: ModelSpec) -> None:
     if model.media.kinds and not backend.takes_media:
         raise InputError(f"{key}.backend: {backend.backend} runs only text models")
+    entry = model.media.entry
+    for needed, taken, what in [
+        (entry.layers, backend.takes_media_layers, "add image features after the model's first layers"),
+        (entry.two_way, backend.takes_two_way_media, "let an image's tokens attend to one another"),
+    ]:
+        if needed and not taken:
+            raise InputError(
+                f"{key}.backend: {backend.backend} cannot {what}, as this model needs. Set"
+                f" {key}.backend=transformers, or train on text alone"
+            )
     if model.lora and not backend.takes_lora:
         raise InputError(f"{key}.backend: {backend.backend} does not support model.lora")
     if model.quantization and not backend.takes_quantization:

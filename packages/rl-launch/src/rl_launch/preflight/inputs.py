@@ -16,7 +16,14 @@ from rl_core.data.template import choose_template
 from rl_launch.config import AlgorithmConfig, Config, Role
 from rl_launch.preflight.agent import read_agent
 from rl_launch.preflight.data import check_answers, check_held_out, check_positions, fitting_rows, open_sets
-from rl_launch.preflight.models import naming_role, read_models, with_correction, with_encoder, with_stop_ids
+from rl_launch.preflight.models import (
+    naming_role,
+    read_models,
+    with_correction,
+    with_encoder,
+    with_media,
+    with_stop_ids,
+)
 from rl_launch.preflight.observing import check_observing
 from rl_launch.run.adapters import check_base, check_no_dropout
 from rl_launch.run.export import trained_template
@@ -76,6 +83,9 @@ def open_inputs(config: Config, read_as: AlgorithmConfig | None = None, *, quick
     config = with_start(config, origin, RunPins(config).recorded().model)
     pins = RunPins(config)
     models = read_models(pins.recorded(), weights=not quick)
+    if (chosen := with_media(config, {role: model.spec for role, model in models.items()})) is not config:
+        config, pins = chosen, RunPins(chosen)
+        models = read_models(pins.recorded(), weights=not quick)
     if isinstance(origin, ParentCheckpoint) and why_weights_only(origin.record.identity, config):
         tokenizer = models[Role.ACTOR].tokenizer  # the weights will come with their run's chat template
         with suppress(InputError):  # taking them says what is wrong

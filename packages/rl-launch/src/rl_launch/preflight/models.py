@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
+from typing import Any
 
 from rl_core import InputError
 from rl_core.config import EncoderConfig
+from rl_core.data.media_rows import holds_media
 from rl_core.device import Device
+from rl_core.language_part import TEXT_CONFIGS
 from rl_core.model import ModelSpec, load_model_spec
 from rl_core.weights.four_bit import require_bitsandbytes
 from rl_launch.config import Config, Role
@@ -48,6 +51,40 @@ def naming_role(role: Role) -> Iterator[None]:
         if role == Role.ACTOR:
             raise
         raise InputError(f"in the section {role}, which by default is as for the actor: {error}") from error
+
+
+def with_media(config: Config, specs: Mapping[Role, ModelSpec]) -> Config:
+    """Set `model.media` for the models that can do without media, if this run has some."""
+    actor = specs[Role.ACTOR]
+
+    def is_open(role: Role) -> bool:
+        model = config.models[role].model
+        return (
+            model.media is None
+            and specs[role].hf_config().model_type in TEXT_CONFIGS
+            and not model.media_settings
+        )
+
+    if not actor.media.kinds and not (is_open(Role.ACTOR) and _has_media(config)):
+        return config
+    changes: dict[str, Any] = {}
+    for role, settings in config.models.items():
+        # A reward model of another family is given the text.
+        reads = (
+            role != Role.REWARD_MODEL or specs[role].hf_config().model_type == actor.hf_config().model_type
+        )
+        if is_open(role) and reads:
+            model = settings.model.model_copy(update={"media": True})
+            if role == Role.ACTOR:
+                changes["model"] = model
+            elif getattr(config, role):
+                changes[role] = settings.model_copy(update={"model": model})
+    return config.model_copy(update=changes) if changes else config
+
+
+def _has_media(config: Config) -> bool:
+    placed = config.encoder is not None or Role.ENCODER in config.cluster.placement
+    return placed or bool(config.data.media.model_dump(exclude_defaults=True)) or holds_media(config.data)
 
 
 def with_encoder(config: Config, actor: ModelSpec) -> Config:

@@ -104,6 +104,8 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
 def model_identity(model: ModelConfig, name: str) -> dict[str, Any]:
     given = _by_name(model.model_dump(mode="json", exclude=_FREE_MODEL_KEYS, exclude_defaults=True), name)
     given.pop(f"{name}.lora.path", None)
+    if not model.media:  # false is what the default comes to in a run on text
+        given.pop(f"{name}.media", None)
     return given | _switches(model, f"{name}.")
 
 

@@ -181,6 +181,8 @@ def why_weights_only(before: Mapping[str, Any], config: Config) -> str | None:
             return f"{algorithm.name} is another kind of training than {name}"
     if not trains_same_weights(before, config.model):
         return "model.lora or model.freeze has changed which weights are trained"
+    if not config.model.lora and before.get("model.media", False) != bool(config.model.media):
+        return "only one of the two runs reads media, and so trains the projector"
     if before["trainer.backend"] != trainer.backend and not trainer.takes_checkpoints:
         return f"the {trainer.backend} trainer cannot load another trainer's optimiser state"
     return None

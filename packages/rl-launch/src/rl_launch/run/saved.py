@@ -71,7 +71,8 @@ class SavedRun:
                 " since. A checkpoint needs that model's tokenizer, config and frozen weights"
             )
         before = {key: value for key, value in self.identity.items() if key.startswith("model.")}
-        if changes := differences(before, model_identity(model, "model")):
+        either = {"model.media": None}  # a checkpoint can be evaluated with media or without
+        if changes := differences(before | either, model_identity(model, "model") | either):
             raise InputError(f"{self.path} was trained with other settings:\n  " + "\n  ".join(changes))
         if description_fingerprint(model) != self.identity.get("the content of model.description"):
             raise InputError(f"model.description is not what {self.path} was trained with")

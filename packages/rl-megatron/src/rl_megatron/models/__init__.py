@@ -64,6 +64,7 @@ def _as_stored(model: Architecture, spec: ModelSpec) -> Architecture:
         model,
         prefix=naming.stored(model.prefix),
         lm_head=naming.stored(model.lm_head),
+        first_stage_layers=max(model.first_stage_layers, spec.media.entry.layers),
         embedder={name: tuple(parameter.shape) for name, parameter in embedder.stored().items()},
         ignored=(*map(naming.stored, model.ignored), *(f"{prefix}*" for prefix in naming.media)),
     )

@@ -51,12 +51,19 @@ class Packer:
     head: Head
     dtype: torch.dtype
     device: torch.device
+    two_way_media: bool
 
     def __call__(self, samples: Batch, pad_id: int | None) -> StageInputs:
         ranks = self.config.context_parallel
         runs = 2 * ranks if ranks > 1 and self.config.context_split != "ulysses" else ranks
         multiple = runs * self.config.tensor_parallel
-        packed = pack(samples, self.head, share_prefix=self.config.shares_prompts, multiple_of=multiple)
+        packed = pack(
+            samples,
+            self.head,
+            share_prefix=self.config.shares_prompts,
+            multiple_of=multiple,
+            two_way_media=self.two_way_media,
+        )
         if self.head == "score":
             packed = packed.scored_before_padding(pad_id)
         context = self._context(packed)

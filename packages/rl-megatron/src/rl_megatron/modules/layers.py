@@ -42,6 +42,18 @@ class DecoderLayer(TransformerLayer):  # type: ignore[misc]
         vars(config).update(layer.attention.settings() | layer.mlp.settings())
         super().__init__(config=config, **arguments)
 
+    def forward(
+        self, *args: Any, context: Tensor | None = None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """`context` is media's features [tokens, layers, hidden], which are added after the first layers.
+
+        Megatron passes that argument through its recomputation, so that it gets its gradient once.
+        """
+        hidden, _ = super().forward(*args, **kwargs)
+        if context is not None and self.layer_number <= context.shape[1]:
+            hidden = hidden + context[:, self.layer_number - 1, None]
+        return hidden, context
+
 
 class _NormedAdd(nn.Module):
     """Takes the place of Megatron's `get_bias_dropout_add`, and norms a block's output before adding it."""

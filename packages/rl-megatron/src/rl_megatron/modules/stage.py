@@ -96,8 +96,10 @@ class PipelineStage(nn.Module):
 
     def forward(self, inputs: StageInputs) -> Tensor:
         """[local tokens / tensor-parallel ranks, 1, hidden]."""
-        embedded = self._embed(inputs) if self.pre_process else None
-        hidden: Tensor = self.decoder(embedded, attention_mask=None, packed_seq_params=inputs.packing)
+        embedded, later = self._embed(inputs) if self.pre_process else (None, None)
+        hidden: Tensor = self.decoder(
+            embedded, attention_mask=None, context=later, packed_seq_params=inputs.packing
+        )
         return hidden
 
     def outputs(
@@ -128,23 +130,29 @@ class PipelineStage(nn.Module):
                 group = parallel_state.get_tensor_model_parallel_group()
             yield LocalTensor(tensor, weight, group.rank(), group.size())
 
-    def _embed(self, inputs: StageInputs) -> Tensor:
-        """Each rank replaces only its own tokens, so that the embedder's gradients add up over the ranks."""
+    def _embed(self, inputs: StageInputs) -> tuple[Tensor, Tensor | None]:
+        """The first layer's input, and any media features [tokens, layers, hidden] to add after the layers.
+
+        Each rank replaces only its own tokens, so that the embedder's gradients add up over the ranks.
+        """
         embedded = self.embedding(inputs.tokens)
         if self._embedding_scale != 1:
             embedded = embedded * self._embedding_scale
         if self._pad_row is not None:
             # As in transformers, looking up the pad token gives its row no gradient.
             embedded = embedded.where(inputs.tokens[:, None] != self._pad_row, embedded.detach())
-        own = tensor_parallel.scatter_to_sequence_parallel_region(embedded[:, None])
+        own, later = tensor_parallel.scatter_to_sequence_parallel_region(embedded[:, None]), None
         if len((slots := inputs.embed_slots).tokens):
             embeds = self.embedder.embed(inputs.pack.embeds, len(inputs.pack.embed_slots)).to(own)
-            own = own.index_copy(0, slots.tokens, embeds[slots.entries, None])
+            held = embeds[slots.entries].unflatten(1, (-1, own.shape[2]))
+            own = own.index_copy(0, slots.tokens, held[:, :1])
+            if layers := self.embedder.entry.layers:
+                later = own.new_zeros(len(own), layers, own.shape[2]).index_copy(0, slots.tokens, held[:, 1:])
         # The clone frees the other ranks' tokens, and Megatron's schedules reject views.
         own = self.embedder.tie_in(own).clone()
         # Megatron recomputes a layer only if its input needs a gradient, which frozen embeddings do not.
         again = self.training and self.config.recompute_granularity is not None
-        return own.requires_grad_() if again and not own.requires_grad else own
+        return (own.requires_grad_() if again and not own.requires_grad else own), later
 
     def _logprobs(
         self, hidden: Tensor, inputs: StageInputs, temperature: float, entropy: bool

@@ -16,7 +16,13 @@ from rl_multimodal.medium import Item, Medium
 _BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 
 
-class _PatchGrouper(nn.Module):
+def pixel_bounds(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The `min_pixels` and `max_pixels` that a processor's settings give, in either spelling."""
+    sized = {_BOUNDS[key]: value for key, value in (settings.get("size") or {}).items() if key in _BOUNDS}
+    return sized | {key: settings[key] for key in _BOUNDS.values() if settings.get(key) is not None}
+
+
+class PatchGrouper(nn.Module):
     """Replaces the tower's merger and only groups each token's patches. The tower still reorders tokens."""
 
     def __init__(self, patches: int) -> None:
@@ -43,10 +49,9 @@ class Qwen2VL(Family):
 
     def load_processor(self, folder: Path, settings: Mapping[str, Any], tokenizer: Any) -> None:
         # Otherwise the pixel bounds in the model's files would override a configured size.
-        bounds = {
-            _BOUNDS[key]: value for key, value in (settings.get("size") or {}).items() if key in _BOUNDS
-        }
-        self.preprocessor = load_preprocessor(AutoImageProcessor, folder, {**bounds, **settings})
+        self.preprocessor = load_preprocessor(
+            AutoImageProcessor, folder, {**pixel_bounds(settings), **settings}
+        )
 
     def text_config(self, config: Any) -> PreTrainedConfig:
         fields = config.text_config.to_dict()
@@ -60,31 +65,32 @@ class Qwen2VL(Family):
         return text  # type: ignore[no-any-return]
 
     def process(self, medium: Medium) -> Processed:
+        inputs = self._patches(medium)
+        steps, *sides = inputs["grid"][0].tolist()
+        rows, columns = (torch.arange(side // self._vision.spatial_merge_size) for side in sides)
+        positions = torch.cartesian_prod(self._time_positions(steps, medium), rows, columns)
+        return Processed(inputs, [self.placeholders[medium.kind]] * len(positions), positions)
+
+    def _patches(self, medium: Medium, **settings: Any) -> Item:
         """Videos use the image processor too: the frame copies in each patch become consecutive frames."""
         vision = self._vision
         span = vision.temporal_patch_size if medium.kind == "video" else 1
         frames = list(medium.values.numpy()) if medium.kind == "video" else [medium.values.numpy()]
         frames += frames[-1:] * (-len(frames) % span)
-        found = self.preprocessor(images=frames, input_data_format="channels_last", return_tensors="pt")
+        found = self.preprocessor(
+            images=frames, input_data_format="channels_last", return_tensors="pt", **settings
+        )
         pixels, (_, height, width) = found["pixel_values"], found["image_grid_thw"][0].tolist()
         if span > 1:
             single = pixels.view(-1, span, height * width, vision.in_channels, span, vision.patch_size**2)[
                 ..., 0, :
             ]
             pixels = single.permute(0, 2, 3, 1, 4).reshape(-1, pixels.shape[1])
-        steps, merge = len(frames) // span, vision.spatial_merge_size
-        axes = (
-            self._time_positions(steps, medium),
-            torch.arange(height // merge),
-            torch.arange(width // merge),
-        )
-        positions = torch.cartesian_prod(*axes)
-        inputs = {"pixels": pixels, "grid": torch.tensor([[steps, height, width]])}
-        return Processed(inputs, [self.placeholders[medium.kind]] * len(positions), positions)
+        return {"pixels": pixels, "grid": torch.tensor([[len(frames) // span, height, width]])}
 
     def tower(self, dtype: torch.dtype) -> nn.Module:
         tower: nn.Module = self._tower._from_config(self._vision, dtype=dtype)
-        tower.merger = _PatchGrouper(self._vision.spatial_merge_size**2)
+        tower.merger = PatchGrouper(self._vision.spatial_merge_size**2)
         return tower
 
     def projector(self) -> nn.Module:

@@ -32,7 +32,7 @@ class MediaCase:
     ) -> None:
         self.config = ModelConfig(
             path=str(tiny_media_model(folder / "model", family, **(fields or {}))),
-            **{"dtype": "float32", **model},
+            **{"dtype": "float32", "media": True, **model},
         )
         self.spec, self.tokenizer = load_model_spec(self.config, Device())
         random = np.random.default_rng(0)
@@ -140,14 +140,15 @@ class MediaCase:
 
     def check_bans_placeholders(self, engine: Rollout) -> None:
         """Check that placeholders are never sampled, even when one is by far the likeliest token."""
-        oracle, (first, second) = self.oracle(), sorted(self.spec.media.placeholder_ids)
+        oracle, banned = self.oracle(), self.spec.media.placeholder_ids
         with torch.no_grad():
             rows = oracle.model.lm_head.weight
-            rows[first], rows[second] = 12 * rows[7], -12 * rows[7]
+            for token, factor in zip(sorted(banned), (12, -12), strict=False):
+                rows[token] = factor * rows[7]
         load_weights(engine, oracle.weights())
         free = [replace(request, sampling=Sampling()) for request in self.requests()]
         greedy = [replace(r, sampling=replace(r.sampling, temperature=0)) for r in self.requests()]
         found = [generate(engine, free), generate(engine, greedy), self.check_rollout(engine, oracle)]
-        sampled = [bool({first, second} & {t for c in each for t in c.tokens}) for each in found]
+        sampled = [bool(banned & {t for c in each for t in c.tokens}) for each in found]
         if sampled != [True, False, False]:
             raise AssertionError(f"placeholders when free, greedy and sampled: {sampled}")

@@ -18,6 +18,7 @@ from torch import Tensor
 from rl_core.config import Head
 from rl_core.records import Batch, Column
 from rl_core.testing import Oracle
+from rl_multimodal.testing.models import published_weights
 
 if TYPE_CHECKING:
     from rl_multimodal.testing.case import MediaCase
@@ -31,7 +32,10 @@ SHAPES: dict[str, list[list[tuple[int, ...]]]] = {
     "idefics3": [*_PICTURES],  # type: ignore[list-item]
     "qwen2_audio": [[], [(5000,)], [(16000,), (2100,)], [(5000,)]],
 }
-SHAPES["qwen2_5_vl"] = SHAPES["qwen2_vl"]
+SHAPES |= dict.fromkeys(
+    ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), SHAPES["qwen2_vl"]
+)
+SHAPES["gemma3"] = SHAPES["idefics3"]
 _KINDS = {1: "audio", 2: "image", 3: "video"}
 
 
@@ -74,8 +78,8 @@ def saved_row(folder: Path, number: int, media: Sequence[np.ndarray]) -> dict[st
     return row
 
 
-_TOWERS = ("visual", "vision_model", "audio_tower")
-_PROJECTORS = ("merger", "connector", "multi_modal_projector")
+_TOWERS = ("visual", "vision_model", "vision_tower", "audio_tower")
+_PROJECTORS = ("merger", "deepstack_merger_list", "connector", "multi_modal_projector")
 PLACES_VIDEOS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 """Whether transformers computes Qwen video positions correctly. 5.5 gives all frames the same time."""
 
@@ -86,7 +90,7 @@ class MediaOracle(Oracle):
     def __init__(self, case: MediaCase, head: Head) -> None:
         folder, config = case.spec.folder, case.spec.hf_config()
         whole = getattr(transformers, (config.architectures or [""])[0])
-        self.model = whole.from_pretrained(folder, dtype=torch.float32).eval()
+        self.model = whole.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
         self._head, self._vocab_size, self._frozen = head, case.spec.vocab_size, case.config.frozen
         self._absent = {"tower"} & self._frozen if case.config.reuse_embeddings is not False else set()
         for name, parameter in self.model.named_parameters():
@@ -100,10 +104,11 @@ class MediaOracle(Oracle):
 
     def weights(self) -> dict[str, Tensor]:
         """The weights that a trainer holds."""
-        return {name: t for name, t in super().weights().items() if self._is_held(name)}
+        found = published_weights(self.model) or super().weights()
+        return {name: t for name, t in found.items() if self._is_held(name)}
 
     def gradients(self) -> dict[str, Tensor]:
-        found = super().gradients().items()
+        found = (published_weights(self.model, gradients=True) or super().gradients()).items()
         return {name: t for name, t in found if self._is_held(name) and self._is_trained(name)}
 
     def row_outputs(self, row: int, response: Tensor, temperature: float) -> dict[str, Tensor]:
@@ -113,10 +118,11 @@ class MediaOracle(Oracle):
             "input_ids": response,
             "attention_mask": torch.ones_like(response),
             "mm_token_type_ids": torch.zeros_like(response),
+            "token_type_ids": torch.zeros_like(response),
         }
         for name in later.keys() & inputs.keys():
             inputs[name] = torch.cat([inputs[name], later[name][None]], 1)
-        if "video_grid_thw" in inputs and not PLACES_VIDEOS:
+        if "video_grid_thw" in inputs and not PLACES_VIDEOS and "qwen2" in self.model.config.model_type:
             inputs["position_ids"] = qwen_positions(self.model.config, inputs)
         # Otherwise a text-only row would inherit the previous row's position offset.
         self.model.base_model.rope_deltas = None

@@ -10,7 +10,7 @@ from rl_core.sizing import Footprint, RankMemory, Workload
 from rl_core.sizing.estimates import PATCHES_PER_TOKEN, Activations, Widths, count_parameters
 from rl_launch.cluster.worker_groups import devices_needed, group_specs
 from rl_launch.config import Config, Role
-from rl_launch.preflight import check_layouts, naming_role, with_encoder
+from rl_launch.preflight import check_layouts, naming_role, with_encoder, with_media
 from rl_launch.stages.plan import StagePlan
 from rl_launch.tools.plan.phases import GIB, Machine, PhaseMemory, find_machine, phases
 from rl_launch.workers.worker import engine_shares_base
@@ -147,7 +147,10 @@ def make_plan(config: Config) -> RunPlan:
             f"cluster.workers: {needed:,} devices are more than the {MOST_DEVICES:,} that can be planned"
         )
     machine = find_machine(config.cluster)
-    return plan_for(config, machine, outline_models(config, machine))
+    specs = outline_models(config, machine)
+    if (chosen := with_media(config, specs)) is not config:
+        config, specs = chosen, outline_models(chosen, machine)
+    return plan_for(config, machine, specs)
 
 
 def outline_models(config: Config, machine: Machine) -> dict[Role, ModelSpec]:

@@ -13,7 +13,7 @@ from rl_core.config import LORA_LR_FACTOR
 from rl_core.sizing import Footprint
 from rl_launch.cluster.worker_groups import devices_needed, group_specs
 from rl_launch.config import Config, Role
-from rl_launch.preflight import with_encoder
+from rl_launch.preflight import with_encoder, with_media
 from rl_launch.tools.plan.phases import phases
 from rl_launch.tools.plan.plan import (
     MOST_DEVICES,
@@ -72,6 +72,7 @@ def _first_found(plan: RunPlan, attempts: Iterable[list[str]], reload: Reload, m
     for first in attempts:
         try:
             config = with_encoder(reload(first), plan.specs[Role.ACTOR]) if first else plan.config
+            config = with_media(config, plan.specs)
             same = all(own.model == plan.config.models[role].model for role, own in config.models.items())
             start = replace(
                 plan, config=config, specs=plan.specs if same else outline_models(config, plan.machine)
