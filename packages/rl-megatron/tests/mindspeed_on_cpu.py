@@ -34,6 +34,8 @@ LAYOUTS = [
     ("qwen3", 2, {"context_parallel": 2, "context_split": "ring", **EVERYTHING}),
     ("qwen3_moe", 4, {"expert_parallel": 2}),
     ("deepseek_v3", 2, {"tensor_parallel": 2, "expert_parallel": 2, **EVERYTHING}),
+    ("gemma3_text", 2, {"tensor_parallel": 2}),
+    ("glm4_moe", 2, {"expert_parallel": 2, **EVERYTHING}),
 ]
 
 

@@ -33,7 +33,7 @@ def _from_family(config: Any) -> Architecture:
         if (inner := config.get_text_config().model_type) in families.names:
             raise InputError(
                 f"model.path: the megatron backend has {inner}, but finds it within a {config.model_type} "
-                "model only through a media family: install rl-multimodal, or see docs/extending.md."
+                "model only through a media family. docs/extending.md shows how to add one."
             )
         raise InputError(
             f"model.path: the megatron backend has no model_type {config.model_type}; it has "
