@@ -6,6 +6,7 @@ To test a new family, add a line to `FAMILIES`.
 import json
 import shutil
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -13,13 +14,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from rl_core.device import Device
+from rl_core.errors import InputError
 from rl_core.records import Column
 from rl_core.testing import Oracle, check_trainer, run_ranks, tiny_model, tiny_tokenizer
 from rl_core.testing.lora import PeftOracle, with_trained_adapter
 from rl_core.testing.training import LR, TEST_SETTINGS, ProbeLoss, random_batch
 from rl_core.weights import export_model
 from rl_megatron import MegatronTrainerConfig
+from rl_megatron.layout import check_layout
 from rl_megatron.models import describe
+from rl_megatron.settings import transformer_config
 
 BIAS = {"attention_bias": True}
 WINDOW = {"use_sliding_window": True, "sliding_window": 4}
@@ -115,3 +119,17 @@ def test_its_export_loads_whole_and_gives_the_same_logprobs(spec, tmp_path):
     assert not any(report.values()), report
     assert (after - before).abs().max() > 0.01
     torch.testing.assert_close(after, oracle.outputs(batch)[Column.LOGPROBS].values, rtol=0, atol=1e-4)
+
+
+def test_each_layout_that_a_refusal_suggests_passes_our_check_and_megatrons(spec):
+    model, splits = describe(spec), ({}, {"context_parallel": 2, "context_split": "ulysses"})
+    for axis, split in product(("tensor", "pipeline", "expert", "expert_tensor"), splits):
+        layout = {f"{axis}_parallel": 3, **split}  # 3 divides the workers, and none of the model's sizes
+        with pytest.raises(InputError, match="The nearest layouts") as refusal:
+            check_layout(MegatronTrainerConfig(**layout), model, 12)
+        _, *suggestions = str(refusal.value).splitlines()
+        assert suggestions
+        for suggestion in suggestions:
+            changes = dict(override.removeprefix("trainer.").split("=") for override in suggestion.split())
+            check_layout(config := MegatronTrainerConfig(**layout | changes), model, 12)
+            transformer_config(config, model, spec, "cpu")

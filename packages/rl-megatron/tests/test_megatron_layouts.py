@@ -59,6 +59,7 @@ LAYOUTS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "tp": ("qwen2", 2, TP),
     "tp, tied": ("tied", 2, TP),
     "tp over the kv heads": ("one-kv-head", 2, TP),
+    "tp over two kv heads": ("qwen3", 4, {"tensor_parallel": 4}),
     "tp, latent attention": ("deepseek", 2, TP),
     "pp": ("llama", 2, PP),
     "pp, uneven": ("deep", 3, {"pipeline_parallel": 3}),
