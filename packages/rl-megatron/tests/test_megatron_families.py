@@ -50,6 +50,7 @@ FAMILIES = {
         "final_logit_softcapping": 3.0,
     },
     "glm4_moe": {},
+    "qwen3_5_text": {**BIAS, "tie_word_embeddings": True},
 }
 TP, PP, EP = ({f"{axis}_parallel": 2} for axis in ("tensor", "pipeline", "expert"))
 

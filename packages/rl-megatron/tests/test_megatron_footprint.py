@@ -37,6 +37,7 @@ CASES = {
     "latent attention, tp, ep, dp": ("deepseek_v3", ODD, HALF, 4, {**TP, **EP, **BUCKETS}, {}),
     "cp, expert tp": ("qwen3_moe", ODD, HALF, 2, {"context_parallel": 2, "expert_tensor_parallel": 2}, {}),
     "norms after the blocks, dp": ("gemma3_text", {**ODD, "attention_bias": True}, HALF, 2, BUCKETS, {}),
+    "delta net, tp, dp": ("qwen3_5_text", ODD, HALF, 4, {**TP, **BUCKETS}, {}),
     "critic": ("llama", DEEP, HALF, 2, PP, {"head": "value"}),
     "frozen": ("deepseek_v3", ODD, HALF, 2, EP, {"frozen": True}),
 }

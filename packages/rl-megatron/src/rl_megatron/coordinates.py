@@ -46,13 +46,16 @@ class LocalTensor:
 def fused_rows(weight: Weight, ranks: int, first: int, count: int) -> Iterator[tuple[str, int, slice]]:
     """Map `count` fused rows from `first` to (stored name, first stored row, slice of those rows)."""
     interleave = ranks if weight.interleave == "per rank" else weight.interleave
+    parts = [(name, 0, shape[0]) for name, shape in weight.stored.items()]
+    if sections := weight.sections:
+        parts[:1] = [(parts[0][0], sum(sections[:number]), rows) for number, rows in enumerate(sections)]
     at = -first
     for chunk in range(interleave):
-        for name, shape in weight.stored.items():
-            length = shape[0] // interleave
+        for name, start, rows in parts:
+            length = rows // interleave
             low, high = max(at, 0), min(at + length, count)
             if low < high:
-                yield name, chunk * length + low - at, slice(low, high)
+                yield name, start + chunk * length + low - at, slice(low, high)
             at += length
 
 

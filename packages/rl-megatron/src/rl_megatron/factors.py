@@ -5,6 +5,7 @@ side that tensor parallelism splits is split with the weight, and the other is r
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from rl_core.lora import Adapter, Target
@@ -47,5 +48,8 @@ def local_targets(weight: Weight, adapter: Adapter, rank: int, ranks: int) -> li
             (sum(rows.stop - rows.start for _, rows in pieces), target.rank),
             pieces[0][0] if pieces else 0,
         )
+        if weight.sections and matrix.name == next(iter(weight.stored)):  # B's rows are the matrix's
+            cut = replace(b.weight, interleave=weight.interleave, sections=weight.sections)
+            b = LocalFactor(cut, b.shape, rank * b.shape[0])
         found.append(LocalTarget(target, a, b, [rows for _, rows in pieces]))
     return found

@@ -14,6 +14,7 @@ class Weight:
     """A parameter made of the `stored` tensors concatenated by rows, and tensor-parallel along `split`.
 
     With `interleave` above 1, the tensors are interleaved in that many chunks: q, k, v, q, k, v, ...
+    If the first of them is itself fused, `sections` are the row counts of its parts, which interleave too.
     """
 
     stored: Mapping[str, tuple[int, ...]]
@@ -21,6 +22,7 @@ class Weight:
     interleave: int | Literal["per rank"] = 1
     expert: bool = False  # split over the expert tensor-parallel ranks
     buffer: bool = False  # float32, and never trained
+    sections: tuple[int, ...] = ()
 
     def elements(self, ranks: int) -> int:
         """How many each of the tensor-parallel ranks holds."""

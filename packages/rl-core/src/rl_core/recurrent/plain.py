@@ -10,6 +10,7 @@ The decay is applied after the inverse, and no decay is ever divided by, so a st
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from rl_core.recurrent.tree import Level
 
@@ -31,6 +32,23 @@ def scan(
     query, key [tokens, key_heads, key_dim]; value [tokens, heads, value_dim];
     decay, strength [tokens, heads]; states [runs, heads, key_dim, value_dim].
     """
+    arguments = query, key, value, decay, strength, initial, level
+    if not torch.is_grad_enabled():
+        return _scan(*arguments)
+    # Its intermediates would take more memory than all the rest of a layer, so the backward pass redoes them.
+    outputs: tuple[Tensor, Tensor] = checkpoint(_scan, *arguments, use_reentrant=False, preserve_rng_state=False)
+    return outputs
+
+
+def _scan(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    decay: Tensor,
+    strength: Tensor,
+    initial: Tensor | None,
+    level: Level,
+) -> tuple[Tensor, Tensor]:
     chunks, dtype, (_, heads, value_dim) = level.chunks, value.dtype, value.shape
     wide = torch.promote_types(dtype, torch.float32)
 

@@ -11,6 +11,7 @@ from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
+from rl_core.attention import Segments
 from rl_core.batching import Pack, pack
 from rl_core.config import Head
 from rl_core.records import Batch
@@ -24,6 +25,7 @@ class AttentionInputs(PackedSeqParams):  # type: ignore[misc]
     """Attention's inputs, in the one argument that Megatron passes down unchanged."""
 
     context: Context
+    segments: Segments  # of the whole pack
     angles: Callable[[Rotary], Angles]  # at this rank's tokens, computed once for all layers
     qkv_format: str = "thd"
 
@@ -80,7 +82,7 @@ class Packer:
         return StageInputs(
             pack=packed.to(self.device),
             tokens=packed.tokens[context.held].to(self.device),
-            packing=AttentionInputs(context=context, angles=angles),
+            packing=AttentionInputs(context=context, segments=packed.segments, angles=angles),
             reads=local_tokens(packed.reads),
             embed_slots=local_tokens(
                 packed.embed_slots,
