@@ -50,17 +50,18 @@ def test_each_rank_holds_what_was_planned(tmp_path, case):
     check_trainer_footprint(MegatronTrainerConfig(**layout), spec, ranks, **role)
 
 
-@pytest.mark.parametrize(("family", "ranks", "layout"), [("llama", 2, TP), ("deepseek_v3", 1, {})])
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"), [("llama", 2, TP), ("deepseek_v3", 1, {}), ("qwen3_5_text", 1, {})]
+)
 def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, family, ranks, layout):
     columns = {
         Column.PROMPT: Ragged.from_rows([torch.arange(40)] * 4),
         Column.RESPONSE: Ragged.from_rows([torch.arange(i, i + 60) for i in range(4)]),
         Column.ADVANTAGES: Ragged.from_rows([torch.ones(60)] * 4),
     }
-    stored = tiny_model(
-        tmp_path, family, num_hidden_layers=3, hidden_size=128, intermediate_size=384, v_head_dim=16
-    )
-    specs = [replace(stored, dtype=HALF, overrides={"num_hidden_layers": layers}) for layers in (2, 3)]
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "v_head_dim": 16, "linear_value_head_dim": 32}
+    stored = (tiny_model(tmp_path / str(n), family, num_hidden_layers=n, **sizes) for n in (2, 3))
+    specs = [replace(spec, dtype=HALF) for spec in stored]
     config = MegatronTrainerConfig(**layout)
 
     def kept(spec):

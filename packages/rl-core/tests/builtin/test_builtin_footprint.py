@@ -42,6 +42,7 @@ def test_a_trainer_holds_what_was_planned(tmp_path, family, fields, dtype, ranks
         ("llama", {}, FULL, 1, 65536),
         ("qwen2", TIED, HALF, 2, 65536),
         ("gemma3_text", {}, FULL, 1, 65536),  # a layer with a window caches all keys too
+        ("qwen3_5_text", {"num_hidden_layers": 3}, HALF, 1, 400),  # each row's states count against the limit
         ("qwen3_moe", {}, FULL, 1, 200),  # fewer rows than samples
         ("deepseek_v3", {"v_head_dim": 4}, HALF, 1, 10),  # less than one row
     ],
@@ -101,7 +102,8 @@ def test_the_cache_of_a_model_that_runs_unpacked_is_not_called_exact(tmp_path, f
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"), [("llama", FULL), ("mistral", FULL), ("qwen3_moe", HALF), ("deepseek_v3", HALF)]
+    ("family", "dtype"),
+    [("llama", FULL), ("mistral", FULL), ("qwen3_moe", HALF), ("deepseek_v3", HALF), ("qwen3_5_text", HALF)],
 )
 def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, family, dtype):
     columns = {
@@ -111,9 +113,9 @@ def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, family, dty
     }
     config, kept, planned = TransformersTrainerConfig(), [], []
     # With values narrower than keys, torch's CPU attention would also keep its scores.
-    stored = tiny_model(tmp_path, family, num_hidden_layers=3, hidden_size=128, v_head_dim=16)
+    sizes = {"hidden_size": 128, "v_head_dim": 16, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
     for layers in (2, 3):
-        spec = replace(stored, dtype=dtype, overrides={"num_hidden_layers": layers})
+        spec = replace(tiny_model(tmp_path, family, num_hidden_layers=layers, **sizes), dtype=dtype)
         trainer, saved = config.build(spec, Device()), {}
 
         def note(tensor, saved=saved):

@@ -109,6 +109,7 @@ def mixed_requests():
         ("qwen2", {"pad_token_id": 0}, None),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}, 900),
         ("gpt_oss", {}, None),
+        ("qwen3_5_text", {}, 2000),
         ("qwen3_moe", {}, None),
         ("granite", {"logits_scaling": 4.0}, None),
         ("gpt2", {"max_position_embeddings": 76}, None),  # a row that ran on would pass the last position

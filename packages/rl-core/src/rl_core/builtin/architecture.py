@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from transformers.masking_utils import eager_mask
 
 from rl_core.attention import Options, Segments, attend, plain
 from rl_core.batching import pack
+from rl_core.builtin.delta_net import adopt_delta_nets, has_delta_nets, recurrence_over
 from rl_core.builtin.rotary import scaling_thresholds
 from rl_core.errors import warn_once
 from rl_core.pretrained import layers_of
@@ -58,7 +60,7 @@ def over_segments(segments: Segments, kernel: Any = None) -> Attention:
 
 
 def adopt_attention(model: PreTrainedModel) -> bool:
-    """Make `model` take an `attention=` argument. If that would change its output, warn and return False."""
+    """Make `model` take `attention=` and `recurrence=`. If that changes its output, warn and return False."""
     obstacle = declared_obstacle(model.config.get_text_config()) or _observed_obstacle(model)
     if obstacle:
         warn_once(
@@ -70,7 +72,7 @@ def adopt_attention(model: PreTrainedModel) -> bool:
 def declared_obstacle(config: PreTrainedConfig) -> str | None:
     """Why this text config rules out packed attention, for reasons that a short trial would miss."""
     kinds = set(getattr(config, "layer_types", None) or ())
-    if others := kinds - _LAYER_TYPES:
+    if others := kinds - _LAYER_TYPES - ({"linear_attention"} if has_delta_nets(config) else set()):
         return f"it has {', '.join(sorted(others))} layers"
     if not kinds and getattr(config, "attention_chunk_size", None):
         return "it attends in chunks"
@@ -86,6 +88,7 @@ def _observed_obstacle(model: PreTrainedModel) -> str | None:
         return "its token mixing cannot be replaced"
     original = model.config._attn_implementation
     AttentionInterface.register(_IMPLEMENTATION, _dispatch)
+    adopt_delta_nets(model)
     try:
         layers = _inspect_layers(model)
         if any(layer.options.softcap for layer in layers):
@@ -184,13 +187,17 @@ def _trial(model: PreTrainedModel, kernel: Any = None) -> tuple[Tensor, Tensor]:
 
     calls: list[tuple[Any, ...]] = []
 
-    def attention(*arguments: Any) -> Tensor:
+    def counted(mix: Callable[..., Tensor], *arguments: Any) -> Tensor:
         calls.append(arguments)
-        return over_segments(packed.segments, kernel)(*arguments)
+        return mix(*arguments)
 
     model.set_attn_implementation(_IMPLEMENTATION)
     shared = model.base_model(
-        input_ids=packed.tokens[None], position_ids=packed.positions.T, attention=attention, use_cache=False
+        input_ids=packed.tokens[None],
+        position_ids=packed.positions.T,
+        attention=partial(counted, over_segments(packed.segments, kernel)),
+        recurrence=partial(counted, recurrence_over(packed.segments)),
+        use_cache=False,
     )
     if len(calls) < len(layers_of(model)):
         raise _Unsupported("some of its layers mix tokens without attention")

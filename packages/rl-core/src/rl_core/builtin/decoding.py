@@ -4,6 +4,9 @@ From the first request that `continues` until `clear`, generation is multi-turn.
 prefix cache. A later turn shares the prompt row of its episode's first turn, and has the rest of its context
 in its response row. Since a turn rarely uses its whole budget, rows then grow as they fill, and sequences go
 back to waiting when the cache cannot grow.
+
+With recurrent layers, each response row also has their states, which begin as those at its prompt's end. The
+prefix cache holds no states, so such a model runs each turn as a request of its own.
 """
 
 from collections import Counter, deque
@@ -21,12 +24,15 @@ from rl_core.attachments import AttachmentEmbedder
 from rl_core.attention.cached import CachedAttention
 from rl_core.attention.segments import indices_of
 from rl_core.builtin.architecture import Attention, head_input
+from rl_core.builtin.delta_net import has_delta_nets
 from rl_core.builtin.kv_cache import KVCache, Placement, power_of_two, query_table
 from rl_core.builtin.lean_step import LeanStep
 from rl_core.builtin.media_inputs import place_media
 from rl_core.builtin.prefill import Prefill, keys_of
 from rl_core.builtin.prefix_cache import Keys, PrefixCache
 from rl_core.builtin.sampling import SequenceState, extend
+from rl_core.errors import warn_once
+from rl_core.sizing.estimates import Widths
 
 PREFILL_TOKENS = 4096
 CACHED_PER_PREFILLED = 16  # so many cached tokens count as one of those, since attention copies their keys
@@ -57,10 +63,6 @@ class CacheSize(NamedTuple):
     responses: int
     response_tokens: int
 
-    @property
-    def tokens(self) -> int:
-        return self.prompts * self.prompt_tokens + self.responses * self.response_tokens
-
     def with_responses(self, count: int, tokens: int, prompt: Keys | None) -> "CacheSize":
         """`prompt` is theirs, if it needs a row."""
         return CacheSize(
@@ -88,6 +90,8 @@ class BatchedDecoder:
         self._vocab_size, self._ask_cache_tokens = vocab_size, cache_tokens
         self._device, self._dtype = model.device, model.dtype
         self._lean_step = LeanStep.of(model)
+        text = model.config.get_text_config()
+        self._state_tokens = Widths.of(text).state_tokens(self._dtype.itemsize) if has_delta_nets(text) else 0
         self.clear()
 
     @property
@@ -96,7 +100,13 @@ class BatchedDecoder:
 
     def enqueue(self, sequences: Sequence[SequenceState], waiting: deque[SequenceState]) -> None:
         """Later turns go first, so that episodes end before their earlier turns are evicted."""
-        self._multi_turn |= any(sequence.request.continues for sequence in sequences)
+        continues = any(sequence.request.continues for sequence in sequences)
+        if continues and self._state_tokens:
+            warn_once(
+                f"{self._model.config.model_type} has recurrent layers, so each turn of an episode computes"
+                " the earlier turns again. rollout.backend: vllm may be faster."
+            )
+        self._multi_turn |= continues and not self._state_tokens
         tree, later = self._prefixes.tree, list[SequenceState]()
         for sequence in sequences:
             (later if tree.size and tree.prompt_length(self._keys(sequence)) else waiting).append(sequence)
@@ -135,6 +145,12 @@ class BatchedDecoder:
         """What the rows may take, unless one sequence needs more. The prefix cache has the rest."""
         return self._cache_tokens // 2 if self._multi_turn else self._cache_tokens
 
+    def _tokens_in(self, size: CacheSize) -> int:
+        """What counts against the limit. A row's recurrent states count as the tokens of their size."""
+        return size.prompts * size.prompt_tokens + size.responses * (
+            size.response_tokens + self._state_tokens
+        )
+
     def _keys(self, sequence: SequenceState) -> Keys:
         return keys_of(sequence, sequence.request.attachment if self._multi_turn else sequence)
 
@@ -164,7 +180,7 @@ class BatchedDecoder:
             longest = max(self._row_tokens(sequence, group.prompt) for sequence in group.sequences)
             new_prompt = None if group.prompt in prompts else group.prompt
             larger = size.with_responses(len(group.sequences), longest, new_prompt)
-            if larger.tokens > self._row_limit and size.prompts:
+            if self._tokens_in(larger) > self._row_limit and size.prompts:
                 break
             size = larger
             if self._multi_turn:
@@ -187,7 +203,7 @@ class BatchedDecoder:
             if self._multi_turn:
                 prompt = keys[: self._prefixes.tree.prompt_length(keys) or max(1, len(keys) - _PROMPT_TAIL)]
             longest = max(self._row_tokens(sequence, prompt) for sequence in sequences)
-            most = max(1, (self._row_limit - len(prompt)) // longest)
+            most = max(1, (self._row_limit - len(prompt)) // (longest + self._state_tokens))
             for first in range(0, len(sequences), most):
                 yield _Group(sequences[first : first + most], keys, prompt)
 
@@ -201,7 +217,7 @@ class BatchedDecoder:
             for sequence in decode_row.sequences:
                 new_prompt = None if decode_row.prompt in prompts else prompt
                 larger = size.with_responses(1, self._row_tokens(sequence, prompt), new_prompt)
-                if larger.tokens > self._row_limit and size.prompts:
+                if self._tokens_in(larger) > self._row_limit and size.prompts:
                     leaving.append(sequence)
                 else:
                     size = larger
@@ -218,8 +234,8 @@ class BatchedDecoder:
         """Resizing copies the cache and drops CUDA graphs, so keep spare room where the limit allows."""
         rounded = CacheSize(*map(power_of_two, needed)) if self._multi_turn else needed
         roomy = (CacheSize(*map(max, size, self._cache_size)) for size in (rounded, needed))
-        size = next((size for size in roomy if size.tokens <= self._row_limit), needed)
-        self._prefixes.limit_to(self._cache_tokens - size.tokens)
+        size = next((size for size in roomy if self._tokens_in(size) <= self._row_limit), needed)
+        self._prefixes.limit_to(self._cache_tokens - self._tokens_in(size))
         self._resize(size)
 
     def _resize(self, size: CacheSize) -> None:
@@ -250,12 +266,16 @@ class BatchedDecoder:
             self._prefixes.states,
             pack.cached,
         )
-        with (
-            head_input(self._model, lambda hidden: hidden[:, [path[-1][-1] for path in pack.paths]]),
-            ExitStack() as hooks,
-        ):
+        ends = tuple(path[-1][-1] for path in pack.paths)
+        recurrence = self._cache.states.prefill(pack.segments, first_response, ends)
+        with head_input(self._model, lambda hidden: hidden[:, list(ends)]), ExitStack() as hooks:
             positions = pack.positions.T.to(self._device)
-            logits = self._logits(**self._inputs(pack, hooks), position_ids=positions, attention=attention)
+            logits = self._logits(
+                **self._inputs(pack, hooks),
+                position_ids=positions,
+                attention=attention,
+                recurrence=recurrence,
+            )
         extend([group.sequences for group in groups], logits)
         # Now already, for the episodes of a group that start later.
         self._keep([sequence for sequence in leaders if sequence.request.continues])
@@ -271,7 +291,7 @@ class BatchedDecoder:
 
     def _keep(self, sequences: Sequence[SequenceState]) -> None:
         """Copy these active sequences to the prefix cache."""
-        if not sequences:
+        if not sequences or not self._multi_turn:
             return
         wanted, prompts, responses = set(sequences), {}, []
         for row, decode_row in enumerate(self._decode_rows):
@@ -307,7 +327,10 @@ class BatchedDecoder:
         """tokens, positions [rows, 1] -> [rows, real vocabulary]."""
         if self._lean_step:
             return self._lean_step(tokens, positions, attention)[:, : self._vocab_size]
-        return self._logits(input_ids=tokens, position_ids=positions, attention=attention)
+        recurrence = self._cache.states.decode(len(tokens))
+        return self._logits(
+            input_ids=tokens, position_ids=positions, attention=attention, recurrence=recurrence
+        )
 
     def _max_rows_per_prompt(self) -> int:
         """The most rows that one prompt has."""
@@ -340,6 +363,7 @@ class BatchedDecoder:
         self._decode_rows = [decode_rows[index] for index in order]
         written = max((self._written(self._decode_rows[row]) for row in targets), default=0)
         self._cache.responses.copy(moved, targets, written)
+        self._cache.states.copy(moved, targets)
 
         live = sorted({decode_row.prompt for decode_row in decode_rows})
         order, moved, targets = _compact(live)

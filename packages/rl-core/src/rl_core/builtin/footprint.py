@@ -125,7 +125,7 @@ def cache_tokens_within(
         return config.cache_tokens or DEFAULT_CACHE_TOKENS
     # Each sample also has a row of logits, once in the CUDA graph's pool and once outside it.
     logits = 2 * _SAMPLING_BYTES * widths.vocabulary / config.max_new_tokens
-    each = widths.layers * widths.keys_and_values * dtype.itemsize + logits
+    each = widths.token_bytes(dtype.itemsize) + logits
     return max(1, int(_CACHE_SHARE * free_bytes / each))
 
 
@@ -144,11 +144,12 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
     if workload.device != "cpu" and workload.device_bytes and _has_plain_cache(text):
         free = max(0, workload.device_bytes - weights - shared)
     limit = cache_tokens_within(config, widths, spec.dtype, free)
-    prompts, rows = _decoded_together(limit, workload, _has_plain_cache(text))
+    prompts, rows = _decoded_together(limit, workload, _has_plain_cache(text), widths.state_tokens(itemsize))
     tokens = prompts * workload.prompt_tokens + rows * workload.response_tokens
     prefill = min(prompts * workload.prompt_tokens, PREFILL_TOKENS + workload.prompt_tokens)
     copied = 0
-    if workload.multi_turn and _has_plain_cache(text):  # earlier turns may fill whatever the rows leave
+    if workload.multi_turn and _has_plain_cache(text) and not widths.recurrent_layers:
+        # Earlier turns may fill whatever the rows leave.
         samples, tokens = workload.share(workload.workers)[1], max(limit, workload.sample_tokens)
         rows = max(1, min(samples, limit // 2 // min(SHORTEST_ROW, workload.response_tokens)))
         prefill = min(rows * workload.sample_tokens, PREFILL_TOKENS + workload.sample_tokens)
@@ -160,7 +161,7 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
         (1 + (config.decoding_on(workload.device) == "graph")) * _SAMPLING_BYTES * rows * widths.vocabulary
     )
     step += embedder_activations(embedder, itemsize, workload.prompt_tokens, kept=False)
-    cache = tokens * widths.layers * widths.keys_and_values * itemsize
+    cache = tokens * widths.cached_bytes(itemsize) + rows * widths.state_bytes(itemsize)
     step += _expanded_bytes(spec, language) + 2 * adapter  # the lean step joins copies of the factors
     asleep = weights - adapter if spec.frozen_base and workload.device != "cpu" else 0
     memory = RankMemory(
@@ -196,14 +197,17 @@ def _with_optimizer_placed(config: TransformersTrainerConfig, memory: RankMemory
     return replace(memory, optimizer=0, host=memory.optimizer, train=max(memory.train, visiting))
 
 
-def _decoded_together(cache_tokens: int, workload: Workload, shared: bool) -> tuple[int, int]:
+def _decoded_together(
+    cache_tokens: int, workload: Workload, shared: bool, state_tokens: int
+) -> tuple[int, int]:
     """How many prompts and how many responses the cache holds."""
     prompts, samples = workload.share(workload.workers)
     group = -(-samples // prompts) if shared else 1
-    room = (cache_tokens - workload.prompt_tokens) // workload.response_tokens
+    row = workload.response_tokens + state_tokens
+    room = (cache_tokens - workload.prompt_tokens) // row
     if room < group:
         return 1, max(1, room)
-    fitting = cache_tokens // (workload.prompt_tokens + group * workload.response_tokens)
+    fitting = cache_tokens // (workload.prompt_tokens + group * row)
     groups = min(fitting, prompts if shared else samples)
     return groups, min(samples, groups * group)
 

@@ -89,13 +89,13 @@ class CheckedGraphs:
     def run_and_capture(self, step: Step, state: Sequence[Tensor]) -> Step:
         """Run `step` once, and return the fastest way to run it again. `state` is all that it updates."""
         if self._recorder is not None:
-            before = [tensor.clone() for tensor in state]
+            before = _on_host(state)
             try:
                 replay = self._recorder.record(step)
-                expected = [tensor.clone() for tensor in state]
+                expected = _on_host(state)
                 _restore(state, before)
                 replay()
-                if all(map(torch.equal, state, expected)):
+                if all(torch.equal(found.cpu(), kept) for found, kept in zip(state, expected, strict=True)):
                     return lambda: step() if self._recorder is None else replay()
                 cause = "a replay gave another result than the uncaptured step"
             except Exception as error:  # a model's own code may raise anything while it is captured
@@ -109,6 +109,11 @@ class CheckedGraphs:
     def reset(self) -> None:
         if self._recorder is not None:
             self._recorder.reset()
+
+
+def _on_host(state: Sequence[Tensor]) -> list[Tensor]:
+    """Copies. Recurrent layers' states may fill most of the device."""
+    return [tensor.to("cpu", copy=True) for tensor in state]
 
 
 def _restore(state: Sequence[Tensor], saved: Sequence[Tensor]) -> None:

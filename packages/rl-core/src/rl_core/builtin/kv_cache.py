@@ -15,6 +15,7 @@ from rl_core.attention import Options, Segments
 from rl_core.attention.blocks import joint_log_sum
 from rl_core.attention.cached import CachedAttention
 from rl_core.builtin.architecture import Attention, over_segments
+from rl_core.builtin.delta_net import RecurrentStates
 
 
 class Rows:
@@ -33,7 +34,7 @@ class Rows:
                     layer[index][kept] = old[kept]
 
     def copy(self, sources: Sequence[int], targets: Sequence[int], length: int) -> None:
-        if sources and length:
+        if sources and length and self.layers:
             source, target = torch.tensor([sources, targets], device=self.layers[0][0].device)
             for layer in self.layers:
                 for stored in layer:
@@ -61,12 +62,14 @@ class KVCache:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.prompts, self.responses = Rows(), Rows()
+        self.states = RecurrentStates()
 
     def resize(self, prompts: Sequence[int], responses: Sequence[int]) -> None:
         """Resize both parts to (rows, tokens). Shrinking comes first, to keep the peak memory down."""
         changes = (self.prompts, prompts), (self.responses, responses)
         for rows, shape in sorted(changes, key=lambda change: prod(change[1]) - prod(change[0].shape)):
             rows.resize(*shape)
+        self.states.resize(responses[0])
 
     def prefill(
         self, segments: Segments, prompts: Placement, responses: Placement, kept: Rows, slots: Tensor | None

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from rl_core.batching import Pack
 from rl_core.builtin.architecture import adopt_attention, has_plain_head, head_input, over_segments
+from rl_core.builtin.delta_net import recurrence_over
 from rl_core.builtin.media_inputs import place_media
 from rl_core.builtin.rotary import RotaryByRow
 from rl_core.config import Head
@@ -86,9 +87,9 @@ class Network(nn.Module):
         if pack.embeds or self.embedder.learns:
             name, values = "inputs_embeds", self._embed(pack, hooks)
         if self.shares_prefix:
-            attention = over_segments(pack.segments)
-            inputs = {name: values[None], "position_ids": pack.positions.T, "attention": attention}
-            return {**inputs, "use_cache": False}, pack.reads
+            inputs = {name: values[None], "position_ids": pack.positions.T, "use_cache": False}
+            mixing = {"attention": over_segments(pack.segments), "recurrence": recurrence_over(pack.segments)}
+            return {**inputs, **mixing}, pack.reads
         if pack.embeds and self.embedder.entry != Entry():
             raise InputError(f"{self.model.config.model_type} runs unpacked, and so can be given no media")
         lengths = [segment.length for segment in pack.segments.all]

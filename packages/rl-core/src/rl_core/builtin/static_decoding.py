@@ -137,7 +137,8 @@ class StaticDecoder(BatchedDecoder):
             buffers.uniforms.copy_(uniforms)
             if step is None:
                 advance = partial(self._advance, shape, buffers)
-                step = self._graphs.run_and_capture(advance, [buffers.integers, buffers.logprobs])
+                updated = [buffers.integers, buffers.logprobs, *self._cache.states.tensors(shape.rows)]
+                step = self._graphs.run_and_capture(advance, updated)
                 self._steps[shape] = buffers, step
             else:
                 step()

@@ -36,7 +36,9 @@ def scan(
     if not torch.is_grad_enabled():
         return _scan(*arguments)
     # Its intermediates would take more memory than all the rest of a layer, so the backward pass redoes them.
-    outputs: tuple[Tensor, Tensor] = checkpoint(_scan, *arguments, use_reentrant=False, preserve_rng_state=False)
+    outputs: tuple[Tensor, Tensor] = checkpoint(
+        _scan, *arguments, use_reentrant=False, preserve_rng_state=False
+    )
     return outputs
 
 

@@ -117,6 +117,11 @@ class Widths:
     latents: int  # latent attention's low-rank query and key-value states
     mlp: int  # summed over a token's active experts
     routes: int  # routed experts per token
+    recurrent_layers: int  # those with a gated delta net in attention's place
+    convolved: int  # its queries, keys and values
+    recurrent_outputs: int
+    window: int  # elements of the convolution's input that a sequence keeps
+    state: int  # float32 elements that a sequence keeps
 
     @classmethod
     def of(cls, config: Any) -> Widths:
@@ -137,6 +142,9 @@ class Widths:
         mlp = field("intermediate_size", 4 * hidden)
         if routes := field("num_experts_per_tok"):
             mlp = (routes + field("n_shared_experts")) * field("moe_intermediate_size", mlp)
+        values = field("linear_num_value_heads") * field("linear_value_head_dim")
+        convolved = 2 * field("linear_num_key_heads") * field("linear_key_head_dim") + values
+        kinds = (getattr(config, "layer_types", None) or [])[: field("num_hidden_layers")]
         return cls(
             layers=field("num_hidden_layers", 1),
             hidden=hidden,
@@ -147,7 +155,28 @@ class Widths:
             latents=field("kv_lora_rank") + field("q_lora_rank"),
             mlp=mlp,
             routes=routes,
+            recurrent_layers=kinds.count("linear_attention") if values else 0,
+            convolved=convolved,
+            recurrent_outputs=values,
+            window=(field("linear_conv_kernel_dim", 1) - 1) * convolved,
+            state=field("linear_key_head_dim") * values,
         )
+
+    def cached_bytes(self, itemsize: int) -> int:
+        """Of one token's keys and values in all layers."""
+        return (self.layers - self.recurrent_layers) * self.keys_and_values * itemsize
+
+    def state_bytes(self, itemsize: int) -> int:
+        """Of one sequence's states in all recurrent layers."""
+        return self.recurrent_layers * (self.window * itemsize + self.state * 4)
+
+    def token_bytes(self, itemsize: int) -> int:
+        """The unit in which a cache is sized: a token's keys and values, in one layer at least."""
+        return self.cached_bytes(itemsize) or self.keys_and_values * itemsize
+
+    def state_tokens(self, itemsize: int) -> int:
+        """How many cached tokens take as much memory as one sequence's states."""
+        return -(-self.state_bytes(itemsize) // self.token_bytes(itemsize))
 
 
 @dataclass(frozen=True)
@@ -174,11 +203,15 @@ class Activations:
 
     @property
     def layer(self) -> int:
-        """Saved by one layer for its backward pass."""
+        """Saved by one layer for its backward pass, on average."""
         w = self.widths
         norms = (2 * w.hidden + w.latents) * (2 + 4 / self.itemsize)  # each also keeps its input in float32
         routing = (2 * w.routes + 4 / self.itemsize) * w.hidden if w.routes else 0  # so does the router
-        return self.attention + self._bytes(norms + w.outputs + 4 * w.mlp + routing)
+        # The convolution keeps its input and two outputs, and the gated norm four tensors in float32.
+        recurrent = self._bytes(3 * w.convolved + (2 + 16 / self.itemsize) * w.recurrent_outputs)
+        share = w.recurrent_layers / w.layers
+        mixing = (1 - share) * (self.attention + self._bytes(w.outputs)) + share * recurrent
+        return int(mixing) + self._bytes(norms + 4 * w.mlp + routing)
 
     @property
     def without_gradient(self) -> int:

@@ -70,6 +70,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     },
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": {**_HYBRID, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 24},
+    "qwen3_next": {**_HYBRID, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 24},
     "qwen3_moe": {**_EXPERTS, "num_experts": 4, "norm_topk_prob": True},
     "deepseek_v3": {
         **_EXPERTS,
@@ -125,9 +126,17 @@ def tiny_model(
             t.data_ptr(): t for t in model.state_dict().values() if t.is_floating_point()
         }.values():
             tensor.add_(0.1 * torch.randn_like(tensor))
+        slow_down_decay(model)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return load_model_spec(ModelConfig(path=str(folder), dtype="float32"), Device())[0]
+
+
+def slow_down_decay(model: torch.nn.Module) -> None:
+    """A fresh gated delta net forgets its state within a token or two, which would hide a wrong state."""
+    for name, log_rates in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            log_rates.detach().copy_(torch.linspace(-3, 0, len(log_rates)))
 
 
 def script_model(

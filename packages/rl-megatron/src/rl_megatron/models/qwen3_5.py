@@ -23,6 +23,8 @@ def _hybrid(config: Any, mlp: Block) -> Architecture:
         ),
     }
     if unknown := set(config.layer_types) - mixers.keys():
-        raise InputError(f"model.path: a {config.model_type} model has no {min(unknown)!r} in its layer_types")
+        raise InputError(
+            f"model.path: a {config.model_type} model has no {min(unknown)!r} in its layer_types"
+        )
     layers = [Layer(mixers[kind], mlp) for kind in config.layer_types]
     return Architecture.of(config, layers, norm=norm).ignoring("mtp.*")  # the layer that drafts tokens

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rl_core.testing import tiny_tokenizer
+from rl_core.testing.models import slow_down_decay
 
 _TEXT = {
     "vocab_size": 111,
@@ -228,6 +229,7 @@ def tiny_media_model(folder: Path, family: str = "qwen2_5_vl", *, seed: int = 0,
         for name, parameter in model.named_parameters():
             language = any(word in name for word in ("language_model", "text_model", "lm_head"))
             parameter.add_((0.1 if language else 0.2) * torch.randn_like(parameter))
+        slow_down_decay(model)
     model.save_pretrained(folder)
     if weights := published_weights(model):
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
