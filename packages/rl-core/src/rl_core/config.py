@@ -403,6 +403,11 @@ class RolloutConfig(Section):
         """`max_prompt_tokens` is the longest prompt, for engines that reserve memory up front."""
 
 
+def is_mxfp4(quantization: Mapping[str, Any]) -> bool:
+    """Whether a model's `quantization_config` is that of gpt-oss, whose experts are stored in MXFP4."""
+    return quantization.get("quant_method") == "mxfp4"
+
+
 def is_four_bit(quantization: Mapping[str, Any]) -> bool:
     """Whether a model's `quantization_config` is that of bitsandbytes in 4 bits."""
     return bool(quantization.get("load_in_4bit"))

@@ -16,7 +16,7 @@ from transformers import (
 )
 from transformers.utils import logging
 
-from rl_core.config import Head, is_four_bit
+from rl_core.config import Head, is_four_bit, is_mxfp4
 from rl_core.errors import InputError
 from rl_core.media import Embedder
 from rl_core.model import ModelSpec, stored_quantization
@@ -127,11 +127,16 @@ def is_stored_in_four_bits(spec: ModelSpec) -> bool:
     return spec.quantization is not None and is_four_bit(stored_quantization(spec.hf_config()))
 
 
+def is_stored_in_mxfp4(spec: ModelSpec) -> bool:
+    return is_mxfp4(stored_quantization(spec.hf_config()))
+
+
 def refuse_quantised(spec: ModelSpec) -> None:
-    if getattr(spec.text_config(), "quantization_config", None) and not spec.quantization:
+    quantised = getattr(spec.text_config(), "quantization_config", None)
+    if quantised and not spec.quantization and not is_stored_in_mxfp4(spec):
         raise InputError(
-            f"model.path: {spec.folder} is quantised; the transformers backend needs plain weights, or those"
-            " of bitsandbytes in 4 bits"
+            f"model.path: {spec.folder} is quantised; the transformers backend needs plain weights, MXFP4, or"
+            " those of bitsandbytes in 4 bits"
         )
 
 
@@ -139,7 +144,7 @@ def _from_pretrained(
     auto: Any, spec: ModelSpec, config: PreTrainedConfig, state: dict[str, Tensor] | None
 ) -> Any:
     settings = {"config": config, "dtype": spec.dtype, "output_loading_info": True}
-    if state is None and not spec.media.naming.media:
+    if state is None and not spec.media.naming.media and not is_stored_in_mxfp4(spec):
         return auto.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code, **settings)
     # Given the folder, transformers would expect the whole model's names, or put in its own 4-bit layers.
     state = _language_weights(spec, ShardFiles(spec.folder)) if state is None else state

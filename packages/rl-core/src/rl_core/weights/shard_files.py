@@ -2,7 +2,7 @@
 
 Each rank writes its own files. A file's tensors are keyed by their index in its list of regions, which is in
 its metadata. The index file names the others and is written last, so a folder that has one is complete.
-An FP8 or 4-bit weight is multiplied by its scales as it is read.
+An FP8, MXFP4 or other 4-bit weight is multiplied by its scales as it is read.
 """
 
 from __future__ import annotations
@@ -22,12 +22,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rl_core.config import is_four_bit
+from rl_core.config import is_four_bit, is_mxfp4
 from rl_core.errors import InputError
 from rl_core.records import Region, Shard
 from rl_core.weights.collectives import Peers, decode_regions, encode_regions
 from rl_core.weights.four_bit import STATE, FourBit, stored_shape
 from rl_core.weights.geometry import Box, batches, check_shape, overlap, tile, view
+from rl_core.weights.mxfp4 import BLOCKS, SCALES, Mxfp4
 
 SHARD_INDEX = "shards.json"
 REGIONS_KEY = "regions"
@@ -107,7 +108,7 @@ def bare_name(name: str) -> str:
 class ShardFiles:
     """A reader of a `write_shards` folder or a Hugging Face safetensors checkpoint.
 
-    The files are memory-mapped, so only the requested slices are read. FP8 and 4-bit weights are dequantised.
+    The files are memory-mapped, so only the requested slices are read. Quantised weights are dequantised.
     """
 
     shapes: dict[str, tuple[int, ...]]
@@ -115,19 +116,21 @@ class ShardFiles:
     dtypes: Mapping[str, torch.dtype]
     """Stored dtypes by name, except for quantised weights."""
     four_bit: dict[str, dict[str, Tensor]]
-    """For each 4-bit weight, the tensors that are stored under its name."""
+    """For each weight in bitsandbytes' 4 bits, the tensors that are stored under its name."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._stored: dict[str, list[Shard]] = defaultdict(list)
         self._scales: dict[str, Tensor] = {}
         self._block: tuple[int, ...] | None = None
+        self._mxfp4: dict[str, Mxfp4] = {}
         self.four_bit = {}
         if (folder / SHARD_INDEX).is_file():
             self._add(_written_shards(folder))
         else:
             self._open_checkpoint()
         self.shapes = {name: shards[0].region.shape for name, shards in self._stored.items()}
+        self.shapes |= {name: weight.shape for name, weight in self._mxfp4.items()}
         for name, parts in self.four_bit.items():
             with _reading(folder):
                 self.shapes[name] = stored_shape(next(t for key, t in parts.items() if STATE in key))
@@ -145,6 +148,9 @@ class ShardFiles:
             raise InputError(f"{self._folder} has no tensor {region.name}")
         if (shape := self.shapes[region.name]) != region.shape:
             raise InputError(f"{self._folder}: {region.name} has shape {shape}, not {region.shape}")
+        if region.name in self._mxfp4:
+            self._mxfp4[region.name].read_into(shard)
+            return
         found = [(box, s) for s in self._shards_of(region.name) if (box := overlap(s.region, region))]
         tiles = tile([box for box, _ in found])
         if missing := math.prod(region.size) - sum(box.elements for box, _ in tiles):
@@ -172,9 +178,13 @@ class ShardFiles:
         """The stored shards of the wanted names, memory-mapped and not yet read unless they are 4-bit."""
         if self._scales:
             raise InputError(f"{self._folder} holds FP8 weights, which only `read_into` dequantises")
-        return [shard for name in filter(wanted, self._stored) for shard in self._shards_of(name)]
+        return [shard for name in filter(wanted, self.shapes) for shard in self._shards_of(name)]
 
     def _shards_of(self, name: str) -> list[Shard]:
+        if name in self._mxfp4:
+            region = Region.whole(name, self.shapes[name], torch.bfloat16)  # which holds its values exactly
+            self.read_into(shard := Shard(region, torch.empty(region.shape, dtype=region.dtype)))
+            return [shard]
         if name not in self.four_bit:
             return self._stored[name]
         values = self.read_four_bit(name).dense(torch.float32)
@@ -195,9 +205,15 @@ class ShardFiles:
             quantization = fields.get("quantization_config") or (fields.get("text_config") or {}).get(
                 "quantization_config"
             )
-        if quantization and not is_four_bit(quantization):
+        if quantization and not is_four_bit(quantization) and not is_mxfp4(quantization):
             self._block = block_size(quantization, str(config))
         self._add(_checkpoint_shards(self._folder))
+        if quantization and is_mxfp4(quantization):
+            for name in [name.removesuffix(BLOCKS) for name in self._stored if name.endswith(BLOCKS)]:
+                (blocks,), scales = self._stored.pop(name + BLOCKS), self._stored.pop(name + SCALES, None)
+                self._mxfp4[name] = Mxfp4.from_stored(
+                    name, blocks.tensor, scales[0].tensor if scales else None
+                )
         self.four_bit = {name.partition(STATE)[0]: {} for name in self._stored if STATE in name}
         for name in list(self._stored) if self.four_bit else ():
             if (
@@ -280,7 +296,8 @@ def block_size(quantization: Mapping[str, Any], source: str) -> tuple[int, ...] 
         variant = f"{variant}, with transforms or several block sizes"
     named = f"{method} ({variant})" if variant else method
     raise InputError(
-        f"{source}: {named} quantisation is not supported; use unquantised, FP8 or bitsandbytes 4-bit weights"
+        f"{source}: {named} quantisation is not supported; use unquantised, FP8, MXFP4 or bitsandbytes"
+        " 4-bit weights"
     )
 
 
