@@ -38,6 +38,7 @@ CASES = {
     "cp, expert tp": ("qwen3_moe", ODD, HALF, 2, {"context_parallel": 2, "expert_tensor_parallel": 2}, {}),
     "norms after the blocks, dp": ("gemma3_text", {**ODD, "attention_bias": True}, HALF, 2, BUCKETS, {}),
     "delta net, tp, dp": ("qwen3_5_text", ODD, HALF, 4, {**TP, **BUCKETS}, {}),
+    "expert biases, expert tp, dp": ("gpt_oss", ODD, HALF, 4, {"expert_tensor_parallel": 2, **BUCKETS}, {}),
     "critic": ("llama", DEEP, HALF, 2, PP, {"head": "value"}),
     "frozen": ("deepseek_v3", ODD, HALF, 2, EP, {"frozen": True}),
 }
@@ -51,7 +52,8 @@ def test_each_rank_holds_what_was_planned(tmp_path, case):
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks", "layout"), [("llama", 2, TP), ("deepseek_v3", 1, {}), ("qwen3_5_text", 1, {})]
+    ("family", "ranks", "layout"),
+    [("llama", 2, TP), ("deepseek_v3", 1, {}), ("qwen3_5_text", 1, {}), ("gpt_oss", 1, {})],
 )
 def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, family, ranks, layout):
     columns = {

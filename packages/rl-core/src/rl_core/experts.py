@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import grouped_mm, linear, pad
 from torch.utils.checkpoint import checkpoint
 
-_ALIGNMENT = 8  # elements; the grouped product needs rows of whole 16-byte words
+ALIGNMENT = 8  # elements; the grouped product needs rows of whole 16-byte words
 
 
 def is_stacked_experts(module: nn.Module) -> bool:
@@ -25,12 +25,23 @@ def use_grouped_forward(experts: nn.Module) -> None:
     experts.forward = MethodType(_forward, experts)
 
 
+def has_grouped_product(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")
+
+
+def looped_linear(inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """As `grouped_linear`, with one product for each expert."""
+    return torch.cat(list(map(linear, inputs.tensor_split(ends[:-1].tolist()), weights)))
+
+
 def grouped_linear(inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """inputs [rows, in] by expert, weights [experts, out, in], int32 ends [experts] -> [rows, out]."""
-    if inputs.device.type not in ("cpu", "cuda"):
-        return torch.cat(list(map(linear, inputs.tensor_split(ends[:-1].tolist()), weights)))
+    if not len(inputs):  # the weights still need their gradient of zeros
+        return linear(inputs, weights[0])
+    if not has_grouped_product(inputs.device):
+        return looped_linear(inputs, weights, ends)
     width = weights.shape[1]
-    more_out, more_in = (-size % _ALIGNMENT for size in weights.shape[1:])
+    more_out, more_in = (-size % ALIGNMENT for size in weights.shape[1:])
     if more_out or more_in:
         inputs, weights = pad(inputs, (0, more_in)), pad(weights, (0, more_in, 0, more_out))
     outputs = grouped_mm(inputs.contiguous(), weights.mT, offs=ends)

@@ -92,10 +92,10 @@ def language_naming(
     """The `Naming` with these prefixes, and with whatever else the stored `shapes` show."""
     drafts = [_DRAFT_LAYERS] if any(name.startswith(_DRAFT_LAYERS) for name in shapes) else []
     own = {name: shape for name, shape in shapes.items() if name.startswith(body)}
-    return Naming(body, head, (*media, *drafts), _expert_layout(own, text))
+    return Naming(body, head, (*media, *drafts), expert_layout(own, text))
 
 
-def _expert_layout(shapes: Mapping[str, tuple[int, ...]], text: Any) -> ExpertLayout | None:
+def expert_layout(shapes: Mapping[str, tuple[int, ...]], text: Any) -> ExpertLayout | None:
     if stacked := next((shape for name, shape in shapes.items() if name.endswith(_GATE_UP)), None):
         return "stacked" if stacked[-1] == text.hidden_size else "transposed"
     return "separate" if any(".experts.0." in name for name in shapes) else None

@@ -13,6 +13,7 @@ from rl_core.errors import InputError
 from rl_core.records import Region, Shard
 from rl_core.weights import ShardFiles
 from rl_megatron.architecture import SCORE, Architecture
+from rl_megatron.expert_weights import Stack
 from rl_megatron.weight_map import Weight
 
 
@@ -33,6 +34,10 @@ class LocalTensor:
         `values` replaces the tensor's flattened elements from `start` on, such as an optimiser shard.
         """
         flat = (self.tensor if values is None else values).detach().view(-1)
+        if isinstance(self.weight, Stack):
+            for offset, box in _boxes(flat, start, self.weight.local_shape(self.ranks)[1:]):
+                yield from self.weight.shards(offset, box, self.rank, self.ranks)
+            return
         first_row = self.rank * len(self.tensor) if self.weight.split == "rows" else 0
         first_row = first_row if self.first_row is None else self.first_row
         for (row, *within), box in _boxes(flat, start, tuple(self.tensor.shape[1:])):

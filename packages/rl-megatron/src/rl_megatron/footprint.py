@@ -24,7 +24,8 @@ from rl_core.sizing.estimates import (
 from rl_megatron.architecture import Architecture, Layer
 from rl_megatron.blocks.block import Saved
 from rl_megatron.config import MegatronTrainerConfig
-from rl_megatron.factors import local_targets
+from rl_megatron.expert_weights import Stack
+from rl_megatron.factors import local_targets, stack_factors
 from rl_megatron.layout import pipelines_lie_within_replicas, stage_layers
 from rl_megatron.models import describe
 from rl_megatron.weight_map import Weight
@@ -127,7 +128,7 @@ def footprint(
         memory = replace(memory, adapter=4 * held if spec.lora else 0)
         if not frozen:
             # A gradient exists in the compute dtype until it has been added to the float32 buffer.
-            largest = max((entry.elements for stage in stages for entry in stage.dense), default=0)
+            largest = max((e.elements for stage in stages for e in (*stage.dense, *stage.experts)), default=0)
             memory = replace(memory, gradients=4 * held, train=train + itemsize * largest)
         for within in range(per_stage):
             owned = dense.owned[within // tensor] + experts.owned[within // across_experts % holders[1]]
@@ -208,14 +209,16 @@ class _StageSizer:
         """A layer's LoRA factors. One expert stands for all, since they are adapted alike."""
         if self._adapter is None:
             return _joined([])
-        layer, dense, one_expert = self.model.layers[number], list[_StageSizes](), list[_StageSizes]()
+        layer, parts = self.model.layers[number], list[_StageSizes]()
+        held = layer.mlp.routed_experts // self._config.expert_parallel
         for weight in self.model.in_layer(number, _with_one_expert(layer).weights()).values():
-            own = local_targets(weight, self._adapter, 0, self._ranks(weight))
-            factors = [*{one.target.a: one.a for one in own}.values(), *(one.b for one in own)]
-            (one_expert if weight.expert else dense).extend(
-                self._factor(math.prod(f.shape), weight.expert) for f in factors
-            )
-        return _joined(dense + one_expert * (layer.mlp.routed_experts // self._config.expert_parallel))
+            if not isinstance(weight, Stack):
+                own = local_targets(weight, self._adapter, 0, self._ranks(weight))
+                factors = [*{one.target.a: one.a for one in own}.values(), *(one.b for one in own)]
+                parts += [self._factor(math.prod(factor.shape)) for factor in factors]
+            elif stacks := stack_factors(weight, self._adapter):
+                parts += [self._factor(held * self._elements(one), True) for one in (*stacks[0], *stacks[1])]
+        return _joined(parts)
 
     def _factor(self, elements: int, expert: bool = False) -> _StageSizes:
         return (

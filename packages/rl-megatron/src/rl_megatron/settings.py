@@ -40,7 +40,7 @@ _TUNABLE: dict[str, tuple[str, ...]] = {
     "recompute_modules": ("recompute: selective",),
     "recompute_num_layers": ("recompute: full",),
 }
-# With these, an expert's matrices are not layers of their own, or do not do their own communication.
+# With these, the experts' modules take no factors, or do not do their own communication.
 _WITHOUT_LORA = frozenset({"moe_grouped_gemm", "moe_shared_expert_overlap"})
 _RECOMPUTABLE: dict[str, tuple[str, ...]] = {
     "core_attn": (),

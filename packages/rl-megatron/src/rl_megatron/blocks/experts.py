@@ -6,15 +6,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from rl_core.media import ExpertLayout
 from rl_megatron.blocks.block import Block, Saved, must_divide
 from rl_megatron.blocks.mlp import Mlp
 from rl_megatron.config import MegatronTrainerConfig
+from rl_megatron.expert_weights import Stack
 from rl_megatron.weight_map import Weight, WeightMap, replicated, within
 
 if TYPE_CHECKING:
     from megatron.core.transformer.spec_utils import ModuleSpec
 
     from rl_megatron.modules.classes import LayerClasses
+
+_GATE_UP_BIAS, _DOWN_BIAS = "gate_up_proj_bias", "down_proj_bias"
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """gate * sigmoid(alpha * gate) * (up + 1), with gate below `limit`, and up within it on both sides.
+
+    The gate's and the up projection's outputs alternate, one by one.
+    """
+
+    alpha: float
+    limit: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +39,19 @@ class Experts(Block):
     per_token: int
     width: int
     activation: str = "silu"
+    clamped: ClampedSwiglu | None = None  # in place of `activation`, for the routed experts
+    bias: bool = False  # on the routed experts' projections, stored as `gate_up_proj_bias` and so on
+    storage: ExpertLayout = "separate"
+    router_stored_as: str = "gate"
+    router_bias: bool = False
     normalise: bool  # a token's weights add up to one, before `scale`
-    scores: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid scores come with a bias and groups
+    scores: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid scores come with a fixed bias and groups
     scale: float = 1.0
     groups: int = 1
     groups_per_token: int = 1
     shared_width: int = 0
+    shared_stored_as: str = "shared_experts"
+    shared_gate: bool = False  # the sigmoid of `<shared_stored_as>_gate` scales the shared experts' output
     held: range | None = None  # the experts whose weights are listed; by default all
 
     @classmethod
@@ -66,18 +88,47 @@ class Experts(Block):
         each = self.count // ranks
         return replace(self, held=range(rank * each, (rank + 1) * each))
 
+    @property
+    def fits_transformer_engine(self) -> bool:
+        """Whether Megatron's own grouped experts, which need that library, compute the same."""
+        return not (self.bias or self.clamped)
+
     def weights(self) -> WeightMap:
-        weights = replicated("router", "gate", self.count, self.hidden)
+        router, shared = self.router_stored_as, self.shared_stored_as
+        weights = replicated("router", router, self.count, self.hidden, bias=self.router_bias)
         if self.scores == "sigmoid":
-            weights["router.choice_bias"] = Weight(
-                {"gate.e_score_correction_bias": (self.count,)}, buffer=True
-            )
-        one = {name: replace(w, expert=True) for name, w in self._mlp(self.width).weights().items()}
-        for local, number in enumerate(self.held or range(self.count)):
-            weights |= within(f"experts.local_experts.{local}.", f"experts.{number}.", one)
+            stored = {f"{router}.e_score_correction_bias": (self.count,)}
+            weights["router.choice_bias"] = Weight(stored, buffer=True)
+        weights |= within("experts.", "experts.", self.stacks())
         if self.shared_width:
-            weights |= within("shared_experts.", "shared_experts.", self._mlp(self.shared_width).weights())
+            weights |= within("shared_experts.", f"{shared}.", self._mlp(self.shared_width).weights())
+        if self.shared_width and self.shared_gate:
+            weights |= replicated("shared_experts.gate", f"{shared}_gate", 1, self.hidden)
         return weights
+
+    def stacks(self) -> WeightMap:
+        """The routed experts' parameters."""
+        held, hidden, width = self.held or range(self.count), self.hidden, self.width
+        parts = 1 if self.clamped else 2
+
+        def stored(name: str, separate: list[str], outputs: int, inputs: int) -> dict[str, tuple[int, ...]]:
+            if self.storage == "separate":
+                shape = (outputs // len(separate), inputs)
+                return {f"{number}.{part}.weight": shape for number in held for part in separate}
+            sizes = (inputs, outputs) if self.storage == "transposed" else (outputs, inputs)
+            return {name: (self.count, *sizes)}
+
+        gate_up = stored("gate_up_proj", ["gate_proj", "up_proj"], 2 * width, hidden)
+        down = stored("down_proj", ["down_proj"], hidden, width)
+        stacks: WeightMap = {
+            "gate_up_proj": Stack(gate_up, "rows", held=held, storage=self.storage, parts=parts),
+            "down_proj": Stack(down, "columns", held=held, storage=self.storage),
+        }
+        if self.bias:
+            gate_up, down = {_GATE_UP_BIAS: (self.count, 2 * width)}, {_DOWN_BIAS: (self.count, hidden)}
+            stacks[_GATE_UP_BIAS] = Stack(gate_up, "rows", held=held, storage="stacked", parts=parts)
+            stacks[_DOWN_BIAS] = Stack(down, held=held, storage="stacked")
+        return stacks
 
     def module(self, classes: LayerClasses) -> ModuleSpec:
         from rl_megatron.modules.experts import experts_spec
@@ -86,7 +137,8 @@ class Experts(Block):
 
     def saved(self) -> Saved:
         routing = Saved(2 * self.per_token * self.hidden, float32=self.hidden)
-        return routing + self._mlp(self.per_token * self.width + self.shared_width).saved()
+        clamping = Saved(3 * self.per_token * self.width if self.clamped else 0)
+        return routing + clamping + self._mlp(self.per_token * self.width + self.shared_width).saved()
 
     def layout_problems(self, config: MegatronTrainerConfig) -> Iterator[str]:
         yield from must_divide(config, self.count, "the model's experts", "expert_parallel")
@@ -96,7 +148,17 @@ class Experts(Block):
         )
 
     def unusable_options(self, config: MegatronTrainerConfig) -> Iterator[str]:
-        return self._mlp(self.width).unusable_options(config)
+        yield from self._mlp(self.width).unusable_options(config)
+        options, recomputed = config.megatron, config.megatron.get("recompute_modules")
+        if self.clamped and config.ascend.fused_swiglu:
+            yield "trainer.ascend.fused_swiglu does not compute this model's clamped activation"
+        if self.clamped and options.get("bias_activation_fusion"):
+            yield "trainer.megatron.bias_activation_fusion does not compute this model's clamped activation"
+        reason = "this model's experts run on torch's grouped product, and not on Transformer Engine's"
+        if not self.fits_transformer_engine and options.get("moe_grouped_gemm"):
+            yield f"trainer.megatron.moe_grouped_gemm: {reason}"
+        if not self.fits_transformer_engine and isinstance(recomputed, list) and "moe_act" in recomputed:
+            yield f"trainer.megatron.recompute_modules has moe_act, but {reason}"
 
     def settings(self) -> dict[str, Any]:
         return self._mlp(self.width).settings() | {

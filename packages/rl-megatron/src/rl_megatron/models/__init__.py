@@ -14,6 +14,7 @@ from rl_core.errors import InputError
 from rl_core.model import ModelSpec
 from rl_core.registry import installed_in
 from rl_megatron.architecture import Architecture
+from rl_megatron.blocks import Experts
 
 _GROUP = "dockrl.megatron_families"
 
@@ -60,8 +61,15 @@ def _as_stored(model: Architecture, spec: ModelSpec) -> Architecture:
     naming = spec.media.naming
     with torch.device("meta"):
         embedder = spec.media.embedder(spec.dtype)
+    layers = (
+        replace(layer, mlp=replace(layer.mlp, storage=naming.experts))
+        if naming.experts and isinstance(layer.mlp, Experts)
+        else layer
+        for layer in model.layers
+    )
     return replace(
         model,
+        layers=tuple(layers),
         prefix=naming.stored(model.prefix),
         lm_head=naming.stored(model.lm_head),
         first_stage_layers=max(model.first_stage_layers, spec.media.entry.layers),

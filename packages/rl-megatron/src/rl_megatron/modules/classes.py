@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLPSubmodules
-from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
@@ -22,7 +21,7 @@ class LayerClasses:
     row_class: Any
     norm_class: Any  # takes (config, hidden_size, eps)
     zero_centred_norm_class: Any
-    experts: ModuleSpec
+    experts: ModuleSpec | None = None  # Transformer Engine's grouped experts, in place of ours
     activation: Any = None  # in place of Megatron's gated SiLU
 
     def spec(self, module: type[nn.Module], block: Block) -> ModuleSpec:
@@ -96,9 +95,7 @@ def layer_classes(config: TransformerConfig, device: torch.device) -> LayerClass
     if config.transformer_impl == "transformer_engine":
         return _with_transformer_engine(config, device, ZeroCentredRmsNorm)
     column, row = ColumnParallelLinear, RowParallelLinear
-    linears = MLPSubmodules(linear_fc1=column, linear_fc2=row, activation_func=activation)
-    experts = ModuleSpec(SequentialMLP, submodules=linears)
-    return LayerClasses(config, device, column, row, RmsNorm, ZeroCentredRmsNorm, experts, activation)
+    return LayerClasses(config, device, column, row, RmsNorm, ZeroCentredRmsNorm, activation=activation)
 
 
 def _with_transformer_engine(
@@ -108,9 +105,7 @@ def _with_transformer_engine(
     from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
     provider = TESpecProvider()
-    experts, linears = provider.grouped_mlp_modules(
-        config.moe_grouped_gemm, moe_use_legacy_grouped_gemm=False
-    )
+    experts, linears = provider.grouped_mlp_modules(True, moe_use_legacy_grouped_gemm=False)
     return LayerClasses(
         config,
         device,
@@ -118,5 +113,5 @@ def _with_transformer_engine(
         provider.row_parallel_linear(),
         provider.layer_norm(rms_norm=True),
         zero_centred_norm,
-        ModuleSpec(experts, submodules=linears),
+        ModuleSpec(experts, submodules=linears) if config.moe_grouped_gemm else None,
     )

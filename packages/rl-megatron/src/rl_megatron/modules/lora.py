@@ -13,7 +13,8 @@ from torch.nn.functional import linear, pad
 from rl_core.lora import Adapter
 from rl_core.lora.layers import Factor, Factors, adapt_embedder, adapt_modules
 from rl_megatron.coordinates import LocalTensor
-from rl_megatron.factors import LocalFactor, LocalTarget, local_targets
+from rl_megatron.expert_weights import Stack
+from rl_megatron.factors import LocalFactor, LocalTarget, local_targets, stack_factors
 from rl_megatron.modules.stage import PipelineStage
 from rl_megatron.weight_map import Weight
 
@@ -25,6 +26,9 @@ def adapt_stage(stage: PipelineStage, tensors: Sequence[LocalTensor], adapter: A
     }
     found, whole = [], dict[str, Factor]()
     for placed in tensors:
+        if isinstance(placed.weight, Stack):
+            found += _adapt_experts(owners[placed.tensor], placed, placed.weight, adapter)
+            continue
         targets = local_targets(placed.weight, adapter, placed.rank, placed.ranks)
         if targets and placed.weight.split:
             module = owners[placed.tensor]
@@ -45,6 +49,20 @@ def adapt_stage(stage: PipelineStage, tensors: Sequence[LocalTensor], adapter: A
 def adapter_layers(stages: Sequence[PipelineStage]) -> Iterator[nn.Module]:
     modules = (module for stage in stages for module in stage.modules())
     return (module for module in modules if isinstance(module, Factors | _ParallelFactors))
+
+
+def _adapt_experts(experts: Any, base: LocalTensor, stack: Stack, adapter: Adapter) -> list[LocalTensor]:
+    """Their factors need no communication, since the dispatcher gathers and sums the experts' tokens."""
+    if not (factors := stack_factors(stack, adapter)):
+        return []
+    a, b = (
+        [_placed(LocalFactor(one, one.local_shape(base.ranks)), base, adapter) for one in side]
+        for side in factors[:2]
+    )
+    name = next(name for name, tensor in experts.named_parameters(recurse=False) if tensor is base.tensor)
+    parameters: Any = [[placed.tensor for placed in side] for side in (a, b)]
+    experts.lora[name] = Factors(parameters[0], parameters[1], factors[2])
+    return [*a, *b]
 
 
 class _ParallelFactors(nn.Module):
@@ -69,11 +87,10 @@ class _ParallelFactors(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         low = linear(inputs, torch.cat([self.a[number] for number in self._a_of]).to(inputs.dtype))
-        if not self._weight.expert:  # the dispatcher gathers and sums the tokens of experts
-            if self._weight.split == "rows":
-                low = tensor_parallel.gather_from_sequence_parallel_region(low)
-            else:
-                low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low)
+        if self._weight.split == "rows":
+            low = tensor_parallel.gather_from_sequence_parallel_region(low)
+        else:
+            low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low)
         blocks = torch.block_diag(*(scale * b for scale, b in zip(self._scales, self.b, strict=True)))
         return linear(low, pad(blocks, (0, 0, 0, 1)).index_select(0, self.order).to(inputs.dtype))
 

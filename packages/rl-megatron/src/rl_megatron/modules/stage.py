@@ -18,6 +18,7 @@ from rl_core.model import ModelSpec
 from rl_core.records import Column
 from rl_megatron.architecture import Architecture
 from rl_megatron.coordinates import LocalTensor
+from rl_megatron.expert_weights import weight_of
 from rl_megatron.modules.classes import layer_classes
 from rl_megatron.modules.inputs import StageInputs
 from rl_megatron.modules.layers import decoder_spec
@@ -123,7 +124,7 @@ class PipelineStage(nn.Module):
         if self.pre_process:
             named |= {f"embedder.{name}": parameter for name, parameter in self.embedder.stored().items()}
         for name, tensor in named.items():
-            weight = weights[name]
+            weight = weight_of(name, weights)
             if weight.expert:
                 group = parallel_state.get_expert_tensor_parallel_group()
             else:
@@ -173,8 +174,6 @@ class PipelineStage(nn.Module):
 
     def _name_in_model(self, name: str) -> str:
         """The parameter's name in the weight map. Megatron numbers each stage's layers from 0."""
-        # Transformer Engine keeps the experts' weights in one module.
-        name = re.sub(r"\.experts\.(linear_fc\d\.weight)(\d+)$", r".experts.local_experts.\2.\1", name)
         return re.sub(r"(?<=layers\.)\d+", lambda found: str(self.first_layer + int(found[0])), name)
 
 
