@@ -51,6 +51,7 @@ FAMILIES = {
     },
     "glm4_moe": {},
     "qwen3_5_text": {**BIAS, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {},
     "gpt_oss": {"swiglu_limit": 0.5, "swiglu_alpha": 1.2},
 }
 TP, PP, EP = ({f"{axis}_parallel": 2} for axis in ("tensor", "pipeline", "expert"))

@@ -4,12 +4,24 @@ from typing import Any
 
 from rl_core.errors import InputError
 from rl_megatron.architecture import Architecture, Layer, require
-from rl_megatron.blocks import Attention, Block, DeltaNet, Mlp, Norm
+from rl_megatron.blocks import Attention, Block, DeltaNet, Experts, Mlp, Norm
 from rl_megatron.rotary import Rotary
 
 
 def qwen3_5_text(config: Any) -> Architecture:
     return _hybrid(config, Mlp.of(config))
+
+
+def qwen3_5_moe_text(config: Any) -> Architecture:
+    experts = Experts.of(
+        config,
+        normalise=True,
+        storage="stacked",
+        shared_width=config.shared_expert_intermediate_size,
+        shared_stored_as="shared_expert",
+        shared_gate=True,
+    )
+    return _hybrid(config, experts)
 
 
 def _hybrid(config: Any, mlp: Block) -> Architecture:
