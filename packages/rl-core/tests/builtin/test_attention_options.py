@@ -1,8 +1,9 @@
-"""Windows, sinks and caps in the built-in sampler, and models whose masks packed attention would lose."""
+"""Windows, sinks and spans in the built-in sampler, and models whose masks packed attention would lose."""
 
 from dataclasses import replace
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 from transformers.masking_utils import create_chunked_causal_mask
 from transformers.models.mistral import modeling_mistral
@@ -11,7 +12,8 @@ from rl_core.builtin import TransformersRolloutConfig, TransformersTrainerConfig
 from rl_core.builtin.architecture import adopt_attention
 from rl_core.device import Device
 from rl_core.errors import warn_once
-from rl_core.records import Finish, Request
+from rl_core.media import Entry, NoMedia
+from rl_core.records import Attachment, Finish, Request
 from rl_core.sizing import Workload
 from rl_core.testing import Oracle, tiny_model
 from rl_core.testing.oracle import check_logprobs, generate, load_weights
@@ -57,6 +59,36 @@ def test_a_paused_sample_goes_on_within_its_window(started):
 def test_a_window_reaches_into_the_cached_turns(started):
     engine, oracle = started
     check_logprobs(oracle, *play_episodes(engine, samples=2, turns=3))
+
+
+@pytest.mark.parametrize("decoding", ["dynamic", "static"])
+def test_an_image_sees_itself_both_ways_even_if_the_cache_holds_half_of_it(tmp_path, decoding):
+    spec, span = tiny_model(tmp_path, "gemma3_text"), slice(3, 13)
+    oracle, spec = Oracle(spec), replace(spec, media=NoMedia(entry=Entry(two_way=True)))
+    engine = TransformersRolloutConfig(decoding=decoding).build(spec, Device())
+    load_weights(engine, oracle.weights())
+    cell = torch.randn(10, 32, generator=torch.Generator().manual_seed(0))
+    image = Attachment(cell, torch.arange(3, 13), torch.arange(16)[:, None])
+    request = Request(0, tuple(range(5, 21)), 6, seed=0, attachment=image, continues=True)
+
+    @torch.no_grad()
+    def check():
+        (made,) = generate(engine, [request])
+        embeds = oracle.model.get_input_embeddings()(torch.tensor(request.prompt + made.tokens))
+        embeds[span] = cell
+        visible = torch.ones(len(embeds), len(embeds)).tril()
+        visible[span, span] = 1
+        masks = {"full_attention": visible, "sliding_attention": visible.triu(1 - 4)}
+        masks = {kind: mask.log()[None, None] for kind, mask in masks.items()}
+        logits = oracle.model(inputs_embeds=embeds[None], attention_mask=masks).logits[0, 15:-1, :100]
+        expected = logits.log_softmax(1)[range(6), made.tokens]
+        torch.testing.assert_close(torch.tensor(made.logprobs), expected, rtol=0, atol=1e-4)
+
+    check()
+    kept = engine._decoder._prefixes
+    kept.limit_to(8)
+    assert span.start < kept.tree.size < span.stop
+    check()
 
 
 def test_layers_may_differ_in_the_width_of_their_heads(tmp_path):

@@ -19,7 +19,7 @@ class _Visible(NamedTuple):
 class _Read(NamedTuple):
     """How an unfused kernel reads those keys."""
 
-    index: tuple[Tensor, ...] | None  # of the keys to gather; None to read the rows in place
+    gathered: tuple[Tensor, ...] | None  # the index of the keys to copy; None to read the rows in place
     mask: Tensor | None
 
 
@@ -101,7 +101,7 @@ class CachedAttention:
     ) -> tuple[Tensor, Tensor]:
         query = query.transpose(1, 2)
         keys, values = (
-            stored[: self.rows, :, : self.span] if read.index is None else stored[read.index]
+            stored[: self.rows, :, : self.span] if read.gathered is None else stored[read.gathered]
             for stored in (keys, values)
         )
         if query.is_cpu and keys.shape[-1] == values.shape[-1] and options.softcap is None:

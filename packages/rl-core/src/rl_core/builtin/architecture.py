@@ -127,7 +127,8 @@ def _inspect_layers(model: PreTrainedModel) -> list[_Layer]:
     layers: list[_Layer] = []
 
     def make_mask(**arguments: Any) -> Tensor:
-        mask: Tensor = eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
+        arguments["allow_is_bidirectional_skip"] = False  # or a two-way mask would be None
+        mask: Tensor = eager_mask(**arguments)
         masks.append((mask, _window_of(arguments["mask_function"], arguments.get("local_size"), mask.device)))
         return mask
 
