@@ -78,7 +78,7 @@ class TransformersRolloutConfig(RolloutConfig):
     """The most that one worker's key-value cache holds: each prompt once, and `max_new_tokens` for each
     sample. By default, what fits in an accelerator's free memory; 65,536 on a CPU, and with
     `cluster.deterministic`. With `agent`, up to half is for the turns being generated, which take room as
-    they grow, and the rest keeps earlier turns."""
+    they grow, and the rest keeps earlier turns. A sample's recurrent states count as tokens of their size."""
     decoding: Literal["auto", "dynamic", "static", "graph"] = "auto"
     """`dynamic` fits each decoding step to its samples. `static` runs steps of a few fixed shapes, and picks
     tokens on the device. `graph` also captures those as CUDA graphs. `auto` is `dynamic` on a CPU, `graph`
