@@ -1,6 +1,7 @@
 """A tool shows pictures to a vision-language model, which may also have some in its prompt."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -42,7 +43,12 @@ TEMPLATE = (
     "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
-MARKERS = {"qwen2_5_vl": "<|vision_start|><|image_pad|><|vision_end|>", "idefics3": "<image>"}
+MARKERS = {
+    "qwen2_5_vl": "<|vision_start|><|image_pad|><|vision_end|>",
+    "idefics3": "<image>",
+    "gemma3": "<start_of_image>",
+}
+MARKERS["qwen3_vl"] = MARKERS["qwen2_5_vl"]
 
 
 def project(folder, family):
@@ -51,6 +57,9 @@ def project(folder, family):
     whole.resize_token_embeddings(whole.config.get_text_config().vocab_size + 8, mean_resizing=False)
     whole.config.tie_word_embeddings = whole.config.get_text_config().tie_word_embeddings = False
     whole.lm_head.weight = torch.nn.Parameter(whole.lm_head.weight.clone())
+    for layer in whole.get_decoder().layers[2:]:  # a third layer at full strength would drown the script
+        layer.self_attn.o_proj.weight.data *= 0.1
+        layer.mlp.down_proj.weight.data *= 0.1
     whole.save_pretrained(model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = TEMPLATE.replace("MARKER", MARKERS[family])
@@ -81,13 +90,15 @@ def plain_logprobs(model, processor, sample, marker, folder):
     scope = {}
     exec(TOOLS, scope)
     images = [Image.open(folder / "a.png")] if "media" in sample else []
-    text, found = sample["prompt"], []
+    # The record has Gemma's image as its processor writes it, with one placeholder.
+    text, found = re.sub(r"\n\n(<start_of_image>).*\n\n", r"\1", sample["prompt"]), []
     for message, result in zip(sample["messages"][1::2], [*sample["messages"][2::2], None], strict=True):
         inputs = dict(processor(text=[text], images=images or None, return_tensors="pt"))
         n = message["tool_calls"][0]["function"]["arguments"]["n"] if "tool_calls" in message else None
         pieces = [CALL[0][0], str(n), CALL[2][0], "</s>"] if n else ["It is ", message["content"][-1], "</s>"]
         ids = torch.tensor([processor.tokenizer.convert_tokens_to_ids(pieces)])
-        later = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "mm_token_type_ids": 0 * ids}
+        later = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        later |= dict.fromkeys(["mm_token_type_ids", "token_type_ids"], 0 * ids)
         inputs |= {name: torch.cat([inputs[name], later[name]], 1) for name in later.keys() & inputs.keys()}
         model.base_model.rope_deltas = None
         logits = model(**inputs, use_cache=False).logits[0, -len(pieces) - 1 : -1, : len(processor.tokenizer)]

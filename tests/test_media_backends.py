@@ -6,21 +6,27 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from rl_core.builtin import TransformersRolloutConfig
+from rl_core.config import ModelConfig
 from rl_core.device import Device
-from rl_core.records import Attachment, Column
-from rl_core.testing import run_ranks
+from rl_core.errors import InputError
+from rl_core.model import load_model_spec
+from rl_core.records import Attachment, Batch, Column
+from rl_core.testing import check_trainer, run_ranks
+from rl_core.testing.lora import PeftOracle, with_trained_adapter
 from rl_core.testing.oracle import assemble, assert_agree, copied, generate, load_weights
-from rl_core.testing.training import TEST_SETTINGS, ProbeLoss, replica_share
+from rl_core.testing.training import TEST_SETTINGS, ProbeLoss, replica_share, side_by_side, train_twice
 from rl_core.testing.turns import SHORT_TURNS, play_episodes
-from rl_core.weights import Transfer
+from rl_core.weights import Transfer, export_model
 from rl_megatron import MegatronTrainerConfig
 from rl_multimodal.testing import MediaCase
 from rl_vllm import VllmRolloutConfig
 from rl_vllm.process import prepare_process
 
 TP, PP, CP = {"tensor_parallel": 2}, {"pipeline_parallel": 2}, {"context_parallel": 2}
+EP = {"expert_parallel": 2}
 MODES = {"reuse": {}, "no reuse": {"reuse_embeddings": False}, "trained tower": {"freeze": []}}
 
 
@@ -57,6 +63,9 @@ def test_megatron_trains_qwen_as_plain_transformers_does(tmp_path, layout, mode)
         ("qwen3_vl", {**TP, "recompute": "full"}, {"freeze": []}),
         ("qwen3_vl", {**PP, "recompute": "full"}, {"freeze": ["tower", "projector"]}),
         ("qwen3_vl", CP, {}),
+        *((family, layout, {}) for family in ("qwen3_vl_moe", "qwen3_5_moe") for layout in (TP | EP, PP)),
+        ("qwen3_5", TP, {"freeze": []}),
+        ("qwen3_5", PP, {}),
         ("gemma3", TP, {"freeze": []}),
         ("gemma3", PP, {}),
         ("gemma3", CP, {}),
@@ -69,6 +78,58 @@ def test_megatron_trains_qwen_as_plain_transformers_does(tmp_path, layout, mode)
 )
 def test_megatron_trains_each_family_and_any_parts(tmp_path, family, layout, model):
     MediaCase(tmp_path, family, **model).check_trainer(megatron(**layout), 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"), [("qwen3_vl_moe", EP), ("qwen3_5_moe", EP), ("gemma3", TP)], ids=str
+)
+def test_an_adapter_on_megatron_trains_as_in_peft_and_exports_the_whole_model(tmp_path, family, layout):
+    case = MediaCase(tmp_path, family, lora={}, freeze=["tower"])
+    spec, batch, out = (
+        with_trained_adapter(tmp_path / "adapter", case.spec),
+        case.batch(),
+        tmp_path / "export",
+    )
+    loss = ProbeLoss(needs_entropy=True)
+
+    def run():
+        trainer = megatron(**layout).build(spec, Device())
+        seen = train_twice(trainer, batch, loss)
+        export_model(out, trainer.weights(), spec, case.tokenizer, torch.device("cpu"))
+        return seen, trainer.forward(batch)[Column.LOGPROBS].values
+
+    seen, (trained, _) = zip(*run_ranks(2, run), strict=True)
+    oracle = PeftOracle(spec, plain=case.oracle())
+    for _, actual, expected in side_by_side(seen, megatron(), oracle, batch, loss):
+        assert_agree(actual, expected, 1e-4)
+    whole = getattr(transformers, spec.hf_config().architectures[0])
+    assert not any(whole.from_pretrained(out, output_loading_info=True)[1].values())
+    case.spec = replace(spec, folder=out)
+    torch.testing.assert_close(
+        case.oracle().outputs(batch)[Column.LOGPROBS].values, trained, rtol=0, atol=1e-4
+    )
+
+
+def test_the_first_stage_must_hold_the_layers_that_take_image_features(tmp_path):
+    case = MediaCase(tmp_path, "qwen3_vl")
+    with pytest.raises(InputError, match=r"(?s)first stage must hold the 2 layers.*stage_layers"):
+        megatron(**PP, stage_layers=[1, 2]).check(case.spec, 2, "cpu")
+
+
+def test_megatron_trains_the_language_part_alone(tmp_path):
+    case = MediaCase(tmp_path, "qwen3_vl_moe", freeze=["tower", "projector"])
+    spec, oracle = (
+        load_model_spec(ModelConfig(path=case.config.path, dtype="float32"), Device())[0],
+        case.oracle(),
+    )
+    oracle._absent = {"tower", "projector"}
+    batch = case.batch([0])
+    text = {
+        name: column
+        for name, column in batch.columns.items()
+        if name not in (Column.EMBEDS, Column.EMBED_SLOTS, Column.POSITIONS)
+    }
+    check_trainer(megatron(**PP), spec, 2, batch=Batch(batch.ids, batch.groups, text), oracle=oracle)
 
 
 def test_a_megatron_replica_with_only_text_joins_the_other(tmp_path):
@@ -151,9 +212,15 @@ def test_vllm_takes_the_published_form_of_config_and_preempts_without_harm(tmp_p
     run_ranks(1, check)
 
 
-@pytest.mark.parametrize("backend", [VllmRolloutConfig, TransformersRolloutConfig])
-def test_later_turns_keep_their_media_and_positions(tmp_path, backend):
-    case = MediaCase(tmp_path)
+@pytest.mark.parametrize(
+    ("backend", "family"),
+    [
+        (VllmRolloutConfig, "qwen2_5_vl"),
+        *((TransformersRolloutConfig, family) for family in ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3")),
+    ],
+)
+def test_later_turns_keep_their_media_and_positions(tmp_path, backend, family):
+    case = MediaCase(tmp_path, family)
 
     @torch.no_grad()
     def check():

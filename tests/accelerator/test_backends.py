@@ -207,12 +207,13 @@ def test_the_sampler_keeps_no_cache_and_sleeps_without_its_weights(tmp_path, dev
 @pytest.fixture(autouse=True)
 def _pictures_alone(monkeypatch):
     """A video would need FFmpeg, which runs on the host."""
-    monkeypatch.setitem(SHAPES, "qwen2_5_vl", SHAPES["idefics3"])
+    for family in ("qwen2_5_vl", "qwen3_vl"):
+        monkeypatch.setitem(SHAPES, family, SHAPES["idefics3"])
 
 
-def media_case(folder, device, dtype, **model):
+def media_case(folder, family, device, dtype, **model):
     """The tower runs on the device, from weights that bfloat16 holds exactly."""
-    case = MediaCase(folder, "qwen2_5_vl", dtype=dtype, **model)
+    case = MediaCase(folder, family, dtype=dtype, **model)
     rounded(case.spec, dtype)
     encoder = case.spec.media.encoder(EncoderConfig(), case.data.media, case.spec.dtype, device, stays=False)
     case.embeds = encoder.encode([prompt.cells[Column.MEDIA] for prompt in case.prompts])[0]
@@ -220,17 +221,27 @@ def media_case(folder, device, dtype, **model):
 
 
 @pytest.mark.parametrize(
-    ("trainer", "freeze"), [("built-in", ["tower"]), ("built-in", []), ("megatron", ["tower"])]
+    ("family", "trainer", "freeze"),
+    [
+        ("qwen2_5_vl", "built-in", ["tower"]),
+        ("qwen2_5_vl", "built-in", []),
+        ("qwen2_5_vl", "megatron", ["tower"]),
+        ("qwen3_vl", "megatron", ["tower"]),
+        ("gemma3", "built-in", ["tower"]),
+    ],
 )
-def test_a_vision_language_model_trains_as_in_transformers(tmp_path, device, dtype, trainer, freeze):
-    case = media_case(tmp_path, device, dtype, freeze=freeze)
+def test_a_vision_language_model_trains_as_in_transformers(tmp_path, device, dtype, family, trainer, freeze):
+    case = media_case(tmp_path, family, device, dtype, freeze=freeze)
     config = TRAINERS[trainer].model_copy(update={"micro_batch_tokens": 96})
     check_trainer(config, case.spec, device, case.oracle, case.batch())
 
 
-@pytest.mark.parametrize("decoding", ["auto", "static"])
-def test_a_vision_language_model_samples_as_in_transformers(tmp_path, device, dtype, decoding):
-    case = media_case(tmp_path, device, dtype)
+@pytest.mark.parametrize(
+    ("family", "decoding"),
+    [("qwen2_5_vl", "auto"), ("qwen2_5_vl", "static"), ("qwen3_vl", "static"), ("gemma3", "auto")],
+)
+def test_a_vision_language_model_samples_as_in_transformers(tmp_path, device, dtype, family, decoding):
+    case = media_case(tmp_path, family, device, dtype)
     requests = case.requests(tokens=12)
     completions = generate(started(case.spec, device, case.oracle().weights(), decoding=decoding), requests)
 

@@ -57,7 +57,9 @@ def test_the_cache_is_bounded_and_keeps_what_was_used_last(tmp_path, passes):
     assert runs == [1, 2, 0, 1, 0, 1]
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen2_vl", "idefics3", "qwen2_audio"])
+@pytest.mark.parametrize(
+    "family", ["qwen2_5_vl", "qwen2_vl", "idefics3", "qwen2_audio", "qwen3_vl", "gemma3"]
+)
 def test_the_batch_size_changes_no_feature(tmp_path, passes, family):
     case = MediaCase(tmp_path, family)
     passes.clear()

@@ -18,14 +18,18 @@ def test_each_family_samples_as_in_plain_transformers(tmp_path, family):
     case.check_rollout(engine, oracle)
 
 
-@pytest.mark.parametrize(("freeze", "changed"), [(["tower"], "merger"), ([], "blocks")])
-def test_the_engine_follows_a_change_of_vision_weights_alone(tmp_path, freeze, changed):
-    case = MediaCase(tmp_path, freeze=freeze)
+@pytest.mark.parametrize(
+    ("family", "freeze", "changed"),
+    [("qwen2_5_vl", ["tower"], "merger"), ("qwen2_5_vl", [], "blocks"), ("qwen3_vl", ["tower"], "deepstack")],
+)
+def test_the_engine_follows_a_change_of_vision_weights_alone(tmp_path, family, freeze, changed):
+    case = MediaCase(tmp_path, family, freeze=freeze)
     case.check_follows(TransformersRolloutConfig().build(case.spec, Device()), changed)
 
 
-def test_a_placeholder_is_never_sampled(tmp_path):
-    case = MediaCase(tmp_path)
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])
+def test_a_placeholder_is_never_sampled(tmp_path, family):
+    case = MediaCase(tmp_path, family, {"tie_word_embeddings": False})
     case.check_bans_placeholders(TransformersRolloutConfig().build(case.spec, Device()))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from rl_core.builtin import TransformersTrainerConfig
 from rl_core.device import Device
-from rl_core.errors import RunError
+from rl_core.errors import InputError, RunError
+from rl_core.media import Entry
 from rl_core.model import load_model_spec
 from rl_core.records import Column, Ragged
 from rl_core.testing.oracle import assemble, assert_agree, copied
@@ -19,22 +21,25 @@ from rl_core.weights import ShardFiles, export_model
 from rl_multimodal.testing import MediaCase
 from rl_multimodal.testing.oracle import PLACES_VIDEOS, SHAPES, qwen_positions
 
-FAMILIES = list(SHAPES)
+TOWERS = [
+    *product(["qwen2_5_vl", "qwen2_vl", "idefics3", "qwen2_audio"], [["tower"], []]),
+    *product(["qwen3_vl", "qwen3_5_moe", "gemma3"], [["tower"]]),
+    *product(["qwen3_vl_moe", "qwen3_5"], [[]]),
+]
 
 
 def config(**settings):
     return TransformersTrainerConfig(**{**TEST_SETTINGS, "micro_batch_tokens": 96, **settings})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in SHAPES if not family.endswith("_moe")])
 def test_ids_are_the_processors(tmp_path, family):
     case = MediaCase(tmp_path, family)
     expected = [inputs["input_ids"][0].tolist() for inputs in case.oracle().inputs]
     assert [list(prompt.ids) for prompt in case.prompts] == expected
 
 
-@pytest.mark.parametrize("freeze", [["tower"], []])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "freeze"), TOWERS, ids=str)
 def test_each_family_trains_as_in_plain_transformers(tmp_path, family, freeze):
     MediaCase(tmp_path, family, freeze=freeze).check_trainer(config())
 
@@ -61,22 +66,39 @@ def test_packing_and_recomputing_change_no_gradient(tmp_path, settings):
     MediaCase(tmp_path, freeze=[]).check_trainer(config(**settings))
 
 
-@pytest.mark.parametrize("head", ["value", "score"])
-def test_a_critic_and_a_reward_model_see_the_media(tmp_path, head):
-    case = MediaCase(tmp_path)
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        ("qwen2_5_vl", "value"),
+        ("qwen2_5_vl", "score"),
+        ("qwen3_vl", "score"),
+        ("gemma3", "value"),
+        ("qwen3_5", "value"),
+    ],
+)
+def test_a_critic_and_a_reward_model_see_the_media(tmp_path, family, head):
+    case = MediaCase(tmp_path, family)
     case.add_score_head()
     case.check_trainer(config(), head=head)
 
 
-@pytest.mark.parametrize("freeze", [["tower"], [], ["language"]], ids=str)
-def test_a_rank_with_only_text_joins_the_others(tmp_path, freeze):
+@pytest.mark.parametrize(
+    ("family", "freeze", "recompute"),
+    [
+        *(("qwen2_5_vl", freeze, "none") for freeze in (["tower"], [], ["language"])),
+        ("qwen3_vl", [], "full"),
+        ("gemma3", [], "full"),
+    ],
+    ids=str,
+)
+def test_a_rank_with_only_text_joins_the_others(tmp_path, family, freeze, recompute):
     """Every third sample goes to the second of two ranks."""
-    case = MediaCase(tmp_path, freeze=freeze)
+    case = MediaCase(tmp_path, family, freeze=freeze)
     batch = case.batch()
     text = [place for place, group in enumerate(batch.groups) if group == 0]
     media = [place for place, group in enumerate(batch.groups) if group != 0]
     order = [place for i in range(3) for place in (*media[2 * i : 2 * i + 2], text[i])]
-    case.check_trainer(config(), 2, batch=batch.take(order))
+    case.check_trainer(config(recompute=recompute), 2, batch=batch.take(order))
 
 
 @pytest.mark.parametrize("fault", ["swapped images", "one axis"])
@@ -90,6 +112,27 @@ def test_the_check_fails_on_a_planted_fault(tmp_path, fault):
         batch = batch.with_columns({Column.POSITIONS: positions.like(positions.values[:, :1].expand(-1, 3))})
     with pytest.raises(AssertionError, match="is off by"):
         case.check_trainer(config(), batch=batch)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_it_shows_if_images_enter_as_input_embeddings_alone(tmp_path, family):
+    case = MediaCase(tmp_path, family)
+    trainer, batch = config().build(case.spec, Device()), case.batch([1])
+    expected = case.oracle().outputs(batch)[Column.LOGPROBS].values
+    embedder = trainer._network.embedder
+    embedder.entry = Entry()
+    embedder.register_forward_hook(lambda _, cells, features: features[:, :32])
+    assert (trainer.forward(batch)[Column.LOGPROBS].values - expected).abs().max() > 0.01
+
+
+def test_a_model_that_runs_unpacked_is_given_no_two_way_images(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    overrides = {
+        "text_config": {"rope_parameters": dict.fromkeys(["full_attention", "sliding_attention"], rope)}
+    }
+    case = MediaCase(tmp_path, "gemma3", overrides=overrides)
+    with pytest.raises(InputError, match="runs unpacked, and so can be given no media"):
+        config().build(case.spec, Device()).forward(case.batch())
 
 
 def test_features_that_do_not_match_the_placeholders_are_refused(tmp_path):
@@ -129,7 +172,12 @@ def test_trained_parts_are_saved(tmp_path, freeze):
 
 @pytest.mark.parametrize(
     ("family", "processor"),
-    [("qwen2_5_vl", {"max_pixels": 256}), ("idefics3", {"do_image_splitting": False}), ("qwen2_audio", {})],
+    [
+        ("qwen2_5_vl", {"max_pixels": 256}),
+        ("idefics3", {"do_image_splitting": False}),
+        ("qwen3_vl", {"max_pixels": 256}),
+        *((family, {}) for family in ("qwen2_audio", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3")),
+    ],
 )
 def test_an_export_loads_with_its_processor_in_plain_transformers(tmp_path, family, processor):
     case = MediaCase(tmp_path, family, processor=processor)
@@ -202,6 +250,38 @@ def test_a_checkpoint_is_read_and_exported_under_its_own_names(tmp_path, body, t
     )
     export_model(tmp_path / "export", copied(trainer.weights()), spec, tokenizer, torch.device("cpu"))
     assert_agree(assemble([ShardFiles(tmp_path / "export").shards()]), stored, 0)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe", "gemma3"])
+def test_a_model_that_transformers_has_saved_again_keeps_its_names_and_layout(tmp_path, family):
+    """A fresh model is saved unlike the published one: with other prefixes, or other tensors of experts."""
+    case = MediaCase(tmp_path, family)
+    published, oracle = ShardFiles(case.spec.folder).shapes, case.oracle()
+    fresh = type(oracle.model)(oracle.model.config)
+    fresh.load_state_dict(oracle.model.state_dict())
+    fresh.save_pretrained(case.spec.folder)
+    stored = assemble([ShardFiles(case.spec.folder).shards()])
+    assert {name: tuple(tensor.shape) for name, tensor in stored.items()} != published
+    spec, tokenizer = load_model_spec(case.config, Device())
+    trainer, batch = config().build(spec, Device()), case.batch([2])
+    expected = oracle.outputs(batch)[Column.LOGPROBS].values
+    torch.testing.assert_close(trainer.forward(batch)[Column.LOGPROBS].values, expected, rtol=1e-5, atol=1e-5)
+    export_model(tmp_path / "export", copied(trainer.weights()), spec, tokenizer, torch.device("cpu"))
+    assert_agree(assemble([ShardFiles(tmp_path / "export").shards()]), stored, 0)
+
+
+def test_a_qwen3_video_is_stamped_and_resized_as_by_its_own_processor(tmp_path, monkeypatch):
+    """The first has a frame left over. The second is within an image's pixel bound, but not a video's."""
+    monkeypatch.setitem(SHAPES, "qwen3_vl", [[(5, 16, 24)], [(8, 32, 48)]])
+    case = MediaCase(tmp_path, "qwen3_vl")
+    expected = [inputs["input_ids"][0].tolist() for inputs in case.oracle().inputs]
+    assert [list(prompt.ids) for prompt in case.prompts] == expected
+    assert "<1.3 seconds>" in case.tokenizer.decode(expected[0]) and expected[1].count(103) < 4 * 4 * 6
+
+
+def test_gemmas_pan_and_scan_is_refused(model):
+    with pytest.raises(InputError, match=r"processor\.do_pan_and_scan: .* not supported"):
+        model("gemma3", processor={"do_pan_and_scan": True})
 
 
 def test_qwen2_audio_is_read_under_the_names_that_transformers_5_17_saves(tmp_path):

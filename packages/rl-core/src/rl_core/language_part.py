@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_core.data.media import MediaReader, RowMedia, TextOnly
-from rl_core.errors import InputError
+from rl_core.errors import InputError, warn_once
 from rl_core.media import ExpertLayout, Naming, NoMedia
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from rl_core.data.config import MediaConfig
     from rl_core.data.table import DataRow
 
-_EMBEDDING, _HEAD, _GATE_UP = "embed_tokens.weight", "lm_head.", "experts.gate_up_proj"
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head."
 _VISION = tuple(
     f"{outer}{part}."
     for outer in ("model.", "")
@@ -87,17 +87,21 @@ def stored_shapes(folder: Path) -> Mapping[str, tuple[int, ...]]:
 
 
 def language_naming(
-    shapes: Mapping[str, tuple[int, ...]], text: PreTrainedConfig, body: str, head: str, media: Sequence[str]
+    shapes: Mapping[str, tuple[int, ...]], body: str, head: str, media: Sequence[str]
 ) -> Naming:
     """The `Naming` with these prefixes, and with whatever else the stored `shapes` show."""
     drafts = [_DRAFT_LAYERS] if any(name.startswith(_DRAFT_LAYERS) for name in shapes) else []
     own = {name: shape for name, shape in shapes.items() if name.startswith(body)}
-    return Naming(body, head, (*media, *drafts), expert_layout(own, text))
+    return Naming(body, head, (*media, *drafts), expert_layout(own))
 
 
-def expert_layout(shapes: Mapping[str, tuple[int, ...]], text: Any) -> ExpertLayout | None:
-    if stacked := next((shape for name, shape in shapes.items() if name.endswith(_GATE_UP)), None):
-        return "stacked" if stacked[-1] == text.hidden_size else "transposed"
+def expert_layout(shapes: Mapping[str, tuple[int, ...]]) -> ExpertLayout | None:
+    gate_up, down = (
+        next((shape for name, shape in shapes.items() if name.endswith(f".experts.{part}_proj")), None)
+        for part in ("gate_up", "down")
+    )
+    if gate_up and down:  # both the hidden size, or else an expert's width twice and once
+        return "stacked" if gate_up[2] == down[1] else "transposed"
     return "separate" if any(".experts.0." in name for name in shapes) else None
 
 
@@ -112,16 +116,14 @@ class LanguagePart(NoMedia):
     """The `Media` of a model that could read media, in a run that has none."""
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, folder: Path) -> LanguagePart:
+    def of(cls, folder: Path) -> LanguagePart:
         shapes = stored_shapes(folder)
         language = [name for name in shapes if not name.startswith((*_VISION, _DRAFT_LAYERS))]
         bodies = (name.removesuffix(_EMBEDDING) for name in language if name.endswith(_EMBEDDING))
         body = next(bodies, "model.language_model.")
         beside = f"language_model.{_HEAD}" if body.startswith("language_model.") else _HEAD
         heads = (name.removesuffix("weight") for name in language if name.endswith(f"{_HEAD}weight"))
-        return cls(
-            naming=language_naming(shapes, config.get_text_config(), body, next(heads, beside), _VISION)
-        )
+        return cls(naming=language_naming(shapes, body, next(heads, beside), _VISION))
 
     def text_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
         return standing_alone(TEXT_CONFIGS[config.model_type](config), config)
@@ -143,5 +145,7 @@ class _MediaOff(TextOnly):
 
     def stored(self, cell: Any, images: Sequence[bytes]) -> RowMedia:
         if images:
+            # A tool's call merely fails, which the user might not notice.
+            warn_once(f"An image was refused, since the run reads only text. {_ADVICE}.")
             raise InputError(f"it holds an image, and the run reads only text. {_ADVICE}")
         return self

@@ -208,7 +208,7 @@ def _open_media(
     model: ModelConfig, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None
 ) -> Media:
     if config.model_type in TEXT_CONFIGS and not model.media_settings:
-        return LanguagePart.of(config, folder) if can_run_alone(config, folder) else NoMedia()
+        return LanguagePart.of(folder) if can_run_alone(config, folder) else NoMedia()
     if family := media_family(config.model_type):
         if model.media is False:
             raise InputError(f"model.media: a {config.model_type} model cannot be run as a text model")
@@ -217,7 +217,7 @@ def _open_media(
     for key in model.media_settings:
         raise InputError(f"model.{key} takes no effect: a {config.model_type} model is run on text alone")
     if config.model_type == "qwen3_5_moe_text":  # transformers saves its experts in the form that it loaded
-        return NoMedia(naming=Naming(experts=expert_layout(stored_shapes(folder), config)))
+        return NoMedia(naming=Naming(experts=expert_layout(stored_shapes(folder))))
     return NoMedia()
 
 

@@ -1,6 +1,7 @@
 """An export keeps the base model's files and tensors, for readers other than today's transformers."""
 
 import json
+from dataclasses import replace
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.config import ModelConfig
 from rl_core.device import Device
 from rl_core.lora import adapter_of
+from rl_core.media import NoMedia
 from rl_core.model import load_model_spec
 from rl_core.records import Column
 from rl_core.testing import tiny_model, tiny_tokenizer
@@ -119,6 +121,17 @@ WITH_TOWER = {
         },
         "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
     },
+    "qwen3_vl_moe": {
+        "text_config": _TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+        "vision_config": _TOWER
+        | {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "deepstack_visual_indexes": [0]},
+    },
+    "gemma3": {
+        "text_config": _TEXT,
+        "vision_config": _TOWER
+        | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14},
+        "mm_tokens_per_image": 4,
+    },
     "llama4": {
         "text_config": _TEXT | {"intermediate_size_mlp": 32, "num_local_experts": 2},
         "vision_config": _TOWER
@@ -145,7 +158,7 @@ def assert_gives_logprobs(auto, folder, trainer, batch):
     torch.testing.assert_close(trainer.forward(batch)[Column.LOGPROBS][0], expected)
 
 
-@pytest.mark.parametrize("family", WITH_TOWER)
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "llama4"])
 def test_an_adapter_of_the_language_part_is_named_for_the_whole_model(tmp_path, family):
     """That is the class which TRL and vLLM build. What peft wrote on either class loads."""
     with_tower(base := tmp_path / "base", family)
@@ -183,6 +196,27 @@ def test_a_model_that_was_trained_on_text_keeps_its_tower(tmp_path, family):
         same = {name for name in before if torch.equal(after[name], before[name])}
         assert same == {name for name in before if "vis" in name or "projector" in name}
         assert_gives_logprobs(AutoModelForImageTextToText, out, trainer, batch)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_a_checkpoint_of_transformers_own_causal_class_resumes_and_exports(tmp_path, family):
+    """Version 0.1 trained that class, which for Gemma 3 has the tower too."""
+    with_tower(base := tmp_path / "base", family)
+    (spec, tokenizer), batch = load(base), random_batch((2,))
+    earlier, resumed = (
+        TransformersTrainerConfig(eps=1e-2).build(own, Device())
+        for own in (replace(spec, media=NoMedia()), spec)
+    )
+    earlier.step(batch, ProbeLoss(), lr=0.05)
+    earlier.save(tmp_path / "saved")
+    (tmp_path / "out").mkdir()
+    stored = CheckpointWeights(spec, TransformersTrainerConfig.open_checkpoint(tmp_path / "saved"))
+    export_checkpoint(tmp_path / "out", stored, spec, tokenizer)
+    assert_gives_logprobs(AutoModelForImageTextToText, tmp_path / "out", earlier, batch)
+    resumed.load(tmp_path / "saved")
+    for trainer in (earlier, resumed):
+        trainer.step(batch, ProbeLoss(), lr=0.05)
+    torch.testing.assert_close(*(t.forward(batch)[Column.LOGPROBS].values for t in (resumed, earlier)))
 
 
 def test_without_safetensors_to_take_the_tower_from_the_config_names_the_language_model(tmp_path):

@@ -39,7 +39,7 @@ def open_media(
             adapter.load_processor(folder, model.processor, tokenizer)
             own = stored_template(folder) or adapter.default_template
             tokenizer.chat_template = own or tokenizer.chat_template
-        return FamilyMedia(adapter, model, folder, config)
+        return FamilyMedia(adapter, model, folder)
     except InputError:
         raise
     except Exception as error:  # a missing or damaged file can raise any exception
@@ -47,8 +47,8 @@ def open_media(
 
 
 class FamilyMedia:
-    def __init__(self, family: Family, model: ModelConfig, folder: Path, config: PreTrainedConfig) -> None:
-        self._family, self._model, self._folder, self._config = family, model, folder, config
+    def __init__(self, family: Family, model: ModelConfig, folder: Path) -> None:
+        self._family, self._model, self._folder = family, model, folder
         self._reuses = "tower" in model.frozen if model.reuse_embeddings is None else model.reuse_embeddings
         self.kinds: Sequence[str] = tuple(family.placeholders)
         self.placeholder_ids = frozenset(family.placeholders.values())
@@ -58,7 +58,7 @@ class FamilyMedia:
     @cached_property
     def naming(self) -> Naming:
         body, head, *media = self._prefixes
-        return language_naming(self._shapes, self._config.get_text_config(), body, head, media)
+        return language_naming(self._shapes, body, head, media)
 
     @property
     def encoder_parameters(self) -> int:

@@ -21,16 +21,20 @@ _GROUP = "dockrl.megatron_families"
 
 def describe(spec: ModelSpec) -> Architecture:
     """The language model's architecture, with the names that its checkpoint uses."""
-    model = _as_stored(_from_family(spec.text_config()), spec)
+    config = spec.text_config()
+    # A multimodal model's language part may have a family of its own, besides the one that it is run as.
+    own = spec.hf_config().get_text_config().model_type if spec.media.naming.media else config.model_type
+    name = own if own in installed_in(_GROUP, own).names else config.model_type
+    model = _as_stored(_from_family(name, config), spec)
     stored = replace(spec, overrides={}).text_config() if spec.overrides else None
     if stored and stored.num_hidden_layers > len(model.layers):  # a model cut short on purpose
         return model.ignoring_further_layers(stored.num_hidden_layers + 1 - len(model.layers))
     return model
 
 
-def _from_family(config: Any) -> Architecture:
-    families = installed_in(_GROUP, config.model_type)
-    if config.model_type not in families.names:
+def _from_family(name: str, config: Any) -> Architecture:
+    families = installed_in(_GROUP, name)
+    if name not in families.names:
         if (inner := config.get_text_config().model_type) in families.names:
             raise InputError(
                 f"model.path: the megatron backend has {inner}, but finds it within a {config.model_type} "
@@ -44,9 +48,9 @@ def _from_family(config: Any) -> Architecture:
     if not type(config).__module__.startswith("transformers.models."):
         raise InputError("model.trust_remote_code: the megatron backend cannot run a model's own code")
     try:
-        family = families[config.model_type].load()
+        family = families[name].load()
     except (ImportError, AttributeError) as error:
-        raise InputError(f"the megatron family {config.model_type} does not load: {error}") from error
+        raise InputError(f"the megatron family {name} does not load: {error}") from error
     model: Architecture = family(config)
     if len(model.layers) != config.num_hidden_layers:
         raise InputError(

@@ -13,10 +13,15 @@ def qwen3(config: Any) -> Architecture:
 
 def qwen3_moe(config: Any) -> Architecture:
     attention = _attention(config, config.sliding_window)
+    mlps = (Experts.of(config) if sparse else Mlp.of(config) for sparse in sparse_layers(config))
+    return Architecture.of(config, [Layer(attention, mlp) for mlp in mlps])
+
+
+def sparse_layers(config: Any) -> list[bool]:
+    """Whether each layer has experts."""
     count, step = config.num_hidden_layers, config.decoder_sparse_step
     sparse = set(range(step - 1, count, step)) - set(config.mlp_only_layers) if config.num_experts else set()
-    layers = [Layer(attention, Experts.of(config) if n in sparse else Mlp.of(config)) for n in range(count)]
-    return Architecture.of(config, layers)
+    return [number in sparse for number in range(count)]
 
 
 def _attention(config: Any, window: int | None) -> Attention:

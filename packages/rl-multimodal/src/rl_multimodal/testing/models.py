@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rl_core.language_part import TEXT_CONFIGS
 from rl_core.testing import tiny_tokenizer
 from rl_core.testing.models import slow_down_decay
 
@@ -208,6 +209,7 @@ _GEMMA_NAMES = [
     (r"^model\.vision_tower\.(vision_model\.)?", "vision_tower.vision_model."),
     (r"^model\.", ""),
 ]
+_PARTS = "([{'type': 'text', 'text': m.content}] if m.content is string else m.content)"
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{% for part in m.content %}"
     "{% if part.type == 'text' %}{{ part.text }}{% else %}MARKER{% endif %}{% endfor %}{{ '\n' }}{% endfor %}"
@@ -238,6 +240,8 @@ def tiny_media_model(folder: Path, family: str = "qwen2_5_vl", *, seed: int = 0,
     # A token into which the processor's text around a medium merges with the prompt's, as in real tokenizers.
     tokenizer.add_tokens([" \n\n"] if family == "gemma3" else ["d<"] if family in _QWEN3 else [])
     tokenizer.chat_template = _TEMPLATE.replace("MARKER", _MARKERS[family])
+    if family in TEXT_CONFIGS:  # their published templates take plain text too
+        tokenizer.chat_template = tokenizer.chat_template.replace("in m.content", f"in {_PARTS}")
     tokenizer.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(_PREPROCESSORS[family]))
     if family == "idefics3":
@@ -254,7 +258,7 @@ def tiny_media_model(folder: Path, family: str = "qwen2_5_vl", *, seed: int = 0,
 def published_weights(model: Any, *, gradients: bool = False) -> dict[str, Tensor] | None:
     """A whole model's weights as its makers store them, or None if that is how transformers saves them."""
     family = model.config.model_type
-    if family not in ("gemma3", *_QWEN3):
+    if family not in TEXT_CONFIGS:
         return None
     found = {}
     for name, parameter in model.named_parameters():  # a tied head is left out
