@@ -56,7 +56,7 @@ def _scan(
 
     def chunked(tensor: Tensor) -> Tensor:
         """[tokens, heads, ...] -> [chunks, heads, size, ...]."""
-        taken = tensor.index_select(0, chunks.tokens.flatten()).unflatten(0, chunks.tokens.shape)
+        taken: Tensor = tensor.index_select(0, chunks.tokens.flatten()).unflatten(0, chunks.tokens.shape)
         return taken.transpose(1, 2).contiguous().to(wide)
 
     # Padding neither decays the state nor writes to it.
