@@ -50,7 +50,7 @@ FAMILIES = {
         "final_logit_softcapping": 3.0,
     },
     "glm4_moe": {},
-    "qwen3_5_text": {**BIAS, "tie_word_embeddings": True},
+    "qwen3_5_text": {**BIAS, "num_key_value_heads": 1, "tie_word_embeddings": True},
     "qwen3_5_moe_text": {},
     "gpt_oss": {"swiglu_limit": 0.5, "swiglu_alpha": 1.2},
 }

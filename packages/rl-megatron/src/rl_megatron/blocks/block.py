@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from rl_core.media import Naming
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.weight_map import WeightMap
 
@@ -83,6 +84,10 @@ class Block(ABC):
     def routed_experts(self) -> int:
         """How many experts there are for expert parallelism to share out."""
         return 0
+
+    def as_stored(self, naming: Naming) -> Self:
+        """This MLP as one checkpoint stores it, if its family's checkpoints differ in that."""
+        return self
 
     def on_expert_rank(self, rank: int, ranks: int) -> Self:
         """This block with only the `weights` that one expert-parallel rank holds."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from rl_core.media import ExpertLayout
+from rl_core.media import ExpertLayout, Naming
 from rl_megatron.blocks.block import Block, Saved, must_divide
 from rl_megatron.blocks.mlp import Mlp
 from rl_megatron.config import MegatronTrainerConfig
@@ -83,6 +83,9 @@ class Experts(Block):
     @property
     def routed_experts(self) -> int:
         return self.count
+
+    def as_stored(self, naming: Naming) -> Self:
+        return replace(self, storage=naming.experts or self.storage)
 
     def on_expert_rank(self, rank: int, ranks: int) -> Self:
         each = self.count // ranks

@@ -14,7 +14,6 @@ from rl_core.errors import InputError
 from rl_core.model import ModelSpec
 from rl_core.registry import installed_in
 from rl_megatron.architecture import Architecture
-from rl_megatron.blocks import Experts
 
 _GROUP = "dockrl.megatron_families"
 
@@ -65,12 +64,7 @@ def _as_stored(model: Architecture, spec: ModelSpec) -> Architecture:
     naming = spec.media.naming
     with torch.device("meta"):
         embedder = spec.media.embedder(spec.dtype)
-    layers = (
-        replace(layer, mlp=replace(layer.mlp, storage=naming.experts))
-        if naming.experts and isinstance(layer.mlp, Experts)
-        else layer
-        for layer in model.layers
-    )
+    layers = (replace(layer, mlp=layer.mlp.as_stored(naming)) for layer in model.layers)
     return replace(
         model,
         layers=tuple(layers),
