@@ -36,6 +36,7 @@ LAYOUTS = [
     ("deepseek_v3", 2, {"tensor_parallel": 2, "expert_parallel": 2, **EVERYTHING}),
     ("gemma3_text", 2, {"tensor_parallel": 2}),
     ("glm4_moe", 2, {"expert_parallel": 2, **EVERYTHING}),
+    ("gpt_oss", 2, {"tensor_parallel": 2, "expert_tensor_parallel": 2}),
 ]
 
 
