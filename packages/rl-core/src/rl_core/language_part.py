@@ -66,6 +66,9 @@ TEXT_CONFIGS: Mapping[str, Callable[[Any], PreTrainedConfig]] = {
 }
 """For each model type whose media are optional: the whole model's config -> an equivalent causal model's."""
 
+SAVED_AS_LOADED = ("qwen3_5_text", "qwen3_5_moe_text")
+"""Language models that transformers may save alone under the whole model's names, and with its stacks."""
+
 
 def standing_alone(text: PreTrainedConfig, whole: PreTrainedConfig) -> PreTrainedConfig:
     """Complete a language model's config with what only the whole model's says."""
@@ -92,10 +95,10 @@ def language_naming(
     """The `Naming` with these prefixes, and with whatever else the stored `shapes` show."""
     drafts = [_DRAFT_LAYERS] if any(name.startswith(_DRAFT_LAYERS) for name in shapes) else []
     own = {name: shape for name, shape in shapes.items() if name.startswith(body)}
-    return Naming(body, head, (*media, *drafts), expert_layout(own))
+    return Naming(body, head, (*media, *drafts), _expert_layout(own))
 
 
-def expert_layout(shapes: Mapping[str, tuple[int, ...]]) -> ExpertLayout | None:
+def _expert_layout(shapes: Mapping[str, tuple[int, ...]]) -> ExpertLayout | None:
     gate_up, down = (
         next((shape for name, shape in shapes.items() if name.endswith(f".experts.{part}_proj")), None)
         for part in ("gate_up", "down")

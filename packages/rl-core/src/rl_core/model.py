@@ -15,8 +15,8 @@ from rl_core.config import ADAPTER_CONFIG, LoraConfig, ModelConfig, is_four_bit,
 from rl_core.device import Device
 from rl_core.errors import InputError
 from rl_core.hf_config import overridden, untie_stored_head
-from rl_core.language_part import TEXT_CONFIGS, LanguagePart, can_run_alone, expert_layout, stored_shapes
-from rl_core.media import Media, Naming, NoMedia
+from rl_core.language_part import SAVED_AS_LOADED, TEXT_CONFIGS, LanguagePart, can_run_alone
+from rl_core.media import Media, NoMedia
 from rl_core.registry import media_family
 from rl_core.user_code import import_user_module
 
@@ -216,8 +216,8 @@ def _open_media(
         return media
     for key in model.media_settings:
         raise InputError(f"model.{key} takes no effect: a {config.model_type} model is run on text alone")
-    if config.model_type == "qwen3_5_moe_text":  # transformers saves its experts in the form that it loaded
-        return NoMedia(naming=Naming(experts=expert_layout(stored_shapes(folder))))
+    if config.model_type in SAVED_AS_LOADED and can_run_alone(config, folder):
+        return NoMedia(naming=LanguagePart.of(folder).naming)
     return NoMedia()
 
 

@@ -36,9 +36,11 @@ def test_each_projection_is_one_product(tmp_path, monkeypatch, family, adapted):
     assert len(calls) == 3 * per_pass
 
 
-def test_an_adapter_is_merged_into_qwen3_5_s_language_model_with_stacked_experts(tmp_path):
+@pytest.mark.parametrize("body", ["model.", "model.language_model."])
+def test_an_adapter_is_merged_into_qwen3_5_s_language_model_with_stacked_experts(tmp_path, body):
     """transformers saves it so after it has loaded the published model, and otherwise expert by expert."""
-    plain = Oracle(tiny_model(tmp_path, "qwen3_5_moe_text")).model.state_dict()
+    state = Oracle(tiny_model(tmp_path, "qwen3_5_moe_text")).model.state_dict()
+    plain = {name.replace("model.", body, 1): tensor for name, tensor in state.items()}
     save_file({name: t.clone() for name, t in plain.items()}, tmp_path / "stacked", {"format": "pt"})
     (tmp_path / "stacked").replace(tmp_path / "model.safetensors")
     base = load_model_spec(ModelConfig(path=str(tmp_path), dtype="float32"), Device())[0]
@@ -46,6 +48,8 @@ def test_an_adapter_is_merged_into_qwen3_5_s_language_model_with_stacked_experts
     trainer = TransformersTrainerConfig().build(spec, Device())
     export_model(tmp_path / "export", trainer.weights(), spec, tiny_tokenizer(), torch.device("cpu"))
 
+    whole = TransformersTrainerConfig().build(base, Device(), frozen=True).weights()
+    torch.testing.assert_close(assemble([whole]), plain, rtol=0, atol=0)
     assert load_file(tmp_path / "export" / "model.safetensors").keys() == plain.keys()
     expected = Oracle(replace(base, folder=tmp_path / "export")).outputs(batch)[Column.LOGPROBS].values
     torch.testing.assert_close(trainer.forward(batch)[Column.LOGPROBS].values, expected, rtol=0, atol=1e-4)

@@ -11,8 +11,10 @@ from transformers import GptOssForCausalLM, Mxfp4Config
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
+from rl_core.config import ModelConfig
 from rl_core.device import Device
 from rl_core.errors import InputError
+from rl_core.model import load_model_spec
 from rl_core.records import Column, Region, Shard
 from rl_core.testing import Oracle, check_trainer, tiny_tokenizer
 from rl_core.testing.lora import PeftOracle, check_same_policy, with_trained_adapter
@@ -72,6 +74,11 @@ def test_transformers_reads_the_tiny_folder_as_its_plain_twin(models):
     )
     found = {name: tensor.float() for name, tensor in loaded.state_dict().items()}
     torch.testing.assert_close(found, load_file(plain.folder / "model.safetensors"), rtol=0, atol=0)
+
+
+def test_it_is_not_quantised_a_second_time(models):
+    with pytest.raises(InputError, match="is stored in mxfp4"):
+        load_model_spec(ModelConfig(path=str(models[0].folder), quantization="nf4"), Device())
 
 
 def test_it_trains_as_its_plain_twin(models):
