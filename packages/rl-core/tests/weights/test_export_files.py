@@ -1,6 +1,7 @@
 """An export keeps the base model's files and tensors, for readers other than today's transformers."""
 
 import json
+import re
 from dataclasses import replace
 
 import peft
@@ -20,7 +21,7 @@ from rl_core.testing import tiny_model, tiny_tokenizer
 from rl_core.testing.lora import with_lora, with_trained_adapter, written_by_peft
 from rl_core.testing.models import use_old_spelling
 from rl_core.testing.training import ProbeLoss, random_batch
-from rl_core.weights import export_model
+from rl_core.weights import ShardFiles, export_model, write_shards
 from rl_core.weights.checkpoint_weights import CheckpointWeights
 from rl_core.weights.export import export_checkpoint
 
@@ -208,7 +209,14 @@ def test_a_checkpoint_of_transformers_own_causal_class_resumes_and_exports(tmp_p
         for own in (replace(spec, media=NoMedia()), spec)
     )
     earlier.step(batch, ProbeLoss(), lr=0.05)
-    earlier.save(tmp_path / "saved")
+    earlier.save(tmp_path / "written")
+    # Under transformers 5.5, the names were not those of the published files.
+    shards = ShardFiles(tmp_path / "written").shards()
+    renamed = (
+        s.renamed(re.sub(r"/(?=language_model\.model|vision|multi)", "/model.", s.region.name))
+        for s in shards
+    )
+    write_shards(tmp_path / "saved", list(renamed))
     (tmp_path / "out").mkdir()
     stored = CheckpointWeights(spec, TransformersTrainerConfig.open_checkpoint(tmp_path / "saved"))
     export_checkpoint(tmp_path / "out", stored, spec, tokenizer)

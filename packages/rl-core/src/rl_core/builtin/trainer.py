@@ -21,6 +21,7 @@ from rl_core.config import CANNOT_TRAIN_FOUR_BITS, Head
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Loss, Memory, StoredTensors, Topology, Update
+from rl_core.language_part import language_tensors
 from rl_core.lora import adapter_of
 from rl_core.lora.layers import Factors, adapt_embedder, adapt_language
 from rl_core.model import ModelSpec
@@ -41,6 +42,7 @@ class TransformersTrainer:
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.topology = Topology(rank, ranks, (rank,))
         self._config, self._device, self._dtype, self._sharded = config, device, spec.dtype, ranks > 1
+        self._media = spec.media
 
         model, embedder = load_pretrained(spec, head, device.torch), load_embedder(spec)
         if spec.quantization and not (spec.lora or frozen):
@@ -161,6 +163,7 @@ class TransformersTrainer:
         self.load_tensors(ShardFiles(folder))
 
     def load_tensors(self, stored: StoredTensors) -> None:
+        stored = language_tensors(stored, self._media)
         for piece in self._state():
             stored.read_into(piece)
         self._optimizer.steps = read_steps(stored)

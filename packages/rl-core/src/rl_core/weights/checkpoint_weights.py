@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rl_core.errors import InputError
 from rl_core.interfaces import StoredTensors
+from rl_core.language_part import language_tensors
 from rl_core.lora import adapter_of
 from rl_core.lora.matrices import Matrix, model_matrices
 from rl_core.model import ModelSpec
@@ -41,7 +42,8 @@ class CheckpointWeights:
     ) -> None:
         self._model, self._adapter, self._device = model, adapter_of(model), device or torch.device("cpu")
         self._factors = checkpoint if isinstance(checkpoint, Mapping) else None
-        self._checkpoint = checkpoint = None if isinstance(checkpoint, Mapping) else checkpoint
+        checkpoint = None if isinstance(checkpoint, Mapping) else checkpoint
+        self._checkpoint = checkpoint = checkpoint and language_tensors(checkpoint, model.media)
         self._update = self._rounding = 0.0
         stored = checkpoint.shapes if checkpoint else {}
         self._masters = {name.removeprefix(_MASTER): name for name in stored if name.startswith(_MASTER)}

@@ -40,7 +40,10 @@ class _Mergers(nn.Module):
 
 
 class Qwen35(Qwen2VL):
-    checkpoints = (Prefixes("model.language_model.", "lm_head.", "model.visual.", "model.visual."),)
+    checkpoints = tuple(
+        Prefixes("model.language_model.", "lm_head.", tower, tower)
+        for tower in ("model.visual.", "model.language_model.visual.")  # transformers 5.5 saves the second
+    )
     _tower = qwen3_5.Qwen3_5VisionModel
 
     def __init__(self, config: Any) -> None:
