@@ -58,7 +58,9 @@ def _qwen3_vl(config: Any) -> Any:
     fields.pop("layer_types", None)
     fields |= {"rope_parameters": rope, "use_sliding_window": False}
     sparse = config.model_type == "qwen3_vl_moe"
-    text: Any = Qwen3MoeConfig(**fields | {"norm_topk_prob": True}) if sparse else Qwen3Config(**fields)
+    text: Any = Qwen3MoeConfig(**fields) if sparse else Qwen3Config(**fields)
+    if sparse:
+        text.norm_topk_prob = True
     text.ignore_keys_at_rope_validation = set(axes)
     text.rope_parameters |= axes
     return text

@@ -18,7 +18,7 @@ def place_media(
     """
     first, *later = features.to(embedded).split(embedded.shape[1], 1)
     for number, added in enumerate(later):
-        layer = model.base_model.layers[number]
+        layer = model.base_model.get_submodule(f"layers.{number}")
         hooks.enter_context(layer.register_forward_hook(partial(_add, slots, added), prepend=True))
     return embedded.index_copy(0, slots, first)
 

@@ -73,4 +73,4 @@ class Gemma3(Family):
 
     def run_tower(self, tower: Any, inputs: Sequence[Item]) -> Sequence[Tensor]:
         features: Tensor = tower(torch.cat([item["pixels"] for item in inputs])).last_hidden_state
-        return features.split(1)
+        return list(features[:, None])

@@ -44,7 +44,7 @@ class Qwen35(Qwen2VL):
         Prefixes("model.language_model.", "lm_head.", tower, tower)
         for tower in ("model.visual.", "model.language_model.visual.")  # transformers 5.5 saves the second
     )
-    _tower = qwen3_5.Qwen3_5VisionModel
+    _tower: Any = qwen3_5.Qwen3_5VisionModel
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

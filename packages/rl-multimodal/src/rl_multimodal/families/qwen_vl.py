@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +34,7 @@ class PatchGrouper(nn.Module):
 
 
 class Qwen2VL(Family):
-    checkpoints = (
+    checkpoints: ClassVar[Sequence[Prefixes]] = (
         Prefixes("model.", "lm_head.", "visual.", "visual.merger."),
         Prefixes("model.language_model.", "lm_head.", "model.visual.", "model.visual.merger."),
         Prefixes("model.", "lm_head.", "model.visual.", "model.visual.merger."),  # saved by transformers 5.5
