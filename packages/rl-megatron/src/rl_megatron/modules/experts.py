@@ -116,7 +116,7 @@ class GatedSharedExperts(SharedExpertMLP):  # type: ignore[misc]
         super().__init__(**arguments)
         self.gate = classes.replicated(block.hidden, 1)
         # `moe_shared_expert_overlap` reads these, and does not call `forward`.
-        vars(self).update(use_shared_expert_gate=True, gate_weight=self.gate.weight)
+        self.__dict__.update(use_shared_expert_gate=True, gate_weight=self.gate.weight)
 
     def forward(self, hidden: Tensor) -> Tensor:
         output: Tensor = MLP.forward(self, hidden)[0] * self.gate(hidden).sigmoid()
