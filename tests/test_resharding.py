@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,12 +17,14 @@ from rl_core.builtin.config import TransformersTrainerConfig as Fsdp
 from rl_core.device import Device
 from rl_core.records import Batch, Column, Ragged, Sampling
 from rl_core.testing import Oracle, run_ranks, tiny_model
-from rl_core.testing.oracle import cut
+from rl_core.testing.mxfp4 import tiny_mxfp4_model
+from rl_core.testing.oracle import assemble, copied, cut
 from rl_core.testing.rollout_contract import check_logprobs, generate, some_requests
 from rl_core.testing.training import ProbeLoss, random_batch, replica_share
 from rl_core.weights import Transfer
 from rl_megatron import MegatronTrainerConfig as Megatron
 from rl_megatron.devices import prepare
+from rl_multimodal.testing import MediaCase
 from rl_vllm import VllmRolloutConfig
 from rl_vllm.process import prepare_process
 
@@ -61,7 +64,9 @@ def _imported():
     """Once, before any rank is forked."""
     prepare("cpu")
     prepare_process("cpu")
-    models = [f"vllm.model_executor.models.{name}" for name in ("qwen3", "qwen3_moe", "deepseek_v2")]
+    models = [
+        f"vllm.model_executor.models.{name}" for name in ("qwen3", "qwen3_moe", "qwen3_5", "deepseek_v2")
+    ]
     for module in ("rl_megatron.trainer", "rl_core.builtin.trainer", "rl_vllm.rollout", *models):
         importlib.import_module(module)
 
@@ -194,6 +199,69 @@ def test_colocated_engine_follows_the_trainer(tmp_path, model, ranks, trainer, l
         ).rounds()
 
     check(run_ranks(ranks, rank, timeout=250), spec)
+
+
+class TextCase:
+    """A text model with the interface of `MediaCase`. The oracle reads gpt-oss from a dequantised copy."""
+
+    batch = staticmethod(random_batch)
+
+    def __init__(self, folder, family):
+        self.spec, self.plain = (
+            tiny_mxfp4_model(folder) if family == "gpt_oss" else [tiny_model(folder, family)] * 2
+        )
+
+    def requests(self):
+        return REQUESTS[1::2]
+
+    def oracle(self):
+        return Oracle(self.plain)
+
+    def check_completions(self, completions, oracle):
+        check_logprobs(oracle, self.requests(), completions)
+
+
+@pytest.mark.parametrize(
+    ("case_type", "family", "trained", "served"),
+    [
+        (TextCase, "mistral", PP, TP),
+        (TextCase, "gpt_oss", EP, TP),
+        (TextCase, "glm4_moe", TP, EP),
+        (MediaCase, "gemma3", PP, TP),
+        (MediaCase, "qwen3_5", TP, {}),
+        (MediaCase, "qwen3_5_moe", EP, TP),
+        (MediaCase, "qwen3_vl", PP, TP),
+        (MediaCase, "qwen3_vl_moe", TP, EP),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_each_family_is_plain_transformers_after_either_trainer_s_update(
+    tmp_path, case_type, family, trained, served
+):
+    case = case_type(tmp_path, family)
+
+    def rank():
+        engine, found = build_engine(case.spec, served), []
+        for version, config in enumerate([Megatron(**trained), Fsdp()]):
+            trainer = config.build(case.spec, Device())
+            batch = replica_share(case.batch(), trainer.topology)
+            assert trainer.step(batch, ProbeLoss(), lr=0.03 * (1 + version)).applied
+            transfer = Transfer([s.region for s in trainer.weights()], engine.wanted(), torch.device("cpu"))
+            engine.sleep()
+            engine.load(transfer.run(trainer.weights()), version)
+            found.append((generate(engine, case.requests()), copied(trainer.weights())))
+        return found
+
+    results = run_ranks(2, rank, timeout=250)
+    path = getattr(case, "plain", case.spec).folder / "model.safetensors"
+    before = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    oracle = case.oracle()
+    for ranks in zip(*results, strict=True):
+        with pytest.raises(AssertionError, match="not close"):
+            case.check_completions(ranks[1][0], oracle)
+        path.unlink()  # the earlier oracle may have mapped it
+        save_file(before | assemble(shards for _, shards in ranks), path, {"format": "pt"})
+        case.check_completions(ranks[1][0], oracle := case.oracle())
 
 
 def test_separate_rollout_workers_follow_the_trainer(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rl_core import InputError
-from rl_core.records import Sampling
+from rl_core.records import Column, Sampling
 from rl_core.testing import Oracle, tiny_model
 from rl_core.testing.oracle import generate, load_weights, some_requests
 from rl_core.testing.stopping import check_stop_strings
@@ -80,6 +80,39 @@ def test_it_agrees_with_transformers_after_each_load(spec, build, device, dtype)
             parameter.data += 0.1 * torch.randn(parameter.shape, generator=random)
         assert gap(oracle, completions) > 4 * LIMITS[spec.dtype]  # so stale weights would show
     assert streams.current_stream() == stream
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "qwen3_5_text"])
+def test_windows_sinks_and_recurrent_layers_agree_after_a_second_load(tmp_path, build, family):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "tie_word_embeddings": False}
+    if family == "qwen3_5_text":
+        sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    if family == "gpt_oss":
+        sizes["num_experts_per_tok"] = 4  # all, so that rounding changes no choice
+    spec = replace(tiny_model(tmp_path, family, **sizes), dtype=torch.bfloat16)
+    oracle, engine = Oracle(spec), build(spec, max_batch_tokens=2048)  # a page of a state has many tokens
+    load_weights(engine, {name: 3 * tensor for name, tensor in oracle.weights().items()})
+    assert gap(oracle, generate(engine, REQUESTS)) > 4 * LIMITS[spec.dtype]
+    load_weights(engine, oracle.weights(), 1)
+    assert gap(oracle, generate(engine, REQUESTS)) < LIMITS[spec.dtype]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@torch.no_grad()
+def test_images_enter_later_layers_and_see_both_ways(tmp_path, build, device, family):
+    case = pytest.importorskip("rl_multimodal.testing").MediaCase(tmp_path, family)
+    if family == "gemma3" and device.kind == "npu":
+        with pytest.raises(InputError, match="only causal"):
+            build(case.spec)
+        return
+    oracle, engine = case.oracle(), build(case.spec)
+    load_weights(engine, oracle.weights())
+    requests = [request for request in case.requests() if request.id % 10 < 2]  # no continuations
+    for request, done in zip(requests, generate(engine, requests), strict=True):
+        expected = oracle.row_outputs(
+            request.id // 10, torch.tensor(done.tokens), request.sampling.temperature
+        )
+        assert (expected[Column.LOGPROBS] - torch.tensor(done.logprobs)).abs().mean() < LIMITS[torch.float32]
 
 
 def test_sleep_frees_the_cache_and_the_peak_leaves_it_out(spec, build, device, monkeypatch):

@@ -15,6 +15,7 @@ def _imported():
         "rl_vllm.rollout",
         "vllm.model_executor.models.deepseek_v2",
         "vllm.model_executor.models.qwen3_moe",
+        "vllm.model_executor.models.qwen3_5",
     ):
         importlib.import_module(module)
 

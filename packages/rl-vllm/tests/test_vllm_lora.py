@@ -20,6 +20,7 @@ from rl_core.testing.lora import (
     with_trained_adapter,
     written_by_peft,
 )
+from rl_core.testing.mxfp4 import tiny_mxfp4_model
 from rl_core.testing.oracle import check_logprobs, generate, load_weights, some_requests
 from rl_core.testing.training import TEST_SETTINGS
 from rl_vllm import VllmRolloutConfig
@@ -32,7 +33,18 @@ def start(spec, **layout):
     return VllmRolloutConfig(max_new_tokens=16, **layout).build(spec, Device(), max_prompt_tokens=176)
 
 
-@pytest.mark.parametrize(("family", "merged"), [("qwen2", False), ("deepseek_v3", True)])
+@pytest.mark.parametrize(
+    ("family", "merged"),
+    [
+        ("qwen2", False),
+        ("deepseek_v3", True),
+        ("mistral", False),
+        ("gemma3_text", False),
+        ("qwen3_5_text", False),
+        ("qwen3_5_moe_text", True),
+        ("glm4_moe", True),
+    ],
+)
 def test_it_has_the_trainer_s_policy_after_large_updates(tmp_path, family, merged):
     """One prompt spans blocks of the prefix cache, which the earlier adapter filled."""
     spec = with_lora(tiny_model(tmp_path, family, tie_word_embeddings=not merged), rank=3, alpha=9)
@@ -53,6 +65,8 @@ def test_it_has_the_trainer_s_policy_after_large_updates(tmp_path, family, merge
         (TP, "phi3", {}, {}),  # its checkpoint is fused already
         (TP, "gpt2", {}, {"fan_in_fan_out": True}),
         ({**TP, "expert_parallel": 2}, "qwen3_moe", {}, {}),
+        (TP, "qwen3_5_text", {}, {}),
+        (TP, "gpt_oss", {}, {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}),
         pytest.param(
             *(TP, "deepseek_v3", {}, {}),
             marks=pytest.mark.xfail(
@@ -78,6 +92,12 @@ def test_every_layout_gives_the_log_probs_of_peft(tmp_path, layout, family, fiel
         return generate(engine, REQUESTS)
 
     check_logprobs(oracle, REQUESTS, run_ranks(2, rank)[0])
+
+
+def test_a_base_in_mxfp4_is_read_dequantised(tmp_path):
+    spec = with_lora(tiny_mxfp4_model(tmp_path)[0], rank=3, alpha=9)
+    trainer = TransformersTrainerConfig(**TEST_SETTINGS)
+    run_ranks(1, lambda: check_same_policy(trainer.build(spec, Device()), start(spec)))
 
 
 def test_100_syncs_in_bfloat16_leave_the_base_as_it_was(tmp_path):

@@ -1,5 +1,7 @@
 """Tracing and writing, on small modules that do what the loaders and kernels of accelerators do."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -32,6 +34,8 @@ def receiver(model):
         (lambda a: a[2:4, 4:], (2, 4), (2, 4)),
         (lambda a: a.t()[1:3], (0, 1), (6, 2)),
         (lambda a: a.view(3, 2, 8)[1:, 1], (3, 0), (3, 8)),
+        (lambda a: a[:, 4:].t().contiguous(), (0, 4), (6, 4)),
+        (lambda a: a[:, 4:].t().contiguous()[1:], (0, 0), (6, 8)),
         (lambda a: a[4].expand(2, 8), (4, 0), (1, 8)),
         (lambda a: a.flatten()[6:12], (0, 0), (6, 8)),
         (lambda a: -a.t().reshape(4, 12)[1:].double(), (0, 0), (6, 8)),
@@ -53,6 +57,7 @@ def test_any_view_or_function_of_a_tensor_is_followed(take, offset, size):
         (lambda weight, a, b: weight[:6].copy_(a), "nothing for 6 of the 12 rows"),
         (lambda weight, a, b: weight.copy_(torch.cat([a, b])), "combines it with another"),
         (lambda weight, a, b: (weight[:6].copy_(a), weight[6:].copy_(b), weight.exp_()), "computes weight"),
+        (lambda weight, a, b: (weight[:6].copy_(a), b[:2].zero_(), weight[6:].copy_(b)), "changes b"),
     ],
 )
 def test_what_cannot_be_followed_is_refused(loader, message):
@@ -83,6 +88,15 @@ def test_weights_are_prepared_for_kernels_again_in_the_same_memory(prepare, in_p
         target.load([shard] for shard in shards)
         assert model.weight is kernel and kernel.is_set_to(memory)
         assert torch.equal(kernel, prepare(torch.cat([STORED["a"], STORED["b"], torch.zeros(2, 8)])))
+
+
+def test_a_kernel_s_own_copy_of_the_sinks_follows_each_load():
+    model = Model((8,), lambda weight, a, b: weight.copy_(a[1]))
+    model.impl = SimpleNamespace(sinks=model.weight)
+    target = receiver(model)
+    model.impl.sinks = converted = model.weight.detach().double()
+    target.load([cut(STORED, target.regions)])
+    assert model.impl.sinks is converted and converted.tolist() == STORED["a"][1].tolist()
 
 
 def test_a_shard_that_was_not_asked_for_is_an_error():

@@ -71,6 +71,13 @@ def test_vllm_follows_transformers(tmp_path, build, family, fields):
         ("llama", rope("default", partial_rotary_factor=0.5), "other rotary positions"),
         ("qwen3", {"attention_bias": True}, r"leave out 2 of the trainer's tensors.*o_proj\.bias"),
         ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "always has swiglu_limit: 7.0"),
+        (
+            "gpt_oss",
+            {"layer_types": ("full_attention", "sliding_attention")},
+            "a window in every other layer",
+        ),
+        ("gpt_oss", rope("default"), "always has YaRN"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "cannot build .*max_window_layers"),
     ],
 )

@@ -70,13 +70,31 @@ def longest_sequence(config: VllmRolloutConfig, spec: ModelSpec, max_prompt_toke
     return min(filter(None, [needed, position_limit(spec.text_config().get_text_config())]), default=None)
 
 
+def step_tokens(config: VllmRolloutConfig, spec: ModelSpec, length: int | None) -> int:
+    """The most tokens in one step. A two-way span cannot be cut, so its prompt is computed whole."""
+    return max(config.max_batch_tokens, length or 0) if spec.media.entry.two_way else config.max_batch_tokens
+
+
+def is_recurrent(config: Any) -> bool:
+    """Whether a text config has layers of the gated delta net."""
+    return hasattr(config, "linear_num_key_heads") and "linear_attention" in config.layer_types
+
+
+def keeps_whole_samples(config: Any, stages: int) -> bool:
+    """Whether layers with a window cache all tokens, so that every stage's scheduler counts blocks alike."""
+    return stages > 1 and len(set(getattr(config, "layer_types", None) or ())) > 1
+
+
 def engine_arguments(
     config: VllmRolloutConfig, spec: ModelSpec, device: str, max_prompt_tokens: int | None
 ) -> dict[str, Any]:
     length = longest_sequence(config, spec, max_prompt_tokens)
-    if not config.chunked_prefill and length and config.max_batch_tokens < length:
+    tokens, two_way = step_tokens(config, spec, length), spec.media.entry.two_way
+    if not config.chunked_prefill and length and tokens < length:
         raise InputError(f"rollout.max_batch_tokens must be at least {length} without chunked_prefill")
-    check_config(spec.text_config().get_text_config(), length)
+    check_config(text := spec.text_config().get_text_config(), length)
+    if two_way and config.chunked_prefill:
+        warn_once("vLLM computes each prompt in one step, since an image's tokens attend to one another")
     arguments = {
         **_FIXED,
         "model": str(spec.folder),
@@ -88,15 +106,17 @@ def engine_arguments(
         "data_parallel_size": config.attention_groups,
         "enable_expert_parallel": config.expert_parallel > 1,
         "enable_prefix_caching": config.prefix_caching,
-        "enable_chunked_prefill": config.chunked_prefill,
+        "enable_chunked_prefill": config.chunked_prefill and not two_way,
         "enforce_eager": config.mode == "eager",
         "gpu_memory_utilization": config.memory_fraction or MEMORY_FRACTION,
         "max_num_seqs": config.max_sequences,
-        "max_num_batched_tokens": config.max_batch_tokens,
+        "max_num_batched_tokens": tokens,
         "max_model_len": length,
         "enable_prompt_embeds": bool(spec.media.kinds),
         "enable_return_routed_experts": config.record_expert_loads is not None,
     }
+    if is_recurrent(text):
+        arguments["mamba_ssm_cache_dtype"] = "float32"  # as in the trainers
     if config.pipeline_parallel > 1:
         # Each stage runs its own scheduler, and all must count cache blocks alike.
         arguments["disable_hybrid_kv_cache_manager"] = True

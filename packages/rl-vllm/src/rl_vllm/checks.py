@@ -3,14 +3,23 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec, position_limit
-from rl_vllm.arguments import check_engine_args
+from rl_vllm.arguments import check_engine_args, is_recurrent
 from rl_vllm.ascend import check_ascend, check_installation
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap, expert_shape
 from rl_vllm.memory import can_free_pool, require_free_pool
 from rl_vllm.same_model import check_config
+
+_SPLIT_FIELDS = (
+    "intermediate_size",
+    "shared_expert_intermediate_size",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+)
 
 
 def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, device: str) -> None:
@@ -30,6 +39,12 @@ def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, devi
     check_config(model, config.max_new_tokens + 1)  # the prompts' length is known only to `build`
     _check_split(config, model)
     _check_experts(config, model, device)
+    if is_recurrent(model):
+        _check_recurrent(config, model)
+        if device == "cuda" and spec.dtype == torch.float32:
+            raise InputError("model.dtype: on a GPU, vLLM runs recurrent layers only in bfloat16")
+    if spec.media.entry.two_way:
+        _check_two_way(config, device)
     check_engine_args(config.engine_args, device)
 
 
@@ -59,11 +74,39 @@ def _check_split(config: VllmRolloutConfig, model: Any) -> None:
             f"rollout.tensor_parallel ({size}) must divide, or be a multiple of, "
             f"the model's {kv_heads} key-value heads"
         )
-    for field in ("intermediate_size", *(["moe_intermediate_size"] if config.expert_parallel == 1 else [])):
+    if size > kv_heads and model.model_type == "gpt_oss":
+        raise InputError(f"rollout.tensor_parallel ({size}) must divide gpt-oss's {kv_heads} key-value heads")
+    for field in (*_SPLIT_FIELDS, *(["moe_intermediate_size"] if config.expert_parallel == 1 else [])):
         if isinstance(width := getattr(model, field, None), int) and width % size:
             raise InputError(f"rollout.tensor_parallel ({size}) must divide the model's {field} ({width})")
     if config.pipeline_parallel > (layers := model.num_hidden_layers):
         raise InputError(f"rollout.pipeline_parallel ({config.pipeline_parallel}) exceeds {layers} layers")
+
+
+def _check_recurrent(config: VllmRolloutConfig, model: Any) -> None:
+    if config.pipeline_parallel > 1:  # each stage's scheduler would divide its cache in another way
+        raise InputError(
+            f"rollout.pipeline_parallel: {model.model_type} has recurrent layers, which need it at 1. "
+            "Use tensor_parallel or expert_parallel"
+        )
+    if config.prefix_caching and not config.chunked_prefill:
+        raise InputError(
+            "rollout.chunked_prefill: vLLM needs it to cache the prefixes of recurrent layers. "
+            "Turn it on, or turn rollout.prefix_caching off"
+        )
+
+
+def _check_two_way(config: VllmRolloutConfig, device: str) -> None:
+    if device == "npu":
+        raise InputError(
+            "rollout: this model lets an image's tokens attend to one another, and on an npu vLLM's "
+            "attention is only causal. Use rollout.backend: transformers"
+        )
+    if config.engine_args.get("long_prefill_token_threshold"):
+        raise InputError(
+            "rollout.engine_args.long_prefill_token_threshold could cut a prompt within an image, "
+            "whose tokens attend to one another"
+        )
 
 
 def _check_experts(config: VllmRolloutConfig, model: Any, device: str) -> None:
@@ -77,6 +120,8 @@ def _check_experts(config: VllmRolloutConfig, model: Any, device: str) -> None:
             raise InputError(
                 "rollout.expert_map: vLLM's CUDA kernels take no fixed map; it works on npu and cpu"
             )
+        if model.model_type == "gpt_oss":
+            raise InputError("rollout.expert_map: vLLM loads the experts of gpt-oss only in their own order")
         ExpertMap.read(Path(config.expert_map)).check(shape, config.expert_parallel)
     elif shape.experts % config.expert_parallel:
         raise InputError(

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this, and the trainer would not
 CPU_CACHE_BYTES = 2**30
 CPU_BLOCK_TOKENS = 32  # vLLM's minimum on a CPU; the prefix cache shares only whole blocks
+GPT_OSS_CONSTANTS = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "rms_norm_eps": 1e-5, "attention_bias": True}
+"""Built into vLLM's model, while transformers reads them from the config."""
 MEMORY_FRACTION = 0.5
 _MEMORY_FRACTION_ALONE = 0.85  # the rest is for the runtime, collectives and the buckets of a weight sync
 
@@ -42,6 +44,8 @@ class VllmRolloutConfig(RolloutConfig):
     """vLLM in the workers' own processes. The workers are divided into replicas of one layout."""
 
     takes_media = True
+    takes_media_layers = True
+    takes_two_way_media = True
     takes_lora = True
     takes_stop_strings = True
     has_own_models = True

@@ -1,5 +1,6 @@
 """One rank's vLLM engine: start-up beside a trainer, sleep and wake-up, and shutdown."""
 
+import dataclasses
 import gc
 import math
 import sys
@@ -12,11 +13,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from vllm import EngineArgs, LLMEngine
+from vllm.config import get_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.v1.engine import FinishReason
 from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
+from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec, SlidingWindowSpec
 
 from rl_core.attachments import AttachmentEmbedder
 from rl_core.device import Device
@@ -24,15 +27,15 @@ from rl_core.errors import InputError, RunError
 from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec
 from rl_core.records import Region, Shard
-from rl_vllm import ascend, memory
-from rl_vllm.arguments import LOAD_FORMAT, engine_arguments
-from rl_vllm.attachments import PromptBuilder
+from rl_vllm import ascend, memory, patches
+from rl_vllm.arguments import LOAD_FORMAT, engine_arguments, keeps_whole_samples
+from rl_vllm.attachments import PromptBuilder, add_layer_features
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.process import engine_call, same_global_state, variables
 from rl_vllm.same_model import check_all_used, check_rotation
 from rl_vllm.sampling import adapt_sampler
-from rl_vllm.versions import gather_lone_tokens
+from rl_vllm.versions import gather_lone_tokens, register_qwen3_5
 from rl_vllm.weights.adapter import AdapterReceiver
 from rl_vllm.weights.receiver import Receiver, checkpoint_shapes, empty_model
 
@@ -65,7 +68,9 @@ class Engine:
                 seconds = math.ceil(device.world_timeout().total_seconds())
                 for name in ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds"):
                     arguments.setdefault(name, seconds)
-                self.llm = LLMEngine(_engine_config(arguments, device), _Executor, log_stats=False)
+                _prepare_family(spec, device)
+                with patches.keeping_transformers_configs():
+                    self.llm = LLMEngine(_engine_config(arguments, device), _Executor, log_stats=False)
         except BaseException:
             self._leave_groups()
             raise
@@ -73,7 +78,8 @@ class Engine:
         adapt_sampler(self._worker.model_runner, spec.vocab_size)
         if config.ascend.balance_scheduling:
             ascend.share_loads(self.llm)
-        self.prompts = PromptBuilder(self._worker.model_runner, self._embedder.embed)
+        self.prompts = PromptBuilder(self._worker.model_runner, self._embedder.embed, spec.media.entry)
+        _before_each_step(self._worker.model_runner, self.prompts)
         self.wanted: list[Region] = [*self.weights.regions, *self._embedder.wanted()]
         self.sleep()
 
@@ -200,8 +206,54 @@ class Engine:
                 check_all_used([*map(naming.stored, shapes), *adapted], held, world.cpu_group)
                 check_rotation(model, reference, model_config.max_model_len)
                 super().load_weights(model, model_config)
+                if layers := spec.media.entry.layers:
+                    tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
+                    like = torch.empty(0, dtype=spec.dtype, device=engine._device.torch)
+                    add_layer_features(model, layers, tokens, model_config.get_hidden_size(), like)
                 if adapter:
                     engine.weights = AdapterReceiver(receiver, spec, adapter, engine._device)
+
+
+def _prepare_family(spec: ModelSpec, device: Device) -> None:
+    """Apply the patches that import a model's module, which only that family should wait for."""
+    model_type = spec.text_config().model_type
+    if model_type == "gpt_oss":
+        patches.allow_any_world_for_gpt_oss()
+    if model_type.startswith("qwen3_5"):
+        register_qwen3_5()
+    if device.kind == "cpu" and spec.media.entry.two_way:
+        from rl_vllm.cpu.platform import has_own_kernels
+
+        if has_own_kernels():
+            raise InputError(
+                "rollout: this model lets an image's tokens attend to one another, which vLLM's build for "
+                "CPUs cannot. Install its official wheel, or use rollout.backend: transformers"
+            )
+
+
+def _before_each_step(runner: Any, prompts: PromptBuilder) -> None:
+    """Hook in where the runner has put the step's requests in order, and has computed nothing yet."""
+    update = runner._update_states
+    groups = enumerate(runner.kv_cache_config.kv_cache_groups)
+    recurrent = {n: group.layer_names for n, group in groups if isinstance(group.kv_cache_spec, MambaSpec)}
+
+    def update_and_prepare(scheduled: Any) -> Any:
+        result = update(scheduled)
+        prompts.prepare_step(scheduled)
+        for own_id, count in scheduled.num_scheduled_tokens.items() if recurrent else ():
+            if count == 1 and not (request := runner.requests[own_id]).num_computed_tokens:
+                _clear_states(runner, recurrent, request.block_ids)
+        return result
+
+    runner._update_states = update_and_prepare
+
+
+def _clear_states(runner: Any, groups: dict[int, list[str]], blocks: Sequence[Sequence[int]]) -> None:
+    """vLLM takes a sample's lone first token for a decoding step, and continues whatever its block held."""
+    for group, names in groups.items():
+        for name in names:
+            for states in runner.compilation_config.static_forward_context[name].kv_cache:
+                states[blocks[group][0]].zero_()
 
 
 @contextmanager
@@ -227,6 +279,21 @@ def _engine_config(arguments: dict[str, Any], device: Device) -> Any:
 
 
 class _Executor(ExecutorWithExternalLauncher):
+    def get_kv_cache_specs(self) -> list[Any]:
+        """Where only some layers have a window, pipeline stages keep whole samples in all of them.
+
+        vLLM does that too, but each rank sees only its own stage, which may have layers of one kind.
+        """
+        (layers,) = super().get_kv_cache_specs()
+        if keeps_whole_samples(self.model_config.hf_text_config, self.parallel_config.pipeline_parallel_size):
+            fields = [field.name for field in dataclasses.fields(FullAttentionSpec)]
+            for name, layer in layers.items():
+                if isinstance(layer, SlidingWindowSpec):
+                    layers[name] = FullAttentionSpec(
+                        **{f: getattr(layer, f) for f in fields if hasattr(layer, f)}
+                    )
+        return [layers]
+
     def determine_available_memory(self) -> list[int]:
         """The KV cache's bytes: the same number of blocks on all ranks, capped at what the batch can use.
 

@@ -1,12 +1,16 @@
 """Patches of vLLM 0.23 to 0.30 for every device. Those for a CPU alone are in `cpu`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedModel
 from vllm.compilation import decorators
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.config import ModelConfig, VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+from vllm.model_executor.models import config as model_configs
 from vllm.model_executor.models import registry
 from vllm.utils import gc_utils
 from vllm.v1.engine import core
@@ -39,6 +43,46 @@ def disable_pipeline_queue() -> None:
 def keep_head_tied() -> None:
     """0.30 unties a tied head if the model's files hold one. The trainer has no such tensor to send."""
     ModelConfig.maybe_untie_word_embeddings = lambda _: None  # type: ignore[method-assign,assignment]
+
+
+def allow_position_axes() -> None:
+    """Let the language models of Qwen3.5 and Qwen3-VL take positions of three axes, [3, tokens].
+
+    vLLM expects them only within its multimodal classes.
+    """
+    for name in ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"):  # their own entry removes the axes
+        model_configs.MODELS_CONFIG_MAP[name] = model_configs.Qwen3_5ForConditionalGenerationConfig
+    rewrite = decorators._support_torch_compile
+
+    def rewrite_with_axes(cls: Any, varying: dict[str, Any], *settings: Any, **named: Any) -> Any:
+        if cls.__name__ == "Qwen3MoeModel":  # or it is compiled for any number of axes, and one of tokens
+            varying = {**varying, "positions": -1}
+        return rewrite(cls, varying, *settings, **named)
+
+    vars(decorators)["_support_torch_compile"] = rewrite_with_axes
+
+
+def allow_any_world_for_gpt_oss() -> None:
+    """vLLM asserts that the world's size divides the experts' width, but our world holds all the replicas."""
+    from vllm.model_executor.models import gpt_oss
+
+    vars(gpt_oss)["dist"] = SimpleNamespace(is_initialized=lambda: False)
+
+
+@contextmanager
+def keeping_transformers_configs() -> Iterator[None]:
+    """Undo it when vLLM registers its own config class for a family of transformers, such as Qwen3.5.
+
+    transformers would return that class from then on, and could build no model from it.
+    """
+    registered = CONFIG_MAPPING._extra_content
+    before = dict(registered)
+    try:
+        yield
+    finally:
+        for model_type in registered.keys() & CONFIG_MAPPING._mapping.keys():
+            del registered[model_type]
+        registered.update(before)
 
 
 def protect_transformers_classes() -> None:

@@ -54,6 +54,7 @@ def _import_for(device: str) -> dict[str, str]:
     patches.disable_gc_freeze()
     patches.disable_pipeline_queue()
     patches.keep_head_tied()
+    patches.allow_position_axes()
     patches.protect_transformers_classes()
     return {name: value for name, value in os.environ.items() - before.items() if name.startswith(_KEPT)}
 

@@ -15,6 +15,7 @@ from rl_core.errors import InputError
 from rl_core.lora import adapter_of
 from rl_core.lora.matrices import Matrix
 from rl_core.model import ModelSpec, position_limit
+from rl_vllm.config import GPT_OSS_CONSTANTS
 
 # Built into transformers' models, while vLLM reads them from the config.
 _IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
@@ -32,6 +33,8 @@ _CALLED_LAYERS = (
     "gate_up_proj",
     "down_proj",
 )
+_CALLED_IN_DELTA_NET = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")
+_AXES = ("mrope_section", "mrope_interleaved")
 _ADVICE = "Use rollout.backend: transformers for this model"
 
 
@@ -62,6 +65,15 @@ def config_changes(spec: ModelSpec) -> Callable[[Any], Any]:
             for name in ("quantization_config", *undeclared):
                 vars(part).pop(name, None)
         _spell_out_yarn(config.get_text_config())
+        if config.model_type == text.model_type and text.model_type.startswith("qwen3_5"):
+            # 0.23 would put the default of this field in place of the rotary settings' own value.
+            config.partial_rotary_factor = text.rope_parameters.get("partial_rotary_factor", 1.0)
+            config.rope_parameters["partial_rotary_factor"] = config.partial_rotary_factor
+        if spec.media.entry.two_way:
+            config.is_mm_prefix_lm = True
+        if not spec.media.kinds and config.get_text_config() is config:  # text has one position on all axes
+            for name in _AXES:
+                (getattr(config, "rope_parameters", None) or {}).pop(name, None)
         return config
 
     return change
@@ -87,6 +99,19 @@ def check_config(config: Any, longest: int | None) -> None:
         )
     if getattr(config, "kv_lora_rank", None) and not getattr(config, "rope_interleave", True):
         raise InputError(f"rollout: vLLM ignores this model's rope_interleave: false. {_ADVICE}")
+    if config.model_type == "gpt_oss":
+        _check_gpt_oss(config)
+
+
+def _check_gpt_oss(config: Any) -> None:
+    kinds = [("sliding_attention", "full_attention")[n % 2] for n in range(config.num_hidden_layers)]
+    fixed = {**GPT_OSS_CONSTANTS, "layer_types": kinds, "tie_word_embeddings": False}
+    for name, value in fixed.items():
+        if getattr(config, name, value) != value:
+            shown = "a window in every other layer" if name == "layer_types" else f"{name}: {value}"
+            raise InputError(f"rollout: vLLM's gpt-oss always has {shown}, unlike this model. {_ADVICE}")
+    if config.rope_parameters["rope_type"] != "yarn":
+        raise InputError(f"rollout: vLLM's gpt-oss always has YaRN, unlike this model. {_ADVICE}")
 
 
 def merged_targets(spec: ModelSpec) -> list[str]:
@@ -96,7 +121,8 @@ def merged_targets(spec: ModelSpec) -> list[str]:
     latent = bool(getattr(spec.text_config().get_text_config(), "kv_lora_rank", None))
 
     def is_called(matrix: Matrix) -> bool:
-        plain = matrix.kind == "linear" and matrix.stem.rpartition(".")[2] in _CALLED_LAYERS
+        called = _CALLED_IN_DELTA_NET if ".linear_attn." in matrix.name else _CALLED_LAYERS
+        plain = matrix.kind == "linear" and matrix.stem.rpartition(".")[2] in called
         return plain and not (latent and ".self_attn." in matrix.name)
 
     return [name for name, t in adapter.targets.items() if t.matrix.language and not is_called(t.matrix)]

@@ -1,5 +1,7 @@
 """Workarounds for differences between the supported vLLM versions, detected by feature."""
 
+import ctypes
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -22,6 +24,36 @@ def complete_cpu_stream(runner: Any) -> None:
     """0.23's stand-in for a stream lacks the one method that asynchronous scheduling calls."""
     if runner.async_output_copy_stream is not None:
         vars(runner.async_output_copy_stream).setdefault("wait_stream", lambda stream: None)
+
+
+def copy_states_on_cpu() -> None:
+    """The prefix cache copies recurrent states between blocks, for which 0.23 has only a Triton kernel."""
+    from vllm.utils import cpu_triton_utils
+    from vllm.v1.worker import mamba_utils
+
+    def copy(sources: Any, targets: Any, sizes: Any) -> None:
+        for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
+            ctypes.memmove(target, source, size)
+
+    if not hasattr(cpu_triton_utils, "batch_memcpy_kernel"):
+        vars(mamba_utils)["batch_memcpy"] = copy
+
+
+def register_qwen3_5() -> None:
+    """0.23 has Qwen3.5's language model only as a part of the multimodal one, which describes its cache."""
+    from vllm.model_executor.models import ModelRegistry, qwen3_5
+    from vllm.model_executor.models.interfaces import IsHybrid
+
+    def load_weights(model: Any, weights: Iterable[tuple[str, Any]]) -> Any:
+        # transformers 5.5 saves the language model under the whole model's names.
+        bare = ((name.replace("model.language_model.", "model."), tensor) for name, tensor in weights)
+        return qwen3_5.Qwen3_5ForCausalLMBase.load_weights(model, bare)
+
+    for name in {"Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"} - set(ModelRegistry.get_supported_archs()):
+        whole = vars(qwen3_5.Qwen3_5ForConditionalGeneration)
+        members = {key: member for key, member in whole.items() if key.startswith("get_mamba_")}
+        members["load_weights"] = load_weights
+        ModelRegistry.register_model(name, type(name, (getattr(qwen3_5, name), IsHybrid), members))
 
 
 def route_on_cpu(layer: Any) -> None:

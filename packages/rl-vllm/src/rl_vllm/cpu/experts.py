@@ -18,13 +18,28 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 
 from rl_core.errors import InputError
 from rl_vllm import versions
+from rl_vllm.config import GPT_OSS_CONSTANTS
 from rl_vllm.cpu.kernels import mix_experts
 from rl_vllm.experts.maps import ExpertMap
 
+
+def _gated(activation: Callable[[Tensor], Tensor], projected: Tensor) -> Tensor:
+    gate, up = projected.chunk(2, 1)
+    return activation(gate) * up
+
+
+def _clamped_swiglu(projected: Tensor) -> Tensor:
+    """gpt-oss's, whose gate and up columns alternate."""
+    limit, alpha = GPT_OSS_CONSTANTS["swiglu_limit"], GPT_OSS_CONSTANTS["swiglu_alpha"]
+    gate, up = projected[:, ::2].clamp(max=limit), projected[:, 1::2].clamp(-limit, limit)
+    return gate * torch.sigmoid(alpha * gate) * (up + 1)
+
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": partial(_gated, F.silu),
+    "gelu": partial(_gated, F.gelu),
+    "gelu_tanh": partial(_gated, partial(F.gelu, approximate="tanh")),
+    "swigluoai": _clamped_swiglu,
 }
 
 
@@ -58,12 +73,10 @@ class PlainExperts(UnquantizedFusedMoEMethod):
         return False
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if (
-            layer.activation.value not in _ACTIVATIONS
-            or self.moe.has_bias
-            or layer.apply_router_weight_on_input
-        ):
-            raise InputError("model.path: on a CPU, experts must be gated with SiLU or GELU and have no bias")
+        if layer.activation.value not in _ACTIVATIONS or layer.apply_router_weight_on_input:
+            raise InputError(
+                "model.path: on a CPU, experts must be gated with SiLU or GELU, and weighted at their output"
+            )
         versions.route_on_cpu(layer)
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:  # type: ignore[override]
@@ -74,7 +87,8 @@ class PlainExperts(UnquantizedFusedMoEMethod):
             slots = slots.where(torch.arange(len(x))[:, None] % total[experts] == own[experts], -1)
 
         def expert(slot: int, hidden: Tensor) -> Tensor:
-            gate, up = F.linear(hidden, layer.w13_weight[slot]).chunk(2, 1)
-            return F.linear(_ACTIVATIONS[layer.activation.value](gate) * up, layer.w2_weight[slot])
+            first, second = (layer.w13_bias[slot], layer.w2_bias[slot]) if self.moe.has_bias else (None, None)
+            inner = _ACTIVATIONS[layer.activation.value](F.linear(hidden, layer.w13_weight[slot], first))
+            return F.linear(inner, layer.w2_weight[slot], second)
 
         return mix_experts(x, slots, topk_weights, expert)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,15 @@ class _PaddedRequests(NamedTuple):
     visible: Tensor  # the same shape
 
 
+@dataclass
+class StepPlan:
+    """What the layers of one step share, in place of the metadata of vLLM's own kernel."""
+
+    spans: Mapping[int, Sequence[tuple[int, int]]] = field(default_factory=dict)
+    """By request, the first and the last position of each run of tokens that all see one another."""
+    by_window: dict[int | None, list[_PaddedRequests]] = field(default_factory=dict)
+
+
 def attend(
     *,
     query: Tensor,
@@ -61,23 +71,40 @@ def attend(
     softcap: float,
     alibi_slopes: Tensor | None,
     s_aux: Tensor | None,
-    scheduler_metadata: dict[int | None, list[_PaddedRequests]],
+    scheduler_metadata: StepPlan,
     **_: Any,
 ) -> None:
-    """Causal attention of `query` [tokens, heads, dim] over the paged cache, into `output`."""
-    if not causal or s_aux is not None:
-        raise InputError("model.path: on a CPU, vLLM's attention must be causal and have no sinks")
-    window = window_tokens(sliding_window)
-    if window not in scheduler_metadata:  # the same for all layers of a step
-        scheduler_metadata[window] = _pad_by_length(query_start_loc, seq_lens, block_table, key_cache, window)
-    for padded in scheduler_metadata[window]:
+    """Causal attention of `query` [tokens, heads, dim] over the paged cache, into `output`.
+
+    `s_aux` [heads] are the sinks: one more score in each softmax, which has no value.
+    """
+    if not causal:
+        raise InputError("model.path: on a CPU, vLLM's attention must be causal")
+    window, plan = window_tokens(sliding_window), scheduler_metadata
+    if window not in plan.by_window:
+        horizons = _horizons(query_start_loc, seq_lens, plan.spans)
+        plan.by_window[window] = _pad_by_length(
+            query_start_loc, seq_lens, horizons, block_table, key_cache, window
+        )
+    for padded in plan.by_window[window]:
         keys, values = _gather(key_cache, padded.rows), _gather(value_cache, padded.rows)
-        attended = _attention(query[padded.tokens], keys, values, padded, scale, softcap, alibi_slopes)
+        attended = _attention(query[padded.tokens], keys, values, padded, scale, softcap, alibi_slopes, s_aux)
         output[padded.tokens] = attended
 
 
+def _horizons(starts: Tensor, lengths: Tensor, spans: Mapping[int, Sequence[tuple[int, int]]]) -> Tensor:
+    """[tokens]: how many later tokens each new one sees."""
+    horizons = torch.zeros(int(starts[-1]), dtype=torch.int64)
+    for request, own in spans.items():
+        begin, end = starts[request : request + 2].tolist()
+        positions = torch.arange(begin - end, 0) + lengths[request]
+        for first, last in own:
+            horizons[begin:end] += (last - positions).clamp(min=0) * (positions >= first)
+    return horizons
+
+
 def _pad_by_length(
-    starts: Tensor, lengths: Tensor, blocks: Tensor, cache: Tensor, window: int | None
+    starts: Tensor, lengths: Tensor, horizons: Tensor, blocks: Tensor, cache: Tensor, window: int | None
 ) -> list[_PaddedRequests]:
     counts, batches = starts.diff(), []
     for count in counts[counts > 0].unique().tolist():
@@ -85,19 +112,22 @@ def _pad_by_length(
         alike, longest = alike[lengths[alike].argsort()], int(lengths[alike].max())
         for part in alike.split(max(1, min(_GATHER_TOKENS, _MASK_ELEMENTS // count) // longest)):
             tokens = starts[part, None].long() + torch.arange(count)
-            batches.append(_pad(tokens, lengths[part, None].long(), blocks[part].long(), cache, window))
+            own = lengths[part, None].long(), horizons[tokens], blocks[part].long()
+            batches.append(_pad(tokens, *own, cache, window))
     return batches
 
 
 def _pad(
-    tokens: Tensor, lengths: Tensor, blocks: Tensor, cache: Tensor, window: int | None
+    tokens: Tensor, lengths: Tensor, horizons: Tensor, blocks: Tensor, cache: Tensor, window: int | None
 ) -> _PaddedRequests:
     _, heads, block_size, dim = cache.shape
     queries = lengths + torch.arange(-tokens.shape[1], 0)
     first = torch.zeros_like(lengths) if window is None else (queries[:, :1] - window + 1).clamp(min=0)
     keys = first + torch.arange(int((lengths - first).max()))
     distances = queries[:, :, None] - keys[:, None, :]
-    visible = distances >= 0 if window is None else (distances >= 0) & (distances < window)
+    visible = distances >= -horizons[:, :, None]
+    if window is not None:
+        visible &= distances < window
     # Padding repeats the last key: memory that was never written may hold NaN, which no mask removes.
     keys = keys.minimum(lengths - 1)
     rows = blocks.gather(1, keys // block_size) * (cache.stride(0) // dim) + keys % block_size
@@ -122,6 +152,7 @@ def _attention(
     scale: float,
     cap: float,
     slopes: Tensor | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """[requests, new, heads, dim] -> the same."""
     requests, new, heads, dim = query.shape
@@ -129,13 +160,17 @@ def _attention(
     # The heads that share a key become further queries, so keys are not repeated.
     query = query.transpose(1, 2).reshape(requests, -1, sharing * new, dim)
     visible = padded.visible.repeat(1, sharing, 1)[:, None]
-    if cap or slopes is not None:
+    if cap or slopes is not None or sinks is not None:
         scores = query.float() @ keys.float().mT * scale
         if cap:
             scores = cap * torch.tanh(scores / cap)
         if slopes is not None:
             scores -= (slopes[:, None, None] * padded.distances[:, None]).view(scores.shape)
-        attended = scores.where(visible, -torch.inf).softmax(3).to(values.dtype) @ values
+        scores = scores.where(visible, -torch.inf)
+        if sinks is not None:
+            by_query = sinks.float().repeat_interleave(new).view(-1, sharing * new, 1)
+            scores = torch.cat([scores, by_query.expand(requests, -1, -1, -1)], 3)
+        attended = scores.softmax(3)[..., : keys.shape[2]].to(values.dtype) @ values
     else:
         attended = F.scaled_dot_product_attention(query, keys, values, visible, scale=scale)
     return attended.reshape(requests, heads, new, dim).transpose(1, 2)

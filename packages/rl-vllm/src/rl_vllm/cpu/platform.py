@@ -53,8 +53,9 @@ def adapt_to_cpu() -> None:
             raise RunError(
                 f"vLLM was imported for {current_platform.device_type} before DockRL chose the CPU"
             )
-        if not hasattr(torch.ops._C, "cpu_attention_with_kv_cache"):  # a build for CPUs has its own
+        if not has_own_kernels():
             _install_kernels()
+            _pass_on_spans()
         import rl_vllm.cpu.worker  # noqa: F401  # importing vLLM's worker installs its stand-ins
         from rl_vllm.cpu.experts import use_plain_experts
 
@@ -62,10 +63,21 @@ def adapt_to_cpu() -> None:
         _communicate_over_gloo()
 
 
+def has_own_kernels() -> bool:
+    """Whether the imported vLLM is a build for CPUs."""
+    return hasattr(torch.ops._C, "cpu_attention_with_kv_cache")
+
+
 def _install_kernels() -> None:
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers import utils as linear
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
+    from rl_vllm.cpu.recurrent import delta_net
+
+    gdn_attention.register_cpu_gdn_attention_ops()  # now, or it would later fail on our stand-in
+    torch.ops.vllm.cpu_gdn_attention_core = delta_net  # type: ignore[attr-defined]
+    versions.copy_states_on_cpu()
     torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
     torch.ops._C.compute_slot_mapping_kernel_impl = kernels.map_slots  # type: ignore[attr-defined]
     # Looked up when an activation is built, and never called, since custom operators are off.
@@ -73,12 +85,35 @@ def _install_kernels() -> None:
         if not hasattr(torch.ops._C, name):
             setattr(torch.ops._C, name, None)
     replacements = {
-        "cpu_attn_get_scheduler_metadata": lambda **_: {},  # where `attend` keeps a step's plan
+        "cpu_attn_get_scheduler_metadata": lambda **_: kernels.StepPlan(),
+        "causal_conv1d_weight_pack": lambda weight: weight[:, None],
         "cpu_attn_reshape_and_cache": kernels.write_cache,
         "cpu_attention_with_kv_cache": kernels.attend,
     }
     vars(ops).update(replacements)
     linear.check_cpu_sgl_kernel = lambda n, k, dtype: False  # true on any CPU with AMX, kernels or not
+
+
+def _pass_on_spans() -> None:
+    """Hand two-way spans to our kernel. vLLM's CPU attention drops them without a word."""
+    from vllm.v1.attention.backends import cpu_attn
+
+    builder: Any = cpu_attn.CPUAttentionMetadataBuilder
+    kernel: Any = cpu_attn.CPUAttentionBackendImpl
+    usual_build, usual_forward = builder.build, kernel.forward
+
+    def build(self: Any, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:
+        metadata = usual_build(self, common_prefix_len, common_attn_metadata, **options)
+        # 0.23 has no such field, and sets the result's later.
+        metadata.mm_prefix_range = getattr(common_attn_metadata, "mm_req_doc_ranges", None)
+        return metadata
+
+    def forward(self: Any, *args: Any, **options: Any) -> Any:
+        if (metadata := args[-1]) is not None and metadata.mm_prefix_range:
+            metadata.scheduler_metadata.spans = metadata.mm_prefix_range
+        return usual_forward(self, *args, **options)
+
+    builder.build, kernel.forward = build, forward
 
 
 def _communicate_over_gloo() -> None:

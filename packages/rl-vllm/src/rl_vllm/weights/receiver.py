@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import transformers
@@ -37,9 +38,10 @@ def empty_model(spec: ModelSpec) -> transformers.PreTrainedModel:
 
 
 def checkpoint_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    """What the language model's `save_pretrained` would write."""
-    model = empty_model(spec)
-    coordinates, state = Coordinates(model), model.state_dict()
+    """The language model's tensors as the checkpoint lays them out, under the bare model's prefixes."""
+    model, naming = empty_model(spec), spec.media.naming
+    coordinates = Coordinates(model, Naming(media=naming.media, experts=naming.experts))
+    state = model.state_dict()
     shards = (shard for name in coordinates.names for shard in coordinates.shards(name, state[name]))
     return {shard.region.name: shard.region.shape for shard in shards}
 
@@ -54,7 +56,8 @@ class Receiver:
         dtype: torch.dtype,
         naming: Naming | None = None,
     ) -> None:
-        traces = trace_loading(model, shapes, dtype)
+        naming = naming or Naming()
+        traces = trace_loading(model, shapes, dtype, naming)
         _check_coverage(model, traces)
         self._model, self._dtype = model, dtype
         by_module: dict[str, dict[str, Trace]] = defaultdict(dict)
@@ -62,13 +65,14 @@ class Receiver:
             path, _, leaf = name.rpartition(".")
             by_module[path][leaf] = trace
         self._layers = [_ModuleWeights(model.get_submodule(path), own) for path, own in by_module.items()]
-        stored = (naming or Naming()).stored
+        kernels: list[Any] = [getattr(module, "impl", None) for module in model.modules()]
+        self._sinks = [(own, own.sinks) for own in kernels if getattr(own, "sinks", None) is not None]
         # Layer by layer, so that few are open at once.
         self._writes: dict[Region, list[tuple[_ModuleWeights, str, Write]]] = defaultdict(list)
         for layer in self._layers:
             for leaf, trace in layer.traces.items():
                 for write in trace.writes:
-                    region = replace(write.region, name=stored(write.region.name))
+                    region = replace(write.region, name=naming.stored(write.region.name))
                     self._writes[region].append((layer, leaf, write))
 
     @property
@@ -116,7 +120,10 @@ class Receiver:
             layer.close_if_written()
 
     def _refresh_derived(self) -> None:
-        """Rebuild derived weights: a tied head's packed copy of the embedding, and latent attention's."""
+        """Rebuild derived weights: a tied head's packed copy of the embedding, and attention's own."""
+        for kernel, sinks in self._sinks:
+            if kernel.sinks is not sinks:  # FlashInfer's float32 copy, which 0.23 makes only once
+                kernel.sinks.copy_(sinks)
         written = {layer.module for layer in self._layers}
         for module in self._model.modules():
             if isinstance(module, AttentionLayerBase):

@@ -9,7 +9,7 @@ follow from vLLM's own code.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rl_core.errors import InputError
+from rl_core.media import Naming
 from rl_core.records import Region
 
 _aten = torch.ops.aten
@@ -56,11 +57,15 @@ class Trace:
 
 
 def trace_loading(
-    model: nn.Module, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype
+    model: nn.Module, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, naming: Naming
 ) -> dict[str, Trace]:
     """The trace of each tensor that `model.load_weights` writes, by name. No value is changed."""
     tracer = _Tracer(model)
-    stand_ins = [(name, tracer.stand_in(name, shape, dtype)) for name, shape in shapes.items()]
+    stand_ins = [
+        part
+        for name, shape in shapes.items()
+        for part in _unstacked(name, tracer.stand_in(name, shape, dtype), naming)
+    ]
     try:
         with torch.no_grad(), tracer:
             model.load_weights(stand_ins)  # type: ignore[operator]
@@ -69,6 +74,18 @@ def trace_loading(
             f"model.path: cannot tell which weights vLLM's {type(model).__name__} holds: {error}"
         ) from error
     return tracer.traces
+
+
+def _unstacked(name: str, tensor: Tensor, naming: Naming) -> Iterator[tuple[str, Tensor]]:
+    """A stack of experts as a view for each matrix, which is the form that all of vLLM's loaders take."""
+    if not naming.stacks(name):
+        yield name, tensor
+        return
+    experts, _, fused = name.rpartition(".")
+    sides = fused.removesuffix("_proj").split("_")
+    for expert, matrix in enumerate(tensor.mT if naming.transposes(name) else tensor):
+        for side, part in zip(sides, matrix.chunk(len(sides)), strict=True):
+            yield f"{experts}.{expert}.{side}_proj.weight", part
 
 
 class _Source(NamedTuple):
@@ -86,6 +103,8 @@ class _Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.traces: dict[str, Trace] = {}
         self._sources: dict[torch.UntypedStorage, _Source] = {}
+        self._clones: dict[torch.UntypedStorage, tuple[View, Tensor]] = {}  # with the view that each copies
+        self._zeroed: set[torch.UntypedStorage] = set()
         # A parameter comes last, so that it wins over a buffer that is a view of it.
         tensors = [*model.named_buffers(), *model.named_parameters()]
         self._targets = {tensor.untyped_storage(): name for name, tensor in tensors}
@@ -103,24 +122,44 @@ class _Tracer(TorchDispatchMode):
         if func._schema.is_mutable and (name := self._targets.get(tensors[0].untyped_storage())):
             self._record(self.traces.setdefault(name, Trace()), name, func, args)
             return args[0]
+        if func is _aten.zero_.default and self._is_whole_source(args[0]):
+            self._zeroed.add(args[0].untyped_storage())  # a bias that another rank adds
+            return args[0]
         if sources := [self._sources[s] for t in tensors if (s := t.untyped_storage()) in self._sources]:
             return self._derive(sources, func, args, kwargs, pure=len(sources) == len(tensors))
         return func(*args, **kwargs)
 
+    def _is_whole_source(self, tensor: Tensor) -> bool:
+        source = self._sources.get(tensor.untyped_storage())
+        return source is not None and source.compute is None and tensor.shape == source.shape
+
     def _record(self, trace: Trace, name: str, func: Any, args: Any) -> None:
         target = View.of(args[0])
-        if func is _aten.copy_.default and (source := self._sources.get(args[1].untyped_storage())):
-            if args[0].numel():
-                trace.writes.append(Write(*_reading(source, View.of(args[1]), args[0].dtype), target))
+        if func is _aten.copy_.default and args[1].untyped_storage() in self._sources:
+            self._record_copy(trace, args[0], args[1])
         elif func in (_aten.fill_.Scalar, _aten.zero_.default):
             trace.fills.append((target, args[1] if len(args) > 1 else 0))
         else:
             raise ValueError(f"it computes {name} rather than copying it")
 
+    def _record_copy(self, trace: Trace, target: Tensor, values: Tensor) -> None:
+        clone, original = self._clones.get(values.untyped_storage(), (None, values))
+        if clone == View.of(values):  # or the rank would want all of a tensor for a contiguous copy of a part
+            values = original
+        source = self._sources[values.untyped_storage()]
+        if values.untyped_storage() in self._zeroed:
+            trace.fills.append((View.of(target), 0))
+        elif target.numel():
+            # A layer's experts together may be far larger than a bucket of the transfer.
+            stack = ".experts." in source.name and values.ndim == 3 and source.compute is None
+            for part, read in zip(target, values, strict=True) if stack else [(target, values)]:
+                trace.writes.append(Write(*_reading(source, View.of(read), part.dtype), View.of(part)))
+
     def _derive(self, sources: list[_Source], func: Any, args: Any, kwargs: Any, pure: bool) -> Tensor:
         """Record an operation on a checkpoint tensor, such as a reordering, to replay at each load."""
         name, shape, _ = sources[0]
-        if func._schema.is_mutable or not pure or any(source.name != name for source in sources):
+        changed = func._schema.is_mutable or any(self._sources[s].name == name for s in self._zeroed)
+        if changed or not pure or any(source.name != name for source in sources):
             raise ValueError(f"it changes {name}, or combines it with another tensor, in {func}")
 
         def compute(whole: Tensor) -> Tensor:
@@ -136,6 +175,8 @@ class _Tracer(TorchDispatchMode):
         )
         # `reshape` ends in an operator that is not marked as a view, though it shares its input's storage.
         self._sources.setdefault(result.untyped_storage(), _Source(name, shape, compute))
+        if func is _aten.clone.default:
+            self._clones[result.untyped_storage()] = View.of(result), args[0]
         return result
 
 
