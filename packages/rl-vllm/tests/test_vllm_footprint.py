@@ -15,6 +15,8 @@ FULL, HALF = torch.float32, torch.bfloat16
 TP, PP = {"tensor_parallel": 2}, {"pipeline_parallel": 2}
 TIED = {"tie_word_embeddings": True}
 SMALL_CACHE = {"engine_args": {"kv_cache_memory_bytes": 100_000}}
+SHORT_STEPS = {"max_batch_tokens": 20}
+FIVE = ["sliding_attention"] * 3 + ["full_attention"] * 2
 CASES = {
     "one rank": ("llama", {}, FULL, 1, {}),
     "tp over the kv heads": ("qwen2", {**TIED, "num_key_value_heads": 1}, HALF, 2, TP),
@@ -22,6 +24,19 @@ CASES = {
     "stages with experts": ("qwen3_moe", {}, HALF, 2, PP),
     "latent attention, split experts": ("deepseek_v3", {}, HALF, 2, TP),
     "experts across groups": ("deepseek_v3", {}, FULL, 4, {**TP, "expert_parallel": 4}),
+    "a window in every layer": ("mistral", {}, HALF, 1, SHORT_STEPS),
+    "groups of layers with and without": (
+        "gemma3_text",
+        {"layer_types": FIVE, "num_hidden_layers": 5},
+        FULL,
+        1,
+        {},
+    ),
+    "a stage of windows alone": ("gpt_oss", {}, HALF, 2, {**PP, **SHORT_STEPS}),
+    "split experts with biases": ("gpt_oss", {}, HALF, 2, TP),
+    "a float32 router": ("glm4_moe", {}, HALF, 1, {}),
+    "states larger than a page": ("qwen3_5_moe_text", {"linear_value_head_dim": 48}, HALF, 2, TP),
+    "states without a prefix cache": ("qwen3_5_text", {}, FULL, 1, {"prefix_caching": False}),
 }
 
 
@@ -57,6 +72,16 @@ def test_alone_on_a_gpu_the_plan_counts_what_the_engine_will_be_given(tmp_path):
     given = engine_arguments(config.alone_on("cuda"), spec, "cuda", 100)["gpu_memory_utilization"]
     assert config.footprint(spec, load).ranks[0].claim == int(given * 2**23) == int(0.85 * 2**23)
     assert {change["memory_fraction"] for change in config.alternatives(spec, load)} == {0.5, None}
+
+
+@pytest.mark.parametrize(
+    ("family", "pages"), [("gemma3_text", 32 + 2), ("qwen3_5_text", 32 + 2), ("llama", 64)]
+)
+def test_windows_and_states_leave_room_for_more_samples(tmp_path, family, pages):
+    """A sample of 512 tokens takes 32 pages in a plain layer, and a page is 16 x 2 x 2 x 8 x 4 bytes."""
+    spec = tiny_model(tmp_path, family, linear_key_head_dim=4)
+    config = VllmRolloutConfig(max_new_tokens=412, engine_args={"kv_cache_memory_bytes": 10 * pages * 2048})
+    assert config.footprint(spec, Workload(1, "cuda", 100, 412, 1, 1)).cache_tokens == 10 * 512
 
 
 def test_another_family_is_not_called_exact(tmp_path):

@@ -2,13 +2,16 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 
+from rl_core.builtin.architecture import declared_window
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
 from rl_core.sizing import Footprint, RankMemory, Workload
@@ -21,18 +24,24 @@ from rl_core.sizing.estimates import (
     embedder_tensors,
     model_tensors,
 )
-from rl_vllm.arguments import longest_sequence
+from rl_vllm.arguments import is_recurrent, keeps_whole_samples, longest_sequence, step_tokens
 from rl_vllm.ascend import sleep_level
 from rl_vllm.checks import check_rollout
 from rl_vllm.config import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES, MEMORY_FRACTION, VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap, expert_shape
 
-_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
-_EMBEDDING_ON_EVERY_STAGE = ("qwen3_moe",)  # vLLM gives each stage the embedding, the last norm and the head
+_FAMILIES = (
+    *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("deepseek_v3", "glm4_moe", "gemma3_text", "gpt_oss"),
+)
+# vLLM gives each stage the embedding, the last norm and the head.
+_EMBEDDING_ON_EVERY_STAGE = ("qwen3_moe", "gemma3_text", "gpt_oss")
 _BLOCK_TOKENS = {"cpu": CPU_BLOCK_TOKENS, "cuda": 16, "npu": 128}
 _VOCABULARY_ALIGNMENT = 64
 _LAYER = re.compile(r".*?\.(\d+)\.(.*)")
-_WHOLE = re.compile(r"norm|(^|\.)(gate|q_a_proj|kv_a_proj_with_mqa)\.|(o|down)_proj\.bias")
+_WHOLE = re.compile(
+    r"norm|(^|\.)(gate|router|shared_expert_gate|q_a_proj|kv_a_proj_with_mqa)\.|(o|down)_proj\.bias"
+)
 
 
 def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) -> Footprint:
@@ -46,24 +55,28 @@ def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) ->
         sum(layers.get(layer, 0) for layer in own) + _end_bytes(config, text, tensors, spec.dtype, stage)
         for stage, own in enumerate(stages)
     ]
-    step = _step_bytes(config, text, itemsize, workload.device)
+    length = longest_sequence(config, spec, workload.prompt_tokens) or workload.sample_tokens
+    tokens = step_tokens(config, spec, length)
+    step = _step_bytes(config, text, tokens, itemsize, workload.device)
     beside_step = embedder_activations(embedder, itemsize, workload.prompt_tokens, kept=False)
     # Each layer holds its factors with B as blocks on a diagonal.
     adapter = itemsize * sum(tensor.elements for tensor in adapter_tensors(spec)) // len(stages)
     step += 2 * adapter
-    token = _token_bytes(config, text, itemsize, workload.device)
-    block = int(config.engine_args.get("block_size") or _BLOCK_TOKENS[workload.device])
-    sequence = -(-(longest_sequence(config, spec, workload.prompt_tokens) or workload.sample_tokens) // block)
+    step += spec.media.entry.layers * tokens * text.hidden_size * itemsize
+    pages = _Pages.of(config, text, length, tokens, itemsize, workload.device)
 
     # As the engine decides: equally many blocks on all ranks, and no more than running samples can use.
-    blocks = (config.max_sequences + 1) * sequence
+    limits = []
     for own, taken in zip(stages, weights, strict=True):
+        limits.append((config.max_sequences + 1) * pages.most(own) // len(own))
         if (room := _cache_room(config, workload, taken + step)) is not None:
-            blocks = min(blocks, room // (block * token * len(own)))
-    blocks = int(config.engine_args.get("num_gpu_blocks_override") or blocks)
-    obstacle = None
-    if blocks <= sequence:  # vLLM keeps one block empty
-        blocks = sequence + 1
+            limits.append(room // (pages.nbytes * len(own)))
+    blocks, obstacle = min(limits), None
+    if given := config.engine_args.get("num_gpu_blocks_override"):
+        blocks = int(given) * pages.group(stages[0]) // len(stages[0])
+    # vLLM keeps one block empty.
+    if blocks < (least := max(math.ceil(pages.most(own) / len(own)) for own in stages) + 1):
+        blocks = least
         obstacle = "rollout.memory_fraction leaves too little for the key-value cache of the longest sample"
 
     claim = 0 if workload.device == "cpu" else _allowance(config, workload) or 0
@@ -72,7 +85,7 @@ def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) ->
     by_stage = [
         RankMemory(
             taken + beside,
-            cache=blocks * block * token * len(own),
+            cache=pages.cache_bytes(blocks, own),
             forward=step + beside_step,
             claim=claim,
             host=taken * asleep,
@@ -88,7 +101,7 @@ def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) ->
         workload.workers // config.replica_workers,
         tuple(ranks),
         exact=text.model_type in _FAMILIES and not getattr(text, "use_sliding_window", False),
-        cache_tokens=blocks * block,
+        cache_tokens=pages.cache_tokens(blocks, stages[0]),
         obstacle=obstacle,
     )
 
@@ -111,13 +124,17 @@ def _layer_bytes(
             held, of = shares.get(inner) or shares.setdefault(inner, _share(config, text, inner))
             # A router's bias is a float32 buffer.
             itemsize = tensor.itemsize(dtype) if tensor.buffer else dtype.itemsize
+            if inner.endswith("A_log") or (text.model_type == "glm4_moe" and inner.startswith("mlp.gate.")):
+                itemsize = torch.float32.itemsize
             found[layer] = found.get(layer, 0) + tensor.elements * held // of * itemsize
     return found
 
 
 def _share(config: VllmRolloutConfig, text: Any, name: str) -> tuple[int, int]:
     """The fraction of a layer's tensor that one rank holds."""
-    if _WHOLE.search(name) or ("shared_experts." in name and config.attention_groups > 1):
+    if _WHOLE.search(name) or (name.endswith(".down_proj_bias") and config.expert_parallel == 1):
+        return 1, 1
+    if ".shared_expert" in name and config.attention_groups > 1 and text.model_type != "glm4_moe":
         return 1, 1  # across several groups, the shared experts split the tokens instead
     if ".experts." in name and config.expert_map and (shape := expert_shape(text)):
         return len(ExpertMap.read(Path(config.expert_map)).layers[0][0]), shape.experts
@@ -143,6 +160,72 @@ def _end_bytes(
     return int((min(len(tables), first + last) * rows * int(text.hidden_size) + rest) * dtype.itemsize)
 
 
+class _Layer(NamedTuple):
+    """The pages that the longest sample takes in one layer."""
+
+    kind: str
+    most: int
+    decoding: int
+
+
+@dataclass(frozen=True)
+class _Pages:
+    """vLLM's cache. All layers draw on one pool of equal pages, each of some tokens or one state."""
+
+    nbytes: int
+    sample_tokens: int
+    """The longest sample, rounded up to whole pages."""
+    layers: tuple[_Layer, ...]
+
+    @classmethod
+    def of(
+        cls, config: VllmRolloutConfig, text: Any, length: int, step_tokens: int, itemsize: int, device: str
+    ) -> Self:
+        token = _token_bytes(config, text, itemsize, device)
+        block = int(config.engine_args.get("block_size") or _BLOCK_TOKENS[device])
+        if is_recurrent(text):
+            block *= -(-_state_bytes(config, text, itemsize) // (block * token))
+        ahead = config.engine_args.get("async_scheduling", device != "cpu" and not config.lockstep_layout)
+        windows = hasattr(type(text), "sliding_window") and not keeps_whole_samples(
+            text, config.pipeline_parallel
+        )
+
+        def pages(tokens: int) -> int:
+            return -(-min(tokens, length) // block)
+
+        def layer(index: int) -> _Layer:
+            if is_recurrent(text) and text.layer_types[index] == "linear_attention":
+                states = 1 + config.prefix_caching  # the second is the one at the last page's end
+                return _Layer("state", states, states)
+            if window := windows and declared_window(text, index):  # which need not begin with a page
+                most = pages(window - 1 + step_tokens * (1 + bool(ahead))) + 1
+                return _Layer("window", most, min(pages(window) + 1, pages(length)))
+            return _Layer("whole", pages(length), pages(length))
+
+        return cls(block * token, block * pages(length), tuple(map(layer, range(text.num_hidden_layers))))
+
+    def most(self, stage: range) -> int:
+        """The pages that one sample may need in these layers."""
+        return sum(self.layers[index].most for index in stage)
+
+    def group(self, stage: range) -> int:
+        """vLLM sorts the layers into equal groups of one kind, and gives out a page for each of a group."""
+        counts = Counter(self.layers[index].kind for index in stage).values()
+        return max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+
+    def cache_bytes(self, blocks: int, stage: range) -> int:
+        """For a pool of `blocks` pages a layer."""
+        return blocks * len(stage) // self.group(stage) * self.group(stage) * self.nbytes
+
+    def cache_tokens(self, blocks: int, stage: range) -> int:
+        """The tokens of the longest samples that can decode together in such a pool."""
+        return blocks * len(stage) * self.sample_tokens // sum(self.layers[index].decoding for index in stage)
+
+
+def _kv_heads(text: Any) -> int:
+    return int(getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1))
+
+
 def _token_bytes(config: VllmRolloutConfig, text: Any, itemsize: int, device: str) -> int:
     """One token's keys and values in one layer."""
     if str(config.engine_args.get("kv_cache_dtype")).startswith("fp8"):
@@ -155,9 +238,17 @@ def _token_bytes(config: VllmRolloutConfig, text: Any, itemsize: int, device: st
     return int((text.kv_lora_rank + text.qk_rope_head_dim) * itemsize)  # whole on every rank
 
 
-def _step_bytes(config: VllmRolloutConfig, text: Any, itemsize: int, device: str) -> int:
+def _state_bytes(config: VllmRolloutConfig, text: Any, itemsize: int) -> int:
+    """One sample's state in one layer of the gated delta net: the convolution's window, and the memory."""
+    keys = text.linear_num_key_heads * text.linear_key_head_dim
+    values = text.linear_num_value_heads * text.linear_value_head_dim
+    window = (2 * keys + values) * (text.linear_conv_kernel_dim - 1) * itemsize
+    return int(window + 4 * values * text.linear_key_head_dim) // config.tensor_parallel
+
+
+def _step_bytes(config: VllmRolloutConfig, text: Any, tokens: int, itemsize: int, device: str) -> int:
     """An estimate for the largest step: one layer's activations, and the sampler's copies of the logits."""
-    widths, tokens = Widths.of(text), config.max_batch_tokens
+    widths = Widths.of(text)
     layer = Activations(widths, itemsize, tokens, config.tensor_parallel).without_gradient
     # The residual stream is not split, and groups that share the experts gather each other's tokens.
     stream = (2 + 2 * config.attention_groups) * tokens * widths.hidden * itemsize
@@ -180,10 +271,6 @@ def _cache_room(config: VllmRolloutConfig, workload: Workload, taken: int) -> in
 
 def _allowance(config: VllmRolloutConfig, workload: Workload) -> int | None:
     return workload.device_bytes and int((config.memory_fraction or MEMORY_FRACTION) * workload.device_bytes)
-
-
-def _kv_heads(text: Any) -> int:
-    return int(getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1))
 
 
 _FRACTIONS = (0.5, 0.7, 0.85)
