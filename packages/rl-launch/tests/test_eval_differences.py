@@ -124,6 +124,12 @@ def test_a_failure_gives_the_smallest_gain_that_its_true_score_could_have(on_fai
     assert found == pytest.approx({name: min(one[name] for one in possible) for name in found})
 
 
+def test_a_prompt_to_which_the_deciding_reward_does_not_apply_is_no_loss():
+    side = responses(["0"])
+    side.greedy[0][0].outcome = "unscored"
+    assert compare_responses(side, side)["all"]["greedy"]["accuracy"]["value"] == 0
+
+
 def test_less_of_a_penalty_is_better():
     found = compare_responses(responses(["1", "1"]), responses(["0", "1"]), ["cost"])["all"]["greedy"]
     assert [(f["value"], f["better"], f["worse"]) for f in found["rewards"].values()] == [

@@ -7,6 +7,7 @@ import pytest
 
 from rl_launch.callbacks import Callback
 from rl_launch.testing import FinishedRun, assert_identical_runs
+from rl_launch.tools.eval.outcomes import GradedSample, Grader
 from rl_launch.workers.scorer import scorer_count
 
 # A call ends only once all 4 groups of its step, or all 5 of the evaluation, have been called for.
@@ -99,3 +100,21 @@ def test_there_are_no_more_scorers_than_a_reward_allows_calls(project, file, tmp
     config = project.config(tmp_path, f"rewards=[{{path: {file}, function: noisy, max_concurrent_calls: 3}}]")
     assert [scorer_count(config, nodes) for nodes in (2, 3, 8)] == [2, 3, 3]
     assert scorer_count(project.config(tmp_path), 8) == 8
+
+
+def test_eval_grades_each_source_by_its_own_rewards(project, file, tmp_path):
+    own = {"path": str(file), "function": "length"}
+    rewards = [own, {"name": "math", "sources": ["sums"]}, {"name": "format", "sources": ["sums"]}]
+    grader = Grader(project.config(tmp_path, f"rewards={json.dumps(rewards)}"))
+    fixed = {
+        "prompt": "?",
+        "response": "5",
+        "finish_reason": "stop",
+        "answer": "4",
+        "tokens": 1,
+        "version": 0,
+    }
+    parts = [("sums", {"length": 1, "math": 0}), ("poems", {"length": 1}), ("poems", {"length": 0})]
+    samples = [GradedSample(**fixed, reward=1, rewards=found, data_source=source) for source, found in parts]
+    assert grader.grade(samples).labels == ["math", "length"]
+    assert [sample.outcome for sample in samples] == ["bad_format", "correct", "wrong"]

@@ -144,12 +144,13 @@ def _rewards(
 
 
 def _shares(pairs: _Pairs, greedy: bool) -> dict[str, _Figure]:
-    """An unscored response is wrong on the side that is evaluated, and correct on the other."""
-    size, maybe = len(pairs[0][0]), (ResponseOutcome.CORRECT, ResponseOutcome.UNSCORED)
-    counts = [
-        (sum(s.outcome == ResponseOutcome.CORRECT for s in own), sum(s.outcome in maybe for s in other))
-        for own, other in pairs
-    ]
+    """A response that a failure left unscored is wrong on the evaluated side, and correct on the other."""
+
+    def correct(group: PromptResponses, if_failed: bool) -> int:
+        lost = sum(s.outcome == ResponseOutcome.UNSCORED and bool(s.failure) for s in group)
+        return sum(s.outcome == ResponseOutcome.CORRECT for s in group) + lost * if_failed
+
+    size, counts = len(pairs[0][0]), [(correct(own, False), correct(other, True)) for own, other in pairs]
     shares: dict[str, Callable[[int], float]] = {"accuracy" if greedy else f"mean@{size}": lambda n: n / size}
     if not greedy:
         shares |= {f"pass@{k}": partial(pass_at, k, size) for k in pass_sizes(size)}
@@ -234,7 +235,8 @@ def _held_out_lines(own: Mapping[str, Any], other: Mapping[str, Any], paired: Ma
 
 
 def _response_rows(figures: Mapping[str, Any], prompts: int) -> Iterator[list[str]]:
-    named = [("reward", figures["reward"]), *((f"  {n}", f) for n, f in figures["rewards"].items())]
+    named = [("reward", figures["reward"])]
+    named += [(f"  {label}", figure) for label, figure in figures["rewards"].items() if figure["prompts"]]
     for name, figure in [*named, *((n, f) for n, f in figures.items() if not n.startswith("reward"))]:
         fewer = f" ({figure['prompts']:,} of the prompts)" if figure["prompts"] != prompts else ""
         yield [f"    {name}{fewer}", *_cells(figure, 3)]

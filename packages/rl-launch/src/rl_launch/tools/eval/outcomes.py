@@ -54,18 +54,24 @@ class Grader:
         known = [*(reward.label for reward in config.rewards), *model, _SUM]
         if label is not None and label.partition("/")[0] not in known:
             raise InputError(f"--correct-by: {label!r} is none of {', '.join(known)}")
-        verifiers = [reward.label for reward in config.rewards if reward.checks_correctness]
+        self._label, self._other_labels = label, model
+
+    def _deciding(self, source: str) -> list[str]:
+        """The labels that may say whether a response to a row of this source is correct."""
+        rewards = [reward for reward in self._rewards if reward.applies_to(source)]
+        verifiers = [reward.label for reward in rewards if reward.checks_correctness]
         # A verifier of formats, or a penalty, gives 1 for something other than a right answer.
-        functions = [
-            reward.label for reward in config.rewards if reward.name in (None, "judge") and reward.weight >= 0
-        ]
-        self._labels = [label] if label else verifiers or functions + model
-        self._format_checks = [] if label or verifiers else list(filter(_ABOUT_FORMAT.search, functions))
+        functions = [r.label for r in rewards if r.name in (None, "judge") and r.weight >= 0]
+        return [self._label] if self._label else verifiers or functions + self._other_labels
+
+    def _labels(self, samples: Sequence[SampleResult]) -> list[str]:
+        sources = dict.fromkeys(sample.data_source for sample in samples)
+        return list(dict.fromkeys(label for source in sources for label in self._deciding(source)))
 
     def check(self, samples: Sequence[SampleResult]) -> None:
         """A reward's extra values have names that only a call can tell."""
         seen = {label for sample in samples if not sample.failure for label in sample.rewards}
-        for label in self._labels:
+        for label in self._labels(samples):
             if "/" in label and seen and label not in seen:
                 close = difflib.get_close_matches(label, seen, n=5, cutoff=0)
                 raise InputError(f"--correct-by: no response has a {label!r}; there are {', '.join(close)}")
@@ -75,29 +81,31 @@ class Grader:
         if doubt := self._doubt(samples):
             criterion = Criterion(doubt=doubt)
         else:
-            criterion = Criterion(self._labels, 1.0 if self._threshold is None else self._threshold)
+            criterion = Criterion(self._labels(samples), 1.0 if self._threshold is None else self._threshold)
         for sample in samples:
             sample.outcome = self._outcome(sample, criterion.threshold)
         return criterion
 
     def _doubt(self, samples: Sequence[SampleResult]) -> str | None:
-        if not self._labels:
+        if not (labels := self._labels(samples)):
             return "no reward checks the answer. To count one as if it did, name it with --correct-by"
         for sample in samples:
-            applying = [name for name in self._labels if name in sample.rewards or sample.has_failed(name)]
+            deciding = self._deciding(sample.data_source)
+            applying = [name for name in deciding if name in sample.rewards or sample.has_failed(name)]
             if len(applying) > 1:
                 return (
                     f"any of {', '.join(applying)} could be the reward that says whether a response is"
                     " correct. Name it with --correct-by"
                 )
-        if self._format_checks:
+        functions = [r.label for r in self._rewards if r.label in labels and not r.checks_correctness]
+        if not self._label and (format_checks := list(filter(_ABOUT_FORMAT.search, functions))):
             return (
-                f"{self._format_checks[0]} may check only the format. Name the reward that checks the answer"
+                f"{format_checks[0]} may check only the format. Name the reward that checks the answer"
                 " with --correct-by"
             )
         if self._threshold is None and {self._value(sample) for sample in samples} - {None, *_YES_OR_NO}:
             return (
-                f"{' or '.join(self._labels)} gives graded rewards. Say what a correct response reaches with"
+                f"{' or '.join(labels)} gives graded rewards. Say what a correct response reaches with"
                 " --correct-from, or name another reward with --correct-by"
             )
         return None
@@ -114,7 +122,11 @@ class Grader:
         if sample.finish_reason != "stop":
             return ResponseOutcome.TRUNCATED
         texts = sample.response, sample.answer, sample.prompt
-        if all(is_well_formed(reward, *texts) for reward in self._rewards):
+        if all(
+            is_well_formed(reward, *texts)
+            for reward in self._rewards
+            if reward.applies_to(sample.data_source)
+        ):
             return ResponseOutcome.WRONG
         return ResponseOutcome.BAD_FORMAT
 
@@ -124,4 +136,5 @@ class Grader:
             return None
         values = {name: value for name, value in sample.rewards.items() if not sample.has_failed(name)}
         values |= {} if sample.failure else {_SUM: sample.reward}
-        return next((float(values[label]) for label in self._labels if label in values), None)
+        deciding = self._deciding(sample.data_source)
+        return next((float(values[label]) for label in deciding if label in values), None)
