@@ -109,8 +109,12 @@ def train_command(config: ConfigFile, overrides: Overrides = None) -> None:
         if loaded.cluster.inline:
             os.environ.update(loaded.cluster.env)  # some are read when torch is imported
         from rl_launch import launch
+        from rl_launch.run.refusal import ResumeRefused
 
-        launch.train(loaded)
+        try:
+            launch.train(loaded)
+        except ResumeRefused as refusal:
+            raise refusal.with_command(["rl-launch", "train", str(config), *(overrides or ())]) from None
 
 
 EveryRow = Annotated[bool, typer.Option("--all", help="Read and score every row, however long that takes.")]
@@ -251,6 +255,33 @@ def _stdout_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(kept, 1)
         os.close(kept)
+
+
+Grid = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE,VALUE,...]...", help="Every combination of these values is a run."),
+]
+Metric = Annotated[
+    str | None,
+    typer.Option(metavar="KEY", help="A key of metrics.jsonl; by default the final evaluation's result."),
+]
+
+
+@app.command("sweep")
+def sweep_command(
+    config: ConfigFile, grid: Grid = None, metric: Metric = None, as_json: AsJson = False
+) -> None:
+    """Train a grid of settings in subfolders of run.dir, and print a table. The same command resumes."""
+    with _exit_on_error():
+        from rl_launch.tools.sweep.results import describe
+        from rl_launch.tools.sweep.runner import sweep
+
+        with _stdout_to_stderr():
+            outcome = sweep(config, grid or (), metric)
+        _print_text(json.dumps(outcome.result) if as_json else describe(outcome.result))
+        if outcome.problem:
+            raise outcome.problem
+    raise typer.Exit(int(outcome.has_failures))
 
 
 @app.command("export")
