@@ -146,6 +146,7 @@ def test_vllm_and_megatron_at_tensor_parallel_2_with_lora_and_partial_rollout(tm
         environment,
         "model.lora.rank=4",
         "rollout={backend: vllm, tensor_parallel: 2, max_splits: 60, max_new_tokens: 300}",
+        "rollout.stop=is X",  # both ranks must end such a turn at the same step
         "trainer={backend: megatron, tensor_parallel: 2, lr: 0.01}",
         "cluster.workers=2",
         "run.prompts_per_step=1",

@@ -49,7 +49,7 @@ class _WatchingDetokenizer(IncrementalDetokenizer):
     """It makes no text. vLLM ends a request in the step in which `update` reports a stop string."""
 
     def __init__(self, watcher: StopWatcher) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._watcher = watcher
 
     def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:

@@ -39,7 +39,7 @@ def check_stop_strings(
         (request, tokens)
         for request, tokens in cases
         if not (
-            request.resumed_tokens and request.stop[0] in decode(request.prompt[-request.resumed_tokens :])
+            request.resumed_tokens and request.stop[0] in decode([*request.prompt[-request.resumed_tokens :]])
         )
     ]
     together = [replace(request, id=number) for number, (request, _) in enumerate(cases)]

@@ -58,7 +58,7 @@ class Diagnosis:
         return (
             f"{fmean(shares):.0%} of the responses of the last {len(shares)} steps were truncated, and that"
             " share is not falling. Raise rollout.max_new_tokens, or ask for shorter answers in data.suffix."
-            " If they run on after the answer, add the token that ends it to rollout.stop_ids"
+            " If they run on after the answer, add the text that ends it to rollout.stop"
         )
 
     def _collapsed(self) -> str | None:
