@@ -22,6 +22,7 @@ from rl_launch.observing.throughput import rates
 from rl_launch.results import EvaluationResult, SampleResult, StepResult
 from rl_launch.run.adapters import record_base
 from rl_launch.run.metrics import step_metrics
+from rl_launch.run.model_card import write_card
 from rl_launch.run.progress import Progress
 from rl_launch.run.record import ADAPTER_FOLDER, MODEL_FOLDER, EarlyStop
 from rl_launch.run.user_callbacks import EarlyStopping, LoadedCallback
@@ -337,6 +338,7 @@ class Exporter(Callback):
                     apply_run_settings(folder, config.data, self.chat_template, config.rollout.stop_ids)
                     if model.lora:
                         record_base(folder, model, local_folder(model))
+                    write_card(folder, run.folder.path, run.step, adapter=name == ADAPTER_FOLDER, own=True)
 
 
 def _metrics(run: Run, result: StepResult) -> dict[str, float]:

@@ -24,11 +24,36 @@ _KEY_VARIABLE = re.compile(r"(\w+_)?(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)(_\w+)?"
 _PRIVATE_SETTING = re.compile(
     r"(^|\.)(env|kwargs|headers)\.|[._](api_?key|token|secret|password)$|^agent\.tools\.\d+\.(url|command)"
 )
+_TYPED_KEY = re.compile(
+    r"""
+    \b(sk-(?=[\w-]{0,99}\d)[\w-]{16} | hf_[A-Za-z0-9]{30} | gh[pousr]_\w{30} | AKIA[A-Z0-9]{16})
+    | PRIVATE[ ]KEY-----
+    | (?i:  # or a long text with letters and digits, which is assigned to a name such as API_KEY
+        ((api|access|secret)_?key | \bkey | token | secret | password) ["']?\]?[ ]*
+        (((:[ ]*str[ ]*)?=|:)[ ]*["'] | :[ ]+)
+        (?=[\w+/=-]{0,99}\d) (?=[\w+/=-]{0,99}[a-z]) [\w+/=-]{16,}+ (["']|[ ]*$)
+    )
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
 
 
 def is_private(key: str) -> bool:
     """Whether this dotted key is a place where people put credentials."""
     return bool(_PRIVATE_SETTING.search(key))
+
+
+def holds_key(text: str) -> bool:
+    """Whether text, such as a file of code, has a key typed into it, as far as its look or value tells."""
+    return bool(_TYPED_KEY.search(text)) or any(value in text for value in _key_variables().values())
+
+
+def _key_variables() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if _KEY_VARIABLE.fullmatch(name) and len(value) >= SHORTEST_KEY
+    }
 
 
 def find_references(written: Any, resolved: dict[str, Any]) -> dict[str, Reference]:
@@ -66,11 +91,7 @@ def _made_absolute(interpolation: re.Match[str], source: str) -> str:
 
 def find_pasted_keys(raw: dict[str, Any]) -> dict[str, Reference]:
     """Credentials that a shell or `os.environ[...]` has expanded, found by a variable's name and value."""
-    variables = {
-        name: value
-        for name, value in sorted(os.environ.items())
-        if _KEY_VARIABLE.fullmatch(name) and len(value) >= SHORTEST_KEY
-    }
+    variables = _key_variables()
     return {
         key: Reference(f"${{oc.env:{name}}}".join(map(escaped, text.split(value))), text)
         for key, text in leaves(raw)
