@@ -19,7 +19,7 @@ OLD, NEW = "sk-first-4f9a1c77", "sk-second-0b3e62d5"
 JUDGE = """
 import os
 def score(response, answer, key):
-    assert key == os.environ["SENT"] and key.startswith("sk-")
+    assert key == os.environ["SENT"] and key.split("-")[0] == "sk"
     return len(response)
 """
 KEYED = ("rewards.0.kwargs.key=${oc.env:JUDGE}", "cluster.env.SENT=${oc.env:JUDGE}")

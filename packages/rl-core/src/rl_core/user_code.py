@@ -283,7 +283,7 @@ def callable_fingerprint(function: Any) -> str:
 
 
 def source_of(function: Any) -> str:
-    """The definition of a callable, or of an object's class, for a reader. Empty if Python does not have it."""
+    """The definition of a callable, or of an object's class, to read. Empty if Python does not have it."""
     if isinstance(function, functools.partial):
         return source_of(function.func)
     if isinstance(factories := getattr(function, "factories", None), dict):  # of several environments

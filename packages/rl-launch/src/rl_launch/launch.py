@@ -24,6 +24,7 @@ from rl_launch.callbacks import (
 from rl_launch.config import Config, Role
 from rl_launch.preflight import Branch, RunInputs, check_backends, plan_branch, read_inputs
 from rl_launch.run.checkpoints import Checkpoint
+from rl_launch.run.copying import copy_inputs
 from rl_launch.run.fingerprints import training_fingerprints
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.progress import showing_progress
@@ -83,6 +84,8 @@ def train(
             if checkpoint is None and branch and (checkpoint := branch.point(folder.checkpoints)):
                 folder.inherit_history(branch.parent)
             done = _step_of(checkpoint)
+            if not is_restart:
+                copy_inputs(config, inputs.models[Role.ACTOR], data.held_out, fingerprints, done)
             with (
                 tracking(config, folder.metrics_file, done + 1 if checkpoint else 0) as notify_trackers,
                 start_workers(is_restart) as workers,

@@ -20,6 +20,7 @@ from unicodedata import normalize
 from urllib.parse import unquote_to_bytes, urlparse
 
 from rl_core.data.config import MediaConfig
+from rl_core.data.media import ABSOLUTE_MEDIA
 from rl_core.data.rows import MEDIA_COLUMNS, canonical, is_blank, look_up, parse_cell
 from rl_core.errors import InputError
 
@@ -148,6 +149,9 @@ def _resolve(text: str, folder: Path) -> bytes | Path | str:
         address = urlparse(text)
         text = urllib.request.url2pathname(address.netloc.removeprefix("localhost") + address.path)
     path = folder / text if not text.startswith("~/") else Path.home() / text[2:]
+    if text.startswith(("/", "~/")):
+        copy = folder / ABSOLUTE_MEDIA / path.relative_to(path.anchor)
+        path = copy if isfile(copy) else path  # noqa: PTH113
     if (text.isascii() and "\\" not in text) or isfile(path):  # noqa: PTH113
         return path
     # Windows paths have backslashes, and macOS may store accents as separate characters (NFD).

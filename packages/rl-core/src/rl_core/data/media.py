@@ -14,6 +14,10 @@ from rl_core.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
+ABSOLUTE_MEDIA = ".media"
+"""A folder beside a data file. A file that a row names as `/a/b.png` is read from `.media/a/b.png` if it is
+there. That is how a run's copy of its data keeps such files without changing the rows."""
+
 
 @dataclass(frozen=True)
 class Preview:

@@ -122,7 +122,7 @@ class Branch:
             keys = given if adapter else given | {"model.dtype": "float32"}
             overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()]
             export(
-                self.parent.run, folder / name, str(self.parent.step), overrides, adapter=adapter
+                self.parent.run, folder / name, str(self.parent.step), overrides, adapter=adapter, quiet=True
             )
             (folder / name / BASE_FILE).unlink(
                 missing_ok=True

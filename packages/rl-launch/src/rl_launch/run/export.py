@@ -24,7 +24,10 @@ from rl_launch.config import Config, load_config
 from rl_launch.config.loading import read_yaml
 from rl_launch.run.adapters import record_base
 from rl_launch.run.fingerprints import model_fingerprint, text_fingerprint
+from rl_launch.run.model_card import write_card
+from rl_launch.run.moved import StoredInputs
 from rl_launch.run.saved import SavedRun
+from rl_launch.run.stand_in import base_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -43,46 +46,53 @@ _log = logging.getLogger(__name__)
 
 
 def export(
-    run_dir: Path, to: Path, which: str = "last", overrides: Sequence[str] = (), *, adapter: bool = False
+    run_dir: Path,
+    to: Path,
+    which: str = "last",
+    overrides: Sequence[str] = (),
+    *,
+    adapter: bool = False,
+    quiet: bool = False,
 ) -> None:
-    """The folder `to` is written atomically. With `adapter` it is a PEFT folder, and not the merged model."""
+    """The folder `to` is written atomically. With `adapter` it is a PEFT folder, and not the merged model.
+
+    A `quiet` export is for a run's own use: it has no model card, and is not announced.
+    """
     run, to = SavedRun(run_dir), to.resolve()
     _check_target(to, run_dir.resolve())
     config = _model_and_data(run, overrides)
     checkpoint, _, tensors = run.open(which)
-    model = config.model
-    if adapter and not model.lora:
+    if adapter and not config.model.lora:
         raise InputError(f"--adapter: {run_dir} was trained without model.lora, and so has none")
     if adapter and any(override.startswith("model.dtype=") for override in overrides):
         raise InputError("model.dtype takes no effect with --adapter: an adapter is always float32")
-    if model.dtype == "auto":  # the dtype that the run used, or lossless float32 if it recorded none
-        model = model.model_copy(update={"dtype": checkpoint.state.get("dtype", "float32")})
-    try:
-        spec, tokenizer = load_model_spec(model, Device())
-    except InputError as error:
-        raise InputError(f"{error}. If the model has moved, add model.path=FOLDER") from error
-    run.check_model(model, model_fingerprint(spec.folder))
-    template = _checked_template(run, config.data, tokenizer)
     stop_ids = OmegaConf.select(read_yaml(run.path / "config.yaml"), "rollout.stop_ids", default=[])
-    try:
-        with durable.writing_folder(to) as folder:
-            weights = CheckpointWeights(spec, tensors)
-            if adapter:
-                export_factors(folder, weights.factors(), spec, tokenizer, model)
-            else:
-                export_checkpoint(folder, weights, spec, tokenizer)
-            apply_run_settings(folder, config.data, template, stop_ids)
-            if model.lora:
-                record_base(folder, model, spec.folder)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"cannot write {to}: {getattr(error, 'strerror', None) or error}") from error
-    _log.info(
-        "Step %d of %s is in %s, as %s",
-        checkpoint.step,
-        run_dir,
-        to,
-        "an adapter" if adapter else model.dtype,
-    )
+    with base_of(run_dir, config.model, loadable=False) as model:
+        if model.dtype == "auto":  # the dtype that the run used, or lossless float32 if it recorded none
+            model = model.model_copy(update={"dtype": checkpoint.state.get("dtype", "float32")})
+        try:
+            spec, tokenizer = load_model_spec(model, Device())
+        except InputError as error:
+            raise InputError(f"{error}. If the model has moved, add model.path=FOLDER") from error
+        run.check_model(model, model_fingerprint(spec.folder))
+        template = _checked_template(run, config.data, tokenizer)
+        try:
+            with durable.writing_folder(to) as folder:
+                weights = CheckpointWeights(spec, tensors)
+                if adapter:
+                    export_factors(folder, weights.factors(), spec, tokenizer, model)
+                else:
+                    export_checkpoint(folder, weights, spec, tokenizer)
+                apply_run_settings(folder, config.data, template, stop_ids)
+                if model.lora:
+                    record_base(folder, model, spec.folder)
+                if not quiet:
+                    write_card(folder, run_dir, checkpoint.step, adapter=adapter)
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"cannot write {to}: {getattr(error, 'strerror', None) or error}") from error
+    if not quiet:
+        form = "an adapter" if adapter else model.dtype
+        _log.info("Step %d of %s is in %s, as %s", checkpoint.step, run_dir, to, form)
 
 
 def trained_template(run_dir: Path, tokenizer: PreTrainedTokenizerBase) -> str | None:
@@ -122,4 +132,9 @@ def _model_and_data(run: SavedRun, overrides: Sequence[str]) -> Config:
     defaults = {key: DataConfig.model_fields[key].default for key in _OF_TRAINING_ROWS}
     unread += [f"data.{key}={json.dumps(value)}" for key, value in defaults.items()]
     dummy_reward = f"rewards={json.dumps([{'name': 'exact'}])}"
-    return load_config(run.path / "config.yaml", [*unread, dummy_reward, *overrides])
+    stored = StoredInputs(run.path)
+    config = load_config(
+        run.path / "config.yaml", [*stored.copy_overrides, *unread, dummy_reward, *overrides]
+    )
+    stored.report(config, _OVERRIDABLE)
+    return config

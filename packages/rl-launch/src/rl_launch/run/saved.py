@@ -17,6 +17,7 @@ from rl_core.weights.shard_files import mapped_bytes
 from rl_launch import durable
 from rl_launch.config import Role
 from rl_launch.run.checkpoints import Checkpoint, Checkpoints
+from rl_launch.run.copies import is_stand_in
 from rl_launch.run.fingerprints import adapter_fingerprint, description_fingerprint, whole_model_fingerprint
 from rl_launch.run.identity import differences, model_identity
 from rl_launch.run.record import read_record
@@ -54,11 +55,11 @@ class SavedRun:
 
     def began_with(self, model: ModelConfig, fingerprint: str) -> bool:
         found = self.identity.get("the content of model"), self.identity.get("the content of model.lora")
-        return found == (fingerprint, adapter_fingerprint(model))
+        return is_stand_in(model, self.path) or found == (fingerprint, adapter_fingerprint(model))
 
     def check_model(self, model: ModelConfig, fingerprint: str) -> None:
         """Refuse a changed base model, since a checkpoint holds only the trained weights."""
-        files = self.identity.get("the files of model")
+        files = None if is_stand_in(model, self.path) else self.identity.get("the files of model")
         if adapter_fingerprint(model) != self.identity.get("the content of model.lora"):
             raise InputError(
                 f"model.lora.path is not the adapter that {self.path} began with, or has changed"

@@ -1,16 +1,17 @@
 """A run's config, cut down to what an evaluation needs. Nothing here imports torch."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rl_core import InputError
 from rl_core.config import ADAPTER_CONFIG
+from rl_core.data.config import NOT_READ
 from rl_launch.config import Config, Role, load_config
 from rl_launch.config.adapters import BASE_FILE
 from rl_launch.config.algorithm import ACROSS_STEPS
 from rl_launch.config.observing import ProfileConfig
+from rl_launch.run.moved import StoredInputs, override
 from rl_launch.run.record import RECORD_FILE, stored_config
 
 _KEPT = {
@@ -39,25 +40,36 @@ class EvaluationConfig(Config):
         """They were checked with the run's own algorithm."""
 
 
-def load_evaluated(path: Path, overrides: Sequence[str]) -> Config:
-    """A run folder means that run, wherever it has been moved."""
-    if (path / RECORD_FILE).is_file():
-        overrides = [f"run.dir={json.dumps(str(path.absolute()), ensure_ascii=False)}", *overrides]
+def load_evaluated(
+    path: Path, overrides: Sequence[str], load: Callable[[Path, Sequence[str]], Config] = load_config
+) -> Config:
+    """A run folder means that run, wherever it has been moved, with the code and data that it had."""
+    stored = None
+    if path.name == "config.yaml" and path.with_name(RECORD_FILE).is_file():
+        stored = StoredInputs(path.parent)
+    elif (path / RECORD_FILE).is_file():
+        stored, overrides = StoredInputs(path), [override("run.dir", str(path.absolute())), *overrides]
         path /= "config.yaml"
+    if stored:  # its callbacks and trackers may refer to variables that only training needs
+        unused = ["callbacks=null", "tracking=null"]
+        overrides = [*unused, *stored.copy_overrides, *stored.machine_overrides, *overrides]
     alone = [*overrides, "model.lora=null", "model.quantization=null"]
     folder = _model_given_alone(overrides)
-    config = load_config(path, alone if folder and (folder / ADAPTER_CONFIG).is_file() else overrides)
+    config = load(path, alone if folder and (folder / ADAPTER_CONFIG).is_file() else overrides)
     if folder and _is_merged_export(folder, config):
-        config = load_config(path, alone)
+        config = load(path, alone)
     if config.data.eval is None:
         raise InputError("data.eval is not set: name the prompts to evaluate on, as in data.eval=test.jsonl")
+    if stored:
+        stored.report(config)
     return config
 
 
 def for_held_out_stages(config: Config) -> Config:
     """They run on the workers of a run, which here record nothing and count no epochs."""
-    run = config.run.model_copy(update={"epochs": None, "save_rollouts": False})
-    return config.model_copy(update={"run": run, "probe": None, "profile": ProfileConfig()})
+    run = config.run.model_copy(update={"epochs": None, "save_rollouts": False, "start_from": None})
+    data = config.data.model_copy(update={"train": NOT_READ})
+    return config.model_copy(update={"run": run, "data": data, "probe": None, "profile": ProfileConfig()})
 
 
 def _model_given_alone(overrides: Sequence[str]) -> Path | None:
@@ -76,6 +88,7 @@ def _is_merged_export(folder: Path, config: Config) -> bool:
 
 def for_evaluation(config: Config, samples: int) -> EvaluationConfig:
     raw = config.model_dump(include=_KEPT)
+    raw["data"]["train"] = NOT_READ
     raw["rollout"] = {key: value for key, value in raw["rollout"].items() if key not in ACROSS_STEPS}
     raw["cluster"] |= _placement(config)
     step = config.run.prompts_per_step * config.algorithm.samples_per_prompt

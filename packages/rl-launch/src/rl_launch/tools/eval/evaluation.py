@@ -23,7 +23,7 @@ from rl_launch.stages.stage import GenerationLimits
 from rl_launch.tools.eval.comparison import Responses, compare_losses, compare_responses
 from rl_launch.tools.eval.config import EvaluationConfig, for_evaluation, for_held_out_stages
 from rl_launch.tools.eval.outcomes import Criterion, GradedSample, Grader
-from rl_launch.tools.eval.sides import Side, choose, open_sides
+from rl_launch.tools.eval.sides import Choice, Side, choosing, open_sides
 from rl_launch.tools.eval.summary import CONFIDENCE, summarise
 
 _PASS_SAMPLES = 512  # at least, since every pass ends by waiting for its longest response
@@ -41,8 +41,20 @@ def evaluate(
     responses: Path | None = None,
 ) -> dict[str, Any]:
     """What `--json` prints. Its `eval/` keys are those of a run's metrics."""
+    with choosing(config, which, against) as choices:
+        config = config.model_copy(update={"model": choices[0].model})
+        return _evaluate(config, choices, samples, correct_by, correct_from, responses)
+
+
+def _evaluate(
+    config: Config,
+    choices: list[Choice],
+    samples: int | None,
+    correct_by: str | None,
+    correct_from: float | None,
+    responses: Path | None,
+) -> dict[str, Any]:
     measures = bool(config.algorithm.build(config).held_out_stages())
-    choices = choose(config, which, against)
     if not config.has_rewards:
         options = {
             "--samples": samples,

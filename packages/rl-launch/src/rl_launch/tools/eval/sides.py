@@ -3,8 +3,8 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,12 @@ from rl_core.config import ADAPTER_CONFIG, ModelConfig, RolloutConfig
 from rl_launch.config import AlgorithmConfig, Config, Role, load_config
 from rl_launch.config.adapters import with_base_of_adapter
 from rl_launch.preflight import RunInputs, read_inputs
+from rl_launch.run import copies
 from rl_launch.run.identity import differing, identity
+from rl_launch.run.moved import StoredInputs
 from rl_launch.run.record import MODEL_FOLDER, RECORD_FILE
 from rl_launch.run.saved import SavedActor, SavedRun
+from rl_launch.run.stand_in import base_of, check_models_are_here, is_gone
 from rl_launch.sources.splits import in_batches
 
 BASE = "base"
@@ -85,13 +88,26 @@ class Side:
         return Choice(config.model, config.run.dir, BASE if step is None else str(step), config.rollout)
 
 
-def choose(config: Config, which: str | None, against: str | None) -> list[Choice]:
-    """What is evaluated, and then what it is compared with, if anything."""
-    own = Choice(config.model, config.run.dir, which, config.rollout)
-    if against is None:
-        return [own]
-    with _naming_against():
-        return [own, Choice(*_find(config, against), config.rollout)]
+@contextmanager
+def choosing(config: Config, which: str | None, against: str | None) -> Iterator[list[Choice]]:
+    """What is evaluated, and then what it is compared with, if anything.
+
+    Where a run's base model is gone, a stand-in takes its place until the block ends.
+    """
+    check_models_are_here(config, base=BASE in (which, against))
+    choices = [Choice(config.model, config.run.dir, which, config.rollout)]
+    with ExitStack() as stand_ins:
+
+        def here(choice: Choice) -> Choice:
+            model = stand_ins.enter_context(base_of(Path(choice.run_dir), choice.model, loadable=True))
+            return replace(choice, model=model)
+
+        choices[0] = here(choices[0])
+        if against is not None:
+            with _naming_against():
+                other = config.model_copy(update={"model": choices[0].model})
+                choices.append(here(Choice(*_find(other, against), config.rollout)))
+        yield choices
 
 
 def _find(config: Config, against: str) -> tuple[ModelConfig, str, str]:
@@ -118,8 +134,8 @@ def _find(config: Config, against: str) -> tuple[ModelConfig, str, str]:
 def _model_of_run(run: Path, config: Config) -> ModelConfig:
     if run.resolve() == Path(config.run.dir).resolve():
         return config.model
-    model = load_config(run / "config.yaml").model
-    if Path(model.path).is_absolute() and not Path(model.path).exists():
+    model = load_config(run / "config.yaml", StoredInputs(run).copy_overrides).model
+    if is_gone(model.path) and not copies.latest(run, "model"):
         # Its base model has moved. The fingerprint will tell whether it is ours.
         model = model.model_copy(update={"path": config.model.path, "revision": config.model.revision})
     return model.model_copy(update={"dtype": config.model.dtype})
@@ -161,11 +177,11 @@ def _check_comparable(own: Side, other: Side, choices: list[Choice]) -> None:
                 f"rollout.stop_ids are other tokens to {other.subject.path}. Add the override"
                 " rollout.stop_ids=[], so that each model stops at its own"
             )
-    for ours, theirs in zip_longest(_origins(own), _origins(other)):
-        if ours != theirs:
+    for row, paired in zip_longest(_origins(own), _origins(other)):
+        if row != paired:
             raise InputError(
                 "the two models count tokens differently, so other rows of data.eval fit each, from"
-                f" {ours or theirs} on. Raise data.max_prompt_tokens or data.max_tokens until all fit"
+                f" {row or paired} on. Raise data.max_prompt_tokens or data.max_tokens until all fit"
             )
     if other.subject.saved and choices[1].run_dir != choices[0].run_dir:
         trained = SavedRun(Path(choices[1].run_dir)).identity
