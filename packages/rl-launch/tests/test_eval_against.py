@@ -146,6 +146,36 @@ def test_failures_on_the_other_side_are_counted_against_the_gain(run, reward):
     assert [found["difference"]["all"]["greedy"][name]["value"] for name in ("reward", "accuracy")] == [0, 0]
 
 
+def test_a_branch_s_base_is_its_start_and_a_model_folder_is_itself(project, run, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text('{"text": "it is so"}\n' * 4)
+    as_sft = [
+        "algorithm={name: sft, samples_per_prompt: 1}",
+        "rewards=null",
+        "rollout=null",
+        "data.eval=null",
+    ]
+    sft = project.train(tmp_path / "sft", *as_sft, f"data={{train: {rows}, max_prompt_tokens: 512}}").folder
+    unbegun = [project.config_file, f"run.dir={tmp_path / 'branch'}", f"run.start_from={sft}"]
+    assert "has no checkpoint yet" in command(*unbegun, status=2).stderr
+
+    branch = project.train(tmp_path / "branch", f"run.start_from={sft}").folder
+    command(
+        *unbegun,
+        "--checkpoint",
+        "base",
+        "--against",
+        project.folder / "model",
+        "-k",
+        0,
+        "--responses",
+        tmp_path / "both",
+    )
+    assert logged(branch, 0) != logged(run, 0)
+    assert [s["response"] for s in lines(tmp_path / "both")] == logged(branch, 0) + logged(run, 0)
+    command(run, "--against", branch, "-k", 0, "--responses", tmp_path / "other")
+    assert [s["response"] for s in lines(tmp_path / "other")] == logged(run, 2) + logged(branch, 2)
+
+
 def row_losses(folder, rows):
     """By plain transformers, for rows of plain text."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rl_launch.run.user_callbacks import Callback as Callback
     from rl_launch.run.user_callbacks import EarlyStopping as EarlyStopping
     from rl_launch.run.user_callbacks import RunControl as RunControl
+    from rl_launch.tools.eval.library import evaluate as evaluate
 else:
     # The first import of train.py binds the name `train` in this package, which belongs to the function.
     from rl_launch import train
@@ -21,6 +22,7 @@ _MODULES = {
     "Config": "rl_launch.config",
     "EarlyStopping": "rl_launch.run.user_callbacks",
     "RunControl": "rl_launch.run.user_callbacks",
+    "evaluate": "rl_launch.tools.eval.library",
     "load_config": "rl_launch.config",
     "train": "rl_launch.library",
 }

@@ -155,8 +155,8 @@ def _score(sides: Sequence[Side], grader: Grader, sampled: bool, path: Path | No
     if not others:
         return own
     config = sides[0].inputs.config
-    terms = [*config.rewards, *filter(None, [config.reward_model])]
-    penalties = [term.label for term in terms if term.weight < 0]
+    penalties = [reward.label for reward in config.rewards if reward.weight < 0]
+    penalties += [model.label] if (model := config.reward_model) and model.weight < 0 else []
     difference = compare_responses(responses[0], responses[1], penalties, decided=not criterion.doubt)
     failures = (sum(bool(sample.failure) for sample in side) for side in samples)
     difference["unscored"] = dict(zip(("this", "against"), failures, strict=True))

@@ -94,6 +94,11 @@ def choosing(config: Config, which: str | None, against: str | None) -> Iterator
 
     Where a run's base model is gone, a stand-in takes its place until the block ends.
     """
+    if which is None and (parent := config.run.start_from) and not _has_checkpoints(Path(config.run.dir)):
+        raise InputError(
+            f"the branch in {config.run.dir} has no checkpoint yet. To score the weights that it starts from,"
+            f" evaluate the run of {parent}, and choose the step with --checkpoint"
+        )
     check_models_are_here(config, base=BASE in (which, against))
     choices = [Choice(config.model, config.run.dir, which, config.rollout)]
     with ExitStack() as stand_ins:
@@ -110,13 +115,17 @@ def choosing(config: Config, which: str | None, against: str | None) -> Iterator
         yield choices
 
 
+def _has_checkpoints(run: Path) -> bool:
+    return (run / RECORD_FILE).is_file() and SavedRun(run).has_checkpoints
+
+
 def _find(config: Config, against: str) -> tuple[ModelConfig, str, str]:
     """The model, the run folder and the checkpoint that `--against` names."""
     if _OF_THE_SAME_RUN.fullmatch(against):
         return config.model, config.run.dir, against
     path = Path(against).expanduser().absolute()
     if (path / RECORD_FILE).is_file():
-        if SavedRun(path).has_checkpoints or not (path / MODEL_FOLDER).is_dir():
+        if _has_checkpoints(path) or not (path / MODEL_FOLDER).is_dir():
             return _model_of_run(path, config), str(path), "last"
         path /= MODEL_FOLDER
     if path.parent.name == "checkpoints" and ((run := path.parent.parent) / RECORD_FILE).is_file():
@@ -128,7 +137,7 @@ def _find(config: Config, against: str) -> tuple[ModelConfig, str, str]:
         )
     whole = {"path": str(path), "revision": None, "lora": None, "quantization": None}
     model = ModelConfig.model_validate(with_base_of_adapter(config.model.model_dump() | whole))
-    return model, config.run.dir, BASE
+    return model, str(path), BASE  # not our run.dir, where a branch's start/ would take the model's place
 
 
 def _model_of_run(run: Path, config: Config) -> ModelConfig:
