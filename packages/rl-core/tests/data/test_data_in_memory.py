@@ -56,12 +56,14 @@ def test_a_format_changes_nothing(load, kind):
     assert contents(load(formatted)) == contents(load(dataset)) and formatted.format["type"] == kind
 
 
-def test_the_json_feature_is_parsed(load):
+def test_the_json_feature_is_parsed(load, tmp_path):
     features = {"prompt": datasets.List(datasets.Json()), "more": {"any": datasets.Json()}}
     rows = [
         {"prompt": [{"role": "user", "content": "a"}], "more": {"any": value}} for value in ({"x": 1}, [2])
     ]
-    assert [p.fields for p in load(Dataset.from_list(rows, datasets.Features(features)))] == rows
+    dataset = Dataset.from_list(rows, datasets.Features(features))
+    for given in (dataset, save_in_memory(DataConfig(train=dataset), "train", tmp_path)):
+        assert [prompt.fields for prompt in load(given)] == rows
 
 
 @pytest.mark.parametrize("form", [list, Dataset.from_list])

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rl_core.data.arrow import BATCH_BYTES, BATCH_ROWS, rows_of
-from rl_core.data.in_memory import rows_digest
+from rl_core.data.in_memory import ListTable, rows_digest
 from rl_core.data.table import DataFile, DataRow, combine_digests
 from rl_core.errors import InputError
 
@@ -24,6 +24,7 @@ class DatasetTable:
         """`path` is the folder that the config names, if it was loaded from one."""
         self.name, self.path = name, path
         self._dataset = dataset.with_format("arrow")  # a copy, with the order from any select or shuffle
+        self._json_fields = [field for field in dataset.data.schema if "arrow.json" in str(field.type)]
         self.size_bytes: int = dataset.data.nbytes * len(dataset) // max(1, len(dataset.data))
         self._batch_rows = min(BATCH_ROWS, 1 + BATCH_BYTES * len(self) // max(1, self.size_bytes))
         self.stored_in: Sequence[Path] = [Path(file["filename"]) for file in dataset.cache_files if path]
@@ -39,12 +40,14 @@ class DatasetTable:
             wanted = list(indices[first : first + self._batch_rows])
             for batch in self._dataset[wanted].combine_chunks().to_batches():
                 own, wanted = wanted[: len(batch)], wanted[len(batch) :]
-                json_fields = [field for field in batch.schema if "arrow.json" in str(field.type)]
                 for row in rows_of(batch.columns, batch.schema.names, own, self.name):
-                    row.columns.update({f.name: _parsed(row.columns[f.name], f.type) for f in json_fields})
+                    for field in self._json_fields:
+                        row.columns[field.name] = _parsed(row.columns[field.name], field.type)
                     yield row
 
     def save(self, folder: Path) -> Path:
+        if self._json_fields:  # from Parquet they would be read as text
+            return ListTable((row.columns for row in self.rows(range(len(self)))), self.name).save(folder)
         path = folder / f"{self.name}.parquet"
         # Without a dictionary, repeated values cannot make the file pass for a compression bomb.
         with pq.ParquetWriter(path, self._dataset[:0].schema, use_dictionary=False) as writer:
