@@ -167,3 +167,16 @@ def test_check_names_the_row_and_the_columns_for_a_bad_prompt_template(project):
     result = check(project, "data.prompt_template='Say {answr}'")
     assert result.exit_code == 2 and not result.stdout
     assert all(part in result.stderr for part in ("prompt_template", "train.jsonl", "did you mean 'answer'"))
+
+
+def test_check_says_what_a_branch_keeps_and_counts_only_its_own_steps(server, project, train, tmp_path):
+    parent = train("run.steps=2").folder
+    branch = (f"run.dir={tmp_path / 'branch'}", f"run.start_from={parent}", "run.steps=5")
+    evaluated = (f"data.eval={project.folder / 'test.jsonl'}", "data.max_eval_prompts=2")
+    found = json.loads(check(project, *branch, *evaluated, rewards(judge(server)), "--json").stdout)
+    assert (found["branch"]["parent"], found["branch"]["step"]) == (str(parent), 2)
+    assert "the optimiser" in found["branch"]["kept"][0] and not (tmp_path / "branch").exists()
+    assert f"Branching from step 2 of {parent}" in check(project, *branch).stdout
+    server.received.clear()
+    train(*branch[1:], *evaluated, rewards(judge(server)), at="branch")
+    assert found["judges"]["judge"]["calls"]["total"] == len(server.calls) == 3 * 16 + 2

@@ -1,6 +1,5 @@
 """Trying a judge on a few rows, since its calls may cost money, and counting the calls of the whole run."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rl_core import InputError
@@ -97,7 +96,7 @@ def _trial(prompt: Prompt, attempt: Attempt, outcome: RewardOutcome) -> JudgeTri
 
 
 def count_calls(
-    config: Config, index: int, steps: Sequence[int], share: float, evaluated: int, *, sampled: bool
+    config: Config, index: int, steps: range, share: float, evaluated: int, *, sampled: bool
 ) -> JudgeCalls:
     """The judge applies to `share` of the training prompts, and to `evaluated` held-out ones.
 
@@ -113,7 +112,7 @@ def count_calls(
         elif rollout.max_splits > 1 and not rollout.wait_for_oldest:
             lower_bound = "stale groups are dropped and replaced"
     due = sum(step == steps[-1] or bool(run.eval_every and step % run.eval_every == 0) for step in steps)
-    evaluations = 1 + due if config.data.eval else 0
+    evaluations = (steps.start == 1) + due if config.data.eval else 0  # and one before the first step
     estimated = bool(training and 1e-9 < share < 1 - 1e-9) or sampled
     evaluation = evaluations * evaluated
     return JudgeCalls(training + evaluation, training, evaluation, evaluations, estimated, lower_bound)

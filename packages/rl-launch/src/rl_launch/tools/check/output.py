@@ -26,13 +26,16 @@ def as_object(config: Config, checked: CheckReport) -> dict[str, Any]:
         del own["cut"]
     adapters = {role: asdict(adapter) for role, adapter in checked.adapters.items()}
     found |= {"agent": asdict(checked.agent)} if checked.agent else {}
+    if branch := checked.branch:
+        parent = {"parent": str(branch.parent.run), "step": branch.parent.step}
+        found["branch"] = parent | {"kept": branch.kept, "left": branch.left}
     if checked.judges:
         found["judges"] = {label: asdict(judge) for label, judge in checked.judges.items()}
     return found | ({"adapters": adapters} if adapters else {})
 
 
 def as_text(config: Config, checked: CheckReport) -> str:
-    reports, lines = checked.splits, []
+    reports, lines = checked.splits, [str(checked.branch), ""] if checked.branch else []
     for role, adapter in checked.adapters.items():
         base = ", whose weights have 4 bits" if adapter.quantized else ""
         size = f"{adapter.parameters:,} parameters on {adapter.matrices:,} matrices"

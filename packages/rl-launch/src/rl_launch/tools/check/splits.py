@@ -22,6 +22,10 @@ from rl_core.lora import adapter_of
 from rl_core.rewards import ScoringPool
 from rl_launch.config import Config, Role
 from rl_launch.preflight import check_backends, open_inputs
+from rl_launch.preflight.branch import Branch, plan_branch
+from rl_launch.preflight.inputs import RunInputs
+from rl_launch.run.fingerprints import training_fingerprints
+from rl_launch.run.record import Parent
 from rl_launch.run.user_callbacks import load_callbacks
 from rl_launch.tools.check.agent import AgentReport, Reset, check_agent
 from rl_launch.tools.check.gold import NAMED_ROWS, GoldReport, GoldTally
@@ -112,13 +116,17 @@ class CheckReport:
     """Of the trained roles that have one."""
     agent: AgentReport | None
     judges: dict[str, JudgeReport]
+    branch: Branch | None
+    """If the run is a branch that has yet to begin."""
 
 
 def check_run(config: Config, *, every_row: bool, judge_calls: int | None = None) -> CheckReport:
     """Raises `InputError` for anything that would keep a run from starting."""
     load_callbacks(config)
     check_trackers(config)
-    inputs = open_inputs(config, quick=True)
+    # A branch is compared with its parent by the content of the model's files.
+    inputs = open_inputs(config, quick=config.run.start_from is None)
+    branch = _plan_branch(config, inputs) if config.run.start_from else None
     if device := _device_kind(config):
         check_backends(inputs.config, inputs.models, device)
     tokenizer = inputs.models[Role.ACTOR].tokenizer
@@ -156,8 +164,11 @@ def check_run(config: Config, *, every_row: bool, judge_calls: int | None = None
         if (prompts := inputs.data.held_out_prompts) and prompts is not inputs.data.held_out:
             scored["eval"] = check(prompts, None)
             reports["eval"] = replace(reports["eval"], rewards=scored["eval"].rewards)
+        steps = _steps(config, inputs, branch, reports["train"])
         judged = {
-            judge.reward.label: judge.report(pool, _judge_calls(config, index, prompts, scored, sources))
+            judge.reward.label: judge.report(
+                pool, _judge_calls(config, index, steps, prompts, scored, sources)
+            )
             for index, judge in judges.items()
             if pool
         }
@@ -166,12 +177,28 @@ def check_run(config: Config, *, every_row: bool, judge_calls: int | None = None
         for role, model in inputs.models.items()
         if role.trains and (adapter := adapter_of(model.spec, role.head))
     }
-    return CheckReport(reports, adapters, agent, judged)
+    return CheckReport(reports, adapters, agent, judged, branch)
+
+
+def _plan_branch(config: Config, inputs: RunInputs) -> Branch | None:
+    models = {role: model.spec.folder for role, model in inputs.models.items()}
+    fingerprints = {**inputs.fingerprints, **training_fingerprints(inputs.config, models, inputs.sets)}
+    return plan_branch(config, inputs, fingerprints, verify=False)
+
+
+def _steps(config: Config, inputs: RunInputs, branch: Branch | None, train: SplitReport) -> range:
+    """Those that the run trains itself."""
+    if branch:
+        return range(branch.record.first_step + 1, branch.inputs.config.run.steps + 1)
+    if isinstance(inputs.origin, Parent):
+        return range(inputs.origin.first_step + 1, inputs.config.run.steps + 1)
+    return range(1, config.run.in_steps(train.rows - train.dropped).steps + 1)
 
 
 def _judge_calls(
     config: Config,
     index: int,
+    steps: range,
     held_out: PromptSet | None,
     reports: Mapping[str, SplitReport],
     sources: Mapping[str, SourceTally],
@@ -184,7 +211,6 @@ def _judge_calls(
         report = reports["eval"]
         evaluated = round((report.rows - report.dropped) * sources["eval"].share_of(reward))
         sampled |= report.checked < report.rows
-    steps = range(1, config.run.in_steps(train.rows - train.dropped).steps + 1)
     return count_calls(config, index, steps, sources["train"].share_of(reward), evaluated, sampled=sampled)
 
 
