@@ -73,8 +73,8 @@ def _look_up(name: str, row: Mapping[str, Any]) -> Any:
     value: Any = row
     reached = "the row"
     for key in [name] if name in row else name.split("."):
-        entries = dict(enumerate(value)) if isinstance(value, list | tuple) else value
-        entries = {str(k): entry for k, entry in entries.items()} if isinstance(entries, Mapping) else {}
+        value = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        entries = {str(k): entry for k, entry in value.items()} if isinstance(value, Mapping) else {}
         if key not in entries:
             close = difflib.get_close_matches(key, entries, n=1)
             raise InputError(

@@ -18,7 +18,9 @@ from rl_core.rewards.records import Attempt, Failure, RewardOutcome, Score
 try:
     import openai
 except ImportError:
-    raise InputError("the judge reward needs the openai package: pip install 'rl-core[judge]'") from None
+    raise InputError(
+        "the judge reward needs the openai package: pip install './packages/rl-core[judge]'"
+    ) from None
 
 _NO_KEY = "none"  # the client insists on one
 _TEST_MESSAGE = 'Reply with the JSON object {"ok": true}.'  # a JSON `response_format` needs that word
