@@ -3,7 +3,8 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from rl_core import InputError
 from rl_core.data import Prompt
 from rl_core.rewards import Attempt, RewardConfig, ScoringPool
 from rl_core.rewards.code.row_tests import reference_solution
+from rl_core.rewards.config import CONCURRENT_CALLS
 from rl_core.rewards.extraction import AnswerHints, final_answer
 from rl_core.rewards.notation import read_numeral
 from rl_core.rewards.records import Failure, RewardOutcome, Score, TrainerState, is_timeout
@@ -72,18 +74,36 @@ class GoldTrials:
 
     def best(self, row: Attempt) -> Trial:
         """The best-scoring form for this row. A form that earns the full reward is tried first next time."""
+        self._prefer(trial := self._best(row, self._forms))
+        return trial
+
+    def _best(self, row: Attempt, forms: Sequence[str]) -> Trial:
         if (gold := self.gold(row)) is None:  # only check that the reward runs
             return self._try(_NO_CODE if self._reward.name == "code" else NO_ANSWER, "", row)
         answer = _final_result(gold) if self._reward.name == "math" else gold
         trials = []
-        for form in self._forms:
+        for form in forms:
             trials.append(trial := self._try(form, answer, row))
             if trial.is_full:
-                self._forms.sort(key=lambda other: other != trial.form)
                 break
             if is_timeout(trial.outcome):  # a lower score in another form must not hide it
                 return trial
         return max(trials, key=_trial_rank)
+
+    def best_of_each(self, rows: Sequence[Attempt]) -> list[Trial]:
+        """Try the rows side by side. Each starts from the same order of forms, whichever ends first."""
+        threads = ThreadPoolExecutor(len(rows))
+        try:
+            trials = list(threads.map(partial(self._best, forms=tuple(self._forms)), rows))
+        finally:
+            threads.shutdown(wait=False)  # after an interrupt, they end when the scoring pool closes
+        for trial in trials:
+            self._prefer(trial)
+        return trials
+
+    def _prefer(self, trial: Trial) -> None:
+        if trial.is_full:
+            self._forms.sort(key=lambda other: other != trial.form)
 
     def _try(self, form: str, answer: str, row: Attempt) -> Trial:
         response = form.replace(_GOLD, answer)
@@ -160,6 +180,8 @@ class GoldTally:
         self._config, self._index, self._seconds = config, index, seconds
         self.reward = config.rewards[index]
         self._trials = GoldTrials(self.reward, partial(pool.outcome, index), encode)
+        self._at_once = (self.reward.max_concurrent_calls or CONCURRENT_CALLS) if pool.is_async(index) else 1
+        self._waiting: list[tuple[int, Prompt]] = []
         self._counts: Counter[str] = Counter()
         self._forms: Counter[str] = Counter()
         self._misses: list[tuple[int, GoldMiss]] = []
@@ -176,19 +198,30 @@ class GoldTally:
         # A function may read the environment, so it is tried only on the rows of `add_reset`.
         can_try = self.reward.checks_correctness if self.reward.name else not (agent and agent.environment)
         if self._seconds > 0 and can_try:
-            self._try(index, prompt)
+            self._waiting.append((index, prompt))
+            # The first row goes alone, to find the form that the reward accepts.
+            if len(self._waiting) == self._at_once or not self._forms:
+                self._try_waiting()
 
     def add_reset(self, prompt: Prompt, attributes: Mapping[str, Any]) -> None:
         """Try a user's function on an environment that was reset with this row, to see that it runs."""
         if not self.reward.name and self.reward.applies_to(prompt.data_source):
-            self._try(0, prompt, attributes)
+            row = self._attempt(prompt, attributes)
+            self._count(0, prompt, row, self._trials.best(row))
 
-    def _try(self, index: int, prompt: Prompt, environment: Mapping[str, Any] | None = None) -> None:
+    def _attempt(self, prompt: Prompt, environment: Mapping[str, Any] | None = None) -> Attempt:
         row = Attempt(prompt.prompt, "", (), prompt.answer, prompt.fields, prompt.data_source)
-        episode = replace(row, messages=prompt.messages, environment=environment)
-        start = time.monotonic()
-        trial = self._trials.best(episode if self._config.agent else row)
+        return replace(row, messages=prompt.messages, environment=environment) if self._config.agent else row
+
+    def _try_waiting(self) -> None:
+        rows, start = [self._attempt(prompt) for _, prompt in self._waiting], time.monotonic()
+        trials = self._trials.best_of_each(rows) if len(rows) > 1 else list(map(self._trials.best, rows))
         self._seconds -= time.monotonic() - start
+        for (index, prompt), row, trial in zip(self._waiting, rows, trials, strict=True):
+            self._count(index, prompt, row, trial)
+        self._waiting.clear()
+
+    def _count(self, index: int, prompt: Prompt, row: Attempt, trial: Trial) -> None:
         gold = self._trials.gold(row)
         self._uses_answers |= gold is not None
         self._forms[trial.form] += 1
@@ -200,11 +233,12 @@ class GoldTally:
             self._counts["not_applicable"] += 1
         elif trial.is_full:
             self._counts["full"] += 1
-        elif gold is not None and environment is None:
+        elif gold is not None and row.environment is None:
             self._add_miss(index, prompt, trial)
 
     def report(self) -> GoldReport:
         """Raises `InputError` if the reward fails so often that it would stop a run."""
+        self._try_waiting()
         counts, tried, allowed = self._counts, self._forms.total(), self._config.scoring.max_failure_share
         # In a run with an agent, a function may rightly count on a tool's result, which no trial has.
         if counts["failed"] > allowed * tried and (self.reward.name or not self._config.agent):
