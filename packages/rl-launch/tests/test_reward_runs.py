@@ -7,6 +7,7 @@ import pytest
 
 from rl_launch.callbacks import Callback
 from rl_launch.testing import FinishedRun, assert_identical_runs
+from rl_launch.tools.check.splits import check_run
 from rl_launch.tools.eval.outcomes import GradedSample, Grader
 from rl_launch.workers.scorer import scorer_count
 
@@ -30,6 +31,13 @@ async def noisy(response, log_extra, log_metric):
     log_extra("seen", [{"text": response}])
     log_metric("size", len(response))
     return random.random()
+
+async def thirteen_at_once(response, answer):
+    calls["check"] += 1
+    place = calls["check"] - 2  # check tries its first row alone
+    while place >= 0 and calls["check"] - 1 < (place // 13 + 1) * 13:
+        await asyncio.sleep(0.01)
+    return 1
 
 def length(response):
     return len(response)
@@ -94,6 +102,13 @@ def test_a_rewards_mean_covers_only_its_own_sources(train, file, tmp_path):
     samples = found.samples()
     assert {(s["data_source"], *s["rewards"]) for s in samples} == {("a", "length"), ("b", "exact")}
     assert found.series("reward/length") == [fmean(s["reward"] for s in samples if s["data_source"] == "a")]
+
+
+def test_check_tries_an_async_reward_on_many_rows_at_once(project, file, tmp_path):
+    reward = f"{{path: {file}, function: thirteen_at_once, max_concurrent_calls: 13}}"
+    report = check_run(project.config(tmp_path / "run", f"rewards=[{reward}]"), every_row=True)
+    gold = report.splits["train"].rewards["thirteen_at_once"]
+    assert (gold.tried, gold.full, gold.failed) == (40, 40, 0)
 
 
 def test_there_are_no_more_scorers_than_a_reward_allows_calls(project, file, tmp_path):
