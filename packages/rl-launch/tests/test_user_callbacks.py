@@ -5,6 +5,7 @@ import math
 from types import SimpleNamespace
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import EarlyStoppingCallback, TrainerCallback
 from typer.testing import CliRunner
 
@@ -107,7 +108,8 @@ def test_a_callback_reads_what_is_logged_and_adds_to_the_same_line(run_with, pro
         def on_train_end(self, run):
             calls.append(f"end {(run.folder / 'model/config.json').exists()}")
 
-    run = run_with([Writer(), Reader()], f"data.eval={project.folder / 'test.jsonl'}", "run.save_every=0")
+    settings = (f"data.eval={project.folder / 'test.jsonl'}", "run.save_every=0")
+    run = run_with([Writer(), Reader()], *settings, "tracking.trackers=[tensorboard]")
     assert calls == [
         *("begin 0 of 3", "evaluate 0", "step 1", "save 1", "step 2"),
         *("step 3", "evaluate 3", "save 3", "end True"),
@@ -117,6 +119,8 @@ def test_a_callback_reads_what_is_logged_and_adds_to_the_same_line(run_with, pro
     longest = [max(len(s["response"]) for s in run.samples() if s["step"] == step) for step in (1, 2, 3)]
     assert (run.series("[bold]longest"), run.series("eval/count")) == (longest, [5, 5])
     assert f"[bold]longest {longest[2]}  eval/count 5" in capsys.readouterr().out
+    board = EventAccumulator(str(run.folder / "tracking/tensorboard")).Reload()
+    assert [(event.step, event.value) for event in board.Scalars("eval/count")] == [(0, 5), (3, 5)]
 
 
 def test_a_run_that_stops_early_is_finished(stopped, stopping, project, tmp_path, caplog):
@@ -182,6 +186,16 @@ def test_a_stopped_run_goes_on_without_its_callback_or_with_more_steps(stopping,
     again = (*stopping, "callbacks.0.kwargs.steps=1")  # added on resume, so it has no state
     assert train(*again, at="run").series("step")[-1] == 5
     assert train(*again, "run.steps=7", at="run").series("left") == [2, 1, 0, 0, -1, -2]
+
+
+def test_check_and_train_find_a_callback_beside_the_config_and_refuse_its_misspelt_hook(project, tmp_path):
+    (tmp_path / "own.py").write_text(COUNTDOWN.replace("on_step_end", "on_step_ended"))
+    settings = project.config(tmp_path / "run").model_dump(mode="json")
+    settings["callbacks"] = [{"path": "own.py", "class": "Countdown", "kwargs": {"steps": 1}}]
+    (tmp_path / "config.yaml").write_text(json.dumps(settings))
+    for command in ("check", "train"):
+        result = CliRunner().invoke(app, [command, str(tmp_path / "config.yaml")])
+        assert (result.exit_code, "callbacks.0: Countdown.on_step_ended is not" in result.output) == (2, True)
 
 
 def test_a_stop_at_the_first_evaluation_exports_the_model_as_it_was(run_with, project):
@@ -328,5 +342,8 @@ def test_early_stopping_from_yaml_watches_the_loss_of_a_run_without_rewards(tmp_
         "EarlyStopping stopped the run after step 2 of 9:"
         f" eval/loss has not improved on {run.series('eval/loss')[0]:.4g} at step 0"
     )
+    # On other held-out rows, step 3 is the first value and not the first failure.
+    project.train(run.folder, *settings, entry, "run.steps=10", "data.max_eval_prompts=2")
+    assert read_record(run.folder).stopped.step == 5
     with pytest.raises(RunError, match=r"logs no eval/los\. The closest are eval/loss"):
         project.train(tmp_path / "misspelt", *settings, entry, "callbacks.0.kwargs.metric=eval/los")
