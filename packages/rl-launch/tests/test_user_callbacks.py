@@ -43,6 +43,17 @@ class Countdown(rl_launch.Callback):
 
 
 @pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """Of `sft`, whose runs are quick since they start no scorer. The hooks know no algorithm."""
+    return TinyProject(tmp_path_factory.mktemp("sft")).on_dataset("sft")
+
+
+@pytest.fixture(scope="module")
+def grpo(tmp_path_factory):
+    return TinyProject(tmp_path_factory.mktemp("grpo"))
+
+
+@pytest.fixture(scope="module")
 def stopping(project, tmp_path_factory):
     """Overrides with which a callback from a file stops a run of 6 steps after 3, where nothing is due."""
     (file := tmp_path_factory.mktemp("code") / "countdown.py").write_text(COUNTDOWN)
@@ -60,7 +71,7 @@ def stopped(project, stopping, tmp_path_factory):
 
 @pytest.fixture
 def run_with(project, tmp_path):
-    def run(given, *overrides):
+    def run(given, *overrides, project=project):
         config = project.config(tmp_path / "run", *overrides)
         return FinishedRun(rl_launch.train(config, callbacks=given), project.folder / "model")
 
@@ -75,7 +86,7 @@ def saved(folder):
     return Checkpoints(folder / "checkpoints", keep=0).steps()
 
 
-def test_a_callback_reads_what_is_logged_and_adds_to_the_same_line(run_with, project, capsys):
+def test_a_callback_reads_what_is_logged_and_adds_to_the_same_line(run_with, grpo, capsys):
     calls, seen = [], {"metrics": {}, "samples": [], "evaluations": []}
 
     class Writer:  # it need not be a subclass
@@ -108,8 +119,8 @@ def test_a_callback_reads_what_is_logged_and_adds_to_the_same_line(run_with, pro
         def on_train_end(self, run):
             calls.append(f"end {(run.folder / 'model/config.json').exists()}")
 
-    settings = (f"data.eval={project.folder / 'test.jsonl'}", "run.save_every=0")
-    run = run_with([Writer(), Reader()], *settings, "tracking.trackers=[tensorboard]")
+    settings = (f"data.eval={grpo.folder / 'test.jsonl'}", "run.save_every=0")
+    run = run_with([Writer(), Reader()], *settings, "tracking.trackers=[tensorboard]", project=grpo)
     assert calls == [
         *("begin 0 of 3", "evaluate 0", "step 1", "save 1", "step 2"),
         *("step 3", "evaluate 3", "save 3", "end True"),
@@ -123,13 +134,14 @@ def test_a_callback_reads_what_is_logged_and_adds_to_the_same_line(run_with, pro
     assert [(event.step, event.value) for event in board.Scalars("eval/count")] == [(0, 5), (3, 5)]
 
 
-def test_a_run_that_stops_early_is_finished(stopped, stopping, project, tmp_path, caplog):
-    folder = stopped.folder
+def test_a_run_that_stops_early_is_finished(stopping, grpo, tmp_path, caplog):
+    stopping = (*stopping, f"data.eval={grpo.folder / 'test.jsonl'}", "rollout.max_splits=2")
+    folder = (stopped := grpo.train(tmp_path / "run", *stopping)).folder
     assert (stopped.series("left"), saved(folder)[-1], read_record(folder).model.step) == ([2, 1, 0], 3, 3)
     assert [line["step"] for line in lines(folder) if "eval/reward" in line] == [0, 2, 3]
 
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
-    project.train(folder, *stopping)
+    grpo.train(folder, *stopping)
     assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
     assert "Countdown stopped the run after step 3 of 6: it is <b>time</b>. To go on, raise" in caplog.text
 
@@ -228,7 +240,7 @@ def test_each_wrong_request_is_explained_and_the_step_is_saved_all_the_same(run_
 
     with_state = {"load_state_dict": lambda self, state: None}
     cases = {
-        "logs reward/mean itself": stepping(lambda run: run.log({"reward/mean": 1})),
+        "logs actor/loss itself": stepping(lambda run: run.log({"actor/loss": 1})),
         "under eval/, are for on_evaluate": stepping(lambda run: run.log({"eval/reward": 1})),
         "names and numbers, but got 'a': '1'": stepping(lambda run: run.log({"a": "1"})),
         "takes a dict": stepping(lambda run: run.log("a")),
@@ -317,8 +329,8 @@ def test_a_bad_entry_in_a_config_names_its_key(entry, message, project, tmp_path
         ({"patience": 1, "metric": "eval/loss", "mode": "max"}, [3, 2], 1),
     ],
 )
-def test_early_stopping_counts_from_the_best_also_across_a_resume(settings, values, stops_at, project):
-    config = project.config(project.folder / "unused", "data.eval=test.jsonl")
+def test_early_stopping_counts_from_the_best_also_across_a_resume(settings, values, stops_at, grpo):
+    config = grpo.config(grpo.folder / "unused", "data.eval=test.jsonl")
     stops, reused = [], EarlyStopping(**settings)
     for resumes_at in (None, None, *range(1, stops_at + 1)):  # the same object also serves a second run
         stopper, run = reused, SimpleNamespace(config=config)
@@ -333,9 +345,8 @@ def test_early_stopping_counts_from_the_best_also_across_a_resume(settings, valu
     assert stops == [stops_at] * (stops_at + 2)
 
 
-def test_early_stopping_from_yaml_watches_the_loss_of_a_run_without_rewards(tmp_path):
-    project = TinyProject(tmp_path).on_dataset("sft")
-    settings = (f"data.eval={tmp_path / 'test.jsonl'}", "run={steps: 9, eval_every: 1}")
+def test_early_stopping_from_yaml_watches_the_loss_of_a_run_without_rewards(project, tmp_path):
+    settings = (f"data.eval={project.folder / 'test.jsonl'}", "run={steps: 9, eval_every: 1}")
     entry = "callbacks=[{name: early_stopping, kwargs: {patience: 2, min_delta: 100}}]"
     run = project.train(tmp_path / "run", *settings, entry)
     assert str(read_record(run.folder).stopped) == (
