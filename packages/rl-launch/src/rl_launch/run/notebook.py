@@ -62,7 +62,7 @@ class NotebookDisplay(logging.Handler):
         heading = ", ".join(filter(None, (position, self._status)))
         rows = self._rows
         names = list(dict.fromkeys(name for row in reversed(rows.values()) for name in row))
-        table = [["step", *names]] if rows else []
+        table = [["step", *map(escape_controls, names)]] if rows else []
         table += [[str(step), *(row.get(name, "") for name in names)] for step, row in rows.items()]
         messages = [text + f" ({count} like this)" * (count > 1) for count, text in self._messages.values()]
 
