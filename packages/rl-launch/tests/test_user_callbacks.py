@@ -200,6 +200,16 @@ def test_a_stopped_run_goes_on_without_its_callback_or_with_more_steps(stopping,
     assert train(*again, "run.steps=7", at="run").series("left") == [2, 1, 0, 0, -1, -2]
 
 
+def test_a_branch_takes_a_callbacks_state_if_there_is_one_and_never_the_stop(stopped, stopping, train):
+    def left_from(checkpoint):
+        run = train(*stopping, f"run.start_from={checkpoint}")
+        return {line["step"]: line["left"] for line in lines(run.folder) if "left" in line}
+
+    assert left_from(stopped.folder / "checkpoints/step-2") == {1: 2, 2: 1, 3: 0}
+    assert max(left_from(stopped.folder)) == 6
+    assert left_from(train(*stopping[1:], "run.steps=1").folder) == {2: 2, 3: 1, 4: 0}
+
+
 def test_check_and_train_find_a_callback_beside_the_config_and_refuse_its_misspelt_hook(project, tmp_path):
     (tmp_path / "own.py").write_text(COUNTDOWN.replace("on_step_end", "on_step_ended"))
     settings = project.config(tmp_path / "run").model_dump(mode="json")

@@ -97,5 +97,9 @@ class Run:
 
     def components(self) -> dict[str, Component]:
         """All that a checkpoint holds, by name."""
-        own = {"source": self.source, "algorithm": self.algorithm, "callbacks": self.user_hooks}
-        return {**own, **self.workers.components()}
+        return {
+            "source": self.source,
+            "algorithm": self.algorithm,
+            "callbacks": self.user_hooks,
+            **self.workers.components(),
+        }
