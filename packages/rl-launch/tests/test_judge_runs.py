@@ -154,7 +154,7 @@ def test_check_shows_the_sources_and_tries_each_reward_on_its_own(server, projec
 
 def test_check_refuses_a_weighted_source_of_which_nothing_fits(project, two_sources):
     result = check(project, two_sources, "data.max_prompt_tokens=9")
-    assert result.exit_code == 2 and "all rows of essays are dropped" in result.stderr
+    assert result.exit_code == 2 and "none of 30 prompts of the source essays" in result.stderr
 
 
 def test_check_refuses_a_judge_whose_verdicts_cannot_be_read(server, project):

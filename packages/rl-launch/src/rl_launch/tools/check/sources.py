@@ -54,13 +54,3 @@ class SourceTally:
             own = sum(count for name, count in counts.items() if reward.applies_to(name))
             total += source.share * own / counts.total()
         return total
-
-    def emptied(self) -> list[str]:
-        """The weighted sources of which no row is kept, so that a run could not draw their share."""
-        if not any(source.weight for source in self._sources):
-            return []
-        return [
-            source.name
-            for source, read, kept in zip(self._sources, self._read, self._kept, strict=True)
-            if read == len(source.indices) and not kept
-        ]

@@ -271,11 +271,6 @@ def _check_split(
             f" They have {min(lengths)} to {max(lengths)} tokens,"
             f" and data.{prompts.limit_key} is {getattr(prompts.config, prompts.limit_key)}"
         )
-    if emptied := sources.emptied():
-        raise InputError(
-            f"data.{prompts.split}: all rows of {emptied[0]} are dropped, so it cannot have its share."
-            f" data.{prompts.limit_key} is {getattr(prompts.config, prompts.limit_key)}"
-        )
     dropped = {reason: round(count * len(prompts) / len(lengths)) for reason, count in reasons.most_common()}
     first = next(prompt for prompt in prompts if not prompt.unfit)
     tokens = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
