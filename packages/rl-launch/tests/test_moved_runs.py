@@ -262,7 +262,8 @@ def test_rows_in_memory_are_kept_and_a_callable_is_asked_for_again(own, tmp_path
         InputError, match=r"rewards\.0\.py\. Give it again from Python.* add rewards\.0\.path=FILE"
     ):
         load_evaluated(run, [])
-    found = evaluated(run, f"rewards.0.path={source}", samples=0)
+    assert load_evaluated(run, [f"rewards.0.path={source}"]).rewards[0].path == str(source)
+    found = rl_launch.evaluate(run, rewards=[length], samples=0)
     assert {key: found[key] for key in logged(run, 1)} == logged(run, 1) and len(found["sources"]) == 3
 
 
