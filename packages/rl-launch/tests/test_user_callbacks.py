@@ -187,10 +187,10 @@ def test_a_broken_run_stops_where_an_unbroken_one_does(
     assert_identical_runs(run, stopped)
 
 
-def test_a_stopped_run_goes_on_without_its_callback_or_with_more_steps(stopping, train):
+def test_a_stopped_run_goes_on_without_its_callback_or_with_more_steps(stopping, train, caplog):
     train(*stopping, at="run")
     further = train(*stopping[1:], "run.steps=4", at="run")
-    assert read_record(further.folder).stopped is None
+    assert read_record(further.folder).stopped is None and "That stop no longer holds" in caplog.text
     unbroken = train(*stopping[1:], "run.steps=4")
     assert further.samples() == unbroken.samples()
     assert all(v.equal(unbroken.weight_changes()[k]) for k, v in further.weight_changes().items())

@@ -220,6 +220,9 @@ class RunFolder:
                 " Choose another folder"
             )
         stopped = self._standing_stop(self._record, checkpoint.step) if checkpoint else None
+        earlier = None if stopped else self._record.stopped
+        if checkpoint and earlier and earlier.step == checkpoint.step < self._config.run.steps:
+            _log.warning("%s. That stop no longer holds, so the run goes on", earlier)
         self._record = replace(self._record, stopped=stopped)
         self._record_changes(checkpoint.step if checkpoint else 0)
         self.checkpoints.prune()
