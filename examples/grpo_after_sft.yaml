@@ -1,7 +1,7 @@
 # GRPO on the model that sft.yaml has trained:
 #   rl-launch train examples/sft.yaml && rl-launch train examples/grpo_after_sft.yaml
 model:
-  path: ../runs/sft/model
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: arithmetic/train.jsonl
   eval: arithmetic/solved-test.jsonl
@@ -14,5 +14,6 @@ rollout:
 trainer:
   lr: 3.0e-6
 run:
+  start_from: ../runs/sft
   steps: 20
   prompts_per_step: 8

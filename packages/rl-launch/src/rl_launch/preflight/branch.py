@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from rl_launch.run.parent import (
     algorithm_of,
     has_same_base,
     is_in_start,
+    paths_in_start,
     start_fingerprints,
     trains_same_weights,
     why_weights_only,
@@ -104,9 +105,7 @@ class Branch:
     @property
     def start_folders(self) -> dict[str, str | None]:
         """What `start/` is to hold, each with the folder of the parent's `start/` that it is a copy of."""
-        model = self.inputs.config.model
-        paths = {MODEL_FOLDER: model.path, ADAPTER_FOLDER: model.lora and model.lora.path}
-        copies = {name: path for name, path in paths.items() if is_in_start(path, self.parent.run)}
+        copies = paths_in_start(self.inputs.config.model, self.parent.run)
         return {**copies, **({self.exported: None} if self.exported else {})}
 
     def write_start(self, folder: Path) -> None:
@@ -169,8 +168,9 @@ def plan_branch(
     if reason := why_weights_only(before, config):
         _take_weights(branch, reason, trains_same_weights(before, config.model))
     else:
-        measure = partial(durable.checksums, parent.folder) if verify else lambda names: {}
-        checkpoint = parent.checkpoints.read(parent.step, measure)
+        checkpoint = parent.checkpoints.read(
+            parent.step, lambda names: durable.checksums(parent.folder, names if verify else ())
+        )
         changed = list(dict.fromkeys(_CONTENT.sub("", key) for key in differing(before, now)))
         train = inputs.data.train
         if "data.ignore_columns" not in before and isinstance(train, PromptSet):  # a run of format 1

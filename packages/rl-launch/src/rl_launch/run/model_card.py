@@ -74,9 +74,7 @@ def _card(run: Path, record: RunRecord, step: int, adapter: bool) -> str:
         "Agent": _table(("Key", "From"), _agent(settings)),
         "Data": _table(("Split", "Source", "Name", "Weight"), _data(settings)),
         f"Settings at step {step}": _table(("Key", "Value"), _settings(settings, record.identity)),
-        "Changes along the way": _table(
-            ("After step", "Key", "Was", "Became"), _changes(record, step)
-        ),
+        "Changes along the way": _table(("After step", "Key", "Was", "Became"), _changes(record, step)),
         "Versions at the run's latest start": _table(
             ("Package", "Version"), ((_code(name), _code(version)) for name, version in versions.items())
         ),

@@ -153,10 +153,13 @@ def is_in_start(path: str | None, run: Path) -> bool:
 
 
 def uses_own_start(config: Config) -> bool:
-    model = config.model
-    return any(
-        is_in_start(path, Path(config.run.dir)) for path in (model.path, model.lora and model.lora.path)
-    )
+    return bool(paths_in_start(config.model, Path(config.run.dir)))
+
+
+def paths_in_start(model: ModelConfig, run: Path) -> dict[str, str]:
+    """Those of the model and its adapter that lie in that run's `start/`, by their folder there."""
+    paths = {MODEL_FOLDER: model.path, ADAPTER_FOLDER: model.lora.path if model.lora else None}
+    return {name: path for name, path in paths.items() if path and is_in_start(path, run)}
 
 
 def has_same_base(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
