@@ -1,3 +1,4 @@
+import gc
 import itertools
 import textwrap
 import time
@@ -26,6 +27,14 @@ def train(project, tmp_path):
         return project.train(tmp_path / (at or f"run-{next(numbers)}"), *overrides, callbacks=callbacks)
 
     return run
+
+
+@pytest.fixture(scope="module")
+def quick_collections():
+    """For tests that collect garbage often. Each collection would go through all that torch has imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from rl_core.testing import tiny_model
 from rl_launch.cli import app
 from rl_launch.testing import TinyProject
 
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
 REWARD = """
 def lowercase(completions, trainer_state, **_):
     return [sum(map(ord, str(own))) % 97 / 50 + trainer_state.global_step for own in completions]

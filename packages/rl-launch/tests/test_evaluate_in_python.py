@@ -15,6 +15,8 @@ import rl_launch
 from rl_core import InputError
 from rl_launch.cli import app
 
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
 ROWS = [{"prompt": f"{n}{'!' * n}", "answer": str(n)} for n in range(4)]
 
 

@@ -18,6 +18,8 @@ from rl_launch.tools.sweep import runner
 from rl_launch.tools.sweep.folder import SweepFolder
 from rl_launch.tools.sweep.grid import read_grid
 
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
 HOOKS = """
 import os, signal, time
 

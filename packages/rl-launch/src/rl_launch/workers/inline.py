@@ -57,13 +57,15 @@ def inline_workers(
         kernels_for(config.cluster),
         closing(ScoringWorker(config, copy.deepcopy(tokenizer), workers.dock)) as scorer,
     ):
-        threading.Thread(target=_serve, args=(scorer, workers), name="scorer", daemon=True).start()
+        scoring = threading.Thread(target=_serve, args=(scorer, workers), name="scorer", daemon=True)
+        scoring.start()
         try:
             with closing(Worker(config, config.roles, workers.dock, device, RankInfo())) as worker:
                 workers.groups = dict.fromkeys(config.roles, InlineGroup(worker))
                 yield workers
         finally:
             workers.fail(RunError("the run has ended"))
+    scoring.join(timeout=5)  # it refers to the models, whose memory the next workers may need
 
 
 def _serve(scorer: ScoringWorker, workers: WorkerPool) -> None:

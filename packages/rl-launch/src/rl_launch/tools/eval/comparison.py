@@ -53,7 +53,7 @@ def difference_of(pairs: Sequence[tuple[float, float]], *, lower_is_better: bool
         size = math.sqrt((tied * span**2 + sum(squares)) / (tied + len(squares)))
         interval = mean_of([*changes, size, -size])
     low, high = interval["low"], interval["high"]
-    if low is not None and high is not None and all(value in (0, 1) for value in values):
+    if low is not None and high is not None and are_shares:
         low, high = max(low, -1.0), min(high, 1.0)
     rose, fell = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
     return Difference(

@@ -1,10 +1,12 @@
 """An evaluation from start to end, on the workers and stages of a run."""
 
+import gc
 import json
 import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from rl_launch.tools.eval.config import EvaluationConfig, for_evaluation, for_he
 from rl_launch.tools.eval.outcomes import Criterion, GradedSample, Grader
 from rl_launch.tools.eval.sides import Choice, Side, choosing, open_sides
 from rl_launch.tools.eval.summary import CONFIDENCE, summarise
+from rl_launch.workers.pool import WorkerPool
 
 _PASS_SAMPLES = 512  # at least, since every pass ends by waiting for its longest response
 _log = logging.getLogger(__name__)
@@ -75,6 +78,7 @@ def _evaluate(
         sides = open_sides(_measuring(config), choices)
         measured, choices = _measure(sides), [side.again() for side in sides]
         config = config.model_copy(update={"rollout": choices[0].rollout})  # with a teacher's stop ids
+        gc.collect()  # the trainer's memory is the engine's now
     generating = for_evaluation(config, samples or config.algorithm.samples_per_prompt)
     scored = _score(open_sides(generating, choices, config.algorithm), grader, samples != 0, responses)
     both = {key: measured[key] | scored[key] for key in ("against", "difference") if key in measured}
@@ -101,7 +105,7 @@ def _measure(sides: Sequence[Side]) -> dict[str, Any]:
         _log.warning(
             "The model is its own reference here. To compare it with another, set reference.model.path"
         )
-    (own, own_rows), *others = map(_measure_side, sides)
+    (own, own_rows), *others = map(_measure_side, _in_turn(sides))
     if not others:
         return own
     ((other, other_rows),) = others
@@ -117,15 +121,29 @@ def _measure(sides: Sequence[Side]) -> dict[str, Any]:
     return own | {"confidence": CONFIDENCE, "against": other, "difference": {"held_out": paired}}
 
 
+def _in_turn(sides: Sequence[Side]) -> Iterator[Side]:
+    """A side's models are in reference cycles, so only a collection frees their memory for the next."""
+    for place, side in enumerate(sides):
+        if place:
+            gc.collect()
+        yield side
+
+
+@contextmanager
+def _workers(side: Side) -> Iterator[WorkerPool]:
+    with (
+        worker_launcher(side.inputs.config, side.inputs) as start_workers,
+        start_workers(False) as workers,
+        workers.reporting_first_failure(),
+    ):
+        yield workers
+
+
 def _measure_side(side: Side) -> tuple[dict[str, Any], list[RowLoss]]:
     inputs, config, subject = side.inputs, side.inputs.config, side.subject
     has_actor = Role.ACTOR in config.roles
     _log.info("Measuring %s", subject.path)
-    with (
-        worker_launcher(config, inputs) as start_workers,
-        start_workers(False) as workers,
-        workers.reporting_first_failure(),
-    ):
+    with _workers(side) as workers:
         if not has_actor:
             workers.load_checkpoint(subject.saved, version=subject.step or 0)
         elif subject.saved:
@@ -140,7 +158,7 @@ def _measure_side(side: Side) -> tuple[dict[str, Any], list[RowLoss]]:
 def _score(sides: Sequence[Side], grader: Grader, sampled: bool, path: Path | None) -> dict[str, Any]:
     """The figures of scored responses."""
     # A reward may depend on the step, so it is told the same one on both sides.
-    responses = [_generate(side, grader, sampled, sides[0].subject.step or 0) for side in sides]
+    responses = [_generate(side, grader, sampled, sides[0].subject.step or 0) for side in _in_turn(sides)]
     samples = [[sample for kind in own for group in kind for sample in group] for own in responses]
     criterion = grader.grade(everything := [sample for own in samples for sample in own])
     _warn(everything)
@@ -166,13 +184,12 @@ def _score(sides: Sequence[Side], grader: Grader, sampled: bool, path: Path | No
 def _generate(side: Side, grader: Grader, sampled: bool, step: int) -> Responses:
     config, data = side.inputs.config, side.inputs.data
     _log.info("Evaluating %s", side.subject.path)
-    with worker_launcher(config, side.inputs) as start_workers, start_workers(False) as workers:
+    with _workers(side) as workers:
         collector = SampleCollector(config, workers)
-        with workers.reporting_first_failure():
-            workers.load_checkpoint(side.subject.saved, version=step)
-            greedy = collector.evaluate(data.evaluation_batches())
-            grader.check(greedy)
-            groups = list(_sampled(config, data, collector, len(greedy))) if sampled else []
+        workers.load_checkpoint(side.subject.saved, version=step)
+        greedy = collector.evaluate(data.evaluation_batches())
+        grader.check(greedy)
+        groups = list(_sampled(config, data, collector, len(greedy))) if sampled else []
     return Responses(
         [[GradedSample(**vars(sample), greedy=True)] for sample in greedy],
         [[GradedSample(**vars(sample)) for sample in group] for group in groups],
