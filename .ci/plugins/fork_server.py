@@ -4,6 +4,7 @@ Ray and DockRL are left for each fork to import, under its own variables. So is 
 first. The server ends when its input closes.
 """
 
+import fcntl
 import gc
 import importlib
 import marshal
@@ -26,8 +27,15 @@ LIBRARIES = [
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
     "megatron.core.transformer.multi_token_prediction",
+    # vLLM imports these.
+    "aiohttp",
+    "fastapi",
+    "openai.types.responses",
+    "pandas",
+    "xgrammar",
 ]
 LONGEST_REQUEST = 2**20
+HIGH_DESCRIPTOR = 900
 
 
 def import_libraries() -> None:
@@ -96,14 +104,19 @@ def main() -> None:
     listener = socket.socket(fileno=int(sys.argv[1]))
     import_libraries()
     client = next_client(listener)
-    request, streams, _, _ = socket.recv_fds(client, LONGEST_REQUEST, 3)
-    for number, stream in enumerate(streams):
-        os.dup2(stream, number)
-        os.close(stream)
+    request, streams, _, _ = socket.recv_fds(client, LONGEST_REQUEST, 4)
     if child := os.fork():
         mind(client, child)
     client.close()
-    become(*marshal.loads(request))
+    numbers, *program = marshal.loads(request)
+    # First out of the way, since one may have arrived under the number that another is to have.
+    moved = [fcntl.fcntl(stream, fcntl.F_DUPFD, HIGH_DESCRIPTOR) for stream in streams]
+    for stream in streams:
+        os.close(stream)
+    for number, stream in zip(numbers, moved, strict=True):
+        os.dup2(stream, number)
+        os.close(stream)
+    become(*program)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""A pytest plugin: Ray's workers and `python -m rl_launch train` start as forks that have torch imported.
+"""A pytest plugin: Ray's workers, `rl_launch train` and the accelerator suite start with torch imported.
 
-Imports are otherwise most of the time of every test on Ray. The tests do not know of this, and pass without
-it. It needs this folder on PYTHONPATH, for sitecustomize.py.
+They are forks. Imports are otherwise most of the time of every test on Ray. The tests do not know of this,
+and pass without it. It needs this folder on PYTHONPATH, for sitecustomize.py.
 """
 
+import gc
 import os
 import socket
 import subprocess
@@ -34,6 +35,7 @@ def _can_fork() -> bool:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session: pytest.Session) -> Iterator[object]:
+    gc.freeze()  # or each full collection would go through the libraries' objects, for half a second
     if not _can_fork() or not session.items or session.config.option.collectonly:
         return (yield)
     with tempfile.TemporaryDirectory() as folder:
