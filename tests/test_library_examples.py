@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from rl_core.builtin.trainer import TransformersTrainer
 from rl_core.records import Column
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.testing import FinishedRun, TinyProject, assert_same_run
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -76,7 +76,7 @@ def test_the_outside_algorithm_is_short_and_trains_as_in_transformers_inline_and
     assert inline.series("actor/loss")[0] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
 
 
-class FirstUpdate(Callback):
+class FirstUpdate(LoopCallback):
     """Keeps the tokens and the rewards of the first step."""
 
     def __init__(self, monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 
 from rl_core import InputError, RunError
 from rl_core.testing import tiny_model
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.preflight.inputs import open_inputs
 from rl_launch.testing import TinyProject, assert_identical_runs
 from rl_launch.tools.eval.evaluation import evaluate
@@ -368,7 +368,7 @@ def test_a_slow_episode_holds_up_no_step_and_is_closed_when_it_is_dropped_or_the
             note(f"closed {self.slow}")
     """
 
-    class Failing(Callback):
+    class Failing(LoopCallback):
         def on_step_end(self, run, result):
             if result.step == last_step:
                 assert result.training.prompts.dropped["stale"] == stale

@@ -17,7 +17,7 @@ from rl_core.testing import tiny_model
 from rl_core.testing.oracle import assemble
 from rl_core.weights import ShardFiles
 from rl_launch import launch, load_config
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.cli import app
 from rl_launch.run.record import read_record
 from rl_launch.testing import FinishedRun, TinyProject, assert_identical_runs
@@ -31,7 +31,7 @@ EVERYTHING = (
 )
 
 
-class Crash(Callback):
+class Crash(LoopCallback):
     def on_start(self, run):
         raise ZeroDivisionError
 

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from rl_core import InputError
 from rl_core.builtin import TransformersRolloutConfig
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.cli import app
 from rl_launch.testing import TinyProject, assert_identical_runs, assert_same_run
 
@@ -129,7 +129,7 @@ def test_the_kept_reference_is_the_right_one_for_each_pair(projects, tmp_path):
         assert abs(first) > 0.01 and second == pytest.approx(first, abs=1e-5)
 
 
-class Crash(Callback):
+class Crash(LoopCallback):
     def on_step_end(self, run, result):
         if result.step == 3:
             raise KeyboardInterrupt

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import rl_launch
 from rl_core import InputError
 from rl_launch import launch, load_config
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.run.saved import SavedRun
 
 
@@ -20,7 +20,7 @@ class Crash(BaseException):
     pass
 
 
-class CrashBefore(Callback):
+class CrashBefore(LoopCallback):
     """The run dies when the step before this one has ended."""
 
     def __init__(self, step):

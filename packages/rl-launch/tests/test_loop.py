@@ -11,13 +11,13 @@ import rl_launch
 from rl_core import InputError
 from rl_core.config import ModelConfig, Section
 from rl_launch.algorithms.policy_gradient import PolicyGradient
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.config import AlgorithmConfig, Config, Role
 from rl_launch.run.identity import differing, identity, model_identity
 from rl_launch.stages.stage import Phase, Stage
 
 
-class Recorder(Callback):
+class Recorder(LoopCallback):
     def __init__(self):
         self.calls, self.results = [], []
 

@@ -14,7 +14,7 @@ from rl_core import InputError
 from rl_core.builtin import TransformersTrainerConfig
 from rl_core.testing.lora import written_by_peft
 from rl_core.weights import ShardFiles
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.config import Role
 from rl_launch.config.keys import with_dtypes
 from rl_launch.config.loading import as_config
@@ -220,7 +220,7 @@ def test_a_base_that_has_changed_in_one_element_is_refused(project, trained, tmp
         project.train(tmp_path / "run", moved, f"model.lora.path={trained.folder / 'adapter'}")
 
 
-class Watcher(Callback):
+class Watcher(LoopCallback):
     def on_start(self, run):
         self.trainers = run.workers.groups[Role.ACTOR]._worker._offload._trainers.keys()
 

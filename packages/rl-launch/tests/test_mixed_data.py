@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 from rl_core import InputError, RunError
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.config.solved import solved_rule
 from rl_launch.preflight import open_inputs
 from rl_launch.results import SampleResult
@@ -38,7 +38,7 @@ class KilledError(Exception):
 
 
 def killed_after(step):
-    class Kill(Callback):
+    class Kill(LoopCallback):
         def on_step_end(self, run, result):
             if result.step == step:
                 raise KilledError

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.testing import FinishedRun, assert_identical_runs
 from rl_launch.tools.check.splits import check_run
 from rl_launch.tools.eval.outcomes import GradedSample, Grader
@@ -78,7 +78,7 @@ def test_a_resume_with_pending_groups_is_the_same_run_in_any_order_of_arrival(tr
     expected = train(*settings)
     assert expected.series("prompts/pending")[0] > 0
 
-    class Crash(Callback):
+    class Crash(LoopCallback):
         def on_step_end(self, run, result):
             if result.step == 2:
                 raise KeyError

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rl_core import InputError
 from rl_core.builtin.trainer import TransformersTrainer
 from rl_launch import durable, launch, load_config
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.run import checkpoints
 from rl_launch.run.folder import RunFolder
 from rl_launch.testing import assert_same_run
@@ -22,7 +22,7 @@ class Crash(BaseException):
     pass
 
 
-class Watcher(Callback):
+class Watcher(LoopCallback):
     """Notes the steps that are trained. It may crash after one is logged, and before it is saved."""
 
     def __init__(self, crash_in=None):

@@ -6,7 +6,7 @@ from rl_core import InputError
 from rl_core.builtin.config import TransformersRolloutConfig
 from rl_core.testing import tiny_model, tiny_tokenizer
 from rl_core.testing.models import script_model
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.testing import TinyProject, assert_identical_runs
 
 STOP = ("rollout.stop=</answer>", "rollout.stop_ids=[]", "rollout.max_new_tokens=12")
@@ -26,7 +26,7 @@ def project(tmp_path_factory):
     return project
 
 
-class Crash(Callback):
+class Crash(LoopCallback):
     def on_step_end(self, run, result):
         if run.step == 2:
             raise OSError("power cut")

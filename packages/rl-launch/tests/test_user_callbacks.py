@@ -18,6 +18,7 @@ from rl_launch.run.record import read_record
 from rl_launch.run.user_callbacks import load_callbacks
 from rl_launch.testing import FinishedRun, TinyProject, assert_identical_runs
 from rl_launch.train import Run
+from rl_launch.user_hooks import UserHooks
 from rl_launch.workers.pool import ProcessLost
 
 COUNTDOWN = """
@@ -263,7 +264,7 @@ def test_each_wrong_request_is_explained_and_the_step_is_saved_all_the_same(run_
         },
     }
     state, failures = {}, []
-    monkeypatch.setattr(callbacks.UserHooks, "raise_failure", lambda self, step=None: failures.append(self))
+    monkeypatch.setattr(UserHooks, "raise_failure", lambda self, step=None: failures.append(self))
     run_with([type("Wrong", (), hooks)() for hooks in cases.values()], "run.steps=1")
     messages = " ".join(map(str, failures[0]._failures.values()))
     assert [words for words in cases if words not in messages] == []

@@ -12,15 +12,7 @@ from pathlib import Path
 from rl_core import InputError
 from rl_core.data import PromptSet
 from rl_core.device import Device
-from rl_launch.callbacks import (
-    Callback,
-    Checkpointer,
-    Evaluator,
-    Exporter,
-    Logger,
-    TrackerNotifier,
-    UserHooks,
-)
+from rl_launch.callbacks import Checkpointer, Evaluator, Exporter, Logger, LoopCallback, TrackerNotifier
 from rl_launch.config import Config, Role
 from rl_launch.preflight import Branch, RunInputs, check_backends, plan_branch, read_inputs
 from rl_launch.run.checkpoints import Checkpoint
@@ -37,6 +29,7 @@ from rl_launch.sources.rollout import RolloutSource
 from rl_launch.timeline import recording_driver
 from rl_launch.tracking.trackers import check_trackers, tracking
 from rl_launch.train import Run
+from rl_launch.user_hooks import UserHooks
 from rl_launch.workers.inline import inline_workers
 from rl_launch.workers.pool import ProcessLost, WorkerPool
 
@@ -46,7 +39,7 @@ _log = logging.getLogger(__name__)
 def train(
     config: Config,
     *,
-    callbacks: Sequence[Callback] = (),
+    callbacks: Sequence[LoopCallback] = (),
     user_callbacks: Sequence[object] = (),
     embedded: bool = False,
 ) -> Path:

@@ -14,7 +14,7 @@ from torch import Tensor
 from rl_core.testing import tiny_model, tiny_tokenizer
 from rl_core.testing.models import script_model
 from rl_launch import launch
-from rl_launch.callbacks import Callback
+from rl_launch.callbacks import LoopCallback
 from rl_launch.config import Config, load_config
 
 _REWARDS = '''
@@ -130,7 +130,7 @@ class TinyProject:
     def config(self, run_dir: Path, *overrides: str) -> Config:
         return load_config(self.config_file, [f"run.dir={run_dir}", *overrides])
 
-    def train(self, run_dir: Path, *overrides: str, callbacks: Sequence[Callback] = ()) -> FinishedRun:
+    def train(self, run_dir: Path, *overrides: str, callbacks: Sequence[LoopCallback] = ()) -> FinishedRun:
         config = self.config(run_dir, *overrides)
         return FinishedRun(launch.train(config, callbacks=callbacks), Path(config.model.path))
 

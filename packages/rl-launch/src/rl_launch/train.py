@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from rl_launch.algorithms.base import Algorithm
-    from rl_launch.callbacks import Callback
+    from rl_launch.callbacks import LoopCallback
     from rl_launch.config import Config
     from rl_launch.run.checkpoints import Checkpoint, Component
     from rl_launch.run.folder import RunFolder
@@ -28,7 +28,7 @@ class Run:
     workers: WorkerPool
     source: Source
     algorithm: Algorithm
-    callbacks: Sequence[Callback]
+    callbacks: Sequence[LoopCallback]
     user_hooks: Component
     step: int = 0
     """The last step that was trained."""
