@@ -87,6 +87,10 @@ def test_an_unchanged_branch_is_its_parent_and_outlives_it(train, parent, settin
     record = read_record(found.folder)
     assert (record.parent.step, record.parent.left, record.changes) == (2, [], [])
     assert "4 prompts that were not yet trained" in str(record.parent.kept)
+    manifests = (run.folder / "checkpoints/step-2/manifest.json" for run in (found, parent))
+    assert {json.loads(path.read_text())["eval_reward"] for path in manifests} == {
+        parent.series("eval/reward")[1]
+    }
     assert train(*settings, "run.steps=5", at="branch").series("step") == [0, 1, 2, 3, 4, 5]
 
 
@@ -118,6 +122,7 @@ def test_longer_responses_and_another_reward_keep_the_optimiser_and_count_what_i
     record = read_record(found.folder)
     assert ("rollout.max_new_tokens", 2, 8, 14) in [(c.key, c.step, c.was, c.now) for c in record.changes]
     assert record.rescored_after == [2]
+    assert json.loads((found.folder / "checkpoints/step-2/manifest.json").read_text())["eval_reward"] is None
 
 
 def test_a_new_kl_coefficient_takes_the_adapted_ones_place_and_the_samples_stay(branch, parent):
@@ -129,7 +134,7 @@ def test_a_new_kl_coefficient_takes_the_adapted_ones_place_and_the_samples_stay(
 def test_other_data_and_another_algorithm_count_epochs_from_the_branch(train, parent, tmp_path):
     rows = [{"prompt": f"new {n}", "answer": "1"} for n in range(6)]
     (tmp_path / "new.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    command = f"data.train={tmp_path / 'new.jsonl'}", "run={epochs: 1, prompts_per_step: 3}"
+    command = f"data.train={tmp_path / 'new.jsonl'}", "run={epochs: 1, prompts_per_step: 3, save_every: 1}"
     found = train(*command, f"run.start_from={parent.folder}", at="branch")
 
     new = [sample for sample in found.samples() if sample["step"] > 4]
@@ -137,6 +142,9 @@ def test_other_data_and_another_algorithm_count_epochs_from_the_branch(train, pa
     assert "the critic, since grpo has none" in read_record(found.folder).parent.left
     before = snapshot(found.folder)
     assert snapshot(train(*command, f"run.start_from={parent.folder}", at="branch").folder) == before
+
+    later = train(*command, f"run.start_from={found.folder}/checkpoints/step-5")
+    assert later.samples() == found.samples()  # its epoch leaves out the rows that the first run had trained
 
     with pytest.raises(InputError, match="To warm it up for 2 steps, set it to 8"):
         train("algorithm.name=ppo", "critic.warmup_steps=2", "run.steps=9", f"run.start_from={found.folder}")
@@ -185,6 +193,9 @@ def test_a_refused_resume_prints_a_command_that_branches(project, tmp_path):
     program, *arguments = shlex.split(refused.output.splitlines()[-1])
     assert (program, CliRunner().invoke(app, arguments).exit_code) == ("rl-launch", 0)
     assert FinishedRun(tmp_path / "my run-2", run).series("step") == [1, 2]
+
+    keyed = CliRunner().invoke(app, [*command, "cluster.env={JUDGE: typed-secret}"]).output
+    assert "typed-secret" not in keyed and "To branch from it instead, set" in keyed
 
     with pytest.raises(InputError, match=r"holds a run that began from step 1 of .*my run, and not from"):
         project.train(tmp_path / "my run-2", f"run.start_from={run}/checkpoints/step-7")
@@ -247,7 +258,8 @@ def test_the_sft_weights_are_the_reference_also_of_a_later_branch_and_after_a_mo
     assert found.series("actor/kl")[0] < 1e-9 < found.series("actor/kl")[1]
 
     command = (*more, f"run.start_from={found.folder}/checkpoints/step-1")
-    rl(supervised, tmp_path / "later", *command, "run.steps=2")
+    later = rl(supervised, tmp_path / "later", *command, "run.steps=2")
+    assert [change.key for change in read_record(later.folder).changes] == ["run.steps"]
     shutil.rmtree(found.folder)
     moved = (tmp_path / "later").rename(tmp_path / "moved")
     assert yaml.safe_load((moved / "config.yaml").read_bytes())["model"]["path"] == "./start/model"
@@ -274,6 +286,11 @@ def test_an_adapter_is_trained_further_or_merged(supervised, tmp_path):
     for name, lora in (("whole", "null"), ("wider", "{rank: 4}")):
         merged = rl(supervised, tmp_path / name, start, f"model.lora={lora}", "trainer.lr=0", "run.steps=1")
         assert_equal(*(load_file(run / "model/model.safetensors") for run in (merged.folder, first)))
+
+    (later := tmp_path / "wider/run.json").write_text('{"format": 99}')
+    with pytest.raises(InputError, match="written by a later version"):
+        rl(supervised, later.parent, start)
+    assert later.read_text() == '{"format": 99}'
 
     with pytest.raises(InputError, match="Leave it out to train a new adapter"):
         rl(supervised, tmp_path / "twice", start, f"model.lora.path={first / 'adapter'}")

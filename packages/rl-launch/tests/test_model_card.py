@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from rl_launch.run import identity
 from rl_launch.run.export import export
 from rl_launch.run.model_card import write_card
 from rl_launch.run.record import EarlyStop, Parent, SettingChange, read_record
@@ -82,7 +83,8 @@ def test_the_user_s_readme_stays_and_the_card_goes_beside_it(resumed):
 
 def test_hub_ids_go_into_the_front_matter_and_no_licence_does(card_with):
     sources = ["hf://openai/gsm8k:main:train", {"path": "/data/own.jsonl", "name": "own", "weight": 2.0}]
-    card = card_with({"model.path": "Qwen/Qwen3-8B", "model.revision": "abc123", "data.train": sources})
+    described = {"model": {"path": "Qwen/Qwen3-8B", "revision": "abc123"}, "data": {"train": sources}}
+    card = card_with({"data.train": None} | identity.settings(described, {}))
     assert card.data.to_dict() == {
         "library_name": "transformers",
         "base_model": "Qwen/Qwen3-8B",
@@ -99,6 +101,18 @@ def test_a_branch_names_its_parent_and_the_first_model(card_with):
     card = card_with({"model.path": "/home/me/runs/rl/start/model"}, parent=parent)
     assert rows(card)["Branched from"] == ["step 40 of the run sft (sft), with its weights alone"]
     assert [card.data.base_model] == rows(card)["Base model"] == ["Qwen/Qwen3-8B"]
+
+
+def test_a_branch_s_changes_are_listed_and_a_later_reward_is_not(card_with):
+    changes = [
+        SettingChange(1, "data.train", ["/data/a.jsonl", "/data/b.jsonl"], None),
+        SettingChange(2, "data.train.0.path", None, "/data/c.jsonl"),
+        SettingChange(3, "rewards.1.name", None, "math"),
+    ]
+    card = card_with({"rewards.1.name": "math"}, changes=changes)
+    assert rows(card)["1"] == ["data.train", "a.jsonl, b.jsonl", "not set"]
+    assert rows(card)["2"] == ["data.train.0.path", "not set", "c.jsonl"]
+    assert card.text.count("| all |") == 1
 
 
 def test_figures_of_different_evaluations_are_marked(card_with):

@@ -14,7 +14,7 @@ import rl_launch
 from rl_core import InputError
 from rl_core.agents.tools.verl import class_modules
 from rl_core.testing import tiny_model
-from rl_launch import durable
+from rl_launch import durable, safe_text
 from rl_launch.cli import app
 from rl_launch.config import load_config
 from rl_launch.config.references import as_stored, holds_key
@@ -318,7 +318,12 @@ def test_every_kind_of_code_is_copied_and_no_environment_or_file_of_keys(project
         ("HF_TOKEN: str = 'Zx81kQw72mNb63vCx54l'", True),
         ("  secret: 0123456789abcdef0123", True),
         ("headers = {'x': 'from-the-environment'}", True),
+        ('headers = {"Authorization": "Bearer 4f9a1c770b3e62d5aa"}', True),
+        ('connect("postgres://me:hunter22@db/answers")', True),
+        ('key = os.getenv("GRADER_KEY", "4f9a1c770b3e62d5aa")', True),
+        ('grade("named-by-the-config")', True),
         ("key = os.environ['JUDGE_KEY']", False),
+        ('f"Bearer {key}", f"postgres://me:{password}@db", "http://localhost:8000/@me"', False),
         ('EOS_TOKEN = "<|endoftext|>"; answer_key = "ground_truth_answer"', False),
         ("token = first_token_of_qwen2_reply(text)", False),
         ("token = first_token_of_qwen2_reply", False),
@@ -327,6 +332,7 @@ def test_every_kind_of_code_is_copied_and_no_environment_or_file_of_keys(project
 )
 def test_a_typed_key_is_told_from_other_code(text, is_key, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "from-the-environment")
+    monkeypatch.setattr(safe_text, "_variables", {"named-by-the-config": "GRADER"})
     assert holds_key(text) == is_key
 
 

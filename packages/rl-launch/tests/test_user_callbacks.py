@@ -202,11 +202,18 @@ def test_a_stopped_run_goes_on_without_its_callback_or_with_more_steps(stopping,
 
 
 def test_a_branch_takes_a_callbacks_state_if_there_is_one_and_never_the_stop(stopped, stopping, train):
-    def left_from(checkpoint):
-        run = train(*stopping, f"run.start_from={checkpoint}")
+    def left_from(checkpoint, at=None):
+        run = train(*stopping, f"run.start_from={checkpoint}", at=at)
         return {line["step"]: line["left"] for line in lines(run.folder) if "left" in line}
 
-    assert left_from(stopped.folder / "checkpoints/step-2") == {1: 2, 2: 1, 3: 0}
+    class Crash(callbacks.LoopCallback):
+        def on_start(self, run):
+            raise ZeroDivisionError
+
+    checkpoint = stopped.folder / "checkpoints/step-2"
+    with pytest.raises(ZeroDivisionError):  # so that the state comes from the branch's own first checkpoint
+        train(*stopping, f"run.start_from={checkpoint}", at="crashed", callbacks=[Crash()])
+    assert left_from(checkpoint, at="crashed") == {1: 2, 2: 1, 3: 0}
     assert max(left_from(stopped.folder)) == 6
     assert left_from(train(*stopping[1:], "run.steps=1").folder) == {2: 2, 3: 1, 4: 0}
 
@@ -364,8 +371,15 @@ def test_early_stopping_from_yaml_watches_the_loss_of_a_run_without_rewards(proj
         "EarlyStopping stopped the run after step 2 of 9:"
         f" eval/loss has not improved on {run.series('eval/loss')[0]:.4g} at step 0"
     )
-    # On other held-out rows, step 3 is the first value and not the first failure.
-    project.train(run.folder, *settings, entry, "run.steps=10", "data.max_eval_prompts=2")
-    assert read_record(run.folder).stopped.step == 5
+    for change, stop in (
+        ("callbacks.0.kwargs.patience=1", 2),
+        ("callbacks.0.kwargs.patience=3", 3),  # as if it had been 3 from the start
+        ("run.steps=10", 5),  # with its whole patience again
+    ):
+        project.train(run.folder, *settings, entry, change)
+        assert read_record(run.folder).stopped.step == stop
+    # On other held-out rows, step 6 is the first value and not the first failure.
+    project.train(run.folder, *settings, entry, "run.steps=11", "data.max_eval_prompts=2")
+    assert read_record(run.folder).stopped.step == 8
     with pytest.raises(RunError, match=r"logs no eval/los\. The closest are eval/loss"):
         project.train(tmp_path / "misspelt", *settings, entry, "callbacks.0.kwargs.metric=eval/los")

@@ -114,7 +114,7 @@ def train_command(config: ConfigFile, overrides: Overrides = None) -> None:
         try:
             launch.train(loaded)
         except ResumeRefused as refusal:
-            raise refusal.with_command(["rl-launch", "train", str(config), *(overrides or ())]) from None
+            raise refusal.with_command(str(config), overrides or ()) from None
 
 
 EveryRow = Annotated[bool, typer.Option("--all", help="Read and score every row, however long that takes.")]

@@ -54,14 +54,15 @@ def train(
     if branch := plan_branch(config, inputs, fingerprints):
         inputs, fingerprints = _begin_branch(config, branch, fingerprints)
     config = inputs.config
-    folder = RunFolder(config, [callback.name for callback in loaded])
+    folder = RunFolder(config, loaded)
     if folder.is_finished(fingerprints):
         if config.tracking.trackers:
             with folder.locked(), tracking(config, folder.metrics_file, config.run.steps + 1):
                 pass  # each is sent the steps that it lacks
         _log.info("The run has finished already. Its model is in %s", folder.path / "model")
         if folder.stopped:
-            _log.warning("%s. To go on, raise run.steps or take out that callback", folder.stopped)
+            raised = "run.steps or its patience," if folder.stopped.patience else "run.steps"
+            _log.warning("%s. To go on, raise %s or take out that callback", folder.stopped, raised)
         return folder.path
     hooks = UserHooks(loaded)
     data, tokenizer = inputs.data, inputs.models[Role.ACTOR].tokenizer
@@ -114,8 +115,7 @@ def train(
 def is_finished(config: Config) -> bool:
     """Whether `train` would find nothing to do. Raises `InputError` if it would refuse to resume."""
     inputs, fingerprints = _read(config)
-    names = [callback.name for callback in load_callbacks(config, ())]
-    return RunFolder(inputs.config, names).is_finished(fingerprints)
+    return RunFolder(inputs.config, load_callbacks(config)).is_finished(fingerprints)
 
 
 def _begin_branch(

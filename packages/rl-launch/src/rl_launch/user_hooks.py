@@ -59,7 +59,7 @@ class UserHooks(LoopCallback):
         for callback in self._callbacks:
             if callback.name in states and not (is_rescored and isinstance(callback.instance, EarlyStopping)):
                 self._call(callback, "load_state_dict", copy.deepcopy(states[callback.name]))
-            self._call(callback, "on_train_begin", _Control(run, self, callback.name))
+            self._call(callback, "on_train_begin", _Control(run, self, callback))
         if self._initial is None and not self.has_failed:
             self._initial = self._collect_states()
         self.raise_failure()
@@ -74,15 +74,16 @@ class UserHooks(LoopCallback):
 
     def on_save(self, run: Run, checkpoint: Path) -> None:
         for callback in self._callbacks:
-            self._call(callback, "on_save", _Control(run, self, callback.name), checkpoint)
+            self._call(callback, "on_save", _Control(run, self, callback), checkpoint)
 
     def on_end(self, run: Run) -> None:
         for callback in self._callbacks:
-            self._call(callback, "on_train_end", _Control(run, self, callback.name))
+            self._call(callback, "on_train_end", _Control(run, self, callback))
         self.raise_failure()
 
     def save_state(self, folder: Path) -> dict[str, Any] | None:
-        return self._collect_states() or None
+        """A branch saves once before `on_start`, when the callbacks have yet to get their states."""
+        return (self._restored if self._initial is None else self._collect_states()) or None
 
     def load_state(self, folder: Path, state: Any) -> None:
         self._restored = state or {}
@@ -94,7 +95,7 @@ class UserHooks(LoopCallback):
         metrics = metrics_of(run, self._result)
         lines = json.dumps([{"step": run.step, **sample} for sample in samples()])
         for callback in callbacks:
-            control = _Control(run, self, callback.name, metrics, is_evaluation=hook == "on_evaluate")
+            control = _Control(run, self, callback, metrics, is_evaluation=hook == "on_evaluate")
             self._call(callback, hook, control, metrics | self.logged, json.loads(lines))
             control.close()
 
@@ -145,7 +146,7 @@ class _Control:
         self,
         run: Run,
         hooks: UserHooks,
-        callback: str,
+        callback: LoadedCallback,
         metrics: Mapping[str, float] | None = None,
         is_evaluation: bool = False,
     ) -> None:
@@ -184,7 +185,8 @@ class _Control:
     def stop(self, reason: str = "") -> None:
         self._check_open("stop")
         if (run := self._run).step < run.last_step:
-            stop = EarlyStop(run.step, run.config.run.steps, self._callback, redact(str(reason)))
+            name, patience = self._callback.name, self._callback.patience
+            stop = EarlyStop(run.step, run.config.run.steps, name, redact(str(reason)), patience)
             run.folder.record_stop(stop)
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from rl_launch.config.keys import entries
 from rl_launch.config.limits import INTERPOLATION
 from rl_launch.config.roles import INHERITING
 from rl_launch.config.schema import Config, Reference
-from rl_launch.safe_text import SHORTEST_KEY, register_secret_variable
+from rl_launch.safe_text import SHORTEST_KEY, register_secret_variable, secret_values
 
 _VARIABLE = re.compile(r"""oc\.env\s*:\s*['"]?(\w+)""")
 _MARK = re.compile("\uf8f0([0-9]+)\uf8f1")  # a placeholder, in Unicode's private-use characters
@@ -24,13 +24,18 @@ _KEY_VARIABLE = re.compile(r"(\w+_)?(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)(_\w+)?"
 _PRIVATE_SETTING = re.compile(
     r"(^|\.)(env|kwargs|headers)\.|[._](api_?key|token|secret|password)$|^agent\.tools\.\d+\.(url|command)"
 )
+_ONLY_A_REFERENCE = re.compile(r"\$\{oc\.env:\w+\}")
+_URL_WITH_CREDENTIALS = re.compile(r"://([^/\s]*@|\S*\?)")
 _TYPED_KEY = re.compile(
     r"""
     \b(sk-(?=[\w-]{0,99}\d)[\w-]{16} | hf_[A-Za-z0-9]{30} | gh[pousr]_\w{30} | AKIA[A-Z0-9]{16})
+    | \b(AIza[\w-]{35} | github_pat_\w{30} | xox[abp]-\d{8} | eyJ[\w-]{16,999}\.eyJ)
     | PRIVATE[ ]KEY-----
+    | \bBearer[ ](?=[\w.+/=-]{0,99}\d)[\w.+/=-]{16}
+    | \w://[\w.%-]{0,99}:[^\s/@{}$<>"']{6,99}@  # a password in a URL
     | (?i:  # or a long text with letters and digits, which is assigned to a name such as API_KEY
-        ((api|access|secret)_?key | \bkey | token | secret | password) ["']?\]?[ ]*
-        (((:[ ]*str[ ]*)?=|:)[ ]*["'] | :[ ]+)
+        ((api|access|secret)_?key | \bkey | (?-i:_KEY) | token | secret | password) ["']?\]?[ ]*
+        (((:[ ]*str[ ]*)?=|:)[ ]*["'] | :[ ]+ | (?<=["']),[ ]*["'])  # the last is a default of `getenv`
         (?=[\w+/=-]{0,99}\d) (?=[\w+/=-]{0,99}[a-z]) [\w+/=-]{16,}+ (["']|[ ]*$)
     )
     """,
@@ -45,7 +50,21 @@ def is_private(key: str) -> bool:
 
 def holds_key(text: str) -> bool:
     """Whether text, such as a file of code, has a key typed into it, as far as its look or value tells."""
-    return bool(_TYPED_KEY.search(text)) or any(value in text for value in _key_variables().values())
+    known = (*_key_variables().values(), *secret_values())
+    return bool(_TYPED_KEY.search(text)) or any(value in text for value in known)
+
+
+def may_show_key(override: str) -> bool:
+    """Whether printing this `key=value`, which has been loaded, may print a credential."""
+    parsed = leaves(OmegaConf.to_container(OmegaConf.from_dotlist([override])))
+    private = (value for name, value in parsed if is_private(name))
+    return bool(_URL_WITH_CREDENTIALS.search(override)) or any(map(_may_be_key, private))
+
+
+def _may_be_key(value: object) -> bool:
+    if isinstance(value, str):
+        return not _ONLY_A_REFERENCE.fullmatch(value)
+    return isinstance(value, int) and abs(value) >= 10**6
 
 
 def _key_variables() -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
 import shutil
@@ -24,6 +23,7 @@ from rl_launch.preflight.inputs import RunInputs
 from rl_launch.run.checkpoints import Checkpoint, Checkpoints, Component
 from rl_launch.run.export import export
 from rl_launch.run.identity import affects_scores, differing, identity, settings
+from rl_launch.run.moved import override
 from rl_launch.run.parent import (
     START_FOLDER,
     ParentCheckpoint,
@@ -59,11 +59,13 @@ class BranchPoint(Checkpoint):
     left: frozenset[str]
     """The names of the components that start afresh."""
     own: Checkpoints
+    score: float | None
+    """Its evaluation, by which it may be the branch's best checkpoint too."""
 
     def restore(self, components: Mapping[str, Component]) -> None:
         try:
             super().restore({name: part for name, part in components.items() if name not in self.left})
-            self.own.save(self.step, components)
+            self.own.save(self.step, components, None if self.step in self.own.rescored_after else self.score)
         except Exception:
             if self.folder.is_dir():
                 raise
@@ -119,13 +121,12 @@ class Branch:
                 continue
             adapter = name == ADAPTER_FOLDER
             keys = given if adapter else given | {"model.dtype": "float32"}
-            overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()]
+            overrides = [override(key, value) for key, value in keys.items()]
             export(
                 self.parent.run, folder / name, str(self.parent.step), overrides, adapter=adapter, quiet=True
             )
-            (folder / name / BASE_FILE).unlink(
-                missing_ok=True
-            )  # the base has been checked, and may be quantised
+            # The base has been checked, and the branch may quantise it otherwise than this file says.
+            (folder / name / BASE_FILE).unlink(missing_ok=True)
 
     def on_own_start(self, config: Config) -> Config:
         """The config with the folders of the branch's `start/`."""
@@ -139,7 +140,8 @@ class Branch:
     def point(self, own: Checkpoints) -> BranchPoint | None:
         if (found := self.checkpoint) is None:
             return None
-        return BranchPoint(found.folder, found.step, found.state, frozenset(self.left_components), own)
+        score = self.parent.checkpoints.score(found.step)
+        return BranchPoint(found.folder, found.step, found.state, frozenset(self.left_components), own, score)
 
     def __str__(self) -> str:
         lines = [f"Branching from step {self.parent.step} of {self.parent.run}"]
@@ -245,7 +247,7 @@ def _take_state(branch: Branch, checkpoint: Checkpoint, changed: list[str], edit
     stream = branch_stream(
         source["stream"], branch.inputs.data.train, config.run.seed, keep_solved=not rewarded
     )
-    branch.rows_done = 0 if stream.lost_rows else source["trained"]
+    branch.rows_done = 0 if stream.lost_rows else _rows_done(branch.parent, source["trained"])
     source["stream"] = stream.state
     branch.kept += stream.kept
     branch.left += stream.left
@@ -258,6 +260,14 @@ def _take_state(branch: Branch, checkpoint: Checkpoint, changed: list[str], edit
         source["pending"] = []
     if resampled and config.algorithm.generates:  # what the filter has seen of the next step
         source |= {"rounds": 0, "scored": {}, "dropped_samples": []}
+
+
+def _rows_done(parent: ParentCheckpoint, trained: int) -> int:
+    """Of the parent's own data. If the parent is a branch itself, `trained` may count other data too."""
+    if (origin := parent.record.parent) is None:
+        return trained
+    per_step: int = parent.record.settings["run.prompts_per_step"]
+    return origin.rows_done + (parent.step - origin.first_step) * per_step
 
 
 def _set_length(branch: Branch, in_epochs: bool) -> None:

@@ -131,11 +131,11 @@ class Checkpoints:
         """By version of the evaluation, and then by step."""
         scores: dict[int, dict[int, float]] = {}
         for step in self.steps():
-            if (score := self._score(step)) is not None:
+            if (score := self.score(step)) is not None:
                 scores.setdefault(bisect_left(self.rescored_after, step), {})[step] = score
         return scores
 
-    def _score(self, step: int) -> float | None:
+    def score(self, step: int) -> float | None:
         try:
             return float(json.loads((self.path(step) / _MANIFEST).read_text())[_SCORE])
         except (OSError, ValueError, KeyError, TypeError):

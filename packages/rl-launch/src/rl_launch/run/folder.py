@@ -9,7 +9,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -59,6 +59,7 @@ from rl_launch.run.record import (
 )
 from rl_launch.run.refusal import ResumeRefused
 from rl_launch.run.thumbnails import THUMBNAILS_FOLDER
+from rl_launch.run.user_callbacks import LoadedCallback
 from rl_launch.safe_text import redact
 from rl_launch.tracking.trackers import forget_trackers
 
@@ -85,8 +86,7 @@ _log = logging.getLogger(__name__)
 
 
 class RunFolder:
-    def __init__(self, config: Config, callbacks: Collection[str] = ()) -> None:
-        """`callbacks` are the names of the user's callbacks."""
+    def __init__(self, config: Config, callbacks: Sequence[LoadedCallback] = ()) -> None:
         self.path = Path(config.run.dir).absolute()
         self.checkpoints = Checkpoints(self.path / "checkpoints", config.run.keep_checkpoints)
         self.metrics_file = self.path / METRICS_FILE
@@ -185,9 +185,9 @@ class RunFolder:
     def writing_start(self, parent: Parent) -> Iterator[Path]:
         """Yield a folder that becomes the `start/` of a new branch."""
         with self.locked():
-            RunRecord({}, parent=parent).write(
-                self.path
-            )  # the folder is this run's, but has yet to be filled
+            if (record := self._read_record()) and record.has_trained(self.path):
+                raise InputError(f"run.dir: another process has just trained in {self.path}")
+            RunRecord({}, parent=parent).write(self.path)  # so that a crash leaves a folder that is a run's
             durable.sweep(self.path)
             durable.remove_folder(self.path / START_FOLDER)
             with durable.writing_folder(self.path / START_FOLDER) as folder:
@@ -206,7 +206,10 @@ class RunFolder:
         for path in (*logs, *(parent.run / THUMBNAILS_FOLDER).glob("*.jpg")):
             (self.path / path.parent.name).mkdir(exist_ok=True)
             shutil.copyfile(path, self.path / path.parent.name / path.name)
-        self._record = replace(self._record, settings=parent.record.settings, changes=parent.record.changes)
+        # That the branch has its own copy of the parent's `start/` is no change.
+        copied = {key: value for key, value in self._settings().items() if self._is_in_start(key, value)}
+        before = {key: copied.get(key, value) for key, value in parent.record.settings.items()}
+        self._record = replace(self._record, settings=before, changes=parent.record.changes)
         self._record_changes(parent.step)
 
     def rewind(self) -> Checkpoint | None:
@@ -313,10 +316,15 @@ class RunFolder:
             raise InputError(f"run.dir: {error}. To start afresh, choose another folder") from None
 
     def _standing_stop(self, record: RunRecord, saved: int) -> EarlyStop | None:
-        """A stop holds if its step was saved, until `run.steps` is raised or its callback is taken out."""
+        """A stop holds if its step was saved.
+
+        It ends when `run.steps` or its callback's patience is raised, or when that callback is taken out.
+        """
         stop = record.stopped
-        holds = stop and stop.step == saved < self._config.run.steps <= stop.of_steps
-        return stop if stop and holds and stop.callback in self._callbacks else None
+        if not (stop and stop.step == saved < self._config.run.steps <= stop.of_steps):
+            return None
+        holds = any(own.name == stop.callback and own.patience <= stop.patience for own in self._callbacks)
+        return stop if holds else None
 
     def _is_unused(self, record: RunRecord, parent: Parent | None) -> bool:
         """Whether a new run may take the folder over. A branch whose parent is gone can only be resumed."""
@@ -379,13 +387,11 @@ class RunFolder:
 
     def _relative_if_in_start(self, key: str, value: Any) -> Any:
         """So that the folder can be moved."""
-        if (
-            key.endswith(("model.path", "model.lora.path"))
-            and value
-            and is_in_start(unescaped(value), self.path)
-        ):
-            return f"./{START_FOLDER}/{Path(value).name}"
-        return value
+        is_inside = isinstance(value, str) and self._is_in_start(key, unescaped(value))
+        return f"./{START_FOLDER}/{Path(value).name}" if is_inside else value
+
+    def _is_in_start(self, key: str, value: Any) -> bool:
+        return key.endswith(("model.path", "model.lora.path")) and is_in_start(value, self.path)
 
     def _write_config(self, described: Mapping[str, Any]) -> None:
         text = yaml.safe_dump(described, sort_keys=False, allow_unicode=True)

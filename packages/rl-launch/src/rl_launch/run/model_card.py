@@ -8,7 +8,6 @@ import json
 import logging
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,16 @@ from rl_core.rewards.config import IN_PYTHON
 from rl_launch.config.loading import PROVENANCE
 from rl_launch.config.references import holds_key, is_private, leaves
 from rl_launch.run.identity import affects_scores, affects_training, is_from_environment
-from rl_launch.run.record import ADAPTER_FOLDER, CARD, MODEL_FOLDER, RunRecord, read_record, stored_config
-from rl_launch.safe_text import escape_controls, redact
+from rl_launch.run.record import (
+    ADAPTER_FOLDER,
+    CARD,
+    MODEL_FOLDER,
+    RunRecord,
+    metric_lines,
+    read_record,
+    stored_config,
+)
+from rl_launch.safe_text import escape_controls
 
 _BESIDE_THE_USERS = "TRAINING.md"
 _SETTINGS = re.compile(
@@ -30,6 +37,8 @@ _SETTINGS = re.compile(
     r"|data\.(max_prompt_tokens|max_tokens|system_prompt|suffix|prompt_template|skip_solved\b.*)"
     r"|run\.(prompts_per_step|seed)"
 )
+_DATA_FILES = re.compile(r"data\.train(\.\d+)?(\.path)?")
+_NAMES = re.compile(rf"{_DATA_FILES.pattern}|(data\.train(\.\d+)?|rewards\.\d+)\.(name|function|label)")
 _OF_ANY_ALGORITHM = re.compile(r"algorithm\.(samples_per_prompt|advantage|loss|clip_\w+|kl_coef|beta)")
 _UNUSED_WITHOUT_ROLLOUTS = re.compile(r"rollout\..*|data\.max_prompt_tokens")
 _FIGURES = re.compile(r"eval/(?!scoring_|agent/|tokens_max$).*")
@@ -80,10 +89,8 @@ def _card(run: Path, record: RunRecord, step: int, adapter: bool) -> str:
         ),
     }
     if adapter and in_start:  # it does not fit the first model, so the Hub must not offer it for that
-        hub_base, merged = (
-            None,
-            " It adapts the parent run's weights, and not the base model.",
-        )
+        hub_base = None
+        merged = " It adapts the parent run's weights, and not the base model."
     parts = [
         f"---\n{_front_matter(settings, adapter, hub_base)}---",
         f"# {what} trained with DockRL",
@@ -133,18 +140,18 @@ def _origin(record: RunRecord, settings: Mapping[str, Any], base: str) -> Iterat
     if (adapter := settings.get("model.lora.path")) and not (parent and ADAPTER_FOLDER in parent.stands_for):
         yield "Began with the adapter", _file(adapter)
     for role in ("teacher", "reference"):
-        if f"{role}.model.path" in settings:
+        if settings.get(f"{role}.model.path"):
             yield role.capitalize(), _model(settings, f"{role}.model")
 
 
 def _evaluation(run: Path, record: RunRecord, step: int) -> str:
     """Before training and at exactly this step. A nearby step's figures are of other weights."""
     figures: dict[int, dict[str, Any]] = {}
-    with suppress(OSError):
-        for line in (run / "metrics.jsonl").read_text(encoding="utf-8", errors="replace").splitlines():
-            with suppress(ValueError, KeyError, TypeError):  # a crash may have cut off the last line
-                if (metrics := json.loads(line))["step"] in (0, step):
-                    figures[metrics["step"]] = {k: v for k, v in metrics.items() if _FIGURES.fullmatch(k)}
+    for at, line in metric_lines(run):
+        if at in (0, step):
+            figures[at] = {
+                name: value for name, value in json.loads(line).items() if _FIGURES.fullmatch(name)
+            }
     columns = {at: found for at, found in sorted(figures.items()) if found}
     if not columns:
         return "Neither the start of the run nor this step was evaluated."
@@ -164,16 +171,17 @@ def _number(value: Any) -> str:
 
 
 def _parts(settings: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
-    """The entries of a list whose settings are stored as `KEY.N.NAME`."""
-    parts: dict[str, dict[str, Any]] = {}
+    """The entries of a list whose settings are stored as `KEY.N.NAME`, or as `KEY.N` for a bare path."""
+    parts: dict[int, dict[str, Any]] = {}
     for name, value in settings.items():
-        if found := re.fullmatch(rf"{re.escape(key)}\.(\d+)\.(.+)", name):
-            parts.setdefault(found[1], {})[found[2]] = value
-    return list(parts.values())
+        if value is not None and (found := re.fullmatch(rf"{re.escape(key)}\.(\d+)(?:\.(.+))?", name)):
+            parts.setdefault(int(found[1]), {})[found[2] or "path"] = value
+    return [parts[place] for place in sorted(parts)]
 
 
 def _section(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
-    return {name.removeprefix(f"{key}."): v for name, v in settings.items() if name.startswith(f"{key}.")}
+    own = (name for name, value in settings.items() if name.startswith(f"{key}.") and value is not None)
+    return {name.removeprefix(f"{key}."): settings[name] for name in own}
 
 
 def _defined_in(part: Mapping[str, Any]) -> str:
@@ -205,7 +213,8 @@ def _agent(settings: Mapping[str, Any]) -> Iterator[Sequence[str]]:
 
 
 def _sources(settings: Mapping[str, Any], split: str) -> list[Mapping[str, Any]]:
-    given: Any = settings.get(f"data.{split}") or _section(settings, f"data.{split}") or []
+    key = f"data.{split}"
+    given: Any = settings.get(key) or _parts(settings, key) or _section(settings, key) or []
     entries = given if isinstance(given, list) else [given]
     return [entry if isinstance(entry, dict) else {"path": entry} for entry in entries]
 
@@ -243,9 +252,14 @@ def _changes(record: RunRecord, step: int) -> Iterator[Sequence[str]]:
 
 
 def _value(key: str, value: Any) -> str:
-    if is_private(key) or not (isinstance(value, int | float | None) or _SETTINGS.fullmatch(key)):
+    if value is None:
+        return "not set"
+    is_listed = _SETTINGS.fullmatch(key) or _NAMES.fullmatch(key)
+    if is_private(key) or not (isinstance(value, int | float) or is_listed):
         return _WITHHELD
-    return _file(value) if key.endswith(".path") else _code(value)
+    if key.endswith(".path") or _DATA_FILES.fullmatch(key):
+        return ", ".join(_file(path) for _, path in leaves(value))
+    return _code(value)
 
 
 def _file(path: Any, *, whole: bool = False) -> str:
@@ -259,9 +273,7 @@ def _file(path: Any, *, whole: bool = False) -> str:
 def _code(value: Any) -> str:
     """As a code span, in which neither Markdown nor HTML takes effect."""
     for _, part in leaves(value):
-        if isinstance(part, str) and (
-            is_from_environment(part) or _LOCATION.search(part) or holds_key(part) or redact(part) != part
-        ):
+        if isinstance(part, str) and (is_from_environment(part) or _LOCATION.search(part) or holds_key(part)):
             return _WITHHELD
     text = str(value)
     if (

@@ -125,6 +125,8 @@ class EarlyStop:
     """What `run.steps` was."""
     callback: str
     reason: str
+    patience: int = 0
+    """What it was, if the callback is an `EarlyStopping`."""
 
     def __str__(self) -> str:
         words = f"{self.callback} stopped the run after step {self.step} of {self.of_steps}"

@@ -1,4 +1,4 @@
-"""The error of a refused resume, which says how to branch instead. The command line imports it at once."""
+"""The error of a refused resume, which says how to branch instead."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from rl_core import InputError
+from rl_launch.config.references import holds_key, may_show_key
 
 
 class ResumeRefused(InputError):
@@ -16,13 +17,14 @@ class ResumeRefused(InputError):
         self._aim = "To branch from it instead" if "run.start_from" in overrides else "To start afresh"
         super().__init__(f"{problem}\n{self._aim}, set {shlex.join(self._arguments())}")
 
-    def with_command(self, command: Sequence[str]) -> InputError:
-        """`command` is the one that was refused."""
-        kept = [word for word in command if word.partition("=")[0] not in self._overrides]
-        kept = [
-            word for word in kept if not ("run.steps" in self._overrides and word.startswith("run.epochs="))
-        ]
-        return InputError(f"{self._problem}\n{self._aim}, run:\n  {shlex.join([*kept, *self._arguments()])}")
+    def with_command(self, config: str, overrides: Sequence[str]) -> InputError:
+        """Of the `train` command that was refused. One that may hold a key is not repeated."""
+        if any(may_show_key(override) or holds_key(override) for override in overrides):
+            return self
+        replaced = {*self._overrides, *["run.epochs"] * ("run.steps" in self._overrides)}
+        kept = [override for override in overrides if override.partition("=")[0] not in replaced]
+        command = shlex.join(["rl-launch", "train", config, *kept, *self._arguments()])
+        return InputError(f"{self._problem}\n{self._aim}, run:\n  {command}")
 
     def _arguments(self) -> list[str]:
         def as_yaml(text: str) -> str:

@@ -91,7 +91,7 @@ class EarlyStopping(Callback):
             raise InputError(f"min_delta should be a number of at least 0, but is {min_delta!r:.80}")
         if mode not in ("max", "min", None):
             raise InputError(f"mode should be max or min, but is {mode!r:.80}")
-        self._metric, self._patience, self._min_delta, self._mode = metric, patience, min_delta, mode
+        self._metric, self.patience, self._min_delta, self._mode = metric, patience, min_delta, mode
         self._state = _Patience("", "max")
         self._loaded: _Patience | None = None
 
@@ -114,6 +114,8 @@ class EarlyStopping(Callback):
         loaded, self._loaded = self._loaded, None
         fits = loaded is not None and (loaded.metric, loaded.mode) == (metric, mode)
         self._state = loaded if loaded and fits else _Patience(metric, mode)
+        if self._state.waited >= self.patience:  # a run that is made to go on gets its patience anew
+            self._state.waited = 0
 
     def on_step_end(self, run: RunControl, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
         self._watch(run, metrics, has_all=not run.config.data.eval)
@@ -143,8 +145,7 @@ class EarlyStopping(Callback):
             state.best, state.best_step, state.waited = value, run.step, 0
             return
         state.waited += 1
-        if state.waited >= self._patience:
-            state.waited = 0  # a run that is made to go on gets its patience anew
+        if state.waited >= self.patience:
             since = (
                 f"improved on {state.best:.4g} at step {state.best_step}" if state.best is not None else ""
             )
@@ -170,6 +171,11 @@ class LoadedCallback:
     """Its class's name, with a number if an earlier callback has the same. A checkpoint knows it by this."""
     instance: object
     path: str | None = None
+
+    @property
+    def patience(self) -> int:
+        """That of an `EarlyStopping`, and 0 for any other callback."""
+        return self.instance.patience if isinstance(self.instance, EarlyStopping) else 0
 
     def has(self, hook: str) -> bool:
         return _has(self.instance, hook)

@@ -10,13 +10,11 @@ from functools import cached_property
 from itertools import product
 from pathlib import Path
 
-from omegaconf import OmegaConf
-
 from rl_core import InputError
 from rl_launch.config import Config, load_config
 from rl_launch.config.keys import user_files
 from rl_launch.config.loading import check_paths
-from rl_launch.config.references import as_stored, escaped, is_private, leaves
+from rl_launch.config.references import as_stored, escaped, leaves, may_show_key
 from rl_launch.run.fingerprints import text_fingerprint
 from rl_launch.safe_text import redact
 
@@ -24,8 +22,6 @@ MAX_RUNS = 256
 
 _QUOTED = r"""(?:^|(?<=[\[{,:]))\s*(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')"""  # not the apostrophe in a word
 _TOKEN = re.compile(rf"{_QUOTED}|[\[\]{{}},]", re.DOTALL)
-_REFERENCE = re.compile(r"\$\{oc\.env:\w+\}")
-_URL_WITH_CREDENTIALS = re.compile(r"://([^/\s]*@|\S*\?)")
 
 
 @dataclass(frozen=True)
@@ -123,17 +119,7 @@ def _split(text: str) -> Iterator[str]:
 
 def _shown(key: str, text: str, place: int) -> str:
     """The value as it was typed, or only its place in the list if it may hold a credential."""
-    parsed = leaves(OmegaConf.to_container(OmegaConf.from_dotlist([f"{key}={text}"])))
-    private = (value for name, value in parsed if is_private(name))
-    if _URL_WITH_CREDENTIALS.search(text) or any(map(_may_be_credential, private)):
-        return f"hidden-{place + 1}"
-    return redact(text)
-
-
-def _may_be_credential(value: object) -> bool:
-    if isinstance(value, str):
-        return not _REFERENCE.fullmatch(value)
-    return isinstance(value, int) and abs(value) >= 10**6
+    return f"hidden-{place + 1}" if may_show_key(f"{key}={text}") else redact(text)
 
 
 def _check_distinct(points: Sequence[Point]) -> None:
