@@ -1,0 +1,2 @@
+def varied(response, answer):
+    return (sum(map(ord, response)) + int(answer)) % 5 / 4
