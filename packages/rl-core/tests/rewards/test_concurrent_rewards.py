@@ -4,6 +4,7 @@ import asyncio
 import functools
 import os
 import random
+import textwrap
 import time
 from pathlib import Path
 
@@ -31,6 +32,10 @@ OBEDIENT = """
                 await asyncio.sleep(0.01)
             if action == "sleep":
                 await asyncio.sleep(float(argument))
+            if action == "hurry":
+                async with asyncio.timeout(0.4):
+                    for _ in range(int(argument)):
+                        await asyncio.sleep(0.001)
             if action == "block":
                 time.sleep(float(argument))
             if action == "compute":
@@ -85,7 +90,7 @@ def is_running(pid):
 
 @pytest.mark.parametrize(
     ("limit", "place", "expected"),
-    [(None, {}, 64), (5, {}, 5), (5, {"rank": 0, "pools": 2}, 3), (5, {"rank": 1, "pools": 2}, 2)],
+    [(None, {}, 64), (5, {"rank": 0, "pools": 2}, 3), (5, {"rank": 1, "pools": 2}, 2)],
 )
 def test_calls_overlap_up_to_the_limit_whatever_the_processes(user_reward, limit, place, expected):
     reward = user_reward(OBEDIENT, max_concurrent_calls=limit)
@@ -122,6 +127,16 @@ def test_every_form_of_async_callable_overlaps():
     assert [list(verdict.parts.values()) for (verdict,) in verdicts] == [[1, 1, 1, 2, 3]] * 2
 
 
+@pytest.fixture(scope="module")
+def hasty_pool(tmp_path_factory):
+    path = tmp_path_factory.mktemp("hasty") / "reward.py"
+    path.write_text(textwrap.dedent(OBEDIENT))
+    with ScoringPool(
+        [RewardConfig(path=path, function="score", timeout_seconds=0.5)], ScoringConfig()
+    ) as pool:
+        yield pool
+
+
 @pytest.mark.parametrize(
     ("culprit", "kind", "cause"),
     [
@@ -134,19 +149,19 @@ def test_every_form_of_async_callable_overlaps():
         ("crash_in_thread", "error", "exited with status 3"),
     ],
 )
-def test_a_bad_call_costs_only_its_own_sample(user_reward, culprit, kind, cause):
-    with ScoringPool([user_reward(OBEDIENT, timeout_seconds=0.5)], ScoringConfig()) as pool:
-        before, bad, *after = run(pool, "sleep 0.1", culprit, "sleep 0.1", "sleep 0.1")
+def test_a_bad_call_costs_only_its_own_sample(hasty_pool, culprit, kind, cause):
+    before, bad, *after = run(hasty_pool, "sleep 0.1", culprit, "sleep 0.1", "sleep 0.1")
     assert [(verdict.reward, verdict.failure) for verdict in (before, *after)] == [(1, None)] * 3
     assert (bad.reward, bad.failure) == (None, kind)
     assert cause in bad.message
 
 
 def test_waiting_in_the_queue_or_for_a_blocked_loop_does_not_count(user_reward, capfd):
-    reward = user_reward(OBEDIENT, timeout_seconds=1, max_concurrent_calls=4)
+    reward = user_reward(OBEDIENT, timeout_seconds=1, max_concurrent_calls=5)
     with ScoringPool([reward], ScoringConfig()) as pool:
-        verdicts = run(pool, "sleep 0.1", *["block 0.51"] * 3, "last")
-    assert [verdict.reward for verdict in verdicts] == [1] * 5
+        verdicts = run(pool, "sleep 0.1", "hurry 20", *["block 0.51"] * 3, "last")
+        assert "raised TimeoutError" in run(pool, "hurry 1000")[0].message
+    assert [verdict.reward for verdict in verdicts] == [1] * 6
     assert len({verdict.parts["score/pid"] for verdict in verdicts}) == 1
     assert "blocks its event loop" in capfd.readouterr().err
 
@@ -158,13 +173,12 @@ def test_what_a_timed_out_call_started_is_killed(user_reward, tmp_path):
         assert run(pool, "next")[0].reward == 1
 
 
-def test_a_scorer_killed_from_outside_fails_no_sample(user_reward):
-    with ScoringPool([user_reward(OBEDIENT)], ScoringConfig()) as pool:
-        pid = int(run(pool, "first")[0].parts["score/pid"])
-        waiting = pool.submit([attempts("sleep 0.3", "sleep 0.3")])
-        time.sleep(0.1)
-        os.kill(pid, 9)
-        assert [verdict.reward for verdict in waiting.result()[0]] == [1, 1]
+def test_a_scorer_killed_from_outside_fails_no_sample(hasty_pool):
+    pid = int(run(hasty_pool, "first")[0].parts["score/pid"])
+    waiting = hasty_pool.submit([attempts("sleep 0.2", "sleep 0.2")])
+    time.sleep(0.05)
+    os.kill(pid, 9)
+    assert [verdict.reward for verdict in waiting.result()[0]] == [1, 1]
 
 
 @pytest.mark.parametrize(

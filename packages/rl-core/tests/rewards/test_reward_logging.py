@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from rl_core.rewards import Attempt, RewardConfig, ScoringConfig, ScoringPool
+from rl_core.rewards import Attempt, RewardConfig, ScoringConfig, ScoringPool, Verdict
 
 # The first response is code to run.
 SOURCE = """
@@ -53,20 +53,30 @@ def test_extras_become_json_data(score):
     assert (first.notes, second.notes) == ({"own/a": 1.5, "own/b": 2}, {"own/a": None, "own/b": 0.25})
 
 
-@pytest.mark.parametrize(
-    ("program", "cause"),
-    [
-        ("log_metric('m', 'high')", "gave log_metric('m') 'high', not a finite number"),
-        ("log_metric('m', [1, 2])", "gave log_metric('m') [1, 2], not a finite number"),
-        ("log_metric('m', float('inf'))", "gave log_metric('m') inf, not a finite number"),
-        ("log_metric(0.5, 'm')", "gave log_metric 0.5, not a name"),
-        ("log_extra('c', 'ab')", "gave log_extra('c') 'ab', not a list with a value for each completion"),
-        ("log_extra('c', [1, 2, 3])", "gave log_extra('c') 3 values for 2 completions"),
-        ("log_extra('c', [{1}, 2])", "gave log_extra('c') [{1}, 2], not JSON data"),
-    ],
-)
-def test_a_bad_value_is_a_failure_that_names_the_function(score, program, cause):
-    for verdict in score(program)[0]:
-        assert (verdict.reward, verdict.failure) == (None, "error")
-        assert verdict.message.startswith("the reward own (score in ")
-        assert verdict.message.endswith(cause)
+def test_an_object_is_logged_as_text_and_a_huge_integer_whole(score):
+    [[first, second]] = score("log_extra('a', [{1}, 10**400]); log_extra('b', [10**5000, 1])")
+    assert (first.notes, second.notes) == ({"own/a": "{1}", "own/b": None}, {"own/a": 10**400, "own/b": 1})
+    assert first.reward == 1
+
+
+def test_a_bad_value_is_left_out_with_one_warning_and_costs_no_sample(tmp_path, capfd):
+    programs = [
+        "log_metric('m', 'high')",
+        "log_metric('m', [1, 2])",
+        "log_metric('m', None)",
+        "log_metric('m', float('inf'))",
+        "log_metric('m', 10**400)",
+        "log_metric(0.5, 'm')",
+        "log_extra('c', [1, 2, 3])",
+        "log_extra('c', 'ab')",
+    ]
+    (tmp_path / "reward.py").write_text(
+        "def score(completions, log_metric, log_extra):\n    exec(completions[0])\n    return [1, 0]"
+    )
+    with ScoringPool([RewardConfig(path=tmp_path / "reward.py", function="score")], ScoringConfig()) as pool:
+        groups = pool.score([[Attempt("?", program), Attempt("?", "")] for program in programs])
+    assert groups == [[Verdict(1, {"score": 1}), Verdict(0, {"score": 0})]] * len(programs)
+    assert capfd.readouterr().err.splitlines() == [
+        "The reward score gave log_metric a value for 'm' that is no finite number. That is not logged",
+        "The reward score gave log_extra 3 values of 'c' for 2 sample(s). That is not logged",
+    ]

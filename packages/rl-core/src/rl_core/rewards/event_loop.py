@@ -57,6 +57,26 @@ class _ScoringLoop(asyncio.SelectorEventLoop):
         """Every step of every task is scheduled here, in the context that names its call."""
         return super().call_soon(self._run_step, callback, *args, context=context)
 
+    def call_at(  # type: ignore[override]
+        self, when: float, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.TimerHandle:
+        """A call's timers stop while other calls' code runs, which could trip its client's time-outs."""
+        set_timer = super().call_at
+        if (call := context.get(_current_call) if context else _current_call.get()) is None:
+            return set_timer(when, callback, *args, context=context)
+
+        def fire_when_due() -> None:
+            if timer.cancelled():
+                return
+            if (due := when + self._held_up(call) - held_up_before) > self.time():
+                set_timer(due, fire_when_due)
+            else:
+                callback(*args)
+
+        held_up_before = self._held_up(call)
+        timer = set_timer(when, fire_when_due, context=context)
+        return timer
+
     async def run_call(self, call_id: int, seconds: float, work: Coroutine[Any, Any, Any]) -> CallEnded:
         call, context = _Call(call_id, time.monotonic(), self._busy), Context()
         context.run(_current_call.set, call)
@@ -71,9 +91,11 @@ class _ScoringLoop(asyncio.SelectorEventLoop):
         return CallEnded(call_id, None, still_running=not task.done())
 
     def _seconds_used(self, call: _Call) -> float:
-        """Without the time for which other calls' code kept it waiting."""
-        others = self._busy - call.loop_busy_at_start - call.busy
-        return time.monotonic() - call.started - others
+        return time.monotonic() - call.started - self._held_up(call)
+
+    def _held_up(self, call: _Call) -> float:
+        """The seconds for which the loop has run other calls' code since this one began."""
+        return self._busy - call.loop_busy_at_start - call.busy
 
     def _run_step(self, callback: Callable[..., object], *args: Any) -> None:
         call, start = _current_call.get(), time.monotonic()

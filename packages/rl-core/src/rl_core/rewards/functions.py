@@ -112,59 +112,49 @@ class _Convention:
 
 
 class _TrlLog:
-    """TRL's `log_metric` and `log_extra` for one call. Logged numbers become the reward's extra values."""
+    """TRL's `log_metric` and `log_extra` for one call. A value that cannot be logged never fails the call."""
 
     def __init__(self, count: int) -> None:
         self._count = count
         self._metrics: dict[str, list[float]] = {}
         self._columns: dict[str, list[Any]] = {}
-        self._misuse = ""  # kept, not raised, since a reward that catches its errors would turn it into a 0
+        self.mistakes: dict[str, str] = {}
+        """What each of the two functions was given and had to leave out."""
 
     def metric(self, name: str, value: Any) -> None:
-        number = _to_python(value)
         if not (isinstance(name, str) and name):
-            self._refuse("log_metric", name, "a name")
-        elif not isinstance(number, Real | Decimal) or math.isinf(number):
-            self._refuse(f"log_metric({name!r})", value, "a finite number")
-        elif not math.isnan(number):  # as in TRL, NaN means that there is nothing to report
-            self._metrics.setdefault(name, []).append(float(number))
+            self.mistakes["log_metric"] = f"{reprlib.repr(name)} as a name"
+        elif (number := _finite_float(value)) is not None:
+            self._metrics.setdefault(name, []).append(number)
+        elif not (isinstance(plain := _to_python(value), float) and math.isnan(plain)):  # TRL skips NaN too
+            self.mistakes["log_metric"] = f"a value for {name!r} that is no finite number"
 
     def extra(self, column: str, values: Sequence[Any]) -> None:
-        listed = _to_python(values)
         if not (isinstance(column, str) and column):
-            self._refuse("log_extra", column, "a column's name")
-        elif not isinstance(listed, list | tuple):
-            self._refuse(f"log_extra({column!r})", values, "a list with a value for each completion")
+            self.mistakes["log_extra"] = f"{reprlib.repr(column)} as a column's name"
+        elif not isinstance(listed := _to_python(values), list | tuple):
+            self.mistakes["log_extra"] = f"a {type(values).__name__} for {column!r}, and not a list"
         else:
-            try:
-                copies = json.loads(json.dumps(listed, default=_as_json), parse_constant=lambda _: None)
-            except (TypeError, ValueError, RecursionError):
-                self._refuse(f"log_extra({column!r})", values, "JSON data")
-            else:
-                self._columns.setdefault(column, []).extend(copies)
+            self._columns.setdefault(column, []).extend(map(_json_copy, listed))
 
     def attach(self, outcomes: Sequence[RewardOutcome]) -> list[RewardOutcome]:
-        """The outcomes with what was logged, or failures if that was not valid."""
-        for column, values in self._columns.items():
-            if len(values) != self._count and not self._misuse:
-                self._misuse = (
-                    f"gave log_extra({column!r}) {len(values)} values for {self._count} completions"
-                )
-        if self._misuse:
-            return [Failure("error", self._misuse)] * self._count
+        """The outcomes with what was logged. Logged numbers become the reward's extra values."""
+        columns = {}
+        for name, values in self._columns.items():
+            if len(values) == self._count:
+                columns[name] = values
+            else:
+                self.mistakes["log_extra"] = f"{len(values)} values of {name!r} for {self._count} sample(s)"
         metrics = {name: fmean(values) for name, values in self._metrics.items()}
         attached = list(outcomes)
         for place, outcome in enumerate(outcomes):
-            notes = {column: values[place] for column, values in self._columns.items()}
+            notes = {name: values[place] for name, values in columns.items()}
             extras = _numbers(notes) | metrics
             if isinstance(outcome, Score):
                 attached[place] = Score(outcome.value, extras | outcome.extras, notes)
             elif outcome is None and (extras or notes):
                 attached[place] = Unscored(extras, notes)
         return attached
-
-    def _refuse(self, call: str, value: Any, wanted: str) -> None:
-        self._misuse = self._misuse or f"gave {call} {reprlib.repr(value)}, not {wanted}"
 
 
 _TRL = _Convention(frozenset({"completions", "completion_ids", "prompts"}), _trl_arguments, per_group=True)
@@ -181,8 +171,9 @@ _CONVENTIONS = (
 )
 _SIGNATURES = (
     "A reward takes (data_source, solution_str, ground_truth, extra_info) as in verl, or their plurals, "
-    "(prompts, completions, **columns) as in TRL, or (response, answer). Only a run with `agent` gives "
-    "messages, and only one with agent.environment gives environment or environments"
+    "(prompts, completions, **columns) as in TRL, or (response, answer). Only TRL's form gets the row's "
+    "columns by name. Only a run with `agent` gives messages, and only one with agent.environment gives "
+    "environment or environments"
 )
 
 
@@ -192,6 +183,7 @@ class _UserFunction:
     def __init__(self, function: Callable[..., Any], config: RewardConfig, example: Attempt) -> None:
         path, name, self._function = str(config.path), str(config.function_name), function
         self._path, self._name, self._kwargs = path, name, config.kwargs
+        self._warned: set[str] = set()
         try:
             signature = inspect.signature(self._function)
             self._convention = _convention_of(signature)
@@ -210,7 +202,15 @@ class _UserFunction:
         return self._function(**{**self._arguments(attempts, log), **self._kwargs})
 
     def _read(self, result: Any, count: int, log: _TrlLog) -> list[RewardOutcome]:
-        return log.attach(_read_list(result, count) if self.per_group else [_read_value(result)])
+        outcomes = log.attach(_read_list(result, count) if self.per_group else [_read_value(result)])
+        for function, given in log.mistakes.items():
+            self._warn_once(function, f"gave {function} {given}. That is not logged")
+        return outcomes
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            sys.stderr.write(f"The reward {self._name} {message}\n")
 
     def _arguments(self, attempts: Sequence[Attempt], log: _TrlLog) -> dict[str, Any]:
         offered, named = self._convention.arguments(attempts), self._parameters
@@ -236,8 +236,6 @@ class _UserFunction:
 class UserReward(_UserFunction):
     """The `Reward` for a plain function."""
 
-    _has_warned = False
-
     def prepare(self, attempts: Sequence[Attempt]) -> float:
         return 0.0  # there is nothing more to load after the import
 
@@ -245,12 +243,9 @@ class UserReward(_UserFunction):
         log = _TrlLog(len(attempts))
         with isolated_imports(self._path):
             if inspect.isawaitable(result := self._call(attempts, log)):
-                if not self._has_warned:
-                    self._has_warned = True
-                    sys.stderr.write(
-                        f"The reward {self._name} returns an awaitable, but is not `async def`, so its calls"
-                        " run one at a time\n"
-                    )
+                self._warn_once(
+                    "async", "returns an awaitable, but is not `async def`, so its calls run one at a time"
+                )
                 result = _LOOP.run(_awaited(result))
         return self._read(result, len(attempts), log)
 
@@ -336,18 +331,27 @@ def _numbers(entries: Mapping[Any, Any]) -> dict[str, float]:
     }
 
 
+def _json_copy(value: Any) -> Any:
+    """NaN and infinity become None, and so does a value that has no JSON form even as text."""
+    try:
+        return json.loads(json.dumps(value, default=_as_json), parse_constant=lambda _: None)
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return None
+
+
 def _as_json(value: Any) -> Any:
-    """For `json.dumps`, which has no form for numpy's and torch's values or for fractions."""
-    if isinstance(value, Real | Decimal) and not hasattr(value, "tolist"):
-        return float(value)
-    if (plain := _to_python(value)) is value:
-        raise TypeError
-    return plain
+    """For `json.dumps`: numpy's and torch's values and fractions as numbers, and other objects as text."""
+    if (plain := _to_python(value)) is not value:
+        return plain
+    return float(value) if isinstance(value, Real | Decimal) else str(value)
 
 
 def _finite_float(value: Any) -> float | None:
     value = _to_python(value)
-    return float(value) if isinstance(value, Real | Decimal) and math.isfinite(value) else None
+    try:
+        return float(value) if isinstance(value, Real | Decimal) and math.isfinite(value) else None
+    except OverflowError:  # an integer that was read from a response may have any length
+        return None
 
 
 def _to_python(value: Any) -> Any:
