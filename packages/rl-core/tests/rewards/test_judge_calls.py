@@ -5,6 +5,8 @@ import importlib
 import itertools
 import sys
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -89,6 +91,37 @@ def test_a_lasting_fault_fails_each_sample_of_the_call(server, reply, requests, 
     outcomes = score(server, ["a", "B"], mode="group", max_retries=1)
     assert [(type(o), o.kind, cause in o.cause) for o in outcomes] == [(Failure, "error", True)] * 2
     assert requests in (None, len(server.calls))
+
+
+def test_in_a_lasting_outage_calls_fail_unsent_until_the_judge_is_back(server, monkeypatch):
+    judge = JudgeReward(config_for(server, max_retries=1))
+
+    async def calls(count):
+        server.received.clear()
+        return await asyncio.gather(*(judge.score([Attempt("Why?", "a")]) for _ in range(count)))
+
+    def down(path, request):
+        server.received.append(request)
+        return Reply("Down", 503, SOON)
+
+    async def outage():
+        with monkeypatch.context() as patch:
+            patch.setattr(server, "reply", down)
+            await calls(1)
+            assert all("status 503" in outcome.cause for (outcome,) in await calls(100))
+            assert len(server.received) == 2 and not server.calls  # the test request and its retry
+            assert (await calls(1))[0][0].kind == "error" and not server.received
+        later = SimpleNamespace(monotonic=lambda: time.monotonic() + 5)
+        monkeypatch.setattr(f"{JudgeReward.__module__}.time", later)
+        assert [outcome.value for (outcome,) in await calls(3)] == [1] * 3
+        assert len(server.received) == 1 + 3
+
+    asyncio.run(outage())
+
+
+def test_a_short_key_does_not_spoil_the_verdict(server, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "1")
+    assert score(server, "a", api_key_env="JUDGE_KEY")[0].value == 1
 
 
 def test_a_wrong_key_model_or_url_is_refused_after_one_request(server, monkeypatch):

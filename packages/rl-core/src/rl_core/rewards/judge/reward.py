@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 from unittest import mock
@@ -26,6 +27,7 @@ _NO_KEY = "none"  # the client insists on one
 _TEST_MESSAGE = 'Reply with the JSON object {"ok": true}.'  # a JSON `response_format` needs that word
 _CONNECT_SECONDS, _TEST_SECONDS = 10.0, 30.0
 _RATE_LIMIT_SECONDS = 1.0  # without a Retry-After
+_OUTAGE_SECONDS = 5.0  # for which calls fail unsent, after a test request has found the judge down
 _QUOTED_CHARACTERS, _REASON_CHARACTERS = 300, 4000
 _log = logging.getLogger(__name__)
 
@@ -41,29 +43,50 @@ class JudgeReward:
         self._url = str(config.url).strip().rstrip("/").removesuffix("/chat/completions")
         self._test_endpoint()
         calls = config.max_concurrent_calls or CONCURRENT_CALLS
-        self._client = self._new_client(calls, self._seconds, self._retries)
+        self._client = self._new_client(calls, RETRIES if config.max_retries is None else config.max_retries)
+        self._may_be_down = False
+        self._outage_test: asyncio.Task[str | None] | None = None
+        self._next_test_at = 0.0
 
     @property
     def per_group(self) -> bool:
         return self._config.mode == "group"
 
-    @property
-    def _retries(self) -> int:
-        return RETRIES if self._config.max_retries is None else self._config.max_retries
-
     async def score(self, attempts: Sequence[Attempt]) -> list[RewardOutcome]:
+        if self._may_be_down and (cause := await self._outage()):
+            return [Failure("error", cause)] * len(attempts)
         try:
             request = build_request(self._config, attempts)
             return self._read(await self._ask(request.text), request)
+        except asyncio.CancelledError:  # at the time limit
+            self._may_be_down = True
+            raise
         except InputError as error:
             cause = f"cannot be asked: its {error}"
         except Unreadable as error:
             cause = str(error)
         except (openai.OpenAIError, ValueError) as error:  # the latter if the body is no JSON
+            self._may_be_down |= _is_outage(error)
             cause = self._describe(error)
         return [Failure("error", cause)] * len(attempts)
 
-    def _new_client(self, connections: int, seconds: float, retries: int) -> openai.AsyncOpenAI:
+    async def _outage(self) -> str | None:
+        """Why the judge is down, if it is. All calls share one test request, so they fail together."""
+        if self._outage_test is None or time.monotonic() >= self._next_test_at:
+            self._outage_test, self._next_test_at = asyncio.create_task(self._test_for_outage()), math.inf
+        return await asyncio.shield(self._outage_test)
+
+    async def _test_for_outage(self) -> str | None:
+        try:
+            await self._send(self._client, _TEST_MESSAGE, min(_TEST_SECONDS, self._seconds))
+        except (openai.OpenAIError, ValueError) as error:
+            if _is_outage(error):
+                self._next_test_at = time.monotonic() + _OUTAGE_SECONDS
+                return self._describe(error)
+        self._may_be_down, self._outage_test = False, None
+        return None
+
+    def _new_client(self, connections: int, retries: int) -> openai.AsyncOpenAI:
         limits = type(openai.DEFAULT_CONNECTION_LIMITS)(  # httpx's or httpx2's, by the version of openai
             max_connections=connections, max_keepalive_connections=connections
         )
@@ -74,21 +97,21 @@ class JudgeReward:
                 base_url=self._url,
                 api_key=self._key or _NO_KEY,
                 max_retries=retries,
-                timeout=openai.Timeout(seconds, connect=_CONNECT_SECONDS),
                 http_client=openai.DefaultAsyncHttpxClient(limits=limits),
             )
 
-    async def _send(self, client: openai.AsyncOpenAI, text: str) -> Any:
+    async def _send(self, client: openai.AsyncOpenAI, text: str, seconds: float) -> Any:
         return await client.chat.completions.create(
             model=str(self._config.model),
             messages=[{"role": "user", "content": text}],  # some models take no system message
             extra_body=self._config.request,
+            timeout=openai.Timeout(seconds, connect=_CONNECT_SECONDS),
         )
 
     def _test_endpoint(self) -> None:
         async def ask() -> Any:
-            async with self._new_client(1, _TEST_SECONDS, retries=0) as client:
-                return await self._send(client, _TEST_MESSAGE)
+            async with self._new_client(1, retries=0) as client:
+                return await self._send(client, _TEST_MESSAGE, _TEST_SECONDS)
 
         try:
             _first_choice(asyncio.run(ask()))
@@ -102,7 +125,7 @@ class JudgeReward:
         """The client does the retrying. A rate limit that outlasts its retries starts them afresh."""
         while True:
             try:
-                return await self._send(self._client, text)
+                return await self._send(self._client, text, self._seconds)
             except openai.RateLimitError as error:
                 if not _may_pass(error) or (wait := _retry_after(error)) >= self._seconds:
                     raise
@@ -113,14 +136,14 @@ class JudgeReward:
         content = getattr(choice.message, "content", None) or getattr(choice.message, "refusal", None) or ""
         if isinstance(content, list):  # some providers give the reasoning and the text as parts
             content = "".join(part.get("text", "") for part in content if part.get("type") == "text")
-        reply = self._without_key(str(content))
         try:
             if choice.finish_reason == "length":
                 raise Unreadable("was cut off at its token limit, which `request` can raise")
-            rewards, reason = read_verdict(reply, request, self._config.scale or SCALE)
+            rewards, reason = read_verdict(str(content), request, self._config.scale or SCALE)
         except Unreadable as error:
-            raise Unreadable(f"{error}. Its reply ends {reply[-_QUOTED_CHARACTERS:]!r}") from None
-        reason = reason[:_REASON_CHARACTERS]
+            end = self._without_key(str(content))[-_QUOTED_CHARACTERS:]
+            raise Unreadable(f"{error}. Its reply ends {end!r}") from None
+        reason = self._without_key(reason)[:_REASON_CHARACTERS]
         return [
             Score(
                 rewards[place - 1],
@@ -169,6 +192,12 @@ def _may_pass(error: Exception) -> bool:
         status = error.status_code
         return (status in (408, 409, 429) or status >= 500) and error.code != "insufficient_quota"
     return isinstance(error, openai.APITimeoutError)
+
+
+def _is_outage(error: Exception) -> bool:
+    if isinstance(error, openai.APIStatusError):
+        return error.status_code >= 500
+    return isinstance(error, openai.APIConnectionError)
 
 
 def _retry_after(error: openai.APIStatusError) -> float:
