@@ -93,7 +93,7 @@ def start_scoring(context: ScoringContext, batch: Batch) -> PendingScores:
     attempts = {
         index: _attempt(context, batch, index, sample, texts[index], tagged[index])
         for index, sample in enumerate(samples)
-        if not sample.has_failed and _labels_for(context.config, sample)
+        if context.pool and not sample.has_failed
     }
     groups = [own for members in batch.members().values() if (own := [i for i in members if i in attempts])]
     if context.pool is None:
@@ -109,11 +109,20 @@ def finish_scoring(config: Config, pending: PendingScores) -> StageOutput:
     verdicts = dict(zip(pending.asked, chain(*pending.verdicts.result()), strict=True))
     for index, sample in enumerate(pending.samples):
         source, episode = sample.source, sample.episode
-        verdict = verdicts[index] if index in verdicts else _without_rewards(config, sample)
-        if episode and episode.reward is not None and not sample.has_failed:
-            verdict = _with_own_reward(config, verdict, episode.reward)
-        if (model := config.reward_model) and not sample.has_failed:
-            verdict = _plus(verdict, model.label, batch[Column.SCORE][index].item(), model.weight)
+        if sample.has_failed:
+            verdict = _failed_episode(config, sample)
+        else:
+            verdict = verdicts.get(index, Verdict(None))
+            if (
+                config.agent
+                and (label := config.agent.reward_label)
+                and episode
+                and episode.reward is not None
+            ):
+                verdict = _plus(_or_zero(config, verdict), label, episode.reward, 1.0)
+            if model := config.reward_model:
+                value = batch[Column.SCORE][index].item()
+                verdict = _plus(_or_zero(config, verdict), model.label, value, model.weight)
         if (overlong := config.algorithm.overlong) and source["split"] == "train":
             spent = episode.spent_tokens if episode else len(sample.ids)
             penalty = overlong_penalty(spent, config.rollout.max_new_tokens, config.overlong_tokens)
@@ -191,36 +200,19 @@ def _attempt(
     )
 
 
-def _labels_for(config: Config, sample: _Sample) -> list[str]:
-    """Of the `rewards` that apply to the sample's source."""
-    return [reward.label for reward in config.rewards if reward.applies_to(sample.source["data_source"])]
-
-
-def _without_rewards(config: Config, sample: _Sample) -> Verdict:
-    """The verdict on a sample that none of `rewards` was asked about."""
-    if sample.has_failed:
-        return _failed_episode(config, sample)
-    if config.reward_model or (config.agent and config.agent.reward_label):
-        return Verdict(0.0)
-    if config.rewards:
-        message = f"no reward applies to the source {sample.source['data_source']!r}"
-        return Verdict(None, failure="error", message=message)
-    return Verdict(None)
-
-
-def _with_own_reward(config: Config, verdict: Verdict, reward: float) -> Verdict:
-    """The environment's or the program's reward counts also where none of `rewards` applies."""
-    assert config.agent and config.agent.reward_label
-    if verdict.reward is None and not verdict.failure:
-        verdict = replace(verdict, reward=0.0)
-    return _plus(verdict, config.agent.reward_label, reward, 1.0)
+def _or_zero(config: Config, verdict: Verdict) -> Verdict:
+    """Where none of `rewards` applies, the episode's own reward or a reward model's still counts."""
+    applied = verdict.failed or any(reward.label in verdict.parts for reward in config.rewards)
+    if verdict.reward is None and not applied:
+        return replace(verdict, reward=0.0, failure=None, message="")
+    return verdict
 
 
 def _failed_episode(config: Config, sample: _Sample) -> Verdict:
     """A failure of the environment or the program is not a wrong answer, and no reward is asked about it."""
     assert config.agent and sample.episode
     label, value = config.agent.reward_label or "agent", config.agent.on_failure
-    failed = (label, *_labels_for(config, sample))
+    failed = (label, *(r.label for r in config.rewards if r.applies_to(sample.source["data_source"])))
     return Verdict(
         value, {} if value is None else {label: value}, "error", str(sample.episode.failure), failed
     )
