@@ -5,8 +5,10 @@ from statistics import fmean
 
 import pytest
 
+from rl_core.testing import tiny_model
 from rl_launch.callbacks import LoopCallback
 from rl_launch.testing import FinishedRun, assert_identical_runs
+from rl_launch.tools.check.output import as_text
 from rl_launch.tools.check.splits import check_run
 from rl_launch.tools.eval.outcomes import GradedSample, Grader
 from rl_launch.workers.scorer import scorer_count
@@ -38,6 +40,9 @@ async def thirteen_at_once(response, answer):
     while place >= 0 and calls["check"] - 1 < (place // 13 + 1) * 13:
         await asyncio.sleep(0.01)
     return 1
+
+def even(completions, answer):
+    return [None if int(gold) % 2 else 10 for gold in answer]
 
 def length(response):
     return len(response)
@@ -104,11 +109,27 @@ def test_a_rewards_mean_covers_only_its_own_sources(train, file, tmp_path):
     assert found.series("reward/length") == [fmean(s["reward"] for s in samples if s["data_source"] == "a")]
 
 
+def test_a_reward_model_scores_a_sample_for_which_every_reward_returns_none(train, file, tmp_path):
+    tiny_model(tmp_path / "grader", head="score")
+    settings = f"rewards=[{{path: {file}, function: even}}]", f"reward_model.model.path={tmp_path / 'grader'}"
+    samples = train(*settings, "run.steps=1", "data.shuffle=false").samples()
+    bonuses = {int(s["answer"]): round(s["reward"] - s["rewards"]["reward_model"]) for s in samples}
+    assert bonuses == {0: 10, 1: 0, 2: 10, 3: 0} and not any("failure" in sample for sample in samples)
+
+
 def test_check_tries_an_async_reward_on_many_rows_at_once(project, file, tmp_path):
     reward = f"{{path: {file}, function: thirteen_at_once, max_concurrent_calls: 13}}"
     report = check_run(project.config(tmp_path / "run", f"rewards=[{reward}]"), every_row=True)
     gold = report.splits["train"].rewards["thirteen_at_once"]
     assert (gold.tried, gold.full, gold.failed) == (40, 40, 0)
+
+
+@pytest.mark.parametrize(("asked", "rows"), [(None, 3), (0, 0)])
+def test_check_tries_an_async_reward_on_few_rows_unless_asked(project, file, tmp_path, asked, rows):
+    config = project.config(tmp_path / "run", f"rewards=[{{path: {file}, function: noisy}}]")
+    report = check_run(config, every_row=False, judge_calls=asked)
+    assert report.splits["train"].rewards["noisy"].tried == rows
+    assert f"tried on only {rows} row(s)" in as_text(config, report)
 
 
 def test_there_are_no_more_scorers_than_a_reward_allows_calls(project, file, tmp_path):

@@ -119,7 +119,8 @@ def train_command(config: ConfigFile, overrides: Overrides = None) -> None:
 
 EveryRow = Annotated[bool, typer.Option("--all", help="Read and score every row, however long that takes.")]
 JudgeCalls = Annotated[
-    int | None, typer.Option(min=0, help="Try each judge on so many rows. By default 3, also with --all.")
+    int | None,
+    typer.Option(min=0, help="Try each judge and each async reward on so many rows. By default 3."),
 ]
 
 

@@ -1,5 +1,6 @@
 """Trying each reward on the gold answers, posed as responses."""
 
+import math
 import re
 import time
 from collections import Counter
@@ -159,6 +160,8 @@ class GoldReport:
     uses_answers: bool
     """If false, `full` means nothing: a format verifier is skipped, and a function is only test-called."""
     tried: int
+    capped: bool
+    """Whether rows were left untried because the reward is async, and so may call a paid API."""
     full: int
     failed: int
     not_applicable: int
@@ -175,12 +178,19 @@ class GoldTally:
         pool: ScoringPool,
         encode: Callable[[str], list[int]],
         seconds: float,
+        async_rows: int | None,
     ) -> None:
-        """Scores gold answers with `config.rewards[index]`. After `seconds`, further rows are skipped."""
+        """Scores gold answers with `config.rewards[index]`. After `seconds`, further rows are skipped.
+
+        With `async_rows`, an async reward is tried on that many rows instead, however long they take.
+        """
         self._config, self._index, self._seconds = config, index, seconds
         self.reward = config.rewards[index]
         self._trials = GoldTrials(self.reward, partial(pool.outcome, index), encode)
         self._at_once = (self.reward.max_concurrent_calls or CONCURRENT_CALLS) if pool.is_async(index) else 1
+        self._rows_left, self._capped = math.inf, False
+        if pool.is_async(index) and async_rows is not None:
+            self._rows_left, self._seconds = async_rows, math.inf
         self._waiting: list[tuple[int, Prompt]] = []
         self._counts: Counter[str] = Counter()
         self._forms: Counter[str] = Counter()
@@ -197,7 +207,10 @@ class GoldTally:
         agent = self._config.agent
         # A function may read the environment, so it is tried only on the rows of `add_reset`.
         can_try = self.reward.checks_correctness if self.reward.name else not (agent and agent.environment)
-        if self._seconds > 0 and can_try:
+        if can_try and not self._rows_left:
+            self._capped = True
+        elif can_try and self._seconds > 0:
+            self._rows_left -= 1
             self._waiting.append((index, prompt))
             # The first row goes alone, to find the form that the reward accepts.
             if len(self._waiting) == self._at_once or not self._forms:
@@ -250,6 +263,7 @@ class GoldTally:
             applies=self._applies,
             uses_answers=self._uses_answers,
             tried=tried,
+            capped=self._capped,
             full=counts["full"],
             failed=counts["failed"],
             not_applicable=counts["not_applicable"],

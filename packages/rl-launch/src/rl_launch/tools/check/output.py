@@ -150,6 +150,12 @@ def _format_split(config: Config, split: str, reports: Mapping[str, SplitReport]
         is_own = any(reward.label == label and reward.path for reward in config.rewards)
         if not gold.applies:
             yield f"  reward {label}: none of the rows read is of its sources"
+        elif gold.capped:
+            yield f"  reward {label}: {_format_gold(gold) if gold.tried else 'it loads'}"
+            yield (
+                f"    it is async and may call a paid API, so it was tried on only {gold.tried:,} row(s);"
+                " --judge-calls N tries more"
+            )
         elif not (is_own and config.agent and config.agent.environment):
             yield f"  reward {label}: {_format_gold(gold)}"
         elif gold.tried:

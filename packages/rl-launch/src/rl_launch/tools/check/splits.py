@@ -147,12 +147,13 @@ def check_run(config: Config, *, every_row: bool, judge_calls: int | None = None
             )
 
         calls = TRIAL_CALLS if judge_calls is None else judge_calls
+        async_rows = judge_calls if every_row else calls
         judges = {i: JudgeTally(config, i, calls) for i, r in enumerate(config.rewards) if r.name == "judge"}
         sources: dict[str, SourceTally] = {}
 
         def check(rows: RowSet[Any], overlap: OverlapFinder | None) -> SplitReport:
             tried = [i for i in range(len(config.rewards)) if isinstance(rows, PromptSet) and i not in judges]
-            tallies = [GoldTally(config, index, pool, encode, seconds) for index in tried if pool]
+            tallies = [GoldTally(config, index, pool, encode, seconds, async_rows) for index in tried if pool]
             for tally, (row, reset) in product(tallies, resets if rows is train else ()):
                 tally.add_reset(row, reset.attributes)
             read = enumerate(rows) if every_row else _sample(rows)
