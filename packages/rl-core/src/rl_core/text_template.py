@@ -26,12 +26,14 @@ def fill_template(template: str, row: Mapping[str, Any]) -> str:
     """
     pieces, position = [], 0
     doubled: list[bool] = []  # for each open brace
+    has_placeholder, escaped_column = False, None
     while found := _BRACES.search(template, position):
         pieces.append(template[position : found.start()])
         position, inside = found.end(), found["inside"]
+        before = template[max(0, found.start() - _LOOK_BACK) : found.start()]
         if inside is not None:
-            before = template[max(0, found.start() - _LOOK_BACK) : found.start()]
             is_placeholder = _is_placeholder(inside, before, row)
+            has_placeholder |= is_placeholder
             pieces.append(_as_text(_look_up(inside, row)) if is_placeholder else found[0])
         elif found[0] == "}":
             if doubled and doubled.pop() and template.startswith("}", position):
@@ -40,8 +42,15 @@ def fill_template(template: str, row: Mapping[str, Any]) -> str:
         else:
             doubled.append(found[0] == "{{")
             if doubled[-1]:
-                _refuse_other_syntax(template[position:].partition("}")[0], row)
+                _refuse_other_syntax(name := template[position:].partition("}")[0], row)
+                if name.partition(".")[0] in row and not _BEFORE_LATEX_ARGUMENT.search(before):
+                    escaped_column = name
             pieces.append("{")
+    if escaped_column and not has_placeholder:  # it was written for Jinja, and would be the same for all rows
+        raise InputError(
+            f"has {{{{{escaped_column}}}}} and no placeholder. Write {{{escaped_column}}} for that column,"
+            " with single braces"
+        )
     return "".join([*pieces, template[position:]])
 
 

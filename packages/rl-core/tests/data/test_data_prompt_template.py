@@ -124,3 +124,8 @@ def test_distillation_and_agents_get_it_too(tokenizer):
     agents = [PromptSet(config, "train", tokenizer, agent=AgentRows(needs_prompt=n)) for n in (True, False)]
     for prompts in (AnyPromptSet(config, "train", tokenizer), *agents):
         assert (prompts[0].messages, prompts[0].fields) == ([{"role": "user", "content": FIRST}], ROWS[0])
+
+
+def test_a_misspelt_column_of_a_table_is_refused_with_the_right_name(load, write):
+    with pytest.raises(InputError, match=r"did you mean 'target'\? It has nums, target"):
+        load(write(";nums;target\n0;[3, 4, 5];17\n", "rows.csv"), prompt_template="Make {tagret}")

@@ -280,6 +280,10 @@ def _find_header(by_delimiter: dict[str, list[_LeadingRow]], columns: KnownColum
 
     headers = [row for row in candidates if row.count_of(prompts) and not is_data(row)]
     if not headers:  # an agent's rows need no prompt; others are refused with these columns
+        with_answers = [
+            row for row in candidates if row.count_of(known) and row.filled > 1 and not is_data(row)
+        ]
+        candidates = with_answers or candidates
         widest = max(candidates, key=lambda row: row.filled, default=_LeadingRow(",", 0, range(0), []))
         alike = (
             r for r in candidates if (r.delimiter, len(r.cells)) == (widest.delimiter, len(widest.cells))

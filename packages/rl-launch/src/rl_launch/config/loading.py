@@ -30,6 +30,8 @@ from rl_launch.safe_text import redact
 PROVENANCE = "provenance"  # the section of a run's config.yaml with versions, fingerprints and changes
 RECORD_FILE = "run.json"
 
+_QUOTE_TEXT = """If it is text, put it in quotes, and in a shell as 'key="text"'"""
+
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Paths in the file are relative to it, and paths in overrides to the working directory."""
@@ -264,7 +266,8 @@ def _override(tree: DictConfig, override: str) -> list[str]:
     except RecursionError:
         raise InputError(f"{key:.80}: the key has too many parts") from None
     except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
-        raise InputError(f"{key}: cannot apply {override!r:.200}: {_first_line(error)}") from None
+        hint = f". {_QUOTE_TEXT}" if isinstance(error, yaml.YAMLError) else ""
+        raise InputError(f"{key}: cannot apply {override!r:.200}: {_first_line(error)}{hint}") from None
     return list(_keys_set_by(OmegaConf.to_container(OmegaConf.from_dotlist([override]))))
 
 
@@ -322,7 +325,9 @@ def _describe_validation_error(error: ErrorDetails, references: Mapping[str, Ref
     expected = "Input should be a mapping of keys" if error["type"] == "model_type" else error["msg"]
     expected = "should be a date as YYYY-MM-DD" if error["type"].startswith("date_") else expected
     given = f"what {references[key].text} gives" if key in references else redact(repr(error["input"]))[:80]
-    return f"{key}: {expected.removeprefix('Input ')}, but is {given}"
+    is_misread = error["type"] == "string_type" and isinstance(error["input"], dict | int | float)
+    hint = f". {_QUOTE_TEXT}" if is_misread else ""
+    return f"{key}: {expected.removeprefix('Input ')}, but is {given}{hint}"
 
 
 def _first_line(error: BaseException) -> str:
