@@ -6,10 +6,11 @@ from statistics import fmean
 
 import pytest
 
-from rl_core import InputError, RunError
+from rl_core import InputError
 from rl_launch.callbacks import LoopCallback
 from rl_launch.config.solved import solved_rule
 from rl_launch.preflight import open_inputs
+from rl_launch.preflight.inputs import read_inputs
 from rl_launch.results import SampleResult
 from rl_launch.run.metrics import evaluation_metrics
 from rl_launch.testing import TinyProject, assert_identical_runs
@@ -118,12 +119,12 @@ def test_the_held_out_loss_of_a_source_is_that_of_the_source_alone(tmp_path):
     assert not alone.series("eval/source_loss/test")
 
 
-def test_an_evaluation_on_hundreds_of_sources_reports_the_largest_and_pools_the_rest():
-    samples = [sample(f"s{n}", score=float(n)) for n in range(300) for _ in range(1 + (n >= 236))]
+def test_an_evaluation_on_hundreds_of_sources_reports_each():
+    samples = [sample(f"s{n}", score=float(n)) for n in range(300)]
     found = {
         key: value for key, value in evaluation_metrics(samples).items() if key.startswith("eval/source/")
     }
-    assert found == {f"eval/source/s{n}": n for n in range(236, 300)} | {"eval/source/(other)": 117.5}
+    assert found == {f"eval/source/s{n}": n for n in range(300)}
 
 
 @pytest.mark.parametrize(
@@ -200,13 +201,22 @@ def test_only_the_rewards_that_judge_the_answer_decide_what_is_solved(project, t
     assert not solves([right, sample(failure="timeout", math=1.0)])  # as `on_failure: 1` would leave it
 
 
-def test_a_further_number_of_a_reward_can_decide(project, tmp_path):
+def test_a_further_number_of_a_reward_can_decide(project, tmp_path, caplog):
     solves = solved_rule(
         project.config(tmp_path, "data.skip_solved={metric: lowercase/acc, threshold: 1}")
     ).solves
+    # A reward may return a bare number where it finds no answer.
+    assert not solves([sample(lowercase=1.0)]) and not solves([sample(lowercase=0.0)])
+    assert caplog.text.count("metric is lowercase/acc, but a group has only lowercase") == 1
     assert solves([sample(**{"lowercase": 0.2, "lowercase/acc": 1.0})])
-    with pytest.raises(RunError, match="metric is lowercase/acc, but the rewards give only lowercase"):
-        solves([sample(lowercase=1.0)])
+
+
+def test_a_limit_on_the_evaluation_says_which_sources_it_leaves_out(project, rows, tmp_path, caplog):
+    held_out = f"data.eval=[{rows('sums', range(3))}, {rows('more', range(3))}]"
+    for limit in (4, 3):
+        read_inputs(project.config(tmp_path, held_out, f"data.max_eval_prompts={limit}"))
+    (warning,) = [message for message in caplog.messages if "max_eval_prompts" in message]
+    assert "first 3 prompts" in warning and warning.endswith("leaves out all of more")
 
 
 @pytest.mark.parametrize(
@@ -232,3 +242,10 @@ def test_skip_solved_is_refused_where_it_is_unclear_or_takes_no_effect(project, 
 def test_skip_solved_is_refused_for_a_dataset(tmp_path):
     with pytest.raises(InputError, match="skip_solved takes no effect: sft trains on no generated responses"):
         TinyProject(tmp_path).on_dataset("sft").config(tmp_path, "data.skip_solved=true")
+
+
+@pytest.mark.parametrize("template", ["{nums}", "Q: {nums}", "{target} from {nums}"])
+def test_a_template_that_yaml_misreads_is_refused_with_advice(project, tmp_path, template):
+    with pytest.raises(InputError, match=r"data\.prompt_template: .* put it in quotes"):
+        project.config(tmp_path, f"data.prompt_template={template}")
+    assert project.config(tmp_path, f'data.prompt_template="{template}"').data.prompt_template == template

@@ -2,39 +2,43 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
-
-from rl_core import RunError
 
 if TYPE_CHECKING:
     from rl_launch.config.schema import Config
     from rl_launch.results import SampleResult
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class SolvedRule:
     metrics: Sequence[str]
     threshold: float
+    _warned: set[str] = field(default_factory=set)
 
     def solves(self, group: Sequence[SampleResult]) -> bool:
-        """Every sample was scored without a failure, and reached the threshold in each metric that it has.
+        """Every sample was scored without a failure, and reached the threshold in each metric that applies.
 
-        A reward for other sources gives it none. A sample without any is not solved.
+        A metric applies if its reward scored the group. A group to which none applies is not solved.
         """
-        scored = [sample.rewards for sample in group if not sample.failure]
-        for metric in self.metrics:
-            label = metric.partition("/")[0]
-            if any(label in own for own in scored) and not any(metric in own for own in scored):
-                found = ", ".join(scored[0])
-                raise RunError(f"data.skip_solved.metric is {metric}, but the rewards give only {found}")
-        given = [metric for metric in self.metrics if any(metric in own for own in scored)]
-        return (
-            bool(given)
-            and len(scored) == len(group)
-            and all(metric in own and own[metric] >= self.threshold for own in scored for metric in given)
-        )
+        if any(sample.failure for sample in group):
+            return False
+        given = dict.fromkeys(name for sample in group for name in sample.rewards)
+        applying = [metric for metric in self.metrics if given.keys() & {metric, metric.partition("/")[0]}]
+        for metric in applying:
+            # It may be misspelt, but a reward may also return it only where it finds an answer.
+            if metric not in given and metric not in self._warned:
+                self._warned.add(metric)
+                _log.warning(
+                    "data.skip_solved.metric is %s, but a group has only %s. Such groups are not solved",
+                    *(metric, ", ".join(given)),
+                )
+        values = [sample.rewards.get(metric) for sample in group for metric in applying]
+        return bool(values) and all(value is not None and value >= self.threshold for value in values)
 
 
 def solved_rule(config: Config) -> SolvedRule | None:

@@ -159,6 +159,11 @@ def check_held_out(config: Config, prompts: RowSet[Any]) -> None:
         raise InputError(f"no {noun} of data.eval fits {limits}")
     if dropped:
         _log.warning("%d %ss of data.eval are over %s, and are left out", dropped, noun, limits)
+    if unreached := [source.name for source in prompts.sources if source.indices.start >= kept + dropped]:
+        _log.warning(
+            "data.max_eval_prompts takes the first %d %ss of data.eval, and so leaves out all of %s",
+            *(kept, noun, ", ".join(unreached)),
+        )
 
 
 def _limits(config: Config, rows: RowSet[Any]) -> str:

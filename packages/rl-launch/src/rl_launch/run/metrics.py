@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 from statistics import fmean
 from typing import TypeVar
 
-from rl_core.data.stream import MAX_REPORTED_SOURCES
 from rl_launch.results import (
     WORK_STATS,
     DatasetSample,
@@ -75,10 +74,10 @@ def by_source(
 ) -> dict[str, list[_Item]]:
     """The items of each of `names`, and all others together. With only one source there is nothing to report.
 
-    By default the names are those with the most items.
+    By default every source has its own entry.
     """
     if names is None:
-        names = [name for name, _ in Counter(map(source_of, items)).most_common(MAX_REPORTED_SOURCES)]
+        names = set(map(source_of, items))
     found: dict[str, list[_Item]] = {name: [] for name in sorted(names)}
     for item in items:
         name = source_of(item)
