@@ -5,6 +5,7 @@ import math
 from types import SimpleNamespace
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import EarlyStoppingCallback, TrainerCallback
 from typer.testing import CliRunner
 
@@ -17,6 +18,7 @@ from rl_launch.run.record import read_record
 from rl_launch.run.user_callbacks import load_callbacks
 from rl_launch.testing import FinishedRun, TinyProject, assert_identical_runs
 from rl_launch.train import Run
+from rl_launch.user_hooks import UserHooks
 from rl_launch.workers.pool import ProcessLost
 
 COUNTDOWN = """
@@ -42,6 +44,17 @@ class Countdown(rl_launch.Callback):
 
 
 @pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """Of `sft`, whose runs are quick since they start no scorer. The hooks know no algorithm."""
+    return TinyProject(tmp_path_factory.mktemp("sft")).on_dataset("sft")
+
+
+@pytest.fixture(scope="module")
+def grpo(tmp_path_factory):
+    return TinyProject(tmp_path_factory.mktemp("grpo"))
+
+
+@pytest.fixture(scope="module")
 def stopping(project, tmp_path_factory):
     """Overrides with which a callback from a file stops a run of 6 steps after 3, where nothing is due."""
     (file := tmp_path_factory.mktemp("code") / "countdown.py").write_text(COUNTDOWN)
@@ -59,7 +72,7 @@ def stopped(project, stopping, tmp_path_factory):
 
 @pytest.fixture
 def run_with(project, tmp_path):
-    def run(given, *overrides):
+    def run(given, *overrides, project=project):
         config = project.config(tmp_path / "run", *overrides)
         return FinishedRun(rl_launch.train(config, callbacks=given), project.folder / "model")
 
@@ -74,7 +87,7 @@ def saved(folder):
     return Checkpoints(folder / "checkpoints", keep=0).steps()
 
 
-def test_a_callback_reads_what_is_logged_and_adds_to_the_same_line(run_with, project, capsys):
+def test_a_callback_reads_what_is_logged_and_adds_to_the_same_line(run_with, grpo, capsys):
     calls, seen = [], {"metrics": {}, "samples": [], "evaluations": []}
 
     class Writer:  # it need not be a subclass
@@ -107,7 +120,8 @@ def test_a_callback_reads_what_is_logged_and_adds_to_the_same_line(run_with, pro
         def on_train_end(self, run):
             calls.append(f"end {(run.folder / 'model/config.json').exists()}")
 
-    run = run_with([Writer(), Reader()], f"data.eval={project.folder / 'test.jsonl'}", "run.save_every=0")
+    settings = (f"data.eval={grpo.folder / 'test.jsonl'}", "run.save_every=0")
+    run = run_with([Writer(), Reader()], *settings, "tracking.trackers=[tensorboard]", project=grpo)
     assert calls == [
         *("begin 0 of 3", "evaluate 0", "step 1", "save 1", "step 2"),
         *("step 3", "evaluate 3", "save 3", "end True"),
@@ -117,15 +131,18 @@ def test_a_callback_reads_what_is_logged_and_adds_to_the_same_line(run_with, pro
     longest = [max(len(s["response"]) for s in run.samples() if s["step"] == step) for step in (1, 2, 3)]
     assert (run.series("[bold]longest"), run.series("eval/count")) == (longest, [5, 5])
     assert f"[bold]longest {longest[2]}  eval/count 5" in capsys.readouterr().out
+    board = EventAccumulator(str(run.folder / "tracking/tensorboard")).Reload()
+    assert [(event.step, event.value) for event in board.Scalars("eval/count")] == [(0, 5), (3, 5)]
 
 
-def test_a_run_that_stops_early_is_finished(stopped, stopping, project, tmp_path, caplog):
-    folder = stopped.folder
+def test_a_run_that_stops_early_is_finished(stopping, grpo, tmp_path, caplog):
+    stopping = (*stopping, f"data.eval={grpo.folder / 'test.jsonl'}", "rollout.max_splits=2")
+    folder = (stopped := grpo.train(tmp_path / "run", *stopping)).folder
     assert (stopped.series("left"), saved(folder)[-1], read_record(folder).model.step) == ([2, 1, 0], 3, 3)
     assert [line["step"] for line in lines(folder) if "eval/reward" in line] == [0, 2, 3]
 
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
-    project.train(folder, *stopping)
+    grpo.train(folder, *stopping)
     assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
     assert "Countdown stopped the run after step 3 of 6: it is <b>time</b>. To go on, raise" in caplog.text
 
@@ -171,10 +188,10 @@ def test_a_broken_run_stops_where_an_unbroken_one_does(
     assert_identical_runs(run, stopped)
 
 
-def test_a_stopped_run_goes_on_without_its_callback_or_with_more_steps(stopping, train):
+def test_a_stopped_run_goes_on_without_its_callback_or_with_more_steps(stopping, train, caplog):
     train(*stopping, at="run")
     further = train(*stopping[1:], "run.steps=4", at="run")
-    assert read_record(further.folder).stopped is None
+    assert read_record(further.folder).stopped is None and "That stop no longer holds" in caplog.text
     unbroken = train(*stopping[1:], "run.steps=4")
     assert further.samples() == unbroken.samples()
     assert all(v.equal(unbroken.weight_changes()[k]) for k, v in further.weight_changes().items())
@@ -182,6 +199,33 @@ def test_a_stopped_run_goes_on_without_its_callback_or_with_more_steps(stopping,
     again = (*stopping, "callbacks.0.kwargs.steps=1")  # added on resume, so it has no state
     assert train(*again, at="run").series("step")[-1] == 5
     assert train(*again, "run.steps=7", at="run").series("left") == [2, 1, 0, 0, -1, -2]
+
+
+def test_a_branch_takes_a_callbacks_state_if_there_is_one_and_never_the_stop(stopped, stopping, train):
+    def left_from(checkpoint, at=None):
+        run = train(*stopping, f"run.start_from={checkpoint}", at=at)
+        return {line["step"]: line["left"] for line in lines(run.folder) if "left" in line}
+
+    class Crash(callbacks.LoopCallback):
+        def on_start(self, run):
+            raise ZeroDivisionError
+
+    checkpoint = stopped.folder / "checkpoints/step-2"
+    with pytest.raises(ZeroDivisionError):  # so that the state comes from the branch's own first checkpoint
+        train(*stopping, f"run.start_from={checkpoint}", at="crashed", callbacks=[Crash()])
+    assert left_from(checkpoint, at="crashed") == {1: 2, 2: 1, 3: 0}
+    assert max(left_from(stopped.folder)) == 6
+    assert left_from(train(*stopping[1:], "run.steps=1").folder) == {2: 2, 3: 1, 4: 0}
+
+
+def test_check_and_train_find_a_callback_beside_the_config_and_refuse_its_misspelt_hook(project, tmp_path):
+    (tmp_path / "own.py").write_text(COUNTDOWN.replace("on_step_end", "on_step_ended"))
+    settings = project.config(tmp_path / "run").model_dump(mode="json")
+    settings["callbacks"] = [{"path": "own.py", "class": "Countdown", "kwargs": {"steps": 1}}]
+    (tmp_path / "config.yaml").write_text(json.dumps(settings))
+    for command in ("check", "train"):
+        result = CliRunner().invoke(app, [command, str(tmp_path / "config.yaml")])
+        assert (result.exit_code, "callbacks.0: Countdown.on_step_ended is not" in result.output) == (2, True)
 
 
 def test_a_stop_at_the_first_evaluation_exports_the_model_as_it_was(run_with, project):
@@ -214,7 +258,7 @@ def test_each_wrong_request_is_explained_and_the_step_is_saved_all_the_same(run_
 
     with_state = {"load_state_dict": lambda self, state: None}
     cases = {
-        "logs reward/mean itself": stepping(lambda run: run.log({"reward/mean": 1})),
+        "logs actor/loss itself": stepping(lambda run: run.log({"actor/loss": 1})),
         "under eval/, are for on_evaluate": stepping(lambda run: run.log({"eval/reward": 1})),
         "names and numbers, but got 'a': '1'": stepping(lambda run: run.log({"a": "1"})),
         "takes a dict": stepping(lambda run: run.log("a")),
@@ -227,7 +271,7 @@ def test_each_wrong_request_is_explained_and_the_step_is_saved_all_the_same(run_
         },
     }
     state, failures = {}, []
-    monkeypatch.setattr(callbacks.UserHooks, "raise_failure", lambda self, step=None: failures.append(self))
+    monkeypatch.setattr(UserHooks, "raise_failure", lambda self, step=None: failures.append(self))
     run_with([type("Wrong", (), hooks)() for hooks in cases.values()], "run.steps=1")
     messages = " ".join(map(str, failures[0]._failures.values()))
     assert [words for words in cases if words not in messages] == []
@@ -303,8 +347,8 @@ def test_a_bad_entry_in_a_config_names_its_key(entry, message, project, tmp_path
         ({"patience": 1, "metric": "eval/loss", "mode": "max"}, [3, 2], 1),
     ],
 )
-def test_early_stopping_counts_from_the_best_also_across_a_resume(settings, values, stops_at, project):
-    config = project.config(project.folder / "unused", "data.eval=test.jsonl")
+def test_early_stopping_counts_from_the_best_also_across_a_resume(settings, values, stops_at, grpo):
+    config = grpo.config(grpo.folder / "unused", "data.eval=test.jsonl")
     stops, reused = [], EarlyStopping(**settings)
     for resumes_at in (None, None, *range(1, stops_at + 1)):  # the same object also serves a second run
         stopper, run = reused, SimpleNamespace(config=config)
@@ -319,14 +363,23 @@ def test_early_stopping_counts_from_the_best_also_across_a_resume(settings, valu
     assert stops == [stops_at] * (stops_at + 2)
 
 
-def test_early_stopping_from_yaml_watches_the_loss_of_a_run_without_rewards(tmp_path):
-    project = TinyProject(tmp_path).on_dataset("sft")
-    settings = (f"data.eval={tmp_path / 'test.jsonl'}", "run={steps: 9, eval_every: 1}")
+def test_early_stopping_from_yaml_watches_the_loss_of_a_run_without_rewards(project, tmp_path):
+    settings = (f"data.eval={project.folder / 'test.jsonl'}", "run={steps: 9, eval_every: 1}")
     entry = "callbacks=[{name: early_stopping, kwargs: {patience: 2, min_delta: 100}}]"
     run = project.train(tmp_path / "run", *settings, entry)
     assert str(read_record(run.folder).stopped) == (
         "EarlyStopping stopped the run after step 2 of 9:"
         f" eval/loss has not improved on {run.series('eval/loss')[0]:.4g} at step 0"
     )
+    for change, stop in (
+        ("callbacks.0.kwargs.patience=1", 2),
+        ("callbacks.0.kwargs.patience=3", 3),  # as if it had been 3 from the start
+        ("run.steps=10", 5),  # with its whole patience again
+    ):
+        project.train(run.folder, *settings, entry, change)
+        assert read_record(run.folder).stopped.step == stop
+    # On other held-out rows, step 6 is the first value and not the first failure.
+    project.train(run.folder, *settings, entry, "run.steps=11", "data.max_eval_prompts=2")
+    assert read_record(run.folder).stopped.step == 8
     with pytest.raises(RunError, match=r"logs no eval/los\. The closest are eval/loss"):
         project.train(tmp_path / "misspelt", *settings, entry, "callbacks.0.kwargs.metric=eval/los")

@@ -12,18 +12,11 @@ from pathlib import Path
 from rl_core import InputError
 from rl_core.data import PromptSet
 from rl_core.device import Device
-from rl_launch.callbacks import (
-    Callback,
-    Checkpointer,
-    Evaluator,
-    Exporter,
-    Logger,
-    TrackerNotifier,
-    UserHooks,
-)
+from rl_launch.callbacks import Checkpointer, Evaluator, Exporter, Logger, LoopCallback, TrackerNotifier
 from rl_launch.config import Config, Role
 from rl_launch.preflight import Branch, RunInputs, check_backends, plan_branch, read_inputs
 from rl_launch.run.checkpoints import Checkpoint
+from rl_launch.run.copying import copy_inputs
 from rl_launch.run.fingerprints import training_fingerprints
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.progress import showing_progress
@@ -36,6 +29,7 @@ from rl_launch.sources.rollout import RolloutSource
 from rl_launch.timeline import recording_driver
 from rl_launch.tracking.trackers import check_trackers, tracking
 from rl_launch.train import Run
+from rl_launch.user_hooks import UserHooks
 from rl_launch.workers.inline import inline_workers
 from rl_launch.workers.pool import ProcessLost, WorkerPool
 
@@ -45,7 +39,7 @@ _log = logging.getLogger(__name__)
 def train(
     config: Config,
     *,
-    callbacks: Sequence[Callback] = (),
+    callbacks: Sequence[LoopCallback] = (),
     user_callbacks: Sequence[object] = (),
     embedded: bool = False,
 ) -> Path:
@@ -60,14 +54,15 @@ def train(
     if branch := plan_branch(config, inputs, fingerprints):
         inputs, fingerprints = _begin_branch(config, branch, fingerprints)
     config = inputs.config
-    folder = RunFolder(config, [callback.name for callback in loaded])
+    folder = RunFolder(config, loaded)
     if folder.is_finished(fingerprints):
         if config.tracking.trackers:
             with folder.locked(), tracking(config, folder.metrics_file, config.run.steps + 1):
                 pass  # each is sent the steps that it lacks
         _log.info("The run has finished already. Its model is in %s", folder.path / "model")
         if folder.stopped:
-            _log.warning("%s. To go on, raise run.steps or take out that callback", folder.stopped)
+            raised = "run.steps or its patience," if folder.stopped.patience else "run.steps"
+            _log.warning("%s. To go on, raise %s or take out that callback", folder.stopped, raised)
         return folder.path
     hooks = UserHooks(loaded)
     data, tokenizer = inputs.data, inputs.models[Role.ACTOR].tokenizer
@@ -83,6 +78,8 @@ def train(
             if checkpoint is None and branch and (checkpoint := branch.point(folder.checkpoints)):
                 folder.inherit_history(branch.parent)
             done = _step_of(checkpoint)
+            if not is_restart:
+                copy_inputs(config, inputs.models[Role.ACTOR], data.held_out, fingerprints, done)
             with (
                 tracking(config, folder.metrics_file, done + 1 if checkpoint else 0) as notify_trackers,
                 start_workers(is_restart) as workers,
@@ -118,8 +115,7 @@ def train(
 def is_finished(config: Config) -> bool:
     """Whether `train` would find nothing to do. Raises `InputError` if it would refuse to resume."""
     inputs, fingerprints = _read(config)
-    names = [callback.name for callback in load_callbacks(config, ())]
-    return RunFolder(inputs.config, names).is_finished(fingerprints)
+    return RunFolder(inputs.config, load_callbacks(config)).is_finished(fingerprints)
 
 
 def _begin_branch(

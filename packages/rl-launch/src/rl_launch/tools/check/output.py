@@ -26,13 +26,16 @@ def as_object(config: Config, checked: CheckReport) -> dict[str, Any]:
         del own["cut"]
     adapters = {role: asdict(adapter) for role, adapter in checked.adapters.items()}
     found |= {"agent": asdict(checked.agent)} if checked.agent else {}
+    if branch := checked.branch:
+        parent = {"parent": str(branch.parent.run), "step": branch.parent.step}
+        found["branch"] = parent | {"kept": branch.kept, "left": branch.left}
     if checked.judges:
         found["judges"] = {label: asdict(judge) for label, judge in checked.judges.items()}
     return found | ({"adapters": adapters} if adapters else {})
 
 
 def as_text(config: Config, checked: CheckReport) -> str:
-    reports, lines = checked.splits, []
+    reports, lines = checked.splits, [str(checked.branch), ""] if checked.branch else []
     for role, adapter in checked.adapters.items():
         base = ", whose weights have 4 bits" if adapter.quantized else ""
         size = f"{adapter.parameters:,} parameters on {adapter.matrices:,} matrices"
@@ -147,6 +150,12 @@ def _format_split(config: Config, split: str, reports: Mapping[str, SplitReport]
         is_own = any(reward.label == label and reward.path for reward in config.rewards)
         if not gold.applies:
             yield f"  reward {label}: none of the rows read is of its sources"
+        elif gold.capped:
+            yield f"  reward {label}: {_format_gold(gold) if gold.tried else 'it loads'}"
+            yield (
+                f"    it is async and may call a paid API, so it was tried on only {gold.tried:,} row(s);"
+                " --judge-calls N tries more"
+            )
         elif not (is_own and config.agent and config.agent.environment):
             yield f"  reward {label}: {_format_gold(gold)}"
         elif gold.tried:
