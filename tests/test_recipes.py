@@ -15,8 +15,8 @@ from rl_launch.tools.plan.plan import make_plan
 
 ROOT = Path(__file__).parent.parent
 RECIPES = {path.stem: path for path in sorted(ROOT.glob("examples/recipes/*.yaml"))}
-# The elements of each published checkpoint. DeepSeek-V3's are those of its main model, with the routers'
-# biases; its checkpoint also holds a layer for multi-token prediction, and the scales of its FP8 weights.
+# The elements of each published checkpoint, with the routers' biases. Layers for multi-token prediction
+# and the scales of FP8 and MXFP4 weights are left out.
 PUBLISHED = {
     "Qwen/Qwen2.5-7B-Instruct": 7_615_616_512,
     "Qwen/Qwen2.5-32B-Instruct": 32_763_876_352,
@@ -25,6 +25,14 @@ PUBLISHED = {
     "deepseek-ai/DeepSeek-V3": 671_026_419_200,
     "Qwen/Qwen2.5-VL-3B-Instruct": 3_754_622_976,
     "Qwen/Qwen2.5-VL-7B-Instruct": 8_292_166_656,
+    "mistralai/Mistral-7B-Instruct-v0.3": 7_248_023_552,
+    "google/gemma-3-12b-it": 12_187_325_040,
+    "openai/gpt-oss-20b": 20_914_757_184,
+    "zai-org/GLM-4.5-Air": 106_852_251_264,
+    "Qwen/Qwen3-VL-8B-Instruct": 8_767_123_696,
+    "Qwen/Qwen3-VL-30B-A3B-Instruct": 31_070_754_032,
+    "Qwen/Qwen3.5-9B": 9_409_813_744,
+    "Qwen/Qwen3.5-35B-A3B": 35_107_181_936,
 }
 
 

@@ -27,7 +27,7 @@ def test_one_changed_byte_is_noticed_and_a_move_is_not(prompt_set, tmp_path, tmp
 
 
 def test_of_a_large_set_every_file_is_sampled(prompt_set, tmp_path, monkeypatch):
-    monkeypatch.setattr(table, "_MAX_HASHED_BYTES", 2**16)
+    monkeypatch.setattr(table, "MAX_HASHED_BYTES", 2**16)
     rows = [{"prompt": "?", "image": str(number)} for number in range(20)]
     for row in rows:
         (tmp_path / row["image"]).write_bytes(bytes(100_000))

@@ -147,12 +147,12 @@ def _scores(query: Tensor, key: Tensor, block: Block, scale: float) -> Iterator[
 
 def _by_key_head(states: Tensor, kv_heads: int) -> Tensor:
     """[tokens, heads, dim] -> [kv_heads, tokens * heads / kv_heads, dim]."""
-    return states.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(states, 1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
 
 
 def _by_token(states: Tensor, heads: int) -> Tensor:
     """The inverse of `_by_key_head`."""
-    return states.unflatten(1, (-1, heads // len(states))).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(states, 1, (-1, heads // len(states))).transpose(0, 1).flatten(1, 2)
 
 
 def _hidden(own_keys: Tensor, keys: int, causal: bool, window: int | None) -> Tensor:

@@ -142,6 +142,7 @@ class Widths:
         mlp = field("intermediate_size", 4 * hidden)
         if routes := field("num_experts_per_tok"):
             mlp = (routes + field("n_shared_experts")) * field("moe_intermediate_size", mlp)
+            mlp += field("shared_expert_intermediate_size")
         values = field("linear_num_value_heads") * field("linear_value_head_dim")
         convolved = 2 * field("linear_num_key_heads") * field("linear_key_head_dim") + values
         kinds = (getattr(config, "layer_types", None) or [])[: field("num_hidden_layers")]
