@@ -55,6 +55,8 @@ class Checkpoints:
         self._folder, self._keep = folder, keep
         self.rescored_after = rescored_after
         """The steps, in order, after which the evaluation changed. Scores are not compared across one."""
+        self.when_whole: list[Callable[[Path], None]] = []
+        """Each is given a new checkpoint once it is committed, and before older ones are pruned."""
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self._folder.glob("step-*"))
@@ -70,6 +72,8 @@ class Checkpoints:
             files = durable.checksums(folder, durable.files_in(folder))
             manifest = {"format": FORMAT, "step": step, _SCORE: score, "files": files}
             (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+        for notify in self.when_whole:
+            notify(self.path(step))
         self.prune()
 
     def latest(self) -> Checkpoint | None:
