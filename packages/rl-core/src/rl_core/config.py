@@ -327,8 +327,11 @@ class RolloutConfig(Section):
     wait_for_oldest: bool = True
     """Make a step wait for groups that would grow too old. Otherwise they are dropped, which favours short
     responses."""
+    asynchronous: bool = False
+    """Generate for several steps at once, and train on whole groups as they finish."""
     max_staleness: int | None = Field(None, ge=0)
-    """Weight versions by which a trained token may be behind; by default `max_splits - 1`."""
+    """Weight versions by which a trained token may be behind; by default `max_splits - 1`, or 4 with
+    `asynchronous`."""
     run_ahead: bool | None = None
     """Generate the next batch with the weights from before this step's update. By default, when the rollout
     has workers of its own, so that the two overlap, and `max_staleness` allows it."""
@@ -345,6 +348,8 @@ class RolloutConfig(Section):
 
     @model_validator(mode="after")
     def _check_splits(self) -> Self:
+        if self.asynchronous and (self.max_splits > 1 or self.run_ahead is not None):
+            raise ValueError("asynchronous takes the place of max_splits and run_ahead: set max_staleness")
         if self.max_splits == 1 and (self.split != "cap" or not self.wait_for_oldest):
             raise ValueError("split and wait_for_oldest take effect only with max_splits above 1")
         if self.staleness < self.max_splits - 1:
@@ -355,7 +360,14 @@ class RolloutConfig(Section):
 
     @property
     def staleness(self) -> int:
-        return self.max_splits - 1 if self.max_staleness is None else self.max_staleness
+        if self.max_staleness is None:
+            return 4 if self.asynchronous else self.max_splits - 1
+        return self.max_staleness
+
+    @property
+    def steps_in_flight(self) -> int:
+        """For how many steps prompts are drawn at once."""
+        return self.staleness + 1 if self.asynchronous else self.max_splits
 
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         """Raise `InputError` if this cannot run on `workers` devices of that kind. It loads no weights."""

@@ -23,6 +23,8 @@ from rl_launch.run.progress import showing_progress
 from rl_launch.run.thumbnails import Thumbnails
 from rl_launch.run.user_callbacks import load_callbacks
 from rl_launch.signals import StopRequest, catching_signals
+from rl_launch.sources import Source
+from rl_launch.sources.asynchronous import AsynchronousSource
 from rl_launch.sources.collector import SampleCollector
 from rl_launch.sources.dataset import DatasetSource
 from rl_launch.sources.rollout import RolloutSource
@@ -90,11 +92,13 @@ def train(
                 closing(Thumbnails(folder.path, config.data.media.thumbnails_per_step)) as thumbnails,
             ):
                 collector = SampleCollector(config, workers, thumbnails)
-                source = (
-                    RolloutSource(config, data, workers, collector)
-                    if config.algorithm.generates
-                    else DatasetSource(config, data.train, tokenizer, workers, thumbnails)
-                )
+                source: Source
+                if config.rollout.asynchronous:
+                    source = AsynchronousSource(config, data, workers, collector, folder)
+                elif config.algorithm.generates:
+                    source = RolloutSource(config, data, workers, collector)
+                else:
+                    source = DatasetSource(config, data.train, tokenizer, workers, thumbnails)
                 in_order = [
                     Exporter(data.train.chat_template),
                     hooks,  # before the evaluation, which a stop makes due

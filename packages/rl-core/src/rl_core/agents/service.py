@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Generic, TypeVar
@@ -78,6 +79,30 @@ class _Live(Generic[_Result]):
 
 
 @dataclass
+class Rounds:
+    """What timing decided in one replica's pass. Given this, the pass can be repeated."""
+
+    count: int = 0
+    """How many rounds it ran. Without episodes, a round is one step of the engine."""
+    arrivals: dict[int, list[int]] = field(default_factory=dict)
+    """From the first round that did not wait for a late episode: the episodes that each round took in."""
+
+
+@dataclass
+class PassClock:
+    """Ends a pass from outside: when it is interrupted, or where a recorded one ended."""
+
+    rounds: Rounds = field(default_factory=Rounds)
+    """So far."""
+    recorded: Rounds | None = None
+    interrupted: Future[None] = field(default_factory=Future)
+
+    @property
+    def is_over(self) -> bool:
+        return self.rounds.count >= self.recorded.count if self.recorded else self.interrupted.done()
+
+
+@dataclass
 class Pass:
     """The limits of one pass of generation, and what it has done so far."""
 
@@ -87,6 +112,7 @@ class Pass:
     should_pause: Callable[[], bool] = lambda: False
     announce: Callable[[Sequence[Request] | None], None] = lambda requests: None
     """Tells the other ranks of the replica each round's requests, and with None that the pass is over."""
+    clock: PassClock = field(default_factory=PassClock)
     completions: list[Completion] = field(default_factory=list)
     waited_seconds: float = 0.0
     in_order: bool = True
@@ -167,11 +193,23 @@ class GenerationService(Generic[_Result]):
         active = [self._live[episode] for episode in episodes]
         for live in active:
             live.due, live.allowance = 0, state.pause_after_tokens or math.inf
-        patience = state.patience_seconds
+        clock = state.clock
+        clock.interrupted.add_done_callback(self._notify)
+        patience = math.inf if clock.recorded else state.patience_seconds
         for number in count():
             with self._changed:
-                patience -= self._wait(active, number, state, patience)
-                present = [live for live in active if self._is_due(live, number) or not state.in_order]
+                if clock.recorded and number >= min(clock.recorded.arrivals, default=math.inf):
+                    present = self._wait_as_recorded(active, clock.recorded.arrivals.get(number, ()), state)
+                else:
+                    patience -= self._wait(active, number, state, patience)
+                    present = [live for live in active if self._is_due(live, number) or not state.in_order]
+                if clock.is_over:
+                    break
+                clock.rounds.count += 1
+                if not state.in_order:
+                    arrived = [live.id for live in present if live.waiting or live.task.done()]
+                    if arrived or not clock.rounds.arrivals:
+                        clock.rounds.arrivals[number] = arrived
                 ended = [live for live in present if live.task.done()]
                 admitted = [each for live in present if not live.task.done() for each in self._admit(live)]
                 gone = {*ended, *(live for live in present if live.is_paused)}
@@ -194,8 +232,10 @@ class GenerationService(Generic[_Result]):
 
     def _wait(self, active: Sequence[_Live[_Result]], number: int, state: Pass, patience: float) -> float:
         """Until there is work, and then for the episodes that are due. Returns the time of the latter."""
-        start = time.perf_counter()
-        self._changed.wait_for(lambda: self._running or not all(live.is_away for live in active))
+        start, clock = time.perf_counter(), state.clock
+        self._changed.wait_for(
+            lambda: self._running or clock.is_over or not all(live.is_away for live in active)
+        )
         with_work = time.perf_counter()
         if state.in_order:
             late = [live for live in active if self._is_due(live, number)]
@@ -203,11 +243,21 @@ class GenerationService(Generic[_Result]):
             def all_back() -> bool:
                 while late and not late[-1].is_away:
                     late.pop()
-                return not late
+                return not late or clock.is_over
 
             state.in_order = self._changed.wait_for(all_back, None if math.isinf(patience) else patience)
         state.waited_seconds += (end := time.perf_counter()) - start
         return end - with_work
+
+    def _wait_as_recorded(
+        self, active: Sequence[_Live[_Result]], arrivals: Collection[int], state: Pass
+    ) -> list[_Live[_Result]]:
+        """Wait for the episodes that this round took in when it was recorded, and return them."""
+        start, present = time.perf_counter(), [live for live in active if live.id in arrivals]
+        self._changed.wait_for(lambda: not any(live.is_away for live in present))
+        state.waited_seconds += time.perf_counter() - start
+        state.in_order = False
+        return present
 
     def _admit(self, live: _Live[_Result]) -> Iterator[tuple[_Live[_Result], _Asked, int]]:
         while live.waiting and live.allowance > 0:

@@ -30,6 +30,10 @@ class LedgerClient(Protocol):
 
     def fail(self, cause: str) -> str: ...
 
+    def signal(self, number: int) -> None: ...
+
+    def wait_for_signal(self, number: int, timeout: float) -> bool: ...
+
 
 class LedgerService:
     """Runs ledger calls one at a time, and after each retries the requests that it may have unblocked.
@@ -42,6 +46,7 @@ class LedgerService:
         self._ledger = ledger
         self._free = free
         self._lock = threading.Lock()
+        self._signal, self._signalled = 0, threading.Condition(self._lock)
         # Waiting claims are keyed by consumer. Adds that wait for capacity are under None.
         self._waiting: defaultdict[str | None, dict[ReplyFuture, AddRequest | ClaimRequest]] = defaultdict(
             dict
@@ -79,6 +84,19 @@ class LedgerService:
             self._ledger.fail(cause)
             return self._ledger.failure or cause
 
+    def signal(self, number: int) -> None:
+        """End every wait for a signal up to this number, now and later."""
+        with self._signalled:
+            self._signal = max(self._signal, number)
+            self._signalled.notify_all()
+
+    def wait_for_signal(self, number: int, timeout: float) -> bool:
+        """Block until that signal or a higher one has been given. Returns False at the time-out."""
+        with self._signalled:
+            self._signalled.wait_for(lambda: self._signal >= number or self._ledger.failure, timeout)
+            self._check_alive()
+            return self._signal >= number
+
     def submit(self, request: AddRequest | ClaimRequest) -> ReplyFuture:
         """Queue a request and return its future reply. Call `expire` when it times out."""
         future = ReplyFuture()
@@ -114,6 +132,7 @@ class LedgerService:
 
     def _wake(self) -> None:
         if self._ledger.failure is not None:
+            self._signalled.notify_all()
             for future, request in self._waiters(list(self._waiting)):
                 self._try_request(request, future)
         while (events := self._ledger.events) != LedgerEvents():

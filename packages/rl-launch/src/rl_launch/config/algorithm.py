@@ -135,7 +135,9 @@ class AlgorithmConfig(Section):
         """It is called in the driver and in each worker."""
 
 
-ACROSS_STEPS = frozenset({"max_splits", "split", "wait_for_oldest", "max_staleness", "run_ahead"})
+ACROSS_STEPS = frozenset(
+    {"asynchronous", "max_splits", "split", "wait_for_oldest", "max_staleness", "run_ahead"}
+)
 """The keys of `rollout` that concern only the samples of training steps."""
 
 

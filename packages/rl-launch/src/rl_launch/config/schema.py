@@ -90,6 +90,8 @@ class RunConfig(Section):
     """Keep what was generated for training, as token ids and log-probs, for `replay`."""
     replay: Annotated[str | None, PATH] = Field(None, min_length=1)
     """The folder of a run with saved rollouts. They are trained on, and no engine is built."""
+    schedule: Annotated[str | None, PATH] = Field(None, min_length=1)
+    """The folder of an asynchronous run. This run follows its recorded schedule, and so repeats it."""
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
@@ -288,8 +290,9 @@ class Config(Section):
         ):
             factors = {"algorithm.filter.prompts_per_round": drawn}
         factors["algorithm.samples_per_prompt"] = self.algorithm.samples_per_prompt
-        if self.rollout.max_splits > 1:
-            factors["rollout.max_splits"] = self.rollout.max_splits
+        if self.rollout.steps_in_flight > 1:
+            key = "rollout.max_staleness + 1" if self.rollout.asynchronous else "rollout.max_splits"
+            factors[key] = self.rollout.steps_in_flight
         if (samples := math.prod(factors.values())) > _MAX_SAMPLES_IN_FLIGHT:
             product = " times ".join(f"{key} ({size:,})" for key, size in factors.items())
             raise ValueError(
@@ -303,12 +306,23 @@ class Config(Section):
             raise ValueError("algorithm.prompts_per_update is more than run.prompts_per_step")
         if self.overlong_tokens > self.rollout.max_new_tokens:
             raise ValueError("algorithm.overlong.buffer_tokens is more than rollout.max_new_tokens")
-        if self.rollout.staleness >= self.rollout.max_splits and not (
+        if self.rollout.staleness >= self.rollout.steps_in_flight and not (
             self.runs_ahead or self.algorithm.filter
         ):
             raise ValueError(
-                "rollout.max_staleness takes effect only with cluster.placement.rollout, rollout.run_ahead"
-                " or algorithm.filter"
+                "rollout.max_staleness takes effect only with cluster.placement.rollout, rollout.run_ahead,"
+                " rollout.asynchronous or algorithm.filter"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_asynchronous(self) -> Self:
+        if self.run.schedule and not self.rollout.asynchronous:
+            raise ValueError("run.schedule takes effect only with rollout.asynchronous")
+        if self.rollout.asynchronous and self.algorithm.filter and self.algorithm.filter.prompts_per_round:
+            raise ValueError(
+                "algorithm.filter.prompts_per_round takes no effect with rollout.asynchronous, which draws"
+                " as many prompts as rollout.max_staleness allows"
             )
         return self
 
@@ -351,7 +365,8 @@ class Config(Section):
         """Whether the next step's samples come from the weights before this step's update."""
         if self.rollout.run_ahead is not None:
             return self.rollout.run_ahead
-        return Role.ROLLOUT in self.cluster.placement and self.rollout.staleness >= self.rollout.max_splits
+        is_apart = Role.ROLLOUT in self.cluster.placement
+        return is_apart and self.rollout.staleness >= self.rollout.steps_in_flight
 
     @property
     def rollout_is_alone(self) -> bool:
@@ -366,7 +381,7 @@ class Config(Section):
     @property
     def trains_every_draw(self) -> bool:
         """Whether a step's batch is known as soon as its prompts are drawn."""
-        return self.rollout.max_splits == 1 and self.algorithm.filter is None
+        return self.rollout.steps_in_flight == 1 and self.algorithm.filter is None
 
     @property
     def prompts_per_update(self) -> int:

@@ -259,7 +259,7 @@ def _take_state(branch: Branch, checkpoint: Checkpoint, changed: list[str], edit
         source["dropped"]["branched"] = source["dropped"].get("branched", 0) + pending
         source["pending"] = []
     if resampled and config.algorithm.generates:  # what the filter has seen of the next step
-        source |= {"rounds": 0, "scored": {}, "dropped_samples": []}
+        source |= {"rounds": 0, "scored": {}, "dropped_samples": [], "events": []}
 
 
 def _rows_done(parent: ParentCheckpoint, trained: int) -> int:

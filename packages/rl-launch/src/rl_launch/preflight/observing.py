@@ -10,6 +10,7 @@ from rl_core import InputError
 from rl_launch.config import Config, Role
 from rl_launch.run.identity import differences, identity
 from rl_launch.run.record import read_record
+from rl_launch.run.schedule import SCHEDULE_FOLDER
 from rl_launch.stages import replay
 from rl_launch.stages.plan import StagePlan
 from rl_launch.stages.stage import ModelInfo
@@ -38,6 +39,8 @@ def check_observing(
             raise InputError(f"probe.layers: there is no layer {max(probe.layers)}; the last is {layers - 1}")
     if config.run.replay:
         _check_replay(config, Path(config.run.replay), identity(config, fingerprints))
+    if config.run.schedule:
+        _check_schedule(config, Path(config.run.schedule), identity(config, fingerprints))
 
 
 def check_profiler(config: Config, device: str) -> None:
@@ -50,10 +53,27 @@ def _check_replay(config: Config, saved: Path, now: Mapping[str, Any]) -> None:
         raise InputError("run.replay is run.dir itself: give the replay a folder of its own")
     if not (saved / replay.FOLDER).is_dir():
         raise InputError(f"run.replay: {saved} has no rollouts. A run saves them with run.save_rollouts=true")
+    _check_same_draws("run.replay", saved, "rollouts", now)
+
+
+def _check_schedule(config: Config, saved: Path, now: Mapping[str, Any]) -> None:
+    if saved.resolve() == Path(config.run.dir).resolve():
+        raise InputError(
+            "run.schedule is run.dir itself, and a resume deletes what follows its checkpoint: copy the"
+            " folder, and name the copy"
+        )
+    if not (saved / SCHEDULE_FOLDER).is_dir():
+        raise InputError(
+            f"run.schedule: {saved} has no {SCHEDULE_FOLDER}/ in it. Name the folder of an asynchronous run"
+        )
+    _check_same_draws("run.schedule", saved, "schedule", now)
+
+
+def _check_same_draws(key: str, saved: Path, what: str, now: Mapping[str, Any]) -> None:
     try:
         before = read_record(saved).identity
     except InputError as error:
-        raise InputError(f"run.replay: {error}") from None
+        raise InputError(f"{key}: {error}") from None
     sides = ({k: v for k, v in side.items() if k.startswith(_DECIDE_ROLLOUTS)} for side in (before, now))
     if changes := differences(*sides):
-        raise InputError(f"run.replay: {saved} has another run's rollouts:\n  " + "\n  ".join(changes))
+        raise InputError(f"{key}: {saved} has another run's {what}:\n  " + "\n  ".join(changes))

@@ -58,13 +58,14 @@ from rl_launch.run.record import (
     stored_config,
 )
 from rl_launch.run.refusal import ResumeRefused
+from rl_launch.run.schedule import SCHEDULE_FOLDER
 from rl_launch.run.thumbnails import THUMBNAILS_FOLDER
 from rl_launch.run.user_callbacks import LoadedCallback
 from rl_launch.safe_text import redact
 from rl_launch.tracking.trackers import forget_trackers
 
 _LOCK = ".lock"
-_SAMPLE_FOLDERS = ("samples", "evaluations")
+_SAMPLE_FOLDERS = ("samples", "evaluations", SCHEDULE_FOLDER)
 _RECORDINGS = ("rollouts", "probe", "profile")  # each has a folder for a step
 _RECORDED_FILE = re.compile(  # within such a folder
     r"[^/]+-\d+/(rank-[\d-]+\.safetensors|\w+-rank-\d+(\.json\.gz|/.*)|gradients/shards[^/]+|msprobe-\d+/.*)"

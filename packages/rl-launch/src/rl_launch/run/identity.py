@@ -24,6 +24,7 @@ _FREE_KEYS = (
     *(f"run.{key}" for key in ("dir", "steps", "save_every", "eval_every", "keep_checkpoints")),
     "run.save_rollouts",
     "run.replay",
+    "run.schedule",
     "run.start_from",
     "algorithm.filter.max_rounds",
     "reward_model.label",

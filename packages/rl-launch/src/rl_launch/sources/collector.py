@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from rl_launch.stages.generate import GENERATE
 from rl_launch.stages.logprob_gap import GAP_CHECK
 from rl_launch.stages.plan import RESULTS, Purpose
 from rl_launch.stages.stage import GenerationLimits, Job
+from rl_launch.workers.jobs import WorkerReport
 from rl_launch.workers.pool import WorkerPool
 
 _GAP_SAMPLES = _GAP_TOKENS = 4
@@ -48,7 +50,7 @@ class SampleCollector:
 
     def collect(self, groups: Sequence[int], limits: GenerationLimits) -> dict[int, list[SampleResult]]:
         """Run one pass of generation, and return the groups that it finished, scored."""
-        workers, stages = self._workers, self._stages
+        workers = self._workers
         # A paused episode lives on in its worker, so its group must come back to the same one.
         stays = self._config.agent and self._config.rollout.max_splits > 1 and groups[0] >= 0
         generation = workers.start(
@@ -57,11 +59,17 @@ class SampleCollector:
         if limits.may_pause:  # only afterwards is it known which groups have finished
             paused = workers.wait(generation).paused_groups
             groups = [group for group in groups if group not in paused]
-        if not groups:
-            return {}
-        for stage in stages.reward_models if limits.greedy else (*stages.reward_models, *stages.overlapped):
+        return self.score(groups, generation, greedy=limits.greedy) if groups else {}
+
+    def score(
+        self, groups: Sequence[int], generation: Future[WorkerReport] | None = None, *, greedy: bool = False
+    ) -> dict[int, list[SampleResult]]:
+        """The scored samples of groups that have been generated, or that `generation` will finish."""
+        workers, stages = self._workers, self._stages
+        for stage in stages.reward_models if greedy else (*stages.reward_models, *stages.overlapped):
             workers.start(Job(stage.name, groups))
-        workers.wait(generation)
+        if generation:
+            workers.wait(generation)
         start = time.perf_counter()
         samples = self._read_results(groups)
         self.scoring_seconds += time.perf_counter() - start

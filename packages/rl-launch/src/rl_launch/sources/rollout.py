@@ -60,12 +60,7 @@ class RolloutSource:
         batch = TrainingBatch(step, [group.id for group in groups], samples, self._dropped_samples)
         self._dropped_samples, self._scored, self._rounds = [], FailureCount(), 0
 
-        stages = self._workers.stages
-        is_fresh = all(sample.version == step - 1 for sample in (*samples, *batch.dropped) if sample.tokens)
-        if stages.has_engine and not (is_fresh and stages.algorithm.measures_gap(step)):
-            self._collector.check_gap(self._data.first, step)
-        if not self._has_own_workers:  # the update is about to take the engine's devices
-            self._run_ahead(step + 1)
+        self._before_update(batch)
         return batch
 
     def prefetch(self, step: int) -> None:
@@ -108,6 +103,14 @@ class RolloutSource:
         self._dropped_samples = [SampleResult(**fields) for fields in state["dropped_samples"]]
         self._rounds, self._scored = state["rounds"], FailureCount(**state["scored"])
 
+    def _before_update(self, batch: TrainingBatch) -> None:
+        step, stages = batch.step, self._workers.stages
+        is_fresh = all(s.version == step - 1 for s in (*batch.samples, *batch.dropped) if s.tokens)
+        if stages.has_engine and not (is_fresh and stages.algorithm.measures_gap(step)):
+            self._collector.check_gap(self._data.first, step)
+        if not self._has_own_workers:  # the update is about to take the engine's devices
+            self._run_ahead(step + 1)
+
     def _run_ahead(self, step: int) -> None:
         """Generate that step's batch with the weights from before the previous step's update."""
         if self._config.runs_ahead and step <= self._config.run.steps:
@@ -115,20 +118,28 @@ class RolloutSource:
 
     def _fill(self, step: int, version: int) -> bool:
         """Generate with weights `version` until `step` has its batch. False at the round limit."""
-        batch_samples = self._size * self._config.algorithm.samples_per_prompt
         while missing := self._missing(step):
             if not self._draw_prompts(step, version):
                 return False
             unscored = [group for group in self._pending if group.samples is None]
             limits = self._limits(step, share=missing / len(unscored))
-            finished = self._collector.collect([group.id for group in unscored], limits)
-            for group in unscored:
-                group.samples = finished.get(group.id)
-                self._scored.add(group.samples or ())
-            self._scored.check(self._config.scoring.max_failure_share, batch_samples)
-            self._record_solved(unscored)
-            self._filter(unscored)
+            self._take(self._collector.collect([group.id for group in unscored], limits))
         return True
+
+    def _take(self, scored: Mapping[int, list[SampleResult]]) -> None:
+        """Keep or drop these groups, which have just been scored."""
+        groups = [group for group in self._pending if group.id in scored]
+        for group in groups:
+            group.samples = scored[group.id]
+            self._scored.add(group.samples)
+        batch_samples = self._size * self._config.algorithm.samples_per_prompt
+        self._scored.check(self._config.scoring.max_failure_share, batch_samples)
+        self._record_solved(groups)
+        self._filter(groups)
+
+    @property
+    def _next_group(self) -> int:
+        return self._trained + self._dropped.total() + len(self._pending)
 
     def _finished(self) -> list[_PendingGroup]:
         return [group for group in self._pending if group.samples is not None]
@@ -152,21 +163,28 @@ class RolloutSource:
 
     def _draw_prompts(self, step: int, version: int) -> bool:
         """Draw prompts for as many steps as a response may take, but for none beyond the last."""
-        rollout, rules = self._config.rollout, self._config.algorithm.filter
-        count = self._size * min(rollout.max_splits, self._config.run.steps - step + 1) - len(self._pending)
-        if count <= 0:
+        rules = self._config.algorithm.filter
+        if (count := self._room(step)) <= 0:
             return True
         if rules:
             if self._rounds >= rules.max_rounds:
                 return len(self._pending) >= self._size
             self._rounds += 1
             count = max(count, rules.prompts_per_round or self._size)
-        first = self._trained + self._dropped.total() + len(self._pending)
-        drawn = dict(enumerate(self._stream.draw_with_keys(count), start=first))
-        self._collector.add({group: prompt for group, (_, prompt) in drawn.items()}, "train")
-        deadline = version + rollout.staleness + 1
-        self._pending += [_PendingGroup(group, deadline, row=row) for group, (row, _) in drawn.items()]
+        self._draw(count, version)
         return True
+
+    def _room(self, step: int) -> int:
+        """How many more groups the steps in flight can train."""
+        steps = min(self._config.rollout.steps_in_flight, self._config.run.steps - step + 1)
+        return self._size * steps - len(self._pending)
+
+    def _draw(self, count: int, version: int) -> list[int]:
+        drawn = dict(enumerate(self._stream.draw_with_keys(count), start=self._next_group))
+        self._collector.add({group: prompt for group, (_, prompt) in drawn.items()}, "train")
+        deadline = version + self._config.rollout.staleness + 1
+        self._pending += [_PendingGroup(group, deadline, row=row) for group, (row, _) in drawn.items()]
+        return list(drawn)
 
     def _limits(self, step: int, share: float) -> GenerationLimits:
         rollout = self._config.rollout

@@ -21,7 +21,7 @@ from rl_core.agents.episode import Budget, Episode, Record
 from rl_core.agents.media import GroupMedia, pack_attachments, unpack_attachments
 from rl_core.agents.records import Message
 from rl_core.agents.rows import episode_cells
-from rl_core.agents.service import GenerationService, Pass, advance
+from rl_core.agents.service import GenerationService, Pass, PassClock, advance
 from rl_core.interfaces import Rollout
 from rl_core.media import Encoder
 from rl_core.records import Batch, Column, Finish, Ragged, Request, Sampling
@@ -81,7 +81,7 @@ class EpisodeRunner:
             self._service.call(self._agent.close())
             self._service.close()
 
-    def generate(self, batch: Batch, job: Job) -> Iterator[StageOutput]:
+    def generate(self, batch: Batch, job: Job, clock: PassClock) -> Iterator[StageOutput]:
         if not batch:
             return
         if not self._channel.leads:
@@ -96,6 +96,7 @@ class EpisodeRunner:
             job.limits.pause_after_tokens,
             partial(should_pause, job.limits, unfinished),
             self._announce,
+            clock,
         )
         take_stats = partial(_take_stats, state, self._engine.topology.data_size)
         try:

@@ -67,16 +67,18 @@ def generate(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOut
     requests = _requests(context, batch, job.limits, room)
     with in_engine():
         engine.add(requests)
-    while engine.pending:
+    while engine.pending and (context.interrupts is None or context.interrupts.next_round()):
         with in_engine():
             completions = engine.step()
         if completions:
             yield from outputs(completions)
             # The ranks of a replica see the same completions, so all of them stop at this engine step.
-            if engine.pending and should_pause(job.limits, unfinished):
-                with in_engine():
-                    completions = engine.abort()
-                yield from outputs(completions)
+            if should_pause(job.limits, unfinished):
+                break
+    if engine.pending:
+        with in_engine():
+            completions = engine.abort()
+        yield from outputs(completions)
 
 
 def _requests(
@@ -124,6 +126,9 @@ def _attachments(batch: Batch) -> dict[int, Attachment]:
 
 
 def should_pause(limits: GenerationLimits, unfinished: Mapping[int, int]) -> bool:
+    if limits.quotas:
+        finished = [group for group, count in unfinished.items() if count == 0]
+        return all(sum(group <= last for group in finished) >= groups for last, groups in limits.quotas)
     whole = sum(count == 0 for count in unfinished.values())
     enough = max(1, math.ceil(limits.pause_at_share * len(unfinished) - 1e-9))
     return whole >= enough and not any(unfinished.get(group) for group in limits.required_groups)
@@ -159,8 +164,8 @@ def token_stats(logprobs: Tensor) -> dict[str, Stat]:
 
 
 def _run_episodes(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
-    assert context.episodes is not None
-    return context.episodes.generate(batch, job)
+    assert context.episodes and context.interrupts
+    return context.episodes.generate(batch, job, context.interrupts.clock)
 
 
 _PER_TOKEN = (Column.RESPONSE, Column.SAMPLING_LOGPROBS, Column.VERSIONS, Column.LOSS_MASK)

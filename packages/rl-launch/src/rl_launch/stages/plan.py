@@ -18,6 +18,9 @@ from rl_launch.stages.stage import TOKEN_COLUMNS, Phase, Stage, StageContext
 RESULTS = Consumer("review", (Column.VERDICT,))
 """The driver, which reads each scored sample's `SampleResult`."""
 
+GENERATED = Consumer("generated", (Column.FINISH,))
+"""The driver of an asynchronous run, which takes groups as their responses end."""
+
 Purpose = Literal["train", "eval", "held_out", "gap_check"]
 """`eval` is generated and scored. `held_out` goes through the algorithm's `held_out_stages`."""
 
@@ -82,6 +85,7 @@ class StagePlan:
         }
         found = [consumer for stage in stages[purpose] for consumer in stage.consumers]
         found += [RESULTS] if self.score in stages[purpose] else []
+        found += [GENERATED] if self._config.rollout.asynchronous and purpose in (None, "train") else []
         return found if purpose in ("eval", "gap_check") else [*found, *self.algorithm.driver_consumers]
 
     def rows(self, groups: Sequence[int]) -> list[int]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
+from rl_core.agents.service import Rounds
 from rl_core.dock import Consumer
 from rl_core.interfaces import Rollout, Trainer
 from rl_core.media import Encoder
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from rl_launch.stages.episodes import EpisodeRunner
+    from rl_launch.stages.interrupts import Interrupts
 
 Context = TypeVar("Context")
 
@@ -38,6 +40,13 @@ class Phase(StrEnum):
     STORE = "store"  # saving a checkpoint
 
 
+class Quota(NamedTuple):
+    """So many of the groups up to `last_group` must finish."""
+
+    last_group: int
+    groups: int
+
+
 @dataclass(frozen=True)
 class GenerationLimits:
     """How far one pass of generation goes. By default, it runs to the end of every response."""
@@ -52,10 +61,22 @@ class GenerationLimits:
     pause_at_share: float = 1.0
     """All responses pause once this share of the groups, and all `required_groups`, have finished."""
     required_groups: frozenset[int] = frozenset()
+    quotas: Sequence[Quota] = ()
+    """All responses pause once each of these is met."""
+    signal: int | None = None
+    """All responses pause when the driver gives the dock this signal."""
+    recorded: Mapping[int, Rounds] | None = None
+    """By replica: all responses pause where a recorded pass did."""
+
+    @property
+    def is_clocked(self) -> bool:
+        """Whether something other than its own progress ends it."""
+        return self.signal is not None or self.recorded is not None
 
     @property
     def may_pause(self) -> bool:
-        return self.pause_after_tokens is not None or self.pause_at_share < 1
+        by_progress = self.pause_after_tokens is not None or self.pause_at_share < 1 or bool(self.quotas)
+        return by_progress or self.is_clocked
 
 
 @dataclass(frozen=True)
@@ -114,6 +135,7 @@ class StageContext:
     rollouts: Mapping[Role, Rollout]
     encoders: Mapping[Role, Encoder] = field(default_factory=dict)
     episodes: EpisodeRunner | None = None
+    interrupts: Interrupts | None = None
 
 
 @dataclass(frozen=True)

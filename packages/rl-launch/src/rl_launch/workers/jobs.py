@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rl_core import RunError
+from rl_core.agents.service import Rounds
 from rl_core.dock import Claim, Dock
 from rl_core.records import Batch
 from rl_core.stats import Stat, Stats, merge
@@ -29,8 +30,12 @@ class ProbeSample:
 class WorkerReport:
     stats: dict[str, Stat] = field(default_factory=dict)
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    paused_groups: set[int] = field(default_factory=set)
-    """Those with a response that has yet to be continued."""
+    paused_groups: Counter[int] = field(default_factory=Counter)
+    """For each group that has any, how many responses have yet to be continued."""
+    rounds: dict[int, Rounds] = field(default_factory=dict)
+    """Of a pass of generation, by replica."""
+    replicas: set[int] = field(default_factory=set)
+    """Of the engine, those that took part in a weight sync."""
     probe: set[ProbeSample] = field(default_factory=set)
 
     def add(self, stats: Stats) -> None:
@@ -58,6 +63,8 @@ def _combine(reports: Iterable[WorkerReport], seconds: Callable[[float, float], 
     for report in reports:
         total.add(report.stats)
         total.paused_groups |= report.paused_groups
+        total.rounds |= report.rounds
+        total.replicas |= report.replicas
         total.probe |= report.probe
         for name, value in report.seconds.items():
             total.seconds[name] = seconds(total.seconds[name], value)

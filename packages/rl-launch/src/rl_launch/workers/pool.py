@@ -40,6 +40,8 @@ class WorkerPool:
     def __init__(self, stages: StagePlan, dock: Dock, *, half_precision: bool) -> None:
         self.stages, self.dock, self.half_precision = stages, dock, half_precision
         self.groups: Mapping[Role, WorkerGroup] = {}
+        self.replicas: Sequence[int] = [0]
+        """Of the engine, by number. `check_engine` finds them."""
         self.jobs = JobCounter()
         self._started: list[Future[WorkerReport]] = []
         self._latest: dict[WorkerGroup, Future[WorkerReport]] = {}
@@ -55,14 +57,14 @@ class WorkerPool:
         if not self.stages.has_engine:
             return
         actor, rollout = self.groups[Role.ACTOR], self.groups[Role.ROLLOUT]
-        if actor is not rollout and actor in self._latest:
-            self.wait(self._latest[actor])  # or the idle side's time-out would run through all of training
+        if actor is not rollout:
+            self.wait_for(Role.ACTOR)  # or the idle side's time-out would run through all of training
         for group in dict.fromkeys((actor, rollout)):
             self.submit(group, partial(Worker.sync, version=version), "the weight sync")
 
     def check_engine(self, config: Config) -> None:
         """Wait for the first sync, and refuse an engine that does not give the actor's log-probs."""
-        self.wait_all()
+        self.replicas = sorted(self.wait_all().replicas) or [0]
         if self.stages.has_engine and config.rollout.has_own_models:
             self.submit(self.groups[Role.ROLLOUT], partial(Worker.sample_probe), "the start-up probe")
             score = partial(Worker.score_probe, samples=list(self.wait_all().probe))
@@ -98,6 +100,11 @@ class WorkerPool:
             self.fail(error)
         self.raise_failure()
         return started.result()
+
+    def wait_for(self, role: Role) -> None:
+        """Wait until that role's workers have done all that was started on them."""
+        if latest := self._latest.get(self.groups[role]):
+            self.wait(latest)
 
     def wait_all(self) -> WorkerReport:
         """Wait for all that was started since the last call, and add up its reports."""

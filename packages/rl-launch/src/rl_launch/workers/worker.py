@@ -27,6 +27,7 @@ from rl_launch.config import Config, Role
 from rl_launch.observing.observer import Observer
 from rl_launch.run.saved import SavedActor
 from rl_launch.stages.episodes import EpisodeRunner
+from rl_launch.stages.interrupts import Interrupts
 from rl_launch.stages.plan import StagePlan
 from rl_launch.stages.stage import Channel, Job, ModelInfo, Phase, Stage, StageContext
 from rl_launch.timeline import JobId, span
@@ -127,7 +128,11 @@ class Worker:
             episodes = EpisodeRunner(
                 config, actor, rollouts[Role.ROLLOUT], self._channels[Role.ROLLOUT], encoder
             )
-        self._context = StageContext(config, models, trainers, rollouts, encoders, episodes)
+        interrupts = None
+        if rollouts:
+            replica = self._topologies[Role.ROLLOUT].data_rank
+            interrupts = Interrupts(dock, self._channels[Role.ROLLOUT], replica)
+        self._context = StageContext(config, models, trainers, rollouts, encoders, episodes, interrupts)
 
     def close(self) -> None:
         """End the unfinished episodes, and stop their tools."""
@@ -159,17 +164,22 @@ class Worker:
         share: Share | None = Share(topology.data_rank, topology.data_size, balance)
         if job.affinity_keys:
             job, share = _own_groups(job, topology.data_rank, topology.data_size), None
+        if interrupts := self._context.interrupts if stage.phase == Phase.GENERATE else None:
+            interrupts.begin_pass(job.limits)
         with explaining_oom(stage.phase, stage.role):
             entry = self._offload.enter(stage.phase, stage.role)
             report = WorkerReport.of_jobs(
                 [entry, self._consume(stage, job, self._channels[stage.role], share)]
             )
+        report.rounds = interrupts.rounds() if interrupts else {}
         report.add({"memory/peak_bytes": Stat("max", self._device.peak_bytes())})
         return report
 
     def sync(self, version: int) -> WorkerReport:
         with explaining_oom(Phase.GENERATE, Role.ROLLOUT):
-            return self._offload.sync(version)
+            report = self._offload.sync(version)
+        report.replicas = {engine.topology.data_rank for engine in self._context.rollouts.values()}
+        return report
 
     def sample_probe(self) -> WorkerReport:
         with explaining_oom(Phase.GENERATE, Role.ROLLOUT):

@@ -44,6 +44,14 @@ class RayLedgerClient:
         with _ledger_errors():
             return str(self.service.call("fail", cause))
 
+    def signal(self, number: int) -> None:
+        with _ledger_errors():
+            self.service.call("signal", number)
+
+    def wait_for_signal(self, number: int, timeout: float) -> bool:
+        with _ledger_errors():
+            return bool(self.service.call("wait_for_signal", number, timeout, waits=timeout))
+
 
 @contextmanager
 def _ledger_errors() -> Iterator[None]:

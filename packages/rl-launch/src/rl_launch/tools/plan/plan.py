@@ -48,7 +48,7 @@ class StepSizes:
         )
         responses = prompts * group * config.rollout.max_new_tokens
         steps = config.run.steps if config.run.epochs is None else None
-        in_flight = prompts * min(config.rollout.max_splits, steps or config.rollout.max_splits)
+        in_flight = prompts * min(config.rollout.steps_in_flight, steps or config.rollout.steps_in_flight)
         return cls(
             steps=steps,
             epochs=config.run.epochs,
