@@ -1,12 +1,13 @@
 """The launcher with Megatron and vLLM. Each run has a process of its own, as both change theirs for good."""
 
+import json
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from rl_launch.testing import FinishedRun, TinyProject, assert_same_run
+from rl_launch.testing import FinishedRun, TinyProject, assert_identical_runs, assert_same_run
 from rl_launch.tools.compare import compare
 
 
@@ -94,3 +95,21 @@ def test_separate_vllm_workers_run_ahead_of_an_fsdp_trainer(project, tmp_path):
     )
     assert run.series("rollout/staleness_max") == [0, 1, 1]
     assert max(run.series("rollout/logprob_gap")) < 1e-4 < min(run.series("rollout/stale_logprob_gap"))
+
+
+def test_asynchronous_vllm_reuses_no_keys_across_an_update_and_replays_bit_for_bit(project, tmp_path):
+    """Every row has one prompt, of several cache blocks, and requests are in flight at each update."""
+    (data := tmp_path / "one.jsonl").write_text(json.dumps({"prompt": "abcdefgh" * 9, "answer": "1"}) + "\n")
+    settings = [
+        f"data={{train: {data}, max_prompt_tokens: 100}}",
+        "rollout={backend: vllm, tensor_parallel: 2, asynchronous: true, max_staleness: 2}",
+        "rollout={max_new_tokens: 60, stop_ids: [4, 5, 6]}",
+        "model.lora.rank=4",
+        "cluster.placement.rollout.workers=2",
+        "run={steps: 4, prompts_per_step: 2}",
+    ]
+    run = launch(project, tmp_path / "run", *settings)
+    passes = [event for event in run.samples("schedule") if event["event"] == "generate"]
+    assert any(set(event["replicas"]["0"]) - set(event["admitted"]) for event in passes)
+    assert max(run.series("rollout/logprob_gap")) < 1e-4 < 1e-3 < max(run.series("rollout/stale_logprob_gap"))
+    assert_identical_runs(launch(project, tmp_path / "replay", *settings, f"run.schedule={run.folder}"), run)

@@ -30,7 +30,7 @@ def test_the_page_has_every_key_of_a_run_and_no_other(tmp_path):
     runs = [
         [
             "algorithm={name: ppo, kl_coef: 0.1, kl_target: 0.01, entropy_coef: 0.01}",
-            "rollout={max_splits: 2}",
+            "rollout={asynchronous: true}",
             f"reward_model.model.path={judge}",
             f"data.eval={tmp_path / 'sources.jsonl'}",
             "profile.peak_tflops=1",

@@ -31,6 +31,15 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(tmp_path, device, on_devi
     assert_identical_runs(project.train(tmp_path / "branch", *settings, "run.steps=4", start), unbroken)
 
 
+def test_an_asynchronous_run_replays_bit_for_bit(tmp_path, device, on_device):
+    project = TinyProject(tmp_path, "llama")
+    settings = (*on_device, "cluster.deterministic=true", "rollout={asynchronous: true, max_new_tokens: 60}")
+    settings += ("run.steps=4", *["rollout.decoding=static"] * (device.kind == "cpu"))
+    run = project.train(tmp_path / "run", *settings)
+    assert max(run.series("rollout/staleness_max")) > 0
+    assert_identical_runs(project.train(tmp_path / "replay", *settings, f"run.schedule={run.folder}"), run)
+
+
 def test_a_small_model_learns_to_repeat_a_letter(tmp_path, on_device):
     """The answer depends on the prompt: the best that ignores it is right a quarter of the time."""
     project = TinyProject(tmp_path, "llama", hidden_size=64, head_dim=16)

@@ -11,7 +11,7 @@ from rl_core import InputError, RunError
 from rl_core.testing import tiny_model
 from rl_core.testing.judge_server import MODEL, JudgeServer, lowercase_share
 from rl_launch.cluster.code_bundle import UserCodeBundle
-from rl_launch.testing import FinishedRun, assert_same_run
+from rl_launch.testing import FinishedRun, assert_identical_runs, assert_same_run
 from rl_launch.tools.eval.config import load_evaluated
 from rl_launch.tools.eval.evaluation import evaluate
 
@@ -116,6 +116,27 @@ def test_ppo_with_partial_rollout_a_critic_that_shares_devices_and_a_separate_re
     found = evaluated(run, "cluster.placement=null", "cluster.placement={}")
     responses, rewards = evaluated(inline)
     assert found == (responses, pytest.approx(rewards, abs=1e-4)) and len(responses) == 20
+
+
+@pytest.mark.parametrize("workers", ["placement.rollout.workers", "workers"], ids=["apart", "together"])
+def test_an_asynchronous_run_on_two_replicas_replays_bit_for_bit(workers, train):
+    settings = (JOIN, f"cluster.{workers}=2", "algorithm.kl_coef=0.1", "run.steps=5")
+    settings += ("rollout={asynchronous: true, max_staleness: 2, max_new_tokens: 200, stop_ids: [4]}",)
+    run = train(*settings)
+    assert sorted({sample["group"] for sample in run.samples() if "dropped" not in sample}) == list(range(20))
+    assert max(run.series("rollout/staleness_max")) <= 2 and max(run.series("rollout/logprob_gap")) < 1e-4
+    events = run.samples("schedule")
+    first, *later = (event for event in events if event["event"] == "generate")
+    assert first["replicas"] == {"0": [0, 2, 4, 6, 8, 10], "1": [1, 3, 5, 7, 9, 11]}
+    carried = [(n, g) for own in later for n, groups in own["replicas"].items() for g in groups if g < 12]
+    assert carried and all(group in first["replicas"][replica] for replica, group in carried)
+    # Only engines on their own workers go on through the update.
+    order = [event["event"] for event in events if event["step"] == 1]
+    assert (order.index("train") < order.index("pause")) == (workers != "workers")
+
+    replay = train(*settings, f"run.schedule={run.folder}")
+    assert_identical_runs(replay, run)
+    assert replay.samples("schedule") == events
 
 
 def test_the_next_batch_is_generated_while_this_one_trains(train, reward, own_loss, tmp_path):

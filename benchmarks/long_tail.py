@@ -1,6 +1,6 @@
-"""Trained tokens per second with and without partial rollout, when response lengths have a long tail.
+"""Trained tokens per second of each kind of rollout, when response lengths have a long tail.
 
-    python benchmarks/partial_rollout.py
+    python benchmarks/long_tail.py
 
 SmolLM2-135M answers arithmetic questions in a sentence, and one prompt in eight asks it for a story. The
 learning rate is 0, so that every run samples one policy; the update still does all its work, and the reward
@@ -17,6 +17,11 @@ import numpy as np
 from training_runs import EXAMPLES, Measured, train
 
 TOPICS = ("a lighthouse", "a lost dog", "a long journey", "an old map", "a storm", "two friends", "a robot")
+VARIANTS = {
+    "cap": ["rollout={max_splits: 4, split: cap}"],
+    "interrupt": ["rollout={max_splits: 4, split: interrupt}"],
+    "asynchronous": ["rollout={asynchronous: true, max_staleness: 4}"],
+}
 
 
 def noise(response: str, answer: str) -> float:
@@ -45,14 +50,10 @@ def distance(one: list[int], other: list[int]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--splits", type=int, default=4)
     parser.add_argument("--max-new-tokens", type=int, default=256)
-    parser.add_argument("--split", nargs="+", choices=["cap", "interrupt"], default=["cap", "interrupt"])
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     options = parser.parse_args()
-    variants: dict[str, list[str]] = {"synchronous": []}
-    variants |= {
-        split: [f"rollout.max_splits={options.splits}", f"rollout.split={split}"] for split in options.split
-    }
+    variants = {"synchronous": []} | {name: VARIANTS[name] for name in options.only}
     with tempfile.TemporaryDirectory() as scratch:
         write_prompts(Path(scratch, "prompts.jsonl"))
         workload = [
@@ -70,10 +71,11 @@ def main() -> None:
             speed = sum(lengths) / seconds
             first = first or (speed, lengths)
             print(
-                f"{name:12}{speed:5.0f} tokens/s, {speed / first[0]:.2f}x; generating took"
+                f"{name:14}{speed:5.0f} tokens/s, {speed / first[0]:.2f}x; generating took"
                 f" {sum(run.series('time/generate')):.0f} of {seconds:.0f} s. {len(lengths)} samples, of mean"
                 f" length {np.mean(lengths):.1f}, KS distance {distance(lengths, first[1]):.3f},"
-                f" percentiles 50, 75, 90: {np.percentile(lengths, [50, 75, 90]).round()}",
+                f" percentiles 50, 75, 90: {np.percentile(lengths, [50, 75, 90]).round()}."
+                f" Updating took {sum(run.series('time/update')):.0f} s",
                 flush=True,
             )
 
