@@ -110,7 +110,7 @@ def test_a_template_writes_the_day_on_which_the_run_began(project, train, tmp_pa
         class Date(datetime.date):
             today = staticmethod(lambda: datetime.date(2031, 5, day))
 
-        monkeypatch.setattr("rl_launch.run.folder.date", Date)
+        monkeypatch.setattr("rl_launch.run.pins.date", Date)
 
     (tmp_path / "dated.jinja").write_text("{{ strftime_now('%d') }}|{{ messages[0].content }}")
     settings = (
