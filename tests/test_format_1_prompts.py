@@ -57,5 +57,5 @@ def test_tools_have_to_stay_ignored_even_if_their_rows_could_be_dropped(tmp_path
 
 def test_prompts_that_were_wrapped_twice_are_refused(tmp_path):
     resume = begun_on(lambda row: {"prompt": f"<s>u:{row['prompt']}\na:"}, tmp_path)
-    with pytest.raises(InputError, match=r"other prompts .* export the run"):
+    with pytest.raises(InputError, match=r"other prompts .* cannot be repeated\nTo branch from it"):
         resume()

@@ -17,6 +17,7 @@ from rl_core.testing.ranks import run_apart
 from rl_launch import load_config
 from rl_launch.cli import app
 from rl_launch.testing import TinyProject
+from rl_launch.tools.sweep.grid import read_grid
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -138,7 +139,7 @@ def parse(words, config):
     flags = {flag for one in COMMANDS[name].params for flag in (*one.opts, *one.secondary_opts)}
     assert set(re.findall(r"(?<![\w-])--[\w-]+", " ".join(rest))) <= {*flags, "--help"}, words
     overrides = [word for word in rest if re.fullmatch(r"[a-z_]+(\.\w+)*=.*", word)]
-    load_config(config, overrides)
+    (read_grid if name == "sweep" else load_config)(config, overrides)
 
 
 @pytest.mark.parametrize("page", PAGES)
