@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 
@@ -20,11 +20,14 @@ _ROOT = -1
 
 
 class PrefixTree:
-    """A trie of token sequences in one row. Attention is causal, so a shared prefix is stored once."""
+    """A trie of token sequences in one row. Attention is causal, so a shared prefix is stored once.
+
+    A token's states also depend on its experts, so tokens with routes are shared only if those agree.
+    """
 
     def __init__(self, axes: int, *, share: bool = True) -> None:
         self._axes, self._share = axes, share
-        self._places: dict[tuple[int, int], int] = {}  # (previous token's index, token key) -> index
+        self._places: dict[tuple[int, Hashable], int] = {}  # (previous token's index, token key) -> index
         self._tokens: list[int] = []
         self._positions: list[Tensor] = []
         self.segments: list[Segment] = []
@@ -41,28 +44,32 @@ class PrefixTree:
         return torch.cat(self._positions).long()
 
     def begin(
-        self, tokens: Sequence[int], positions: Tensor | None = None, slots: Tensor | None = None
+        self,
+        tokens: Sequence[int],
+        positions: Tensor | None = None,
+        slots: Tensor | None = None,
+        routes: Tensor | None = None,
     ) -> Path:
         """Add a prompt. Prefix sharing stops at its first replaced embedding or non-default position id."""
         counted = self._count(0, len(tokens))
         special = [] if slots is None else slots.tolist()
         if positions is not None:
             special += (positions != counted).any(1).nonzero()[:1, 0].tolist()
-        keys = list(tokens)
+        keys = _keys(tokens, routes)
         if special:
             keys[min(special)] = -1 - len(self)  # a unique key, which matches no token id
         return self._add((), tokens, keys, counted if positions is None else positions.expand_as(counted))
 
-    def extend(self, path: Path, tokens: Sequence[int], position: int) -> Path:
+    def extend(self, path: Path, tokens: Sequence[int], position: int, routes: Tensor | None = None) -> Path:
         """Continue a sequence with tokens whose positions count up from `position`."""
-        return self._add(path, tokens, tokens, self._count(position, len(tokens)))
+        return self._add(path, tokens, _keys(tokens, routes), self._count(position, len(tokens)))
 
     def fill(self, length: int) -> None:
         """Add padding that belongs to no sequence."""
         self._share = False
         self.begin([0] * length)
 
-    def _add(self, path: Path, tokens: Sequence[int], keys: Sequence[int], positions: Tensor) -> Path:
+    def _add(self, path: Path, tokens: Sequence[int], keys: Sequence[Hashable], positions: Tensor) -> Path:
         last, known = path[-1][-1] if path else _ROOT, 0
         while self._share and known < len(keys) and (last, keys[known]) in self._places:
             last, known = self._places[last, keys[known]], known + 1
@@ -81,6 +88,12 @@ class PrefixTree:
 
     def _count(self, first: int, length: int) -> Tensor:
         return torch.arange(first, first + length)[:, None].expand(-1, self._axes)
+
+
+def _keys(tokens: Sequence[int], routes: Tensor | None) -> list[Hashable]:
+    if routes is None:
+        return list(tokens)
+    return [(token, route.tobytes()) for token, route in zip(tokens, routes.numpy(), strict=True)]
 
 
 def _joined(path: Path, run: range) -> Path:
@@ -103,9 +116,10 @@ class Pack:
     lengths: tuple[int, ...]  # outputs per sample
     embed_slots: Tensor  # int64 [n], tokens whose input embeddings are replaced
     embeds: tuple[Tensor, ...]  # the EMBEDS cells of prompts with such slots, kept on the host
+    routes: Tensor | None = None  # int16 [tokens, layers, experts per token] or -1, kept on the host
 
     def to(self, device: torch.device) -> Pack:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "routes"}
         moved = {name: value.to(device) for name, value in values.items() if isinstance(value, Tensor)}
         return replace(self, **moved)  # type: ignore[arg-type]
 
@@ -149,13 +163,14 @@ def pack(
     nothing = torch.empty(0, dtype=torch.int64)
     paths: list[Path] = [()] * len(batch)
     embeds, embed_slots, spans = [], [nothing], []
-    for indices in batch.members().values() if share_prefix else [[index] for index in range(len(batch))]:
+    groups = _by_prompt_routes(batch).members().values()
+    for indices in groups if share_prefix else [[index] for index in range(len(batch))]:
         first = indices[0]
         if not (prompt := batch[Column.PROMPT][first].tolist()):
             raise ValueError(f"sample {batch.ids[first]} has an empty prompt")
         positions = batch[Column.POSITIONS][first] if placed else None
         slots = batch[Column.EMBED_SLOTS][first] if Column.EMBED_SLOTS in batch else nothing
-        path = tree.begin(prompt, positions, slots)
+        path = tree.begin(prompt, positions, slots, _routes(batch, first)[0])
         if len(slots):
             embeds.append(batch[Column.EMBEDS][first])
             embed_slots.append(indices_of(path)[slots])
@@ -164,7 +179,8 @@ def pack(
         for index in indices:
             response = batch[Column.RESPONSE][index].tolist()
             # The last token predicts nothing, so only the score head needs it as input.
-            paths[index] = tree.extend(path, response if head == "score" else response[:-1], after)
+            fed = response if head == "score" else response[:-1]
+            paths[index] = tree.extend(path, fed, after, _routes(batch, index)[1])
     tree.fill(-len(tree) % multiple_of if len(tree) else multiple_of)
 
     predicts = bool(len(batch)) and head != "score"
@@ -190,7 +206,46 @@ def pack(
         lengths=lengths,
         embed_slots=torch.cat(embed_slots),
         embeds=tuple(embeds),
+        routes=_packed_routes(batch, paths, len(tree)),
     )
+
+
+def _routes(batch: Batch, index: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """Those of a sample's prompt, and those of its response."""
+    if Column.ROUTES not in batch or not len(routes := batch[Column.ROUTES][index]):
+        return None, None
+    prompt, response = (batch[name].lengths[index] for name in (Column.PROMPT, Column.RESPONSE))
+    if not response or len(routes) != prompt + response - 1:
+        raise ValueError(
+            f"sample {batch.ids[index]} has {len(routes)} routes for {prompt} + {response} tokens"
+        )
+    return routes[:prompt], routes[prompt:]
+
+
+def _by_prompt_routes(batch: Batch) -> Batch:
+    """With each group divided by its prompt's routes, which may differ by replica and by weight version."""
+    if Column.ROUTES not in batch:
+        return batch
+    numbers: dict[tuple[int, bytes], int] = {}
+    prompts = (_routes(batch, index)[0] for index in range(len(batch)))
+    keys = zip(batch.groups, (b"" if own is None else own.numpy().tobytes() for own in prompts), strict=True)
+    return replace(batch, groups=[numbers.setdefault(key, len(numbers)) for key in keys])
+
+
+def _packed_routes(batch: Batch, paths: Sequence[Path], tokens: int) -> Tensor | None:
+    if Column.ROUTES not in batch or not any(batch[Column.ROUTES].lengths):
+        return None
+    packed = torch.full((tokens, *batch[Column.ROUTES][0].shape[1:]), -1, dtype=torch.int16)
+    for path, routes in zip(paths, batch[Column.ROUTES], strict=True):
+        if len(routes):
+            packed[indices_of(path)] = routes.short()
+    return packed
+
+
+def shared_rows(first: Tensor, second: Tensor) -> int:
+    """How many leading rows two [rows, layers, experts per token] have in common."""
+    size = min(len(first), len(second))
+    return int((first[:size] == second[:size]).flatten(1).all(1).cumprod(0).sum())
 
 
 Bundles = Sequence[Sequence[int]]
@@ -201,7 +256,7 @@ def packed_micro_batches(batch: Batch, bundles: Bundles, budget: int) -> list[li
 
     A bundle (see `Loss.bundles`) is never split, so one that is over the budget runs alone.
     """
-    pieces = sorted(_group_pieces(batch, bundles, budget), key=lambda piece: -piece[0])
+    pieces = sorted(_group_pieces(_by_prompt_routes(batch), bundles, budget), key=lambda piece: -piece[0])
     least = min(len(pieces), math.ceil(sum(tokens for tokens, _ in pieces) / budget))
     micro_batches: list[list[int]] = [[] for _ in range(least)]
     loads = [(0, index) for index in range(least)]
@@ -243,7 +298,10 @@ def _shared_context(batch: Batch, earlier: int, later: int) -> int:
     stored, response = batch[Column.RESPONSE][earlier][:-1], batch[Column.RESPONSE][later]
     size = min(len(stored), len(response))
     shared = (stored[:size] == response[:size]) & ~batch[Column.OUTPUT_MASK][later][:size]
-    return int(shared.cumprod(0).sum())
+    before, own = (_routes(batch, index)[1] for index in (earlier, later))
+    return min(
+        int(shared.cumprod(0).sum()), size if before is None or own is None else shared_rows(before, own)
+    )
 
 
 def padded_micro_batches(batch: Batch, bundles: Bundles, budget: int) -> list[list[int]]:

@@ -253,6 +253,10 @@ class TrainerConfig(Section):
         """Settings that use other kernels on this device type, by name, for `rl-launch doctor` to test."""
         return {}
 
+    def routes_obstacle(self, model: ModelSpec) -> str | None:
+        """Why its trainer cannot follow a batch's ROUTES, as `rl_core.routing` describes. None if it can."""
+        return f"the trainer {self.backend} does not support it"
+
     def set_environment(self, device: str) -> None:
         """Set the environment variables that a worker needs before it first uses the device."""
 
@@ -335,6 +339,9 @@ class RolloutConfig(Section):
     run_ahead: bool | None = None
     """Generate the next batch with the weights from before this step's update. By default, when the rollout
     has workers of its own, so that the two overlap, and `max_staleness` allows it."""
+    routing_replay: Literal["auto"] | bool = "auto"
+    """For a mixture of experts: the engine returns each token's experts, and the actor is trained with those.
+    `auto` is on where the model, the engine and the trainer allow it."""
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -382,6 +389,10 @@ class RolloutConfig(Section):
 
     def check_device(self, device: Device) -> None:
         """Raise `InputError` if the engine cannot run on this device. Called before any trainer is built."""
+
+    def routes_obstacle(self, model: ModelSpec) -> str | None:
+        """Why its engine cannot fill `Completion.routes` when `routing_replay` is true. None if it can."""
+        return f"the engine {self.backend} does not support it"
 
     def merged_targets(self, model: ModelSpec) -> list[str]:
         """The adapted matrices that the engine merges with their update, and so rounds."""

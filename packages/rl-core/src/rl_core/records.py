@@ -40,6 +40,9 @@ class Column(StrEnum):
     ROW_MEDIA = "row_media"  # uint8: the attachments of rows that have other media than the prompt
     EPISODE = "episode"  # JSON: its messages, its counts and its own reward
     RECORD = "record"  # JSON lines: what it had done at each pause
+    # The experts that the engine chose; see `rl_core.routing`.
+    ROUTES = "routes"  # [prompt + response - 1, layers, experts per token], or empty for a sample without
+    ROW_ROUTES = "row_routes"  # int64 [rows]: how many of an episode's ROUTES belong to each of its rows
     # One value per response token.
     RESPONSE = "response_ids"  # int64
     LOSS_MASK = "loss_mask"  # bool
@@ -266,6 +269,8 @@ class Completion:
     logprobs: tuple[float, ...]
     finish: Finish
     version: int
+    routes: Tensor | None = field(default=None, compare=False)
+    """With routing replay, unless it was aborted: those of the request's prompt and of these tokens."""
 
 
 @dataclass(frozen=True, slots=True)

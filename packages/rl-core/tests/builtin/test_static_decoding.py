@@ -13,6 +13,7 @@ from rl_core.errors import warn_once
 from rl_core.records import Request, Sampling
 from rl_core.testing import Oracle, RolloutContract, tiny_model
 from rl_core.testing.oracle import check_logprobs, generate, load_weights, some_requests
+from rl_core.testing.routing import check_routes
 from rl_core.testing.turns import play_episodes
 
 aten = torch.ops.aten
@@ -123,6 +124,13 @@ def test_graphs_give_the_samples_of_dynamic_decoding(tmp_path, caplog, family, f
     expected = generate(started(spec, decoding="dynamic"), requests)
     assert [(c.tokens, c.finish) for c in found] == [(c.tokens, c.finish) for c in expected]
     assert len({c.finish for c in found}) == 2
+
+
+def test_graphs_record_routes(tmp_path, caplog):
+    spec, requests = tiny_model(tmp_path, "qwen3_moe"), mixed_requests()[:12]
+    found = generate(started(spec, decoding="graph", routing_replay=True), requests)
+    assert "CUDA graphs" not in caplog.text and sum(tape.replays for tape in TapeRecorder.tapes) > 20
+    check_routes(Oracle(spec), requests, found)
 
 
 def test_few_shapes_serve_all_steps_and_the_host_hears_of_tokens_in_bursts(tmp_path, monkeypatch):

@@ -101,6 +101,14 @@ class MegatronTrainerConfig(TrainerConfig):
         """Whether a group's samples in one micro-batch compute their prompt once."""
         return self.context_split != "ring"
 
+    def routes_obstacle(self, model: ModelSpec) -> str | None:
+        from rl_megatron.blocks import Experts
+        from rl_megatron.models import describe
+
+        if any(block.routed_experts and not isinstance(block, Experts) for block in describe(model).blocks):
+            return "this Megatron family has experts of its own"
+        return None
+
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         from rl_megatron.devices import import_megatron
         from rl_megatron.layout import check_layout

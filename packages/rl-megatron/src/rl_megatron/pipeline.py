@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from rl_core.batching import packed_micro_batches
 from rl_core.records import Batch, Ragged
+from rl_core.routing import rerouted_stats
+from rl_core.stats import Stats
 from rl_core.taps import tapped
-from rl_megatron.modules.inputs import Packer, StageInputs
+from rl_megatron.modules.inputs import Packer, between_layers
 from rl_megatron.modules.stage import PipelineStage
 
 _Value = TypeVar("_Value")
@@ -45,8 +47,12 @@ class Pipeline:
 
     def run(
         self, micro_batches: Sequence[Batch], finish: Finish[_Value], temperature: float, entropy: bool
-    ) -> list[_Value]:
-        """Run forward, and backward if grad is enabled. Returns `finish`'s results on the last stage."""
+    ) -> tuple[list[_Value], Stats]:
+        """Run forward, and backward if grad is enabled.
+
+        Returns `finish`'s results on the last stage and, in training, routing replay's metric on all.
+        """
+        rerouted: dict[PipelineStage, list[Tensor]] = {stage: [] for stage in self._stages}
 
         def forward(
             remaining: Iterator[Batch], stage: PipelineStage
@@ -59,8 +65,11 @@ class Pipeline:
                 value, kept = finish(samples, {n: inputs.pack.by_sample(v) for n, v in outputs.items()})
                 return value.clone(), 0, kept  # Megatron rejects views; 0 is an unused token count
 
-            with tapped(samples, inputs.pack, partial(_between_layers, inputs)):
-                return stage(inputs), loss
+            with tapped(samples, inputs.pack, partial(between_layers, inputs.packing.context)):
+                hidden = stage(inputs)
+            if inputs.packing.replay and torch.is_grad_enabled():
+                rerouted[stage].append(inputs.packing.replay.rerouted())
+            return hidden, loss
 
         nn.ModuleList(self._stages).train(torch.is_grad_enabled())  # recomputation checks this
         kept: list[_Value] = get_forward_backward_func()(
@@ -72,14 +81,21 @@ class Pipeline:
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
         )
-        return kept
+        by_stage = [torch.cat(parts) for parts in rerouted.values() if parts]
+        return kept, rerouted_stats(_on_any_rank(torch.stack(by_stage).any(0))) if by_stage else {}
 
 
-def _between_layers(inputs: StageInputs) -> Tensor:
-    """Pack indices of the tokens that this rank holds between layers (sequence parallelism)."""
-    group = parallel_state.get_tensor_model_parallel_group()
-    held: Tensor = inputs.packing.context.held.chunk(group.size())[group.rank()]
-    return held
+def _on_any_rank(flags: Tensor) -> Tensor:
+    """Over the ranks of a replica, each of which has seen some tokens in some layers."""
+    flags = flags.int()
+    for group in (
+        parallel_state.get_tensor_model_parallel_group(),
+        parallel_state.get_context_parallel_group(),
+        parallel_state.get_pipeline_model_parallel_group(),
+    ):
+        if group.size() > 1:
+            dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+    return flags
 
 
 def over_replicas(value: float, operation: dist.ReduceOp.RedOpType) -> float:

@@ -82,7 +82,9 @@ class MegatronTrainer:
 
         self._memory.require(Memory.PARAMETERS)
         split = self._pipeline.split(batch, [[i] for i in range(len(batch))], self._config.forward_budget)
-        outputs = self._pipeline.run([batch.take(indices) for indices in split], keep, temperature, entropy)
+        outputs, _ = self._pipeline.run(
+            [batch.take(indices) for indices in split], keep, temperature, entropy
+        )
         return in_batch_order(split, from_last_stage(outputs))
 
     @torch.enable_grad()
@@ -98,11 +100,11 @@ class MegatronTrainer:
         weight = over_replicas(loss.weight(batch), dist.ReduceOp.SUM) or 1.0
         split = self._pipeline.split(batch, loss.bundles(batch), self._config.micro_batch_tokens)
         micro_batches = [batch.take(indices) for indices in split]
-        parts = self._pipeline.run(micro_batches, evaluate, temperature, loss.needs_entropy)
+        parts, rerouted = self._pipeline.run(micro_batches, evaluate, temperature, loss.needs_entropy)
         grad_norm, applied = self._optimizer.step(lr)
         parts = from_last_stage(parts)
         total = over_replicas(sum(value for value, _ in parts), dist.ReduceOp.SUM)
-        return Update(total, grad_norm, applied, merge(stats for _, stats in parts))
+        return Update(total, grad_norm, applied, merge([*(stats for _, stats in parts), rerouted]))
 
     def weights(self) -> list[Shard]:
         self._memory.require(Memory.PARAMETERS)

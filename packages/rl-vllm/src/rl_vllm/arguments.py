@@ -46,7 +46,7 @@ _RESERVED = {
     ("max_num_seqs",): "use rollout.max_sequences",
     ("max_num_batched_tokens",): "use rollout.max_batch_tokens",
     ("max_model_len",): "it is data.max_prompt_tokens plus rollout.max_new_tokens",
-    ("enable_return_routed_experts",): "use rollout.record_expert_loads",
+    ("enable_return_routed_experts",): "use rollout.routing_replay or rollout.record_expert_loads",
     ("enable_eplb", "eplb_config", "enable_elastic_ep"): "use rollout.expert_map",
     ("*lora*",): "use model.lora",
     ("quantization*", "cpu_offload_*"): "the engine must hold the trainer's own weights",
@@ -113,7 +113,7 @@ def engine_arguments(
         "max_num_batched_tokens": tokens,
         "max_model_len": length,
         "enable_prompt_embeds": bool(spec.media.kinds),
-        "enable_return_routed_experts": config.record_expert_loads is not None,
+        "enable_return_routed_experts": config.routing_replay is True or bool(config.record_expert_loads),
     }
     if is_recurrent(text):
         arguments["mamba_ssm_cache_dtype"] = "float32"  # as in the trainers

@@ -7,10 +7,11 @@ import torch
 
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec, position_limit
+from rl_core.routing import expert_shape
 from rl_vllm.arguments import check_engine_args, is_recurrent
 from rl_vllm.ascend import check_ascend, check_installation
 from rl_vllm.config import VllmRolloutConfig
-from rl_vllm.experts.maps import ExpertMap, expert_shape
+from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.memory import can_free_pool, require_free_pool
 from rl_vllm.same_model import check_config
 
@@ -46,6 +47,21 @@ def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, devi
     if spec.media.entry.two_way:
         _check_two_way(config, device)
     check_engine_args(config.engine_args, device)
+
+
+def routes_obstacle(config: VllmRolloutConfig, spec: ModelSpec) -> str | None:
+    """vLLM files each token's experts under its slot in the cache of the layers without a window."""
+    model = spec.text_config().get_text_config()
+    if config.pipeline_parallel > 1:
+        return "vLLM returns no routes with rollout.pipeline_parallel"
+    if config.engine_args.get("kv_transfer_config") or config.engine_args.get("kv_offloading_size"):
+        return "vLLM returns no routes while its key-value cache may leave the device"
+    if config.engine_args.get("decode_context_parallel_size", 1) > 1:
+        return "vLLM returns no routes with context parallelism"
+    kinds = getattr(model, "layer_types", None) or ()
+    if getattr(model, "sliding_window", None) and "full_attention" not in kinds:
+        return "vLLM returns no routes for a model whose layers all have a sliding window"
+    return None
 
 
 def check_process(device: str) -> None:

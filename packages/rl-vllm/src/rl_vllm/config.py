@@ -144,6 +144,11 @@ class VllmRolloutConfig(RolloutConfig):
 
         return merged_targets(model)
 
+    def routes_obstacle(self, model: ModelSpec) -> str | None:
+        from rl_vllm.checks import routes_obstacle
+
+        return routes_obstacle(self, model)
+
     def check_device(self, device: Device) -> None:
         from rl_vllm.checks import check_process
 

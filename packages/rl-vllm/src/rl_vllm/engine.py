@@ -71,8 +71,10 @@ class Engine:
                 _prepare_family(spec, device)
                 with patches.keeping_transformers_configs():
                     self.llm = LLMEngine(_engine_config(arguments, device), _Executor, log_stats=False)
-        except BaseException:
+        except BaseException as error:
             self._leave_groups()
+            if config.routing_replay is True and str(error).startswith("Routed-experts capture"):
+                raise InputError(f"rollout.routing_replay: {error} Set it to false") from error
             raise
         self._worker: Any = self.llm.model_executor.driver_worker
         adapt_sampler(self._worker.model_runner, spec.vocab_size)

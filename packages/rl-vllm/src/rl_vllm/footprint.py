@@ -14,6 +14,7 @@ import torch
 from rl_core.builtin.architecture import declared_window
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec
+from rl_core.routing import expert_shape
 from rl_core.sizing import Footprint, RankMemory, Workload
 from rl_core.sizing.estimates import (
     Activations,
@@ -28,7 +29,7 @@ from rl_vllm.arguments import is_recurrent, keeps_whole_samples, longest_sequenc
 from rl_vllm.ascend import sleep_level
 from rl_vllm.checks import check_rollout
 from rl_vllm.config import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES, MEMORY_FRACTION, VllmRolloutConfig
-from rl_vllm.experts.maps import ExpertMap, expert_shape
+from rl_vllm.experts.maps import ExpertMap
 
 _FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 from vllm.distributed.parallel_state import get_dp_group
 
 from rl_core.builtin.prefix_cache import RadixTree
@@ -16,6 +19,7 @@ from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Topology
 from rl_core.model import ModelSpec
 from rl_core.records import Completion, Finish, Region, Request, Shard
+from rl_core.routing import ExpertShape, expert_shape, in_order
 from rl_core.stop_strings import StopMatcher
 from rl_vllm.config import MIN_TEMPERATURE, VllmRolloutConfig
 from rl_vllm.engine import Engine
@@ -31,6 +35,15 @@ def _completion(
     if stopped or (tokens and tokens[-1] in request.sampling.stop_ids):
         finish = Finish.STOP
     return Completion(request.id, tuple(tokens), tuple(logprobs), finish, version)
+
+
+def _routes(returned: Any, tokens: int, shape: ExpertShape) -> Tensor:
+    """From vLLM's array, which has all layers. A kernel that reports no experts leaves zeros in it."""
+    if returned is not None and len(returned) >= tokens - 1:
+        routes = in_order(torch.from_numpy(returned[: tokens - 1, shape.layers]).to(shape.dtype).contiguous())
+        if (routes[:, :, 1:] != routes[:, :, :-1]).all():
+            return routes
+    raise RunError("vLLM's kernels did not report every token's experts. Set rollout.routing_replay=false")
 
 
 class VllmRollout:
@@ -55,6 +68,8 @@ class VllmRollout:
         self._recorder = None
         if config.record_expert_loads and rank % config.tensor_parallel == 0:
             self._recorder = LoadRecorder(Path(config.record_expert_loads), rank, spec)
+        replays = config.routing_replay is True
+        self._routed = expert_shape(spec.text_config().get_text_config()) if replays else None
         self._device = device.kind
         self._engine = Engine(config, spec, device, max_prompt_tokens)
         self._groups = get_dp_group()
@@ -165,9 +180,13 @@ class VllmRollout:
             self._recorder.add(sample.routed_experts)
         starts = sample.logprobs.start_indices[: len(sample.token_ids)]
         logprobs = [sample.logprobs.logprobs[start] for start in starts]
-        return _completion(
+        completion = _completion(
             request, sample.token_ids, logprobs, version, stopped=sample.finish_reason == "stop"
         )
+        if self._routed is None or completion.finish == Finish.ABORTED:
+            return completion
+        tokens = len(request.prompt) + len(completion.tokens)
+        return replace(completion, routes=_routes(sample.routed_experts, tokens, self._routed))
 
     def _complete(self, outputs: Sequence[Any]) -> list[Completion]:
         """vLLM's outputs for this group's ended requests -> the completions of the whole replica."""

@@ -10,9 +10,12 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from torch import Tensor
+
 from rl_core.agents.conversation import Conversation
 from rl_core.agents.media import GroupMedia, split_images
 from rl_core.agents.records import EpisodeEnded, Message, Observation, OutOfBudget, Reply, ToolSchema
+from rl_core.agents.routes import TurnRoutes
 from rl_core.agents.service import Sampled, Turn
 from rl_core.records import Sampling
 from rl_core.seeds import derive_seed
@@ -40,6 +43,7 @@ class Record:
     restarts: int = 0
     overlaps: bool = False
     """Whether a program has asked for several turns at once. It may then ask in any order."""
+    routes: TurnRoutes = field(default_factory=TurnRoutes)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -50,6 +54,7 @@ class Record:
             },
             "restarts": self.restarts,
             "overlaps": self.overlaps,
+            **({"routes": self.routes.as_json()} if self.routes.keys else {}),
         }
 
     @classmethod
@@ -59,7 +64,8 @@ class Record:
             for key, result in saved["results"].items()
         }
         turns = {key: Sampled(**turn) for key, turn in saved["turns"].items()}
-        return cls(turns, results, saved["restarts"], saved["overlaps"])
+        routes = TurnRoutes.from_json(saved["routes"]) if "routes" in saved else TurnRoutes()
+        return cls(turns, results, saved["restarts"], saved["overlaps"], routes)
 
 
 class Episode:
@@ -87,6 +93,7 @@ class Episode:
         self.media, self.seed, self.record = media, seed, record
         self._unreplayed, self._asked, self._diverged = set(record.turns), Counter[str](), False
         self._turns: list[Turn | None] = []  # in the order of asking; None unless it has ended
+        self._ended: dict[str, Turn] = {}  # by their names in the record
         self._prompt_tokens = 0 if budget.prompt_is_known else budget.prompt_tokens
         self.messages: list[Message] = []
         """The latest conversation, without its image files."""
@@ -99,6 +106,15 @@ class Episode:
     @property
     def turns(self) -> list[Turn]:
         return [turn for turn in self._turns if turn]
+
+    def routes(self) -> dict[Turn, Tensor]:
+        """For the `turns` that have them, the routes of their context and their tokens."""
+        recorded = self.record.routes.whole()
+        return {
+            turn: recorded[key][: len(turn.context) + len(turn.sampled.tokens) - 1]
+            for key, turn in self._ended.items()
+            if key in recorded and len(recorded[key]) >= len(turn.context) + len(turn.sampled.tokens) - 1
+        }
 
     @property
     def prompt_messages(self) -> int:
@@ -153,7 +169,9 @@ class Episode:
         room = self._room(len(context))  # turns that overlapped this one have used some of it
         size = min(end or len(turn.sampled.tokens), room)
         turn = replace(turn, sampled=Sampled(*(values[:size] for values in vars(turn.sampled).values())))
-        self._turns[place] = turn
+        if turn.routes is not None:
+            self.record.routes.add(key, turn, turn.routes, self._ended)
+        self._turns[place] = self._ended[key] = turn = replace(turn, routes=None)
         reply = self._conversation.reply(written, turn.sampled.tokens, tools)
         complete = reply.complete or size == end
         if size == room and not complete:

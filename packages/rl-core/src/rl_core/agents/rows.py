@@ -27,16 +27,19 @@ _NO_MEDIA, _PROMPTS_MEDIA = -2, -1
 _ROW_IDS = 2**16  # for each sample; no episode has more turns
 
 
-def episode_cells(prompt: Sequence[int], turns: Sequence[Turn]) -> tuple[dict[str, Tensor], int]:
+def episode_cells(
+    prompt: Sequence[int], turns: Sequence[Turn], routes: Mapping[Turn, Tensor] | None = None
+) -> tuple[dict[str, Tensor], int]:
     """An episode's cells in the dock, and how often it forked.
 
-    A new image also begins a row, because a trainer takes media only in a prompt.
+    A new image also begins a row, because a trainer takes media only in a prompt. A row has the `routes` of
+    its last turn, which cover all of it.
     """
     tokens: list[int] = []
     logprobs: list[float] = []
     versions: list[int] = []
     rows, own_media, forks = list[list[int]](), list[ContextMedia](), 0
-    held, media = tuple(prompt), None
+    held, media, last_turns = tuple(prompt), None, dict[int, Turn]()
     for turn in turns:
         kept = shared_length(held, turn.context)
         forks += bool(rows) and kept < len(held)
@@ -46,7 +49,7 @@ def episode_cells(prompt: Sequence[int], turns: Sequence[Turn]) -> tuple[dict[st
                 own_media += [] if media in own_media else [media]
                 number = own_media.index(media)
             rows.append([len(tokens), kept, number])
-        new = len(turn.context) - kept
+        new, last_turns[len(rows)] = len(turn.context) - kept, turn
         tokens += [*turn.context[kept:], *turn.sampled.tokens]
         logprobs += [0.0] * new + turn.sampled.logprobs
         versions += [NOT_SAMPLED] * new + turn.sampled.versions
@@ -59,7 +62,17 @@ def episode_cells(prompt: Sequence[int], turns: Sequence[Turn]) -> tuple[dict[st
         Column.ROWS: torch.tensor(rows, dtype=torch.int64).view(-1, 3),
         Column.ROW_MEDIA: pack_attachments([each.attachment for each in own_media]),
     }
+    by_row = [(routes or {}).get(turn) for turn in last_turns.values()]
+    if known := [own for own in by_row if own is not None]:
+        cells[Column.ROUTES] = torch.cat(known)
+        cells[Column.ROW_ROUTES] = torch.tensor([0 if own is None else len(own) for own in by_row])
     return cells, forks
+
+
+def episode_columns(episodes: Sequence[Mapping[str, Tensor]]) -> dict[str, Ragged]:
+    """From each episode's cells. One without routes gets empty cells for them."""
+    empty = {name: cell[:0] for cells in episodes for name, cell in cells.items()}
+    return {name: Ragged.from_rows(own.get(name, none) for own in episodes) for name, none in empty.items()}
 
 
 @dataclass(frozen=True)
@@ -71,6 +84,7 @@ class _Row:
     sampled: Tensor
     """bool, for its own tokens, which are a slice of the episode's response."""
     attachment: Attachment | None
+    routes: Tensor | None
 
     @property
     def context_tokens(self) -> int:
@@ -86,12 +100,17 @@ def _rows_of(batch: Batch, episodes: Sequence[int]) -> Iterator[_Row]:
         held, response, table = (batch[name][index] for name in (Column.PROMPT, Column.RESPONSE, Column.ROWS))
         own = dict(enumerate(unpack_attachments(batch[Column.ROW_MEDIA][index]))) if prompts else {}
         attachments = {_NO_MEDIA: None, _PROMPTS_MEDIA: prompts, **own}
+        routes: Sequence[Tensor | None] = [None] * len(table)
+        if Column.ROUTES in batch:
+            own_routes, sizes = batch[Column.ROUTES][index], batch[Column.ROW_ROUTES][index].tolist()
+            routes = own_routes.split_with_sizes(sizes) if len(own_routes) else [own_routes] * len(table)
         for number, ((start, kept, which), (end, *_)) in enumerate(
             pairwise([*table.tolist(), [len(response)]])
         ):
             held = torch.cat([held[:kept], response[start:end]])
             sampled = batch[Column.VERSIONS][index][start:end] != NOT_SAMPLED
-            yield _Row(index, batch.ids[index] * _ROW_IDS + number, held, sampled, attachments[which])
+            row = batch.ids[index] * _ROW_IDS + number
+            yield _Row(index, row, held, sampled, attachments[which], routes[number])
 
 
 class EpisodeRows:
@@ -112,7 +131,7 @@ class EpisodeRows:
                     for name, cell in row_cells.items():
                         cells.setdefault(name, []).append(cell)
         columns = {name: Ragged.from_rows(column) for name, column in cells.items()}
-        shared = frozenset(columns.keys() - {Column.RESPONSE, Column.OUTPUT_MASK})
+        shared = frozenset(columns.keys() - {Column.RESPONSE, Column.OUTPUT_MASK, Column.ROUTES})
         self.batch = (
             Batch([row.id for row in self._rows], groups, columns, shared) if cells else episodes.take([])
         )
@@ -156,7 +175,8 @@ def _as_group(rows: Sequence[_Row], episodes: Batch) -> Iterator[dict[str, Tenso
         )
     for row in rows:
         mask = pad(row.sampled, (len(row.tokens) - size - len(row.sampled), 0))
-        yield {**shared, Column.RESPONSE: row.tokens[size:], Column.OUTPUT_MASK: mask}
+        routes = {} if row.routes is None else {Column.ROUTES.value: row.routes}
+        yield {**shared, Column.RESPONSE: row.tokens[size:], Column.OUTPUT_MASK: mask, **routes}
 
 
 class EpisodeTrainer:

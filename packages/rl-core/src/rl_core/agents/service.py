@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Generic, TypeVar
 
+from torch import Tensor
+
 from rl_core.agents.media import ContextMedia
 from rl_core.interfaces import Rollout
 from rl_core.records import Completion, Finish, Request, Sampling
@@ -44,6 +46,7 @@ class Turn:
     is_last: bool = False
     stop: tuple[str, ...] = ()
     engine_stopped: bool = False  # whether the engine has ended it, at a stop id or a stop string
+    routes: Tensor | None = None  # of its context and its tokens, as the engine last ran them
 
     @property
     def stopped(self) -> bool:
@@ -289,7 +292,7 @@ class GenerationService(Generic[_Result]):
         turn.sampled.tokens += completion.tokens
         turn.sampled.logprobs += completion.logprobs
         turn.sampled.versions += [completion.version] * len(completion.tokens)
-        turn.engine_stopped = completion.finish == Finish.STOP
+        turn.engine_stopped, turn.routes = completion.finish == Finish.STOP, completion.routes
         with self._changed:
             live.in_engine, live.due = live.in_engine - 1, due
             live.allowance += grant - len(completion.tokens)

@@ -49,6 +49,9 @@ class TransformersTrainerConfig(TrainerConfig):
 
         return trainer_alternatives(self, workload)
 
+    def routes_obstacle(self, model: ModelSpec) -> str | None:
+        return None
+
     @classmethod
     def open_checkpoint(cls, folder: Path) -> StoredTensors:
         from rl_core.weights import ShardFiles
@@ -91,6 +94,9 @@ class TransformersRolloutConfig(RolloutConfig):
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         if self.decoding == "graph" and device != "cuda":
             raise InputError(f"rollout.decoding: graph needs a cuda device, and this is {device}. Use static")
+
+    def routes_obstacle(self, model: ModelSpec) -> str | None:
+        return None
 
     def footprint(self, model: ModelSpec, workload: Workload) -> Footprint:
         from rl_core.builtin.footprint import sampler_footprint

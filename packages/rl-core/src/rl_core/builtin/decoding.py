@@ -30,8 +30,10 @@ from rl_core.builtin.lean_step import LeanStep
 from rl_core.builtin.media_inputs import place_media
 from rl_core.builtin.prefill import Prefill, keys_of
 from rl_core.builtin.prefix_cache import Keys, PrefixCache
+from rl_core.builtin.routers import RouteRecorder
 from rl_core.builtin.sampling import SequenceState, extend
 from rl_core.errors import warn_once
+from rl_core.routing import in_order
 from rl_core.sizing.estimates import Widths
 
 PREFILL_TOKENS = 4096
@@ -85,8 +87,9 @@ class BatchedDecoder:
         embedder: AttachmentEmbedder,
         vocab_size: int,
         cache_tokens: Callable[[], int],
+        routers: RouteRecorder | None,
     ) -> None:
-        self._model, self._embedder = model, embedder
+        self._model, self._embedder, self._routers = model, embedder, routers
         self._vocab_size, self._ask_cache_tokens = vocab_size, cache_tokens
         self._device, self._dtype = model.device, model.dtype
         self._lean_step = LeanStep.of(model)
@@ -121,6 +124,8 @@ class BatchedDecoder:
                 waiting.extendleft(reversed(self._grow_rows()))
             self._decode()
         finished = [sequence for sequence in self.active if sequence.finish is not None]
+        if finished and self._routers:
+            self._hand_out_routes()
         self._keep([sequence for sequence in finished if sequence.request.continues])
         self._regroup()
         if not self._decode_rows and not waiting and not self._multi_turn:
@@ -135,6 +140,15 @@ class BatchedDecoder:
         # Both in the order of the cache's rows.
         self._decode_rows: list[DecodeRow] = []
         self._prompts: list[Keys] = []
+
+    def _hand_out_routes(self) -> None:
+        """Give each finished sequence the routes under which its keys and values were computed."""
+        for row, decode_row in enumerate(self._decode_rows):
+            prompt = len(self._prompts[decode_row.prompt])
+            for sequence in decode_row.sequences:
+                if sequence.finish is not None:
+                    routes = self._cache.routes(decode_row.prompt, prompt, row, sequence.length - 1 - prompt)
+                    sequence.routes = in_order(routes)
 
     @property
     def _cache_size(self) -> CacheSize:
@@ -259,7 +273,7 @@ class BatchedDecoder:
                 prompts.append(tokens[: len(group.prompt)])
             self._decode_rows.append(DecodeRow(rows[group.prompt], group.sequences))
             responses.append(tokens[len(group.prompt) :])
-        attention = self._cache.prefill(
+        attention, store_routes = self._cache.prefill(
             pack.segments,
             Placement(first_prompt, prompts),
             Placement(first_response, responses),
@@ -276,6 +290,8 @@ class BatchedDecoder:
                 attention=attention,
                 recurrence=recurrence,
             )
+        if self._routers:
+            store_routes(self._routers.take())
         extend([group.sequences for group in groups], logits)
         # Now already, for the episodes of a group that start later.
         self._keep([sequence for sequence in leaders if sequence.request.continues])
@@ -321,6 +337,8 @@ class BatchedDecoder:
             self._attention_to([length + 1 for length in written]),
         )
         logits = self._next_logits(tokens[:, None], positions[:, None], attention)
+        if self._routers:
+            self._cache.store_routes(self._tensor(written), self._routers.take())
         extend([decode_row.sequences for decode_row in self._decode_rows], logits)
 
     def _next_logits(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:

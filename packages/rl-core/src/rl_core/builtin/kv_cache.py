@@ -1,11 +1,14 @@
-"""The sampler's KV cache: one row per prompt and one per response, with the live rows first."""
+"""The sampler's KV cache: one row per prompt and one per response, with the live rows first.
 
-from collections.abc import Sequence
+With routing replay, the tokens' routes are one more layer, the last. So they move wherever the keys do.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,10 +43,10 @@ class Rows:
                 for stored in layer:
                     stored[target, :, :length] = stored[source, :, :length]
 
-    def layer(self, number: int, key: Tensor, value: Tensor) -> list[Tensor]:
+    def layer(self, number: int, *states: Tensor) -> list[Tensor]:
         """A layer's keys and values, allocated on first use with the heads, widths and dtype of these."""
         if number == len(self.layers):
-            self.layers.append([self._allocate(key), self._allocate(value)])
+            self.layers.append(list(map(self._allocate, states)))
         return self.layers[number]
 
     def _allocate(self, like: Tensor) -> Tensor:
@@ -73,8 +76,11 @@ class KVCache:
 
     def prefill(
         self, segments: Segments, prompts: Placement, responses: Placement, kept: Rows, slots: Tensor | None
-    ) -> Attention:
-        """Attention over a pack, which also fills rows. The pack's keys are followed by `slots` of `kept`."""
+    ) -> tuple[Attention, Callable[[Tensor], Any]]:
+        """Attention over a pack, which also fills rows. The pack's keys are followed by `slots` of `kept`.
+
+        The second function stores the pack's routes, after the last layer.
+        """
         attention, layer_numbers = over_segments(segments), count()
         slots = None if slots is None else slots.to(self._device)
         fills = [
@@ -83,23 +89,38 @@ class KVCache:
             if any(map(len, tokens))
         ]
 
-        def store_and_attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        def store(*states: Tensor) -> tuple[Tensor, ...]:
             number = next(layer_numbers)
-            self.responses.layer(number, key, value)
+            self.responses.layer(number, *states)
             if slots is not None:
-                key, value = (
+                states = tuple(
                     # Token by token in memory, as the kernels gather them.
                     torch.cat([new.transpose(1, 2), earlier.transpose(1, 2)[:, slots]], 1).transpose(1, 2)
-                    for new, earlier in zip((key, value), kept.layers[number], strict=True)
+                    for new, earlier in zip(states, kept.layers[number], strict=True)
                 )
             for rows, first, tokens in fills:
-                for stored, new in zip(rows.layer(number, key, value), (key, value), strict=True):
+                for stored, new in zip(rows.layer(number, *states), states, strict=True):
                     stored[first : first + len(tokens), :, : tokens.shape[1]] = new[0][:, tokens].transpose(
                         0, 1
                     )
+            return states
+
+        def store_and_attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+            key, value = store(key, value)
             return attention(query, key, value, options)
 
-        return store_and_attend
+        return store_and_attend, lambda routes: store(routes.transpose(0, 1)[None])
+
+    def store_routes(self, written: Tensor, routes: Tensor) -> None:
+        """Those of one new token per live response, [rows, layers, experts per token], as in `decode`."""
+        rows, layers = (torch.arange(size, device=self._device) for size in routes.shape[:2])
+        self.responses.layers[-1][0][rows[:, None], layers, written[:, None]] = routes
+
+    def routes(self, prompt: int, prompt_tokens: int, response: int, written: int) -> Tensor:
+        """Of the first tokens in a prompt's row and in a response's: [tokens, layers, experts per token]."""
+        (prompts,), (responses,) = self.prompts.layers[-1], self.responses.layers[-1]
+        both = torch.cat([prompts[prompt, :, :prompt_tokens], responses[response, :, :written]], 1)
+        return both.transpose(0, 1).contiguous()
 
     def decode(
         self,

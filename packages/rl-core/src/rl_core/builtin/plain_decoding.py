@@ -10,14 +10,19 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from rl_core.builtin.rotary import RotaryByRow
+from rl_core.builtin.routers import RouteRecorder
 from rl_core.builtin.sampling import SequenceState, extend
 from rl_core.errors import InputError, warn_once
+from rl_core.routing import in_order
 
 
 class PlainDecoder:
     """Runs one prompt at a time through `generate`, which supports every kind of cache, with our sampling."""
 
-    def __init__(self, model: PreTrainedModel, vocab_size: int, cache_tokens: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, vocab_size: int, cache_tokens: int, routers: RouteRecorder | None
+    ) -> None:
+        self._routers = routers
         self._model, self._vocab_size, self._cache_tokens = model, vocab_size, cache_tokens
         model.generation_config = GenerationConfig()  # the model's own would add its penalties
         self._thresholds = RotaryByRow(model).thresholds
@@ -56,7 +61,11 @@ class PlainDecoder:
     def _generate(self, sequences: list[SequenceState]) -> None:
         """Continue sequences of equal length to their end, or until LongRoPE makes the cached keys stale."""
 
+        passes: list[Tensor] = []  # the routes of each, [sequences, tokens, layers, experts per token]
+
         def pick(_: Tensor, logits: Tensor) -> Tensor:
+            if self._routers:
+                passes.append(self._routers.take().unflatten(0, (len(sequences), -1)))
             rows = [row for row, sequence in enumerate(sequences) if sequence.finish is None]
             extend([[sequences[row]] for row in rows], logits[rows, : self._vocab_size])
             picked = torch.tensor([sequence.tokens[-1:] for sequence in sequences], device=logits.device)
@@ -73,7 +82,10 @@ class PlainDecoder:
         model.generate(
             prompts,
             attention_mask=torch.ones_like(prompts),
+            use_cache=True,
             max_new_tokens=end - prompts.shape[1],
             logits_processor=LogitsProcessorList([pick]),
             stopping_criteria=StoppingCriteriaList([is_done]),
         )
+        for sequence, routes in zip(sequences, torch.cat(passes, 1), strict=True) if passes else ():
+            sequence.routes = in_order(routes[: sequence.length - 1])

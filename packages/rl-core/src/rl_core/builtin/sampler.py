@@ -15,6 +15,7 @@ from rl_core.builtin.decoding import BatchedDecoder
 from rl_core.builtin.footprint import DEFAULT_CACHE_TOKENS, cache_tokens_within
 from rl_core.builtin.graphs import CudaRecorder
 from rl_core.builtin.plain_decoding import PlainDecoder
+from rl_core.builtin.routers import RouteRecorder
 from rl_core.builtin.sampling import SequenceState
 from rl_core.builtin.static_decoding import StaticDecoder
 from rl_core.device import Device
@@ -129,13 +130,15 @@ def _decoder(
     model: PreTrainedModel,
     embedder: AttachmentEmbedder,
 ) -> BatchedDecoder | PlainDecoder:
-    if not adopt_attention(model):
+    is_packed = adopt_attention(model)
+    routers = RouteRecorder(model) if config.routing_replay is True else None
+    if not is_packed:
         if config.decoding in ("static", "graph"):
             raise InputError(
                 f"rollout.decoding: {model.config.model_type} runs unpacked, through transformers' generate,"
                 f" and so cannot be {config.decoding}"
             )
-        return PlainDecoder(model, spec.vocab_size, config.cache_tokens or DEFAULT_CACHE_TOKENS)
+        return PlainDecoder(model, spec.vocab_size, config.cache_tokens or DEFAULT_CACHE_TOKENS, routers)
     widths = Widths.of(model.config.get_text_config())
 
     def cache_tokens() -> int:
@@ -144,6 +147,6 @@ def _decoder(
         return cache_tokens_within(config, widths, spec.dtype, None if fixed else device.free_bytes())
 
     if (decoding := config.decoding_on(device.kind)) == "dynamic":
-        return BatchedDecoder(model, embedder, spec.vocab_size, cache_tokens)
+        return BatchedDecoder(model, embedder, spec.vocab_size, cache_tokens, routers)
     recorder = CudaRecorder(device.torch) if decoding == "graph" else None
-    return StaticDecoder(model, embedder, spec.vocab_size, cache_tokens, recorder)
+    return StaticDecoder(model, embedder, spec.vocab_size, cache_tokens, routers, recorder)

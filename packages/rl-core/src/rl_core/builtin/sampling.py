@@ -23,6 +23,7 @@ class SequenceState:
         self._watcher, self._met_stop_string = watcher, False
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
+        self.routes: Tensor | None = None  # with routing replay, once it has finished
         self.random = np.random.default_rng(request.seed)
         self._first_position = len(request.prompt) + (request.attachment.shift if request.attachment else 0)
 
@@ -74,7 +75,8 @@ class SequenceState:
 
     def completion(self, version: int) -> Completion:
         finish = Finish.ABORTED if self.finish is None else self.finish
-        return Completion(self.request.id, tuple(self.tokens), tuple(self.logprobs), finish, version)
+        tokens, logprobs = tuple(self.tokens), tuple(self.logprobs)
+        return Completion(self.request.id, tokens, logprobs, finish, version, self.routes)
 
 
 def extend(decode_rows: Sequence[Sequence[SequenceState]], logits: Tensor) -> None:

@@ -19,6 +19,7 @@ from rl_core.attention.cached import CachedAttention
 from rl_core.builtin.decoding import BURST_TOKENS, BatchedDecoder, CacheSize, DecodeRow
 from rl_core.builtin.graphs import CheckedGraphs, Recorder, Step
 from rl_core.builtin.kv_cache import power_of_two, query_table
+from rl_core.builtin.routers import RouteRecorder
 from rl_core.builtin.sampling import SequenceState, sample_next_tokens
 from rl_core.records import Request, Sampling
 
@@ -40,13 +41,14 @@ class _Buffers:
     """A step's inputs and outputs. The integers are views of one tensor, so that one copy uploads them."""
 
     def __init__(self, shape: _Shape, device: torch.device) -> None:
-        self._sizes = [shape.rows] * 6 + [shape.prompts * shape.width, shape.prompts]
+        self._sizes = [shape.rows] * 7 + [shape.prompts * shape.width, shape.prompts]
         self.integers = torch.zeros(sum(self._sizes), dtype=torch.int64, device=device)
         (
             self.tokens,
             self.positions,
             self.written,  # tokens in the response's row of the cache
             self.last,  # the most that `written` may reach
+            self.ended,  # 1 once the step at `last` is done
             self.sampling,  # an index into the shape's samplings
             self.query_slots,
             self.slot_rows,
@@ -73,11 +75,12 @@ class StaticDecoder(BatchedDecoder):
         embedder: AttachmentEmbedder,
         vocab_size: int,
         cache_tokens: Callable[[], int],
+        routers: RouteRecorder | None,
         recorder: Recorder | None,
     ) -> None:
         self._graphs = CheckedGraphs(recorder)
         self._steps: dict[_Shape, tuple[_Buffers, Step]] = {}
-        super().__init__(model, embedder, vocab_size, cache_tokens)
+        super().__init__(model, embedder, vocab_size, cache_tokens, routers)
         if recorder is not None:
             self._capture_at_start_up()
 
@@ -124,6 +127,7 @@ class StaticDecoder(BatchedDecoder):
             [sequence.position for sequence in sequences],
             written,
             last,
+            [],
             [shape.samplings.index(sequence.request.sampling) for sequence in sequences],
             *query_table([decode_row.prompt for decode_row in self._decode_rows], shape.prompts, shape.width),
             [*map(len, self._prompts), *[1] * (shape.prompts - len(self._prompts))],
@@ -166,6 +170,8 @@ class StaticDecoder(BatchedDecoder):
             CachedAttention(buffers.written + 1, shape.span, self._dtype),
         )
         logits = self._next_logits(buffers.tokens[:, None], buffers.positions[:, None], attention)
+        if self._routers:  # a row that has ended goes on in the next slot, which no sequence reads
+            self._cache.store_routes(buffers.written + buffers.ended, self._routers.take())
         for number, sampling in enumerate(shape.samplings):
             picked, chosen = (
                 sample_next_tokens(logits, sampling, buffers.uniforms),
@@ -177,3 +183,5 @@ class StaticDecoder(BatchedDecoder):
         going = buffers.written < buffers.last
         buffers.written.add_(going)
         buffers.positions.add_(going)
+        if self._routers:
+            buffers.ended.copy_(~going)

@@ -1,7 +1,7 @@
 """The `Trainer` on plain transformers."""
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.builtin.lean_step import fuse_projections
 from rl_core.builtin.network import Network
 from rl_core.builtin.optimizer import TransformersOptimizer, keep_unsharded, shard
+from rl_core.builtin.routers import replaying
 from rl_core.config import CANNOT_TRAIN_FOUR_BITS, Head
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
@@ -29,6 +30,7 @@ from rl_core.offload import TrainerMemory
 from rl_core.pretrained import empty_model, layers_of, load_embedder, load_pretrained, move_to
 from rl_core.quantization import packed_tensors
 from rl_core.records import Batch, Ragged, Region, Shard
+from rl_core.routing import Replay, rerouted_stats
 from rl_core.stats import merge
 from rl_core.taps import tapped
 from rl_core.weights import ShardFiles, write_shards
@@ -90,13 +92,10 @@ class TransformersTrainer:
         self._memory.require(Memory.PARAMETERS)
         singles = [[index] for index in range(len(batch))]
         micro_batches = self._split(batch, singles, self._config.forward_budget) or [[]]
-        outputs = [
-            {
-                name: column.to("cpu")
-                for name, column in self._run(batch.take(indices), temperature, entropy).items()
-            }
-            for indices in micro_batches
-        ]
+        outputs = []
+        for indices in micro_batches:
+            with self._run(batch.take(indices), temperature, entropy) as (columns, _):
+                outputs.append({name: column.to("cpu") for name, column in columns.items()})
         return in_batch_order(micro_batches, outputs)
 
     def step(self, batch: Batch, loss: Loss, *, lr: float, temperature: float = 1.0) -> Update:
@@ -106,14 +105,15 @@ class TransformersTrainer:
         total, stats = 0.0, []
         for indices in self._split(batch, loss.bundles(batch), self._config.micro_batch_tokens):
             samples = batch.take(indices)
-            outputs = self._run(samples, temperature, loss.needs_entropy)
-            if indices:
-                value, part = loss(samples.with_columns(outputs))
-                stats.append(part)
-            else:  # zero, but its backward pass joins the other ranks' collectives
-                value = torch.cat([column.values for column in outputs.values()]).sum()
-            (value / weight).backward()
+            with self._run(samples, temperature, loss.needs_entropy) as (outputs, replay):
+                if indices:
+                    value, part = loss(samples.with_columns(outputs))
+                    stats.append(part)
+                else:  # zero, but its backward pass joins the other ranks' collectives
+                    value = torch.cat([column.values for column in outputs.values()]).sum()
+                (value / weight).backward()
             total += value.item() / weight
+            stats += [rerouted_stats(replay.rerouted())] if replay else []
         grad_norm, applied = self._optimizer.step(lr)
         return Update(self._over_ranks(total, dist.ReduceOp.SUM), grad_norm, applied, merge(stats))
 
@@ -202,7 +202,11 @@ class TransformersTrainer:
         count = int(self._over_ranks(len(micro_batches), dist.ReduceOp.MAX))
         return micro_batches + [[] for _ in range(count - len(micro_batches))]
 
-    def _run(self, samples: Batch, temperature: float, entropy: bool) -> dict[str, Ragged]:
+    @contextmanager
+    def _run(
+        self, samples: Batch, temperature: float, entropy: bool
+    ) -> Iterator[tuple[dict[str, Ragged], Replay | None]]:
+        """A forward pass. Its backward pass belongs inside, where a recomputed layer has the same routes."""
         network = self._network
         packed = pack(
             samples,
@@ -211,9 +215,11 @@ class TransformersTrainer:
             two_way_media=network.embedder.entry.two_way,
         )
         moved = packed.to(self._device.torch)
-        with tapped(samples, packed, partial(network.places, packed)):
-            outputs = network(moved, temperature, entropy)
-        return {name: moved.by_sample(values) for name, values in outputs.items()}
+        replay = None if packed.routes is None else Replay(packed, network.places(packed), self._device.torch)
+        with replaying(network.model, replay):
+            with tapped(samples, packed, partial(network.places, packed)):
+                outputs = network(moved, temperature, entropy)
+            yield {name: moved.by_sample(values) for name, values in outputs.items()}, replay
 
     def _over_ranks(self, value: float, operation: dist.ReduceOp.RedOpType) -> float:
         reduced = torch.tensor(value, dtype=torch.float64)

@@ -109,7 +109,7 @@ TEST_SETTINGS: dict[str, Any] = {
 """A large `eps` stops Adam from amplifying rounding errors, and from hiding a wrong gradient scale."""
 
 
-_TOLERANCES = {
+TOLERANCES = {
     "initial weights": 0,
     "outputs": 1e-5,
     "loss": 1e-5,
@@ -132,7 +132,7 @@ def check_trainer(
     loss = ProbeLoss(needs_entropy=head == "lm")
     results = run_ranks(ranks, lambda: train_twice(config.build(spec, Device(), head=head), samples, loss))
     for what, actual, expected in side_by_side(results, config, oracle or Oracle(spec, head), samples, loss):
-        assert_agree(actual, expected, _TOLERANCES[what])
+        assert_agree(actual, expected, TOLERANCES[what])
 
 
 def train_twice(trainer: Trainer, samples: Batch, loss: ProbeLoss) -> dict[str, Any]:

@@ -130,6 +130,8 @@ class Router(nn.Module):
     """
 
     choice_bias: Tensor
+    rerouted: Tensor
+    """bool [tokens]: where it would have chosen other experts than those that it last replayed."""
 
     def __init__(self, experts: Experts, classes: LayerClasses, **unused: Any) -> None:
         super().__init__()
@@ -144,8 +146,11 @@ class Router(nn.Module):
     def set_layer_number(self, layer_number: int) -> None:
         """Megatron calls this for its load-balancing losses, which are unused here."""
 
-    def forward(self, hidden: Tensor, padding_mask: None = None) -> tuple[Tensor, Tensor]:
-        """[tokens, 1, hidden] -> float32 weights and bool choices, each [tokens, experts]."""
+    def forward(self, hidden: Tensor, replayed: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """[tokens, 1, hidden] -> float32 weights and bool choices, each [tokens, experts].
+
+        `replayed` has choices to use in place of its own, for the tokens that have any.
+        """
         experts = self._experts
         logits = linear(hidden.flatten(0, 1).float(), self.weight.float())
         logits = logits if self.bias is None else logits + self.bias
@@ -154,6 +159,9 @@ class Router(nn.Module):
             scores if experts.scores == "softmax" else self._within_best_groups(scores + self.choice_bias)
         )
         chosen = _top(ranking, experts.per_token)
+        if replayed is not None:
+            own, chosen = chosen, replayed.where(replayed.any(1, keepdim=True), chosen)
+            self.rerouted = (own != chosen).any(1)
         weights = scores * chosen
         if experts.normalise:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)

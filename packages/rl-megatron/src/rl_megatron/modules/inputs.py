@@ -15,6 +15,7 @@ from rl_core.attention import Segments
 from rl_core.batching import Pack, pack
 from rl_core.config import Head
 from rl_core.records import Batch
+from rl_core.routing import Replay
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.modules.context import Context, Ring, Ulysses, Whole, Zigzag
 from rl_megatron.rotary import Angles, Rotary
@@ -22,11 +23,12 @@ from rl_megatron.rotary import Angles, Rotary
 
 @dataclass(kw_only=True)
 class AttentionInputs(PackedSeqParams):  # type: ignore[misc]
-    """Attention's inputs, in the one argument that Megatron passes down unchanged."""
+    """Attention's inputs and the routes, in the one argument that Megatron passes down unchanged."""
 
     context: Context
     segments: Segments  # of the whole pack
     angles: Callable[[Rotary], Angles]  # at this rank's tokens, computed once for all layers
+    replay: Replay | None = None
     qkv_format: str = "thd"
 
 
@@ -45,6 +47,13 @@ class StageInputs:
     packing: AttentionInputs
     reads: LocalTokens
     embed_slots: LocalTokens  # indexed within this rank's sequence-parallel share of the tokens
+
+
+def between_layers(context: Context) -> Tensor:
+    """Pack indices of the tokens that this rank holds between layers (sequence parallelism)."""
+    group = parallel_state.get_tensor_model_parallel_group()
+    held: Tensor = context.held.chunk(group.size())[group.rank()]
+    return held
 
 
 @dataclass(frozen=True)
@@ -79,10 +88,11 @@ class Packer:
             return LocalTokens(entries.to(self.device), local[entries].to(self.device))
 
         angles = cache(partial(self._angles, packed.positions[context.held].to(self.device)))
+        replay = None if packed.routes is None else Replay(packed, between_layers(context), self.device)
         return StageInputs(
             pack=packed.to(self.device),
             tokens=packed.tokens[context.held].to(self.device),
-            packing=AttentionInputs(context=context, segments=packed.segments, angles=angles),
+            packing=AttentionInputs(context=context, segments=packed.segments, angles=angles, replay=replay),
             reads=local_tokens(packed.reads),
             embed_slots=local_tokens(
                 packed.embed_slots,
