@@ -25,6 +25,7 @@ def test_the_page_has_every_key_of_a_run_and_no_other(tmp_path):
     rows = ({"prompt": name, "answer": "1", "data_source": name} for name in "ab")
     (tmp_path / "sources.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     judge = tiny_model(tmp_path / "judge", head="score").folder
+    sparse = tiny_model(tmp_path / "sparse", "qwen3_moe").folder
     (media := tmp_path / "media").mkdir()
     mix = [{"path": str(tmp_path / f"{name}.jsonl"), "weight": 1} for name in ("train", "test")]
     runs = [
@@ -35,7 +36,7 @@ def test_the_page_has_every_key_of_a_run_and_no_other(tmp_path):
             f"data.eval={tmp_path / 'sources.jsonl'}",
             "profile.peak_tflops=1",
         ],
-        ["algorithm.name=dpo", "run.steps=1", f"data.train={json.dumps(mix)}"],
+        ["algorithm.name=dpo", "run.steps=1", f"data.train={json.dumps(mix)}", f"model.path={sparse}"],
         [
             "algorithm.name=distill",
             f"teacher.model.path={tmp_path / 'model'}",

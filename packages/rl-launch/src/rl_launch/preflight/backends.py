@@ -6,16 +6,29 @@ from collections.abc import Mapping
 
 from rl_core import InputError
 from rl_core.config import CANNOT_TRAIN_FOUR_BITS, RolloutConfig, TrainerConfig
+from rl_core.errors import warn_once
 from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec
+from rl_core.routing import expert_shape
 from rl_launch.config import Config, Role
 from rl_launch.preflight.models import naming_role
 from rl_launch.preflight.observing import check_profiler
+from rl_launch.stages.routes import routes_obstacle
 from rl_launch.stages.stage import ModelInfo
 
 
 def check_backends(config: Config, models: Mapping[Role, ModelInfo], device: str) -> None:
     check_layouts(config, {role: model.spec for role, model in models.items()}, device)
+    actor, trains = models[Role.ACTOR].spec, config.algorithm.generates and Role.ACTOR in config.roles
+    is_auto = trains and config.rollout.routing_replay == "auto"
+    if (
+        is_auto
+        and expert_shape(actor.text_config().get_text_config())
+        and (why := routes_obstacle(config, actor))
+    ):
+        warn_once(
+            f"Routing replay is off, so the trainer may choose other experts than the engine did: {why}"
+        )
 
 
 def check_layouts(config: Config, specs: Mapping[Role, ModelSpec], device: str) -> None:
@@ -26,6 +39,9 @@ def check_layouts(config: Config, specs: Mapping[Role, ModelSpec], device: str) 
             _check_adapter(specs[role], role, device, trained=role.trains and role in config.roles)
             settings.trainer.check(specs[role], config.cluster.workers_of(role), device)
     check_profiler(config, device)
+    is_asked_for = config.rollout.routing_replay is True and Role.ACTOR in config.roles
+    if is_asked_for and (why := routes_obstacle(config, specs[Role.ACTOR])):
+        raise InputError(f"rollout.routing_replay cannot take effect: {why}")
     if not config.has_engine:
         return
     _check_takes_model("rollout", config.rollout, specs[Role.ACTOR])

@@ -29,6 +29,7 @@ _FREE_KEYS = (
     "algorithm.filter.max_rounds",
     "reward_model.label",
     "rollout.backend",
+    "rollout.routing_replay",
     *(f"agent.{key}" for key in ("patience_seconds", "max_concurrent_calls", "startup_timeout_seconds")),
     # These only ever stop a run, or add to its log.
     *(f"data.{key}" for key in ("max_eval_prompts", "bad_rows", "doubtful_cells", "encoding")),

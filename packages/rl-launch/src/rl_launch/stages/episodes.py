@@ -20,7 +20,7 @@ from rl_core.agents.conversation import Conversation
 from rl_core.agents.episode import Budget, Episode, Record
 from rl_core.agents.media import GroupMedia, pack_attachments, unpack_attachments
 from rl_core.agents.records import Message
-from rl_core.agents.rows import episode_cells
+from rl_core.agents.rows import episode_cells, episode_columns
 from rl_core.agents.service import GenerationService, Pass, PassClock, advance
 from rl_core.interfaces import Rollout
 from rl_core.media import Encoder
@@ -185,7 +185,7 @@ class EpisodeRunner:
         samples, cells, results = [self._samples.pop(row) for row in outcomes], [], []
         for sample, outcome in zip(samples, outcomes.values(), strict=True):
             episode = sample.episode
-            own, forks = episode_cells(sample.prompt, episode.turns)
+            own, forks = episode_cells(sample.prompt, episode.turns, episode.routes())
             finish = Finish.STOP if episode.finish == "stop" else Finish.LENGTH
             cells.append(own | {Column.FINISH: torch.tensor([finish], dtype=torch.int8)})
             counts = {"turns": len(episode.turns), "forks": forks, "restarts": episode.record.restarts}
@@ -203,7 +203,7 @@ class EpisodeRunner:
                 tool_rewards=outcome.tool_rewards,
             )
             results.append(vars(result))
-        columns = {name: Ragged.from_rows(own[name] for own in cells) for name in cells[0]}
+        columns = episode_columns(cells)
         columns[Column.EPISODE] = Ragged.from_json(results)
         columns[Column.RECORD] = Ragged.from_lists([[]] * len(samples), torch.uint8)
         return Batch(list(outcomes), [sample.group for sample in samples], columns)

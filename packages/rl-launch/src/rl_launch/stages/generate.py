@@ -149,6 +149,10 @@ def output_of(
     if complete:
         reasons = [Finish.STOP if c.finish == Finish.STOP else Finish.LENGTH for c in completions]
         columns[Column.FINISH] = Ragged.from_scalars(torch.tensor(reasons, dtype=torch.int8))
+        # The last pass has run all of a response's tokens under the newest weights, so its routes count.
+        if known := [c.routes for c in completions if c.routes is not None]:
+            routes = (known[0][:0] if c.routes is None else c.routes for c in completions)
+            columns[Column.ROUTES] = Ragged.from_rows(routes)
     ids = [c.id for c in completions]
     return StageOutput(
         Batch(ids, [group_of[row] for row in ids], columns), token_stats(logprobs.values), complete

@@ -12,6 +12,7 @@ from rl_launch.stages.generate import ENCODE, EPISODE_COLUMNS, GENERATE, GENERAT
 from rl_launch.stages.logprob_gap import GAP_CHECK
 from rl_launch.stages.replay import REPLAY
 from rl_launch.stages.reward_model import REWARD_MODEL
+from rl_launch.stages.routes import with_route_columns
 from rl_launch.stages.score import score_stage
 from rl_launch.stages.stage import TOKEN_COLUMNS, Phase, Stage, StageContext
 
@@ -32,13 +33,15 @@ class StagePlan:
         self.has_engine = config.has_engine
         self.encoding = [ENCODE] if config.encoder else []
         """What a prompt goes through once, before anything else."""
-        self._generate, self._gap = self._with_media([REPLAY if config.run.replay else GENERATE, GAP_CHECK])
+        generate = REPLAY if config.run.replay else GENERATE
+        self._generate, self._gap = self._with_routes(self._with_media([generate, GAP_CHECK]))
         self.gap_generate = self._generate
         """What generates the samples of a gap check, which are single turns in any run."""
         if config.agent:
             self.gap_generate = replace(self._generate, name="gap_generate")
             media = (Column.MEDIA, Column.EMBEDS) if self.encoding else ()
-            self._generate = replace(GENERATE_EPISODES, reads=(*GENERATE_EPISODES.reads, *media))
+            episodes = replace(GENERATE_EPISODES, reads=(*GENERATE_EPISODES.reads, *media))
+            self._generate = with_route_columns(episodes)
         judge = (
             replace(REWARD_MODEL, reads=(*TOKEN_COLUMNS, Column.EPISODE)) if config.agent else REWARD_MODEL
         )
@@ -109,7 +112,11 @@ class StagePlan:
             return replace(stage, reads=tuple(dict.fromkeys((*stage.reads, *EPISODE_COLUMNS))))
 
         wide = [widened(s) if self._config.agent and Column.PROMPT in s.reads else s for s in stages]
-        return self._with_media(wide)
+        return self._with_routes(self._with_media(wide))
+
+    def _with_routes(self, stages: Sequence[Stage[StageContext]]) -> list[Stage[StageContext]]:
+        """Generation may write the routes of a mixture of experts, and the actor's passes read them."""
+        return list(map(with_route_columns, stages) if self._config.algorithm.generates else stages)
 
     def _check_inputs(self, stages: Sequence[Stage[StageContext]], scored: Sequence[str] = ()) -> None:
         """A stage that reads a column which nothing writes would wait for it until the time-out."""

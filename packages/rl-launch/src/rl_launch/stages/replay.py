@@ -6,6 +6,7 @@ A pass of generation is saved under its job's id, so a replay also repeats where
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -43,6 +44,9 @@ def save_rollouts(run: Path, job: Job, rank: int, before: Batch, outputs: Sequen
     }
     for name in (Column.RESPONSE, Column.SAMPLING_LOGPROBS, Column.VERSIONS):
         tensors[name.value] = torch.cat([batch[name].values for batch in batches])
+    if routes := [batch[Column.ROUTES].values for batch in batches if Column.ROUTES in batch]:
+        sizes = (b[Column.ROUTES].lengths if Column.ROUTES in b else [0] * len(b) for b in batches)
+        tensors |= {"routes": torch.cat(routes), "route_lengths": torch.tensor([*chain(*sizes)])}
     folder = job.id.folder(run / FOLDER, GENERATE.name)
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"rank-{rank}.safetensors"
@@ -93,12 +97,17 @@ def _read(path: Path) -> list[tuple[int, Completion]]:
             for name in (Column.RESPONSE, Column.SAMPLING_LOGPROBS, Column.VERSIONS)
         ]
         per_sample = [stored[name].tolist() for name in ("samples", "contexts", "finish")]
+        routes: Sequence[Tensor | None] = [None] * len(stored["samples"])
+        if "routes" in stored:
+            routes = Ragged(stored["routes"], stored["route_lengths"].tolist()).rows
         return [
             (
                 digest,
-                Completion(row, tuple(tokens), tuple(logprobs), Finish(finish), max(versions, default=0)),
+                Completion(row, tuple(ids), tuple(logprobs), Finish(finish), max(versions, default=0), own),
             )
-            for row, digest, finish, tokens, logprobs, versions in zip(*per_sample, *per_token, strict=True)
+            for row, digest, finish, ids, logprobs, versions, own in zip(
+                *per_sample, *per_token, routes, strict=True
+            )
         ]
     except (OSError, SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"run.replay: {path} is damaged: {error}") from None

@@ -29,6 +29,7 @@ from rl_launch.run.saved import SavedActor
 from rl_launch.stages.episodes import EpisodeRunner
 from rl_launch.stages.interrupts import Interrupts
 from rl_launch.stages.plan import StagePlan
+from rl_launch.stages.routes import replayed_experts, with_whole_routes
 from rl_launch.stages.stage import Channel, Job, ModelInfo, Phase, Stage, StageContext
 from rl_launch.timeline import JobId, span
 from rl_launch.workers.agreement import probe_gaps, sample_probe
@@ -91,6 +92,7 @@ class Worker:
             config.cluster, device, len(roles), rank_info.bridge, config.rollout.sleeps_on_cpu
         )
         models = self._read_models(roles)
+        self._routed = replayed_experts(config, models[Role.ACTOR].spec)
         shares = (
             Role.ROLLOUT in roles
             and Role.ACTOR in roles
@@ -102,6 +104,7 @@ class Worker:
         if Role.ROLLOUT in roles:  # last, since an engine sizes its cache by the memory that is free
             longest = config.data.max_prompt_tokens
             engine = config.rollout.alone_on(device.kind) if config.rollout_is_alone else config.rollout
+            engine = engine.model_copy(update={"routing_replay": self._routed is not None})
             with explaining_oom(None, Role.ROLLOUT):
                 rollouts[Role.ROLLOUT] = (
                     engine.build_on(trainers[Role.ACTOR], models[Role.ACTOR].spec, device)
@@ -286,6 +289,7 @@ class Worker:
             ordered=True,
         )
         stage = self._observer.stage(stage, channel.leads)
+        stage = with_whole_routes(stage, self._routed, rows[:: len(rows) // len(job.groups)])
         return consume(
             stage, self._context, job, self._dock, channel, claim_next, math.ceil(len(job.groups) / prompts)
         )
