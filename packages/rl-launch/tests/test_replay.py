@@ -167,6 +167,31 @@ def test_samples_of_older_weights_get_importance_weights(correction, recorded):
     assert_weights(run, policy, base)
 
 
+def test_older_samples_are_rejected_or_weighed_as_wholes(recorded):
+    run, steps = recorded(
+        "rollout={max_staleness: 1, run_ahead: true}",
+        "algorithm={weight_level: sequence, max_weight: 1.2, reject: [{level: mean, max: 2}]}",
+    )
+    policy, base = (AutoModelForCausalLM.from_pretrained(run.base) for _ in range(2))
+    actor, sampler, rejected = Learner(policy), base, []
+    for groups in steps:
+        losses = []
+        for group in groups:
+            for sample in group:
+                new = logprobs(policy, sample)
+                weight = (new - logprobs(sampler, sample)).exp().prod().item()
+                if 0.5 <= weight ** (1 / len(new)) <= 2:
+                    losses.append(-min(weight, 1.2) * standardised(sample[2], [s[2] for s in group]) * new)
+        sampler = copy.deepcopy(policy)
+        rejected.append(1 - len(losses) / 16)
+        actor.step(losses)
+
+    assert run.series("actor/rejected_sample_share") == rejected and max(rejected) > 0
+    assert max(run.series("actor/truncated_weight_share")) > 0
+    assert run.series("actor/grad_norm") == pytest.approx(actor.norms, rel=1e-4)
+    assert_weights(run, policy, base)
+
+
 @pytest.mark.parametrize("name", ["ppo", "reinforce_pp"])
 def test_a_token_method_with_kl_in_the_reward(name, recorded):
     """REINFORCE++ is PPO with a lambda of 1 and a critic that stays at zero."""

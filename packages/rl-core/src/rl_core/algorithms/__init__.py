@@ -16,3 +16,5 @@ from rl_core.algorithms.losses import ValueLoss as ValueLoss
 from rl_core.algorithms.losses import adapt_kl_coef as adapt_kl_coef
 from rl_core.algorithms.losses import kl_estimate as kl_estimate
 from rl_core.algorithms.losses import logprob_sums as logprob_sums
+from rl_core.algorithms.rejection import Rejection as Rejection
+from rl_core.algorithms.rejection import rejection_stats as rejection_stats

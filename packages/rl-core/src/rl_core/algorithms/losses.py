@@ -1,6 +1,6 @@
 """Per-token KL(policy || reference) estimates, policy-gradient surrogates, and the `Loss` classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from rl_core.algorithms.rejection import Rejection, accepted
 from rl_core.errors import InputError
 from rl_core.records import Batch, Column
 from rl_core.stats import Stat, Stats
@@ -51,6 +52,13 @@ def clipped_surrogate(
     ratio = bounded_ratio(logprobs - old_logprobs)
     free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
     return torch.where(clipped > free, clipped, free), clipped > free
+
+
+def dual_clipped(losses: Tensor, advantages: Tensor, max_ratio: float) -> tuple[Tensor, Tensor]:
+    """The dual clip of Ye et al. (2020). PPO's own leaves the loss of a negative advantage unbounded."""
+    ceiling = -advantages * max_ratio
+    capped = (advantages < 0) & (losses > ceiling)
+    return torch.where(capped, ceiling, losses), capped
 
 
 def gspo_surrogate(
@@ -104,6 +112,10 @@ def _unmasked_counts(batch: Batch) -> list[int]:
     return [int(mask.sum()) for mask in batch[Column.LOSS_MASK]]
 
 
+def _old(batch: Batch) -> Column:
+    return Column.OLD_LOGPROBS if Column.OLD_LOGPROBS in batch else Column.LOGPROBS
+
+
 def _mean(values: Tensor) -> Stat:
     return Stat("mean", float(values.detach().sum()), len(values))
 
@@ -119,7 +131,12 @@ class PolicyLoss:
     (`sum`), or sum divided by `budget_tokens` (`budget`).
 
     `correction` is importance sampling for off-policy tokens: it multiplies each token's surrogate by exp(old
-    - SAMPLING_LOGPROBS). A weight above `max_weight` is truncated to it, or masked to 0.
+    - SAMPLING_LOGPROBS), or with `sequence_weights` by the product of these over its sample. A weight above
+    `max_weight` is truncated to it, or masked to 0. So is one below `min_weight` masked.
+
+    What `reject` rejects leaves every term and the denominator. That needs OLD_LOGPROBS.
+
+    With `dual_clip`, the `clipped` surrogate's ratio also stops there if the advantage is negative.
     """
 
     clip_low: float = 0.2
@@ -132,40 +149,41 @@ class PolicyLoss:
     surrogate: _SurrogateName | Surrogate = "clipped"
     correction: _Correction = "none"
     max_weight: float = 2.0
+    min_weight: float = 0.0
+    sequence_weights: bool = False
+    reject: Sequence[Rejection] = ()
+    dual_clip: float | None = None
 
     def __post_init__(self) -> None:
         for key, names in (("average", _Average), ("surrogate", _SurrogateName), ("correction", _Correction)):
             given = getattr(self, key)
             if given not in get_args(names) and not (key == "surrogate" and callable(given)):
                 raise ValueError(f"unknown {key} {given!r}; use one of {', '.join(get_args(names))}")
+        if self.dual_clip is not None and self.surrogate != "clipped":
+            raise ValueError("dual_clip needs the surrogate clipped")
 
     @property
     def needs_entropy(self) -> bool:
         return self.entropy_coef != 0
 
     def weight(self, batch: Batch) -> float:
-        counts = _unmasked_counts(batch)
+        counts = _unmasked_counts(self._accepted(batch))
         if self.average == "token":
             return sum(counts)
         return sum(count > 0 for count in counts) * (self.budget_tokens if self.average == "budget" else 1)
 
     def bundles(self, batch: Batch) -> list[list[int]]:
         reads_all = self.kl_coef != 0 or self.needs_entropy or callable(self.surrogate)
-        rows = enumerate(zip(batch[Column.LOSS_MASK], batch[Column.ADVANTAGES], strict=True))
+        rows = enumerate(zip(self._accepted(batch)[Column.LOSS_MASK], batch[Column.ADVANTAGES], strict=True))
         return [[i] for i, (mask, advantages) in rows if (mask if reads_all else advantages[mask]).any()]
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Stats]:
-        live = _UnmaskedTokens(batch, Column.LOGPROBS)
+        live = _UnmaskedTokens(self._accepted(batch), Column.LOGPROBS)
         logprobs = live[Column.LOGPROBS]
-        old = live[Column.OLD_LOGPROBS] if Column.OLD_LOGPROBS in batch else logprobs.detach()
-        losses, stats = self._surrogate(live, logprobs, old, live[Column.ADVANTAGES])
+        losses, stats = self._surrogate(live, logprobs, live[_old(batch)].detach(), live[Column.ADVANTAGES])
         if self.correction != "none":
-            weights = bounded_ratio(old - live[Column.SAMPLING_LOGPROBS])
-            over = weights > self.max_weight
-            losses = losses * weights.masked_fill(
-                over, self.max_weight if self.correction == "truncate" else 0
-            )
-            stats["truncated_weight_share"] = _mean(over)
+            weights, weight_stats = self._importance_weights(batch, live)
+            losses, stats = losses * weights, stats | weight_stats
         if self.kl_coef:
             kl = kl_estimate(logprobs, live[Column.REF_LOGPROBS], self.kl_estimator)
             losses = losses + self.kl_coef * kl
@@ -178,6 +196,25 @@ class PolicyLoss:
             losses = losses / counts.repeat_interleave(counts)
         return losses.sum(), stats
 
+    def _accepted(self, batch: Batch) -> Batch:
+        return batch.with_columns({Column.LOSS_MASK: accepted(batch, self.reject)}) if self.reject else batch
+
+    def _importance_weights(self, batch: Batch, live: _UnmaskedTokens) -> tuple[Tensor, dict[str, Stat]]:
+        """One for each `live` token. A sample's product also spans its tokens that were rejected."""
+        sampled = _UnmaskedTokens(batch, Column.LOGPROBS) if self.sequence_weights else live
+        log_weights = sampled[_old(batch)].detach() - sampled[Column.SAMPLING_LOGPROBS]
+        if self.sequence_weights:
+            log_weights = torch.stack([tokens.sum() for (tokens,) in sampled.by_sample(log_weights)])
+        weights = bounded_ratio(log_weights)
+        over, under = weights > self.max_weight, weights < self.min_weight
+        weights = weights.masked_fill(over, self.max_weight if self.correction == "truncate" else 0)
+        weights, touched, stats = weights.masked_fill(under, 0), over | under, {}
+        if self.sequence_weights:
+            counts = torch.tensor(live.counts, dtype=torch.int64, device=weights.device)
+            stats["sequence_weight_mean"] = _mean(weights[counts > 0])
+            weights, touched = weights.repeat_interleave(counts), touched.repeat_interleave(counts)
+        return weights, stats | {"truncated_weight_share": _mean(touched)}
+
     def _surrogate(
         self, live: _UnmaskedTokens, logprobs: Tensor, old: Tensor, advantages: Tensor
     ) -> tuple[Tensor, dict[str, Stat]]:
@@ -187,7 +224,11 @@ class PolicyLoss:
         if self.surrogate in ("clipped", "cispo"):
             function = clipped_surrogate if self.surrogate == "clipped" else cispo_surrogate
             losses, clipped = function(logprobs, old, advantages, *clip)
-            return losses, {"clipped_share": _mean(clipped)}
+            stats = {"clipped_share": _mean(clipped)}
+            if self.dual_clip is not None:
+                losses, capped = dual_clipped(losses, advantages, self.dual_clip)
+                stats["dual_clipped_share"] = _mean(capped)
+            return losses, stats
         samples = [sample for sample in live.by_sample(logprobs, old, advantages) if len(sample[0])]
         if callable(self.surrogate):
             return torch.cat([_checked(self.surrogate(*sample), sample[0]) for sample in samples]), {}

@@ -26,7 +26,7 @@ from rl_launch.workers.pool import WorkerPool
 TRAINING_REWARD = "training_reward"
 """A column: the reward that each sample is trained with, or NaN for one that is left out."""
 
-_KL = "actor/kl"
+_KL, _REJECTED = "actor/kl", "actor/rejected_token_share"
 _ARGUMENTS = {"advantage": ("rewards", "groups"), "loss": ("logprobs", "old_logprobs", "advantages")}
 _GROUP_ESTIMATORS = {
     "group": algorithms.group_advantages,
@@ -42,6 +42,7 @@ class PolicyGradient(Algorithm):
         super().__init__(config)
         self.settings, self.state = settings, {"kl_coef": settings.kl_coef}
         self._kl_in_reward = settings.kl_coef > 0 and settings.kl_in == "reward"
+        self._reject = [algorithms.Rejection(r.level, r.measure, r.low, r.max) for r in settings.reject]
 
     def stages(self) -> list[Stage[StageContext]]:
         has_critic, has_reference = (role in self.settings.roles for role in (Role.CRITIC, Role.REFERENCE))
@@ -51,7 +52,9 @@ class PolicyGradient(Algorithm):
             stages += [forward("reference", _reference, writes=(Column.REF_LOGPROBS,), role=Role.REFERENCE)]
         if has_critic:
             stages += [forward("values", _values, writes=(Column.OLD_VALUES,), role=Role.CRITIC)]
-        if self._kl_in_reward:
+        if self._reject:  # it changes the denominator, so it must judge every sample before the update
+            stages += [self._old_logprobs_stage(Column.LOSS_MASK), self._advantages_stage()]
+        elif self._kl_in_reward:
             stages += [self._old_logprobs_stage(), self._advantages_stage()]
         elif self.config.updates_once or self.settings.loss == "dpo":
             stages += [self._advantages_stage()]
@@ -76,7 +79,8 @@ class PolicyGradient(Algorithm):
             return algorithms.ValueLoss(self._critic.value_clip)
         if settings.loss == "dpo":
             return algorithms.PreferenceLoss(settings.dpo_beta)
-        automatic = "truncate" if self.config.rollout.staleness else "none"
+        by_sequence = settings.weight_level == "sequence"
+        automatic = "truncate" if self.config.rollout.staleness or by_sequence else "none"
         return algorithms.PolicyLoss(
             clip_low=settings.clip_low,
             clip_high=settings.clip_high,
@@ -88,6 +92,10 @@ class PolicyGradient(Algorithm):
             surrogate=settings.loss.load() if isinstance(settings.loss, UserFunction) else settings.loss,
             correction=automatic if settings.correction == "auto" else settings.correction,  # type: ignore[arg-type]
             max_weight=settings.max_weight,
+            min_weight=settings.min_weight,
+            sequence_weights=by_sequence,
+            reject=self._reject,
+            dual_clip=settings.dual_clip,
         )
 
     def check(self) -> None:
@@ -109,6 +117,10 @@ class PolicyGradient(Algorithm):
     def finish_step(self, batch: TrainingBatch, workers: WorkerPool, report: WorkerReport) -> None:
         """Adapt the KL coefficient to its target."""
         super().finish_step(batch, workers, report)
+        if _REJECTED in report.stats and report.stats[_REJECTED].value == 1:
+            _log.warning(
+                "algorithm.reject left no token of step %d to train on: widen its bounds", batch.step
+            )
         if (target := self.settings.kl_target) is None:
             return
         used, kl = self.state["kl_coef"], report.stats[_KL].value if _KL in report.stats else math.nan
@@ -179,8 +191,12 @@ class PolicyGradient(Algorithm):
         outputs = context.trainers[Role.ACTOR].forward(needed, temperature=self.config.rollout.temperature)
         found = dict(zip(indices, outputs[Column.LOGPROBS], strict=True))
         rows = (found.get(i, torch.zeros(n)) for i, n in enumerate(batch[Column.RESPONSE].lengths))
-        gaps = logprob_gaps(needed.with_columns(outputs), job.step)
-        yield StageOutput.of(batch, {Column.OLD_LOGPROBS: Ragged.from_rows(rows)}, gaps)
+        columns: dict[str, Ragged] = {Column.OLD_LOGPROBS: Ragged.from_rows(rows)}
+        stats = logprob_gaps(needed.with_columns(outputs), job.step)
+        if self._reject:
+            rejected = algorithms.rejection_stats(batch.with_columns(columns), self._reject)
+            stats |= {f"actor/{name}": stat for name, stat in rejected.items()}
+        yield StageOutput.of(batch, columns, stats)
 
 
 def without_unscored(batch: Batch) -> Batch:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rl_core.config import Section
 from rl_launch.config.algorithm import AlgorithmConfig, UserFunction
 from rl_launch.config.cluster import Role
 
@@ -27,6 +28,37 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 WITHIN_GROUP = ("group", "group_mean", "leave_one_out", "best_worst")
+
+
+class RejectionRule(Section):
+    """Bounds on how far off-policy a token or a sample may be. What lies outside is not trained on."""
+
+    level: Literal["token", "sequence", "mean", "worst"]
+    """`token` judges each token alone. The others judge a whole sample: by its total (`sequence`), its `mean`
+    or its `worst` token. The total of weights is their product, and their mean is the geometric one."""
+    measure: Literal["weight", "mse", "k3"] = "weight"
+    """With r = old log-prob - sampling log-prob: `weight` is exp(r), `mse` is r * r / 2, and `k3` is exp(r) -
+    1 - r."""
+    max: float = Field(gt=0)
+    """The most that is kept."""
+    min: float | None = Field(None, ge=0)
+    """For `weight`: the least that is kept; by default 1 / `max`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.measure != "weight" and self.min is not None:
+            raise ValueError("min takes effect only with measure: weight")
+        if self.measure == "weight" and not self.low <= 1 <= self.max:
+            raise ValueError("an on-policy weight is 1, so min must be at most 1, and max at least 1")
+        if self.low == self.max:
+            raise ValueError("min and max are both 1, so rounding alone would reject nearly everything")
+        return self
+
+    @property
+    def low(self) -> float:
+        if self.measure != "weight":
+            return 0.0
+        return 1 / self.max if self.min is None else self.min
 
 
 class PolicyGradientConfig(AlgorithmConfig):
@@ -53,6 +85,8 @@ class PolicyGradientConfig(AlgorithmConfig):
     """The probability ratio is clipped below at 1 - `clip_low`. With one update a step it is always 1."""
     clip_high: float = Field(0.2, ge=0)
     """The probability ratio is clipped above at 1 + `clip_high`."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Where the advantage is negative, the probability ratio is also clipped above at this. verl uses 3."""
     dpo_beta: float = Field(0.1, gt=0)
     """For `dpo`: the factor on each response's log-ratio to the reference."""
     entropy_coef: float = 0.0
@@ -70,9 +104,16 @@ class PolicyGradientConfig(AlgorithmConfig):
     """How slowly `kl_coef` adapts to `kl_target`."""
     correction: Literal["auto", "none", "truncate", "mask"] = "auto"
     """Importance weights against the sampling log-probs: `truncate` caps one at `max_weight`, and `mask`
-    zeroes it. `auto` truncates wherever tokens can be stale."""
+    zeroes it. `auto` truncates wherever tokens can be stale, and always with `weight_level: sequence`."""
+    weight_level: Literal["token", "sequence"] = "token"
+    """Each token has its own importance weight, or all have the product over their sample."""
     max_weight: float = Field(2.0, gt=1)
     """Larger importance weights are truncated to this, or masked."""
+    min_weight: float = Field(0.0, ge=0, lt=1)
+    """With `correction: mask`, smaller importance weights are masked too."""
+    reject: list[RejectionRule] = Field(default_factory=list)
+    """Rules that leave tokens or whole samples out of the loss and its denominator when they are too far
+    off-policy."""
 
     @model_validator(mode="before")
     @classmethod
@@ -89,10 +130,13 @@ class PolicyGradientConfig(AlgorithmConfig):
             (self.advantage == "gae", ["gae_lambda"], "advantage: gae"),
             (not surrogate, ["dpo_beta"], "loss: dpo"),
             (surrogate, ["average", "whiten", "entropy_coef", "kl_coef", "correction"], "a loss but dpo"),
+            (surrogate, ["weight_level", "reject"], "a loss but dpo"),
+            (self.loss == "clipped", ["dual_clip"], "loss: clipped"),
             (self.loss in ("clipped", "gspo", "cispo"), ["clip_low", "clip_high"], "a clipped loss"),
             (self.kl_target is not None, ["kl_horizon_samples"], "kl_target"),
             (self.kl_coef > 0, ["kl_target"], "a kl_coef above 0 to start from"),
-            (self.correction != "none", ["max_weight"], "a correction"),
+            (self.correction != "none", ["max_weight", "weight_level"], "a correction"),
+            (self.correction == "mask", ["min_weight"], "correction: mask"),
         ):
             if not applies and (key := next(filter(self.is_changed, keys), None)):
                 raise ValueError(f"{key} takes effect only with {condition}")
@@ -100,8 +144,8 @@ class PolicyGradientConfig(AlgorithmConfig):
 
     def is_changed(self, key: str) -> bool:
         """Whether a key differs from this algorithm's default."""
-        preset = PRESETS.get(self.name, {})
-        return bool(getattr(self, key) != preset.get(key, type(self).model_fields[key].default))
+        default = type(self).model_fields[key].get_default(call_default_factory=True)
+        return bool(getattr(self, key) != PRESETS.get(self.name, {}).get(key, default))
 
     @property
     def roles(self) -> Sequence[Role]:

@@ -43,6 +43,7 @@ from rl_launch.stages.plan import StagePlan
 _AFTER_SAMPLING = re.compile(
     r"(\w+\.)?trainer\.backend|critic\.(warmup_steps|value_clip)"
     r"|algorithm\.(clip_low|clip_high|entropy_coef|average|correction|max_weight|shuffle|whiten|gamma"
+    r"|dual_clip|weight_level|min_weight"
     r"|gae_lambda|dpo_beta|teacher_coef|kl_(coef|estimator|target|horizon_samples))"
 )
 _OF_THE_CRITIC = re.compile(r"critic\.model\b.*")
