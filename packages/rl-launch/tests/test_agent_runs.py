@@ -292,7 +292,7 @@ class Game:
 
 def test_a_run_killed_in_mid_episode_equals_the_uninterrupted_one(project, code, tmp_path):
     settings = [*code(KILLED), *PAUSING, "run.save_every=1", "cluster.threads=1", "agent.patience_seconds=60"]
-    settings.append("agent.max_turns=12")
+    settings += ["agent.max_turns=12", "run.save_in_background=false"]  # so that the kill falls in step 2
     unbroken = project.train(tmp_path / "unbroken", *settings)
     calls = sum(len(roles(sample, "tool")) for sample in unbroken.samples())
     assert notes(tmp_path) == {"opened": 16, "closed": 16, "tool": calls}  # a pause repeats nothing

@@ -82,7 +82,7 @@ def test_the_sizes_are_those_of_a_run(plan, train, monkeypatch):
     ["{}", "{parameters: true, gradients: true, optimizer: true, rollout: true}", "{optimizer: true}"],
 )
 def test_each_phase_holds_what_a_real_worker_does(plan, project, tmp_path, offload):
-    settings = (*PPO, f"cluster.offload={offload}", "model.dtype=bfloat16")
+    settings = (*PPO, f"cluster.offload={offload}", "model.dtype=bfloat16", "run.save_in_background=false")
     config, planned = project.config(tmp_path, *settings), by_phase(plan(*settings))
 
     def measure():
@@ -119,7 +119,7 @@ def test_each_phase_holds_what_a_real_worker_does(plan, project, tmp_path, offlo
 
 def test_roles_apart_and_with_a_share(plan, large):
     placement = "cluster={workers: 8, placement: {rollout: {workers: 2}, critic: {share: 0.1}}}"
-    found = plan(*large, *PPO, placement)
+    found = plan(*large, *PPO, placement, "run.save_in_background=false")
     roles, phases = found["roles"], by_phase(found)
     places = {name: (r["process"], r["first_device"], r["workers"], r["share"]) for name, r in roles.items()}
     assert places == {
@@ -180,7 +180,7 @@ def test_under_lora_one_base_is_counted_and_a_smaller_card_gets_qlora(plan, larg
     held = {(p["phase"], p["role"]): p["parts"]["parameters"] for p in found["phases"]}
     assert held["train", "actor"] == held["forward", "reference"] == 2 * LLAMA_7B + 4 * factors
     assert held["generate", "rollout"] == 2 * LLAMA_7B + 6 * factors
-    assert found["phases"][-1]["host_bytes"] == 8 * factors  # the base never leaves the device
+    assert found["phases"][-1]["host_bytes"] == (8 + 12) * factors  # the base never leaves the device
 
     first, *others = plan(*one, "cluster.device_memory_gib=12", "trainer.lr=2e-6")["suggestions"]
     assert first["overrides"][:3] == ["model.lora.rank=32", "trainer.lr=2e-05", "model.quantization=nf4"]
@@ -198,6 +198,17 @@ def test_a_host_can_be_too_small(plan, large):
     found = plan(*large, "cluster={workers: 8, host_memory_gib: 1, devices_per_node: 8}")
     assert (found["fits"], found["suggestions"]) == (False, [])
     assert all(phase["device_bytes"] < 76 * GIB for phase in found["phases"])
+
+
+def test_the_copy_of_a_checkpoint_is_counted_on_the_host(plan, large):
+    def host_bytes(*settings):
+        return [phase["host_bytes"] for phase in plan(*large, "cluster.workers=4", *settings)["phases"]]
+
+    behind, plain = host_bytes(), host_bytes("run.save_in_background=false")
+    assert [a - b for a, b in zip(behind, plain, strict=True)] == [0] + [12 * LLAMA_7B] * (len(plain) - 1)
+    tight = plan(*large, "cluster.workers=4", f"cluster.host_memory_gib={max(behind) / GIB}")
+    assert max(plain) < 0.95 * max(behind) and tight["fits"] is False
+    assert any("run.save_in_background=false" in own["overrides"] for own in tight["suggestions"])
 
 
 def test_the_text_has_every_phase_and_marks_estimates(command, large):

@@ -128,7 +128,7 @@ def test_raising_the_steps_continues_a_finished_run_into_the_next_epoch(project,
     [(TransformersTrainer, "save"), (durable, "checksums"), (durable, "flush"), (Path, "rename")],
 )
 def test_a_full_disk_at_any_stage_of_a_save_leaves_the_earlier_checkpoint(owner, name, train, monkeypatch):
-    settings = ("run.keep_checkpoints=1", "run.save_every=1")
+    settings = ("run.keep_checkpoints=1", "run.save_every=1", "run.save_in_background=false")
     folder = train(*settings, "run.steps=1", at="run").folder
 
     def no_space(*_):

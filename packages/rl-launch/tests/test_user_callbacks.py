@@ -173,11 +173,11 @@ def test_a_broken_run_stops_where_an_unbroken_one_does(
 ):
     working = getattr(*where)
 
-    def broken(self, *arguments):
+    def broken(self, *arguments, **options):
         if (self if isinstance(self, Run) else arguments[0]).step == step:
             monkeypatch.undo()
             raise error("broken")
-        return working(self, *arguments)
+        return working(self, *arguments, **options)
 
     monkeypatch.setattr(*where, broken)
     if error is OSError:

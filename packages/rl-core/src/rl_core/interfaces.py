@@ -15,6 +15,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from rl_core.pending_save import PendingSave
 from rl_core.records import Batch, Completion, Ragged, Region, Request, Shard
 from rl_core.stats import Stats
 
@@ -133,6 +134,14 @@ class PortableTrainer(Trainer, Protocol):
 
     def load_tensors(self, stored: StoredTensors) -> None:
         """As `load`, from `master/NAME`, `exp_avg/NAME` and `exp_avg_sq/NAME`, and Adam's count in `step`."""
+        ...
+
+
+class BackgroundSavingTrainer(Trainer, Protocol):
+    """A trainer whose checkpoint can be written while it trains on."""
+
+    def begin_save(self, folder: Path) -> PendingSave:
+        """As `save`, but it does only what needs the other ranks, and returns the rest."""
         ...
 
 

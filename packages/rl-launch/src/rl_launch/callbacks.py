@@ -48,7 +48,12 @@ class LoopCallback:
         """An evaluation has ended. Its step has yet to be logged."""
 
     def on_save(self, run: Run, checkpoint: Path) -> None:
-        """The checkpoint of `run.step` is complete on disk."""
+        """The checkpoint of `run.step` is whole. The workers may have trained the next step already."""
+
+    @property
+    def has_on_save(self) -> bool:
+        """If so, the step after a checkpoint does not end before that is whole."""
+        return type(self).on_save is not LoopCallback.on_save
 
     def on_end(self, run: Run) -> None:
         """The run has reached its last step. It is not called after a failure or a signal."""
@@ -131,15 +136,18 @@ class Checkpointer(LoopCallback):
             run.config.run.save_every,
             _score(run, result.evaluation) if result.evaluation else None,
         )
-        is_best = every > 0 and run.folder.checkpoints.would_be_best(score)
-        is_wanted = self.stop.requested or self.hooks.wants_save or self.hooks.has_failed
-        if is_wanted or is_best or _is_due(run, every):
-            run.save(score)
+        is_best = every > 0 and run.would_be_best(score)
+        is_ending = self.stop.requested or self.hooks.has_failed or run.step == run.last_step
+        if is_ending or self.hooks.wants_save or is_best or _is_due(run, every):
+            run.save(score, in_background=run.config.run.save_in_background and not is_ending)
+            if self.hooks.has_failed:  # in `state_dict`
+                run.finish_save()
             self.hooks.raise_failure(run.step)
             self._exit_if_requested(run)
 
     def _exit_if_requested(self, run: Run) -> None:
-        if run.step < run.last_step:  # after the last step, the export is worth the wait
+        if self.stop.requested and run.step < run.last_step:  # after the last, the export is worth the wait
+            run.finish_save()
             self.stop.exit_if_requested(run.step)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from rl_launch.results import BatchUnfilled, StepResult, TrainingResult
 from rl_launch.timeline import span
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterator, Sequence
 
     from rl_launch.algorithms.base import Algorithm
     from rl_launch.callbacks import LoopCallback
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from rl_launch.run.checkpoints import Checkpoint, Component
     from rl_launch.run.folder import RunFolder
     from rl_launch.sources import Source
+    from rl_launch.workers.background_save import BackgroundSave
     from rl_launch.workers.pool import WorkerPool
 
 
@@ -32,6 +34,8 @@ class Run:
     user_hooks: Component
     step: int = 0
     """The last step that was trained."""
+    saving: BackgroundSave | None = None
+    """The checkpoint that is being written while training goes on."""
 
     @property
     def last_step(self) -> int:
@@ -45,19 +49,23 @@ class Run:
         self.workers.check_engine(self.config)
         for callback in self.callbacks:
             callback.on_start(self)
-        if checkpoint is None:
-            self.finish_step(StepResult(step=0))  # the evaluation before training
-        while self.step < self.last_step:
-            step = self.step + 1
-            try:
-                training = self.train_step(step)
-            except BatchUnfilled as error:  # nothing was trained, so the run can go on from here
-                self.workers.wait_all()
-                self.folder.log_samples("samples", step, [sample.as_json() for sample in error.samples])
-                self.save()
-                raise
-            self.step = step
-            self.finish_step(StepResult(step, training))
+        with self._finishing_save():
+            if checkpoint is None:
+                self.finish_step(StepResult(step=0))  # the evaluation before training
+            while self.step < self.last_step:
+                step = self.step + 1
+                try:
+                    training = self.train_step(step)
+                except BatchUnfilled as error:  # nothing was trained, so the run can go on from here
+                    self.workers.wait_all()
+                    self.folder.log_samples("samples", step, [sample.as_json() for sample in error.samples])
+                    self.save()
+                    raise
+                # `on_save` always comes here, before callbacks see the new step, however slow the write.
+                if self.saving and (self.saving.has_ended or any(c.has_on_save for c in self.callbacks)):
+                    self.finish_save()
+                self.step = step
+                self.finish_step(StepResult(step, training))
         for callback in self.callbacks:
             callback.on_end(self)
 
@@ -84,11 +92,30 @@ class Run:
         for callback in self.callbacks:
             callback.on_step_end(self, result)
 
-    def save(self, score: float | None = None) -> None:
+    def save(self, score: float | None = None, *, in_background: bool = False) -> None:
+        from rl_launch.workers.background_save import BackgroundSave  # `import rl_launch` must not load torch
+
+        self.finish_save()  # so that host memory holds one copy at most
+        checkpoints = self.folder.checkpoints
         with span("save"):
-            self.folder.checkpoints.save(self.step, self.components(), score)
-        for callback in self.callbacks:
-            callback.on_save(self, self.folder.checkpoints.path(self.step))
+            if in_background:
+                self.saving = BackgroundSave(checkpoints, self.workers, self.step, self.components(), score)
+                return
+            checkpoints.save(self.step, self.components(), score)
+        self._on_save(self.step)
+
+    def finish_save(self) -> None:
+        """Wait until any checkpoint that is being written is whole."""
+        if saving := self.saving:
+            saving.wait()
+            self.saving = None
+            self._on_save(saving.step)
+
+    def would_be_best(self, score: float | None) -> bool:
+        """A checkpoint that is still being written counts, so that the answer does not depend on timing."""
+        newest = self.saving.score if self.saving else None
+        is_beaten = score is not None and newest is not None and score <= newest
+        return not is_beaten and self.folder.checkpoints.would_be_best(score)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.step = self.workers.jobs.step = checkpoint.step
@@ -103,3 +130,22 @@ class Run:
             "callbacks": self.user_hooks,
             **self.workers.components(),
         }
+
+    @contextmanager
+    def _finishing_save(self) -> Iterator[None]:
+        """However the loop ends, no checkpoint is committed after it."""
+        try:
+            yield
+            self.finish_save()
+        except KeyboardInterrupt:
+            if self.saving:
+                self.saving.abandon()
+            raise
+        except BaseException as failure:
+            if self.saving and self.saving.salvage(failure):
+                self._on_save(self.saving.step)
+            raise
+
+    def _on_save(self, step: int) -> None:
+        for callback in self.callbacks:
+            callback.on_save(self, self.folder.checkpoints.path(step))

@@ -45,6 +45,10 @@ class UserHooks(LoopCallback):
     def has_failed(self) -> bool:
         return bool(self._failures)
 
+    @property
+    def has_on_save(self) -> bool:
+        return any(callback.has("on_save") for callback in self._callbacks)
+
     def raise_failure(self, step: int | None = None) -> None:
         """`step` is the one that has just been saved."""
         for failure in self._failures.values():

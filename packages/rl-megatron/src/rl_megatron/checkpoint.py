@@ -4,8 +4,10 @@ Tensors are keyed by their Hugging Face names and hold no padding, so any layout
 of optimiser. Each rank writes and reads its own elements in place: nothing is gathered.
 """
 
+import io
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,16 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.base import SaveShardedStrategy
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
+from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.storage import WriteResult
 
 from rl_core.adamw import read_steps
 from rl_core.errors import InputError, RunError
 from rl_core.hf_config import is_head
 from rl_core.interfaces import StoredTensors
+from rl_core.pending_save import PendingSave
 from rl_core.records import Region, Shard
 from rl_megatron.optimizer import ParameterSlice, TrainerOptimizer
 from rl_megatron.stored import INDEX, StoredCheckpoint, read_index
@@ -29,6 +35,16 @@ from rl_megatron.stored import INDEX, StoredCheckpoint, read_index
 
 def save(folder: Path, optimizer: TrainerOptimizer) -> None:
     """Collective. It replaces a checkpoint that is there."""
+    _save(folder, optimizer, _PlainWriter(folder))
+
+
+def begin_save(folder: Path, optimizer: TrainerOptimizer) -> PendingSave:
+    """The collective part of `save`, which writes the index but no tensor."""
+    _save(folder, optimizer, writer := _DeferringWriter(folder))
+    return PendingSave(writer.tensors, writer.write)
+
+
+def _save(folder: Path, optimizer: TrainerOptimizer, writer: "_PlainWriter") -> None:
     folder.mkdir(parents=True, exist_ok=True)
     shards = list(_shards(slot for slot in optimizer.slots if slot.primary))
     if dist.get_rank() == 0:
@@ -39,7 +55,7 @@ def save(folder: Path, optimizer: TrainerOptimizer) -> None:
     dist.barrier()
     try:
         dist_checkpointing.save(
-            _by_key(shards), str(folder), _InProcessSave(), validate_access_integrity=False
+            _by_key(shards), str(folder), _InProcessSave(writer), validate_access_integrity=False
         )
     except CheckpointException as error:
         raise RunError(f"cannot save to {folder}: {_first_cause(error)}") from error
@@ -110,13 +126,14 @@ def _first_cause(error: CheckpointException) -> BaseException:
 class _InProcessSave(SaveShardedStrategy):  # type: ignore[misc]
     """Saves in this process. Megatron's strategy starts a lasting manager that imports `__main__` again."""
 
-    def __init__(self) -> None:
+    def __init__(self, writer: "_PlainWriter") -> None:
         super().__init__("torch_dist", 1)
+        self._writer = writer
 
     def save(self, sharded_state_dict: dict[str, list[ShardedTensor]], checkpoint_dir: str) -> None:
         dcp.save(  # type: ignore[attr-defined]
             mcore_to_pyt_state_dict(sharded_state_dict),
-            storage_writer=_PlainWriter(checkpoint_dir),
+            storage_writer=self._writer,
             planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
         )
 
@@ -124,6 +141,52 @@ class _InProcessSave(SaveShardedStrategy):  # type: ignore[misc]
 class _PlainWriter(dcp.FileSystemWriter):  # type: ignore[name-defined,misc]
     def storage_meta(self) -> None:
         """Omit the random id and the absolute path that torch would record."""
+
+
+class _DeferringWriter(_PlainWriter):
+    """Reports where each tensor is going to lie, so that the index needs no collective after the write."""
+
+    def write_data(self, plan: Any, planner: Any) -> torch.futures.Future[list[WriteResult]]:
+        self._file = Path(self.path, f"{plan.storage_data.prefix}0.distcp")
+        self.tensors: list[Tensor] = [planner.resolve_data(item) for item in plan.items]
+        self._ends, results, start = list[int](), list[WriteResult](), 0
+        for item, tensor in zip(plan.items, self.tensors, strict=True):
+            length = _stored_bytes(tensor.shape, tensor.dtype)
+            results.append(WriteResult(item.index, length, _StorageInfo(self._file.name, start, length)))
+            self._ends.append(start := start + length)
+        planned = torch.futures.Future[list[WriteResult]]()
+        planned.set_result(results)
+        return planned
+
+    def write(self, tensors: Sequence[Tensor]) -> None:
+        with self._file.open("wb") as file:
+            for tensor, end in zip(tensors, self._ends, strict=True):
+                try:
+                    torch.save(_blank(tensor.shape, tensor.dtype).copy_(tensor.detach()), file)
+                except RuntimeError as error:  # torch hides a full disk behind an error of its own
+                    raise error.__context__ or error from None
+                if file.tell() != end:
+                    raise RunError(f"a tensor ends at byte {file.tell()}, but the index says {end}")
+
+
+def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """`torch.save` records a tensor's strides, device and whole storage, so each is saved from such a one."""
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+@cache
+def _stored_bytes(shape: torch.Size, dtype: torch.dtype) -> int:
+    """The length of a tensor in `torch.save`'s format, which its values do not change."""
+    torch.save(_blank(shape, dtype), counter := _ByteCounter())  # type: ignore[arg-type]
+    return counter.total
+
+
+class _ByteCounter(io.RawIOBase):
+    total = 0
+
+    def write(self, data: Any) -> int:
+        self.total += len(data)
+        return len(data)
 
 
 class _SafeReader(dcp.FileSystemReader):  # type: ignore[name-defined,misc]

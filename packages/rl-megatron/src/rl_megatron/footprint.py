@@ -131,8 +131,11 @@ def footprint(
             largest = max((e.elements for stage in stages for e in (*stage.dense, *stage.experts)), default=0)
             memory = replace(memory, gradients=4 * held, train=train + itemsize * largest)
         for within in range(per_stage):
-            owned = dense.owned[within // tensor] + experts.owned[within // across_experts % holders[1]]
-            yield memory if frozen else _with_optimizer(memory, config, int(owned), trained_size)
+            places = within // tensor, within // across_experts % holders[1]
+            owned = int(dense.owned[places[0]]), int(experts.owned[places[1]])
+            saved = sum(own for own, place in zip(owned, places, strict=True) if sharded or place == 0)
+            trained = replace(memory, saving=12 * saved)
+            yield memory if frozen else _with_optimizer(trained, config, sum(owned), trained_size)
 
     by_pipeline_rank = [list(ranks_of(pipeline_rank)) for pipeline_rank in range(pipeline)]
     run = tensor * config.context_parallel if pipelines_lie_within_replicas(config) else per_stage

@@ -18,6 +18,7 @@ from rl_core.errors import RunError
 from rl_core.interfaces import Loss, Memory, StoredTensors, Update
 from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec
+from rl_core.pending_save import PendingSave
 from rl_core.records import Batch, Ragged, Shard
 from rl_core.stats import Stats, merge
 from rl_megatron import checkpoint, parallel
@@ -133,6 +134,10 @@ class MegatronTrainer:
     def save(self, folder: Path) -> None:
         self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
         checkpoint.save(folder, self._optimizer)
+
+    def begin_save(self, folder: Path) -> PendingSave:
+        self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
+        return checkpoint.begin_save(folder, self._optimizer)
 
     def load(self, folder: Path) -> None:
         self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)

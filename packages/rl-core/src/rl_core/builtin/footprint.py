@@ -62,6 +62,7 @@ def trainer_footprint(
         memory = RankMemory(
             *state, forward=forward, train=train, loading=loading, adapter=_elements(factors) * 4
         )
+        memory = replace(memory, saving=12 * elements)
         return Footprint("whole", 1, (_with_optimizer_placed(config, memory, largest),), exact)
 
     # FSDP2 keeps the weights outside the layers gathered for a whole pass, and two layers at a time.
@@ -82,7 +83,13 @@ def trainer_footprint(
             return RankMemory(kept, forward=forward, loading=loading)
         own = _own_elements(trained_shapes, number, workers)
         memory = RankMemory(
-            kept + 4 * padded, 4 * own, 8 * own, forward=forward, train=train, loading=loading
+            kept + 4 * padded,
+            4 * own,
+            8 * own,
+            saving=12 * own,
+            forward=forward,
+            train=train,
+            loading=loading,
         )
         memory = (
             replace(memory, adapter=4 * padded)

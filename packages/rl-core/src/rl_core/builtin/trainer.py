@@ -27,13 +27,14 @@ from rl_core.lora import adapter_of
 from rl_core.lora.layers import Factors, adapt_embedder, adapt_language
 from rl_core.model import ModelSpec
 from rl_core.offload import TrainerMemory
+from rl_core.pending_save import PendingSave
 from rl_core.pretrained import empty_model, layers_of, load_embedder, load_pretrained, move_to
 from rl_core.quantization import packed_tensors
 from rl_core.records import Batch, Ragged, Region, Shard
 from rl_core.routing import Replay, rerouted_stats
 from rl_core.stats import merge
 from rl_core.taps import tapped
-from rl_core.weights import ShardFiles, write_shards
+from rl_core.weights import ShardFiles, begin_shards, write_shards
 from rl_core.weights.coordinates import Coordinates
 
 
@@ -156,8 +157,10 @@ class TransformersTrainer:
         self._memory.onload(parts)
 
     def save(self, folder: Path) -> None:
-        steps = torch.tensor(self._optimizer.steps, dtype=torch.float32)
-        write_shards(folder, [Shard(Region.whole("step", (), steps.dtype), steps), *self._state()])
+        write_shards(folder, self._saved())
+
+    def begin_save(self, folder: Path) -> PendingSave:
+        return begin_shards(folder, self._saved())
 
     def load(self, folder: Path) -> None:
         self.load_tensors(ShardFiles(folder))
@@ -174,6 +177,10 @@ class TransformersTrainer:
         if self._adam is None:
             raise RunError("this model is frozen: it has no gradients and no optimiser")
         return self._adam
+
+    def _saved(self) -> list[Shard]:
+        steps = torch.tensor(self._optimizer.steps, dtype=torch.float32)
+        return [Shard(Region.whole("step", (), steps.dtype), steps), *self._state()]
 
     def _state(self) -> list[Shard]:
         """The master weights and moments."""

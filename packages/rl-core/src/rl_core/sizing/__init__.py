@@ -53,6 +53,8 @@ class RankMemory:
     """The part of `parameters` that is LoRA factors, which are all that a sync moves."""
     asleep: int = 0
     """On the host, once an engine has slept: the frozen weights that it keeps."""
+    saving: int = 0
+    """On the host, while a checkpoint is written in the background: the copy of its share, at most."""
 
     # Estimates of temporary memory, on top of the above.
     forward: int = 0

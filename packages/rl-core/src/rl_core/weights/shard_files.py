@@ -1,7 +1,7 @@
 """Write shards to safetensors files, and read any slice of any weight back, whatever layout wrote it.
 
 Each rank writes its own files. A file's tensors are keyed by their index in its list of regions, which is in
-its metadata. The index file names the others and is written last, so a folder that has one is complete.
+its metadata. The index file names the others. `write_shards` writes it last, once the folder is complete.
 An FP8, MXFP4 or other 4-bit weight is multiplied by its scales as it is read.
 """
 
@@ -13,6 +13,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from torch import Tensor
 
 from rl_core.config import is_four_bit, is_mxfp4
 from rl_core.errors import InputError
+from rl_core.pending_save import PendingSave
 from rl_core.records import Region, Shard
 from rl_core.weights.collectives import Peers, decode_regions, encode_regions
 from rl_core.weights.four_bit import STATE, FourBit, stored_shape
@@ -32,14 +34,48 @@ from rl_core.weights.mxfp4 import BLOCKS, SCALES, Mxfp4
 
 SHARD_INDEX = "shards.json"
 REGIONS_KEY = "regions"
+_FILE_BYTES = 512 * 2**20
 
 
-def write_shards(folder: Path, shards: Sequence[Shard], *, file_bytes: int = 512 * 2**20) -> None:
+def write_shards(folder: Path, shards: Sequence[Shard], *, file_bytes: int = _FILE_BYTES) -> None:
     """Write every rank's shards to a folder that they all see, replacing any shards there. Collective.
 
     A region that several ranks hold is written once. At most one file's worth of values is ever copied.
     """
     peers = Peers(torch.device("cpu"))
+    own, tensors = _plan_files(folder, shards, peers, file_bytes)
+    own.write(tensors)
+    _write_index(own, peers)
+    peers.gather(0)  # so that every rank can read the folder on return
+
+
+def begin_shards(folder: Path, shards: Sequence[Shard], *, file_bytes: int = _FILE_BYTES) -> PendingSave:
+    """The collective part of `write_shards`. Here the index comes first, and is no sign of completeness."""
+    peers = Peers(torch.device("cpu"))
+    own, tensors = _plan_files(folder, shards, peers, file_bytes)
+    _write_index(own, peers)
+    return PendingSave(tensors, own.write)
+
+
+@dataclass(frozen=True)
+class _RankFiles:
+    folder: Path
+    rank: int
+    regions: Sequence[Region]
+    files: Sequence[range]
+    """Each file's indices into `regions`."""
+
+    def write(self, tensors: Sequence[Tensor]) -> None:
+        for number, indices in enumerate(self.files):
+            listed = encode_regions([self.regions[index] for index in indices])
+            keyed = {str(key): tensors[index] for key, index in enumerate(indices)}
+            save_tensors(self.folder / _file_name(self.rank, number), keyed, {REGIONS_KEY: listed})
+
+
+def _plan_files(
+    folder: Path, shards: Sequence[Shard], peers: Peers, file_bytes: int
+) -> tuple[_RankFiles, list[Tensor]]:
+    """Clear the folder. Returns what this rank writes, and each region's values."""
     folder.mkdir(parents=True, exist_ok=True)
     if peers.rank == 0:
         for stale in [folder / SHARD_INDEX, *folder.glob("shards-*.safetensors")]:
@@ -47,15 +83,14 @@ def write_shards(folder: Path, shards: Sequence[Shard], *, file_bytes: int = 512
     by_region = {shard.region: shard for shard in shards}
     regions = _share(peers.gather_regions(list(by_region)), peers.rank)
     files = batches((region.nbytes for region in regions), file_bytes)
-    for number, indices in enumerate(files):
-        listed = regions[indices.start : indices.stop]
-        tensors = {str(key): view(by_region[region], region) for key, region in enumerate(listed)}
-        save_tensors(folder / _file_name(peers.rank, number), tensors, {REGIONS_KEY: encode_regions(listed)})
-    counts = peers.gather(len(files))
+    return _RankFiles(folder, peers.rank, regions, files), [view(by_region[r], r) for r in regions]
+
+
+def _write_index(own: _RankFiles, peers: Peers) -> None:
+    counts = peers.gather(len(own.files))
     if peers.rank == 0:
         names = [_file_name(rank, number) for rank, (count,) in enumerate(counts) for number in range(count)]
-        (folder / SHARD_INDEX).write_text(json.dumps({"files": names}, indent=2) + "\n")
-    peers.gather(0)  # so that every rank can read the folder on return
+        (own.folder / SHARD_INDEX).write_text(json.dumps({"files": names}, indent=2) + "\n")
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:

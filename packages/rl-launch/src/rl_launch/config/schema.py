@@ -80,6 +80,8 @@ class RunConfig(Section):
     """Decides the order of the data, sampling and mini-batches."""
     save_every: int = Field(10, ge=0)
     """Steps between checkpoints. A best evaluation and the last step are saved too; with 0, only the last."""
+    save_in_background: bool = True
+    """Write checkpoints while training goes on, from a copy in host memory: 12 bytes a trained parameter."""
     eval_every: int = Field(10, ge=0)
     """Steps between evaluations on `data.eval`. There is always one at the start and at the end."""
     keep_checkpoints: int = Field(2, ge=1)

@@ -6,8 +6,8 @@ import logging
 import re
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,12 +24,14 @@ _Checksums = Callable[[Iterable[str]], Mapping[str, Mapping[str, int]]]
 _log = logging.getLogger(__name__)
 
 
-class Component(Protocol):
-    """A named part of a checkpoint. It has an entry in `state.json`, a folder of its own, or both."""
-
+class Saveable(Protocol):
     def save_state(self, folder: Path) -> Any:
         """Write any files to `folder`, which does not exist yet. Returns a JSON value, or None."""
         ...
+
+
+class Component(Saveable, Protocol):
+    """A named part of a checkpoint. It has an entry in `state.json`, a folder of its own, or both."""
 
     def load_state(self, folder: Path, state: Any) -> None: ...
 
@@ -57,18 +59,23 @@ class Checkpoints:
         """The steps, in order, after which the evaluation changed. Scores are not compared across one."""
         self.when_whole: list[Callable[[Path], None]] = []
         """Each is given a new checkpoint once it is committed, and before older ones are pruned."""
+        self.in_use: Sequence[int] = ()
+        """The steps that an upload is reading. They are pruned later."""
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in self._folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
     def save(self, step: int, components: Mapping[str, Component], score: float | None = None) -> None:
-        """Older checkpoints are pruned only once this one is complete."""
-        if step in self.steps():
-            return
+        if step not in self.steps():
+            with self.writing(step, score) as folder:
+                write_components(folder, components)
+
+    @contextmanager
+    def writing(self, step: int, score: float | None) -> Iterator[Path]:
+        """Yield a hidden folder to fill, and then commit it. Only after that are older ones pruned."""
         with durable.writing_folder(self.path(step)) as folder:
-            state = {name: component.save_state(folder / name) for name, component in components.items()}
-            (folder / _STATE).write_text(json.dumps({k: v for k, v in state.items() if v is not None}))
+            yield folder
             files = durable.checksums(folder, durable.files_in(folder))
             manifest = {"format": FORMAT, "step": step, _SCORE: score, "files": files}
             (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
@@ -115,10 +122,14 @@ class Checkpoints:
         """The step that scored best on the latest evaluation; of equal ones, the latest."""
         return max(self._bests(), default=None)
 
+    def kept(self) -> list[int]:
+        """The steps that pruning leaves: the latest, and the best."""
+        return sorted({*self.steps()[-self._keep :], *self._bests()})
+
     def prune(self) -> None:
-        bests = self._bests()
-        for step in self.steps()[: -self._keep]:
-            if step not in bests:
+        steps, kept = self.steps(), self.kept()
+        for step in steps:
+            if step not in kept and step not in self.in_use:
                 self.remove(step)
 
     def remove(self, step: int) -> None:
@@ -147,6 +158,11 @@ class Checkpoints:
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
+
+
+def write_components(folder: Path, components: Mapping[str, Saveable]) -> None:
+    state = {name: component.save_state(folder / name) for name, component in components.items()}
+    (folder / _STATE).write_text(json.dumps({k: v for k, v in state.items() if v is not None}))
 
 
 def _read(folder: Path, step: int, measure: _Checksums) -> Checkpoint:

@@ -22,6 +22,7 @@ _FREE_KEYS = (
     "scoring",
     "tracking",
     *(f"run.{key}" for key in ("dir", "steps", "save_every", "eval_every", "keep_checkpoints")),
+    "run.save_in_background",
     "run.save_rollouts",
     "run.replay",
     "run.schedule",

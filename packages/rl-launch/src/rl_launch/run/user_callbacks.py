@@ -56,7 +56,7 @@ class Callback:
         """`metrics` now has the evaluation's too, and `samples` are as in `evaluations/`."""
 
     def on_save(self, run: RunControl, checkpoint: Path) -> None:
-        """The checkpoint is complete on disk."""
+        """The checkpoint of `run.step` is complete on disk. No hook has seen a later step yet."""
 
     def on_train_end(self, run: RunControl) -> None:
         """The run has finished, and its model has been exported."""

@@ -33,6 +33,7 @@ from rl_launch.stages.routes import replayed_experts, with_whole_routes
 from rl_launch.stages.stage import Channel, Job, ModelInfo, Phase, Stage, StageContext
 from rl_launch.timeline import JobId, span
 from rl_launch.workers.agreement import probe_gaps, sample_probe
+from rl_launch.workers.background_writer import WRITERS, BackgroundWriter
 from rl_launch.workers.environment import collecting_seldom, seed_job, seed_start_up
 from rl_launch.workers.jobs import ProbeSample, SingleRankChannel, WorkerReport, consume
 from rl_launch.workers.offload import OffloadManager, explaining_oom
@@ -85,6 +86,7 @@ class Worker:
         seed_start_up(config)
         self._config, self._dock, self._device, self._rank_info = config, dock, device, rank_info
         self._stages = StagePlan(config)
+        self._writer = BackgroundWriter(rank_info.rank)
         roles = [role for role in roles if role != Role.ROLLOUT or self._stages.has_engine]
         if Role.ROLLOUT in roles:
             config.rollout.check_device(device)
@@ -199,10 +201,20 @@ class Worker:
         self._offload.use_checkpoint(weights)
         return self.sync(version)
 
-    def save(self, role: Role, folder: Path) -> WorkerReport:
+    def save(self, role: Role, folder: Path, markers: Path | None = None) -> WorkerReport:
+        """With a folder for its `markers`, a thread writes the files after this has returned."""
+        trainer = self._context.trainers[role]
         with explaining_oom(Phase.STORE, role):
             self._offload.enter(Phase.STORE, role)
-            self._context.trainers[role].save(folder)
+            if markers:
+                return WorkerReport(
+                    {WRITERS: Stat("sum", self._writer.start(role, trainer, folder, markers))}
+                )
+            trainer.save(folder)
+        return WorkerReport()
+
+    def finish_saves(self) -> WorkerReport:
+        self._writer.wait()
         return WorkerReport()
 
     def load(self, role: Role, folder: Path, backend: str | None = None) -> WorkerReport:

@@ -167,6 +167,7 @@ class _GroupMemory:
         self.group_spec = group_spec
         self._footprints = {role: footprints[role] for role in group_spec.roles if role in footprints}
         self._bucket_bytes = config.cluster.bucket_bytes
+        self._saves_in_background = config.run.save_in_background
         leaving = config.cluster.offload.parts(
             machine.device, len(group_spec.roles), config.rollout.sleeps_on_cpu
         )
@@ -210,7 +211,9 @@ class _GroupMemory:
         if Role.ROLLOUT in ranks and self._leaves[Role.ROLLOUT]:
             copies = chain(copies, [ranks[Role.ROLLOUT].asleep])
         loading = max((m.loading for m in ranks.values()), default=0) if starting else 0
-        return int(sum(copies)) + sum(memory.host for memory in ranks.values()) + loading
+        # A checkpoint's write may last into any phase of the steps after it.
+        saving = sum(m.saving for m in ranks.values()) if self._saves_in_background and not starting else 0
+        return int(sum(copies)) + sum(memory.host for memory in ranks.values()) + loading + saving
 
     def _use(self, phase: str, role: Role, ranks: _Ranks) -> _Use:
         if phase == "start":

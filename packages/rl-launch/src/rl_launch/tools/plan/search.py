@@ -48,7 +48,7 @@ class _Option:
 
 
 def suggest(plan: RunPlan, reload: Reload) -> list[Suggestion]:
-    """Other layouts on the same devices; failing that, with everything offloaded.
+    """Other layouts on the same devices; failing that, with everything offloaded, or foreground saves.
 
     A run that does not fit also gets the first that does of LoRA and QLoRA and, if nothing else helps,
     layouts on more devices.
@@ -63,7 +63,10 @@ def suggest(plan: RunPlan, reload: Reload) -> list[Suggestion]:
     offload = [] if plan.machine.device == "cpu" else offload  # it adds nothing to a host's memory
     adapted = _first_found(plan, _adapters(plan.config, offload, reload), reload, 1)
     most = _SUGGESTIONS - len(adapted)
-    if found := _first_found(plan, [[], offload] if offload else [[]], reload, most):
+    attempts = [[], offload] if offload else [[]]
+    if plan.config.run.save_in_background and plan.machine.host_bytes is not None:
+        attempts += [[*first, "run.save_in_background=false"] for first in attempts]
+    if found := _first_found(plan, attempts, reload, most):
         return found + adapted
     return adapted + _first_found(plan, _more_devices(plan, offload), reload, most)
 
