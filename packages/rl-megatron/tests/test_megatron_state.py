@@ -266,3 +266,17 @@ def test_megatron_s_groups_wait_as_long_as_the_world(tmp_path: Path) -> None:
         return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
 
     assert run_ranks(2, run, timeout=90) == [90, 90]
+
+
+def test_a_checkpoint_with_a_layer_that_would_go_unread_is_refused(tmp_path: Path) -> None:
+    spec = tiny_model(tmp_path / "model")
+
+    def run() -> None:
+        build(spec).save(saved := tmp_path / "saved")
+        shorter: Any = build(replace(spec, overrides={"num_hidden_layers": 1}))
+        with pytest.raises(InputError, match="and this model trains"):
+            shorter.load(saved)
+        with pytest.raises(InputError, match="and this model trains"):
+            shorter.load_tensors(MegatronTrainerConfig.open_checkpoint(saved))
+
+    run_ranks(2, run)

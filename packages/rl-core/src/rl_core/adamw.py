@@ -1,15 +1,18 @@
 """AdamW on float32 master weights, with its state on the device or streamed from the host in pieces."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from rl_core.config import TrainerConfig
+from rl_core.errors import InputError
 from rl_core.interfaces import StoredTensors
 from rl_core.model import ModelSpec
 from rl_core.offload import host_buffers
 from rl_core.records import Region, Shard
+from rl_core.weights.collectives import Peers
 from rl_core.weights.shard_files import ShardFiles
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -57,6 +60,15 @@ def read_steps(stored: StoredTensors) -> int:
     steps = torch.zeros(stored.shapes["step"], dtype=torch.int64)
     stored.read_into(Shard(Region.whole("step", steps.shape, steps.dtype), steps))
     return int(steps)
+
+
+def check_all_read(stored: StoredTensors, state: Iterable[Shard]) -> None:
+    """Refuse a checkpoint with more than the ranks' `state`, which has each element once. Collective."""
+    own = sum(math.prod(shard.region.size) for shard in state if shard.region.name.startswith("master/"))
+    read = sum(count for (count,) in Peers(torch.device("cpu")).gather(own))
+    held = sum(math.prod(shape) for name, shape in stored.shapes.items() if name.startswith("master/"))
+    if held > read:
+        raise InputError(f"the checkpoint holds {held:,} trained parameters, and this model trains {read:,}")
 
 
 def update(

@@ -6,34 +6,27 @@ only a text config and the names of its weights. That needs no rl-multimodal, an
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_core.data.media import MediaReader, RowMedia, TextOnly
 from rl_core.errors import InputError, warn_once
-from rl_core.media import ExpertLayout, Media, Naming, NoMedia
+from rl_core.media import ExpertLayout, Naming, NoMedia
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
     from rl_core.data.config import MediaConfig
     from rl_core.data.table import DataRow
-    from rl_core.interfaces import StoredTensors
-    from rl_core.records import Shard
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head."
-_VISION = tuple(
+VISION_PARTS = tuple(
     f"{outer}{part}."
     for outer in ("model.", "", "model.language_model.")  # transformers 5.5 saves Qwen3.5's under the last
     for part in ("visual", "vision_tower", "multi_modal_projector")
 )
 _DRAFT_LAYERS = "mtp."  # Qwen3.5 stores them for speculative decoding, and transformers' model has none
-
-_LANGUAGE_WEIGHT = re.compile(
-    r"(?:model\.|language_model\.)*(?:(lm_head\..*)|((?:embed_tokens|layers|norm)\..*))"
-)
 
 
 def _gemma3(config: Any) -> Any:
@@ -130,12 +123,12 @@ class LanguagePart(NoMedia):
     @classmethod
     def of(cls, folder: Path) -> LanguagePart:
         shapes = stored_shapes(folder)
-        language = [name for name in shapes if not name.startswith((*_VISION, _DRAFT_LAYERS))]
+        language = [name for name in shapes if not name.startswith((*VISION_PARTS, _DRAFT_LAYERS))]
         bodies = (name.removesuffix(_EMBEDDING) for name in language if name.endswith(_EMBEDDING))
         body = next(bodies, "model.language_model.")
         beside = f"language_model.{_HEAD}" if body.startswith("language_model.") else _HEAD
         heads = (name.removesuffix("weight") for name in language if name.endswith(f"{_HEAD}weight"))
-        return cls(naming=language_naming(shapes, body, next(heads, beside), _VISION))
+        return cls(naming=language_naming(shapes, body, next(heads, beside), VISION_PARTS))
 
     def text_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
         return standing_alone(TEXT_CONFIGS[config.model_type](config), config)
@@ -143,29 +136,6 @@ class LanguagePart(NoMedia):
     def reader(self, config: MediaConfig) -> MediaReader:
         super().reader(config)
         return _MediaOff()
-
-
-def language_tensors(stored: StoredTensors, media: Media) -> StoredTensors:
-    """A checkpoint as a run on text reads it: without a tower, and under the base model's own names.
-
-    Version 0.1 trained Gemma 3 whole, and named its weights as the installed transformers saved them.
-    """
-    return _Renamed(stored, media.naming) if isinstance(media, LanguagePart) else stored
-
-
-class _Renamed:
-    def __init__(self, stored: StoredTensors, naming: Naming) -> None:
-        self._stored, self._keys = stored, dict[str, str]()
-        for key in stored.shapes:
-            kind, slash, name = key.rpartition("/")
-            if not name.startswith(naming.media):
-                if found := _LANGUAGE_WEIGHT.fullmatch(name):
-                    name = naming.stored(found[1] or f"model.{found[2]}")
-                self._keys[kind + slash + name] = key
-        self.shapes = {name: stored.shapes[key] for name, key in self._keys.items()}
-
-    def read_into(self, shard: Shard) -> None:
-        self._stored.read_into(shard.renamed(self._keys.get(shard.region.name, shard.region.name)))
 
 
 _ADVICE = "This model reads images if you set model.media to true"

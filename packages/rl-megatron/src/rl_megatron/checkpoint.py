@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
-from rl_core.adamw import read_steps
+from rl_core.adamw import check_all_read, read_steps
 from rl_core.errors import InputError, RunError
 from rl_core.hf_config import is_head
 from rl_core.interfaces import StoredTensors
@@ -63,6 +63,7 @@ def _save(folder: Path, optimizer: TrainerOptimizer, writer: "_PlainWriter") -> 
 
 def load(folder: Path, optimizer: TrainerOptimizer) -> None:
     """Collective."""
+    check_all_read(StoredCheckpoint(folder), _shards(slot for slot in optimizer.slots if slot.primary))
     steps = _step_count(0)
     shards = _after_tied_head(folder, list(_shards(optimizer.slots)))
     state = mcore_to_pyt_state_dict(_by_key([steps, *shards]), is_loading=True)
@@ -76,6 +77,7 @@ def load(folder: Path, optimizer: TrainerOptimizer) -> None:
 
 def load_tensors(stored: StoredTensors, optimizer: TrainerOptimizer) -> None:
     """Collective. It reads the checkpoint of any backend."""
+    check_all_read(stored, _shards(slot for slot in optimizer.slots if slot.primary))
     for shard in _shards(optimizer.slots):
         stored.read_into(shard)
     optimizer.resume(read_steps(stored))

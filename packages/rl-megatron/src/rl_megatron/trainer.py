@@ -21,6 +21,7 @@ from rl_core.model import ModelSpec
 from rl_core.pending_save import PendingSave
 from rl_core.records import Batch, Ragged, Shard
 from rl_core.stats import Stats, merge
+from rl_core.weights.migration import migrated
 from rl_megatron import checkpoint, parallel
 from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.coordinates import LocalTensor, fill, open_pretrained
@@ -64,7 +65,7 @@ class MegatronTrainer:
         if frozen:
             torch.nn.ModuleList(stages).requires_grad_(False)
 
-        self._config, self._stages = config, stages
+        self._config, self._stages, self._media = config, stages, spec.media
         self._pipeline = Pipeline(
             stages, Packer(config, head, spec.dtype, device.torch, spec.media.entry.two_way)
         )
@@ -145,7 +146,7 @@ class MegatronTrainer:
 
     def load_tensors(self, stored: StoredTensors) -> None:
         self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
-        checkpoint.load_tensors(stored, self._optimizer)
+        checkpoint.load_tensors(migrated(stored, self._media), self._optimizer)
 
     @cached_property
     def _shards(self) -> list[Shard]:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rl_core.adamw import MOMENTS, read_masters, read_steps
+from rl_core.adamw import MOMENTS, check_all_read, read_masters, read_steps
 from rl_core.batching import in_batch_order, pack, packed_micro_batches, padded_micro_batches
 from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.builtin.lean_step import fuse_projections
@@ -22,7 +22,6 @@ from rl_core.config import CANNOT_TRAIN_FOUR_BITS, Head
 from rl_core.device import Device
 from rl_core.errors import InputError, RunError
 from rl_core.interfaces import Loss, Memory, StoredTensors, Topology, Update
-from rl_core.language_part import language_tensors
 from rl_core.lora import adapter_of
 from rl_core.lora.layers import Factors, adapt_embedder, adapt_language
 from rl_core.model import ModelSpec
@@ -36,6 +35,7 @@ from rl_core.stats import merge
 from rl_core.taps import tapped
 from rl_core.weights import ShardFiles, begin_shards, write_shards
 from rl_core.weights.coordinates import Coordinates
+from rl_core.weights.migration import migrated
 
 
 class TransformersTrainer:
@@ -166,8 +166,9 @@ class TransformersTrainer:
         self.load_tensors(ShardFiles(folder))
 
     def load_tensors(self, stored: StoredTensors) -> None:
-        stored = language_tensors(stored, self._media)
-        for piece in self._state():
+        stored = migrated(stored, self._media)
+        check_all_read(stored, state := self._state())
+        for piece in state:
             stored.read_into(piece)
         self._optimizer.steps = read_steps(stored)
         self._optimizer.publish()

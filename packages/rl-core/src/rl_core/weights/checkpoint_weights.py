@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from rl_core.errors import InputError
+from rl_core.hf_config import is_head
 from rl_core.interfaces import StoredTensors
-from rl_core.language_part import language_tensors
 from rl_core.lora import adapter_of
 from rl_core.lora.matrices import Matrix, model_matrices
 from rl_core.model import ModelSpec
@@ -23,13 +24,14 @@ from rl_core.records import Region, Shard
 from rl_core.weights.coordinates import Coordinates
 from rl_core.weights.four_bit import FourBit
 from rl_core.weights.geometry import batches, copy_overlap
-from rl_core.weights.shard_files import ShardFiles
+from rl_core.weights.migration import migrated
+from rl_core.weights.shard_files import ShardFiles, bare_name
 
 _MASTER = "master/"
 
 
 class CheckpointWeights:
-    """Reads lazily. A weight that the checkpoint lacks was never trained, and comes from the base model.
+    """Reads lazily. What the run did not train comes from the base model, and nothing else ever does.
 
     Under LoRA, the factors themselves may take the checkpoint's place. Matrices are quantised on `device`.
     """
@@ -43,7 +45,7 @@ class CheckpointWeights:
         self._model, self._adapter, self._device = model, adapter_of(model), device or torch.device("cpu")
         self._factors = checkpoint if isinstance(checkpoint, Mapping) else None
         checkpoint = None if isinstance(checkpoint, Mapping) else checkpoint
-        self._checkpoint = checkpoint = checkpoint and language_tensors(checkpoint, model.media)
+        self._checkpoint = checkpoint = checkpoint and migrated(checkpoint, model.media)
         self._update = self._rounding = 0.0
         stored = checkpoint.shapes if checkpoint else {}
         self._masters = {name.removeprefix(_MASTER): name for name in stored if name.startswith(_MASTER)}
@@ -59,6 +61,9 @@ class CheckpointWeights:
         self._master_shapes = (
             {} if self._adapter else {name: stored[key] for name, key in self._masters.items()}
         )
+        self._holds_language = bool(self._master_shapes) and model.media.trains_language
+        if self._master_shapes:
+            self._check_masters()
 
     def read(self, region: Region, device: torch.device) -> Shard:
         """A slice of a weight or of a factor."""
@@ -68,6 +73,11 @@ class CheckpointWeights:
             self._checkpoint.read_into(shard.renamed(self._masters[region.name]))
         elif self._adapter and region.name in self._adapter.shapes:
             self._adapter.read_into(shard)
+        elif self._was_trained(region.name):
+            raise InputError(
+                f"the checkpoint lacks the trained weight {region.name}. It may have been saved with another"
+                " version of transformers"
+            )
         elif (
             (files := self._files)
             and (name := files.find(region.name))
@@ -119,19 +129,9 @@ class CheckpointWeights:
 
         The base model's files may hold more, such as a copy of a tied embedding, which would now be stale.
         """
-        model, media = self._model, self._model.media
-        empty = empty_model(model, "lm")
-        coordinates, state = Coordinates(empty, media.naming), empty.state_dict()
-        trained = dict(empty.named_parameters()) if self._master_shapes and media.trains_language else {}
-        shapes = {
-            shard.region.name: shard.region.shape
-            for name in coordinates.names
-            if name not in trained
-            for shard in coordinates.shards(name, state[name])
-        }
-        on_disk = self._files.shapes if self._files else {}
-        shapes |= {name: shape for name, shape in on_disk.items() if name.startswith(media.naming.media)}
-        exact = [pattern.replace("*", ".*") for pattern in empty._keep_in_fp32_modules_strict or ()]
+        model, on_disk = self._model, self._files.shapes if self._files else {}
+        shapes = self._untrained | {name: shape for name, shape in on_disk.items() if self._is_media(name)}
+        exact = [pattern.replace("*", ".*") for pattern in self._empty._keep_in_fp32_modules_strict or ()]
 
         def dtype(name: str) -> torch.dtype:
             changed = name in self._masters or (self._adapter and name in self._adapter.targets)
@@ -142,6 +142,59 @@ class CheckpointWeights:
         return [
             Region.whole(n, shape, dtype(n)) for n, shape in sorted((shapes | self._master_shapes).items())
         ]
+
+    def _check_masters(self) -> None:
+        """Refuse a checkpoint with more or fewer weights than were trained.
+
+        It counts elements, since transformers may name a loaded model's tensors unlike a fresh one's.
+        """
+        on_disk, language = self._files.shapes if self._files else {}, {}
+        for name, shape in self._master_shapes.items():
+            if not self._is_media(name):
+                language[name] = shape
+            elif on_disk.get(name) != shape:
+                raise InputError(f"the checkpoint holds {name}, which the model has not in that shape")
+        trained = self._stored_shapes(self._trained)
+        found, expected = (sum(map(math.prod, shapes.values())) for shapes in (language, trained))
+        # On loading a pickled model, transformers unties a stored head that differs from the embedding.
+        untied = sum(math.prod(shape) for name, shape in language.items() if is_head(name))
+        if found != expected and (self._files or found - untied != expected):
+            name, _ = min(language.items() ^ trained.items())
+            raise InputError(
+                f"the checkpoint holds {found:,} of the language model's parameters, and {expected:,} were"
+                f" trained. They differ in {name}"
+            )
+
+    def _was_trained(self, name: str) -> bool:
+        """A run on text may be evaluated with media, so those parts need not be in its checkpoint."""
+        is_language = self._holds_language and not self._is_media(name)
+        return is_language and self._untrained.keys().isdisjoint({name, bare_name(name)})
+
+    def _is_media(self, name: str) -> bool:
+        return name.startswith(self._model.media.naming.media)
+
+    def _stored_shapes(self, entries: Collection[str]) -> dict[str, tuple[int, ...]]:
+        """Of the tensors in which a checkpoint stores these entries of the language model's state dict."""
+        state = self._empty.state_dict()
+        shards = (shard for name in entries for shard in self._coordinates.shards(name, state[name]))
+        return {shard.region.name: shard.region.shape for shard in shards}
+
+    @cached_property
+    def _empty(self) -> PreTrainedModel:
+        return empty_model(self._model, "lm")
+
+    @cached_property
+    def _coordinates(self) -> Coordinates:
+        return Coordinates(self._empty, self._model.media.naming)
+
+    @cached_property
+    def _trained(self) -> set[str]:
+        return {name for name, _ in self._empty.named_parameters()} if self._holds_language else set()
+
+    @cached_property
+    def _untrained(self) -> dict[str, tuple[int, ...]]:
+        """The stored shapes of the language model's tensors that come from the base model."""
+        return self._stored_shapes(set(self._coordinates.names) - self._trained)
 
     def _stores_own(self, head: str) -> bool:
         tied = getattr(self._model.text_config(), "tie_word_embeddings", False)
