@@ -58,7 +58,7 @@ def test_any_slice_is_dequantised(layouts, tmp_path, quantization, name, suffix,
 def test_scales_are_not_listed_and_other_weights_are_left_as_they_are(tmp_path):
     tensors = {
         "up.weight": WEIGHT,
-        "up.weight_scale_inv": torch.ones(3, 3),
+        "up.weight_scale_inv": torch.full((3, 3), 0.5),
         "up.input_scale": torch.ones(()),
         "norm.weight": torch.full((2,), 3.0),
     }
@@ -67,8 +67,9 @@ def test_scales_are_not_listed_and_other_weights_are_left_as_they_are(tmp_path):
     norm = Shard(Region.whole("norm.weight", (2,), torch.float32), torch.empty(2))
     files.read_into(norm)
     assert norm.tensor.tolist() == [3, 3]
-    with pytest.raises(InputError, match="holds FP8 weights"):
-        files.shards()
+    # An export copies a multimodal model's untrained parts this way.
+    found = {shard.region.name: shard.tensor.unique().tolist() for shard in files.shards()}
+    assert found == {"up.weight": [0.5], "norm.weight": [3]}
 
 
 @pytest.mark.parametrize(

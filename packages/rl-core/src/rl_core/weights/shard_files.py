@@ -210,16 +210,21 @@ class ShardFiles:
             return FourBit.from_stored(self._stored[name][0].tensor, self.four_bit[name])
 
     def shards(self, wanted: Callable[[str], bool] = lambda name: True) -> list[Shard]:
-        """The stored shards of the wanted names, memory-mapped and not yet read unless they are 4-bit."""
-        if self._scales:
-            raise InputError(f"{self._folder} holds FP8 weights, which only `read_into` dequantises")
-        return [shard for name in filter(wanted, self.shapes) for shard in self._shards_of(name)]
+        """The stored shards of the wanted names, memory-mapped and not yet read unless they are quantised."""
+        return [
+            shard
+            for name in filter(wanted, self.shapes)
+            for shard in (self._expanded(name) if name in self._scales else self._shards_of(name))
+        ]
+
+    def _expanded(self, name: str) -> list[Shard]:
+        region = Region.whole(name, self.shapes[name], torch.bfloat16)
+        self.read_into(shard := Shard(region, torch.empty(region.shape, dtype=region.dtype)))
+        return [shard]
 
     def _shards_of(self, name: str) -> list[Shard]:
         if name in self._mxfp4:
-            region = Region.whole(name, self.shapes[name], torch.bfloat16)  # which holds its values exactly
-            self.read_into(shard := Shard(region, torch.empty(region.shape, dtype=region.dtype)))
-            return [shard]
+            return self._expanded(name)  # bfloat16 holds its values exactly
         if name not in self.four_bit:
             return self._stored[name]
         values = self.read_four_bit(name).dense(torch.float32)
