@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from transformers import LlavaConfig
+from transformers import Gemma3Config, LlavaConfig
 
 from rl_core import InputError
 from rl_core.builtin import TransformersTrainerConfig
@@ -65,6 +65,15 @@ def test_stop_ids_are_the_tokenizers_and_the_models(folder, listed, overrides, e
     edit(folder / "config.json", eos_token_id=5)
     edit(folder / "generation_config.json", eos_token_id=listed)
     assert load(folder, overrides=overrides).stop_ids == expected
+
+
+def test_a_multimodal_config_names_stop_ids_outside_its_text_config_or_within(folder):
+    (folder / "generation_config.json").unlink()
+    Gemma3Config(text_config={"eos_token_id": 5}).save_pretrained(folder)
+    assert load(folder).stop_ids == {2, 5}
+    edit(folder / "config.json", eos_token_id=[5, 9])  # as Gemma 3 is published
+    assert load(folder).stop_ids == {2, 5, 9}
+    assert load(folder, overrides={"eos_token_id": 7}).stop_ids == {2, 7}
 
 
 def test_a_path_may_start_in_the_home_folder(folder, monkeypatch):

@@ -98,7 +98,7 @@ def load_model_spec(
         folder=folder,
         dtype=_dtype(config, config.dtype == "auto" and device.has_bfloat16),
         vocab_size=min(max(vocabulary.values()) + 1, hf_config.vocab_size),
-        stop_ids=_stop_ids(config, folder, hf_config, tokenizer),
+        stop_ids=_stop_ids(config, folder, whole, tokenizer),
         overrides=config.overrides,
         trust_remote_code=config.trust_remote_code,
         media=_open_media(config, folder, whole, tokenizer),
@@ -297,7 +297,9 @@ def _stop_ids(
 ) -> frozenset[int]:
     """The tokenizer's and the model's EOS ids. The rest of the generation config is ignored."""
     listed = None if "eos_token_id" in model.overrides else _listed_stop_ids(folder)
-    own = getattr(config, "eos_token_id", None) if listed is None else listed
+    # A multimodal config may have its own, as Gemma 3's does, or leave them to its language model's.
+    parts = (getattr(part, "eos_token_id", None) for part in (config, config.get_text_config()))
+    own = next((ids for ids in (listed, *parts) if ids is not None), None)
     return _token_ids(tokenizer.eos_token_id, own)
 
 
