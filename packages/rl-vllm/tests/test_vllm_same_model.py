@@ -40,6 +40,14 @@ def test_a_tied_model_may_store_its_head(tmp_path, build, differs):
     assert ("lm_head.weight" in {region.name for region in check_engine(build, spec).wanted()}) == differs
 
 
+def test_mistral_s_files_in_its_own_format_are_left_alone(tmp_path, build):
+    """Its published folders hold both formats, and vLLM would prefer this one."""
+    spec = tiny_model(tmp_path, "mistral")
+    (tmp_path / "params.json").write_text('{"dim": 64, "n_layers": 1}')
+    (tmp_path / "consolidated.safetensors").touch()
+    check_engine(build, spec)
+
+
 def test_qwens_recipe_for_yarn_reaches_past_the_unscaled_length(tmp_path, build):
     recipe = {"rope_scaling": {"type": "yarn", "factor": 4.0, ORIGINAL: 64}}
     spec = replace(tiny_model(tmp_path, "qwen2", max_position_embeddings=64), overrides=recipe)

@@ -21,6 +21,7 @@ LOAD_FORMAT = "dockrl"
 _FIXED: dict[str, Any] = {
     "distributed_executor_backend": "external_launcher",
     "load_format": LOAD_FORMAT,
+    "config_format": "hf",  # not the `params.json` that Mistral's folders also hold
     "skip_tokenizer_init": True,
     "generation_config": "vllm",  # not the model's, which would add its own top-k or penalty
     "logprobs_mode": "raw_logprobs",  # before top-k and top-p; see `sampling`
