@@ -68,3 +68,23 @@ def test_the_encoder_holds_what_was_planned(folder):
     assert [plan.footprints["encoder"].ranks[0].parameters] == run_ranks(1, measure)
     encode, generate = (p.parts["parameters"] for p in plan.phases if p.phase in ("encode", "generate"))
     assert encode == generate == sum(found.ranks[0].parameters for found in plan.footprints.values())
+
+
+@pytest.mark.parametrize("freeze", [["tower"], []], ids=str)
+def test_a_tower_with_more_patches_for_each_token_is_planned_with_more_activations(tmp_path, freeze):
+    """Its 16 patches become four tokens, or one."""
+
+    def planned(tokens):
+        path = tiny_media_model(tmp_path / str(tokens), "gemma3", mm_tokens_per_image=tokens)
+        model, data = {"path": str(path), "media": True, "freeze": freeze}, {"train": "nowhere"}
+        settings = {
+            "model": model,
+            "data": data,
+            "rewards": [{"name": "exact"}],
+            "cluster": {"device": "cpu"},
+        }
+        footprints = make_plan(Config.model_validate(settings)).footprints
+        return footprints["encoder"].ranks[0].forward if freeze else footprints["actor"].ranks[0].train
+
+    few, many = planned(4), planned(1)
+    assert many == 4 * few > 0 if freeze else many > few

@@ -1,4 +1,4 @@
-"""Changes to a model's transformers config: `model.overrides`, and untying a stored head that differs.
+"""A model's transformers config: the kinds of its layers, `model.overrides`, and untying a stored head.
 
 Each override either takes effect or is refused.
 """
@@ -19,6 +19,24 @@ from rl_core.records import Region, Shard
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
+
+_WITH_DELTA_NETS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+
+
+def has_delta_nets(config: PreTrainedConfig) -> bool:
+    """Whether this text config has `linear_attention` layers of the kind that `rl_core.recurrent` runs."""
+    is_known = config.model_type in _WITH_DELTA_NETS and type(config).__module__.startswith("transformers.")
+    return is_known and "linear_attention" in config.layer_types
+
+
+def declared_window(config: PreTrainedConfig, layer: int | None) -> int | None:
+    """A layer's window as the text config gives it. For an unknown layer, that of any layer."""
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[layer or 0]
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    own = kinds[layer : layer + 1] if layer is not None and layer < len(kinds) else kinds
+    return (getattr(config, "sliding_window", None) or None) if "sliding_attention" in own else None
 
 
 _ROPE_FIELDS = ("rope_scaling", "rope_parameters", "rope_theta")

@@ -155,6 +155,11 @@ class Media(Protocol):
         """How many weights the `Encoder` holds."""
         ...
 
+    @property
+    def patches_per_token(self) -> int:
+        """How many positions the tower computes for each placeholder, for memory planning."""
+        ...
+
     def text_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
         """The language model's config, as a stand-alone causal model, from the whole model's."""
         ...
@@ -188,6 +193,7 @@ class NoMedia:
     placeholder_ids: frozenset[int] = frozenset()
     trains_language: bool = True
     encoder_parameters: int = 0
+    patches_per_token: int = 0
 
     def text_config(self, config: PreTrainedConfig) -> PreTrainedConfig:
         return config

@@ -96,7 +96,7 @@ def footprint(
 ) -> Footprint:
     all_stages, itemsize = _StageSizer(config, spec, head, frozen), spec.dtype.itemsize
     trained_size = 4 if spec.lora else itemsize
-    media = partial(embedder_activations, all_stages.embedder, itemsize, workload.prompt_tokens)
+    media = partial(embedder_activations, all_stages.embedder, spec, workload.prompt_tokens)
     model, widths = all_stages.model, Widths.of(spec.text_config().get_text_config())
     pipeline, tensor = config.pipeline_parallel, config.tensor_parallel
     across_experts = config.expert_parallel * config.expert_tensor_parallel

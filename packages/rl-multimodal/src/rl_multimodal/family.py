@@ -61,6 +61,8 @@ class Family(ABC):
     """After each of so many first decoder layers, further features of `project` are added."""
     two_way: bool = False
     """Whether consecutive placeholders all attend to one another."""
+    patches_per_token: int = 4
+    """How many positions the tower computes for each placeholder, for memory planning."""
     placeholders: Mapping[str, int]
     """For each supported kind of medium, the token id that embeddings replace."""
     markers: Mapping[str, str]

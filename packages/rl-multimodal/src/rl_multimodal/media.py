@@ -54,6 +54,7 @@ class FamilyMedia:
         self.placeholder_ids = frozenset(family.placeholders.values())
         self.trains_language = "language" not in model.frozen
         self.entry = Entry(family.feature_layers, family.two_way)
+        self.patches_per_token = family.patches_per_token
 
     @cached_property
     def naming(self) -> Naming:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from rl_core.builtin.architecture import declared_window
 from rl_core.errors import InputError
+from rl_core.hf_config import declared_window
 from rl_core.model import ModelSpec
 from rl_core.routing import expert_shape
 from rl_core.sizing import Footprint, RankMemory, Workload
@@ -59,7 +59,7 @@ def footprint(config: VllmRolloutConfig, spec: ModelSpec, workload: Workload) ->
     length = longest_sequence(config, spec, workload.prompt_tokens) or workload.sample_tokens
     tokens = step_tokens(config, spec, length)
     step = _step_bytes(config, text, tokens, itemsize, workload.device)
-    beside_step = embedder_activations(embedder, itemsize, workload.prompt_tokens, kept=False)
+    beside_step = embedder_activations(embedder, spec, workload.prompt_tokens, kept=False)
     # Each layer holds its factors with B as blocks on a diagonal.
     adapter = itemsize * sum(tensor.elements for tensor in adapter_tensors(spec)) // len(stages)
     step += 2 * adapter

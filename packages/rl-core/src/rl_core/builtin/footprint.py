@@ -13,10 +13,11 @@ import torch
 
 from rl_core.adamw import PIECE_ELEMENTS
 from rl_core.attention.plain import piece_length, scores_at_once
-from rl_core.builtin.architecture import declared_obstacle, declared_window
+from rl_core.builtin.architecture import declared_obstacle
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
 from rl_core.builtin.decoding import CACHED_PER_PREFILLED, PREFILL_TOKENS, SHORTEST_ROW
 from rl_core.config import Head
+from rl_core.hf_config import declared_window
 from rl_core.model import ModelSpec
 from rl_core.pretrained import is_stored_in_four_bits, refuse_quantised
 from rl_core.sizing import Footprint, RankMemory, Workload
@@ -167,7 +168,7 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
     step += (
         (1 + (config.decoding_on(workload.device) == "graph")) * _SAMPLING_BYTES * rows * widths.vocabulary
     )
-    step += embedder_activations(embedder, itemsize, workload.prompt_tokens, kept=False)
+    step += embedder_activations(embedder, spec, workload.prompt_tokens, kept=False)
     cache = tokens * widths.cached_bytes(itemsize) + rows * widths.state_bytes(itemsize)
     step += _expanded_bytes(spec, language) + 2 * adapter  # the lean step joins copies of the factors
     asleep = weights - adapter if spec.frozen_base and workload.device != "cpu" else 0
@@ -243,7 +244,7 @@ def _activations(
     scores = 0
     if getattr(text, "attn_logit_softcapping", None):  # no fused kernel takes it
         scores = _SCORE_BYTES * scores_at_once(text.num_attention_heads, workload.sample_tokens)
-    media = partial(embedder_activations, embedder, spec.dtype.itemsize, workload.prompt_tokens)
+    media = partial(embedder_activations, embedder, spec, workload.prompt_tokens)
     return (
         max(forward.without_gradient + scores, forward.logits(workload.device, rows), media(kept=False)),
         kept

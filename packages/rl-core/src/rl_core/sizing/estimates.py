@@ -100,7 +100,6 @@ def _tensors(module: nn.Module, trains: bool, packed: Collection[str]) -> dict[s
 
 _LIVE_WITHOUT_GRADIENT = 0.75  # share of the activations that a layer saves for backward
 _COPIES_OF_LOGITS = 3  # float32 copies alive during a block's backward pass
-PATCHES_PER_TOKEN = 4  # as in Qwen's towers
 _MATRICES_PER_LAYER = 5
 
 
@@ -228,13 +227,13 @@ class Activations:
 
 
 def embedder_activations(
-    tensors: Sequence[TensorInfo], itemsize: int, prompt_tokens: int, *, kept: bool
+    tensors: Sequence[TensorInfo], spec: ModelSpec, prompt_tokens: int, *, kept: bool
 ) -> int:
     """Bytes for all-media prompts: inputs and outputs of every trained matrix if `kept`, else one layer's."""
     matrices = [(t.shape[0] + t.elements // t.shape[0], t.trained) for t in tensors if len(t.shape) > 1]
     passing = sum(sorted(width for width, _ in matrices)[-_MATRICES_PER_LAYER:])
     held = sum(width for width, trained in matrices if trained) if kept else 0
-    return max(passing, held) * itemsize * prompt_tokens * PATCHES_PER_TOKEN
+    return max(passing, held) * spec.dtype.itemsize * prompt_tokens * spec.media.patches_per_token
 
 
 def micro_batches(workload: Workload, replicas: int, budget: int) -> tuple[int, int]:

@@ -31,6 +31,8 @@ class Gemma3(Family):
 
     def __init__(self, config: Any) -> None:
         self._config, self.placeholders = config, {"image": config.image_token_id}
+        side = config.vision_config.image_size // config.vision_config.patch_size
+        self.patches_per_token = side**2 // config.mm_tokens_per_image
         if config.image_token_id >= config.text_config.vocab_size:
             raise InputError(
                 f"model.path: its embedding has no row for the image token, {config.image_token_id}. Add one"

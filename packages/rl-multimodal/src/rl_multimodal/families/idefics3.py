@@ -19,7 +19,7 @@ class Idefics3(Family):
     checkpoints = (Prefixes("model.text_model.", "lm_head.", "model.vision_model.", "model.connector."),)
 
     def __init__(self, config: Any) -> None:
-        self._config = config
+        self._config, self.patches_per_token = config, config.scale_factor**2
         self.placeholders, self.markers = {"image": config.image_token_id}, {"image": "<image>"}
 
     def load_processor(self, folder: Path, settings: Mapping[str, Any], tokenizer: Any) -> None:

@@ -25,7 +25,7 @@ class Qwen2Audio(Family):
     )
 
     def __init__(self, config: Any) -> None:
-        self._config = config
+        self._config, self.patches_per_token = config, 2
         self.placeholders = {"audio": config.audio_token_id}
         self.markers = {"audio": "<|audio_bos|><|AUDIO|><|audio_eos|>"}
 

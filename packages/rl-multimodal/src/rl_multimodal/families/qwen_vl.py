@@ -44,6 +44,7 @@ class Qwen2VL(Family):
 
     def __init__(self, config: Any) -> None:
         self._vision = config.vision_config
+        self.patches_per_token = self._vision.spatial_merge_size**2
         self.placeholders = {"image": config.image_token_id, "video": config.video_token_id}
         self.markers = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in self.placeholders}
 

@@ -7,7 +7,7 @@ from rl_core import InputError
 from rl_core.config import RolloutConfig, TrainerConfig
 from rl_core.model import ModelSpec, outline_model
 from rl_core.sizing import Footprint, RankMemory, Workload
-from rl_core.sizing.estimates import PATCHES_PER_TOKEN, Activations, Widths, count_parameters
+from rl_core.sizing.estimates import Activations, Widths, count_parameters
 from rl_launch.cluster.worker_groups import devices_needed, group_specs
 from rl_launch.config import Config, Role
 from rl_launch.preflight import check_layouts, naming_role, with_encoder, with_media
@@ -214,10 +214,12 @@ def other_footprints(config: Config, spec: ModelSpec) -> dict[Role, Footprint | 
     if config.encoder:
         memory = RankMemory(0)
         if weights := spec.media.encoder_parameters * spec.dtype.itemsize:
-            # A layer of the tower is taken to be as wide as one of the language model.
+            # A tower that does not name its sizes as a language model does is taken to be as wide as that.
+            tower = getattr(spec.hf_config(), "vision_config", None)
+            widths = Widths.of(tower if hasattr(tower, "intermediate_size") else spec.text_config())
             tokens = config.data.max_prompt_tokens if config.algorithm.generates else config.data.max_tokens
-            patches = PATCHES_PER_TOKEN * tokens * config.encoder.batch_media
-            layer = Activations(Widths.of(spec.text_config()), spec.dtype.itemsize, patches)
+            patches = spec.media.patches_per_token * tokens * config.encoder.batch_media
+            layer = Activations(widths, spec.dtype.itemsize, patches)
             memory = RankMemory(weights, host=config.encoder.cache_bytes, forward=layer.without_gradient)
         found[Role.ENCODER] = on_each(Role.ENCODER, "whole", memory)
     return found
