@@ -279,6 +279,23 @@ def test_a_qwen3_video_is_stamped_and_resized_as_by_its_own_processor(tmp_path, 
     assert "<1.3 seconds>" in case.tokenizer.decode(expected[0]) and expected[1].count(103) < 4 * 4 * 6
 
 
+def test_qwen3_5_starts_on_the_host_where_kernels_for_cuda_are_installed(tmp_path, monkeypatch):
+    """transformers 5.5 has these names, None if their packages are missing. Later ones choose by device."""
+    case, module = MediaCase(tmp_path, "qwen3_5"), transformers.models.qwen3_5.modeling_qwen3_5
+    oracle = case.oracle()
+
+    def on_cuda(*args, **kwargs):
+        raise RuntimeError("expected a CUDA tensor")
+
+    for name in ("FusedRMSNormGated", "chunk_gated_delta_rule", "causal_conv1d_fn"):
+        if getattr(module, name, on_cuda) is None:
+            monkeypatch.setattr(module, name, on_cuda)
+    before, batch = dict(vars(module)), case.batch([2])
+    found = config().build(case.spec, Device()).forward(batch)[Column.LOGPROBS].values
+    torch.testing.assert_close(found, oracle.outputs(batch)[Column.LOGPROBS].values, rtol=1e-5, atol=1e-5)
+    assert vars(module) == before  # the user's own models keep them
+
+
 def test_gemmas_pan_and_scan_is_refused(model):
     with pytest.raises(InputError, match=r"processor\.do_pan_and_scan: .* not supported"):
         model("gemma3", processor={"do_pan_and_scan": True})

@@ -1,6 +1,8 @@
 """Loading a transformers model with one of our heads."""
 
-from collections.abc import Collection, Sequence
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,12 +20,21 @@ from transformers.utils import logging
 
 from rl_core.config import Head, is_four_bit, is_mxfp4
 from rl_core.errors import InputError
+from rl_core.hf_config import has_delta_nets
 from rl_core.media import Embedder
 from rl_core.model import ModelSpec, stored_quantization
 from rl_core.quantization import quantizable, replace_weights, stored_in_four_bits
 from rl_core.weights.coordinates import Coordinates
 from rl_core.weights.four_bit import FourBit
 from rl_core.weights.shard_files import ShardFiles
+
+_CUDA_KERNELS = (
+    "FusedRMSNormGated",
+    "chunk_gated_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+)
 
 
 def load_pretrained(spec: ModelSpec, head: Head, device: torch.device | None = None) -> PreTrainedModel:
@@ -40,7 +51,8 @@ def load_pretrained(spec: ModelSpec, head: Head, device: torch.device | None = N
         logging.set_verbosity_error()
     try:
         packed, state = _read_four_bit(spec, head) if is_stored_in_four_bits(spec) else ({}, None)
-        model, report = _from_pretrained(auto, spec, config, state)
+        with _plain_delta_nets(config):
+            model, report = _from_pretrained(auto, spec, config, state)
     except Exception as error:  # a damaged file, an unknown class and a wrong shape each raise their own type
         raise InputError(f"model.path: cannot load the weights in {spec.folder}: {error}") from error
     finally:
@@ -77,13 +89,30 @@ def empty_model(spec: ModelSpec, head: Head) -> PreTrainedModel:
     auto = _auto_class(spec, config, head)
     if auto is AutoModelForCausalLM and loads_language_part(config):
         config = config.get_text_config()  # transformers 5.5 does this only in `from_pretrained`
-    with torch.device("meta"):
+    with torch.device("meta"), _plain_delta_nets(config):
         model: PreTrainedModel = auto.from_config(
             config, dtype=torch.float32, trust_remote_code=spec.trust_remote_code
         )
     if head == "value" and auto is AutoModelForCausalLM:
         _swap_in_value_head(model)
     return model
+
+
+@contextmanager
+def _plain_delta_nets(config: PreTrainedConfig) -> Iterator[None]:
+    """Build gated delta nets without the CUDA kernels that transformers 5.5 binds if they are installed.
+
+    Those fail on the host, where a sharded trainer first tries its model. `rl_core.recurrent` has its own.
+    """
+    text, module = config.get_text_config(), {}
+    if has_delta_nets(text):
+        module = vars(sys.modules[MODEL_FOR_CAUSAL_LM_MAPPING[type(text)].__module__])
+    kernels = {name: module[name] for name in _CUDA_KERNELS} if _CUDA_KERNELS[0] in module else {}
+    module.update(dict.fromkeys(kernels))
+    try:
+        yield
+    finally:
+        module.update(kernels)
 
 
 def loads_language_part(config: PreTrainedConfig) -> bool:

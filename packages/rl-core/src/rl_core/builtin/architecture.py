@@ -12,9 +12,10 @@ from transformers.masking_utils import eager_mask
 
 from rl_core.attention import Options, Segments, attend, plain
 from rl_core.batching import pack
-from rl_core.builtin.delta_net import adopt_delta_nets, has_delta_nets, recurrence_over
+from rl_core.builtin.delta_net import adopt_delta_nets, recurrence_over
 from rl_core.builtin.rotary import scaling_thresholds
 from rl_core.errors import warn_once
+from rl_core.hf_config import declared_window, has_delta_nets
 from rl_core.pretrained import layers_of
 from rl_core.records import Batch, Column, Ragged
 
@@ -151,7 +152,10 @@ def _inspect_layers(model: PreTrainedModel) -> list[_Layer]:
     model.base_model(
         input_ids=torch.arange(4, device=model.device)[None] % config.vocab_size, use_cache=False
     )
-    return layers
+    found = layers.copy()
+    masks.clear()  # transformers keeps the registered functions, and with them whatever they hold
+    layers.clear()
+    return found
 
 
 def _window_of(sees: Callable[..., Tensor], size: int | None, device: torch.device) -> int | str | None:
@@ -164,15 +168,6 @@ def _window_of(sees: Callable[..., Tensor], size: int | None, device: torch.devi
     except IndexError:
         return "its attention mask depends on the tokens"
     return size if (found == expected).all() else "its attention mask is neither causal nor a sliding window"
-
-
-def declared_window(config: PreTrainedConfig, layer: int | None) -> int | None:
-    """A layer's window as the text config gives it. For an unknown layer, that of any layer."""
-    if getattr(config, "is_heterogeneous", False):
-        config = config.per_layer_config[layer or 0]
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    own = kinds[layer : layer + 1] if layer is not None and layer < len(kinds) else kinds
-    return (getattr(config, "sliding_window", None) or None) if "sliding_attention" in own else None
 
 
 def _trial(model: PreTrainedModel, kernel: Any = None) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,6 @@ from rl_core.attachments import AttachmentEmbedder
 from rl_core.attention.cached import CachedAttention
 from rl_core.attention.segments import indices_of
 from rl_core.builtin.architecture import Attention, head_input
-from rl_core.builtin.delta_net import has_delta_nets
 from rl_core.builtin.kv_cache import KVCache, Placement, power_of_two, query_table
 from rl_core.builtin.lean_step import LeanStep
 from rl_core.builtin.media_inputs import place_media
@@ -33,6 +32,7 @@ from rl_core.builtin.prefix_cache import Keys, PrefixCache
 from rl_core.builtin.routers import RouteRecorder
 from rl_core.builtin.sampling import SequenceState, extend
 from rl_core.errors import warn_once
+from rl_core.hf_config import has_delta_nets
 from rl_core.routing import in_order
 from rl_core.sizing.estimates import Widths
 

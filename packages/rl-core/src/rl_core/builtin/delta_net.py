@@ -7,23 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from rl_core import recurrent
 from rl_core.attention import Segments
+from rl_core.hf_config import has_delta_nets
 from rl_core.pretrained import layers_of
 from rl_core.recurrent import DeltaInputs, DeltaState
 
 Recurrence = Callable[[DeltaInputs], Tensor]
 """Gives [tokens, heads, value_dim], once per recurrent layer."""
-
-_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
-
-
-def has_delta_nets(config: PreTrainedConfig) -> bool:
-    """Whether this text config has `linear_attention` layers of a kind that `adopt_delta_nets` takes."""
-    is_known = config.model_type in _FAMILIES and type(config).__module__.startswith("transformers.")
-    return is_known and "linear_attention" in config.layer_types
 
 
 def adopt_delta_nets(model: PreTrainedModel) -> None:
