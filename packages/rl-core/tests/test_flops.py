@@ -16,7 +16,11 @@ from rl_core.tracing import peak_by_name, peak_tflops
     ("family", "fields"),
     [
         ("llama", {"head_dim": 16}),
-        ("mistral", {"sliding_window": None}),
+        ("mistral", {}),
+        ("gemma2", {}),
+        ("gemma3_text", {}),
+        ("gpt_oss", {}),
+        ("glm4_moe", {"n_shared_experts": 2}),
         ("qwen2", {}),
         ("qwen3", {}),
         ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
@@ -35,10 +39,12 @@ def test_the_formula_equals_torchs_count_of_plain_transformers(family, fields, t
     with FlopCounterMode(display=False) as backward:
         logits.sum().backward()
     with FlopCounterMode(display=False) as angles:
-        model.model.rotary_emb(logits, tokens)
+        for kind in [[kind] for kind in model.config.layer_types] if family == "gemma3_text" else [[]]:
+            model.model.rotary_emb(logits, tokens, *kind)
 
     # Eager attention also multiplies the pairs that it masks.
-    expected = costs_of(spec.text_config()).forward(Work(length, length**2, length))
+    costs = costs_of(spec.text_config())
+    expected = (costs.per_token + sum(costs.per_pair.values()) * length + costs.per_output) * length
     assert forward.get_total_flops() - angles.get_total_flops() == expected
     assert backward.get_total_flops() == 2 * expected
 
@@ -52,16 +58,37 @@ def test_a_workload_is_what_the_samples_that_run_take_when_only_their_prompts_ar
         Column.RESPONSE: responses.like(responses.spread(torch.tensor(batch.ids))),
     }
     packed = pack(batch.with_columns(unlike).take(places), head)
-    pairs = sum(
-        int((segment.key_index() <= token).sum())
-        for segment in packed.segments.all
-        for token in range(segment.start, segment.start + segment.length)
-    )
-    assert Work.of(batch, places, head) == Work(len(packed.tokens), pairs, len(packed.reads))
+    keys = [int((s.key_index() <= token).sum()) for s in packed.segments.all for token in s.tokens]
+    work = Work.of(batch, places, head)
+    assert (work.tokens, work.outputs, work.pairs()) == (len(packed.tokens), len(packed.reads), sum(keys))
+    assert work.pairs(5) == sum(min(5, count) for count in keys) < sum(keys)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "mistral"])
-def test_there_is_no_figure_for_another_architecture_or_a_sliding_window(family):
+@pytest.mark.parametrize(
+    ("family", "fields", "pairs"),
+    [("gemma3_text", {}, 34 + 55), ("mistral", {}, 2 * 34), ("llama", {"sliding_window": 4}, 2 * 55)],
+)
+def test_a_layer_with_a_window_attends_to_fewer_keys(family, fields, pairs, tmp_path):
+    """Ten tokens have 55 pairs, or 34 in a window of four. Llama ignores that field."""
+    costs, work = costs_of(tiny_model(tmp_path, family, **fields).text_config()), Work([(10, 0)])
+    assert costs.forward(work) - 10 * costs.per_token == pairs * 2 * 2 * 4 * 8
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
+def test_a_delta_net_counts_its_projections_and_three_products_with_its_state(family, tmp_path):
+    spec, length = tiny_model(tmp_path, family), 11
+    model = AutoModelForCausalLM.from_pretrained(spec.folder, experts_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(length)[None])
+    counts, costs = counter.get_flop_counts()["Global"], costs_of(spec.text_config())
+    assert counts[torch.ops.aten.mm] == (costs.per_token + costs.per_output) * length
+    # One layer of each kind: four heads with a state of 8 x 6, and four that attend with 8.
+    mixing = costs.forward(Work([(1, 0)])) - costs.per_token
+    assert mixing == 2 * (3 * 4 * 8 * 6 + 2 * 4 * 8)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mamba"])
+def test_there_is_no_figure_for_another_architecture(family):
     assert costs_of(AutoConfig.for_model(family)) is None
 
 
