@@ -81,7 +81,15 @@ def test_megatron_trains_each_family_and_any_parts(tmp_path, family, layout, mod
 
 
 @pytest.mark.parametrize(
-    ("family", "layout"), [("qwen3_vl_moe", EP), ("qwen3_5_moe", EP), ("gemma3", TP)], ids=str
+    ("family", "layout"),
+    [
+        *((family, EP) for family in ("qwen3_vl_moe", "qwen3_5_moe")),
+        ("gemma3", TP),
+        pytest.param("qwen3_vl", TP, marks=pytest.mark.thorough),
+        pytest.param("idefics3", TP, marks=pytest.mark.thorough),
+        pytest.param("qwen2_audio", PP, marks=pytest.mark.thorough),
+    ],
+    ids=str,
 )
 def test_an_adapter_on_megatron_trains_as_in_peft_and_exports_the_whole_model(tmp_path, family, layout):
     case = MediaCase(tmp_path, family, lora={}, freeze=["tower"])

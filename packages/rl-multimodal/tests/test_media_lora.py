@@ -48,6 +48,7 @@ def test_only_the_language_model_is_adapted_unless_freeze_says_otherwise(tmp_pat
         ("qwen2_vl", None, 1, False),
         ("idefics3", [], 2, False),
         ("qwen2_audio", ["tower"], 1, False),
+        pytest.param("qwen3_vl", None, 1, False, marks=pytest.mark.thorough),
         ("qwen3_vl_moe", [], 1, False),
         ("qwen3_5_moe", None, 1, False),
         ("gemma3", [], 1, True),

@@ -74,6 +74,8 @@ def test_the_update_is_alpha_over_rank_times_b_times_a():
         ("mixtral", 1, {}),
         ("gpt_oss", 1, {}),
         ("gpt2", 1, {}),
+        pytest.param("gemma2", 1, {}, marks=pytest.mark.thorough),
+        pytest.param("qwen3_next", 1, {}, marks=pytest.mark.thorough),
     ],
 )
 def test_gradients_and_steps_are_those_of_peft(tmp_path, family, ranks, keys):
