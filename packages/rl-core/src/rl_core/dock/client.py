@@ -219,6 +219,22 @@ class Dock:
         """Release all leases of a dead holder. If it ever claimed with a `Share`, fail the dock instead."""
         self.ledger.call(Ledger.revoke, holder)
 
+    def give_up(self, holders: Collection[str]) -> None:
+        """Refuse these holders' claims from now on, since a lost one may only be cut off."""
+        self.ledger.call(Ledger.give_up, list(holders))
+
+    def lost(self) -> frozenset[str]:
+        """The holders that were given up."""
+        return self.ledger.call(Ledger.lost)
+
+    def reclaim(self, consumer: str) -> None:
+        """End all leases of a consumer whose remaining holders are idle. They may share its rows anew."""
+        self.ledger.call(Ledger.reclaim, consumer)
+
+    def progress(self, consumer: str, ids: Iterable[int]) -> dict[int, int]:
+        """For each of these rows that the consumer has yet to finish, the length of what it has appended."""
+        return self.ledger.call(Ledger.progress, consumer, list(map(int, ids)))
+
     def fail(self, cause: str) -> None:
         """Make every wait and every later call raise `DockError`, with the first cause that was given."""
         self.ledger.fail(cause)

@@ -71,6 +71,7 @@ class Ledger:
         self._leases = Leases()
         self._rounds = SharedRounds()
         self._ranks: dict[str, str] = {}  # for each holder that has claimed a share: its rank, for messages
+        self._lost: set[str] = set()  # holders that may never claim again
 
     def count(self) -> int:
         return len(self.table.rows)
@@ -108,6 +109,8 @@ class Ledger:
 
     def claim(self, request: ClaimRequest) -> Claim | Blocked | None:
         self.check_consumers([request.consumer])
+        if request.holder in self._lost:
+            raise LeaseLost(f"{request.holder} was given up as lost")
         if request.share is not None:
             return self._claim_share(request, request.share)
         units = self._pick(request)
@@ -221,6 +224,28 @@ class Ledger:
         for lease in [lease for lease in self._leases.open.values() if lease.holder == holder]:
             self._release_lease(lease)
         self.events.revoked.add(holder)
+
+    def give_up(self, holders: Collection[str]) -> None:
+        self._lost.update(holders)
+        self.events.revoked.update(holders)
+
+    def lost(self) -> frozenset[str]:
+        return frozenset(self._lost)
+
+    def reclaim(self, consumer: str) -> None:
+        self.check_consumers([consumer])
+        self._rounds.forget(consumer)
+        for lease in [lease for lease in self._leases.open.values() if lease.consumer == consumer]:
+            self._release_lease(lease)
+
+    def progress(self, consumer: str, ids: Iterable[int]) -> dict[int, int]:
+        self.check_consumers([consumer])
+        rows = [row for row in ids if self._queues[consumer].state(row) is not None]
+        resumed = self.consumers[consumer].resumes
+        return {
+            row: sum(cell.length for name in resumed if (cell := self.table.rows[row].cell(name)))
+            for row in rows
+        }
 
     def _release_lease(self, lease: Lease) -> None:
         self._move(lease.consumer, lease.rows, READY)

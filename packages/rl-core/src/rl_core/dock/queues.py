@@ -268,6 +268,10 @@ class SharedRounds:
         for rank, part in enumerate(parts):
             self._replies[request.consumer, rank].append((request, part))
 
+    def forget(self, consumer: str) -> None:
+        for key in [key for key in self._replies if key[0] == consumer]:
+            del self._replies[key]
+
     def has_reply(self, consumer: str, rank: int) -> bool:
         return bool(self._replies[consumer, rank])
 
