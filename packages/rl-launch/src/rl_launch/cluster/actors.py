@@ -18,6 +18,7 @@ from rl_core.device import Device, DeviceKind
 from rl_core.dock import Dock
 from rl_core.interfaces import Topology
 from rl_core.model import load_model_spec
+from rl_launch.cluster.bridge import Bridge
 from rl_launch.cluster.channel import ReplicaChannel
 from rl_launch.cluster.code_bundle import UserCodeBundle
 from rl_launch.cluster.failures import START_UP_SECONDS, WorkerDied, gather
@@ -78,7 +79,8 @@ class WorkerHost:
         self._store, address = serve_store(ray.util.get_node_ip_address(), timedelta(seconds=timeout_seconds))
         return address
 
-    def build(self, init: WorkerInit, spec: WorkerGroupSpec, rank: int, address: Address) -> None:
+    def build(self, init: WorkerInit, spec: WorkerGroupSpec, rank: int, address: Address) -> int | None:
+        """Returns the number of the engine's replica that this rank is part of, if any."""
         config = init.user_code.unpack(init.config)
         records = config.profile.timeline or config.profile.trace or config.probe or config.run.save_rollouts
         uses_folder = init.has_run_folder and (records or {Role.ACTOR, Role.CRITIC} & set(spec.roles))
@@ -103,13 +105,16 @@ class WorkerHost:
             name, host = f"replica/{role}/{topology.data_rank}", ray.util.get_node_ip_address()
             return ReplicaChannel(rendezvous, name, ranks, rank, host, config.cluster.broadcast_bytes)
 
-        members = _bridge_members(group_specs(config))
-        bridge = (
-            rendezvous.group("bridge", members, (spec.name, rank)) if (spec.name, rank) in members else None
-        )
+        name, members = f"{spec.name} rank {rank}", _bridge_members(group_specs(config))
+        self._bridge = Bridge(address, self._device, rendezvous.timeout, name, init.dock.lost)
+        bridge = self._bridge.connect(members) if name in members else None
         self._worker = Worker(
             config, spec.roles, init.dock, self._device, RankInfo(spec.name, rank, channel, bridge)
         )
+        return self._worker.replica
+
+    def rebuild_bridge(self, members: Sequence[str]) -> None:
+        self._worker.use_bridge(self._bridge.connect(members))
 
     def call(self, call: Call) -> WorkerReport:
         return call(self._worker)
@@ -118,12 +123,11 @@ class WorkerHost:
         self._worker.close()
 
 
-def _bridge_members(specs: Sequence[WorkerGroupSpec]) -> list[tuple[Role, int]]:
+def _bridge_members(specs: Sequence[WorkerGroupSpec]) -> list[str]:
     """The ranks that sync weights between the actor's and the rollout's worlds. Empty if they share one."""
     sides = [spec for spec in specs if spec.name in (Role.ACTOR, Role.ROLLOUT)]
-    return (
-        [(spec.name, rank) for spec in sides for rank in range(len(spec.devices))] if len(sides) > 1 else []
-    )
+    names = [f"{spec.name} rank {rank}" for spec in sides for rank in range(len(spec.devices))]
+    return names if len(sides) > 1 else []
 
 
 class ScorerHost:

@@ -10,9 +10,9 @@ import zmq
 from numpy.typing import NDArray
 
 from rl_core.records import Batch, Ragged
-from rl_launch.cluster.failures import ContactLost
 from rl_launch.cluster.rendezvous import Rendezvous
 from rl_launch.cluster.serialization import pack, unpack
+from rl_launch.workers.pool import ContactLost
 
 
 class ReplicaChannel:

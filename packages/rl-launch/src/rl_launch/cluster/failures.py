@@ -6,7 +6,7 @@ When one process dies or stalls, its peers fail too. The error that is raised na
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +17,9 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskErr
 from rl_core import InputError, RunError
 from rl_core.dock.records import DockFailed, DockTimeout
 from rl_launch.cluster.ray_dock import dock_hosts, stop_dock
+from rl_launch.cluster.ray_dock.actor import HostedObject
 from rl_launch.workers.offload import oom_advice
-from rl_launch.workers.pool import ProcessLost, WorkerPool
+from rl_launch.workers.pool import ContactLost, ProcessLost, WorkerPool
 
 START_UP_SECONDS = 600.0
 """The time allowed for imports and loading, even if `cluster.timeout_seconds` is less."""
@@ -37,15 +38,20 @@ class WorkerDied(ProcessLost):
     def __init__(self, name: str, title: str, error: RayError) -> None:
         what = "died" if isinstance(error, RayActorError) else "was lost"
         lines = [line for line in str(error).strip().splitlines() if "actor never ran" not in line]
-        reason = lines[-1].partition(" Some common causes")[0].rstrip(".")
+        reason = lines[-1].partition(" Some common causes")[0].strip().rstrip(".")
         super().__init__(f"{name} {what} during {title}: {reason:.300}")
         self.name, self.title = name, title
         self.out_of_memory = isinstance(error, OutOfMemoryError)
         """Whether Ray killed it because its node ran out of memory."""
 
 
-class ContactLost(ProcessLost):
-    """A process timed out or lost its connection while it waited for another."""
+class Stalled(ProcessLost):
+    """These processes did not finish the call that `title` names in time."""
+
+    def __init__(self, names: Iterable[str], title: str, timeout: float | None) -> None:
+        super().__init__(
+            f"{', '.join(names)} did not finish {title} within cluster.timeout_seconds ({timeout:g})"
+        )
 
 
 def is_symptom(error: BaseException) -> bool:
@@ -62,7 +68,7 @@ def gather(calls: Mapping[str, Any], title: str, timeout: float | None) -> list[
     waiting, deadline = list(names), None if timeout is None else time.monotonic() + timeout
     while waiting:
         done, waiting = ray.wait(waiting, timeout=deadline and max(0.0, deadline - time.monotonic()))
-        if not done or _failure(done[0], names[done[0]], title):
+        if not done or failure_of(done[0], names[done[0]], title):
             break
     else:
         return list(ray.get(list(names)))
@@ -74,8 +80,7 @@ def gather(calls: Mapping[str, Any], title: str, timeout: float | None) -> list[
     )
     failures = [failure for failure in ended.values() if failure]
     if not done and (late := [name for name in calls if name not in ended and calls[name] in waiting]):
-        limit = f"cluster.timeout_seconds ({timeout:g})"
-        failures.append(ProcessLost(f"{', '.join(late)} did not finish {title} within {limit}"))
+        failures.append(Stalled(late, title, timeout))
     if not failures:  # the late calls finished during the grace period
         return list(ray.get(list(names)))
     first = min(failures, key=lambda failure: (not isinstance(failure, WorkerDied), is_symptom(failure)))
@@ -87,10 +92,13 @@ def gather(calls: Mapping[str, Any], title: str, timeout: float | None) -> list[
 def poll_failures(calls: Mapping[str, Any], title: str, seconds: float) -> dict[str, Exception | None]:
     """Wait up to `seconds`. For each call that has finished, return its error or None."""
     done = ray.wait(list(calls.values()), num_returns=len(calls), timeout=seconds)[0]
-    return {name: _failure(reference, name, title) for name, reference in calls.items() if reference in done}
+    return {
+        name: failure_of(reference, name, title) for name, reference in calls.items() if reference in done
+    }
 
 
-def _failure(reference: Any, name: str, title: str) -> Exception | None:
+def failure_of(reference: Any, name: str, title: str) -> Exception | None:
+    """The error of a call that has finished, or None."""
     try:
         ray.get(reference)
     except RayTaskError as error:
@@ -127,6 +135,12 @@ class HealthMonitor:
             name: MonitoredActor(host.actor, host.node) for name, host in dock_hosts(pool.dock).items()
         }
         self._all = {**workers, **self._dock}
+        self._dispensable: Collection[str] = ()
+        # The dock's actors also watch for OOM kills, so a node without one gets an actor that does only that.
+        self._watchers = {host.node: host.actor for host in self._dock.values()}
+        others = {worker.node for worker in workers.values()} - self._watchers.keys()
+        self._own_watchers = {node: HostedObject(node, object).actor for node in others}
+        self._watchers |= self._own_watchers
         self._dock_failure: RunError | None = None
         self._ended = threading.Event()
 
@@ -144,11 +158,28 @@ class HealthMonitor:
         finally:
             self._ended.set()
             stop_dock(self._pool.dock)
+            for watcher in self._own_watchers.values():
+                ray.kill(watcher)
             thread.join(_DOCK_SECONDS)  # a Ray call after the shutdown would start a new Ray
+
+    def excuse(self, names: Collection[str]) -> None:
+        """The run can outlive these workers, so their death is never taken for the cause of another error."""
+        self._dispensable = names
+
+    def ran_out_of_memory(self, death: WorkerDied) -> bool:
+        """Whether Ray killed it for memory, or the kernel's OOM killer has just struck on its node."""
+        if death.out_of_memory or death.name not in self._all:
+            return death.out_of_memory
+        heartbeat = self._watchers[self._all[death.name].node].heartbeat.remote()
+        with suppress(RayError):
+            return bool(ray.get(heartbeat, timeout=_PING_SECONDS[True]))
+        return False
 
     def _watch_dock(self) -> None:
         deadline = START_UP_SECONDS
         while not self._ended.wait(_HEARTBEAT_SECONDS):
+            for watcher in self._own_watchers.values():
+                watcher.heartbeat.remote()  # which dates the kills that it finds
             heartbeats = {name: host.actor.heartbeat.remote() for name, host in self._dock.items()}
             found = self._failed_process(poll_failures(heartbeats, "the run", deadline))
             if found and not self._ended.is_set():
@@ -161,7 +192,7 @@ class HealthMonitor:
     def _explain(self, error: RunError) -> RunError:
         found = self._dock_failure or self._find_root_cause(error)
         error = self._dock_failure or found  # the monitor thread may have stopped the dock meanwhile
-        if isinstance(error, WorkerDied) and (error.out_of_memory or self._had_oom_kill(error.name)):
+        if isinstance(error, WorkerDied) and self.ran_out_of_memory(error):
             return RunError(
                 f"{error.name} was killed during {error.title}, as its machine was out of memory:"
                 f" {self._memory_advice(error.title)}"
@@ -173,7 +204,11 @@ class HealthMonitor:
         if isinstance(error, WorkerDied):
             return error
         suspicious = is_symptom(error) or isinstance(error, ProcessLost)
-        calls = {name: process.actor.__ray_ready__.remote() for name, process in self._all.items()}
+        calls = {
+            name: process.actor.__ray_ready__.remote()
+            for name, process in self._all.items()
+            if name not in self._dispensable
+        }
         found = self._failed_process(poll_failures(calls, "the run", _PING_SECONDS[suspicious]))
         return found if found and (suspicious or isinstance(found, WorkerDied)) else error
 
@@ -183,15 +218,6 @@ class HealthMonitor:
             return deaths[0]
         silent = [name for name in self._dock if name not in answers]
         return ProcessLost(f"{', '.join(silent)} stopped answering") if silent else None
-
-    def _had_oom_kill(self, name: str) -> bool:
-        """Whether the kernel's OOM killer has just struck on that process's node."""
-        node = self._all[name].node if name in self._all else None
-        for host in self._dock.values():
-            if host.node == node:
-                with suppress(ray.exceptions.RayError):
-                    return bool(ray.get(host.actor.heartbeat.remote(), timeout=_PING_SECONDS[True]))
-        return False
 
     def _memory_advice(self, title: str) -> str:
         general = "put fewer workers on each machine, or turn off cluster.offload, which fills host memory"

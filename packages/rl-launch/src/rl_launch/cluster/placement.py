@@ -63,8 +63,9 @@ def reserved(config: Config, kind: DeviceKind, again: bool = False) -> Iterator[
         if not group.wait(wait + (_SCHEDULING_SECONDS if free else _RELEASE_SECONDS)):
             raise _shortage_error(count, bundle, again)
         nodes: dict[int, str] = placement_group_table(group)["bundles_to_node_id"]
-        sizes = Counter(nodes.values())
-        order = sorted(nodes, key=lambda index: (-sizes[nodes[index]], nodes[index], index))
+        sizes, own = Counter(nodes.values()), ray.get_runtime_context().get_node_id()
+        # The actor comes first. No run outlives the driver's node, so the actor adds no risk there.
+        order = sorted(nodes, key=lambda n: (-sizes[nodes[n]], nodes[n] != own, nodes[n], n))
         yield [ReservedDevice(group, index, nodes[index], resource) for index in order]
     finally:
         remove_placement_group(group)

@@ -1,9 +1,8 @@
-"""The worker pool on Ray: worker groups on reserved devices, and a dock shard and a scorer on each node."""
+"""The worker pool on Ray: worker groups on reserved devices, with the dock's shards and the scorers."""
 
 import socket
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,73 +11,26 @@ from typing import Any
 import ray
 import torch
 
-from rl_core import InputError, RunError
+from rl_core import InputError
 from rl_core.device import DeviceKind
 from rl_core.processes import scratch_folder
 from rl_core.rewards.judge.settings import keys_of
-from rl_launch.cluster.actors import FoundDevice, RemoteScorer, WorkerHost, WorkerInit
+from rl_launch.cluster.actors import FoundDevice, RemoteScorer, WorkerInit
 from rl_launch.cluster.code_bundle import UserCodeBundle
 from rl_launch.cluster.failures import START_UP_SECONDS, HealthMonitor, MonitoredActor, gather
 from rl_launch.cluster.placement import ReservedDevice, reserved
 from rl_launch.cluster.ray_dock import start_dock, stop_dock
+from rl_launch.cluster.ray_group import RayGroup
 from rl_launch.cluster.rendezvous import Address
-from rl_launch.cluster.worker_groups import WorkerGroupSpec, group_specs
+from rl_launch.cluster.replicas import RolloutReplicas, outlives_replicas
+from rl_launch.cluster.worker_groups import group_specs
 from rl_launch.config import Config, Role
 from rl_launch.config.keys import with_dtypes
 from rl_launch.run.record import RECORD_FILE
 from rl_launch.stages.plan import StagePlan
 from rl_launch.workers.environment import device_environment
-from rl_launch.workers.jobs import WorkerReport
-from rl_launch.workers.pool import Call, WorkerPool
+from rl_launch.workers.pool import WorkerPool
 from rl_launch.workers.scorer import scorer_count
-
-_CLOSING_SECONDS = 15
-
-
-class RayGroup:
-    """A `WorkerGroup` of Ray actors. A thread in the driver hands them one call at a time."""
-
-    def __init__(
-        self,
-        config: Config,
-        spec: WorkerGroupSpec,
-        slots: Sequence[ReservedDevice],
-        environments: Mapping[str, dict[str, str]],
-    ) -> None:
-        self.spec, self._timeout = spec, config.cluster.timeout_seconds
-        host: Any = ray.remote(WorkerHost)
-        self.actors = {
-            f"{spec.name} rank {rank}": host.options(
-                **slots[device].options(spec.share),
-                runtime_env={"env_vars": environments[slots[device].node]},
-            ).remote()
-            for rank, device in enumerate(spec.devices)
-        }
-        self.nodes = [slots[device].node for device in spec.devices]
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=spec.name)
-        self._failed = False
-        self._has_episodes = config.agent is not None and Role.ROLLOUT in spec.roles
-
-    def submit(self, call: Call, title: str) -> Future[WorkerReport]:
-        return self._thread.submit(self._call, call, title)
-
-    def stop(self) -> None:
-        if self._has_episodes:  # so that the environments of unfinished episodes are closed
-            closing = [actor.close.remote() for actor in self.actors.values()]
-            ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
-        for actor in self.actors.values():
-            ray.kill(actor)
-        self._thread.shutdown(cancel_futures=True)
-
-    def _call(self, call: Call, title: str) -> WorkerReport:
-        if self._failed:  # its ranks are out of step
-            raise RunError(f"the {self.spec.name} workers have failed")
-        self._failed = True
-        reports = gather(
-            {name: actor.call.remote(call) for name, actor in self.actors.items()}, title, self._timeout
-        )
-        self._failed = False
-        return WorkerReport.of_ranks(reports)
 
 
 @contextmanager
@@ -90,7 +42,8 @@ def ray_workers(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -
         address: Address = cleanup.enter_context(scratch_folder()) / "store"
         slots = cleanup.enter_context(reserved(config, kind, again))
         environments = _environments(config, kind, slots)
-        dock = start_dock(plan.consumers(), capacity_rows=None, timeout=timeout, node_ids=list(environments))
+        shards = _nodes_with_shards(config, slots)
+        dock = start_dock(plan.consumers(), capacity_rows=None, timeout=timeout, node_ids=shards)
         cleanup.callback(stop_dock, dock)
         groups = [RayGroup(config, spec, slots, environments) for spec in group_specs(config)]
         count = scorer_count(config, len(environments)) if Role.ROLLOUT in config.roles else 0
@@ -105,7 +58,8 @@ def ray_workers(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -
         pool = WorkerPool(plan, dock, half_precision=False)
         pool.groups = {role: group for group in groups for role in group.spec.roles}
         watched = map(MonitoredActor, actors.values(), (node for group in groups for node in group.nodes))
-        cleanup.enter_context(HealthMonitor(pool, dict(zip(actors, watched, strict=True)), timeout).running())
+        monitor = HealthMonitor(pool, dict(zip(actors, watched, strict=True)), timeout)
+        cleanup.enter_context(monitor.running())
 
         found = _find_devices(config, groups, kind, start_up_timeout)
         config = with_dtypes(config, has_bfloat16=all(device.has_bfloat16 for device in found))
@@ -127,8 +81,26 @@ def ray_workers(config: Config, tokenizer: Any, kind: DeviceKind, again: bool) -
                 for rank, (name, actor) in enumerate(group.actors.items()):
                     building[name] = actor.build.remote(init, group.spec, rank, address)
             if wave:
-                gather(building, "start-up", start_up_timeout)
+                built = dict(zip(building, gather(building, "start-up", start_up_timeout), strict=True))
+        if plan.has_engine:
+            engine = next(group for group in groups if Role.ROLLOUT in group.spec.roles)
+            replicas: dict[str, int] = {name: built[name] for name in engine.actors}
+            pool.replicas = sorted(set(replicas.values()))
+            if outlives_replicas(config):
+                pool.separate_rollout = RolloutReplicas(engine, replicas, groups[0], pool, monitor, timeout)
+                pool.groups = {**pool.groups, Role.ROLLOUT: pool.separate_rollout}
         yield pool
+
+
+def _nodes_with_shards(config: Config, slots: Sequence[ReservedDevice]) -> list[str]:
+    """A node with only rollout workers gets no shard of the dock, so that the run can lose it."""
+    driver, spared = ray.get_runtime_context().get_node_id(), outlives_replicas(config)
+    return [
+        slots[device].node
+        for spec in group_specs(config)
+        for device in spec.devices
+        if not spared or spec.name != Role.ROLLOUT or slots[device].node == driver
+    ]
 
 
 def _find_devices(

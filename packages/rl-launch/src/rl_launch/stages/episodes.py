@@ -88,7 +88,8 @@ class EpisodeRunner:
             self._follow(self._sampling(job.limits))
             return
         if batch.groups[0] >= 0:  # a pass for training has every group that the driver has not dropped
-            self._drop(list(self._samples.keys() - set(batch.ids)))
+            kept = set(job.groups)
+            self._drop([row for row, sample in self._samples.items() if sample.group not in kept])
         self._start(batch, job.limits)
         unfinished = Counter(batch.groups)
         state = Pass(

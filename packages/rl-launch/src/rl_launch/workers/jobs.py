@@ -34,8 +34,6 @@ class WorkerReport:
     """For each group that has any, how many responses have yet to be continued."""
     rounds: dict[int, Rounds] = field(default_factory=dict)
     """Of a pass of generation, by replica."""
-    replicas: set[int] = field(default_factory=set)
-    """Of the engine, those that took part in a weight sync."""
     probe: set[ProbeSample] = field(default_factory=set)
 
     def add(self, stats: Stats) -> None:
@@ -64,7 +62,6 @@ def _combine(reports: Iterable[WorkerReport], seconds: Callable[[float, float], 
         total.add(report.stats)
         total.paused_groups |= report.paused_groups
         total.rounds |= report.rounds
-        total.replicas |= report.replicas
         total.probe |= report.probe
         for name, value in report.seconds.items():
             total.seconds[name] = seconds(total.seconds[name], value)

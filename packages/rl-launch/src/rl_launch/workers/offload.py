@@ -73,6 +73,10 @@ class OffloadManager:
         """In place of an actor: whenever the engine wakes, this rank reads its own slices from files."""
         self._checkpoint = weights
 
+    def use_bridge(self, bridge: ProcessGroup) -> None:
+        """Sync over this group from now on. The transfer is planned anew."""
+        self._bridge, self._transfer = bridge, None
+
     def enter(self, phase: Phase, role: Role) -> WorkerReport:
         """Put on the device what `role` needs for `phase`. Staying in a phase costs nothing."""
         report = WorkerReport()

@@ -22,15 +22,32 @@ from rl_launch.workers.jobs import WorkerReport
 from rl_launch.workers.worker import Worker
 
 Call = Callable[[Worker], WorkerReport]
+SYNC = "the weight sync"
 
 
 class ProcessLost(RunError):
     """A process died or stalled. Unlike an error in the code or the data, that need not happen again."""
 
 
+class ContactLost(ProcessLost):
+    """A process timed out or lost its connection while it waited for another."""
+
+
 class WorkerGroup(Protocol):
     def submit(self, call: Call, title: str) -> Future[WorkerReport]:
         """Make this call on every rank, after the calls that were submitted before it."""
+        ...
+
+
+class SeparateRollout(WorkerGroup, Protocol):
+    """The rollout's own workers, if the run goes on when it loses one of their replicas."""
+
+    def start(self, job: Job) -> Future[WorkerReport]:
+        """The survivors do a lost replica's part. If timing ends the job, its groups come back paused."""
+        ...
+
+    def sync(self, sending: Call, receiving: Call) -> Future[WorkerReport]:
+        """Make these calls on the actor's workers, which must be idle, and on the survivors."""
         ...
 
 
@@ -41,7 +58,8 @@ class WorkerPool:
         self.stages, self.dock, self.half_precision = stages, dock, half_precision
         self.groups: Mapping[Role, WorkerGroup] = {}
         self.replicas: Sequence[int] = [0]
-        """Of the engine, by number. `check_engine` finds them."""
+        """The engine's living replicas, by number. A lost one leaves at once, by way of a new list."""
+        self.separate_rollout: SeparateRollout | None = None
         self.jobs = JobCounter()
         self._started: list[Future[WorkerReport]] = []
         self._latest: dict[WorkerGroup, Future[WorkerReport]] = {}
@@ -50,6 +68,8 @@ class WorkerPool:
     def start(self, job: Job) -> Future[WorkerReport]:
         role = self.stages.on_workers[job.stage].role
         job = replace(job, id=self.jobs.next(job.stage, counted=any(g >= 0 for g in job.groups)))
+        if self.separate_rollout and role == Role.ROLLOUT:
+            return self._track(self.separate_rollout.start(job), self.separate_rollout)
         return self.submit(self.groups[role], partial(Worker.run, job=job), job.stage, job.id)
 
     def sync_weights(self, version: int) -> None:
@@ -59,12 +79,17 @@ class WorkerPool:
         actor, rollout = self.groups[Role.ACTOR], self.groups[Role.ROLLOUT]
         if actor is not rollout:
             self.wait_for(Role.ACTOR)  # or the idle side's time-out would run through all of training
+        sync = partial(Worker.sync, version=version)
+        if self.separate_rollout:
+            sending, receiving = (self._observed(sync, "sync") for _ in range(2))
+            self._track(self.separate_rollout.sync(sending, receiving), actor, rollout)
+            return
         for group in dict.fromkeys((actor, rollout)):
-            self.submit(group, partial(Worker.sync, version=version), "the weight sync")
+            self.submit(group, sync, SYNC)
 
     def check_engine(self, config: Config) -> None:
         """Wait for the first sync, and refuse an engine that does not give the actor's log-probs."""
-        self.replicas = sorted(self.wait_all().replicas) or [0]
+        self.wait_all()
         if self.stages.has_engine and config.rollout.has_own_models:
             self.submit(self.groups[Role.ROLLOUT], partial(Worker.sample_probe), "the start-up probe")
             score = partial(Worker.score_probe, samples=list(self.wait_all().probe))
@@ -134,8 +159,13 @@ class WorkerPool:
         self, group: WorkerGroup, call: partial[WorkerReport], title: str, job_id: JobId | None = None
     ) -> Future[WorkerReport]:
         name = title if job_id else call.func.__name__  # a job's stage, or a method such as `sync`
-        observed = partial(Worker.observed, call=call, name=name, job_id=job_id or self.jobs.next(name))
-        self._latest[group] = future = group.submit(observed, title)
+        return self._track(group.submit(self._observed(call, name, job_id), title), group)
+
+    def _observed(self, call: Call, name: str, job_id: JobId | None = None) -> Call:
+        return partial(Worker.observed, call=call, name=name, job_id=job_id or self.jobs.next(name))
+
+    def _track(self, future: Future[WorkerReport], *groups: WorkerGroup) -> Future[WorkerReport]:
+        self._latest |= dict.fromkeys(groups, future)
         self._started.append(future)
         future.add_done_callback(self._watch)
         return future

@@ -139,6 +139,11 @@ class Worker:
             interrupts = Interrupts(dock, self._channels[Role.ROLLOUT], replica)
         self._context = StageContext(config, models, trainers, rollouts, encoders, episodes, interrupts)
 
+    @property
+    def replica(self) -> int | None:
+        """The number of the engine's replica that this rank is part of, if any."""
+        return self._topologies[Role.ROLLOUT].data_rank if Role.ROLLOUT in self._topologies else None
+
     def close(self) -> None:
         """End the unfinished episodes, and stop their tools."""
         if self._context.episodes:
@@ -152,7 +157,10 @@ class Worker:
         report.add(stats)
         return report
 
-    def run(self, job: Job) -> WorkerReport:
+    def run(
+        self, job: Job, replicas: Sequence[int] = (), only_rows: Sequence[int] | None = None
+    ) -> WorkerReport:
+        """`replicas` share the job, by default all. `only_rows` are what a lost one has left undone."""
         stage = self._stages.on_workers[job.stage]
         if stage.phase is None:
             return (
@@ -166,7 +174,8 @@ class Worker:
                 return self._consume(stage, own, SingleRankChannel(), None)
         topology = self._topologies[stage.role]
         balance = (Column.PROMPT, Column.RESPONSE) if stage.phase != Phase.GENERATE else ()
-        share: Share | None = Share(topology.data_rank, topology.data_size, balance)
+        replicas = replicas or range(topology.data_size)
+        share: Share | None = Share(replicas.index(topology.data_rank), len(replicas), balance)
         if job.affinity_keys:
             job, share = _own_groups(job, topology.data_rank, topology.data_size), None
         if interrupts := self._context.interrupts if stage.phase == Phase.GENERATE else None:
@@ -174,7 +183,7 @@ class Worker:
         with explaining_oom(stage.phase, stage.role):
             entry = self._offload.enter(stage.phase, stage.role)
             report = WorkerReport.of_jobs(
-                [entry, self._consume(stage, job, self._channels[stage.role], share)]
+                [entry, self._consume(stage, job, self._channels[stage.role], share, only_rows)]
             )
         report.rounds = interrupts.rounds() if interrupts else {}
         report.add({"memory/peak_bytes": Stat("max", self._device.peak_bytes())})
@@ -182,9 +191,10 @@ class Worker:
 
     def sync(self, version: int) -> WorkerReport:
         with explaining_oom(Phase.GENERATE, Role.ROLLOUT):
-            report = self._offload.sync(version)
-        report.replicas = {engine.topology.data_rank for engine in self._context.rollouts.values()}
-        return report
+            return self._offload.sync(version)
+
+    def use_bridge(self, bridge: ProcessGroup) -> None:
+        self._offload.use_bridge(bridge)
 
     def sample_probe(self) -> WorkerReport:
         with explaining_oom(Phase.GENERATE, Role.ROLLOUT):
@@ -280,7 +290,12 @@ class Worker:
         return {Role.ENCODER: encoder}
 
     def _consume(
-        self, stage: Stage[StageContext], job: Job, channel: Channel, share: Share | None
+        self,
+        stage: Stage[StageContext],
+        job: Job,
+        channel: Channel,
+        share: Share | None,
+        only_rows: Sequence[int] | None = None,
     ) -> WorkerReport:
         if not job.groups:
             return WorkerReport()
@@ -296,7 +311,7 @@ class Worker:
             f"{self._rank_info.group} rank {self._rank_info.rank}",
             size=prompts if by_group else prompts * len(rows) // len(job.groups),
             groups=by_group,
-            among=rows,
+            among=rows if only_rows is None else sorted({*rows} & {*only_rows}),
             share=share,
             ordered=True,
         )

@@ -102,8 +102,9 @@ class StorageShards:
         self.by_node = by_node
 
     def nearest(self) -> HostedObject:
-        """Return this node's shard, or the first if this node has none."""
-        return self.by_node.get(ray.get_runtime_context().get_node_id(), next(iter(self.by_node.values())))
+        """Return this node's shard. The nodes that have none are spread over the others."""
+        node, shards = ray.get_runtime_context().get_node_id(), list(self.by_node.values())
+        return self.by_node.get(node, shards[int(node, 16) % len(shards)])
 
     def split(self, keys: Iterable[str]) -> list[tuple[HostedObject, list[str]]]:
         """Group chunk keys by the shard that owns them."""
