@@ -4,6 +4,7 @@ Ray and DockRL are left for each fork to import, under its own variables. So is 
 first. The server ends when its input closes.
 """
 
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -13,6 +14,7 @@ import runpy
 import select
 import signal
 import socket
+import struct
 import sys
 import tempfile
 import threading
@@ -78,6 +80,17 @@ def mind(client: socket.socket, child: int) -> None:
     os._exit(0)
 
 
+def join_namespaces(client: socket.socket) -> None:
+    """A test may have put the client on a node of its own."""
+    (pid,) = struct.unpack("i", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
+    for kind in ("net", "uts", "mnt"):
+        theirs = Path(f"/proc/{pid}/ns/{kind}")
+        if theirs.readlink() != Path(f"/proc/self/ns/{kind}").readlink():
+            with theirs.open() as namespace:
+                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                    raise OSError(ctypes.get_errno(), f"cannot enter {theirs}")
+
+
 def become(arguments: list[str], environment: dict[str, str], folder: str, path: list[str]) -> None:
     """Run as `python ARGUMENTS` would."""
     import numpy
@@ -107,6 +120,7 @@ def main() -> None:
     request, streams, _, _ = socket.recv_fds(client, LONGEST_REQUEST, 4)
     if child := os.fork():
         mind(client, child)
+    join_namespaces(client)
     client.close()
     numbers, *program = marshal.loads(request)
     # First out of the way, since one may have arrived under the number that another is to have.
