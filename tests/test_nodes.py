@@ -66,6 +66,7 @@ class FaultyRun:
             # Far longer than the test may take, so no silence ends by this.
             "cluster={timeout_seconds: 3600, bucket_bytes: 512, threads: 1}",
             "scoring.processes=1",
+            "run.save_in_background=false",  # so that it is known which checkpoint a fault finds
         ]
         with self._log.open("w") as log:
             launch = command(project, self.run.folder, *settings, *overrides)
