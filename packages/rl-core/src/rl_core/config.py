@@ -45,6 +45,10 @@ MEDIA_KEYS = frozenset({"media", "processor", "freeze", "description", "reuse_em
 """Keys of the `model` section that apply only to multimodal models."""
 
 
+MEGATRON_KEYS = frozenset({"megatron_hf_config", "megatron_tp_extend_ep"})
+"""Those that apply only to a Megatron-LM checkpoint."""
+MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
+
 ALL_LINEAR = "all-linear"
 ADAPTER_CONFIG = "adapter_config.json"
 LORA_LR_FACTOR = 10
@@ -122,6 +126,12 @@ class ModelConfig(Section):
     """A Hugging Face folder or Hub id."""
     revision: str | None = Field(None, min_length=1)
     """A Hub model's branch, tag or commit; by default `main`. A run keeps the commit that it began with."""
+    megatron_hf_config: Annotated[str | None, PATH] = Field(None, min_length=1)
+    """If `path` is a Megatron-LM checkpoint: the Hugging Face folder or Hub id with its config and tokenizer.
+    Any other `path` has its own."""
+    megatron_tp_extend_ep: bool | None = None
+    """If `path` is a Megatron-LM checkpoint with grouped experts: whether it was made with MindSpeed's
+    `moe_tp_extend_ep`. By default, as its arguments say."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The compute dtype; `auto` is bfloat16 where the hardware has it. Master weights are float32."""
     lora: LoraConfig | None = None
@@ -443,6 +453,13 @@ def model_folder(path: str) -> Path | None:
     if folder.is_absolute() or path.startswith("."):
         raise InputError(f"model.path: there is no folder {path}")
     return None
+
+
+def is_megatron_checkpoint(folder: Path) -> bool:
+    """Whether it is what Megatron-LM's `--load` names, or one iteration within that."""
+    marks = (MEGATRON_TRACKER, "mp_rank_*", "*.distcp", "common.pt")
+    is_hugging_face = (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
+    return not is_hugging_face and any(any(folder.glob(mark)) for mark in marks)
 
 
 IN_MEMORY = "<in memory>"

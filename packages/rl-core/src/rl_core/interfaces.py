@@ -98,6 +98,7 @@ class Trainer(Protocol):
 
         The regions never change, and may repeat across ranks. Together they cover the language model and its
         `Embedder`. Under LoRA they are only what is trained: the factors in float32, and a value head.
+        Every rank calls it, and again after each step: a trainer may gather its updated weights only then.
         """
         ...
 

@@ -11,13 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rl_core.config import ADAPTER_CONFIG, LoraConfig, ModelConfig, is_four_bit, model_folder
+from rl_core.config import (
+    ADAPTER_CONFIG,
+    LoraConfig,
+    ModelConfig,
+    is_four_bit,
+    is_megatron_checkpoint,
+    model_folder,
+)
 from rl_core.device import Device
 from rl_core.errors import InputError
 from rl_core.hf_config import overridden, untie_stored_head
 from rl_core.language_part import SAVED_AS_LOADED, TEXT_CONFIGS, LanguagePart, can_run_alone
 from rl_core.media import Media, NoMedia
-from rl_core.registry import media_family
+from rl_core.registry import media_family, trainer_config
 from rl_core.user_code import import_user_module
 
 if TYPE_CHECKING:
@@ -227,7 +234,21 @@ def local_folder(model: ModelConfig, *, weights: bool = True) -> Path:
         return _downloaded(model.path, model.revision, weights)
     if model.revision:
         raise InputError(f"model.revision takes effect only on a Hub model, and {folder} is a folder")
-    return folder
+    return _in_hugging_face_form(model, folder, weights)
+
+
+def _in_hugging_face_form(model: ModelConfig, folder: Path, weights: bool) -> Path:
+    """rl-megatron converts a Megatron-LM checkpoint, once."""
+    if not is_megatron_checkpoint(folder):
+        if model.megatron_hf_config and not (folder / "config.json").is_file():
+            raise InputError(f"model.path: {folder} has neither a Megatron-LM checkpoint nor a config.json")
+        return folder
+    try:
+        backend: Any = trainer_config("megatron")
+    except InputError as error:
+        raise InputError(f"model.path: {folder} is a Megatron-LM checkpoint, and {error}") from error
+    converted: Path = backend.converted_folder(model, folder, weights=weights)
+    return converted
 
 
 def adapter_folder(path: str) -> Path:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from rl_core.config import Head, Section, TrainerConfig
+from rl_core.config import Head, ModelConfig, Section, TrainerConfig
 from rl_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -68,6 +68,11 @@ class MegatronTrainerConfig(TrainerConfig):
     """Shard master weights and Adam's moments over the ranks that hold the same weights."""
     overlap_grad_reduce: bool = True
     """Sum gradients over replicas during the last backward pass, rather than after it."""
+    overlap_param_gather: bool = False
+    """Gather the replicas' updated weights during the next forward pass, rather than before it."""
+    tp_comm_overlap: bool = False
+    """Let Transformer Engine run tensor parallelism's collectives beside the matrix products of an update.
+    Each micro-batch is then padded to `micro_batch_tokens`."""
     recompute: Literal["none", "selective", "full"] = "none"
     """What the backward pass runs again in place of keeping it: attention (`selective`), or each whole layer
     (`full`)."""
@@ -82,6 +87,12 @@ class MegatronTrainerConfig(TrainerConfig):
             raise ValueError("virtual_stages takes effect only with pipeline_parallel above 1")
         if self.context_split != "zigzag" and self.context_parallel == 1:
             raise ValueError("context_split takes effect only with context_parallel above 1")
+        if self.overlap_param_gather and not (self.distributed_optimizer and self.overlap_grad_reduce):
+            raise ValueError(
+                "overlap_param_gather takes effect only with distributed_optimizer and overlap_grad_reduce"
+            )
+        if self.tp_comm_overlap and self.tensor_parallel == 1:
+            raise ValueError("tp_comm_overlap takes effect only with tensor_parallel above 1")
         if self.stage_layers is not None:
             if len(self.stage_layers) != self.stages:
                 raise ValueError(
@@ -101,6 +112,17 @@ class MegatronTrainerConfig(TrainerConfig):
         """Whether a group's samples in one micro-batch compute their prompt once."""
         return self.context_split != "ring"
 
+    @property
+    def token_multiple(self) -> int:
+        """A micro-batch is padded to a multiple of this, so that the ranks share its tokens evenly."""
+        ranks = self.context_parallel
+        return (2 * ranks if ranks > 1 and self.context_split != "ulysses" else ranks) * self.tensor_parallel
+
+    @property
+    def padded_tokens(self) -> int:
+        """The length of an update's micro-batches with `tp_comm_overlap`."""
+        return self.micro_batch_tokens + -self.micro_batch_tokens % self.token_multiple
+
     def routes_obstacle(self, model: ModelSpec) -> str | None:
         from rl_megatron.blocks import Experts
         from rl_megatron.models import describe
@@ -115,6 +137,7 @@ class MegatronTrainerConfig(TrainerConfig):
         from rl_megatron.models import describe
 
         self._check_device(device)
+        self._check_overlap(device, model)
         architecture = describe(model)
 
         def check_options(config: MegatronTrainerConfig) -> None:
@@ -138,7 +161,12 @@ class MegatronTrainerConfig(TrainerConfig):
     def variants(cls, device: str) -> dict[str, dict[str, Any]]:
         splits = {name: {"context_parallel": 2, "context_split": name} for name in ("ring", "ulysses")}
         options = AscendTrainerOptions.model_fields if device == "npu" else {}
-        return splits | {name: {"ascend": {name: True}} for name in options}
+        # Context-parallel ranks are replicas of the weights.
+        gathering = {"context_parallel": 2, "overlap_param_gather": True, "megatron": {"bucket_size": 10_000}}
+        overlaps: dict[str, dict[str, Any]] = {"overlap_param_gather": gathering}
+        if device == "cuda":
+            overlaps["tp_comm_overlap"] = {"tensor_parallel": 2, "tp_comm_overlap": True}
+        return splits | overlaps | {name: {"ascend": {name: True}} for name in options}
 
     def set_environment(self, device: str) -> None:
         if device != "cpu":  # Megatron relies on this to order kernels and collectives
@@ -168,14 +196,28 @@ class MegatronTrainerConfig(TrainerConfig):
 
         return StoredCheckpoint(folder)
 
+    @classmethod
+    def converted_folder(cls, model: ModelConfig, checkpoint: Path, *, weights: bool) -> Path:
+        """A Megatron-LM checkpoint as a Hugging Face folder, for a run on any backend."""
+        from rl_megatron.megatron_lm.folder import converted_folder
+
+        return converted_folder(model, checkpoint, weights=weights)
+
     def build(self, model: ModelSpec, device: Device, *, head: Head = "lm", frozen: bool = False) -> Trainer:
         from rl_megatron.devices import prepare
 
         self._check_device(device.kind)
+        self._check_overlap(device.kind, model)
         prepare(device.kind)
         from rl_megatron.trainer import MegatronTrainer
 
         return MegatronTrainer(self, model, device, head, frozen)
+
+    def _check_overlap(self, device: str, model: ModelSpec) -> None:
+        if self.tp_comm_overlap:
+            from rl_megatron.devices import check_tp_comm_overlap
+
+            check_tp_comm_overlap(device, model.dtype)
 
     def _check_device(self, device: str) -> None:
         for name in self.ascend.model_dump(exclude_defaults=True) if device != "npu" else ():

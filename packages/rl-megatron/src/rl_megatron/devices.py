@@ -3,7 +3,10 @@
 import importlib
 import sys
 import warnings
+from importlib.metadata import version
 from importlib.util import find_spec
+
+import torch
 
 from rl_core.errors import InputError
 from rl_megatron import mindspeed
@@ -44,3 +47,17 @@ def prepare(kind: str) -> None:
 
 def uses_transformer_engine(kind: str) -> bool:
     return kind == "cuda" and find_spec("transformer_engine") is not None
+
+
+def check_tp_comm_overlap(kind: str, dtype: torch.dtype) -> None:
+    if kind != "cuda":
+        cause = f"the device is {kind}"
+    elif not uses_transformer_engine(kind):
+        cause = "Transformer Engine is not installed"
+    elif (installed := version("transformer_engine")).startswith(("0.", "1.")):
+        cause = f"version {installed} is installed"
+    elif dtype != torch.bfloat16:
+        cause = "model.dtype is float32"
+    else:
+        return
+    raise InputError(f"trainer.tp_comm_overlap needs CUDA, Transformer Engine 2 and bfloat16, but {cause}")

@@ -20,6 +20,7 @@ from rl_megatron.config import MegatronTrainerConfig
 from rl_megatron.coordinates import LocalTensor
 from rl_megatron.cpu import cuda_type_names
 from rl_megatron.modules.stage import PipelineStage
+from rl_megatron.overlap import ParameterGather
 from rl_megatron.settings import data_parallel_config
 
 
@@ -57,6 +58,7 @@ class TrainerOptimizer:
         self._config, self.swapped = config, config.ascend.swap_optimizer
         self._device = tensors[0].tensor.device
         self._wrapped = [DistributedDataParallel(transformer, data_parallel, stage) for stage in stages]
+        self._gather = ParameterGather(stages, self._wrapped) if data_parallel.overlap_param_gather else None
         pauses = [wrapped.no_sync for wrapped in self._wrapped]
         transformer.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
 
@@ -107,7 +109,9 @@ class TrainerOptimizer:
         for group in self._megatron.param_groups:
             group["lr"] = lr
         self._megatron.prepare_grads()
-        self._megatron.step_with_ready_grads()
+        self._megatron.step_with_ready_grads()  # it gathers the parameters, unless that is overlapped
+        if self._gather:
+            self._gather.mark_stale()
         # A float32 parameter's `grad` now aliases its buffer, which the next backward would add to itself.
         for slot in self.slots:
             slot.placed.tensor.grad = None
@@ -126,6 +130,11 @@ class TrainerOptimizer:
             slot.weights.copy_(slot.state["master"])
         self._gather_weights()
 
+    def finish_gather(self) -> None:
+        """Bring the parameters up to date for a reader other than the forward pass. Collective."""
+        if self._gather:
+            self._gather.finish()
+
     def _move_state_to_host(self) -> None:
         """Move the state to the host, and free Megatron's masters unless they are the parameters."""
         on_host = adamw.state_on_host([slot.weights.detach() for slot in self.slots])
@@ -143,7 +152,9 @@ class TrainerOptimizer:
         self._gather_weights()
 
     def _gather_weights(self) -> None:
-        if self._sharded:
+        if self._gather:
+            self._gather.mark_stale()
+        elif self._sharded:
             for wrapped in self._wrapped:
                 wrapped.start_param_sync(force_sync=True)
 

@@ -70,6 +70,8 @@ def check_options(config: MegatronTrainerConfig, model: Architecture, device: st
     for name in config.megatron.keys() - {field.name for kind in kinds for field in fields(kind)}:
         hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, _TUNABLE, 1))
         raise InputError(f"trainer.megatron.{name} is no field of megatron-core's configs.{hint}")
+    for name in config.megatron.keys() & type(config).model_fields.keys():
+        raise InputError(f"trainer.megatron.{name} is set by the trainer: give it as trainer.{name}")
     present = _available(config, model, device)
     for name in config.megatron:
         _require(f"trainer.megatron.{name}", name, _TUNABLE, present)
@@ -154,6 +156,7 @@ def data_parallel_config(config: MegatronTrainerConfig, replicated: bool) -> Dis
         grad_reduce_in_fp32=True,
         use_distributed_optimizer=config.distributed_optimizer and replicated,
         overlap_grad_reduce=config.overlap_grad_reduce and replicated,
+        overlap_param_gather=config.overlap_param_gather and replicated,
         **options_of(DistributedDataParallelConfig, config),
     )
 
@@ -193,6 +196,7 @@ def _parallel_fields(config: MegatronTrainerConfig, model: Architecture) -> dict
     return {
         "tensor_model_parallel_size": config.tensor_parallel,
         "sequence_parallel": config.tensor_parallel > 1,
+        "tp_comm_overlap": config.tp_comm_overlap,
         "context_parallel_size": config.context_parallel,
         "pipeline_model_parallel_size": config.pipeline_parallel,
         "pipeline_model_parallel_layout": stages if config.pipeline_parallel > 1 else None,

@@ -31,6 +31,7 @@ from rl_megatron.modules.inputs import Packer
 from rl_megatron.modules.lora import adapt_stage, adapter_layers
 from rl_megatron.modules.stage import PipelineStage
 from rl_megatron.optimizer import Offloader, TrainerOptimizer
+from rl_megatron.overlap import overlap_tensor_parallel
 from rl_megatron.pipeline import Pipeline, from_last_stage, over_replicas
 from rl_megatron.settings import transformer_config
 
@@ -39,6 +40,8 @@ class MegatronTrainer:
     def __init__(
         self, config: MegatronTrainerConfig, spec: ModelSpec, device: Device, head: Head, frozen: bool
     ) -> None:
+        if frozen:  # only updates are padded to the buffers' size
+            config = config.model_copy(update={"tp_comm_overlap": False})
         model = describe(spec)
         check_layout(config, model, parallel.world_size())
         transformer = transformer_config(config, model, spec, device.kind)
@@ -64,6 +67,9 @@ class MegatronTrainer:
         self._tensors += self._factors
         if frozen:
             torch.nn.ModuleList(stages).requires_grad_(False)
+
+        if config.tp_comm_overlap:
+            overlap_tensor_parallel(stages, config)
 
         self._config, self._stages, self._media = config, stages, spec.media
         self._pipeline = Pipeline(
@@ -109,7 +115,7 @@ class MegatronTrainer:
         return Update(total, grad_norm, applied, merge([*(stats for _, stats in parts), rerouted]))
 
     def weights(self) -> list[Shard]:
-        self._memory.require(Memory.PARAMETERS)
+        self._require_weights()
         return list(self._shards)
 
     def gradients(self) -> list[Shard]:
@@ -119,7 +125,7 @@ class MegatronTrainer:
 
     def at_start(self) -> AbstractContextManager[None]:
         assert self._adapter is not None, "only an adapter can be taken back"
-        self._memory.require(Memory.PARAMETERS)
+        self._require_weights()
         factors = [shard for placed in self._factors for shard in placed.shards()]
         return self._adapter.at_start(factors, adapter_layers(self._stages))
 
@@ -147,6 +153,11 @@ class MegatronTrainer:
     def load_tensors(self, stored: StoredTensors) -> None:
         self._memory.require(Memory.PARAMETERS, Memory.OPTIMIZER)
         checkpoint.load_tensors(migrated(stored, self._media), self._optimizer)
+
+    def _require_weights(self) -> None:
+        self._memory.require(Memory.PARAMETERS)
+        if self._adam:
+            self._adam.finish_gather()
 
     @cached_property
     def _shards(self) -> list[Shard]:

@@ -160,7 +160,7 @@ def _write(
     regions = [replace(region, name=rest.renamed.get(region.name, region.name)) for region in weights]
     shards = (next(arriving).renamed(region.name) for region in regions)
     everything = [*regions, *(shard.region for shard in rest.untrained)]
-    _write_weights(folder, everything, chain(shards, rest.untrained), file_bytes)
+    write_weights(folder, everything, chain(shards, rest.untrained), file_bytes)
     write_model_files(folder, model, tokenizer, dtype, text_only=rest.text_only)
 
 
@@ -214,7 +214,8 @@ def _clear(folder: Path) -> None:
             stale.unlink()
 
 
-def _write_weights(folder: Path, weights: list[Region], arriving: Iterator[Shard], file_bytes: int) -> None:
+def write_weights(folder: Path, weights: list[Region], arriving: Iterator[Shard], file_bytes: int) -> None:
+    """Write whole tensors, which arrive in the order of `weights`. One file's are held at a time."""
     files = batches((region.nbytes for region in weights), file_bytes)
     weight_map: dict[str, str] = {}
     for number, indices in enumerate(files, start=1):

@@ -301,8 +301,9 @@ def _anchor(entry: ConfigEntry, config_folder: Path, overridden: Sequence[str]) 
         is_code = is_code or entry.name.startswith(("agent.", "callbacks."))
         if is_code and (file := local_module(value, base.absolute())):
             return os.path.normpath(file)
-        # `path` and `imports` also take Hub ids and module names.
-        may_be_name = entry.key in ("path", "imports") and value[0] not in "./~" and not value.endswith(".py")
+        # These also take Hub ids or module names.
+        takes_names = entry.key in ("path", "imports", "megatron_hf_config")
+        may_be_name = takes_names and value[0] not in "./~" and not value.endswith(".py")
         may_be_name = may_be_name and not entry.name.startswith("data.")
         return value if may_be_name and not any(map(os.path.exists, (path, value))) else path
 

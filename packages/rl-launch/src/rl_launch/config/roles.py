@@ -7,7 +7,15 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from rl_core import InputError
-from rl_core.config import LORA_LR_FACTOR, MEDIA_KEYS, ModelConfig, RolloutConfig, Section, TrainerConfig
+from rl_core.config import (
+    LORA_LR_FACTOR,
+    MEDIA_KEYS,
+    MEGATRON_KEYS,
+    ModelConfig,
+    RolloutConfig,
+    Section,
+    TrainerConfig,
+)
 from rl_core.registry import look_up
 from rl_launch.config.algorithm import AlgorithmConfig
 from rl_launch.config.cluster import Role
@@ -96,7 +104,7 @@ def inherit(
         return dict(section)
     actor_adapted, adapted = model.get("lora") is not None, own_model.get("lora") is not None
     if "path" in own_model or role == Role.TEACHER:  # a teacher must name its model
-        kept = ("dtype",) if role == Role.REWARD_MODEL else ("dtype", *MEDIA_KEYS)
+        kept = ("dtype", *MEGATRON_KEYS, *(() if role == Role.REWARD_MODEL else MEDIA_KEYS))
         model = {key: value for key, value in model.items() if key in kept}
     elif role != Role.REFERENCE:  # an adapter is the actor's own, and so is the base that only it needs
         left = ("lora",) if adapted else ("lora", "quantization")

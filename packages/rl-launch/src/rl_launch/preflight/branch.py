@@ -114,6 +114,8 @@ class Branch:
     def write_start(self, folder: Path) -> None:
         model = self.inputs.config.model
         given = {"model.path": model.path, "model.revision": model.revision}
+        if model.megatron_hf_config:
+            given["model.megatron_hf_config"] = model.megatron_hf_config
         if model.lora and model.lora.path:
             given["model.lora.path"] = model.lora.path
         for name, copied in self.start_folders.items():

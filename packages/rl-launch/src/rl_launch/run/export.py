@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 _OVERRIDABLE = (
     "model.path",
     "model.revision",
+    "model.megatron_hf_config",
     "model.lora.path",
     "model.dtype",
     "model.imports",

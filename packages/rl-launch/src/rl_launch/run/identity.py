@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_core.config import ModelConfig, RolloutConfig, Section
+from rl_core.config import MEGATRON_KEYS, ModelConfig, RolloutConfig, Section
 from rl_launch.config import AlgorithmConfig, Config, Role
 from rl_launch.config.references import as_stored, is_private
 from rl_launch.config.roles import PLUGINS, RoleConfig
@@ -50,7 +50,15 @@ _FREE_KEYS_IN_LISTS = re.compile(
     r"|data\.train(\.\d+)?(\.path(\..*)?)?"
 )
 # Of each role's `model`. Its files are compared by their content.
-_FREE_MODEL_KEYS = {"path", "revision", "dtype", "imports", "trust_remote_code", "description"}
+_FREE_MODEL_KEYS = {
+    "path",
+    "revision",
+    "dtype",
+    "imports",
+    "trust_remote_code",
+    "description",
+    *MEGATRON_KEYS,
+}
 _FREE_FINGERPRINTS = re.compile(r"the code of .*|the \w+ of data\.eval")
 # A run of format 1 does not have these.
 _NOT_ALWAYS_KNOWN = re.compile(r"the (files|code) of .*|data\.(template_date|encoding|ignore_columns)")
@@ -60,7 +68,7 @@ _AFFECTS_TRAINING = re.compile(
     r"|(scoring|rewards\.\d+|agent.*)\.timeout_seconds|data\.encoding|run\.replay"
 )
 _ONLY_SPEED = re.compile(
-    r".*\.(\w*batch_tokens|\w+_parallel|recompute|optimizer_on_host"
+    r".*\.(\w*batch_tokens|\w+_parallel|recompute|optimizer_on_host|overlap_param_gather"
     r"|cache_tokens|decoding|max_sequences|memory_fraction)"
 )
 _AFFECTS_SCORES = re.compile(

@@ -1,5 +1,6 @@
 """The linear layers and norms that blocks build their modules from, as the device and the options decide."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,15 +31,17 @@ class LayerClasses:
 
     def column(self, inputs: int, outputs: int, bias: bool = False) -> nn.Module:
         """It gathers the ranks' tokens, and returns (this rank's share of the outputs, None)."""
+        common = self._common("qkv", inputs)
         layer: nn.Module = self.column_class(
-            inputs, outputs, bias=bias, gather_output=False, skip_bias_add=False, **self._common
+            inputs, outputs, bias=bias, gather_output=False, skip_bias_add=False, **common
         )
         return layer
 
     def row(self, inputs: int, outputs: int, bias: bool = False) -> nn.Module:
         """It sums over the ranks, and returns (this rank's tokens, the bias that is still to be added)."""
+        common = self._common("proj", outputs)
         layer: nn.Module = self.row_class(
-            inputs, outputs, bias=bias, input_is_parallel=True, skip_bias_add=True, **self._common
+            inputs, outputs, bias=bias, input_is_parallel=True, skip_bias_add=True, **common
         )
         return layer
 
@@ -62,9 +65,18 @@ class LayerClasses:
             linear_fc1=self.column_class, linear_fc2=self.row_class, activation_func=self.activation
         )
 
-    @property
-    def _common(self) -> dict[str, Any]:
-        return {"config": self.config, "init_method": self.config.init_method, "is_expert": False}
+    def _common(self, buffer: str, width: int) -> dict[str, Any]:
+        """`width` is that of what the ranks exchange. `tp_comm_overlap`'s buffers have the hidden size."""
+        config = self.config
+        if config.tp_comm_overlap and width != config.hidden_size:
+            config = copy(config)
+            config.tp_comm_overlap = False
+        return {
+            "config": config,
+            "init_method": config.init_method,
+            "is_expert": False,
+            "tp_comm_buffer_name": buffer,
+        }
 
 
 def layer_classes(config: TransformerConfig, device: torch.device) -> LayerClasses:

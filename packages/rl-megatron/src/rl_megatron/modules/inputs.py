@@ -14,6 +14,7 @@ from torch import Tensor
 from rl_core.attention import Segments
 from rl_core.batching import Pack, pack
 from rl_core.config import Head
+from rl_core.errors import warn_once
 from rl_core.records import Batch
 from rl_core.routing import Replay
 from rl_megatron.config import MegatronTrainerConfig
@@ -65,16 +66,7 @@ class Packer:
     two_way_media: bool
 
     def __call__(self, samples: Batch, pad_id: int | None) -> StageInputs:
-        ranks = self.config.context_parallel
-        runs = 2 * ranks if ranks > 1 and self.config.context_split != "ulysses" else ranks
-        multiple = runs * self.config.tensor_parallel
-        packed = pack(
-            samples,
-            self.head,
-            share_prefix=self.config.shares_prompts,
-            multiple_of=multiple,
-            two_way_media=self.two_way_media,
-        )
+        packed = self._pack(samples)
         if self.head == "score":
             packed = packed.scored_before_padding(pad_id)
         context = self._context(packed)
@@ -100,6 +92,19 @@ class Packer:
                 self.config.tensor_parallel,
             ),
         )
+
+    def _pack(self, samples: Batch) -> Pack:
+        config = self.config
+        packed = partial(
+            pack, samples, self.head, share_prefix=config.shares_prompts, two_way_media=self.two_way_media
+        )
+        if config.tp_comm_overlap and torch.is_grad_enabled():  # its buffers take one length only
+            if len((padded := packed(multiple_of=config.padded_tokens)).tokens) == config.padded_tokens:
+                return padded
+            warn_once(
+                "A sample is longer than trainer.micro_batch_tokens, and so runs without tp_comm_overlap."
+            )
+        return packed(multiple_of=config.token_multiple)
 
     def _angles(self, positions: Tensor, rotary: Rotary) -> Angles:
         angles = rotary.at(positions, self.dtype)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_core import InputError
-from rl_core.config import ADAPTER_CONFIG, ModelConfig, RolloutConfig
+from rl_core.config import ADAPTER_CONFIG, ModelConfig, RolloutConfig, is_megatron_checkpoint
 from rl_launch.config import AlgorithmConfig, Config, Role, load_config
 from rl_launch.config.adapters import with_base_of_adapter
 from rl_launch.preflight import RunInputs, read_inputs
@@ -130,7 +130,8 @@ def _find(config: Config, against: str) -> tuple[ModelConfig, str, str]:
         path /= MODEL_FOLDER
     if path.parent.name == "checkpoints" and ((run := path.parent.parent) / RECORD_FILE).is_file():
         return _model_of_run(run, config), str(run), path.name
-    if not any((path / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
+    described = any((path / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
+    if not (described or is_megatron_checkpoint(path)):
         raise InputError(
             f"{against!r} is not base, last, best or a step, nor the folder of a run, a run's checkpoint,"
             " a model or an adapter"
