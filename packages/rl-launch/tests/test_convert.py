@@ -192,6 +192,33 @@ MEANINGS = {
          "reference": "absent"},
     ),
     "lora beside another reference": ([LORA, REFERENCE], {"reference.model": {"path": "/checkpoints/sft"}}),
+    "the actor's checkpoint": ([], {"model": {
+        "path": "/checkpoints/toy-tp4", "megatron_hf_config": "/models/toy", "dtype": "bfloat16",
+    }}),
+    "no checkpoint": (["actor_config.load=null", REFERENCE], {
+        "model.path": "/models/toy", "model.megatron_hf_config": "absent",
+        "reference.model": {"path": "/checkpoints/sft", "megatron_hf_config": "/models/toy"},
+    }),
+    "each role's checkpoint": (
+        [*PPO, "rl_config={use_integrated_worker: false, use_kl_in_reward: true}",
+         "rl_config={reference_resource: {num_npus: 2}, reward_resource: {num_npus: 2}}",
+         "actor_config={num_experts: 8, moe_tp_extend_ep: true}", "ref_config={load: /sft, num_experts: 8}",
+         "critic_config.load=/orm", "reward_config={load: /judge, tokenizer_name_or_path: /models/judge}"],
+        {"model.megatron_tp_extend_ep": True, "critic.model": {"path": "/orm"},
+         "reference.model": {"path": "/sft", "megatron_tp_extend_ep": False},
+         "reward_model.model": {"path": "/judge", "megatron_hf_config": "/models/judge"}},
+    ),
+    "overlaps, which a critic does not inherit": (
+        [*PPO, "actor_config={use_distributed_optimizer: true, overlap_grad_reduce: true}",
+         "actor_config={overlap_param_gather: true, tp_comm_overlap: true}"],
+        {"trainer.overlap_param_gather": True, "trainer.tp_comm_overlap": True,
+         "critic.trainer.overlap_param_gather": False, "critic.trainer.tp_comm_overlap": False},
+    ),
+    "overlaps that lack what they need": (
+        ["actor_config={overlap_grad_reduce: false, tensor_model_parallel_size: 1}",
+         "actor_config={overlap_param_gather: true, tp_comm_overlap: true}"],
+        {"trainer.overlap_param_gather": "absent", "trainer.tp_comm_overlap": "absent"},
+    ),
     "lora on some layers": (["actor_config.lora_target_modules=[linear_qkv, linear_fc2]"], {
         "model.lora": {"rank": 8, "alpha": 16, "targets": ["q_proj", "k_proj", "v_proj", "down_proj"]},
     }),
@@ -332,7 +359,7 @@ def test_unknown_keys_are_listed_and_cannot_leave_their_comment(folder):
 def test_text_comes_back_as_it_was(folder, path):
     source = folder / "grpo.yaml"
     source.write_text(source.read_text().replace("/models/toy", f"'{path}'"), encoding="utf-8")
-    assert run(source)["model.path"] == path.replace("\\$", "$")
+    assert run(source)["model.megatron_hf_config"] == path.replace("\\$", "$")
 
 
 def test_options_for_npus_are_written_only_on_request(convert):

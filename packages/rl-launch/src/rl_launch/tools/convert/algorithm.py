@@ -8,7 +8,7 @@ from rl_core import InputError
 from rl_launch.tools.convert import keys
 from rl_launch.tools.convert.keys import Heading
 from rl_launch.tools.convert.output import ConvertedConfig
-from rl_launch.tools.convert.source import KeyScope, MindSpeedRun
+from rl_launch.tools.convert.source import KeyScope, MindSpeedRun, has_experts
 
 _ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "mse", "low_var_kl": "k3"}
 _MANY_ROUNDS = 1000
@@ -37,13 +37,30 @@ def translate_offline_dpo(run: MindSpeedRun, target: ConvertedConfig) -> None:
     target.copy(actor, seed="run.seed", save_interval="run.save_every")
 
 
-def _inputs(run: MindSpeedRun, target: ConvertedConfig) -> None:
+def _model(run: MindSpeedRun, target: ConvertedConfig) -> None:
     actor = run.actor
-    target.copy(actor, tokenizer_name_or_path="model.path", data_path="data.train")
-    target.put("model.dtype", "bfloat16" if actor["bf16"] else "float32", *actor.origin("bf16"))
-    target.put("data.shuffle", not actor["no_shuffle"], *actor.origin("no_shuffle"))
+    if run.reads_checkpoints:
+        target.copy(actor, load="model.path", tokenizer_name_or_path="model.megatron_hf_config")
+        target.note_path(
+            "model.path", f"name the Megatron checkpoint, or a Hugging Face folder: {actor['load']}"
+        )
+        target.note_path(
+            "model.megatron_hf_config", "name a folder with the model's config.json and tokenizer"
+        )
+        if has_experts(actor):
+            target.copy(actor, moe_tp_extend_ep="model.megatron_tp_extend_ep")
+        return
+    target.copy(actor, tokenizer_name_or_path="model.path")
     checkpoint = f", not the Megatron checkpoint {actor['load']}" if actor["load"] else ""
     target.note_path("model.path", f"name a Hugging Face folder with the weights to start from{checkpoint}")
+
+
+def _inputs(run: MindSpeedRun, target: ConvertedConfig) -> None:
+    actor = run.actor
+    _model(run, target)
+    target.copy(actor, data_path="data.train")
+    target.put("model.dtype", "bfloat16" if actor["bf16"] else "float32", *actor.origin("bf16"))
+    target.put("data.shuffle", not actor["no_shuffle"], *actor.origin("no_shuffle"))
     if run.rl["is_multimodal"] and not run.is_offline:
         target.note_path("data.train", "name the Parquet file with the training rows")
         return

@@ -81,7 +81,7 @@ MEGATRON: KeyTable = {
     "tokenizer_name_or_path": Used(_Text),
     "data_path": Used(_Text),
     "split": Used(Annotated[list[_Amount], BeforeValidator(_split)], [], "all of data.train is trained on"),
-    "load": Used(_Text, None, "weights come from a Hugging Face folder, not from a Megatron checkpoint"),
+    "load": Used(_Text, None, "its role starts from model.path"),
     "global_batch_size": Used(_Count),
     "seq_length": Used(_Count, None, "data.max_prompt_tokens bounds prompts"),
     "train_iters": Used(_Count),
@@ -119,6 +119,8 @@ MEGATRON: KeyTable = {
         Used(bool, False),
     ),
     "ddp_bucket_size": Used(_Count),
+    "overlap_param_gather": Used(bool, False, "it needs use_distributed_optimizer and overlap_grad_reduce"),
+    "tp_comm_overlap": Used(bool, False, "it is for the updates of a role with tensor parallelism"),
     **_needless(
         """hidden_size ffn_hidden_size num_attention_heads kv_channels group_query_attention num_query_groups
         untie_embeddings_and_output_weights max_position_embeddings padded_vocab_size add_qkv_bias
@@ -173,7 +175,7 @@ MEGATRON: KeyTable = {
     ),
     **_lacking(
         """use_ascend_coc coc_mode coc_parallel_num coc_fused_kernel use_cp_send_recv_overlap
-        use_fused_ring_attention_update overlap_param_gather lora_fusion""",
+        use_fused_ring_attention_update lora_fusion""",
         "this overlap of communication and computation is not used",
     ),
     **_lacking(

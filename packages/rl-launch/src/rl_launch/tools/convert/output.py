@@ -99,6 +99,8 @@ class ConvertedConfig:
         for key in self.settings:
             if (name := key.rpartition(".")[2]) in ONE_WORKER:
                 wanted[key] = ONE_WORKER[name]
+            elif name == "tp_comm_overlap":
+                wanted[key] = False
         wanted |= {key: size for key, size in _TRIAL_SIZES.items() if key in self.settings}
         changed = {key: value for key, value in wanted.items() if self.settings[key].value != value}
         overrides = [f"{key}={as_yaml(value)}" for key, value in changed.items()]

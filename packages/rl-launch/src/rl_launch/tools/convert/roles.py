@@ -12,7 +12,7 @@ from rl_core import InputError
 from rl_launch.config.limits import MAX_BYTES
 from rl_launch.tools.convert.keys import Heading
 from rl_launch.tools.convert.output import ONE_WORKER, ConvertedConfig
-from rl_launch.tools.convert.source import KeyScope, MindSpeedRun
+from rl_launch.tools.convert.source import KeyScope, MindSpeedRun, has_experts
 
 _LAYOUT = {**ONE_WORKER, "rank_order": "tp-cp-ep-dp-pp"}
 # A role inherits the actor's keys, so it must reset those that its own section does not set.
@@ -21,6 +21,8 @@ _UNSET: dict[str, Any] = {
     "warmup_steps": 0,
     "decay_steps": None,
     "min_lr": 0.0,
+    "overlap_param_gather": False,
+    "tp_comm_overlap": False,
     "recompute": "none",
     "megatron": {},
     "ascend": {},
@@ -53,8 +55,7 @@ def translate_trainers(run: MindSpeedRun, target: ConvertedConfig) -> None:
         reward_model, own = source.role("reward_config"), ConvertedConfig(target.npu)
         _layout(reward_model, own)
         _budget(run, reward_model, own, "forward_batch_tokens", "ref_max_packing_token_size")
-        target.copy(reward_model, load="reward_model.model.path")
-        target.note_path("reward_model.model.path", "name a Hugging Face sequence classifier")
+        _own_weights(run, target, "reward_model", reward_model, reward_model, "load")
         _add_role(run, target, "reward_model", reward_model, own, "reward_resource.num_npus")
 
 
@@ -64,8 +65,7 @@ def translate_dpo_trainer(run: MindSpeedRun, target: ConvertedConfig) -> None:
     tokens = 2 * actor["micro_batch_size"] * actor["seq_length"]  # a micro-batch counts pairs
     target.put("trainer.micro_batch_tokens", tokens, *actor.origin("micro_batch_size", "seq_length"))
     if actor["ref_model"] and Path(actor["ref_model"]) != Path(actor["load"] or ""):
-        target.copy(actor, ref_model="reference.model.path")
-        target.note_path("reference.model.path", "name a Hugging Face folder, not a Megatron checkpoint")
+        _own_weights(run, target, "reference", actor, actor, "ref_model")
 
     def ranks(*kinds: str) -> int:
         sizes = (target.settings.get(f"trainer.{kind}_parallel") for kind in kinds)
@@ -96,13 +96,14 @@ def _trained_role(run: MindSpeedRun, role: KeyScope, target: ConvertedConfig) ->
     target.put("trainer.max_grad_norm", role["clip_grad"] or None, *role.origin("clip_grad"))
     _schedule(run, role, target)
     _memory(role, target)
+    _overlap(role, target)
     for name, option in {**_KERNELS, "swap_optimizer": "swap_optimizer"}.items():
         if role[name]:
             target.put_for_npu(f"trainer.ascend.{option}", True, role, name)
     for name in ("attention_dropout", "hidden_dropout"):
         if role[name]:
             target.skip(role, name, Heading.CHANGES, "dropout is always off")
-    if _has_experts(role) and role["moe_aux_loss_coeff"]:
+    if has_experts(role) and role["moe_aux_loss_coeff"]:
         kind = role["moe_router_load_balancing_type"]
         reason = "the MoE auxiliary loss is not supported: it would make the gradient depend on batching"
         if "aux_loss" in kind:
@@ -185,6 +186,17 @@ def _memory(role: KeyScope, target: ConvertedConfig) -> None:
     target.copy(role, **{name: f"trainer.megatron.{option}" for name, option in options.items()})
 
 
+def _overlap(role: KeyScope, target: ConvertedConfig) -> None:
+    if role["overlap_param_gather"] and role["use_distributed_optimizer"] and role["overlap_grad_reduce"]:
+        target.copy(role, overlap_param_gather="trainer.overlap_param_gather")
+    if not (role["tp_comm_overlap"] and role["tensor_model_parallel_size"] > 1):
+        return
+    if target.npu or not role["bf16"]:
+        target.skip(role, "tp_comm_overlap", Heading.LACKING, "it needs Transformer Engine on CUDA, and bf16")
+    else:
+        target.copy(role, tp_comm_overlap="trainer.tp_comm_overlap")
+
+
 def _budget(
     run: MindSpeedRun,
     role: KeyScope,
@@ -212,8 +224,7 @@ def _reference(run: MindSpeedRun, target: ConvertedConfig) -> None:
     _layout(role, own)
     _budget(run, role, own, "forward_batch_tokens", "ref_max_packing_token_size", "ref")
     if integrated and rl[path]:
-        target.copy(rl, **{path: "reference.model.path"})
-        target.note_path("reference.model.path", "name a Hugging Face folder, not a Megatron checkpoint")
+        _own_weights(run, target, "reference", role, rl, path)
     _add_role(run, target, "reference", role, own, None if integrated else "reference_resource.num_npus")
 
 
@@ -234,7 +245,7 @@ def _add_role(
     if name == "critic" and bool(role["lora_target_modules"]) != bool(run.actor["lora_target_modules"]):
         written += ["trainer.lr", "trainer.min_lr"]  # inherited, they would be scaled
     for option, unset in _UNSET.items():
-        if name == "critic" or option in _LAYOUT:
+        if name == "critic" or option in (*_LAYOUT, "tp_comm_overlap"):  # which needs tensor parallelism
             mine, theirs = (_settings_under(d, f"trainer.{option}") for d in (own, target))
             if theirs and not mine:
                 own.put(f"trainer.{option}", unset)
@@ -247,13 +258,9 @@ def _add_role(
             entry = (Heading.NEEDLESS, f"the {name} inherits it from the actor", role.values[origin])
             target.listed.setdefault(origin, entry)
 
-    if name != "reward_model" and role["model"] != run.actor["model"]:
-        target.copy(role, load=f"{name}.model.path")
-        target.note_path(f"{name}.model.path", "name a Hugging Face folder, not a Megatron checkpoint")
-    elif name != "reward_model" and role["load"] != run.actor["load"]:
-        target.skip(
-            role, "load", Heading.CHANGES, f"the {name} starts from model.path; see {name}.model.path"
-        )
+    loads_another = role["load"] and Path(role["load"]) != Path(run.actor["load"] or "")
+    if name != "reward_model" and (loads_another or role["model"] != run.actor["model"]):
+        _own_weights(run, target, name, role, role, "load")
 
     if resource and not rl["use_integrated_worker"]:
         target.copy(rl, **{resource: f"cluster.placement.{name}.workers"})
@@ -263,6 +270,27 @@ def _add_role(
         )
     elif resource:
         target.skip(rl, resource, Heading.NEEDLESS, f"the {name} takes turns on the actor's workers")
+
+
+def _own_weights(
+    run: MindSpeedRun, target: ConvertedConfig, name: str, role: KeyScope, scope: KeyScope, key: str
+) -> None:
+    """The role `name` starts from the checkpoint in this `key` of `scope`, and not from the actor's."""
+    model = f"{name}.model"
+    target.copy(scope, **{key: f"{model}.path"})
+    if run.rl["is_multimodal"] and not run.is_offline:
+        target.note_path(f"{model}.path", "name a Hugging Face folder, not a Megatron checkpoint")
+        return
+    target.note_path(f"{model}.path", "name the Megatron checkpoint, or a Hugging Face folder")
+    if not run.reads_checkpoints or role["tokenizer_name_or_path"] != run.actor["tokenizer_name_or_path"]:
+        target.copy(role, tokenizer_name_or_path=f"{model}.megatron_hf_config")
+    if role["model"] != run.actor["model"]:
+        target.note_path(
+            f"{model}.megatron_hf_config", f"name a folder with the config.json of {role['model']}"
+        )
+    inherited = target.settings.get("model.megatron_tp_extend_ep")
+    if has_experts(role) and not (inherited and inherited.value == role["moe_tp_extend_ep"]):
+        target.copy(role, moe_tp_extend_ep=f"{model}.megatron_tp_extend_ep")
 
 
 def _settings_under(target: ConvertedConfig, key: str) -> dict[str, Any]:
@@ -280,7 +308,7 @@ def _layout(role: KeyScope, target: ConvertedConfig) -> None:
         target.copy(role, context_parallel_size="trainer.context_parallel")
         split = "ring" if role["context_parallel_algo"] == "megatron_cp_algo" else "ulysses"
         target.put("trainer.context_split", split, *role.origin("context_parallel_algo"))
-    if _has_experts(role):
+    if has_experts(role):
         # With moe_tp_extend_ep, tensor-parallel ranks hold whole experts rather than parts of each.
         tensor, experts = role["tensor_model_parallel_size"], role["expert_model_parallel_size"]
         sizes = (experts * tensor, 1) if role["moe_tp_extend_ep"] else (experts, tensor)
@@ -289,10 +317,6 @@ def _layout(role: KeyScope, target: ConvertedConfig) -> None:
         target.put("trainer.expert_tensor_parallel", sizes[1], *origins[1:])
     if role["use_tp_pp_dp_mapping"]:
         target.put("trainer.rank_order", "tp-cp-ep-pp-dp", *role.origin("use_tp_pp_dp_mapping"))
-
-
-def _has_experts(role: KeyScope) -> bool:
-    return bool(role["num_experts"] or role["expert_model_parallel_size"] > 1 or role["moe_tp_extend_ep"])
 
 
 def _stages(role: KeyScope, target: ConvertedConfig) -> None:

@@ -75,6 +75,10 @@ class KeyScope:
         return value
 
 
+def has_experts(role: KeyScope) -> bool:
+    return bool(role["num_experts"] or role["expert_model_parallel_size"] > 1 or role["moe_tp_extend_ep"])
+
+
 @dataclass
 class MindSpeedConfig:
     path: Path
@@ -114,6 +118,11 @@ class MindSpeedRun:
     @property
     def is_offline(self) -> bool:
         return self.stage == "dpo"
+
+    @property
+    def reads_checkpoints(self) -> bool:
+        """Whether the converted run starts from `load`. MindSpeed-MM's checkpoints are not read."""
+        return bool(self.actor["load"]) and (self.is_offline or not self.rl["is_multimodal"])
 
     @property
     def has_critic(self) -> bool:
