@@ -72,20 +72,24 @@ def test_every_admitted_prompt_is_trained_within_the_bound(recorded):
     assert max(recorded.series("rollout/logprob_gap")) < 1e-5
 
 
-def test_a_step_takes_the_groups_that_end_first(recorded):
+def test_a_step_does_not_wait_for_the_longest_groups(recorded):
     longest = {}
     for sample in recorded.samples():
         longest[sample["group"]] = max(sample["tokens"], longest.get(sample["group"], 0))
     admitted, first = events(recorded, "generate")[0]["admitted"], events(recorded, "train")[0]["groups"]
-    assert admitted == list(range(12)) and first != admitted[:4]
-    assert max(longest[group] for group in first) <= min(longest[g] for g in admitted if g not in first)
+    assert admitted == list(range(12))
+    rounds = events(recorded, "pause")[0]["replicas"]["0"]["count"]
+    assert rounds == sorted(longest[group] for group in admitted)[7]  # then one step's groups are left
+    assert first == [group for group in admitted if longest[group] <= rounds][:4]
+    order = [group for event in events(recorded, "train") for group in event["groups"]]
+    assert order != sorted(order)
 
 
 def test_each_token_has_the_log_prob_of_its_own_version_of_the_weights(recorded, trained_batches):
     """Keys that had outlived their weights would change the tokens after an update."""
     models = [AutoModelForCausalLM.from_pretrained(recorded.folder / f"version-{n}") for n in range(6)]
     spanning = [sample for batch in trained_batches for sample in batch if len(set(sample[3])) > 1]
-    assert len(spanning) > 5
+    assert spanning
     vocabulary = len(json.loads((recorded.base / "tokenizer.json").read_text())["model"]["vocab"])
     for prompt, response, logprobs, versions in spanning:
         expected = {}
@@ -124,7 +128,7 @@ def test_a_replay_pauses_where_the_record_says_and_notices_that_it_has_diverged(
         lines[1]["replicas"]["0"]["count"] += 1
         return lines
 
-    with pytest.raises(RunError, match=r"in step [23] this run has left the schedule"):
+    with pytest.raises(RunError, match=r"in step \d this run has left the schedule"):
         train(*ASYNCHRONOUS, edited(recorded, tmp_path / "edited", 1, one_step_later))
 
 

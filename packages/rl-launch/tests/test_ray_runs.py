@@ -120,16 +120,16 @@ def test_ppo_with_partial_rollout_a_critic_that_shares_devices_and_a_separate_re
 
 @pytest.mark.parametrize("workers", ["placement.rollout.workers", "workers"], ids=["apart", "together"])
 def test_an_asynchronous_run_on_two_replicas_replays_bit_for_bit(workers, train):
-    settings = (JOIN, f"cluster.{workers}=2", "algorithm.kl_coef=0.1", "run.steps=5")
-    settings += ("rollout={asynchronous: true, max_staleness: 2, max_new_tokens: 200, stop_ids: [4]}",)
+    settings = (JOIN, f"cluster.{workers}=2", "cluster.threads=1", "algorithm.kl_coef=0.1", "run.steps=5")
+    settings += ("rollout={asynchronous: true, max_staleness: 2, max_new_tokens: 100, stop_ids: [4]}",)
     run = train(*settings)
     assert sorted({sample["group"] for sample in run.samples() if "dropped" not in sample}) == list(range(20))
     assert max(run.series("rollout/staleness_max")) <= 2 and max(run.series("rollout/logprob_gap")) < 1e-4
     events = run.samples("schedule")
     first, *later = (event for event in events if event["event"] == "generate")
     assert first["replicas"] == {"0": [0, 2, 4, 6, 8, 10], "1": [1, 3, 5, 7, 9, 11]}
-    carried = [(n, g) for own in later for n, groups in own["replicas"].items() for g in groups if g < 12]
-    assert carried and all(group in first["replicas"][replica] for replica, group in carried)
+    places = {(g, n) for own in (first, *later) for n, groups in own["replicas"].items() for g in groups}
+    assert len(places) == 20  # no group has moved
     # Only engines on their own workers go on through the update.
     order = [event["event"] for event in events if event["step"] == 1]
     assert (order.index("train") < order.index("pause")) == (workers != "workers")

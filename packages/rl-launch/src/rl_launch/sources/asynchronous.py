@@ -11,14 +11,14 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rl_core import InputError, RunError
 from rl_core.agents.service import Rounds
-from rl_core.dock import DockTimeout
+from rl_core.dock import Claim, DockTimeout
 from rl_core.records import Batch
 from rl_launch.config import Config, Role
 from rl_launch.results import PromptCounts, SampleResult, TrainingBatch
@@ -146,21 +146,33 @@ class AsynchronousSource(RolloutSource):
 
     def _keep_generating(self, step: int, quotas: Sequence[Quota]) -> None:
         """Start a pass where one is of use. Starting one anew costs the prefill of all that is unfinished."""
-        unscored = [group.id for group in self._pending if group.samples is None]
         if self._running:
             has_room = self._room(step) >= (1 if self._running.job.done() else self._size)
-            if not (has_room or self._choose(unscored, quotas) is None or self._has_lost_replica()):
+            if not (has_room or self._choose(self._unscored(), quotas) is None or self._has_lost_replica()):
                 return
             self._pause(step)
         if not self._has_own_workers and self._choose(self._generated(), quotas) is not None:
             return  # the trainer needs the devices
-        # The pass's own progress can end it only if it has all the groups.
-        by_progress = not self._has_own_workers and len(self._workers.replicas) == 1
-        limits = GenerationLimits(quotas=self._left_of(quotas)) if by_progress else self._until_signal()
         admitted = self._draw(count, step - 1) if (count := self._room(step)) > 0 else []
         self._place(admitted)
-        if self._unfinished:
-            self._generate(step, admitted, limits)
+        if not self._unfinished:
+            return
+        if self._has_own_workers or len(self._workers.replicas) > 1:
+            self._signals += 1
+            limits = GenerationLimits(signal=self._signals)
+        else:  # the one replica sees all the groups, so it knows by itself when to stop
+            generated = self._generated()
+            left = [Quota(last, n - sum(g <= last for g in generated)) for last, n in self._awaited(quotas)]
+            limits = GenerationLimits(quotas=left)
+        self._generate(step, admitted, limits)
+
+    def _awaited(self, quotas: Sequence[Quota]) -> Sequence[Quota]:
+        """An engine that must pause for the update goes on while its batch is wide: that is when it is fast,
+        and when a pause leaves the most to prefill again."""
+        surplus = len(self._unscored()) - self._size
+        return (
+            quotas if self._has_own_workers or surplus <= 0 else [*quotas, Quota(self._next_group, surplus)]
+        )
 
     def _place(self, admitted: Sequence[int]) -> None:
         """Give each new group to the replica with the fewest unfinished samples. Older groups stay."""
@@ -176,30 +188,23 @@ class AsynchronousSource(RolloutSource):
             self._unfinished[group] = _Unfinished(replica, samples)
 
     def _wait_for_groups(self, step: int, quotas: Sequence[Quota]) -> list[int]:
-        """Groups that meet the quotas, as they finish. There may be fewer if a replica is lost."""
-        if self._running and self._running.limits.signal is None:
-            self._pause(step)
-        if not self._running:
-            groups = self._choose(self._generated(), quotas)
-            return self._claim(groups, len(groups)) if groups else []
-        groups = []
-        for last, count in quotas:
-            among = [g.id for g in self._pending if g.samples is None and g.id <= last and g.id not in groups]
-            if count > len(groups):
-                groups += self._claim(among, count - len(groups))
-            if count > len(groups):
-                break
+        """Groups that meet the quotas, as they finish. There may be none if a replica is lost."""
+        ended: set[int] = set()
+        if self._running and self._running.limits.signal is not None:
+            for last, count in self._awaited(quotas):
+                if claim := self._claim([group for group in self._unscored() if group <= last], count):
+                    ended.update(claim.groups)
+                    self._workers.dock.release(claim)
         if not self._has_own_workers:
             self._pause(step)
-        return sorted(groups)
+        return self._choose(sorted(ended.union(self._generated())), quotas) or []
+
+    def _unscored(self) -> list[int]:
+        return [group.id for group in self._pending if group.samples is None]
 
     def _generated(self) -> list[int]:
-        """The groups that are known to have finished, and have not been taken."""
-        return [g.id for g in self._pending if g.samples is None and g.id not in self._unfinished]
-
-    def _left_of(self, quotas: Sequence[Quota]) -> list[Quota]:
-        generated = self._generated()
-        return [Quota(last, count - sum(group <= last for group in generated)) for last, count in quotas]
+        """The unscored groups that had finished when the last pass ended."""
+        return [group for group in self._unscored() if group not in self._unfinished]
 
     @staticmethod
     def _choose(groups: Sequence[int], quotas: Sequence[Quota]) -> list[int] | None:
@@ -228,11 +233,11 @@ class AsynchronousSource(RolloutSource):
                 paused = (
                     self._workers.wait(self._running.job).paused_groups if self._running else self._unfinished
                 )
-                waiting = {group.id for group in self._pending if group.samples is None}
+                waiting = set(self._unscored())
                 self._require(
                     waiting.difference(paused).issuperset(event.groups), step, "other groups have ended"
                 )
-                self._score(step, sorted(self._claim(event.groups, len(event.groups))))
+                self._score(step, event.groups)
                 self._require(self._events[-1] == event, step, f"groups {event.groups} have other responses")
             else:
                 batch = [group.id for group in self._finished()[: self._size]]
@@ -272,10 +277,6 @@ class AsynchronousSource(RolloutSource):
 
     # The events themselves.
 
-    def _until_signal(self) -> GenerationLimits:
-        self._signals += 1
-        return GenerationLimits(signal=self._signals)
-
     def _generate(self, step: int, admitted: list[int], limits: GenerationLimits) -> None:
         replicas: dict[int, list[int]] = {}
         for group, own in self._unfinished.items():
@@ -301,25 +302,21 @@ class AsynchronousSource(RolloutSource):
         # Saved rollouts are served without an engine, and so report no rounds.
         self._record(step, Pause(replicas=report.rounds or dict(running.limits.recorded or {})))
 
-    def _claim(self, among: Sequence[int], count: int) -> list[int]:
-        """Wait for so many of these groups to finish. Returns none if a replica is lost meanwhile."""
-        dock, rows = self._workers.dock, self._workers.stages.rows(among)
-        while not self._has_lost_replica():
-            with suppress(DockTimeout):  # the pass has a time limit of its own
-                claim = dock.claim(
-                    GENERATED.name,
-                    "the driver",
-                    size=count,
-                    groups=True,
-                    among=rows,
-                    timeout=_LOSS_CHECK_SECONDS,
-                )
-                assert claim is not None, "only the driver claims them"
-                dock.write(claim, Batch(claim.ids, claim.groups))
-                return list(dict.fromkeys(claim.groups))
-        return []
+    def _claim(self, among: Sequence[int], count: int) -> Claim | None:
+        """Wait for so many of these groups to finish, unless a replica is lost."""
+        rows = self._workers.stages.rows(among)
+        claim = partial(self._workers.dock.claim, GENERATED.name, "the driver", size=count, groups=True)
+        while True:
+            try:
+                return claim(among=rows, timeout=_LOSS_CHECK_SECONDS)
+            except DockTimeout:  # the pass has a time limit of its own
+                if self._has_lost_replica():
+                    return None
 
     def _score(self, step: int, groups: list[int]) -> None:
+        """These groups have finished."""
+        if claim := self._claim(groups, len(groups)):
+            self._workers.dock.write(claim, Batch(claim.ids, claim.groups))
         scored = self._collector.score(groups)
         self._record(step, Score(groups=groups, digest=_digest([s for g in groups for s in scored[g]])))
         self._take(scored)
