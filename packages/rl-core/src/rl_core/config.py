@@ -72,7 +72,7 @@ class LoraConfig(Section):
     dropout: Literal[0] | None = None
     """It can only be 0, which lets an adapter that was trained with dropout go on without."""
     path: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """A PEFT folder or Hub id. Its adapter is trained further, in place of a new one."""
+    """A PEFT folder, its URL, or a Hub id. Its adapter is trained further, in place of a new one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -123,7 +123,7 @@ class ModelConfig(Section):
     """Which model to load, and how."""
 
     path: Annotated[str, PATH] = Field(min_length=1)
-    """A Hugging Face folder or Hub id."""
+    """A Hugging Face folder, its URL, or a Hub id."""
     revision: str | None = Field(None, min_length=1)
     """A Hub model's branch, tag or commit; by default `main`. A run keeps the commit that it began with."""
     megatron_hf_config: Annotated[str | None, PATH] = Field(None, min_length=1)

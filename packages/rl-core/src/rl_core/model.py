@@ -25,6 +25,8 @@ from rl_core.hf_config import overridden, untie_stored_head
 from rl_core.language_part import SAVED_AS_LOADED, TEXT_CONFIGS, LanguagePart, can_run_alone
 from rl_core.media import Media, NoMedia
 from rl_core.registry import media_family, trainer_config
+from rl_core.storage.cache import as_urls, fetch_model
+from rl_core.storage.remote import is_url
 from rl_core.user_code import import_user_module
 
 if TYPE_CHECKING:
@@ -229,7 +231,14 @@ def _open_media(
 
 
 def local_folder(model: ModelConfig, *, weights: bool = True) -> Path:
-    """Where the model's files are. A Hub model is downloaded first."""
+    """Where the model's files are. One on the Hub or at a URL is downloaded first."""
+    if is_url(model.path):
+        if model.revision:
+            raise InputError(f"model.revision takes effect only on a Hub model, and {model.path} is a URL")
+        fetched = fetch_model(model.path, "model.path", weights=weights)
+        if is_megatron_checkpoint(fetched) and not (fetched / "config.json").is_file():
+            raise InputError(f"model.path: {model.path} is a Megatron-LM checkpoint, which must be local")
+        return fetched
     if (folder := model_folder(model.path)) is None:
         return _downloaded(model.path, model.revision, weights)
     if model.revision:
@@ -252,9 +261,10 @@ def _in_hugging_face_form(model: ModelConfig, folder: Path, weights: bool) -> Pa
 
 
 def adapter_folder(path: str) -> Path:
-    """Where the files of `lora.path` are. A Hub adapter is downloaded first."""
+    """Where the files of `lora.path` are. One on the Hub or at a URL is downloaded first."""
     try:
-        folder = model_folder(path) or _downloaded(path, None, True)
+        fetched = fetch_model(path, "model.lora.path") if is_url(path) else None
+        folder = fetched or model_folder(path) or _downloaded(path, None, True)
     except InputError as error:
         raise InputError(str(error).replace("model.path", "model.lora.path", 1)) from error
     if not (folder / ADAPTER_CONFIG).is_file():
@@ -263,8 +273,9 @@ def adapter_folder(path: str) -> Path:
 
 
 def hub_commit(model: ModelConfig, folder: Path) -> str | None:
-    """The commit that a Hub model's folder holds. None for a local model."""
-    return folder.name if model_folder(model.path) is None and folder.parent.name == "snapshots" else None
+    """The commit that a Hub model's folder holds. None for any other model."""
+    on_hub = model_folder(model.path) is None and not is_url(model.path)
+    return folder.name if on_hub and folder.parent.name == "snapshots" else None
 
 
 @cache  # so that a process asks the Hub once, and all its roles get one revision
@@ -303,9 +314,8 @@ def _read_config(folder: Path, overrides: Mapping[str, Any], trust_remote_code: 
 
     if not (folder / "config.json").is_file():
         advice = ". It is an adapter: give it as model.lora.path, and its base model as model.path"
-        raise InputError(
-            f"model.path: {folder} has no config.json{advice * (folder / ADAPTER_CONFIG).is_file()}"
-        )
+        advice *= (folder / ADAPTER_CONFIG).is_file()
+        raise InputError(f"model.path: {as_urls(str(folder))} has no config.json{advice}")
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # each config class validates in its own way

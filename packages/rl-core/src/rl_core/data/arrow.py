@@ -144,7 +144,7 @@ class ParquetTable:
     pads_with_nulls = True
 
     def __init__(self, file: DataFile) -> None:
-        self.name, self.digest = str(file.path), file.digest
+        self.name, self.digest = file.name, file.digest
         self.path: Path | None = file.path
         self.stored_in: Sequence[Path] = [file.path]
         self._file = file

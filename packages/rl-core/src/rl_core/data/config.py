@@ -124,7 +124,7 @@ class SourceConfig(Section):
     """An entry of `data.train` or `data.eval` with settings of its own."""
 
     path: Annotated[_PathOrRows, PATH]
-    """A file, a folder, or a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`."""
+    """A file or folder, here or at a URL, or a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`."""
     name: str | None = Field(None, min_length=1)
     """The `data_source` of its rows, in place of their column of that name or the file's name."""
     weight: float | None = Field(None, gt=0)
@@ -210,8 +210,8 @@ class DataConfig(Section):
     """Where the prompts are, and how a row becomes model input."""
 
     train: Annotated[Sources, PATH]
-    """A file, a folder, a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`, a source with settings of its own
-    such as `{path, name, weight}`, or a list of these."""
+    """A file or folder, here or at a URL; a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`; a source with
+    settings of its own such as `{path, name, weight}`; or a list of these."""
     eval: Annotated[Sources | None, PATH] = None
     """Held-out prompts, given in the same way as `train`, but without weights."""
     encoding: str | None = None

@@ -13,6 +13,7 @@ from rl_core.data.arrow import BATCH_BYTES, BATCH_ROWS, rows_of
 from rl_core.data.in_memory import ListTable, rows_digest
 from rl_core.data.table import DataFile, DataRow, combine_digests
 from rl_core.errors import InputError
+from rl_core.storage.cache import as_urls
 
 
 class DatasetTable:
@@ -73,4 +74,4 @@ def load_saved(folder: Path, named: Path) -> DatasetTable:
         dataset = datasets.Dataset.load_from_disk(str(folder), keep_in_memory=False)
     except Exception as error:  # a damaged folder can raise any exception type
         raise InputError(f"cannot load the dataset that was saved in {folder}: {error}") from error
-    return DatasetTable(dataset, str(folder), named)
+    return DatasetTable(dataset, as_urls(str(folder)), named)

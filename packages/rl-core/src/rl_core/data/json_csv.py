@@ -47,7 +47,7 @@ class JsonTable:
 
     def __init__(self, file: DataFile, texts: Iterable[tuple[int, str]], *, copy: bool) -> None:
         """`texts` gives (row number, JSON text). Without `copy`, they must be exactly the file's bytes."""
-        self.name, self.digest, self.size_bytes = str(file.path), file.digest, 0
+        self.name, self.digest, self.size_bytes = file.name, file.digest, 0
         self.path: Path | None = file.path
         self.stored_in: Sequence[Path] = [file.path]
         self._file = file
@@ -88,8 +88,8 @@ def read_json(file: DataFile, encoding: str | None) -> JsonTable:
         first_line = re.split("[\r\n]", text.read(2**16).lstrip(_PADDING), maxsplit=1)[0].rstrip()
         text.seek(0)
         if first_line.startswith("[") or (len(first_line) < 2**15 and first_line.endswith(("{", "[", ","))):
-            return JsonTable(file, enumerate(_split_document(text, str(file.path)), 1), copy=True)
-        return JsonTable(file, enumerate(_split_lines(text, str(file.path)), 1), copy=not is_plain_utf8(text))
+            return JsonTable(file, enumerate(_split_document(text, file.name), 1), copy=True)
+        return JsonTable(file, enumerate(_split_lines(text, file.name), 1), copy=not is_plain_utf8(text))
 
 
 def _split_lines(text: TextIO, name: str) -> Iterator[str]:
@@ -235,7 +235,7 @@ class _LeadingRow(NamedTuple):
 
 def read_delimited(file: DataFile, config: DataConfig, columns: KnownColumns) -> JsonTable:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    name = str(file.path)
+    name = file.name
     delimiters = "\t,;|" if ".tsv" in file.path.name.lower() else ",;\t|"
     with open_text(file, config.encoding) as text:
         rest = (line.lstrip(BOM).rstrip("\r\n\x1a") + "\n" for line in read_lines(text, name))

@@ -22,6 +22,7 @@ from rl_core.data.sources import open_tables, source_names
 from rl_core.data.table import DataRow, DataTable, combine_digests, files_fingerprint
 from rl_core.data.template import Renderer
 from rl_core.errors import InputError
+from rl_core.storage.cache import as_urls, fetch_beside, is_cached
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -257,6 +258,8 @@ class RowSet(ABC, Generic[RowT]):
         config, folder = self.config.for_source(source), table.path.parent if table.path else Path()
         layout = self._layout(rows, table, config)
         subset = Subset(table, layout, source.name or name, folder, source, config, renderer)
+        if table.path and is_cached(table.path):
+            fetch_beside(table.path, self.media_files(subset), f"data.{self.split}")
         for row in rows if strict else ():
             try:
                 renderer.check(self._example(subset, row)[0], row.origin)
@@ -321,4 +324,4 @@ class RowSet(ABC, Generic[RowT]):
 
 def _with_advice(error: InputError) -> InputError:
     stop = "" if str(error).endswith((".", "?")) else "."
-    return InputError(f"{error}{stop} To pass over such rows, set data.bad_rows to drop")
+    return InputError(f"{as_urls(str(error))}{stop} To pass over such rows, set data.bad_rows to drop")

@@ -1,4 +1,4 @@
-"""Opening the files, folders, Hub datasets and rows in memory that a config names."""
+"""Opening the files, folders, URLs, Hub datasets and rows in memory that a config names."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from rl_core.data.json_csv import read_delimited, read_json
 from rl_core.data.rows import KnownColumns
 from rl_core.data.table import DataFile, DataTable
 from rl_core.errors import InputError
+from rl_core.storage.cache import Listing, as_urls, cached_path, fetch, listed
+from rl_core.storage.remote import NotFound, Remote, is_url
 
 if TYPE_CHECKING:
     from rl_core.data.hf_datasets import DatasetTable
@@ -37,13 +39,55 @@ def open_tables(
     """The tables of one entry of `data.train` or `data.eval`."""
     if isinstance(source.path, InMemoryData):
         yield _open_in_memory(source.path, split, config)
+    elif is_url(source.path):
+        try:
+            yield from _open_path(_fetched(source.path, f"data.{split}"), split, config, columns)
+        except InputError as error:
+            raise InputError(as_urls(str(error))) from None
     elif (path := data_path(source.path, split)) is None:
         yield _open_hub(source.path, split)
-    elif _is_saved_dataset(path) or (path / _SAVED_SPLITS).is_file():
+    else:
+        yield from _open_path(path, split, config, columns)
+
+
+def _open_path(path: Path, split: Split, config: DataConfig, columns: KnownColumns) -> Iterator[DataTable]:
+    if _is_saved_dataset(path) or (path / _SAVED_SPLITS).is_file():
         yield _open_saved(path, split)
     else:
         for file in _files_in(path, split) if path.is_dir() else [path]:
             yield _open_file(file, split, config, columns)
+
+
+def _fetched(url: str, key: str) -> Path:
+    """The cached file, or a cached folder that holds just the data files which the URL names."""
+    named = Remote(url, key)
+    parts = named.path.split("/")
+    fixed = next((place for place, part in enumerate(parts) if re.search(r"[*?\[]", part)), len(parts))
+    # Names are relative to what comes before any wildcard.
+    base, pattern = Remote(named.root_url + "/".join(parts[:fixed]), key), "/".join(parts[fixed:])
+    files = listed("data", named.url, lambda: _remote_files(named, base, pattern))
+    fetch(base, files, path := cached_path(base, files))
+    return path / pattern if pattern and (path / pattern).exists() else path
+
+
+def _remote_files(named: Remote, base: Remote, pattern: str) -> Listing:
+    from fsspec.utils import glob_translate
+
+    try:  # first, since a file's own name may have brackets
+        if version := named.version():
+            return {pattern: version}
+        files = base.files(pattern)
+    except NotFound:
+        if not pattern:
+            raise
+        files = base.files(depth=None if "**" in pattern else pattern.count("/") + 1)
+        matches = re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern))).match
+        files = {name: version for name, version in files.items() if matches(name)}
+    if not any(Path(name).name == _SAVED_DATASET[1] for name in files):  # which needs all its files
+        files = {name: own for name, own in files.items() if _suffix(Path(name)) in _SUFFIXES}
+    if not files:
+        raise NotFound(f"{named.key}: {named.url} names no file that ends in {', '.join(_SUFFIXES)}")
+    return files
 
 
 def save_in_memory(config: DataConfig, split: Split, folder: Path) -> list[SourceConfig]:
@@ -70,7 +114,7 @@ def source_names(tables: Sequence[DataTable]) -> list[str]:
         by_name[bare].append(table)
     names: dict[str, str] = {}
     for bare, group in by_name.items():
-        paths = {table.name: Path(os.path.abspath(table.path)) for table in group if table.path}  # noqa: PTH100
+        paths = {table.name: _location(table.path) for table in group if table.path}
         datasets = {table.name: table.name.removeprefix("hf://") for table in group if not table.path}
         names |= datasets if len(datasets) > 1 else dict.fromkeys(datasets, bare)
         stems_differ = len(set(map(_stem, paths.values()))) == len(set(paths.values()))
@@ -78,6 +122,11 @@ def source_names(tables: Sequence[DataTable]) -> list[str]:
         for name, path in paths.items():
             names[name] = (_stem(path) if stems_differ else path).relative_to(root).as_posix()
     return [names[table.name] for table in tables]
+
+
+def _location(path: Path) -> Path:
+    """A fetched file counts by its URL, since its place in the cache differs between machines."""
+    return Path("/", as_urls(os.path.abspath(path)).replace("://", "/", 1))  # noqa: PTH100
 
 
 def _stem(path: Path) -> Path:

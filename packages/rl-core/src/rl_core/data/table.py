@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol, TextIO
 
 from rl_core.errors import InputError
+from rl_core.storage.cache import as_urls
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
@@ -34,7 +35,7 @@ class DataRow(NamedTuple):
 
 class DataTable(Protocol):
     name: str
-    """The path, the `hf://` address, or for rows in memory a name such as `train_dataset`."""
+    """The path or URL, the `hf://` address, or for rows in memory a name such as `train_dataset`."""
     size_bytes: int
     """The approximate uncompressed size of the rows."""
     digest: str
@@ -56,7 +57,7 @@ class DataFile:
     """A file that is reopened for each read, so that a folder of many files holds no descriptors open."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.name = path, as_urls(str(path))
         with self._reading() as file:
             self._stamp = self._current_stamp()
             self.size = self._stamp[0]
@@ -69,7 +70,7 @@ class DataFile:
                 # A larger file's digest is only a sample, so it cannot prove the content unchanged.
                 size = stamp[0]
                 if size > QUICK_DIGEST_BYTES or digest_of(file, size, QUICK_DIGEST_BYTES) != self.digest:
-                    raise InputError(f"{self.path} changed while it was in use")
+                    raise InputError(f"{self.name} changed while it was in use")
                 self._stamp = stamp
                 file.seek(0)
             yield file
@@ -80,7 +81,7 @@ class DataFile:
             with self.path.open("rb") as file:
                 yield file
         except OSError as error:
-            raise InputError(f"cannot read {self.path}: {error.strerror or error}") from error
+            raise InputError(f"cannot read {self.name}: {error.strerror or error}") from error
 
     def _current_stamp(self) -> tuple[int, int]:
         status = self.path.stat()
@@ -118,7 +119,7 @@ def open_text(file: DataFile, encoding: str | None = None) -> Iterator[TextIO]:
         head = content.read(4)
         content.seek(0)
         if head in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            raise InputError(f"{file.path} is a workbook or a zip archive; save it as CSV, or unpack it")
+            raise InputError(f"{file.name} is a workbook or a zip archive; save it as CSV, or unpack it")
         detected = json.detect_encoding(head)
         # A UTF-8 byte-order mark stays in the text, so that row offsets match the file's bytes.
         chosen = detected.removesuffix("-sig")
@@ -156,7 +157,7 @@ def _refuse_utf8(content: BinaryIO | gzip.GzipFile, file: DataFile, encoding: st
         parts = codecs.iterdecode(iter(lambda: content.read(2**20), b""), "utf-8")
         if sum(not part.isascii() for part in parts):
             raise InputError(
-                f"{file.path} is valid UTF-8, which data.encoding would garble as {encoding}. Save all files"
+                f"{file.name} is valid UTF-8, which data.encoding would garble as {encoding}. Save all files"
                 " as UTF-8 and remove that key, or save this one as UTF-8 with a byte-order mark"
             )
     content.seek(0)
@@ -175,13 +176,13 @@ def _decompressed(raw: BinaryIO, file: DataFile) -> Iterator[BinaryIO | gzip.Gzi
         while content.read(2**20):
             if content.tell() > _SLACK_GZIP_BYTES + _MAX_GZIP_RATIO * raw.tell():
                 raise InputError(
-                    f"{file.path} unpacks to more than {_MAX_GZIP_RATIO} times its size; "
+                    f"{file.name} unpacks to more than {_MAX_GZIP_RATIO} times its size; "
                     "if it is meant to, unpack it first"
                 )
         content.seek(0)
         yield content
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{file.path} is a damaged gzip file: {error}") from error
+        raise InputError(f"{file.name} is a damaged gzip file: {error}") from error
 
 
 # Saved runs store these fingerprints, so changing any of these numbers would make them fail to resume.
