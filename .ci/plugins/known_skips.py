@@ -18,6 +18,7 @@ REASONS = [
     "needs a network namespace",
     "only root can",
     "neither chromium nor google-chrome",
+    "SeaweedFS is not installed",
     "not downloaded|no wheel of",
     "msprobe is installed|needs mindstudio-probe",  # one of the two, always
     "DOCKRL_MINDSPEED_SOURCE",

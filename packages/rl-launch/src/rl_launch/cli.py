@@ -167,7 +167,7 @@ def plan_command(config: ConfigFile, overrides: Overrides = None, as_json: AsJso
         print(json.dumps(found, indent=2) if as_json else as_text(found))
 
 
-ConfigOrRun = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file, or a run folder.")]
+ConfigOrRun = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a run's folder or URL.")]
 EvalCheckpoint = Annotated[
     str | None,
     typer.Option(
@@ -287,8 +287,8 @@ def sweep_command(
 
 @app.command("export")
 def export_command(
-    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run folder. The run may be live.")],
-    to: Annotated[Path, typer.Option("--to", metavar="DIR", help="A new or empty folder.")],
+    run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run's folder or URL. It may be live.")],
+    to: Annotated[str, typer.Option("--to", metavar="DIR", help="A new or empty folder.")],
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
@@ -302,9 +302,12 @@ def export_command(
 ) -> None:
     """Turn a checkpoint into a Hugging Face folder, on the CPU."""
     with _exit_on_error("stopped; nothing was exported"), catching_signals():
+        if "://" in to:
+            raise InputError("--to takes a local folder, and no URL")
         from rl_launch.run.export import export
+        from rl_launch.run.remote_copy import local_run
 
-        export(run_dir, to, checkpoint, overrides or (), adapter=adapter)
+        export(local_run(run_dir, "RUN_DIR"), Path(to), checkpoint, overrides or (), adapter=adapter)
 
 
 @app.command("report")

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from pathlib import Path
 from rl_core import InputError
 from rl_core.data import PromptSet
 from rl_core.device import Device
+from rl_core.storage.cache import use_listings
 from rl_launch.callbacks import Checkpointer, Evaluator, Exporter, Logger, LoopCallback, TrackerNotifier
 from rl_launch.config import Config, Role
 from rl_launch.preflight import Branch, RunInputs, check_backends, plan_branch, read_inputs
@@ -19,8 +21,10 @@ from rl_launch.run.checkpoints import Checkpoint
 from rl_launch.run.copying import copy_inputs
 from rl_launch.run.fingerprints import training_fingerprints
 from rl_launch.run.folder import RunFolder
+from rl_launch.run.parent import ParentCheckpoint
 from rl_launch.run.progress import showing_progress
 from rl_launch.run.thumbnails import Thumbnails
+from rl_launch.run.uploading import RunCopy
 from rl_launch.run.user_callbacks import load_callbacks
 from rl_launch.signals import StopRequest, catching_signals
 from rl_launch.sources import Source
@@ -52,6 +56,10 @@ def train(
     """
     check_trackers(config)
     loaded = load_callbacks(config, user_callbacks)
+    use_listings({})
+    copy = RunCopy(config) if config.run.copy_to else None
+    if copy and copy.check(partial(_differences, config)):
+        copy.restore()
     inputs, fingerprints = _read(config)
     if branch := plan_branch(config, inputs, fingerprints):
         inputs, fingerprints = _begin_branch(config, branch, fingerprints)
@@ -61,6 +69,8 @@ def train(
         if config.tracking.trackers:
             with folder.locked(), tracking(config, folder.metrics_file, config.run.steps + 1):
                 pass  # each is sent the steps that it lacks
+        if copy:
+            copy.complete(folder)
         _log.info("The run has finished already. Its model is in %s", folder.path / "model")
         if folder.stopped:
             raised = "run.steps or its patience," if folder.stopped.patience else "run.steps"
@@ -74,6 +84,7 @@ def train(
         worker_launcher(config, inputs) as start_workers,
         folder.owned(fingerprints, inputs.revisions, branch.record if branch else None),
         catching_signals(embedded) as stop,
+        ExitStack() as uploads,
     ):
 
         def attempt(checkpoint: Checkpoint | None, is_restart: bool) -> None:
@@ -82,6 +93,8 @@ def train(
             done = _step_of(checkpoint)
             if not is_restart:
                 copy_inputs(config, inputs.models[Role.ACTOR], data.held_out, fingerprints, done)
+                if copy:
+                    uploads.enter_context(copy.updating(folder))
             with (
                 tracking(config, folder.metrics_file, done + 1 if checkpoint else 0) as notify_trackers,
                 start_workers(is_restart) as workers,
@@ -118,8 +131,20 @@ def train(
 
 def is_finished(config: Config) -> bool:
     """Whether `train` would find nothing to do. Raises `InputError` if it would refuse to resume."""
+    use_listings({})
     inputs, fingerprints = _read(config)
-    return RunFolder(inputs.config, load_callbacks(config)).is_finished(fingerprints)
+    finished = RunFolder(inputs.config, load_callbacks(config)).is_finished(fingerprints)
+    return finished and (not config.run.copy_to or RunCopy(config).is_complete(RunFolder(config)))
+
+
+def _differences(config: Config, run: Path, in_training: bool) -> list[str]:
+    """Between the config and the run in another folder."""
+    there = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(run)})})
+    inputs, fingerprints = _read(there)
+    found = RunFolder(inputs.config).differences(fingerprints, in_training)
+    if isinstance(inputs.origin, ParentCheckpoint):  # the branch has yet to take its parent's weights
+        return [line for line in found if not re.match(r"the \w+ of (\w+\.)?model", line)]
+    return found
 
 
 def _begin_branch(

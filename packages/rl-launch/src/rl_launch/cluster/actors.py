@@ -18,6 +18,7 @@ from rl_core.device import Device, DeviceKind
 from rl_core.dock import Dock
 from rl_core.interfaces import Topology
 from rl_core.model import load_model_spec
+from rl_core.storage.cache import Listing, model_listings, use_listings
 from rl_launch.cluster.bridge import Bridge
 from rl_launch.cluster.channel import ReplicaChannel
 from rl_launch.cluster.code_bundle import UserCodeBundle
@@ -48,6 +49,8 @@ class WorkerInit:
     has_run_folder: bool = True
     """False in an evaluation of a model that no run has trained."""
     keys: dict[str, str] = field(default_factory=secret_values, repr=False)
+    listings: Mapping[tuple[str, str], Listing] = field(default_factory=model_listings, repr=False)
+    """The files that the driver found for each model at a URL, so that all nodes load the same ones."""
     judge_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Given to scorers, by variable. In Ray's runtime environment, its dashboard and logs would show them."""
 
@@ -81,6 +84,7 @@ class WorkerHost:
 
     def build(self, init: WorkerInit, spec: WorkerGroupSpec, rank: int, address: Address) -> int | None:
         """Returns the number of the engine's replica that this rank is part of, if any."""
+        use_listings(init.listings)
         config = init.user_code.unpack(init.config)
         records = config.profile.timeline or config.profile.trace or config.probe or config.run.save_rollouts
         uses_folder = init.has_run_folder and (records or {Role.ACTOR, Role.CRITIC} & set(spec.roles))
@@ -136,6 +140,7 @@ class ScorerHost:
     def build(self, init: WorkerInit, rank: int, scorers: int) -> None:
         os.environ.update(init.judge_keys)
         register_secret_values(init.keys)
+        use_listings(init.listings)
         config = init.user_code.unpack(init.config)
         tokenizer = init.tokenizer or load_model_spec(config.model, Device())[1]
         self._scorer = ScoringWorker(config, tokenizer, init.dock, rank, scorers)

@@ -17,6 +17,7 @@ from pydantic_core import ErrorDetails, PydanticSerializationError, to_jsonable_
 from rl_core import InputError
 from rl_core.config import IN_MEMORY, ModelConfig, data_path, model_folder
 from rl_core.data.config import DataConfig, InMemoryData, hold_in_memory
+from rl_core.storage.remote import check_url, is_url
 from rl_core.user_code import local_module
 from rl_launch.config.adapters import is_peft_config, lora_section, peft_default_targets, with_base_of_adapter
 from rl_launch.config.callbacks import CallbackConfig
@@ -30,6 +31,9 @@ from rl_launch.safe_text import redact
 PROVENANCE = "provenance"  # the section of a run's config.yaml with versions, fingerprints and changes
 RECORD_FILE = "run.json"
 
+_TAKES_URL = re.compile(
+    r"(\w+\.)?model\.((lora\.)?path|megatron_hf_config)|data\.(train|eval)\b.*|run\.(start_from|copy_to)"
+)
 _QUOTE_TEXT = """If it is text, put it in quotes, and in a shell as 'key="text"'"""
 
 
@@ -65,6 +69,7 @@ def as_config(
         raw = _with_rows(_with_peft_config(raw, peft_config), rows)
         config = _validated(raw if rewards is None else raw | _from_mapping({"rewards": rewards}), references)
     plain = config.model_dump(warnings=False)  # sections may have been given as objects
+    _check_urls(plain)
     config._references = register_secrets(find_pasted_keys(plain), plain) | config._references
     for entry in entries(plain):
         if entry.is_open:
@@ -197,6 +202,7 @@ def _keep_overriding_length(tree: DictConfig, overridden: Sequence[str]) -> None
 
 def _validated(raw: dict[str, Any], references: Mapping[str, Reference]) -> Config:
     texts = register_secrets(find_pasted_keys(raw) | dict(references), raw)
+    _check_urls(raw)  # first, since other messages may quote a URL that holds a key
     for section in (raw, *(raw.get(role) for role in INHERITING)):
         if isinstance(section, dict) and isinstance(section.get("model"), dict):
             section["model"] = with_base_of_adapter(section["model"])
@@ -207,6 +213,19 @@ def _validated(raw: dict[str, Any], references: Mapping[str, Reference]) -> Conf
         raise InputError(redact("\n".join(dict.fromkeys(problems)))) from None
     config._references = texts
     return config
+
+
+def _check_urls(raw: dict[str, Any]) -> None:
+    """Only how they are written: loading a config asks no server."""
+    for entry in entries(raw):
+        value = entry.section[entry.key]
+        if not (entry.is_path or entry.name == "run.copy_to") or entry.key == "command":
+            continue
+        for url in filter(is_url, value if isinstance(value, list) else [value]):
+            if not _TAKES_URL.fullmatch(entry.name):
+                advice = ". To keep a copy of the run at a URL, set run.copy_to" * (entry.name == "run.dir")
+                raise InputError(f"{entry.name} takes a local path, and no URL{advice}")
+            check_url(url, entry.name)
 
 
 def read_yaml(path: Path) -> DictConfig:

@@ -24,6 +24,7 @@ from rl_core.config import LORA_LR_FACTOR, PATH, EncoderConfig, ModelConfig, Sec
 from rl_core.data import DataConfig
 from rl_core.rewards import RewardConfig, ScoringConfig
 from rl_core.rewards.config import name_of
+from rl_core.storage.remote import is_url
 from rl_launch.config.algorithm import AlgorithmConfig
 from rl_launch.config.callbacks import CallbackConfig
 from rl_launch.config.cluster import ClusterConfig, Role
@@ -87,13 +88,23 @@ class RunConfig(Section):
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the latest checkpoints are kept, besides the one that evaluated best."""
     start_from: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """A checkpoint of another run, or that run's folder for its last one. This run branches from it."""
+    """A checkpoint of another run, or that run's folder or URL for its last. This run branches from it."""
+    copy_to: str | None = Field(None, min_length=1)
+    """A URL such as `s3://bucket/runs/a`, to which checkpoints, logs and the final model are copied. A
+    machine that lacks the run resumes from there."""
     save_rollouts: bool = False
     """Keep what was generated for training, as token ids and log-probs, for `replay`."""
     replay: Annotated[str | None, PATH] = Field(None, min_length=1)
     """The folder of a run with saved rollouts. They are trained on, and no engine is built."""
     schedule: Annotated[str | None, PATH] = Field(None, min_length=1)
     """The folder of an asynchronous run. This run follows its recorded schedule, and so repeats it."""
+
+    @field_validator("copy_to")
+    @classmethod
+    def _check_copy(cls, url: str | None) -> str | None:
+        if url and not is_url(url):
+            raise ValueError("give a URL such as s3://BUCKET/PATH, or file:///PATH for a mounted folder")
+        return url
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:

@@ -15,6 +15,7 @@ from typing import Any
 from rl_core import InputError
 from rl_core.data import PromptSet
 from rl_core.data.stream import branch_stream
+from rl_core.storage.cache import is_cached
 from rl_launch import durable
 from rl_launch.config import Config, Role
 from rl_launch.config.adapters import BASE_FILE
@@ -64,6 +65,11 @@ class BranchPoint(Checkpoint):
     """Its evaluation, by which it may be the branch's best checkpoint too."""
 
     def restore(self, components: Mapping[str, Component]) -> None:
+        if is_cached(self.folder):  # other nodes see the run folder, but not this one's cache
+            with durable.writing_folder(self.own.path(self.step), commit=lambda _: None) as shared:
+                shutil.copytree(self.folder, shared, dirs_exist_ok=True)
+                replace(self, folder=shared).restore(components)
+            return
         try:
             super().restore({name: part for name, part in components.items() if name not in self.left})
             self.own.save(self.step, components, None if self.step in self.own.rescored_after else self.score)
@@ -93,7 +99,7 @@ class Branch:
         fingerprints = start_fingerprints(self.inputs.config.model)
         has_earlier_base = earlier is not None and MODEL_FOLDER in known
         return Parent(
-            run=str(parent.run),
+            run=parent.name,
             step=parent.step,
             checkpoint=parent.checkpoints.digest(parent.step) or "",
             algorithm=algorithm_of(parent.record.identity),
@@ -147,7 +153,7 @@ class Branch:
         return BranchPoint(found.folder, found.step, found.state, frozenset(self.left_components), own, score)
 
     def __str__(self) -> str:
-        lines = [f"Branching from step {self.parent.step} of {self.parent.run}"]
+        lines = [f"Branching from step {self.parent.step} of {self.parent.name}"]
         lines += [f"  Kept: {item}" for item in self.kept] + [f"  Left: {item}" for item in self.left]
         return "\n".join(lines)
 
@@ -167,7 +173,7 @@ def plan_branch(
         earlier = parent.record.parent
         base = earlier.base if earlier else parent.record.settings.get("model.path", "its base model")
         raise InputError(
-            f"model.path: {config.model.path} is not the model that {parent.run} began with, or has changed"
+            f"model.path: {config.model.path} is not the model that {parent.name} began with, or has changed"
             f" since. A branch needs that model's tokenizer, config and frozen weights: name {base}"
         )
     if reason := why_weights_only(before, config):

@@ -16,6 +16,7 @@ from rl_core.data import DataConfig
 from rl_core.data.template import choose_template
 from rl_core.device import Device
 from rl_core.model import load_model_spec
+from rl_core.storage.cache import as_urls
 from rl_core.weights.checkpoint_weights import CheckpointWeights
 from rl_core.weights.export import export_checkpoint, export_factors
 from rl_core.weights.model_files import apply_run_settings
@@ -93,7 +94,7 @@ def export(
             raise RunError(f"cannot write {to}: {getattr(error, 'strerror', None) or error}") from error
     if not quiet:
         form = "an adapter" if adapter else model.dtype
-        _log.info("Step %d of %s is in %s, as %s", checkpoint.step, run_dir, to, form)
+        _log.info("Step %d of %s is in %s, as %s", checkpoint.step, as_urls(str(run_dir)), to, form)
 
 
 def trained_template(run_dir: Path, tokenizer: PreTrainedTokenizerBase) -> str | None:

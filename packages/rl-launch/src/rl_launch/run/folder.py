@@ -130,6 +130,13 @@ class RunFolder:
         self._record = replace(record, stopped=stopped)
         return True
 
+    def differences(self, fingerprints: Mapping[str, str], in_training: bool) -> list[str]:
+        """What a resume would refuse. With `in_training`, also what it would accept, but train otherwise."""
+        self._fingerprints, record = fingerprints, read_record(self.path)
+        changes = self._changes(record, record.last_step(self.path) + 1) if in_training else []
+        found = differences(record.identity, identity(self._config, fingerprints))
+        return found + [str(change) for change in changes if affects_training(change.key)]
+
     def check_same_prompts(self, prompts: PromptSet) -> None:
         """Refuse to resume a format-1 run whose prompts would now be rendered differently."""
         record = self._read_record()
@@ -345,6 +352,9 @@ class RunFolder:
         config, steps = self._config, self.checkpoints.steps()
         names = (self.path.with_name(f"{self.path.name}-{number}") for number in count(2))
         overrides: dict[str, object] = {"run.dir": next(path for path in names if not os.path.lexists(path))}
+        if url := config.run.copy_to:
+            suffix = str(overrides["run.dir"]).removeprefix(str(self.path))
+            overrides["run.copy_to"] = url.rstrip("/") + suffix
         if steps and has_same_base(record.identity, identity(config, self._fingerprints)):
             overrides["run.start_from"] = self.checkpoints.path(steps[-1])
             if steps[-1] >= config.run.steps and not why_weights_only(record.identity, config):

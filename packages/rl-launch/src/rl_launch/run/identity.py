@@ -27,6 +27,7 @@ _FREE_KEYS = (
     "run.replay",
     "run.schedule",
     "run.start_from",
+    "run.copy_to",
     "algorithm.filter.max_rounds",
     "reward_model.label",
     "rollout.backend",
@@ -133,7 +134,8 @@ def _switches(section: Section, prefix: str = "") -> dict[str, bool]:
 
 def settings(described: Mapping[str, Any], fingerprints: Mapping[str, str]) -> dict[str, Any]:
     """All of a config by dotted key, with the fingerprints that a resume may change."""
-    found = {key: value for key, value in _flatten(described) if key not in ("run.dir", "run.start_from")}
+    places = ("run.dir", "run.start_from", "run.copy_to")
+    found = {key: value for key, value in _flatten(described) if key not in places}
     return found | {k: v for k, v in _labelled(fingerprints) if _FREE_FINGERPRINTS.fullmatch(k)}
 
 

@@ -14,12 +14,15 @@ from typing import Any, cast
 from rl_core import InputError
 from rl_core.config import ModelConfig
 from rl_core.model import local_folder
+from rl_core.storage.cache import as_urls, cached_path
+from rl_core.storage.remote import Remote, is_url
 from rl_launch.config import AlgorithmConfig, Config, Role
 from rl_launch.config.roles import PLUGINS, plugin_class
 from rl_launch.run.checkpoints import Checkpoints
 from rl_launch.run.fingerprints import adapter_fingerprint, model_fingerprint, text_fingerprint
 from rl_launch.run.identity import differing, model_identity
 from rl_launch.run.record import ADAPTER_FOLDER, MODEL_FOLDER, RECORD_FILE, Parent, RunRecord, read_record
+from rl_launch.run.remote_copy import cached_run, fetch_parts, split_checkpoint, step_of, unit_of
 
 START_FOLDER = "start"
 """It holds `model/`, `adapter/` or both, which stand in for those that the branch's config names."""
@@ -41,6 +44,11 @@ class ParentCheckpoint:
         """`start_from` is a checkpoint's folder, or a run's folder for its last checkpoint."""
         run, step = _run_and_step(start_from)
         if not (run / RECORD_FILE).is_file():
+            if is_url(start_from):
+                raise InputError(
+                    f"run.start_from: {start_from} is no copy of a run, nor a checkpoint in one. Give what"
+                    " that run had as run.copy_to. An exported model is given as model.path"
+                )
             problem = "is no run's folder or checkpoint" if Path(start_from).exists() else "does not exist"
             raise InputError(
                 f"run.start_from: {start_from} {problem}. Name one such as runs/a/checkpoints/step-10, inside"
@@ -50,12 +58,24 @@ class ParentCheckpoint:
             record = read_record(run)
         except InputError as error:
             raise InputError(f"run.start_from: {error}") from None
+        name = as_urls(str(run))
         if not (steps := _checkpoints(run).steps()):
-            raise InputError(f"run.start_from: {run} has no checkpoint")
+            raise InputError(f"run.start_from: {name} has no checkpoint")
         if step is not None and step not in steps:
             kept = ", ".join(map(str, steps))
-            raise InputError(f"run.start_from: {run} has no checkpoint of step {step}. It has step {kept}")
-        return cls(run, steps[-1] if step is None else step, record)
+            raise InputError(f"run.start_from: {name} has no checkpoint of step {step}. It has step {kept}")
+        chosen = steps[-1] if step is None else step
+
+        def is_needed(file: str) -> bool:
+            return step_of(file) == chosen or not (unit_of(file) or file.startswith("rollouts/"))
+
+        fetch_parts(run, is_needed, "run.start_from")
+        return cls(run, chosen, record)
+
+    @property
+    def name(self) -> str:
+        """The run's folder, or its URL."""
+        return as_urls(str(self.run))
 
     @cached_property
     def checkpoints(self) -> Checkpoints:
@@ -97,7 +117,7 @@ def find_origin(config: Config) -> Parent | ParentCheckpoint | None:
         and record.parent.weights_only
         and _is_parent(record.parent, start_from)
     )
-    if is_whole and (uses_own_start(config) or not Path(start_from).exists()):
+    if is_whole and (uses_own_start(config) or not _as_path(start_from).exists()):
         return record.parent
     return ParentCheckpoint.find(start_from)
 
@@ -202,11 +222,20 @@ def _is_parent(parent: Parent, start_from: str) -> bool:
         return False
     if digest := _checkpoints(run).digest(parent.step):
         return digest == parent.checkpoint
-    return str(run) == parent.run or not run.exists()
+    return as_urls(str(run)) == parent.run or not run.exists()
+
+
+def _as_path(start_from: str) -> Path:
+    """A URL becomes its place in the cache, which does not exist if there is no run at that URL."""
+    if not is_url(start_from):
+        return Path(start_from).absolute()
+    url, checkpoint = split_checkpoint(start_from)
+    run = cached_run(url, "run.start_from") or cached_path(Remote(url, "run.start_from"), None)
+    return run / checkpoint
 
 
 def _run_and_step(start_from: str) -> tuple[Path, int | None]:
-    path = Path(start_from).absolute()
+    path = _as_path(start_from)
     step = re.fullmatch(r"step-(\d+)", path.name)
     return (path.parent.parent, int(step[1])) if step and path.parent.name == "checkpoints" else (path, None)
 

@@ -21,6 +21,7 @@ from rl_launch.run.copies import is_stand_in
 from rl_launch.run.fingerprints import adapter_fingerprint, description_fingerprint, whole_model_fingerprint
 from rl_launch.run.identity import differences, model_identity
 from rl_launch.run.record import read_record
+from rl_launch.run.remote_copy import fetch_parts, step_of
 
 _TRIES = 3
 
@@ -82,6 +83,7 @@ class SavedRun:
         """Open and verify `last`, `best` or a step. If the run prunes it meanwhile, choose again."""
         for _ in range(_TRIES):
             folder = self._checkpoints.path(step := self._step(which))
+            fetch_parts(self.path, partial(_is_needed_of, step), "--checkpoint")
             actor = SavedActor(folder / Role.ACTOR, self.identity["trainer.backend"])
             try:
                 # Every file is mapped before the first is checked, which may take minutes.
@@ -123,6 +125,11 @@ def _mapped(checkpoint: Path) -> dict[Path, memoryview]:
 def _is_needed(name: str) -> bool:
     """Whether a reader needs this file. It skips those of the critic and the dock."""
     return name.startswith(f"{Role.ACTOR}/") or "/" not in name
+
+
+def _is_needed_of(step: int, name: str) -> bool:
+    """`name` is relative to the run."""
+    return step_of(name) == step and _is_needed(name.split("/", 2)[2])
 
 
 def _checksums(

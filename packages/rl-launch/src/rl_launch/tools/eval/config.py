@@ -7,12 +7,15 @@ from typing import Any
 from rl_core import InputError
 from rl_core.config import ADAPTER_CONFIG
 from rl_core.data.config import NOT_READ
+from rl_core.storage.cache import fetch_model
+from rl_core.storage.remote import is_url
 from rl_launch.config import Config, Role, load_config
 from rl_launch.config.adapters import BASE_FILE
 from rl_launch.config.algorithm import ACROSS_STEPS
 from rl_launch.config.observing import ProfileConfig
 from rl_launch.run.moved import StoredInputs, override
 from rl_launch.run.record import RECORD_FILE, stored_config
+from rl_launch.run.remote_copy import local_run, run_for_reading
 
 _KEPT = {
     "model",
@@ -41,10 +44,10 @@ class EvaluationConfig(Config):
 
 
 def load_evaluated(
-    path: Path, overrides: Sequence[str], load: Callable[[Path, Sequence[str]], Config] = load_config
+    given: str | Path, overrides: Sequence[str], load: Callable[[Path, Sequence[str]], Config] = load_config
 ) -> Config:
     """A run folder means that run, wherever it has been moved, with the code and data that it had."""
-    stored = None
+    path, stored = local_run(given, "CONFIG"), None
     if path.name == "config.yaml" and path.with_name(RECORD_FILE).is_file():
         stored = StoredInputs(path.parent)
     elif (path / RECORD_FILE).is_file():
@@ -65,6 +68,18 @@ def load_evaluated(
     return config
 
 
+def with_run_from_copy(config: Config) -> Config:
+    """On a machine that lacks the run's folder, the run is read from `run.copy_to`."""
+    url = config.run.copy_to
+    if (
+        url
+        and not Path(config.run.dir, RECORD_FILE).exists()
+        and (run := run_for_reading(url, "run.copy_to"))
+    ):
+        return config.model_copy(update={"run": config.run.model_copy(update={"dir": str(run)})})
+    return config
+
+
 def for_held_out_stages(config: Config) -> Config:
     """They run on the workers of a run, which here record nothing and count no epochs."""
     run = config.run.model_copy(update={"epochs": None, "save_rollouts": False, "start_from": None})
@@ -77,7 +92,8 @@ def _model_given_alone(overrides: Sequence[str]) -> Path | None:
     given = dict(override.partition("=")[::2] for override in overrides)
     if "model.path" not in given or any(key.startswith(("model.lora", "model.quant")) for key in given):
         return None
-    return Path(given["model.path"]).expanduser()
+    path = given["model.path"]
+    return fetch_model(path, "model.path", weights=False) if is_url(path) else Path(path).expanduser()
 
 
 def _is_merged_export(folder: Path, config: Config) -> bool:

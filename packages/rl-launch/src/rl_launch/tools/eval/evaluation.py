@@ -13,6 +13,7 @@ from typing import Any
 
 from rl_core import InputError
 from rl_core.data import Prompt
+from rl_core.storage.cache import use_listings
 from rl_launch import durable
 from rl_launch.config import Config, Role
 from rl_launch.launch import worker_launcher
@@ -23,7 +24,12 @@ from rl_launch.sources.held_out import RowLoss, measure_rows
 from rl_launch.sources.splits import Datasets
 from rl_launch.stages.stage import GenerationLimits
 from rl_launch.tools.eval.comparison import Responses, compare_losses, compare_responses
-from rl_launch.tools.eval.config import EvaluationConfig, for_evaluation, for_held_out_stages
+from rl_launch.tools.eval.config import (
+    EvaluationConfig,
+    for_evaluation,
+    for_held_out_stages,
+    with_run_from_copy,
+)
 from rl_launch.tools.eval.outcomes import Criterion, GradedSample, Grader
 from rl_launch.tools.eval.sides import Choice, Side, choosing, open_sides
 from rl_launch.tools.eval.summary import CONFIDENCE, summarise
@@ -44,6 +50,8 @@ def evaluate(
     responses: Path | None = None,
 ) -> dict[str, Any]:
     """What `--json` prints. Its `eval/` keys are those of a run's metrics."""
+    use_listings({})
+    config = with_run_from_copy(config)
     with choosing(config, which, against) as choices:
         config = config.model_copy(update={"model": choices[0].model})
         return _evaluate(config, choices, samples, correct_by, correct_from, responses)

@@ -50,7 +50,7 @@ def evaluate(
         return as_config(given, rewards, overrides=overrides, eval_dataset=eval_dataset)
 
     if isinstance(config, str | os.PathLike):
-        loaded = load_evaluated(Path(config), overrides, load)
+        loaded = load_evaluated(config if isinstance(config, str) else Path(config), overrides, load)
     elif overrides:
         raise InputError("overrides apply only to a run folder or a config file. Change the config itself")
     elif (loaded := load(config, ())).data.eval is None:

@@ -11,13 +11,17 @@ from typing import Any
 
 from rl_core import InputError
 from rl_core.config import ADAPTER_CONFIG, ModelConfig, RolloutConfig, is_megatron_checkpoint
+from rl_core.storage.cache import as_urls, fetch_model
+from rl_core.storage.remote import is_url
 from rl_launch.config import AlgorithmConfig, Config, Role, load_config
 from rl_launch.config.adapters import with_base_of_adapter
+from rl_launch.config.references import map_leaves
 from rl_launch.preflight import RunInputs, read_inputs
 from rl_launch.run import copies
 from rl_launch.run.identity import differing, identity
 from rl_launch.run.moved import StoredInputs
 from rl_launch.run.record import MODEL_FOLDER, RECORD_FILE
+from rl_launch.run.remote_copy import run_for_reading, split_checkpoint
 from rl_launch.run.saved import SavedActor, SavedRun
 from rl_launch.run.stand_in import base_of, check_models_are_here, is_gone
 from rl_launch.sources.splits import in_batches
@@ -55,7 +59,7 @@ def choose_subject(inputs: RunInputs, which: str | None) -> Subject:
         return untrained
     run.check_model(model, fingerprint)
     checkpoint, saved, _ = run.open(which or "last")
-    return Subject(str(checkpoint.folder), checkpoint.step, saved)
+    return Subject(as_urls(str(checkpoint.folder)), checkpoint.step, saved)
 
 
 @dataclass(frozen=True)
@@ -123,7 +127,7 @@ def _find(config: Config, against: str) -> tuple[ModelConfig, str, str]:
     """The model, the run folder and the checkpoint that `--against` names."""
     if _OF_THE_SAME_RUN.fullmatch(against):
         return config.model, config.run.dir, against
-    path = Path(against).expanduser().absolute()
+    path = _fetched(against) if is_url(against) else Path(against).expanduser().absolute()
     if (path / RECORD_FILE).is_file():
         if _has_checkpoints(path) or not (path / MODEL_FOLDER).is_dir():
             return _model_of_run(path, config), str(path), "last"
@@ -137,8 +141,18 @@ def _find(config: Config, against: str) -> tuple[ModelConfig, str, str]:
             " a model or an adapter"
         )
     whole = {"path": str(path), "revision": None, "lora": None, "quantization": None}
-    model = ModelConfig.model_validate(with_base_of_adapter(config.model.model_dump() | whole))
+    section = with_base_of_adapter(config.model.model_dump() | whole)
+    # Workers on other nodes fetch a model by its URL.
+    section = map_leaves(section, lambda _, value: as_urls(value) if isinstance(value, str) else value)
+    model = ModelConfig.model_validate(section)
     return model, str(path), BASE  # not our run.dir, where a branch's start/ would take the model's place
+
+
+def _fetched(url: str) -> Path:
+    """A run, a run's checkpoint, a model or an adapter."""
+    of_run, checkpoint = split_checkpoint(url)
+    run = run_for_reading(of_run, "--against")
+    return run / checkpoint if run else fetch_model(url, "--against")
 
 
 def _model_of_run(run: Path, config: Config) -> ModelConfig:
@@ -216,5 +230,5 @@ def _naming_against() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        message = re.sub(r"^--checkpoint\b[^:]*: ", "", str(error))
+        message = re.sub(r"^--(checkpoint\b[^:]*|against): ", "", str(error))
         raise InputError(f"--against: {message}") from None

@@ -14,8 +14,9 @@ from rl_core import InputError
 from rl_launch.config import Config, load_config
 from rl_launch.config.keys import user_files
 from rl_launch.config.loading import check_paths
-from rl_launch.config.references import as_stored, escaped, leaves, may_show_key
+from rl_launch.config.references import as_stored, leaves, may_show_key
 from rl_launch.run.fingerprints import text_fingerprint
+from rl_launch.run.moved import override
 from rl_launch.safe_text import redact
 
 MAX_RUNS = 256
@@ -45,7 +46,10 @@ class Point:
 
     def in_folder(self, folder: Path) -> list[str]:
         """The overrides that train it there."""
-        return [*self.overrides, f"run.dir={json.dumps(escaped(str(folder)), ensure_ascii=False)}"]
+        places = {"run.dir": str(folder)}
+        if url := self.config.run.copy_to:
+            places["run.copy_to"] = f"{url.rstrip('/')}/{folder.name}"
+        return [*self.overrides, *(override(key, place) for key, place in places.items())]
 
     def check_unedited(self, path: Path) -> None:
         """Each run reads the files anew, perhaps hours after the first."""
