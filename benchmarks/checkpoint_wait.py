@@ -1,6 +1,6 @@
 """How long training waits for a checkpoint, in the foreground and in the background.
 
-    python benchmarks/checkpoint_wait.py [--backend transformers] [--layers 12] [--saves 3] [--folder DIR]
+    python benchmarks/checkpoint_wait.py [--backend transformers] [--layers 8] [--saves 3] [--folder DIR]
 
 One run of supervised fine-tuning on a random model saves in both ways by turns, and has a step after each
 save. `--folder` chooses the disk.
@@ -53,13 +53,18 @@ class Saver(LoopCallback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backend", nargs="+", default=["transformers", "megatron"])
-    parser.add_argument("--layers", type=int, default=12, help="of 3.9 million parameters each")
+    parser.add_argument("--layers", type=int, default=8, help="of 3.9 million parameters each")
     parser.add_argument("--saves", type=int, default=3, help="in each way")
     parser.add_argument("--folder", type=Path)
     options = parser.parse_args()
-    sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 128}
+    sizes = {
+        "num_hidden_layers": options.layers,
+        "hidden_size": 512,
+        "intermediate_size": 2048,
+        "head_dim": 128,
+    }
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        project = TinyProject(Path(folder), num_hidden_layers=options.layers, **sizes).on_dataset("sft")
+        project = TinyProject(Path(folder), "llama", **sizes).on_dataset("sft")
         for backend in options.backend:
             steps = f"run={{steps: {2 * options.saves + 1}, save_every: 0, keep_checkpoints: 1}}"
             trainer = f"trainer={{backend: {backend}, lr: 1.0e-5}}"
