@@ -1,9 +1,12 @@
-"""Import the slow libraries once, then fork a process for each request: `python fork_server.py SOCKET_FD`.
+"""Import slow modules once, then fork a process for each request: `python fork_server.py NAME SOCKET_FD`.
 
-Ray and DockRL are left for each fork to import, under its own variables. So is vLLM, which DockRL prepares
-first. The server ends when its input closes.
+The server `torch` starts with the libraries below, and `plain` with none. A client first names further
+modules, and the variables to import them under. Each such combination gets a server of its own, forked from
+this one. vLLM is left for each fork to import, since DockRL prepares it first. All servers end when the input
+closes.
 """
 
+import atexit
 import ctypes
 import fcntl
 import gc
@@ -19,9 +22,12 @@ import sys
 import tempfile
 import threading
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+
+from sitecustomize import is_read_on_import
 
 LIBRARIES = [
     "torch.distributed.fsdp",
@@ -37,43 +43,79 @@ LIBRARIES = [
     "xgrammar",
 ]
 LONGEST_REQUEST = 2**20
-HIGH_DESCRIPTOR = 900
+MOST_STREAMS, HIGH_DESCRIPTOR = 100, 900
+MOST_SERVERS = 12
+OWN_PATH = tuple(sys.path)
+exit_status: int | None = None
 
 
-def import_libraries() -> None:
+def import_modules(names: Iterable[str]) -> None:
     gc.disable()
     with warnings.catch_warnings(action="ignore"):
-        for name in LIBRARIES:
+        for name in names:
             if find_spec(name.partition(".")[0]):
                 importlib.import_module(name)
     gc.freeze()
     gc.enable()
 
 
-def next_client(listener: socket.socket) -> socket.socket:
-    """Returns in a new process for each client."""
+def next_server(listener: socket.socket) -> socket.socket:
+    """Returns in a new process for each combination of modules and variables, with its source of clients."""
+    servers: dict[tuple, socket.socket] = {}
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # which leaves no zombies
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
-        client, _ = listener.accept()
-        if not os.fork():
-            listener.close()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            return client
-        client.close()
+        with listener.accept()[0] as client:
+            if not (message := client.recv(LONGEST_REQUEST)):  # it was killed
+                continue
+            modules, variables = wanted = marshal.loads(message)
+            if (server := servers.pop(wanted, None)) is None:
+                server, clients = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                if not os.fork():
+                    for inherited in (listener, client, server, *servers.values()):
+                        inherited.close()
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    for name in list(filter(is_read_on_import, os.environ)):
+                        del os.environ[name]
+                    os.environ.update(variables)
+                    import_modules(modules)
+                    return clients
+                clients.close()
+            socket.send_fds(server, [b"."], [client.fileno()])
+        servers[wanted] = server
+        if len(servers) > MOST_SERVERS:
+            servers.pop(next(iter(servers))).close()  # the one that has been idle for longest
     os._exit(0)
 
 
-def mind(client: socket.socket, child: int) -> None:
+def next_client(clients: socket.socket) -> socket.socket:
+    """Returns in a new process for each client."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while received := socket.recv_fds(clients, 1, 1)[1]:
+        if not os.fork():
+            clients.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            return socket.socket(fileno=received[0])
+        os.close(received[0])
+    os._exit(0)
+
+
+def mind(client: socket.socket, child: int, with_group: bool) -> None:
     """Give the child the client's signals and its death, and the client the child's status."""
+
+    def kill() -> None:
+        for target in (child, *[-child] * with_group):
+            with suppress(OSError):
+                os.kill(target, signal.SIGKILL)
 
     def pass_signals() -> None:
         with suppress(OSError):
             while number := client.recv(1):
                 os.kill(child, number[0])
-        with suppress(OSError):
-            os.kill(child, signal.SIGKILL)
+        kill()
 
     threading.Thread(target=pass_signals, daemon=True).start()
+    os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)  # until it is reaped, its id stays its own
+    kill()
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     with suppress(OSError):
         client.send(b"%d" % status)
@@ -91,38 +133,56 @@ def join_namespaces(client: socket.socket) -> None:
                     raise OSError(ctypes.get_errno(), f"cannot enter {theirs}")
 
 
-def become(arguments: list[str], environment: dict[str, str], folder: str, path: list[str]) -> None:
+def become(
+    arguments: list[str], environment: dict[str, str], folder: str, path: list[str], parent: int
+) -> None:
     """Run as `python ARGUMENTS` would."""
-    import numpy
-    import torch
-
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    os.getppid = lambda: parent
     tempfile.tempdir = None
-    torch.set_num_threads(int(environment.get("OMP_NUM_THREADS", 1)))
-    torch.seed()  # or all forks would draw the same numbers
-    numpy.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(int(environment.get("OMP_NUM_THREADS", 1)))
+        torch.seed()  # or all forks would draw the same numbers
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
     importlib.invalidate_caches()
+    sys.path[:] = [*(entry for entry in sys.path if entry not in OWN_PATH), *path]  # Ray adds one on import
     if arguments[0] == "-m":
-        sys.path[:], sys.argv[:] = [folder, *path], arguments[1:]
+        sys.argv[:] = arguments[1:]
+        if not hasattr(sys.modules.get(arguments[1]), "__path__"):
+            sys.modules.pop(arguments[1], None)  # it was imported only for the sake of its own imports
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
-        sys.path[:], sys.argv[:] = [str(Path(arguments[0]).parent), *path], arguments
+        sys.argv[:] = arguments
         runpy.run_path(arguments[0], run_name="__main__")
 
 
+@atexit.register  # first, so that it runs last
+def exit_quickly() -> None:
+    """Freeing the modules would copy most of the server's memory."""
+    if exit_status is not None:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(exit_status)
+
+
 def main() -> None:
-    listener = socket.socket(fileno=int(sys.argv[1]))
-    import_libraries()
-    client = next_client(listener)
-    request, streams, _, _ = socket.recv_fds(client, LONGEST_REQUEST, 4)
+    global exit_status
+    listener = socket.socket(fileno=int(sys.argv[2]))
+    import_modules(LIBRARIES if sys.argv[1] == "torch" else [])
+    client = next_client(next_server(listener))
+    request, streams, _, _ = socket.recv_fds(client, LONGEST_REQUEST, MOST_STREAMS)
+    if not request:
+        os._exit(0)
+    numbers, arguments, *context = marshal.loads(request)
     if child := os.fork():
-        mind(client, child)
+        # Whoever starts a module of DockRL's other than the command ends it by killing its process group.
+        mind(client, child, with_group=arguments[0] == "-m" and "." in arguments[1])
     join_namespaces(client)
     client.close()
-    numbers, *program = marshal.loads(request)
     # First out of the way, since one may have arrived under the number that another is to have.
     moved = [fcntl.fcntl(stream, fcntl.F_DUPFD, HIGH_DESCRIPTOR) for stream in streams]
     for stream in streams:
@@ -130,7 +190,14 @@ def main() -> None:
     for number, stream in zip(numbers, moved, strict=True):
         os.dup2(stream, number)
         os.close(stream)
-    become(*program)
+    try:
+        become(arguments, *context)
+    except SystemExit as end:
+        if not isinstance(end.code, int | None):
+            raise
+        exit_status = end.code or 0
+    else:
+        exit_status = 0
 
 
 if __name__ == "__main__":
