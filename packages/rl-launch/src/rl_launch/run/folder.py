@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from itertools import count
 from pathlib import Path
@@ -390,7 +391,7 @@ class RunFolder:
         ]
         described[PROVENANCE] = {
             "dir": described["run"]["dir"],
-            "versions": _versions(),
+            "versions": dict(_versions()),
             "fingerprints": dict(self._fingerprints),
             "changes": changes,
         }
@@ -434,7 +435,9 @@ def _step_in(name: str) -> int:
     return int(number[1]) if (number := re.fullmatch(r"step-(\d{6,})", name)) else -1
 
 
+@cache
 def _versions() -> dict[str, str]:
+    """Read once, since this process goes on running what it has imported."""
     versions = {}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
