@@ -86,6 +86,7 @@ def test_in_one_process_vllm_continues_greedy_responses_as_the_built_in_sampler_
     assert max(runs[0].series("rollout/staleness_max")) > 0
 
 
+@pytest.mark.thorough
 def test_separate_vllm_workers_run_ahead_of_an_fsdp_trainer(project, tmp_path):
     run = launch(
         project,

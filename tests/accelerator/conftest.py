@@ -21,7 +21,8 @@ def device():
     return found
 
 
-@pytest.fixture(params=["bfloat16", "float32"])
+# CI has only a CPU, on which the packages' own tests run in float32. `-m accelerator` selects both.
+@pytest.fixture(params=["bfloat16", pytest.param("float32", marks=pytest.mark.thorough)])
 def dtype(request, device):
     if request.param == "bfloat16" and device.kind != "cpu" and not device.has_bfloat16:
         pytest.skip("this accelerator has no bfloat16")
