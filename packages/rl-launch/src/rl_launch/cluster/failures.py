@@ -220,7 +220,10 @@ class HealthMonitor:
         return ProcessLost(f"{', '.join(silent)} stopped answering") if silent else None
 
     def _memory_advice(self, title: str) -> str:
-        general = "put fewer workers on each machine, or turn off cluster.offload, which fills host memory"
+        general = (
+            "put fewer workers on each machine, or turn off run.save_in_background or cluster.offload,"
+            " which fill host memory"
+        )
         stage = self._pool.stages.on_workers.get(title)
         if stage is None or stage.phase is None:
             return general
