@@ -190,7 +190,8 @@ class Rollout(Protocol):
     def load(self, buckets: Iterable[Sequence[Shard]], version: int) -> None:
         """Load new weights while no request is pending. Each wanted region must get exactly one shard.
 
-        A bucket's tensors are read-only, and valid only until the next bucket is requested.
+        A bucket's tensors are read-only, and valid only until the next bucket is requested. `buckets` raises
+        if another replica is lost in mid-sync, and `load` is then called again with all the weights.
         """
         ...
 
