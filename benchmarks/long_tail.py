@@ -53,7 +53,8 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     options = parser.parse_args()
-    variants = {"synchronous": []} | {name: VARIANTS[name] for name in options.only}
+    variants: dict[str, list[str]] = {"synchronous": []}
+    variants |= {name: VARIANTS[name] for name in options.only}
     with tempfile.TemporaryDirectory() as scratch:
         write_prompts(Path(scratch, "prompts.jsonl"))
         workload = [
