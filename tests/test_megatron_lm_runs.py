@@ -110,3 +110,16 @@ def test_a_converted_config_starts_from_load(saved, tmp_path):
     config = load_config(tmp_path / "ours.yaml", [f"run.dir={tmp_path / 'run'}", "cluster.device=cpu"])
     (run,) = run_ranks(1, lambda: launch.train(config))
     assert not any(change.any() for change in FinishedRun(run, saved.same).weight_changes().values())
+
+
+def test_a_run_branches_and_is_exported_once_its_checkpoint_is_gone(saved, tmp_path):
+    copy = shutil.copytree(saved.folder / "torch", tmp_path / "checkpoint")
+    given = [*saved.given, f"model.path={copy}", "run.steps=1"]
+    parent = saved.project.train(tmp_path / "parent", *given).folder
+    adapted = [f"run.start_from={parent}", "model.lora.rank=4", "trainer.lr=0"]
+    branch = saved.project.train(tmp_path / "branch", *given, *adapted).folder
+    shutil.rmtree(copy)
+    export(parent, tmp_path / "export")
+    final = load_file(parent / "model/model.safetensors")
+    for folder in (branch / "model", tmp_path / "export"):
+        torch.testing.assert_close(load_file(folder / "model.safetensors"), final, rtol=0, atol=0)

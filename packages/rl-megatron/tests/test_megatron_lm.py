@@ -211,7 +211,7 @@ def test_mindspeeds_latent_attention_and_prediction_layer(case, split_by_head):
     own.check()
 
 
-def test_experts_over_the_tensor_parallel_ranks_are_never_guessed(case):
+def test_experts_over_the_tensor_parallel_ranks_are_never_guessed(case, caplog):
     own = case("whole grouped experts")
     files = {
         f"mp_rank_0{rank % 2}_00{rank // 2}": own.files()[f"mp_rank_0{rank % 2}_00{rank}"]
@@ -220,6 +220,9 @@ def test_experts_over_the_tensor_parallel_ranks_are_never_guessed(case):
     own.rewrite(files)
     own.edit(lambda state: vars(state["args"]).update(moe_tp_extend_ep=True))
     own.check()
+    with pytest.raises(AssertionError, match="not close"):
+        own.check(megatron_tp_extend_ep=False)
+    assert "records moe_tp_extend_ep=True" in caplog.text
     own.edit(lambda state: state.pop("args"))
     own.refuses("Set model.megatron_tp_extend_ep")
     own.check(megatron_tp_extend_ep=True)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_core.errors import InputError
+from rl_core.errors import InputError, warn_once
 from rl_megatron.blocks import Experts
 from rl_megatron.megatron_lm.contents import Contents, Piece, arguments_in, is_left_out
 from rl_megatron.megatron_lm.pickles import FileTensor, read_archive, reading
@@ -45,8 +45,14 @@ def read_per_rank(folder: Path, experts: Experts | None, tp_extend_ep: bool | No
             state = read_archive(own / FILE)
             files[tuple(map(int, own.name.split("_")[2:]))] = _virtual_stages(own / FILE, state)
             arguments = arguments or arguments_in(state)
+    recorded = arguments.get("moe_tp_extend_ep")
     if tp_extend_ep is None and arguments:
-        tp_extend_ep = bool(arguments.get("moe_tp_extend_ep"))
+        tp_extend_ep = bool(recorded)
+    elif isinstance(recorded, bool) and recorded != tp_extend_ep:
+        warn_once(
+            f"{folder} records moe_tp_extend_ep={recorded}, and model.megatron_tp_extend_ep says otherwise."
+            " The setting is followed. If it is wrong, grouped experts are scrambled"
+        )
     tensors: dict[str, list[Piece]] = {}
     layers = 0
     for stage in _stages(_by_axis(folder, files)):
