@@ -113,7 +113,7 @@ def test_each_loss_has_the_textbook_gradient(spec, model, on_policy, off_policy,
     assert 0 < check(spec, model, off_policy, LOSSES[name]).stats["clipped_share"].value < 1
 
 
-@pytest.mark.parametrize("name", ["plain", "everything"])
+@pytest.mark.parametrize("name", [pytest.param("plain", marks=pytest.mark.thorough), "everything"])
 @pytest.mark.parametrize(("tokens", "ranks"), [(1, 1), (4096, 1), (1, 2), (40, 3)])
 def test_the_split_changes_nothing(spec, model, off_policy, name, tokens, ranks):
     check(spec, model, off_policy, LOSSES[name], tokens=tokens, ranks=ranks)

@@ -16,7 +16,7 @@ from rl_core.errors import InputError
 from rl_core.interfaces import Memory
 from rl_core.testing import check_trainer, npu_kernels, run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.training import LR, TEST_SETTINGS, ProbeLoss, random_batch, replica_share
+from rl_core.testing.training import LR, QUICK_SETTINGS, ProbeLoss, random_batch, replica_share
 from rl_megatron import MegatronTrainerConfig
 from rl_megatron.config import AscendTrainerOptions
 
@@ -52,7 +52,7 @@ def test_an_option_is_refused_on_another_device(tmp_path: Path, option: str, dev
     [("qwen3_moe", {"expert_parallel": 2}), ("deepseek_v3", {"tensor_parallel": 2}), ("glm4_moe", {})],
 )
 def test_the_options_change_no_gradient(tmp_path: Path, family: str, layout: dict[str, Any]) -> None:
-    config = OnAnyDevice(**TEST_SETTINGS, **layout, ascend=EVERYTHING)
+    config = OnAnyDevice(**QUICK_SETTINGS, **layout, ascend=EVERYTHING)
     check_trainer(config, tiny_model(tmp_path, family=family), 2)
 
 
@@ -60,7 +60,7 @@ def test_gemma_takes_every_option_but_the_fused_swiglu(tmp_path: Path) -> None:
     spec = tiny_model(tmp_path, family="gemma3_text")
     with pytest.raises(InputError, match="fused_swiglu needs a model whose activation is silu"):
         MegatronTrainerConfig(ascend=EVERYTHING).check(spec, 1, "npu")
-    check_trainer(OnAnyDevice(**TEST_SETTINGS, ascend=EVERYTHING | {"fused_swiglu": False}), spec)
+    check_trainer(OnAnyDevice(**QUICK_SETTINGS, ascend=EVERYTHING | {"fused_swiglu": False}), spec)
 
 
 @pytest.mark.parametrize("option", KERNELS)
@@ -94,7 +94,7 @@ def test_a_kernel_of_another_meaning_is_seen(
     monkeypatch.setattr(npu_kernels, KERNELS[option], wrong(getattr(npu_kernels, KERNELS[option])))
     with pytest.raises(AssertionError, match="logprobs is off by"):
         check_trainer(
-            OnAnyDevice(**TEST_SETTINGS, ascend={option: True}), tiny_model(tmp_path, family="qwen3_moe")
+            OnAnyDevice(**QUICK_SETTINGS, ascend={option: True}), tiny_model(tmp_path, family="qwen3_moe")
         )
 
 
@@ -102,7 +102,7 @@ def test_a_swapped_optimiser_frees_its_masters_resumes_and_changes_no_weight(tmp
     spec = replace(tiny_model(tmp_path / "model"), dtype=torch.bfloat16)
 
     def train(swapped: bool) -> Any:
-        config = OnAnyDevice(**TEST_SETTINGS, ascend={"swap_optimizer": swapped})
+        config = OnAnyDevice(**QUICK_SETTINGS, ascend={"swap_optimizer": swapped})
         trainer: Any = config.build(spec, Device())
         masters = trainer._optimizer._megatron.get_parameters()
         assert {master.untyped_storage().nbytes() == 0 for master in masters} == {swapped}

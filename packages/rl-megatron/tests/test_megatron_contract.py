@@ -1,9 +1,12 @@
 from typing import Any
 
+import pytest
+
 from rl_core.testing import TrainerContract
 from rl_megatron import MegatronTrainerConfig
 
 
+@pytest.mark.thorough
 class TestOneRank(TrainerContract):
     def config(self, **settings: Any) -> MegatronTrainerConfig:
         return MegatronTrainerConfig(**settings)

@@ -24,7 +24,7 @@ def spec(tmp_path_factory):
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
-        (4, {"tensor_parallel": 2, "recompute": "selective"}),
+        pytest.param(4, {"tensor_parallel": 2, "recompute": "selective"}, marks=pytest.mark.thorough),
         (2, {"context_split": "ulysses", "recompute": "full"}),
         (2, {"context_split": "ring"}),
     ],

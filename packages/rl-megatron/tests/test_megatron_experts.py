@@ -15,14 +15,14 @@ from rl_core.testing import Oracle, check_trainer, run_ranks, tiny_model
 from rl_core.testing.lora import PeftOracle, with_trained_adapter
 from rl_core.testing.mxfp4 import tiny_mxfp4_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.training import LR, TEST_SETTINGS, ProbeLoss, random_batch, replica_share
+from rl_core.testing.training import LR, QUICK_SETTINGS, ProbeLoss, random_batch, replica_share
 from rl_megatron import MegatronTrainerConfig
 
 EP, ETP = {"expert_parallel": 2}, {"expert_tensor_parallel": 2}
 
 
 def config_of(layout):
-    return MegatronTrainerConfig(**TEST_SETTINGS, **layout)
+    return MegatronTrainerConfig(**QUICK_SETTINGS, **layout)
 
 
 def restacked(tensors, storage):
@@ -144,7 +144,7 @@ class GroupedLinear(torch.nn.Module):
         return torch.cat(list(map(torch.nn.functional.linear, rows.split(counts), self.parameters()))), None
 
 
-@pytest.mark.parametrize("storage", ["separate", "transposed"])
+@pytest.mark.parametrize("storage", [pytest.param("separate", marks=pytest.mark.thorough), "transposed"])
 def test_megatrons_experts_for_transformer_engine_take_the_same_weights(tmp_path, monkeypatch, storage):
     from megatron.core.transformer.mlp import MLPSubmodules
     from megatron.core.transformer.moe.experts import TEGroupedMLP

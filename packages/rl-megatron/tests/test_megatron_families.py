@@ -18,7 +18,7 @@ from rl_core.errors import InputError
 from rl_core.records import Column
 from rl_core.testing import Oracle, check_trainer, run_ranks, tiny_model, tiny_tokenizer
 from rl_core.testing.lora import PeftOracle, with_trained_adapter
-from rl_core.testing.training import LR, TEST_SETTINGS, ProbeLoss, random_batch
+from rl_core.testing.training import LR, QUICK_SETTINGS, ProbeLoss, random_batch
 from rl_core.weights import export_model
 from rl_megatron import MegatronTrainerConfig
 from rl_megatron.layout import check_layout
@@ -63,10 +63,16 @@ def spec(request, tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"), request.param, **fields)
 
 
+def thorough_but(families, *quick):
+    """Run the test on each of `families`, and in CI only on the `quick` ones."""
+    cases = [pytest.param(name, marks=[pytest.mark.thorough] * (name not in quick)) for name in families]
+    return pytest.mark.parametrize("spec", cases, indirect=True)
+
+
 def config_of(spec, *layouts):
     """Expert parallelism is left out for a dense model."""
     kept = [layout for layout in layouts if layout != EP or describe(spec).routed_experts]
-    return MegatronTrainerConfig(**TEST_SETTINGS, **{k: v for layout in kept for k, v in layout.items()})
+    return MegatronTrainerConfig(**QUICK_SETTINGS, **{k: v for layout in kept for k, v in layout.items()})
 
 
 class Critic(Oracle):
@@ -89,11 +95,13 @@ def test_rarer_settings_train_as_in_transformers(spec):
     check_trainer(config_of(spec, TP, EP), spec, 2)
 
 
+@thorough_but(FAMILIES, "gemma3_text", "qwen3_5_moe_text", "gpt_oss")
 def test_its_adapter_trains_as_in_peft(spec, tmp_path):
     spec = with_trained_adapter(tmp_path, spec)
     check_trainer(config_of(spec, TP, EP), spec, 2, oracle=PeftOracle(spec))
 
 
+@thorough_but(FAMILIES, "gemma3_text", "gpt_oss")
 def test_it_serves_as_a_critic(spec, tmp_path):
     weight = 0.1 * torch.randn(1, describe(spec).hidden, generator=torch.Generator().manual_seed(0))
     shutil.copytree(spec.folder, tmp_path, dirs_exist_ok=True)
@@ -102,7 +110,7 @@ def test_it_serves_as_a_critic(spec, tmp_path):
     check_trainer(config_of(spec), replace(spec, folder=tmp_path), head="value", oracle=Critic(spec, weight))
 
 
-@pytest.mark.parametrize("spec", FAMILIES | VARIANTS, indirect=True)
+@thorough_but(FAMILIES | VARIANTS, *FAMILIES, "llama", "deepseek_v3")
 def test_its_export_loads_whole_and_gives_the_same_logprobs(spec, tmp_path):
     batch = random_batch()
 

@@ -51,6 +51,7 @@ ULYSSES = {**CP, "context_split": "ulysses"}
 RING = {**CP, "context_split": "ring"}
 VIRTUAL = {**PP, "virtual_stages": 2}
 PLAIN_OPTIMIZER = {"distributed_optimizer": False}
+FEW = {"micro_batch_tokens": 48}  # fewer micro-batches, for a test that does not depend on their number
 LAYOUTS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "dp": ("tied", 3, {}),
     "dp, plain optimiser": ("llama", 2, PLAIN_OPTIMIZER),
@@ -59,7 +60,7 @@ LAYOUTS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "tp": ("qwen2", 2, TP),
     "tp, tied": ("tied", 2, TP),
     "tp over the kv heads": ("one-kv-head", 2, TP),
-    "tp over two kv heads": ("qwen3", 4, {"tensor_parallel": 4}),
+    "tp over two kv heads": ("qwen3", 4, {"tensor_parallel": 4, **FEW}),
     "tp, latent attention": ("deepseek", 2, TP),
     "pp": ("llama", 2, PP),
     "pp, uneven": ("deep", 3, {"pipeline_parallel": 3}),
@@ -75,7 +76,7 @@ LAYOUTS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "cp, zigzag": ("qwen3", 2, CP),
     "cp of three": ("deepseek-lite", 3, {"context_parallel": 3}),
     "cp, ulysses": ("one-kv-head", 2, ULYSSES),
-    "cp, ring of three": ("deepseek-lite", 3, {**RING, "context_parallel": 3}),
+    "cp, ring of three": ("deepseek-lite", 3, {**RING, "context_parallel": 3, **FEW}),
     "tp x cp, ring": ("qwen3", 4, {**TP, **RING, "recompute": "selective"}),
     "ep": ("qwen3-moe", 2, EP),
     "expert tp": ("qwen3-moe", 2, {"expert_tensor_parallel": 2, **PLAIN_OPTIMIZER}),
@@ -85,7 +86,12 @@ LAYOUTS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "cp x ep": ("sparse-moe", 2, {**CP, **EP}),
     "dp x ep": ("deepseek", 4, EP),
     "pp x ep": ("deepseek", 4, {**PP, **EP, "recompute": "full"}),
-    "tp x ep x expert tp": ("deepseek-lite", 4, {**TP, **EP, "expert_tensor_parallel": 2}),
+    "tp x ep x expert tp": ("deepseek-lite", 4, {**TP, **EP, "expert_tensor_parallel": 2, **FEW}),
+}
+# The other layouts, and the tests of each family, reach the features of these.
+THOROUGH = {
+    *("dp, plain optimiser", "tp, tied", "tp over the kv heads", "tp, latent attention"),
+    *("pp, uneven", "pp x virtual x dp", "cp of three", "tp x cp, ring", "tp x cp, ulysses", "cp x ep"),
 }
 
 
@@ -93,7 +99,7 @@ def check(folder: Path, model: str, ranks: int, layout: dict[str, Any], head: He
     batch = random_batch((4, 1, 3, 2, 3), embed_dim=32)
     pad = int(batch[Column.PROMPT][0][0])  # every prompt begins with it, and its embedding is not trained
     spec = tiny_model(folder, head=head, pad_token_id=None if head == "score" else pad, **MODELS[model])
-    config = MegatronTrainerConfig(**TEST_SETTINGS, **layout)
+    config = MegatronTrainerConfig(**TEST_SETTINGS | layout)
     check_trainer(config, spec, ranks, head=head, batch=batch)
 
 
@@ -102,7 +108,9 @@ def test_each_family(tmp_path: Path, model: str) -> None:
     check(tmp_path, model, 1, {})
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=[pytest.mark.thorough] * (name in THOROUGH)) for name in LAYOUTS]
+)
 def test_each_layout(tmp_path: Path, layout: str) -> None:
     check(tmp_path, *LAYOUTS[layout])
 
@@ -115,7 +123,7 @@ def test_the_layouts_run_at_least_four_micro_batches() -> None:
 
 @pytest.mark.parametrize(("head", "layout"), [("value", {**TP, **CP}), ("score", {**TP, **PP})])
 def test_scalar_heads_in_parallel(tmp_path: Path, head: Head, layout: dict[str, Any]) -> None:
-    check(tmp_path, "tied", 4, layout, head)
+    check(tmp_path, "tied", 4, layout | FEW, head)
 
 
 def test_other_modules_can_be_recomputed(tmp_path: Path) -> None:
@@ -152,14 +160,14 @@ def test_a_planted_wrong_shard_is_seen(tmp_path: Path, monkeypatch: pytest.Monke
 
     monkeypatch.setattr(LocalTensor, "shards", swapped)
     with pytest.raises(AssertionError, match="logprobs is off by"):
-        check(tmp_path, "llama", 2, TP)
+        check(tmp_path, "llama", 2, TP | FEW)
 
 
 def test_a_ring_that_masks_no_block_is_seen(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     block = context.Block
     monkeypatch.setattr(context, "Block", lambda queries, keys, causal: block(queries, keys, False))
     with pytest.raises(AssertionError, match="logprobs is off by"):
-        check(tmp_path, "llama", 2, RING)
+        check(tmp_path, "llama", 2, RING | FEW)
 
 
 def test_a_ring_counts_every_samples_prompt_against_the_budget(tmp_path: Path) -> None:

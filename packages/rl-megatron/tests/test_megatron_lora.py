@@ -12,7 +12,7 @@ from rl_core.testing import Oracle, check_trainer, run_ranks, tiny_model
 from rl_core.testing.footprints import check_trainer_footprint
 from rl_core.testing.lora import PeftOracle, with_lora, with_trained_adapter, written_by_peft
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.training import LR, TEST_SETTINGS, ProbeLoss, random_batch, replica_share
+from rl_core.testing.training import LR, QUICK_SETTINGS, ProbeLoss, random_batch, replica_share
 from rl_megatron import MegatronTrainerConfig, optimizer
 from rl_megatron.modules import lora
 
@@ -35,10 +35,11 @@ LAYOUTS = {
     "expert tp": ("qwen3-moe", 2, {**ETP, "distributed_optimizer": False}, {}),
     "tp x ep x expert tp": ("deepseek", 4, {**TP, **EP, **ETP}, {}),
 }
+THOROUGH = {"tp over the kv heads, dp", "tp x ep x expert tp"}
 
 
 def config_of(layout):
-    return MegatronTrainerConfig(**TEST_SETTINGS, **layout)
+    return MegatronTrainerConfig(**QUICK_SETTINGS, **layout)
 
 
 def check(folder, model, ranks, layout, keys, head="lm"):
@@ -46,7 +47,9 @@ def check(folder, model, ranks, layout, keys, head="lm"):
     check_trainer(config_of(layout), spec, ranks, head=head, oracle=PeftOracle(spec, head))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=[pytest.mark.thorough] * (name in THOROUGH)) for name in LAYOUTS]
+)
 def test_each_layout(tmp_path, layout):
     check(tmp_path, *LAYOUTS[layout])
 
@@ -100,7 +103,7 @@ def test_an_expert_s_replicated_factor_that_is_not_summed_is_seen(tmp_path, monk
         check(tmp_path, *LAYOUTS["expert tp"])
 
 
-@pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.parametrize("loaded", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_it_starts_as_in_any_layout_and_can_compute_that_model_again(tmp_path, loaded):
     base, batch = tiny_model(tmp_path, "deepseek_v3"), random_batch()
     spec = with_trained_adapter(tmp_path / "adapter", base) if loaded else with_lora(base, rank=4)

@@ -19,15 +19,14 @@ from rl_core.model import ModelSpec
 from rl_core.records import Shard
 from rl_core.testing import run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.trainer_contract import TEST_SETTINGS
-from rl_core.testing.training import ProbeLoss, change, random_batch, replica_share
+from rl_core.testing.training import QUICK_SETTINGS, ProbeLoss, change, random_batch, replica_share
 from rl_core.weights import ShardFiles
 from rl_core.weights.checkpoint_weights import CheckpointWeights
 from rl_megatron import MegatronTrainerConfig
 
 
 def build(spec: ModelSpec, frozen: bool = False, **layout: Any) -> Trainer:
-    return MegatronTrainerConfig(**TEST_SETTINGS, **layout).build(spec, Device(), frozen=frozen)
+    return MegatronTrainerConfig(**QUICK_SETTINGS, **layout).build(spec, Device(), frozen=frozen)
 
 
 def train(trainer: Trainer, *seeds: int) -> list[Shard]:
@@ -76,7 +75,7 @@ def test_bfloat16_weights_follow_float32_masters(tmp_path: Path, distributed: bo
 
 
 def test_a_checkpoint_goes_from_the_built_in_trainer_to_a_layout_and_back(tmp_path: Path) -> None:
-    spec, plain = tiny_model(tmp_path / "model", "qwen3_moe"), TransformersTrainerConfig(**TEST_SETTINGS)
+    spec, plain = tiny_model(tmp_path / "model", "qwen3_moe"), TransformersTrainerConfig(**QUICK_SETTINGS)
 
     def begin() -> list[list[Shard]]:
         trainer = plain.build(spec, Device())
@@ -111,8 +110,16 @@ def test_masters_begin_with_the_bits_of_float32_files_that_bfloat16_lacks(
         assert torch.equal(saved.read(shard.region, torch.device("cpu")).tensor, shard.tensor)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("distributed", [True, False])
+@pytest.mark.parametrize(
+    ("distributed", "dtype"),
+    [
+        (True, torch.bfloat16),
+        (False, torch.float32),
+        pytest.param(True, torch.float32, marks=pytest.mark.thorough),
+        pytest.param(False, torch.bfloat16, marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
 def test_each_part_is_freed_alone_and_no_bit_changes(
     tmp_path: Path, dtype: torch.dtype, distributed: bool
 ) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rl_core import logprobs
 from rl_core.logprobs import Vocabulary, token_logprobs
 from rl_core.testing import run_ranks
 
@@ -22,15 +23,16 @@ def test_padding_rows_enter_no_softmax() -> None:
         with torch.no_grad():
             return token_logprobs(torch.ones(2, 4), weight, torch.tensor([0, 9]), vocabulary, entropy=True)
 
-    for logprobs, entropy in run_ranks(2, run):
-        torch.testing.assert_close(logprobs, torch.full((2,), -math.log(10)))
+    for found, entropy in run_ranks(2, run):
+        torch.testing.assert_close(found, torch.full((2,), -math.log(10)))
         torch.testing.assert_close(entropy, torch.full((2,), math.log(10)))
 
 
 @pytest.mark.parametrize("size", [1700, 700], ids=["some padding", "a rank of padding alone"])
-def test_values_and_gradients_are_plain_softmaxs(size: int) -> None:
+def test_values_and_gradients_are_plain_softmaxs(monkeypatch: pytest.MonkeyPatch, size: int) -> None:
     random = torch.Generator().manual_seed(0)
-    tokens = 8192  # enough that each rank walks its rows in several blocks
+    tokens = 512
+    monkeypatch.setitem(logprobs._BLOCK_LOGITS, "cpu", 256 * tokens)  # a rank's rows are three blocks
     hidden = torch.randn(tokens, 8, generator=random).requires_grad_()
     weight = torch.randn(1800, 8, generator=random).requires_grad_()
     targets, factors = (

@@ -55,7 +55,7 @@ def test_the_description_decides_the_tower_and_what_is_frozen(tmp_path, family, 
     stored = json.loads((file := plain.spec.folder / "config.json").read_text())
     file.write_text(json.dumps({**stored, "vision_config": {**stored["vision_config"], **ours}}))
     case.oracle = plain.oracle
-    case.check_trainer(TransformersTrainerConfig(**TEST_SETTINGS))
+    case.check_trainer(TransformersTrainerConfig(**TEST_SETTINGS | {"micro_batch_tokens": 96}))
 
 
 @pytest.mark.parametrize(

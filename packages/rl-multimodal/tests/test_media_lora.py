@@ -22,7 +22,7 @@ from rl_core.weights import export_model
 from rl_core.weights.export import export_adapter
 from rl_multimodal.testing import MediaCase
 
-TRAINER, CPU = TransformersTrainerConfig(**TEST_SETTINGS), torch.device("cpu")
+TRAINER, CPU = TransformersTrainerConfig(**TEST_SETTINGS | {"micro_batch_tokens": 96}), torch.device("cpu")
 
 
 def test_only_the_language_model_is_adapted_unless_freeze_says_otherwise(tmp_path):
@@ -47,11 +47,11 @@ def test_only_the_language_model_is_adapted_unless_freeze_says_otherwise(tmp_pat
         ("qwen2_5_vl", [], 1, True),
         ("qwen2_vl", None, 1, False),
         ("idefics3", [], 2, False),
-        ("qwen2_audio", ["tower"], 1, False),
+        pytest.param("qwen2_audio", ["tower"], 1, False, marks=pytest.mark.thorough),
         pytest.param("qwen3_vl", None, 1, False, marks=pytest.mark.thorough),
         ("qwen3_vl_moe", [], 1, False),
-        ("qwen3_5_moe", None, 1, False),
-        ("gemma3", [], 1, True),
+        pytest.param("qwen3_5_moe", None, 1, False, marks=pytest.mark.thorough),
+        pytest.param("gemma3", [], 1, True, marks=pytest.mark.thorough),
     ],
 )
 def test_trainer_and_sampler_agree_with_peft(tmp_path, family, freeze, ranks, by_peft):

@@ -22,7 +22,9 @@ from rl_multimodal.testing import MediaCase
 from rl_multimodal.testing.oracle import PLACES_VIDEOS, SHAPES, qwen_positions
 
 TOWERS = [
-    *product(["qwen2_5_vl", "qwen2_vl", "idefics3", "qwen2_audio"], [["tower"], []]),
+    *product(["qwen2_5_vl", "qwen2_vl", "idefics3", "qwen2_audio"], [[]]),
+    *product(["qwen2_5_vl", "qwen2_audio"], [["tower"]]),
+    *(pytest.param(family, ["tower"], marks=pytest.mark.thorough) for family in ("qwen2_vl", "idefics3")),
     *product(["qwen3_vl", "qwen3_5_moe", "gemma3"], [["tower"]]),
     *product(["qwen3_vl_moe", "qwen3_5"], [[]]),
 ]
@@ -70,10 +72,10 @@ def test_packing_and_recomputing_change_no_gradient(tmp_path, settings):
     ("family", "head"),
     [
         ("qwen2_5_vl", "value"),
-        ("qwen2_5_vl", "score"),
+        pytest.param("qwen2_5_vl", "score", marks=pytest.mark.thorough),
         ("qwen3_vl", "score"),
-        ("gemma3", "value"),
-        ("qwen3_5", "value"),
+        pytest.param("gemma3", "value", marks=pytest.mark.thorough),
+        pytest.param("qwen3_5", "value", marks=pytest.mark.thorough),
     ],
 )
 def test_a_critic_and_a_reward_model_see_the_media(tmp_path, family, head):
@@ -85,9 +87,11 @@ def test_a_critic_and_a_reward_model_see_the_media(tmp_path, family, head):
 @pytest.mark.parametrize(
     ("family", "freeze", "recompute"),
     [
-        *(("qwen2_5_vl", freeze, "none") for freeze in (["tower"], [], ["language"])),
+        ("qwen2_5_vl", ["tower"], "none"),
+        ("qwen2_5_vl", ["language"], "none"),
+        pytest.param("qwen2_5_vl", [], "none", marks=pytest.mark.thorough),
         ("qwen3_vl", [], "full"),
-        ("gemma3", [], "full"),
+        pytest.param("gemma3", [], "full", marks=pytest.mark.thorough),
     ],
     ids=str,
 )

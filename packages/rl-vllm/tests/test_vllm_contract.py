@@ -15,6 +15,7 @@ class TestDefaults(RolloutContract):
         built[1].close()
 
 
+@pytest.mark.thorough
 class TestExpertsInSmallSteps(TestDefaults):
     """Prompts are prefilled in chunks, requests queue, and the cache is so small that some are preempted."""
 

@@ -47,7 +47,7 @@ def routed_by_transformers(oracle, completions):
 @pytest.mark.parametrize(
     "layout",
     [
-        {"tensor_parallel": 2},
+        pytest.param({"tensor_parallel": 2}, marks=pytest.mark.thorough),
         {"tensor_parallel": 2, "engine_args": {"async_scheduling": True}},
         {"expert_parallel": 2},
     ],
@@ -73,7 +73,7 @@ def test_a_resumed_run_adds_to_the_counts(spec, oracle, tmp_path, build):
     assert read_loads(tmp_path).tolist() == (2 * routed_by_transformers(oracle, completions)).tolist()
 
 
-@pytest.mark.parametrize("tensor_parallel", [1, 2])
+@pytest.mark.parametrize("tensor_parallel", [1, pytest.param(2, marks=pytest.mark.thorough)])
 def test_a_map_from_recorded_traffic_lowers_the_peak_and_fills_each_slot(
     spec, oracle, tmp_path, build, capsys, tensor_parallel
 ):

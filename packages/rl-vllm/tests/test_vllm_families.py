@@ -49,7 +49,7 @@ def oracle_of(spec):
         ("qwen3_5_text", {"tie_word_embeddings": True}, 1, {**TIGHT, "prefix_caching": False}),
         ("qwen3_5_text", {"num_hidden_layers": 3}, 1, {"engine_args": {"async_scheduling": True}}),
         ("qwen3_5_moe_text", {}, 2, EP),
-        ("qwen3_5_moe_text", {}, 2, TP),
+        pytest.param("qwen3_5_moe_text", {}, 2, TP, marks=pytest.mark.thorough),
         pytest.param("qwen3_next", {}, 1, {}, marks=pytest.mark.thorough),
     ],
     ids=str,

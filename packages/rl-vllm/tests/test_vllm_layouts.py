@@ -40,10 +40,14 @@ def boxes(regions, suffix):
         (2, {"tensor_parallel": 2}, "qwen2", {"tie_word_embeddings": True}),
         (2, {"pipeline_parallel": 2}, "llama", {"tie_word_embeddings": True, "num_hidden_layers": 3}),
         (4, {"tensor_parallel": 2, "pipeline_parallel": 2}, "qwen3", {}),
-        (2, {"tensor_parallel": 2}, "qwen3_moe", {}),
-        (2, {"tensor_parallel": 2, "expert_parallel": 2}, "deepseek_v3", {}),
+        pytest.param(2, {"tensor_parallel": 2}, "qwen3_moe", {}, marks=pytest.mark.thorough),
+        pytest.param(
+            2, {"tensor_parallel": 2, "expert_parallel": 2}, "deepseek_v3", {}, marks=pytest.mark.thorough
+        ),
         (4, {"expert_parallel": 2}, "qwen3_moe", {}),
-        (4, {"tensor_parallel": 2, "expert_parallel": 4}, "qwen3_moe", {}),
+        pytest.param(
+            4, {"tensor_parallel": 2, "expert_parallel": 4}, "qwen3_moe", {}, marks=pytest.mark.thorough
+        ),
         (4, {"tensor_parallel": 2, "expert_parallel": 4}, "deepseek_v3", {"num_hidden_layers": 3}),
         (2, {"tensor_parallel": 2}, "phi3", {}),  # its checkpoint is fused already
         (2, {"tensor_parallel": 2}, "gpt2", {}),  # its matrices are stored transposed

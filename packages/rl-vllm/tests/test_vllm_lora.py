@@ -27,6 +27,7 @@ from rl_vllm import VllmRolloutConfig
 
 REQUESTS = some_requests(Sampling(0.7))
 TP = {"tensor_parallel": 2}
+TRAINER = TransformersTrainerConfig(**TEST_SETTINGS | {"micro_batch_tokens": 512})
 
 
 def start(spec, **layout):
@@ -38,23 +39,18 @@ def start(spec, **layout):
     [
         ("qwen2", False),
         ("deepseek_v3", True),
-        ("mistral", False),
-        ("gemma3_text", False),
-        ("qwen3_5_text", False),
+        pytest.param("mistral", False, marks=pytest.mark.thorough),
+        pytest.param("gemma3_text", False, marks=pytest.mark.thorough),
+        pytest.param("qwen3_5_text", False, marks=pytest.mark.thorough),
         ("qwen3_5_moe_text", True),
-        ("glm4_moe", True),
+        pytest.param("glm4_moe", True, marks=pytest.mark.thorough),
     ],
 )
 def test_it_has_the_trainer_s_policy_after_large_updates(tmp_path, family, merged):
     """One prompt spans blocks of the prefix cache, which the earlier adapter filled."""
     spec = with_lora(tiny_model(tmp_path, family, tie_word_embeddings=not merged), rank=3, alpha=9)
     assert bool(VllmRolloutConfig().merged_targets(spec)) == merged
-    run_ranks(
-        1,
-        lambda: check_same_policy(
-            TransformersTrainerConfig(**TEST_SETTINGS).build(spec, Device()), start(spec)
-        ),
-    )
+    run_ranks(1, lambda: check_same_policy(TRAINER.build(spec, Device()), start(spec)))
 
 
 @pytest.mark.parametrize(
@@ -96,8 +92,7 @@ def test_every_layout_gives_the_log_probs_of_peft(tmp_path, layout, family, fiel
 
 def test_a_base_in_mxfp4_is_read_dequantised(tmp_path):
     spec = with_lora(tiny_mxfp4_model(tmp_path)[0], rank=3, alpha=9)
-    trainer = TransformersTrainerConfig(**TEST_SETTINGS)
-    run_ranks(1, lambda: check_same_policy(trainer.build(spec, Device()), start(spec)))
+    run_ranks(1, lambda: check_same_policy(TRAINER.build(spec, Device()), start(spec)))
 
 
 def test_100_syncs_in_bfloat16_leave_the_base_as_it_was(tmp_path):

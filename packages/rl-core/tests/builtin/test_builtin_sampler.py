@@ -63,7 +63,6 @@ def test_a_bucket_is_freed_before_the_next_is_made(tmp_path):
         ("granite", {"logits_scaling": 4.0}),
         ("glm4_moe", {}),
         ("gemma2", {"sliding_window": 4, "attn_logit_softcapping": 0.05, "final_logit_softcapping": 3.0}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
         ("mamba", {"state_size": 4}),
     ],
 )
@@ -158,8 +157,15 @@ def test_what_prompts_or_samples_begin_with_alike_runs_once(tmp_path):
     assert shapes_run(started(tiny_model(tmp_path)), requests) == [(1, 5), (2, 1), (2, 1)]
 
 
-@pytest.mark.parametrize("cache_tokens", [65536, 70])
-@pytest.mark.parametrize(("family", "fields"), [("llama", {}), ("deepseek_v3", {"v_head_dim": 4})])
+@pytest.mark.parametrize(
+    ("family", "fields", "cache_tokens"),
+    [
+        ("llama", {}, 65536),
+        ("deepseek_v3", {"v_head_dim": 4}, 70),
+        pytest.param("llama", {}, 70, marks=pytest.mark.thorough),
+        pytest.param("deepseek_v3", {"v_head_dim": 4}, 65536, marks=pytest.mark.thorough),
+    ],
+)
 def test_samples_that_part_late_are_what_each_would_be_alone(tmp_path, family, fields, cache_tokens):
     spec = tiny_model(tmp_path, family, **fields)
     prompts = [(5, 6, 7), (5, 6, 9, 9, 9, 3), (8,), (5, 6)]

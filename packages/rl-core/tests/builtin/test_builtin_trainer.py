@@ -14,10 +14,9 @@ from rl_core.interfaces import Memory
 from rl_core.records import Column
 from rl_core.testing import Oracle, TrainerContract, check_trainer, run_ranks, tiny_model
 from rl_core.testing.oracle import assemble, assert_agree, copied
-from rl_core.testing.trainer_contract import TEST_SETTINGS
-from rl_core.testing.training import ProbeLoss, random_batch, replica_share
+from rl_core.testing.training import QUICK_SETTINGS, ProbeLoss, random_batch, replica_share
 
-CONFIG = TransformersTrainerConfig(**TEST_SETTINGS)
+CONFIG = TransformersTrainerConfig(**QUICK_SETTINGS)
 
 SECOND_LAYER_WINDOWED = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 # model_type, config fields, whether it can share a prompt
@@ -61,11 +60,18 @@ def test_any_causal_model_trains_and_says_once_if_unpacked(tmp_path, caplog, fam
     assert ("transforms its logits" in caplog.text) == (family == "granite")
 
 
-@pytest.mark.parametrize(("family", "fields"), [("gpt_oss", {}), ("bloom", {})])
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_recomputation_changes_no_gradient(tmp_path, family, fields, ranks):
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [
+        ("gpt_oss", 3),
+        ("bloom", 1),
+        pytest.param("gpt_oss", 1, marks=pytest.mark.thorough),
+        pytest.param("bloom", 3, marks=pytest.mark.thorough),
+    ],
+)
+def test_recomputation_changes_no_gradient(tmp_path, family, ranks):
     config = CONFIG.model_copy(update={"recompute": "full"})
-    check_trainer(config, tiny_model(tmp_path, family, **fields), ranks)
+    check_trainer(config, tiny_model(tmp_path, family), ranks)
 
 
 def test_recomputation_keeps_fewer_activations(tmp_path):
@@ -117,7 +123,7 @@ def test_the_comparison_catches_a_window_that_leaks_between_samples(tmp_path, mo
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_bfloat16_keeps_updates_too_small_for_its_weights(tmp_path, ranks):
-    spec = tiny_model(tmp_path)
+    spec = tiny_model(tmp_path, num_hidden_layers=1)
 
     def train(dtype):
         built = TransformersTrainerConfig().build(replace(spec, dtype=dtype), Device())
@@ -185,7 +191,10 @@ def test_gradients_that_were_dropped_are_not_given_out(tmp_path):
     assert all(shard.tensor.isfinite().all() for shard in built.gradients())
 
 
-@pytest.mark.parametrize(("dtype", "ranks"), [(torch.bfloat16, 1), (torch.float32, 1), (torch.bfloat16, 2)])
+@pytest.mark.parametrize(
+    ("dtype", "ranks"),
+    [pytest.param(torch.bfloat16, 1, marks=pytest.mark.thorough), (torch.float32, 1), (torch.bfloat16, 2)],
+)
 def test_an_optimiser_on_the_host_changes_no_bit_and_shares_checkpoints(tmp_path, monkeypatch, dtype, ranks):
     monkeypatch.setattr(adamw, "PIECE_ELEMENTS", 704)
     spec = replace(tiny_model(tmp_path / "model", "qwen3_moe"), dtype=dtype)

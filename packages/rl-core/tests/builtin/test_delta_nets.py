@@ -83,7 +83,7 @@ def roots_follow_on(segments):
     return Segments(s._replace(prefix=s.prefix or (range(s.start),)) if s.start else s for s in segments.all)
 
 
-@pytest.mark.parametrize("leak", [as_one_sequence, roots_follow_on])
+@pytest.mark.parametrize("leak", [pytest.param(as_one_sequence, marks=pytest.mark.thorough), roots_follow_on])
 @pytest.mark.parametrize("part", ["plan_levels", "plan_windows"], ids=["state", "convolution"])
 def test_a_planted_leak_between_packed_samples_is_seen(spec, monkeypatch, part, leak):
     plan = getattr(recurrent, part)

@@ -61,8 +61,15 @@ def sizes(monkeypatch):
     return totals
 
 
-@DECODINGS
-@pytest.mark.parametrize(("family", "fields"), [("deepseek_v3", {"v_head_dim": 4}), ("gpt2", {})])
+@pytest.mark.parametrize(
+    ("family", "fields", "decoding"),
+    [
+        ("deepseek_v3", {"v_head_dim": 4}, "static"),
+        ("gpt2", {}, "dynamic"),
+        pytest.param("deepseek_v3", {"v_head_dim": 4}, "dynamic", marks=pytest.mark.thorough),
+        pytest.param("gpt2", {}, "static", marks=pytest.mark.thorough),
+    ],
+)
 def test_later_turns_have_the_logprobs_of_the_whole_context(tmp_path, family, fields, decoding):
     spec = tiny_model(tmp_path, family, **fields)
     check_logprobs(Oracle(spec), *play_episodes(started(spec, decoding=decoding), samples=2, turns=4))

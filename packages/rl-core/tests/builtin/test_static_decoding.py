@@ -75,6 +75,7 @@ def tapes():
         yield
 
 
+@pytest.mark.thorough
 class TestStatic(RolloutContract):
     def config(self, **settings):
         return TransformersRolloutConfig(decoding="static", **settings)
@@ -107,12 +108,12 @@ def mixed_requests():
 @pytest.mark.parametrize(
     ("family", "fields", "cache_tokens"),
     [
-        ("qwen2", {"pad_token_id": 0}, None),
+        pytest.param("qwen2", {"pad_token_id": 0}, None, marks=pytest.mark.thorough),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}, 900),
         ("gpt_oss", {}, None),
         ("qwen3_5_text", {}, 2000),
         ("qwen3_moe", {}, None),
-        ("granite", {"logits_scaling": 4.0}, None),
+        pytest.param("granite", {"logits_scaling": 4.0}, None, marks=pytest.mark.thorough),
         ("gpt2", {"max_position_embeddings": 76}, None),  # a row that ran on would pass the last position
     ],
 )

@@ -76,7 +76,7 @@ def test_a_repeated_column_is_refused(parquet, load):
 def test_a_system_message_that_every_row_repeats_is_no_cause_for_refusal(parquet, load, options):
     system = {"role": "system", "content": "Be brief. " * 200}
     prompts = [[system, {"role": "user", "content": f"{number:500}"}] for number in range(6000)]
-    found = load(parquet({"prompt": prompts}, compression="zstd", **options))
+    found = load(parquet({"prompt": prompts}, compression="zstd", **options), max_prompt_tokens=4096)
     assert [prompt.prompt for prompt in found.read([0, 5999])] == [prompts[0], prompts[-1]]
 
 

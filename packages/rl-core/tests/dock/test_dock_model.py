@@ -209,9 +209,14 @@ class DockHistory(RuleBasedStateMachine):
 
 TestDockHistory = DockHistory.TestCase
 TestDockHistory.settings = settings(
-    max_examples=150,
+    max_examples=50,
     stateful_step_count=60,
     derandomize=True,
     deadline=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
+
+
+@pytest.mark.thorough
+class TestMoreDockHistories(TestDockHistory):
+    settings = settings(TestDockHistory.settings, max_examples=150)

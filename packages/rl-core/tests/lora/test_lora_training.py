@@ -32,9 +32,9 @@ from rl_core.testing.oracle import (
     load_weights,
     some_requests,
 )
-from rl_core.testing.training import LR, TEST_SETTINGS, ProbeLoss, random_batch, replica_share
+from rl_core.testing.training import LR, QUICK_SETTINGS, ProbeLoss, random_batch, replica_share
 
-TRAINER = TransformersTrainerConfig(**TEST_SETTINGS)
+TRAINER = TransformersTrainerConfig(**QUICK_SETTINGS)
 FAMILIES = {
     "qwen2": {"tie_word_embeddings": True, "pad_token_id": 0},
     "deepseek_v3": {},
@@ -69,7 +69,7 @@ def test_the_update_is_alpha_over_rank_times_b_times_a():
         ("qwen2", 1, {"rslora": True}),
         ("qwen2", 2, {"targets": ["q_proj", "layers.1.self_attn.v_proj"], "rank": 1}),
         ("deepseek_v3", 1, {"rslora": True, "rank": 3}),
-        ("deepseek_v3", 2, {}),
+        pytest.param("deepseek_v3", 2, {}, marks=pytest.mark.thorough),
         ("qwen3_moe", 1, {"targets": ["gate_proj", "up_proj", "gate"]}),
         ("mixtral", 1, {}),
         ("gpt_oss", 1, {}),
@@ -119,8 +119,15 @@ def test_first_values_follow_from_the_seed_and_the_name(tmp_path):
     assert not any(tensor.any() for name, tensor in alone.items() if ".lora_B." in name)
 
 
-@pytest.mark.parametrize("loaded", [False, True])
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("loaded", "ranks"),
+    [
+        (False, 1),
+        (True, 2),
+        pytest.param(True, 1, marks=pytest.mark.thorough),
+        pytest.param(False, 2, marks=pytest.mark.thorough),
+    ],
+)
 def test_the_trainer_can_compute_the_model_that_it_began_with(tmp_path, loaded, ranks):
     base = tiny(tmp_path, "qwen3_moe")
     spec = with_trained_adapter(tmp_path / "adapter", base) if loaded else with_lora(base, rank=4)
@@ -142,21 +149,26 @@ def test_the_trainer_can_compute_the_model_that_it_began_with(tmp_path, loaded, 
 
 
 @pytest.mark.parametrize(
-    ("family", "keys", "decoding"),
+    ("family", "keys", "decoding", "shared"),
     [
-        ("qwen2", {}, "dynamic"),
-        ("qwen3", {"targets": ["q_proj", "v_proj", "up_proj"]}, "static"),
-        ("deepseek_v3", {}, "dynamic"),
-        ("gpt_oss", {}, "auto"),
+        ("qwen2", {}, "dynamic", True),
+        pytest.param("qwen2", {}, "dynamic", False, marks=pytest.mark.thorough),
+        ("qwen3", {"targets": ["q_proj", "v_proj", "up_proj"]}, "static", False),
+        pytest.param(
+            "qwen3", {"targets": ["q_proj", "v_proj", "up_proj"]}, "static", True, marks=pytest.mark.thorough
+        ),
+        ("deepseek_v3", {}, "dynamic", False),
+        pytest.param("deepseek_v3", {}, "dynamic", True, marks=pytest.mark.thorough),
+        ("gpt_oss", {}, "auto", True),
+        pytest.param("gpt_oss", {}, "auto", False, marks=pytest.mark.thorough),
     ],
 )
-@pytest.mark.parametrize("shared", [False, True])
 def test_the_sampler_has_the_trainer_s_policy_after_large_updates(tmp_path, family, keys, decoding, shared):
     spec, config = (
         with_lora(tiny(tmp_path, family), rank=4, alpha=12, **keys),
         TransformersRolloutConfig(decoding=decoding),
     )
-    trainer = TRAINER.build(spec, Device())
+    trainer = TRAINER.model_copy(update={"micro_batch_tokens": 512}).build(spec, Device())
     check_same_policy(
         trainer, config.build_on(trainer, spec, Device()) if shared else config.build(spec, Device())
     )

@@ -19,10 +19,10 @@ from rl_core.records import Column
 from rl_core.testing import Oracle, check_trainer, tiny_model, tiny_tokenizer
 from rl_core.testing.footprints import check_trainer_footprint
 from rl_core.testing.lora import PeftOracle, check_same_policy, with_lora, with_trained_adapter
-from rl_core.testing.training import LR, TEST_SETTINGS, ProbeLoss, random_batch
+from rl_core.testing.training import LR, QUICK_SETTINGS, ProbeLoss, random_batch
 from rl_core.weights import export_model
 
-TRAINER = TransformersTrainerConfig(**TEST_SETTINGS)
+TRAINER = TransformersTrainerConfig(**QUICK_SETTINGS)
 FIELDS = {
     "qwen2": {"tie_word_embeddings": True},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -147,14 +147,17 @@ def stored_singly(source, folder):
     return folder
 
 
-@pytest.mark.parametrize(("family", "stored"), [("qwen2", False), ("qwen3_moe", False), ("qwen3_moe", True)])
+@pytest.mark.parametrize(
+    ("family", "stored"),
+    [("qwen2", False), pytest.param("qwen3_moe", False, marks=pytest.mark.thorough), ("qwen3_moe", True)],
+)
 def test_the_sampler_and_the_export_have_the_trainer_s_policy(tmp_path, family, stored):
     source, batch = published(tmp_path, family), random_batch()
     base = (
         spec_of(stored_singly(source, tmp_path / "packed")) if stored else spec_of(source, quantization="nf4")
     )
     spec, engine = with_lora(base, rank=4, alpha=4), TransformersRolloutConfig()
-    trainer = TRAINER.build(spec, Device())
+    trainer = TRAINER.model_copy(update={"micro_batch_tokens": 512}).build(spec, Device())
     untrained = (
         Oracle(spec_of(rewritten(source, tmp_path / "rounded", rounded)))
         .outputs(batch)[Column.LOGPROBS]

@@ -94,9 +94,8 @@ def test_what_a_trl_function_logs_is_reported(user_reward):
     ]
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
+def test_signatures_are_told_apart(user_reward):
+    sources = [
         "def score(response, answer): return response == answer",
         "def score(response): return response == 'a'",
         "def score(solution_str, ground_truth): return solution_str == ground_truth",
@@ -105,11 +104,11 @@ def test_what_a_trl_function_logs_is_reported(user_reward):
         "async def score(completions, log_extra=None, **_): return [c == 'a' for c in completions]",
         "import numpy\ndef score(completions, **_): return numpy.array(completions) == 'a'",
         "class A:\n async def __call__(self, response, answer): return response == answer\nscore = A()",
-    ],
-)
-def test_signatures_are_told_apart(user_reward, source):
+    ]
+    names = [f"score{number}" for number in range(len(sources))]
+    rewards = [user_reward(s.replace("score", name), name) for s, name in zip(sources, names, strict=True)]
     group = [Attempt("?", text, answer="a", fields={"gold": "a", "unused": 1}) for text in "ab"]
-    assert [v.reward for v in score([user_reward(source)], [group])[0]] == [1.0, 0.0]
+    assert [v.parts for v in score(rewards, [group])[0]] == [dict.fromkeys(names, value) for value in (1, 0)]
 
 
 def test_async_calls_share_one_event_loop(user_reward):

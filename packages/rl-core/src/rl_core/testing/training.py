@@ -107,6 +107,8 @@ TEST_SETTINGS: dict[str, Any] = {
     "micro_batch_tokens": 24,
 }
 """A large `eps` stops Adam from amplifying rounding errors, and from hiding a wrong gradient scale."""
+QUICK_SETTINGS: dict[str, Any] = TEST_SETTINGS | {"micro_batch_tokens": 48}
+"""`random_batch` then makes two micro-batches. A tiny model's time goes by their number, not their size."""
 
 
 TOLERANCES = {
