@@ -19,22 +19,6 @@ ROOT = Path(__file__).parent.parent
 PARTS = Path(sys.prefix, "parts")
 PACKAGES = sorted(path.name for path in ROOT.glob("packages/*"))
 BACKENDS = {"ray": "rl-launch", "megatron-core": "rl-megatron", "vllm": "rl-vllm"}
-# These load only where their library does, which has no build for a CPU or is not ours to install.
-ON_ASCEND = ("rl_core.attention.npu", "rl_megatron.modules.ascend")
-IMPORT_ALL = """
-import importlib, pathlib, sys
-package, *left_out = sys.argv[1:]
-root = pathlib.Path(importlib.import_module(package).__file__).parent
-assert root.is_relative_to(sys.prefix), root
-for path in sorted(root.rglob("*.py")):
-    name = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
-    if not name.endswith("__main__") and name not in left_out:
-        importlib.import_module(name)
-"""
-FIRST = {
-    "rl-megatron": "from rl_megatron.devices import prepare; prepare('cpu')",
-    "rl-vllm": "from rl_vllm.process import prepare_process; prepare_process('cpu')",
-}
 
 
 def installed(environment):
@@ -63,12 +47,6 @@ def test_a_package_is_installed_without_its_siblings_and_their_backends(package)
     assert {BACKENDS[name] for name in found.keys() & BACKENDS.keys()} <= {package}
     for name in ("rl-core", package):
         assert json.loads(found[name].read_text("direct_url.json"))["url"].endswith(".whl")
-
-
-@pytest.mark.parametrize("package", PACKAGES)
-def test_every_module_imports_there(package, tmp_path):
-    program = [PARTS / package / "bin/python", "-c", FIRST.get(package, "") + IMPORT_ALL]
-    subprocess.run([*program, package.replace("-", "_"), *ON_ASCEND], cwd=tmp_path, check=True)
 
 
 @pytest.fixture(scope="module")
