@@ -63,7 +63,6 @@ def _save(folder: Path, optimizer: TrainerOptimizer, writer: "_PlainWriter") -> 
 
 def load(folder: Path, optimizer: TrainerOptimizer) -> None:
     """Collective."""
-    check_all_read(StoredCheckpoint(folder), _shards(slot for slot in optimizer.slots if slot.primary))
     steps = _step_count(0)
     shards = _after_tied_head(folder, list(_shards(optimizer.slots)))
     state = mcore_to_pyt_state_dict(_by_key([steps, *shards]), is_loading=True)
@@ -72,14 +71,15 @@ def load(folder: Path, optimizer: TrainerOptimizer) -> None:
         dcp.load(state, storage_reader=_SafeReader(folder), planner=planner)  # type: ignore[attr-defined]
     except CheckpointException as error:
         raise InputError(f"{folder} is damaged, or is another model's: {_first_cause(error)}") from error
+    check_all_read(StoredCheckpoint(folder), _shards(slot for slot in optimizer.slots if slot.primary))
     optimizer.resume(int(steps.tensor))
 
 
 def load_tensors(stored: StoredTensors, optimizer: TrainerOptimizer) -> None:
     """Collective. It reads the checkpoint of any backend."""
-    check_all_read(stored, _shards(slot for slot in optimizer.slots if slot.primary))
     for shard in _shards(optimizer.slots):
         stored.read_into(shard)
+    check_all_read(stored, _shards(slot for slot in optimizer.slots if slot.primary))
     optimizer.resume(read_steps(stored))
 
 

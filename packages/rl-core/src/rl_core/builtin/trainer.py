@@ -166,10 +166,10 @@ class TransformersTrainer:
         self.load_tensors(ShardFiles(folder))
 
     def load_tensors(self, stored: StoredTensors) -> None:
-        stored = migrated(stored, self._media)
-        check_all_read(stored, state := self._state())
+        stored, state = migrated(stored, self._media), self._state()
         for piece in state:
             stored.read_into(piece)
+        check_all_read(stored, state)
         self._optimizer.steps = read_steps(stored)
         self._optimizer.publish()
 
