@@ -1,0 +1,17 @@
+"""Routes that were stored with pending samples must still be replayed. Never regenerate the fixture."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rl_launch import load_config, train
+from rl_launch.testing import FinishedRun
+
+
+def test_stored_routes_are_followed(tmp_path):
+    shutil.copytree(Path(__file__).parent / "format_2_routes", tmp_path, dirs_exist_ok=True)
+    run = FinishedRun(train(load_config(tmp_path / "config.yaml")), tmp_path / "model")
+    # The engine's routers are now the trainer's, so only stored routes can differ from the trainer's choice.
+    assert run.series("actor/rerouted_share") == pytest.approx([1 / 3, 1 / 3, 0.4])
+    assert run.series("actor/grad_norm") == pytest.approx([0, 0.0542268, 0.00661617], rel=1e-4)
