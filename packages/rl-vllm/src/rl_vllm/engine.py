@@ -35,7 +35,7 @@ from rl_vllm.experts.maps import ExpertMap
 from rl_vllm.process import engine_call, same_global_state, variables
 from rl_vllm.same_model import check_all_used, check_rotation
 from rl_vllm.sampling import adapt_sampler
-from rl_vllm.versions import gather_lone_tokens, register_qwen3_5
+from rl_vllm.versions import capture_padded_shares, gather_lone_tokens, register_qwen3_5
 from rl_vllm.weights.adapter import AdapterReceiver
 from rl_vllm.weights.receiver import Receiver, checkpoint_shapes, empty_model
 
@@ -69,6 +69,8 @@ class Engine:
                 for name in ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds"):
                     arguments.setdefault(name, seconds)
                 _prepare_family(spec, device)
+                if arguments["enable_return_routed_experts"] and not self._on_npu:  # which has its own way
+                    capture_padded_shares()
                 with patches.keeping_transformers_configs():
                     self.llm = LLMEngine(_engine_config(arguments, device), _Executor, log_stats=False)
         except BaseException as error:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 
@@ -90,3 +91,27 @@ def gather_lone_tokens(model: Any) -> None:
         deepseek = any(kind.__name__ == "DeepseekV2DecoderLayer" for kind in type(layer).__mro__)
         if deepseek and getattr(layer, "use_sequence_parallel_moe", False):
             layer.register_forward_hook(gather)
+
+
+@cache
+def capture_padded_shares() -> None:
+    """Let 0.23 record routes when experts span several tensor-parallel groups.
+
+    Its routers then see the tokens of all groups, each padded to equal shares, and it expects no padding.
+    """
+    from vllm.forward_context import get_forward_context
+    from vllm.model_executor.layers.fused_moe import routed_experts_capturer
+
+    capturer: Any = routed_experts_capturer.RoutedExpertsCapturer
+    usual = capturer.capture
+
+    def capture(self: Any, layer_id: int, topk_ids: Any) -> None:
+        groups = get_forward_context().dp_metadata
+        if groups is not None and groups.local_sizes and len(topk_ids) == sum(groups.local_sizes):
+            tokens = groups.num_tokens_across_dp_cpu
+            start = sum(groups.local_sizes[: self.dp_rank * len(groups.local_sizes) // len(tokens)])
+            topk_ids = topk_ids[start : start + int(tokens[self.dp_rank])]
+        usual(self, layer_id, topk_ids)
+
+    if not hasattr(routed_experts_capturer, "bind_routed_experts_capturer"):
+        capturer.capture = capture
