@@ -1,7 +1,6 @@
-"""Routing replay on this machine's device: the engines' routes, and the trainer that follows them."""
+"""Routing replay on this machine's device: the sampler's routes, and the trainer that follows them."""
 
 from dataclasses import replace
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -26,8 +25,11 @@ def spec(tmp_path_factory):
     return tiny_model(folder, "glm4_moe", num_hidden_layers=3, moe_intermediate_size=64, **SIZES)
 
 
-def check_gap(engine, spec, device, dtype):
+@pytest.mark.parametrize("decoding", ["auto", "static"])
+def test_the_sampler_s_routes_close_the_gap(spec, device, dtype, decoding):
     """The engine's routers have another bias for their choice than the trainer's."""
+    spec = replace(spec, dtype=getattr(torch, dtype))
+    engine = TransformersRolloutConfig(decoding=decoding, routing_replay=True).build(spec, device)
     oracle, requests = Oracle(spec), some_requests(Sampling(0.7))
     weights = {name: -3 * w if "e_score" in name else w for name, w in oracle.weights().items()}
     load_weights(engine, weights)
@@ -40,31 +42,9 @@ def check_gap(engine, spec, device, dtype):
     assert with_replay < LIMITS[dtype] < without / 4
 
 
-@pytest.mark.parametrize("decoding", ["auto", "static"])
-def test_the_sampler_s_routes_close_the_gap(spec, device, dtype, decoding):
-    spec = replace(spec, dtype=getattr(torch, dtype))
-    engine = TransformersRolloutConfig(decoding=decoding, routing_replay=True).build(spec, device)
-    check_gap(engine, spec, device, dtype)
-
-
 def test_gradients_are_those_of_plain_transformers(spec, device):
     config = TransformersTrainerConfig(**TEST_SETTINGS, recompute="full")
     batch, loss = with_random_routes(random_batch(), spec.text_config()), ProbeLoss(needs_entropy=True)
     results = [train_twice(config.build(spec, device), batch, loss)]
     for _, found, expected in side_by_side(results, config, ReplayOracle(Oracle(spec)), batch, loss):
         assert_agree(found, expected, 1e-4 if device.kind == "cpu" else 5e-3)
-
-
-def test_vllm_s_routes_close_the_gap(spec, device):
-    if not find_spec("vllm"):  # otherwise the first to import it must be the backend
-        pytest.importorskip("vllm")
-    from rl_vllm import VllmRolloutConfig
-
-    dtype = "bfloat16" if device.has_bfloat16 else "float32"
-    spec = replace(spec, dtype=getattr(torch, dtype))
-    config = VllmRolloutConfig(max_sequences=16, max_batch_tokens=256, max_new_tokens=16, routing_replay=True)
-    engine = config.build(spec, device, max_prompt_tokens=160)
-    try:
-        check_gap(engine, spec, device, dtype)
-    finally:
-        engine.close()

@@ -10,6 +10,7 @@ from rl_core import InputError
 from rl_core.records import Column, Sampling
 from rl_core.testing import Oracle, tiny_model
 from rl_core.testing.oracle import generate, load_weights, some_requests
+from rl_core.testing.routing import ReplayOracle, as_batch
 from rl_core.testing.stopping import check_stop_strings
 from rl_launch.config.cluster import ClusterConfig
 from rl_launch.workers.environment import device_environment, kernels_for
@@ -161,3 +162,20 @@ def test_deterministic_mode_starts_and_repeats_to_the_bit(spec, build, device, m
             runs.append(generate(engine, REQUESTS))
             engine.sleep()
     assert runs[0] == runs[1] and gap(oracle, runs[0]) < LIMITS[spec.dtype]
+
+
+def test_its_routes_explain_its_logprobs(build, device, tmp_path):
+    """Its routers have another bias for their choice than the oracle's."""
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+    spec = tiny_model(tmp_path, "glm4_moe", num_hidden_layers=3, moe_intermediate_size=64, **sizes)
+    oracle, dtype = Oracle(spec), torch.bfloat16 if device.has_bfloat16 else torch.float32
+    engine = build(replace(spec, dtype=dtype), routing_replay=True)
+    load_weights(engine, {name: -3 * w if "e_score" in name else w for name, w in oracle.weights().items()})
+    batch = as_batch(REQUESTS, generate(engine, REQUESTS))
+    with_replay, without = (
+        (own.outputs(batch, 0.7)[Column.LOGPROBS].values - batch[Column.SAMPLING_LOGPROBS].values)
+        .abs()
+        .mean()
+        for own in (ReplayOracle(oracle), oracle)
+    )
+    assert with_replay < LIMITS[dtype] < without / 4
