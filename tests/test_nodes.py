@@ -141,33 +141,27 @@ def test_episodes_go_on_from_their_records_as_replicas_are_lost_at_work_idle_and
     assert_same_run(found.run, project.train(tmp_path / "one-node", *settings))
 
 
-@pytest.fixture(scope="module")
-def vllm_on_one_worker(project, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vllm") / "run"
-    subprocess.run(command(project, folder, LORA, "rollout.backend=vllm"), check=True)
-    return FinishedRun(folder, project.folder / "model")
-
-
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("fault", "noticed_in"),
+    ("adapter", "fault", "noticed_in"),
     [
-        (("rollout rank 2", 1, "generate-1", "rollout rank 3"), "generate"),
-        (("rollout rank 3", 1, "sync-2", "cut"), "the weight sync"),
+        ([LORA], ("rollout rank 2", 1, "generate-1", "rollout rank 3"), "generate"),
+        ([LORA], ("rollout rank 3", 1, "sync-2", "cut"), "the weight sync"),
+        ([], ("rollout rank 3", 1, "sync-2", "cut"), "the weight sync"),
     ],
-    ids=["a rank dies in generation", "its node falls silent in a sync"],
+    ids=["a rank dies in generation", "cut off in a sync of factors", "cut off in a sync of all weights"],
 )
-def test_vllm_goes_on_without_a_replica_of_two_ranks(
-    fault, noticed_in, cluster, project, vllm_on_one_worker, tmp_path
-):
-    settings = [LORA, "rollout={backend: vllm, tensor_parallel: 2}", "cluster.placement.rollout.workers=4"]
-    with FaultyRun(cluster, tmp_path, project, settings, [fault]) as found:
+def test_vllm_goes_on_without_a_replica_of_two_ranks(adapter, fault, noticed_in, cluster, project, tmp_path):
+    settings = [*adapter, "rollout.backend=vllm"]
+    layout = ["rollout.tensor_parallel=2", "cluster.placement.rollout.workers=4"]
+    with FaultyRun(cluster, tmp_path, project, [*settings, *layout], [fault]) as found:
         found.finish()
     assert found.hosts() == [cluster.head.name] * 3 + [cluster.other.name] * 2
     assert [loss[1:] for loss in found.losses()] == [(noticed_in, 1)]
     assert (found.restarts(), found.run.series("rollout/replicas_lost")) == ([], [1, 1, 1])
     assert max(found.run.series("rollout/logprob_gap")) < 1e-4
-    assert_same_run(found.run, vllm_on_one_worker)
+    subprocess.run(command(project, tmp_path / "one-node", *settings), check=True)
+    assert_same_run(found.run, FinishedRun(tmp_path / "one-node", project.folder / "model"))
 
 
 @pytest.mark.thorough
