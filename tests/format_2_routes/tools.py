@@ -1,4 +1,3 @@
-
 def double(n: int) -> int:
     """Double it.
 
