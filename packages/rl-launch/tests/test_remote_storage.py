@@ -394,6 +394,48 @@ def test_the_copy_keeps_a_checkpoint_that_the_folder_has_lost(train, tmp_path):
     assert contents(tmp_path / "store/checkpoints") == before
 
 
+def test_freeing_the_disk_deletes_nothing_in_the_copy(project, train, tmp_path):
+    store = tmp_path / "store"
+    same = ("run.save_every=1", "run.keep_checkpoints=2", "run.save_rollouts=true")
+    same += (f"run.copy_to=file://{store}",)
+    run = train(*same, "run.steps=2", at="run").folder
+    # The first checkpoint is the best one.
+    manifest = json.loads((first := run / "checkpoints/step-1/manifest.json").read_text())
+    first.write_text(json.dumps(manifest | {"eval_reward": 1.0}))
+    train(*same, "run.steps=2", at="run")
+    before = contents(store)
+    for name in ("checkpoints/step-1", "rollouts", "samples"):
+        shutil.rmtree(run / name)
+    (run / "model/model.safetensors").unlink()
+    (run / "model/README.md").write_text("edited")
+    config = project.config(run, *same, "run.steps=2")
+    assert RunCopy(config).is_complete(RunFolder(config))
+    train(*same, "run.steps=2", at="run")
+    assert contents(store) == before
+
+    train(*same, "run.steps=4", at="run")
+    after = contents(store)
+    assert steps_at(f"file://{store}") == [1, 3, 4] and not (store / "checkpoints/step-2").exists()
+    spared = [name for name in before if name.startswith(("checkpoints/step-1/", "rollouts/", "samples/"))]
+    assert len(spared) > 6 and all(after[name] == before[name] for name in spared)
+    assert after["model/model.safetensors"] == (run / "model/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("place", ["run", "run/backup", "link"])
+def test_a_copy_cannot_lie_in_the_run_folder(train, tmp_path, place):
+    (tmp_path / "link").symlink_to(tmp_path / "run")
+    with pytest.raises(InputError, match=r"run.copy_to: .* is run.dir, or lies in it"):
+        train(f"run.copy_to=file://{tmp_path / place}", at="run")
+
+
+def test_a_mounted_folder_may_hold_links_as_the_hubs_cache_does(project, tmp_path):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for name in (expected := contents(project.folder / "model")):
+        (snapshot / name).symlink_to(project.folder / "model" / name)
+    (snapshot / "dangling.json").symlink_to(tmp_path / "gone")
+    assert contents(fetch_model(f"file://{snapshot}", "model.path")) == expected
+
+
 def test_each_run_of_a_sweep_has_a_url_of_its_own(project, tmp_path):
     point, _ = read_grid(project.config_file, ["trainer.lr=0.1,0.2", "run.copy_to=s3://lab/grid/"])
     config = load_config(project.config_file, point.in_folder(tmp_path / "lr=0.1"))
@@ -619,6 +661,7 @@ def test_a_missing_driver_is_named(monkeypatch):
         ("run.dir=s3://lab/a", "run.dir takes a local path.*set run.copy_to"),
         ("run.copy_to=/mnt/a", "run.copy_to: give a URL"),
         ("model.path=s4://lab/a", "s4:// cannot be read or written; these can: s3://"),
+        ("run.copy_to=file://mnt/a", "names no absolute path"),
         ("model.path=s3:///a", "names no bucket"),
     ],
 )

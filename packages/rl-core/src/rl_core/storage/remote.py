@@ -71,6 +71,8 @@ def check_url(url: str, key: str) -> None:
         raise InputError(f"{key}: {scheme:.20}:// cannot be read or written; these can: {known}")
     if _KINDS[scheme].has_buckets and not rest.partition("/")[0]:
         raise InputError(f"{key}: {url} names no bucket. Write it as {scheme}://BUCKET/PATH")
+    if scheme == "file" and not rest.startswith("/"):  # fsspec would take it from the working directory
+        raise InputError(f"{key}: {url} names no absolute path. Write it as file:///PATH, with three slashes")
     if ".." in rest.split("/"):
         raise InputError(f"{key}: write {url} without ..")
 
@@ -121,6 +123,12 @@ class Remote:
             if parent != place or last in ("", ".", ".."):  # such as the object that marks a folder
                 continue
             name = f"{folder}/{last}".lstrip("/")
+            if entry.get("islink"):  # a listing describes the link, and `version` what it leads to
+                try:
+                    with self._reporting("list", name):
+                        entry = self._fs.info(self._place(name))
+                except NotFound:
+                    continue
             if entry["type"] != "directory":
                 found[name] = _version(entry)
             elif depth != 1:

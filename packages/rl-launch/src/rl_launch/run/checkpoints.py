@@ -115,16 +115,20 @@ class Checkpoints:
             return None
 
     def would_be_best(self, score: float | None) -> bool:
-        kept = self._scores().get(len(self.rescored_after), {})
+        kept = self._by_evaluation(self._scores()).get(len(self.rescored_after), {})
         return score is not None and all(score > other for other in kept.values())
 
     def best(self) -> int | None:
         """The step that scored best on the latest evaluation; of equal ones, the latest."""
-        return max(self._bests(), default=None)
+        return max(self._bests(self._scores()), default=None)
 
     def kept(self) -> list[int]:
         """The steps that pruning leaves: the latest, and the best."""
-        return sorted({*self.steps()[-self._keep :], *self._bests()})
+        return self.kept_of(self._scores())
+
+    def kept_of(self, scores: Mapping[int, float | None]) -> list[int]:
+        """Those that it would leave of checkpoints with these steps and scores."""
+        return sorted({*sorted(scores)[-self._keep :], *self._bests(scores)})
 
     def prune(self) -> None:
         steps, kept = self.steps(), self.kept()
@@ -138,26 +142,36 @@ class Checkpoints:
             own.update(json.loads((self.path(step) / _MANIFEST).read_text())["files"])
         durable.remove_own(self.path(step), own.__contains__, self._folder.parent)
 
-    def _bests(self) -> list[int]:
+    def _bests(self, scores: Mapping[int, float | None]) -> list[int]:
         """One for each version of the evaluation."""
-        return [max(reversed(scores), key=scores.__getitem__) for scores in self._scores().values()]
+        return [max(reversed(own), key=own.__getitem__) for own in self._by_evaluation(scores).values()]
 
-    def _scores(self) -> dict[int, dict[int, float]]:
+    def _by_evaluation(self, scores: Mapping[int, float | None]) -> dict[int, dict[int, float]]:
         """By version of the evaluation, and then by step."""
-        scores: dict[int, dict[int, float]] = {}
-        for step in self.steps():
-            if (score := self.score(step)) is not None:
-                scores.setdefault(bisect_left(self.rescored_after, step), {})[step] = score
-        return scores
+        found: dict[int, dict[int, float]] = {}
+        for step in sorted(scores):
+            if (score := scores[step]) is not None:
+                found.setdefault(bisect_left(self.rescored_after, step), {})[step] = score
+        return found
+
+    def _scores(self) -> dict[int, float | None]:
+        return {step: self.score(step) for step in self.steps()}
 
     def score(self, step: int) -> float | None:
         try:
-            return float(json.loads((self.path(step) / _MANIFEST).read_text())[_SCORE])
-        except (OSError, ValueError, KeyError, TypeError):
+            return score_in((self.path(step) / _MANIFEST).read_bytes())
+        except OSError:
             return None
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
+
+
+def score_in(manifest: bytes) -> float | None:
+    try:
+        return float(json.loads(manifest)[_SCORE])
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def write_components(folder: Path, components: Mapping[str, Saveable]) -> None:

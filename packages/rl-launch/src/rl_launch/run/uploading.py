@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 import secrets
 import shutil
 import threading
@@ -17,6 +18,7 @@ from rl_core.storage.cache import as_urls
 from rl_core.storage.remote import NotFound, Remote, Version, in_parallel
 from rl_launch import durable
 from rl_launch.config import Config
+from rl_launch.run.checkpoints import Checkpoints, score_in
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.record import RECORD_FILE, RunRecord, install_export, read_record
 from rl_launch.run.remote_copy import (
@@ -28,6 +30,7 @@ from rl_launch.run.remote_copy import (
     step_of,
     unit_of,
 )
+from rl_launch.run.thumbnails import THUMBNAILS_FOLDER
 
 KEY = "run.copy_to"
 RETRY_SECONDS = 60.0
@@ -35,9 +38,10 @@ RETRY_SECONDS = 60.0
 # Besides checkpoints and exports. Profiles, dumps and the user's own files stay where they are.
 _LOGS = ("*.jsonl", "*/step-*.jsonl")
 _FILES = (RECORD_FILE, "config.yaml", *_LOGS, "tracking/wandb/sent.json", "tracking/swanlab/sent.json")
-_FOLDERS = ("media", "rollouts", "inputs", "start")
+_FOLDERS = (THUMBNAILS_FOLDER, "rollouts", "inputs", "start")
 # No program takes a folder for a checkpoint or a model without these, so they come last and go first.
 _MARKERS = ("manifest.json", "config.json", "adapter_config.json")
+_OF_A_STEP = re.compile(r"(?!checkpoints/)\w+/step-(\d+)(?=[./])")  # a log, or a folder of saved rollouts
 _STAGING = ".copy.partial"
 _log = logging.getLogger(__name__)
 
@@ -52,6 +56,9 @@ class RunCopy:
     def __init__(self, config: Config) -> None:
         self._remote, self._config = Remote(str(config.run.copy_to), KEY), config
         self._path = Path(config.run.dir).absolute()
+        place = Path("/", self._remote.path).resolve()
+        if self._remote.scheme == "file" and place.is_relative_to(self._path.resolve()):
+            raise InputError(f"{KEY}: {self._remote.url} is run.dir, or lies in it. Choose another folder")
         self._found = CopyIndex.read(self._remote)
         self._checksums: dict[tuple[str, int, int], Version] = {}
         self._due, self._ending, self._abandoned = threading.Event(), threading.Event(), threading.Event()
@@ -135,8 +142,9 @@ class RunCopy:
         durable.flush(self._path / "checkpoints")
 
     def is_complete(self, folder: RunFolder) -> bool:
-        index = self._found
-        return bool(index and not index.leftovers and index.files == self._scan(folder.checkpoints.steps()))
+        if (index := self._found) is None or index.leftovers:
+            return False
+        return index.files == self._with_lost(self._scan(folder.checkpoints.steps()), index)
 
     def complete(self, folder: RunFolder) -> None:
         """For a run that has finished: upload whatever the copy lacks."""
@@ -240,9 +248,7 @@ class RunCopy:
     def _upload(self, files: dict[str, Version]) -> None:
         """At any moment, the index lists only what is whole, and names whatever else may be ours."""
         index = self._own_index()
-        if index.steps and index.steps[-1] > max(replace(index, files=files).steps, default=-1):
-            # The folder has lost its latest checkpoint, so those in the copy have no successor.
-            files = files | {name: own for name, own in index.files.items() if step_of(name) is not None}
+        files = self._with_lost(files, index)
         if index.files == files and not index.leftovers:
             return
         # A checkpoint that is only pruned stays until its successor has arrived.
@@ -258,6 +264,35 @@ class RunCopy:
         if pruned:
             self._delete(pruned)
             replace(self._own_index(), leftovers=[]).write(self._remote)
+
+    def _with_lost(self, files: dict[str, Version], index: CopyIndex) -> dict[str, Version]:
+        """The folder's `files`, and those in the copy that it has lost, though the run did not delete them.
+
+        A user may have freed the disk, or a scratch disk may have purged its older files.
+        """
+        record, here = read_record(self._path), replace(index, files=files).steps
+        keep = self._config.run.keep_checkpoints
+        checkpoints = Checkpoints(self._path / "checkpoints", keep, record.rescored_after)
+        scores = {step: checkpoints.score(step) for step in here}
+        for step in set(index.steps).difference(here):
+            with suppress(NotFound):
+                scores[step] = score_in(self._remote.read(f"checkpoints/step-{step}/{_MARKERS[0]}"))
+        units = {f"checkpoints/step-{step}" for step in checkpoints.kept_of(scores) if step not in here}
+        for export in filter(None, (record.model, record.adapter)):
+            sums = {f"{export.folder}/{name}": export.files[name] for name in _judged(export.files)}
+            is_copied = all(own and index.files.get(name) == _version(own) for name, own in sums.items())
+            if is_copied and export.is_in_place(self._path) and not sums.keys() <= files.keys():
+                units.add(export.folder)
+        recorded, last = {found[0] for found in map(_OF_A_STEP.match, files) if found}, max([-1, *scores])
+
+        def is_lost(name: str) -> bool:
+            if found := _OF_A_STEP.match(name):  # a resume deletes those after its checkpoint
+                return found[0] not in recorded and int(found[1]) <= last
+            return name.startswith(f"{THUMBNAILS_FOLDER}/") and name not in files
+
+        return {name: own for name, own in files.items() if unit_of(name) not in units} | {
+            name: own for name, own in index.files.items() if unit_of(name) in units or is_lost(name)
+        }
 
     def _upload_file(self, name: str) -> None:
         if self._abandoned.is_set():
