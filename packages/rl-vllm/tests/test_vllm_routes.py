@@ -51,12 +51,14 @@ def test_turns_keep_their_routes_through_the_cache_and_preemption(tmp_path, buil
     assert [completion.routes for completion in engine.abort()] == [None] * 3
 
 
-def test_a_kernel_that_reports_no_experts_stops_the_run():
+def test_a_kernel_that_reports_no_experts_stops_only_a_run_that_asked_for_them():
     from rl_vllm.rollout import _routes
 
+    asked, default = (VllmRolloutConfig(routing_replay=given).with_routes(True) for given in (True, "auto"))
     for returned in (None, np.zeros((4, 2, 2), np.uint8)):
         with pytest.raises(RunError, match="routing_replay=false"):
-            _routes(returned, 5, ExpertShape((1,), 4, 2))
+            _routes(returned, 5, ExpertShape((1,), 4, 2), asked.insists_on_routes)
+        assert _routes(returned, 5, ExpertShape((1,), 4, 2), default.insists_on_routes) is None
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,15 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from rl_core.errors import InputError
 
@@ -353,6 +361,8 @@ class RolloutConfig(Section):
     """For a mixture of experts: the engine returns each token's experts, and the actor is trained with those.
     `auto` is on where the model, the engine and the trainer allow it."""
 
+    _routes_by_default: bool = PrivateAttr(False)
+
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _as_list(cls, given: Any) -> Any:
@@ -380,6 +390,17 @@ class RolloutConfig(Section):
         if self.max_staleness is None:
             return 4 if self.asynchronous else self.max_splits - 1
         return self.max_staleness
+
+    def with_routes(self, replays: bool) -> Self:
+        """For building the engine, once the run knows whether it replays routes."""
+        settled = self.model_copy(update={"routing_replay": replays})
+        settled._routes_by_default = self.routing_replay == "auto"
+        return settled
+
+    @property
+    def insists_on_routes(self) -> bool:
+        """Whether the user asked for them, so that a response without routes is an error."""
+        return self.routing_replay is True and not self._routes_by_default
 
     @property
     def steps_in_flight(self) -> int:

@@ -15,7 +15,7 @@ from vllm.distributed.parallel_state import get_dp_group
 
 from rl_core.builtin.prefix_cache import RadixTree
 from rl_core.device import Device
-from rl_core.errors import InputError, RunError
+from rl_core.errors import InputError, RunError, warn_once
 from rl_core.interfaces import Topology
 from rl_core.model import ModelSpec
 from rl_core.records import Completion, Finish, Region, Request, Shard
@@ -37,13 +37,17 @@ def _completion(
     return Completion(request.id, tuple(tokens), tuple(logprobs), finish, version)
 
 
-def _routes(returned: Any, tokens: int, shape: ExpertShape) -> Tensor:
+def _routes(returned: Any, tokens: int, shape: ExpertShape, insist: bool) -> Tensor | None:
     """From vLLM's array, which has all layers. A kernel that reports no experts leaves zeros in it."""
     if returned is not None and len(returned) >= tokens - 1:
         routes = in_order(torch.from_numpy(returned[: tokens - 1, shape.layers]).to(shape.dtype).contiguous())
         if (routes[:, :, 1:] != routes[:, :, :-1]).all():
             return routes
-    raise RunError("vLLM's kernels did not report every token's experts. Set rollout.routing_replay=false")
+    cause = "vLLM's kernels did not report every token's experts"
+    if insist:
+        raise RunError(f"{cause}. Set rollout.routing_replay=false")
+    warn_once(f"{cause}, so the trainer picks its own for those samples")
+    return None
 
 
 class VllmRollout:
@@ -68,7 +72,7 @@ class VllmRollout:
         self._recorder = None
         if config.record_expert_loads and rank % config.tensor_parallel == 0:
             self._recorder = LoadRecorder(Path(config.record_expert_loads), rank, spec)
-        replays = config.routing_replay is True
+        replays, self._insists_on_routes = config.routing_replay is True, config.insists_on_routes
         self._routed = expert_shape(spec.text_config().get_text_config()) if replays else None
         self._device = device.kind
         self._engine = Engine(config, spec, device, max_prompt_tokens)
@@ -186,7 +190,8 @@ class VllmRollout:
         if self._routed is None or completion.finish == Finish.ABORTED:
             return completion
         tokens = len(request.prompt) + len(completion.tokens)
-        return replace(completion, routes=_routes(sample.routed_experts, tokens, self._routed))
+        routes = _routes(sample.routed_experts, tokens, self._routed, self._insists_on_routes)
+        return replace(completion, routes=routes)
 
     def _complete(self, outputs: Sequence[Any]) -> list[Completion]:
         """vLLM's outputs for this group's ended requests -> the completions of the whole replica."""

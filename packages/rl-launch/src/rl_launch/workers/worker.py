@@ -106,7 +106,7 @@ class Worker:
         if Role.ROLLOUT in roles:  # last, since an engine sizes its cache by the memory that is free
             longest = config.data.max_prompt_tokens
             engine = config.rollout.alone_on(device.kind) if config.rollout_is_alone else config.rollout
-            engine = engine.model_copy(update={"routing_replay": self._routed is not None})
+            engine = engine.with_routes(self._routed is not None)
             with explaining_oom(None, Role.ROLLOUT):
                 rollouts[Role.ROLLOUT] = (
                     engine.build_on(trainers[Role.ACTOR], models[Role.ACTOR].spec, device)
