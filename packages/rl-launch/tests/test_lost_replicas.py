@@ -51,10 +51,11 @@ def test_a_sync_is_left_while_it_connects_or_runs_and_is_repeated_among_the_rest
     ends["silent"].alltoall_base(*torch.zeros(2, 3, 1).long(), [1] * 3, [1] * 3).wait()
 
 
-@pytest.mark.parametrize("records", ["run.save_rollouts=true", "probe={gradients: full}"])
-def test_a_run_that_records_its_samples_restarts_instead(records, project, tmp_path):
-    assert outlives_replicas(project.config(tmp_path, APART))
-    assert not outlives_replicas(project.config(tmp_path, APART, records))
+@pytest.mark.parametrize("setting", ["run.save_rollouts=true", "probe={gradients: full}", "run.schedule=a"])
+def test_a_run_that_needs_every_replica_restarts_instead(setting, project, tmp_path):
+    settings = (APART, "rollout.asynchronous=true")
+    assert outlives_replicas(project.config(tmp_path, *settings))
+    assert not outlives_replicas(project.config(tmp_path, *settings, setting))
 
 
 @pytest.fixture(scope="module")

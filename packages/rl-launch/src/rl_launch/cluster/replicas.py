@@ -32,10 +32,14 @@ _log = logging.getLogger(__name__)
 
 
 def outlives_replicas(config: Config) -> bool:
-    """Saved rollouts and a probe's dumps would lack what a lost replica had generated, so those restart."""
+    """Saved rollouts and a probe's dumps would lack what a lost replica had generated, so those restart.
+
+    So does a run that follows a schedule, which gives each replica its groups.
+    """
     placement = config.cluster.placement.get(Role.ROLLOUT)
     several = placement is not None and (placement.workers or 0) > 1
-    return several and config.has_engine and not (config.run.save_rollouts or config.probe)
+    needs_all = config.run.save_rollouts or config.probe or config.run.schedule
+    return several and config.has_engine and not needs_all
 
 
 class RolloutReplicas:
