@@ -52,6 +52,7 @@ def loss(logprobs, old, advantages):
 """)
     loss = f"algorithm={{loss: {{path: {tmp_path / 'loss.py'}, function: loss}}, kl_coef: 0.1}}"
     settings = (*PARTIAL, loss, JOIN, "cluster.workers=2", "run.steps=4")
+    settings += ("run.save_in_background=false",)  # the loss counts its calls from the checkpoint on
     expected = train(*settings)
     fuse.touch()
     run = train(*settings, at="run")
