@@ -1,5 +1,6 @@
 """Asynchronous rollout on one worker: what a step trains, the bound on staleness, and replays."""
 
+import datetime
 import json
 import shutil
 from collections import Counter
@@ -10,10 +11,13 @@ from transformers import AutoModelForCausalLM
 
 from rl_core import InputError, RunError
 from rl_core.records import Column
+from rl_core.testing import tiny_model
 from rl_launch.algorithms.policy_gradient import PolicyGradient
 from rl_launch.callbacks import LoopCallback
 from rl_launch.config import Role
 from rl_launch.testing import TinyProject, assert_identical_runs, assert_same_run
+from rl_launch.tools.eval.config import load_evaluated
+from rl_launch.tools.eval.evaluation import evaluate
 
 ASYNCHRONOUS = ("rollout={asynchronous: true, max_staleness: 2, max_new_tokens: 40}", "run.steps=6")
 ODD_PROMPTS_VARY = """
@@ -156,6 +160,48 @@ def test_dapo_replaces_filtered_groups_and_drops_none_as_stale(train, reward):
 def test_saved_rollouts_are_replayed_by_their_schedule(train):
     saved = train(*ASYNCHRONOUS, "run.save_rollouts=true")
     assert_same_run(train(*ASYNCHRONOUS, f"run.replay={saved.folder}"), saved)
+
+
+def test_a_replay_on_a_later_day_has_the_recorded_prompts(train, tmp_path, monkeypatch):
+    class Later(datetime.date):
+        today = staticmethod(lambda: datetime.date(2001, 2, 3))
+
+    (tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y') }}|{{ messages[0].content }}")
+    settings = (*ASYNCHRONOUS, "run.steps=1", f"data.chat_template_file={tmp_path / 'dated.jinja'}")
+    run = train(*settings)
+    monkeypatch.setattr("rl_launch.run.pins.date", Later)
+    assert train(*settings, f"run.schedule={run.folder}").samples() == run.samples()
+
+
+def test_a_replay_is_evaluated_without_its_schedule(project, train, tmp_path):
+    teacher = tiny_model(tmp_path / "teacher", "llama", seed=1).folder
+    settings = (*ASYNCHRONOUS, "run.steps=1", "algorithm.name=distill", f"teacher.model.path={teacher}")
+    settings += ("rewards=[]", f"data.eval={project.folder / 'test.jsonl'}")
+    first = train(*settings)
+    replay = train(*settings, f"run.schedule={first.folder}")
+    shutil.rmtree(first.folder)
+    found = evaluate(load_evaluated(replay.folder, []))
+    assert found["eval/reverse_kl"] == pytest.approx(replay.series("eval/reverse_kl")[-1], rel=1e-4)
+
+
+def test_a_finished_run_is_not_taken_for_the_replay(recorded, train, tmp_path):
+    shutil.copytree(recorded.folder, tmp_path / "finished")
+    with pytest.raises(InputError, match=r"with other settings:\n.*run.schedule"):
+        train(*ASYNCHRONOUS, f"run.schedule={recorded.folder}", at="finished")
+
+
+def test_the_bound_holds_when_the_steps_are_lowered_and_raised(project, train, tmp_path):
+    """With the stages that wait for whole groups: a reward model, a critic's warm-up, and evaluations."""
+    judge = tiny_model(tmp_path / "judge", "llama", head="score", seed=1).folder
+    settings = (*ASYNCHRONOUS, "algorithm={name: ppo, reject: [{level: token, max: 1.5}]}")
+    settings += ("critic.warmup_steps=1", f"reward_model.model.path={judge}")
+    settings += (f"data.eval={project.folder / 'test.jsonl'}", "run={save_every: 1, eval_every: 2}")
+    with pytest.raises(RuntimeError, match="the crash"):
+        train(*settings, at="run", callbacks=[Crash(2)])
+    assert train(*settings, "run.steps=2", at="run").series("prompts/pending") == [8, 4]
+    run = train(*settings, "run.steps=5", at="run")
+    assert Counter(sample["group"] for sample in run.samples()) == dict.fromkeys(range(20), 4)
+    assert max(run.series("rollout/staleness_max")) <= 2 and run.series("prompts/pending")[-1] == 0
 
 
 def test_a_branch_may_turn_it_on_or_off(recorded, train):

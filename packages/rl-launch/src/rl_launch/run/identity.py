@@ -66,7 +66,7 @@ _NOT_ALWAYS_KNOWN = re.compile(r"the (files|code) of .*|data\.(template_date|enc
 _OF_A_BACKEND = re.compile(r"(\w+\.)?(trainer|rollout)\.(ascend\.)?\w+")
 _AFFECTS_TRAINING = re.compile(
     r"(\w+\.)?(trainer\..*|model\.dtype)|rollout\..*|the code of .*"
-    r"|(scoring|rewards\.\d+|agent.*)\.timeout_seconds|data\.encoding|run\.replay"
+    r"|(scoring|rewards\.\d+|agent.*)\.timeout_seconds|data\.encoding|run\.(replay|schedule)"
 )
 _ONLY_SPEED = re.compile(
     r".*\.(\w*batch_tokens|\w+_parallel|recompute|optimizer_on_host|overlap_param_gather"

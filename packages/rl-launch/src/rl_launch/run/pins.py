@@ -20,7 +20,7 @@ class RunPins:
     def __init__(self, config: Config) -> None:
         self._record = RunRecord({})
         parent = config.run.start_from and parent_folder(config.run.start_from)
-        for run in filter(None, (config.run.replay, parent, config.run.dir)):
+        for run in filter(None, (config.run.schedule, config.run.replay, parent, config.run.dir)):
             with suppress(InputError):  # a new run, or a damaged one that is reported when it is opened
                 record = read_record(Path(run))
                 self._record = record if record.identity else self._record  # a branch that has yet to begin

@@ -81,8 +81,9 @@ def with_run_from_copy(config: Config) -> Config:
 
 
 def for_held_out_stages(config: Config) -> Config:
-    """They run on the workers of a run, which here record nothing and count no epochs."""
-    run = config.run.model_copy(update={"epochs": None, "save_rollouts": False, "start_from": None})
+    """They run on the workers of a run, which here record nothing, follow no record and count no epochs."""
+    unused = dict.fromkeys(("epochs", "start_from", "schedule"))
+    run = config.run.model_copy(update={**unused, "save_rollouts": False})
     data = config.data.model_copy(update={"train": NOT_READ})
     return config.model_copy(update={"run": run, "data": data, "probe": None, "profile": ProfileConfig()})
 
