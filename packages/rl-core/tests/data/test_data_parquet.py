@@ -76,7 +76,7 @@ def test_a_repeated_column_is_refused(parquet, load):
 def test_a_system_message_that_every_row_repeats_is_no_cause_for_refusal(parquet, load, options):
     system = {"role": "system", "content": "Be brief. " * 200}
     prompts = [[system, {"role": "user", "content": f"{number:500}"}] for number in range(6000)]
-    found = load(parquet({"prompt": prompts}, compression="zstd", **options), max_prompt_tokens=4096)
+    found = load(parquet({"prompt": prompts}, compression="zstd", **options))
     assert [prompt.prompt for prompt in found.read([0, 5999])] == [prompts[0], prompts[-1]]
 
 
@@ -128,3 +128,9 @@ def test_a_prompt_of_megabytes_is_dropped_without_tokenising_it_all(write, load)
     [prompt] = load(write([{"prompt": "a" * 2**19}]))
     assert prompt.unfit == "too_long"
     assert 512 < len(prompt.ids) <= 2**18
+
+
+def test_a_prompt_that_starts_with_very_many_spaces_is_read(write, load):
+    """A search for turn markers that took quadratic time would need an hour."""
+    [prompt] = load(write([{"prompt": " " * 2**20 + "?"}]))
+    assert prompt.unfit == "too_long"

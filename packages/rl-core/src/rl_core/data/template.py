@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 _OTHER_MODELS = re.compile(
-    r"\s*(?:<s>|<bos>)?\s*(\[INST\]|<start_of_turn>|<[|\uff5c]"
+    r"\s*(?:(?:<s>|<bos>)\s*)?(\[INST\]|<start_of_turn>|<[|\uff5c]"
     r"(?:im_start|start|start_header_id|begin_of_text|begin\u2581of\u2581sentence|system|user)[|\uff5c]>)",
     re.IGNORECASE,
 )
