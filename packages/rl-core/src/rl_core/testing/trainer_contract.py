@@ -19,6 +19,7 @@ from rl_core.testing.oracle import Oracle, assemble, assert_agree, copied
 from rl_core.testing.ranks import run_ranks
 from rl_core.testing.training import (
     LR,
+    QUICK_SETTINGS,
     TEST_SETTINGS,
     ProbeLoss,
     change,
@@ -49,7 +50,7 @@ class TrainerContract:
         return tiny_model(tmp_path / "model")
 
     def _run(self, spec: ModelSpec, use: Callable[[Trainer], _Result], frozen: bool = False) -> list[_Result]:
-        config = self.config(**TEST_SETTINGS)
+        config = self.config(**QUICK_SETTINGS)
         return run_ranks(self.ranks, lambda: use(config.build(spec, Device(), frozen=frozen)))
 
     @pytest.mark.parametrize("head", ["lm", "value", "score"])
