@@ -160,7 +160,8 @@ STAND_INS = {
     "deepseek-v3-grpo.yaml": str(ROOT / "examples/recipes/qwen2.5-7b-grpo.yaml"),
     "examples/quickstart.yaml": "config.yaml",
     "grpo.yaml": "config.yaml",
-    "model.path=/models/Qwen2.5-7B": "model.path=model",
+    "model.megatron_hf_config=/models/Qwen2.5-7B": "model.megatron_hf_config=model",
+    "model.path=/ckpt/qwen25-7b-tp4": "model.path=model",
     "model.path=dimensions/DeepSeek-V3": f"model.path={ROOT}/examples/recipes/dimensions/Qwen2.5-7B-Instruct",
     "run.yaml": "config.yaml",
 }

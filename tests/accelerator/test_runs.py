@@ -77,6 +77,7 @@ def test_the_plan_is_near_the_measured_peak(tmp_path, device, on_device, trainer
     # So hot that samples differ from their first token, and every group has something to learn.
     settings += ("rollout={max_new_tokens: 48, temperature: 100, stop_ids: []}", "data.max_prompt_tokens=12")
     settings += (f"run.prompts_per_step={tokens // 64}",)
+    settings += ("run.save_in_background=false",)  # as its only save is anyway, being its last
     phases = make_plan(project.config(tmp_path / "run", *settings)).phases
     planned = max(phase.host_bytes if device.kind == "cpu" else phase.device_bytes for phase in phases)
     peak, _ = measure_memory(lambda: project.train(tmp_path / "run", *settings))

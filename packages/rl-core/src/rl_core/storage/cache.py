@@ -77,7 +77,7 @@ def fetch_beside(file: Path, paths: Iterable[Path], key: str) -> None:
     """Fetch what a cached `file` names by relative paths. What the storage lacks is then missing here too."""
     if not (found := re.match(_cached_root(), str(file))):
         return
-    root, remote = Path(found[0]), Remote(as_urls(found[0]), key)
+    root, remote = Path(found[0]), Remote(f"{as_urls(found[0])}/", key)
     by_folder = defaultdict[str, set[str]](set)
     for path in (Path(os.path.normpath(path)) for path in paths):
         if path.parent.is_relative_to(root):
