@@ -62,6 +62,11 @@ def is_symptom(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_TRANSPORT.search(text) and _BROKEN.search(text))
 
 
+def likeliest_cause(failures: Iterable[Exception]) -> Exception:
+    """A death explains the other failures, and any error of its own explains the symptoms."""
+    return min(failures, key=lambda failure: (not isinstance(failure, WorkerDied), is_symptom(failure)))
+
+
 def gather(calls: Mapping[str, Any], title: str, timeout: float | None) -> list[Any]:
     """Wait for these calls, which are keyed by process name, and return their results in order."""
     names = {reference: name for name, reference in calls.items()}
@@ -83,7 +88,7 @@ def gather(calls: Mapping[str, Any], title: str, timeout: float | None) -> list[
         failures.append(Stalled(late, title, timeout))
     if not failures:  # the late calls finished during the grace period
         return list(ray.get(list(names)))
-    first = min(failures, key=lambda failure: (not isinstance(failure, WorkerDied), is_symptom(failure)))
+    first = likeliest_cause(failures)
     if is_symptom(first):
         time.sleep(2 * _GRACE_SECONDS)  # let the thread that waits for the failed process report first
     raise first

@@ -17,7 +17,14 @@ import ray
 
 from rl_core.seeds import derive_seed
 from rl_core.stats import Stat
-from rl_launch.cluster.failures import HealthMonitor, Stalled, WorkerDied, failure_of, is_symptom
+from rl_launch.cluster.failures import (
+    HealthMonitor,
+    Stalled,
+    WorkerDied,
+    failure_of,
+    is_symptom,
+    likeliest_cause,
+)
 from rl_launch.cluster.ray_group import RayGroup
 from rl_launch.config import Config, Role
 from rl_launch.stages.stage import Job
@@ -167,7 +174,7 @@ class RolloutReplicas:
         causes = [failure for failure, _ in failures.values()]
         causes += [Stalled(waiting.values(), title, self._timeout)] if end >= deadline and waiting else []
         if causes:
-            raise min(causes, key=lambda cause: (not isinstance(cause, WorkerDied), is_symptom(cause)))
+            raise likeliest_cause(causes)
         return results
 
     def _give_up(self, death: WorkerDied) -> Collection[str]:

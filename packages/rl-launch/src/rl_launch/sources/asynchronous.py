@@ -162,8 +162,7 @@ class AsynchronousSource(RolloutSource):
             limits = GenerationLimits(signal=self._signals)
         else:  # the one replica sees all the groups, so it knows by itself when to stop
             generated = self._generated()
-            left = [Quota(last, n - sum(g <= last for g in generated)) for last, n in self._awaited(quotas)]
-            limits = GenerationLimits(quotas=left)
+            limits = GenerationLimits(quotas=[quota.after(generated) for quota in self._awaited(quotas)])
         self._generate(step, admitted, limits)
 
     def _awaited(self, quotas: Sequence[Quota]) -> Sequence[Quota]:
@@ -209,7 +208,7 @@ class AsynchronousSource(RolloutSource):
     @staticmethod
     def _choose(groups: Sequence[int], quotas: Sequence[Quota]) -> list[int] | None:
         """The oldest of `groups` that meet the quotas, or None if they cannot."""
-        if any(sum(group <= last for group in groups) < count for last, count in quotas):
+        if not all(quota.is_met_by(groups) for quota in quotas):
             return None
         return list(groups[: max((quota.groups for quota in quotas), default=0)])
 

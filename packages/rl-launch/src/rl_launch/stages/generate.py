@@ -128,7 +128,7 @@ def _attachments(batch: Batch) -> dict[int, Attachment]:
 def should_pause(limits: GenerationLimits, unfinished: Mapping[int, int]) -> bool:
     if limits.quotas:
         finished = [group for group, count in unfinished.items() if count == 0]
-        return all(sum(group <= last for group in finished) >= groups for last, groups in limits.quotas)
+        return all(quota.is_met_by(finished) for quota in limits.quotas)
     whole = sum(count == 0 for count in unfinished.values())
     enough = max(1, math.ceil(limits.pause_at_share * len(unfinished) - 1e-9))
     return whole >= enough and not any(unfinished.get(group) for group in limits.required_groups)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
@@ -45,6 +45,13 @@ class Quota(NamedTuple):
 
     last_group: int
     groups: int
+
+    def after(self, finished: Iterable[int]) -> Quota:
+        """What is left of it once these groups have finished."""
+        return self._replace(groups=self.groups - sum(group <= self.last_group for group in finished))
+
+    def is_met_by(self, finished: Iterable[int]) -> bool:
+        return self.after(finished).groups <= 0
 
 
 @dataclass(frozen=True)
