@@ -319,6 +319,8 @@ class RolloutConfig(Section):
     """Whether it computes with the 4-bit weights that `load_pretrained` gives."""
     takes_stop_strings: ClassVar[bool] = False
     """Whether it honours a request's `stop` and `resumed_tokens`, as `rl_core.stop_strings` does."""
+    takes_drafts: ClassVar[bool] = False
+    """Whether it honours `draft_tokens`, with unchanged probabilities and log-probs."""
     sleeps_on_cpu: ClassVar[bool] = False
     """Whether `sleep` frees memory on a CPU too, and is cheap enough to be the default there."""
     has_own_models: ClassVar[bool] = False
@@ -341,6 +343,9 @@ class RolloutConfig(Section):
     completes one."""
     stop_ids: list[Annotated[int, Field(ge=0)]] = []
     """Token ids that end a response, besides the model's own end-of-sequence ids."""
+    draft_tokens: int = Field(0, ge=0, le=64)
+    """Speculative decoding: the most tokens that are guessed ahead for one sample and checked in one pass.
+    It changes the speed, and not what is sampled. 0 turns it off."""
     max_splits: int = Field(1, ge=1)
     """Steps over which one response may be generated. That many steps' prompts are then in flight."""
     split: Literal["cap", "interrupt"] = "cap"

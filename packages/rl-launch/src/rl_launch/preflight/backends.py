@@ -50,6 +50,11 @@ def check_layouts(config: Config, specs: Mapping[Role, ModelSpec], device: str) 
             f"rollout.stop: the backend {config.rollout.backend} has no stop strings."
             " Use rollout.stop_ids, or rollout.backend=transformers"
         )
+    if config.rollout.draft_tokens and not config.rollout.takes_drafts:
+        raise InputError(
+            f"rollout.draft_tokens: the backend {config.rollout.backend} has no speculative decoding."
+            " Set it to 0"
+        )
     config.rollout.check(specs[Role.ACTOR], config.cluster.workers_of(Role.ROLLOUT), device)
 
 

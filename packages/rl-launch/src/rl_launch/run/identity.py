@@ -31,6 +31,7 @@ _FREE_KEYS = (
     "algorithm.filter.max_rounds",
     "reward_model.label",
     "rollout.backend",
+    "rollout.draft_tokens",
     "rollout.routing_replay",
     *(f"agent.{key}" for key in ("patience_seconds", "max_concurrent_calls", "startup_timeout_seconds")),
     # These only ever stop a run, or add to its log.
@@ -70,7 +71,7 @@ _AFFECTS_TRAINING = re.compile(
 )
 _ONLY_SPEED = re.compile(
     r".*\.(\w*batch_tokens|\w+_parallel|recompute|optimizer_on_host|overlap_param_gather"
-    r"|cache_tokens|decoding|max_sequences|memory_fraction)"
+    r"|cache_tokens|decoding|draft_tokens|max_sequences|memory_fraction)"
 )
 _AFFECTS_SCORES = re.compile(
     r"the \w+ of data\.eval|the code of (rewards|agent)\..*|data\.max_eval_prompts"
