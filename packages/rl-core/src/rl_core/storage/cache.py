@@ -17,9 +17,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from unicodedata import normalize
 
+from rl_core.cache_folder import cache_folder
 from rl_core.errors import InputError, RunError
 from rl_core.storage.remote import NotFound, Remote, Version, in_parallel
 
@@ -95,7 +97,7 @@ def fetch_beside(file: Path, paths: Iterable[Path], key: str) -> None:
 def cached_path(remote: Remote, state: object) -> Path:
     """Where `remote` lies in the cache. Each `state`, a JSON value, has a place of its own."""
     digest = hashlib.sha256(json.dumps([remote.url, state]).encode()).hexdigest()[:16]
-    return _cache_folder() / digest / f"{remote.scheme}+{remote.host}" / remote.path
+    return _urls_folder() / digest / f"{remote.scheme}+{remote.host}" / remote.path
 
 
 def as_urls(text: str) -> str:
@@ -112,8 +114,8 @@ def fetch(remote: Remote, files: Listing, to: Path, *, recheck: bool = True) -> 
 
     With `recheck`, a file whose version is no longer the listed one is an error.
     """
-    in_cache = to.relative_to(_cache_folder()).parts if is_cached(to) else ()
-    home = _cache_folder() / in_cache[0] if in_cache else to
+    in_cache = to.relative_to(_urls_folder()).parts if is_cached(to) else ()
+    home = _urls_folder() / in_cache[0] if in_cache else to
     journal, partial = home / ".fetched.jsonl", home / ".partial"
     writing = threading.Lock()
 
@@ -156,7 +158,7 @@ def _locked(folder: Path, key: str) -> Iterator[None]:
         lock = (folder / ".lock").open("a")
     except OSError as error:
         advice = ". XDG_CACHE_HOME chooses another place for the cache" * folder.is_relative_to(
-            _cache_folder()
+            _urls_folder()
         )
         raise InputError(f"{key}: cannot write to {folder}: {error.strerror}{advice}") from None
     with lock:
@@ -175,11 +177,16 @@ def _size(file: Path) -> int | None:
     return file.stat().st_size if file.is_file() else None
 
 
-def _cache_folder() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 - pathlib raises without a home
-    return Path(os.path.realpath(cache), "dockrl", "urls")
+def _urls_folder() -> Path:
+    return _resolved(cache_folder("urls"))
+
+
+@cache
+def _resolved(folder: Path) -> Path:
+    """Cached, because `as_urls` may be called for every row of a dataset."""
+    return Path(os.path.realpath(folder))
 
 
 def _cached_root() -> str:
     """A pattern for the folder that stands for a bucket or a host."""
-    return rf"{re.escape(str(_cache_folder()))}/[0-9a-f]{{16}}/(\w+)\+([^/]*)"
+    return rf"{re.escape(str(_urls_folder()))}/[0-9a-f]{{16}}/(\w+)\+([^/]*)"

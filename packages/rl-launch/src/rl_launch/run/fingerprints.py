@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from typing import Any
 from rl_core import InputError, user_code
 from rl_core.agents.config import ToolConfig
 from rl_core.agents.tools.verl import yaml_fingerprint
+from rl_core.cache_folder import cache_folder
 from rl_core.config import ADAPTER_CONFIG, ModelConfig
 from rl_core.data import RowSet
 from rl_launch.config import Config, Role
@@ -122,8 +122,7 @@ def _sha256(path: Path) -> str:
         return _read_sha256(file)
     # No program can set the ctime back.
     state = (str(file), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 - pathlib raises without a home
-    cached = Path(cache, "dockrl", "hashes", text_fingerprint(repr(state)))
+    cached = cache_folder("hashes") / text_fingerprint(repr(state))
     with suppress(OSError, ValueError):
         if _is_hash(known := cached.read_text()):
             return known

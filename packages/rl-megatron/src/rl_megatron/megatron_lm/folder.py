@@ -14,6 +14,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from rl_core.cache_folder import cache_folder
 from rl_core.config import MEGATRON_TRACKER, ModelConfig
 from rl_core.errors import InputError, RunError, warn_once
 from rl_core.model import ModelSpec, outline_model
@@ -109,8 +110,7 @@ def _cached(source: Path, spec: ModelSpec, model: ModelConfig) -> Path:
         mode="json", include={"overrides", "trust_remote_code", "megatron_tp_extend_ep"}
     )
     digest = hashlib.sha256(json.dumps([_VERSION, files, settings], sort_keys=True).encode()).hexdigest()
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache, "dockrl", "megatron-lm", digest[:32])
+    return cache_folder("megatron-lm") / digest[:32]
 
 
 def _match(source: Path, spec: ModelSpec, model: ModelConfig) -> MatchedWeights:
