@@ -321,6 +321,8 @@ class RolloutConfig(Section):
     """Whether it honours a request's `stop` and `resumed_tokens`, as `rl_core.stop_strings` does."""
     takes_drafts: ClassVar[bool] = False
     """Whether it honours `draft_tokens`, with unchanged probabilities and log-probs."""
+    quantizations: ClassVar[tuple[str, ...]] = ()
+    """The values of `quantization` that it takes."""
     sleeps_on_cpu: ClassVar[bool] = False
     """Whether `sleep` frees memory on a CPU too, and is cheap enough to be the default there."""
     has_own_models: ClassVar[bool] = False
@@ -346,6 +348,9 @@ class RolloutConfig(Section):
     draft_tokens: int = Field(0, ge=0, le=64)
     """Speculative decoding: the most tokens that are guessed ahead for one sample and checked in one pass.
     It changes the speed, and not what is sampled. 0 turns it off."""
+    quantization: str | None = None
+    """Generate with weights that are rounded to 8 bits anew at each sync: `int8` with the built-in sampler,
+    or `fp8` with vLLM. The trainer keeps its exact weights, and the off-policy correction is turned on."""
     max_splits: int = Field(1, ge=1)
     """Steps over which one response may be generated. That many steps' prompts are then in flight."""
     split: Literal["cap", "interrupt"] = "cap"
@@ -377,6 +382,15 @@ class RolloutConfig(Section):
                 'give strings in quotes, such as ["####"], or [] for none. Token ids go in rollout.stop_ids'
             )
         return strings
+
+    @model_validator(mode="after")
+    def _check_quantization(self) -> Self:
+        if self.quantization not in (None, *self.quantizations):
+            taken = " or ".join([*self.quantizations, "null"])
+            raise ValueError(
+                f"quantization: the backend {self.backend} takes {taken}, not {self.quantization!r}"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_splits(self) -> Self:

@@ -19,6 +19,12 @@ FRESH_GAP, STALE_GAP = "rollout/logprob_gap", "rollout/stale_logprob_gap"
 # Rounding alone gives about 1e-6 in float32 and 0.06 in bfloat16; weights one large step old give 0.7.
 GAP_LIMITS = {False: 0.01, True: 0.25}
 """The largest mean log-prob gap that rounding explains, by whether the model runs in bfloat16."""
+_QUANTIZED_GAP_LIMIT = 0.5
+
+
+def gap_limit(half_precision: bool, quantization: str | None) -> float:
+    """The largest mean log-prob gap that is no sign of a fault, given `rollout.quantization`."""
+    return _QUANTIZED_GAP_LIMIT if quantization else GAP_LIMITS[half_precision]
 
 
 @dataclass(kw_only=True)

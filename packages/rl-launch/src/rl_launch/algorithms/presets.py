@@ -104,7 +104,8 @@ class PolicyGradientConfig(AlgorithmConfig):
     """How slowly `kl_coef` adapts to `kl_target`."""
     correction: Literal["auto", "none", "truncate", "mask"] = "auto"
     """Importance weights against the sampling log-probs: `truncate` caps one at `max_weight`, and `mask`
-    zeroes it. `auto` truncates wherever tokens can be stale, and always with `weight_level: sequence`."""
+    zeroes it. `auto` truncates wherever tokens can be stale, and always with `rollout.quantization` or
+    `weight_level: sequence`."""
     weight_level: Literal["token", "sequence"] = "token"
     """Each token has its own importance weight, or all have the product over their sample."""
     max_weight: float = Field(2.0, gt=1)
@@ -158,6 +159,10 @@ class PolicyGradientConfig(AlgorithmConfig):
     @property
     def compares_within_groups(self) -> bool:
         return self.advantage in WITHIN_GROUP
+
+    @property
+    def is_corrected(self) -> bool:
+        return self.correction in ("truncate", "mask")
 
     def off_policy(self) -> Self:
         corrects = self.correction == "auto" and self.loss != "dpo"

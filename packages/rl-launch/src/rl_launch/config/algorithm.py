@@ -119,6 +119,11 @@ class AlgorithmConfig(Section):
         """By key. Their files are fingerprinted, and imported when a worker starts."""
         return {key: value for key, value in self if isinstance(value, UserFunction)}
 
+    @property
+    def is_corrected(self) -> bool:
+        """Whether the loss always has importance weights against the sampling log-probs."""
+        return False
+
     def off_policy(self) -> Self:
         """This config for an engine whose policy is known to differ a little from the trainer's."""
         return self

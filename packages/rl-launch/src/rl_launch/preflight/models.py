@@ -98,18 +98,29 @@ def with_encoder(config: Config, actor: ModelSpec) -> Config:
 
 
 def with_correction(config: Config, actor: ModelSpec) -> Config:
-    """An engine that merges part of an adapter rounds it, so it samples from a slightly different policy."""
-    if not (merged := config.rollout.merged_targets(actor)):
+    """An engine that rounds its weights, or a merged adapter, samples from a slightly different policy."""
+    rollout, merged = config.rollout, config.rollout.merged_targets(actor)
+    if not (merged or rollout.quantization):
         return config
     algorithm = config.algorithm.off_policy()
-    _log.warning(
-        "%s cannot take %d of the adapted matrices as an adapter, such as %s, and merges them instead.%s",
-        config.rollout.backend,
-        len(merged),
-        merged[0],
-        " So the off-policy correction is on."
-        * (algorithm != config.algorithm and Role.ACTOR in config.roles),
-    )
+    trains = algorithm.generates and Role.ACTOR in config.roles
+    turned_on = " So the off-policy correction is on." * (trains and algorithm != config.algorithm)
+    if merged:
+        _log.warning(
+            "%s cannot take %d of the adapted matrices as an adapter, such as %s, and merges them instead.%s",
+            rollout.backend,
+            len(merged),
+            merged[0],
+            turned_on,
+        )
+    if rollout.quantization and turned_on:
+        _log.info("The engine samples with %s weights.%s", rollout.quantization, turned_on)
+    elif rollout.quantization and trains and not algorithm.is_corrected:
+        _log.warning(
+            "The engine samples with %s weights, and this algorithm's settings have no off-policy correction."
+            " So the samples are trained on as if the exact weights had made them",
+            rollout.quantization,
+        )
     return config.model_copy(update={"algorithm": algorithm})
 
 

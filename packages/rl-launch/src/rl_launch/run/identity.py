@@ -79,7 +79,7 @@ _AFFECTS_SCORES = re.compile(
     r"|(scoring|rewards\.\d+|agent.*)\.timeout_seconds"
     # Only a branch can change these.
     r"|rewards\.\d+\.(?!path|url|api_key_env|max_concurrent_calls|max_retries).*|reward_model\.weight"
-    r"|rollout\.(max_new_tokens|stop|stop_ids)|agent\.max_turns"
+    r"|rollout\.(max_new_tokens|quantization|stop|stop_ids)|agent\.max_turns"
     r"|data\.(prompt_key|prompt_template|answer_key|system_prompt|suffix|max_(prompt_)?tokens|chat_template_kwargs.*)"
 )
 # Lists whose items are keys of their own.

@@ -15,7 +15,7 @@ from rich.console import Console
 
 from rl_core.data.row_set import TOO_LONG
 from rl_launch.config import Config
-from rl_launch.results import FRESH_GAP, GAP_LIMITS
+from rl_launch.results import FRESH_GAP, gap_limit
 from rl_launch.run.diagnosis import Diagnosis
 from rl_launch.run.notebook import DISPLAY
 from rl_launch.safe_text import escape_controls
@@ -58,7 +58,7 @@ class Progress:
         self._steps, self._display = config.run.steps, display
         self._diagnosis = Diagnosis(config.run.prompts_per_step, config.algorithm.compares_within_groups)
         display.begin(done, self._steps)
-        self._gap_limit = GAP_LIMITS[half_precision]
+        self._gap_limit = gap_limit(half_precision, config.rollout.quantization)
         self._laps: deque[float] = deque(maxlen=max(20, config.run.eval_every))
         self._last_time = time.monotonic()
         generates = config.algorithm.generates
@@ -114,11 +114,11 @@ def _figure(metrics: Mapping[str, float], name: str) -> str:
     return _shown_as(name)[1].format(metrics[name]) + (f" ({failed:g} unscored)" if failed else "")
 
 
-def warnings_about(metrics: Mapping[str, float], gap_limit: float) -> Iterator[str]:
+def warnings_about(metrics: Mapping[str, float], largest_gap: float) -> Iterator[str]:
     gap = metrics.get(FRESH_GAP, 0.0)
-    if not gap <= gap_limit:
+    if not gap <= largest_gap:
         yield (
-            f"{FRESH_GAP} is {gap:.3g}, where rounding explains up to {gap_limit}."
+            f"{FRESH_GAP} is {gap:.3g}, where rounding explains up to {largest_gap}."
             " The rollout engine's weights may be stale or wrongly mapped"
         )
     for role in ("actor", "critic"):

@@ -12,12 +12,13 @@ from pydoc_data.topics import topics
 import torch
 
 from rl_core import InputError
+from rl_core.config import RolloutConfig
 from rl_core.model import position_limit
 from rl_core.records import Batch, Column, Ragged, Request, Sampling
 from rl_core.seeds import derive_seed
 from rl_core.stats import Stat, Stats, merge
 from rl_launch.config import Role
-from rl_launch.results import GAP_LIMITS
+from rl_launch.results import gap_limit
 from rl_launch.stages.stage import StageContext
 from rl_launch.workers.jobs import ProbeSample
 
@@ -62,15 +63,19 @@ def probe_gaps(context: StageContext, samples: Sequence[ProbeSample]) -> Stats:
     return merge(stats)
 
 
-def check_gaps(gaps: Stats, backend: str, half_precision: bool) -> None:
-    limit = GAP_LIMITS[half_precision]
+def check_gaps(gaps: Stats, rollout: RolloutConfig, half_precision: bool) -> None:
+    limit = gap_limit(half_precision, rollout.quantization)
+    advice = (
+        "They may read the model's config.json differently: use rollout.backend: transformers for this model"
+    )
+    if rollout.quantization:
+        advice = f"The model may not bear {rollout.quantization}: try it without rollout.quantization"
     for length in sorted(gaps, key=int):
         if not (gap := gaps[length].value) <= limit:
             raise InputError(
-                f"rollout.backend: {backend} runs another model than the trainer. On samples of {length} "
-                f"tokens their log-probs differ by {gap:.3g} on average, where rounding explains up to "
-                f"{limit}. They may read the model's config.json differently: use rollout.backend: "
-                "transformers for this model"
+                f"rollout.backend: {rollout.backend} runs another model than the trainer. On samples of "
+                f"{length} tokens their log-probs differ by {gap:.3g} on average, where rounding explains "
+                f"up to {limit}. {advice}"
             )
 
 

@@ -94,7 +94,7 @@ class WorkerPool:
             self.submit(self.groups[Role.ROLLOUT], partial(Worker.sample_probe), "the start-up probe")
             score = partial(Worker.score_probe, samples=list(self.wait_all().probe))
             self.submit(self.groups[Role.ACTOR], score, "the start-up probe")
-            check_gaps(self.wait_all().stats, config.rollout.backend, self.half_precision)
+            check_gaps(self.wait_all().stats, config.rollout, self.half_precision)
 
     def load_checkpoint(self, saved: SavedActor | None, version: int = 0) -> None:
         """For an evaluation, which has no actor: give the engine a checkpoint, or the model's own weights."""
