@@ -271,6 +271,10 @@ class Completion:
     version: int
     routes: Tensor | None = field(default=None, compare=False)
     """With routing replay, unless it was aborted: those of the request's prompt and of these tokens."""
+    drafted: int = field(default=0, compare=False)
+    """With `rollout.draft_tokens`: how many guessed tokens the model checked for this request."""
+    accepted: int = field(default=0, compare=False)
+    """How many of those were right, and are among `tokens`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rl_core.attention import Options, Segments
 from rl_core.attention.blocks import joint_log_sum
-from rl_core.attention.cached import CachedAttention
+from rl_core.attention.cached import CachedAttention, plain_attention
 from rl_core.builtin.architecture import Attention, over_segments
 from rl_core.builtin.delta_net import RecurrentStates
 
@@ -43,6 +43,15 @@ class Rows:
                 for stored in layer:
                     stored[target, :, :length] = stored[source, :, :length]
 
+    def move(self, rows: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """Copy single tokens, each within its row."""
+        heads = cache(partial(torch.arange, device=rows.device))
+        rows, sources, targets = rows[:, None], sources[:, None], targets[:, None]
+        for layer in self.layers:
+            for stored in layer:
+                each = heads(stored.shape[1])
+                stored[rows, each, targets] = stored[rows, each, sources]
+
     def layer(self, number: int, *states: Tensor) -> list[Tensor]:
         """A layer's keys and values, allocated on first use with the heads, widths and dtype of these."""
         if number == len(self.layers):
@@ -59,6 +68,21 @@ class Placement(NamedTuple):
 
     first: int
     tokens: Sequence[Tensor]  # int64, for each row
+
+
+class DraftTrees(NamedTuple):
+    """The queries of a pass with drafts: in some rows, the newest token and a tree of guesses that follow it.
+
+    A query sees its row up to the root, and then its own branch, which lies in spare places after the root.
+    All are int64, with one entry for each query unless noted.
+    """
+
+    rows: Tensor  # in the cache
+    places: Tensor  # where in that row its key and value are stored
+    depths: Tensor  # 0 for a root
+    paths: Tensor  # [queries, 1 or more]: the places of its branch at depths 1, 2 and so on; then any place
+    query_slots: Tensor  # with `slot_rows`, the `query_table` of the queries by their rows
+    slot_rows: Tensor
 
 
 class KVCache:
@@ -111,9 +135,10 @@ class KVCache:
 
         return store_and_attend, lambda routes: store(routes.transpose(0, 1)[None])
 
-    def store_routes(self, written: Tensor, routes: Tensor) -> None:
-        """Those of one new token per live response, [rows, layers, experts per token], as in `decode`."""
-        rows, layers = (torch.arange(size, device=self._device) for size in routes.shape[:2])
+    def store_routes(self, written: Tensor, routes: Tensor, rows: Tensor | None = None) -> None:
+        """Those of a pass's new tokens, [tokens, layers, experts per token]; by default one for each row."""
+        each, layers = (torch.arange(size, device=self._device) for size in routes.shape[:2])
+        rows = each if rows is None else rows
         self.responses.layers[-1][0][rows[:, None], layers, written[:, None]] = routes
 
     def routes(self, prompt: int, prompt_tokens: int, response: int, written: int) -> Tensor:
@@ -129,42 +154,104 @@ class KVCache:
         slot_rows: Tensor,
         prompts: CachedAttention,
         own: CachedAttention,
+        trees: DraftTrees | None = None,
     ) -> Attention:
         """Attention for one new token per live response, which is cached after the `written` tokens.
 
         Queries that share keys are batched, so that the keys are read once: the heads of a GQA group and, for
         a prompt's keys, all of its responses. `query_table` gives that arrangement.
+
+        With `trees`, a row has any number of queries. `written` then counts the response tokens that come
+        before each query in its branch, and `own` covers each row up to and including its root.
         """
-        rows, layer_numbers = torch.arange(len(written), device=self._device), count()
-        heads = cache(partial(torch.arange, device=self._device))
-        past_prompt = cache(lambda: (written + 1).index_select(0, slot_rows).view(prompts.rows, -1))
+        rows = torch.arange(len(written), device=self._device) if trees is None else trees.rows
+        places, deepest = (written, 0) if trees is None else (trees.places, trees.paths.shape[1])
+        heads, layer_numbers = cache(partial(torch.arange, device=self._device)), count()
+        to_prompts = _SharedKeys(prompts, query_slots, slot_rows, lambda: written + 1)
+        to_own = own if trees is None else _Branches(own, trees)
 
         def store_and_attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             number = next(layer_numbers)
-            if options.window is not None and options.window >= prompts.span + own.span:
+            if options.window is not None and options.window >= prompts.span + own.span + deepest:
                 options = replace(options, window=None)
             keys, values = self.responses.layer(number, key, value)
             # With a slice for the heads, a GPU's deterministic kernel would copy the whole layer twice.
-            indices = rows[:, None], heads(keys.shape[1]), written[:, None]
+            indices = rows[:, None], heads(keys.shape[1]), places[:, None]
             keys[indices], values[indices] = key[:, :, 0], value[:, :, 0]
             grouped = query.reshape(len(rows), keys.shape[1], -1, query.shape[-1]).transpose(1, 2)
-            later, later_sum = own(grouped, keys, values, options)
-            together = grouped.index_select(0, slot_rows).view(prompts.rows, -1, *grouped.shape[2:])
+            later, later_sum = to_own(grouped, keys, values, options)
             keys, values = self.prompts.layer(number, key, value)
-            seen, seen_sum = (
-                part.reshape(len(slot_rows), -1, *part.shape[2:]).index_select(0, query_slots)
-                for part in prompts(
-                    together, keys, values, options, past_prompt() if options.window else None
-                )
-            )
-            # The prompt's weight is often near 1, where bfloat16 would round the remainder badly.
-            output = later.float().lerp(seen.float(), (seen_sum - later_sum).sigmoid_()[..., None])
+            seen, seen_sum = to_prompts(grouped, keys, values, options)
+            output = _joined(later, later_sum, seen, seen_sum)
             if options.sinks is not None:
                 sinks = options.sinks.view(keys.shape[1], -1).T
                 output *= (joint_log_sum(later_sum, seen_sum) - sinks).sigmoid_()[..., None]
-            return output.to(later.dtype).transpose(1, 2).reshape(len(rows), 1, query.shape[1], -1)
+            return output.to(query.dtype).transpose(1, 2).reshape(len(rows), 1, query.shape[1], -1)
 
         return store_and_attend
+
+
+class _SharedKeys:
+    """Attention of several queries to each row. `distances` says how far each lies past its row's end."""
+
+    def __init__(
+        self,
+        attention: CachedAttention,
+        query_slots: Tensor,
+        slot_rows: Tensor,
+        distances: Callable[[], Tensor],
+    ) -> None:
+        self._attention, self._query_slots, self._slot_rows = attention, query_slots, slot_rows
+        self._distances = cache(lambda: distances().index_select(0, slot_rows).view(attention.rows, -1))
+
+    def __call__(
+        self, query: Tensor, keys: Tensor, values: Tensor, options: Options
+    ) -> tuple[Tensor, Tensor]:
+        together = query.index_select(0, self._slot_rows).view(self._attention.rows, -1, *query.shape[2:])
+        parts = self._attention(
+            together, keys, values, options, self._distances() if options.window else None
+        )
+        output, log_sum = (
+            part.reshape(len(self._slot_rows), -1, *part.shape[2:]).index_select(0, self._query_slots)
+            for part in parts
+        )
+        return output, log_sum
+
+
+class _Branches:
+    """Attention of each query to its row up to the root, and to its branch of the row's tree."""
+
+    def __init__(self, trunks: CachedAttention, trees: DraftTrees) -> None:
+        self._trees = trees
+        self._to_trunks = _SharedKeys(trunks, trees.query_slots, trees.slot_rows, lambda: trees.depths)
+        self._roots = (trees.depths == 0)[:, None, None]
+        self._mask = cache(partial(_branch_mask, trees))
+
+    def __call__(
+        self, query: Tensor, keys: Tensor, values: Tensor, options: Options
+    ) -> tuple[Tensor, Tensor]:
+        trunk, trunk_sum = self._to_trunks(query, keys, values, options)
+        heads = torch.arange(keys.shape[1], device=keys.device)
+        index = self._trees.rows[:, None, None], heads[:, None], self._trees.paths[:, None]
+        parts = plain_attention(
+            query.transpose(1, 2), keys[index], values[index], self._mask(options.window), options
+        )
+        branch, branch_sum = (part.transpose(1, 2) for part in parts)
+        branch_sum = branch_sum.masked_fill(self._roots, -torch.inf)
+        return _joined(trunk, trunk_sum, branch, branch_sum), joint_log_sum(trunk_sum, branch_sum)
+
+
+def _branch_mask(trees: DraftTrees, window: int | None) -> Tensor:
+    """[queries, 1, 1, depth]. A root sees one key, to be discounted, since a softmax over nothing is NaN."""
+    depths = torch.arange(1, trees.paths.shape[1] + 1, device=trees.paths.device)
+    behind = trees.depths.clamp(min=1)[:, None, None, None] - depths
+    hidden = behind < 0 if window is None else (behind < 0) | (behind >= window)
+    return torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf)
+
+
+def _joined(one: Tensor, one_sum: Tensor, other: Tensor, other_sum: Tensor) -> Tensor:
+    """Attention over two sets of keys. One's weight is often near 1, where bfloat16 would round the rest."""
+    return one.float().lerp(other.float(), (other_sum - one_sum).sigmoid_()[..., None])
 
 
 def power_of_two(least: int) -> int:

@@ -29,7 +29,7 @@ from rl_core.stats import Stat, Stats
 from rl_core.stop_strings import StopMatcher
 from rl_launch.config import Config
 from rl_launch.results import EpisodeResult
-from rl_launch.stages.generate import sampling_for, should_pause, token_stats
+from rl_launch.stages.generate import draft_stats, sampling_for, should_pause, token_stats
 from rl_launch.stages.stage import Channel, GenerationLimits, Job, ModelInfo, StageOutput
 from rl_launch.timeline import in_engine
 
@@ -232,6 +232,7 @@ def _take_stats(state: Pass, replicas: int) -> Stats:
     """Of the pass since this was last called."""
     stats = {
         **token_stats(torch.tensor([logprob for each in state.completions for logprob in each.logprobs])),
+        **draft_stats(state.completions),
         "time/waiting": Stat("sum", state.waited_seconds / replicas),
         "perf/turns_out_of_order": Stat("max", int(not state.in_order)),
     }

@@ -154,9 +154,8 @@ def output_of(
             routes = (known[0][:0] if c.routes is None else c.routes for c in completions)
             columns[Column.ROUTES] = Ragged.from_rows(routes)
     ids = [c.id for c in completions]
-    return StageOutput(
-        Batch(ids, [group_of[row] for row in ids], columns), token_stats(logprobs.values), complete
-    )
+    stats = token_stats(logprobs.values) | draft_stats(completions)
+    return StageOutput(Batch(ids, [group_of[row] for row in ids], columns), stats, complete)
 
 
 def token_stats(logprobs: Tensor) -> dict[str, Stat]:
@@ -164,6 +163,16 @@ def token_stats(logprobs: Tensor) -> dict[str, Stat]:
     return {
         "rollout/tokens": Stat("sum", len(logprobs)),
         "rollout/entropy": Stat("mean", -logprobs.double().sum().item(), len(logprobs)),
+    }
+
+
+def draft_stats(completions: Sequence[Completion]) -> dict[str, Stat]:
+    """Nothing, if the engine guessed no tokens."""
+    if not (drafted := sum(completion.drafted for completion in completions)):
+        return {}
+    return {
+        "perf/drafted_tokens": Stat("sum", drafted),
+        "perf/accepted_tokens": Stat("sum", sum(completion.accepted for completion in completions)),
     }
 
 
