@@ -11,7 +11,7 @@ from rl_core.registry import rollout_config, trainer_config
 from rl_launch import Config, load_config
 
 ROOT = Path(__file__).parent.parent
-PAGES = [page for where in ("*.md", "docs/*.md", "*/*/README.md") for page in sorted(ROOT.glob(where))]
+PAGES = [page for where in ("*.md", "docs/**/*.md", "*/*/README.md") for page in sorted(ROOT.glob(where))]
 
 
 def keys_of(annotation):

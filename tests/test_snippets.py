@@ -22,10 +22,11 @@ from rl_launch.tools.sweep.grid import read_grid
 ROOT = Path(__file__).parent.parent
 PAGES = {
     str(page.relative_to(ROOT)): page.read_text()
-    for where in ("*.md", "docs/*.md", "*/*/README.md")
+    for where in ("*.md", "docs/**/*.md", "*/*/README.md")
     for page in sorted(ROOT.glob(where))
 }
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOLLOWED = ("docs/tutorial.md", "docs/guides/")  # test_guides.py runs their files and commands
 COMMANDS = typer.main.get_command(app).commands
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
@@ -104,7 +105,7 @@ rollout, device, version = TransformersRolloutConfig().build(spec, Device()), De
 }
 
 
-@pytest.mark.parametrize("page", pages_with("python"))
+@pytest.mark.parametrize("page", [page for page in pages_with("python") if not page.startswith(FOLLOWED)])
 def test_a_pages_python_runs(page, folder):
     def run():
         names = {"__name__": "__main__"}
