@@ -17,7 +17,6 @@ LEAST = "{model: {path: org/model}, data: {train: train.jsonl}, rewards: [{name:
 EXAMPLES = [
     *sorted(ROOT.glob("examples/**/*.yaml")),
     *sorted(ROOT.glob("tests/format_1/**/config.yaml")),
-    ROOT / "packages/rl-launch/src/rl_launch/tools/init/config.yaml",
 ]
 
 

@@ -19,7 +19,7 @@ from rl_core.errors import InputError
 from rl_core.model import load_model_spec
 from rl_multimodal.testing.models import tiny_media_model
 
-EXAMPLE = Path(__file__).parents[1] / "examples/agent/tools.jinja"
+EXAMPLE = Path(__file__).parents[1] / "packages/rl-launch/src/rl_launch/tools/init/files/tools.jinja"
 PROPERTIES = {"a": {"type": "integer", "description": "A"}, "b": {"type": "boolean", "description": "B"}}
 PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["a"]}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds", "parameters": PARAMETERS}}]
@@ -206,7 +206,7 @@ def test_other_templates_drop_reasoning_too(name, text):
 
 def test_the_example_gives_smollm2_tools_for_episodes_and_for_sft(tmp_path):
     tokenizer = tiny_tokenizer(template("smollm2"), eos="<|im_end|>")
-    with pytest.raises(InputError, match=r"data\.chat_template_file.*examples/agent/tools\.jinja"):
+    with pytest.raises(InputError, match=r"data\.chat_template_file.*--starter agent"):
         chat_format(tokenizer).check_tools(TOOLS)
     form = chat_format(tokenizer, chat_template_file=str(EXAMPLE))
     episode, call = Episode(tokenizer, form), '<tool_call>{"name": "add", "arguments": {"a": 41}}</tool_call>'

@@ -7,7 +7,6 @@ import json
 import logging
 import math
 import os
-import shlex
 import sys
 import tempfile
 import traceback
@@ -82,19 +81,48 @@ def _exit(message: str, status: int) -> NoReturn:
     raise typer.Exit(status)
 
 
+class _DeviceChoice(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+    NPU = "npu"
+
+
+class _StarterChoice(StrEnum):
+    MATH = "math"
+    SFT = "sft"
+    AGENT = "agent"
+    VISION = "vision"
+
+
 InitFolder = Annotated[Path, typer.Argument(metavar="DIR", help="Where to write; created if missing.")]
 
 
 @app.command("init")
-def init_command(folder: InitFolder = Path()) -> None:
-    """Write a config, a reward and sample data that train as they are. Nothing is overwritten."""
+def init_command(
+    folder: InitFolder = Path(),
+    starter: Annotated[_StarterChoice, typer.Option(help="Which kind of project.")] = _StarterChoice.MATH,
+    model: Annotated[
+        str | None, typer.Option(metavar="ID_OR_FOLDER", help="By default a small one that trains on a CPU.")
+    ] = None,
+    device: Annotated[
+        _DeviceChoice, typer.Option(help="auto prefers an accelerator, if there is one.")
+    ] = _DeviceChoice.AUTO,
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=32, help="By default one for each accelerator that is found.")
+    ] = None,
+    memory_gib: Annotated[
+        float | None, typer.Option(help="One device's memory, to fit the project to another machine.")
+    ] = None,
+) -> None:
+    """Write a project with sample data, fitted to the model and the devices. Nothing is overwritten."""
     with _exit_on_error():
-        from rl_launch.tools.init import CONFIG, write_project
+        from rl_launch.tools.init import write_project
 
-        written = write_project(folder)
-    config = shlex.quote(str(folder / CONFIG))
-    lines = [f"Wrote {', '.join(written)} in {folder.absolute()}", "Next:"]
-    print(escape_controls("\n".join([*lines, f"  rl-launch check {config}", f"  rl-launch train {config}"])))
+        summary = write_project(
+            folder, starter.value, model, device=device.value, workers=workers, memory_gib=memory_gib
+        )
+    _print_text(escape_controls(summary))
 
 
 @app.command("train")
@@ -367,13 +395,6 @@ def compare_command(
         for number, divergence in enumerate(found.divergences):
             print(f"{'Then' if number else 'First divergence'}: {divergence}")
     raise typer.Exit(1 if found.divergences else 0)
-
-
-class _DeviceChoice(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-    CUDA = "cuda"
-    NPU = "npu"
 
 
 class _DtypeChoice(StrEnum):

@@ -213,11 +213,7 @@ def worker_launcher(
     if cluster.inline:
         yield lambda is_restart: inline_workers(config, tokenizer, device)
         return
-    if not all(map(find_spec, ("ray", "psutil", "zmq"))):
-        raise InputError(
-            "cluster: several workers need Ray. From a DockRL checkout, run: "
-            "pip install ./packages/rl-core './packages/rl-launch[ray]'"
-        )
+    require_ray()
     from rl_launch.cluster.ray_pool import ray_workers
     from rl_launch.cluster.session import ray_session
 
@@ -225,3 +221,11 @@ def worker_launcher(
         if cluster.address is not None:
             check_backends(config, inputs.models, kind)
         yield partial(ray_workers, config, tokenizer, kind)
+
+
+def require_ray() -> None:
+    if not all(map(find_spec, ("ray", "psutil", "zmq"))):
+        raise InputError(
+            "cluster: several workers need Ray. From a DockRL checkout, run: "
+            "pip install ./packages/rl-core './packages/rl-launch[ray]'"
+        )

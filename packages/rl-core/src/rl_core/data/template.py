@@ -95,7 +95,9 @@ _ALWAYS_TOKENISED_CHARACTERS = 2**18
 _RESERVED_VARIABLES = {"messages", "conversations", "self"}
 PLACEHOLDER = re.compile(r"7\d{6}7")
 OTHER_TEMPLATE = "Set data.chat_template_file to a template that does"
-TEMPLATE_WITH_TOOLS = f"{OTHER_TEMPLATE}, such as examples/agent/tools.jinja for a ChatML model"
+TEMPLATE_WITH_TOOLS = (
+    f"{OTHER_TEMPLATE}. For a ChatML model, `rl-launch init --starter agent` writes one as tools.jinja"
+)
 SAMPLE_CALL: Message = {
     "role": "assistant",
     "content": "",

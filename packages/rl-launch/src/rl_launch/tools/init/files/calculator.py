@@ -1,4 +1,7 @@
-"""The example's one tool."""
+"""The agent's tools. The model is shown each function's name, type hints and docstring.
+
+What a tool returns, or the error that it raises, goes back to the model. List a new one under agent.tools.
+"""
 
 import operator
 import re
