@@ -1,15 +1,19 @@
 """The real libraries, offline. What they stored is read back and held against `metrics.jsonl`."""
 
 import fcntl
+import html
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import socket
 import struct
 import sys
 from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,8 +22,9 @@ from rl_core import InputError
 from rl_launch import launch
 from rl_launch.testing import assert_identical_runs
 from rl_launch.tools.check.splits import check_run
-from rl_launch.tracking.adapters import TrackerSpec
+from rl_launch.tracking.adapters import MLflow, TensorBoard, TrackerSpec, mlflow_name
 from rl_launch.tracking.follower import _SentSteps
+from rl_launch.tracking.sample_tables import COLUMNS, sample_tables
 from rl_launch.tracking.trackers import tracking
 
 TENSORBOARD = "tracking.trackers=[tensorboard]"
@@ -28,25 +33,50 @@ TENSORBOARD = "tracking.trackers=[tensorboard]"
 @pytest.fixture(autouse=True)
 def no_account(tmp_path, monkeypatch):
     """No key, no telemetry, and for a server only a port of this test's that refuses connections."""
-    for name in [name for name in os.environ if name.startswith(("WANDB_", "SWANLAB_", "XDG_", "NETRC"))]:
+    for name in [
+        name for name in os.environ if name.startswith(("WANDB_", "SWANLAB_", "MLFLOW_", "XDG_", "NETRC"))
+    ]:
         monkeypatch.delenv(name)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         for name in ("WANDB_BASE_URL", "SWANLAB_API_HOST", "SWANLAB_WEB_HOST"):
             monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+        monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.chdir(tmp_path)  # where MLflow keeps its local store
         yield
 
 
-def in_tensorboard(run):
+def spec_of(tracker, **changes):
+    spec = TrackerSpec(tracker, "metrics.jsonl", 0, "sums", "first", None, True, 1, {}, 0, 10, [])
+    return replace(spec, **changes)
+
+
+def tensorboard_events(run):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-    events = EventAccumulator(str(run / "tracking/tensorboard"), size_guidance={"tensors": 0}).Reload()
+    return EventAccumulator(str(run / "tracking/tensorboard"), size_guidance={"tensors": 0}).Reload()
+
+
+def in_tensorboard(run):
+    events = tensorboard_events(run)
     return {
         tag: [(event.step, event.tensor_proto.float_val[0]) for event in events.Tensors(tag)]
         for tag in events.Tags()["tensors"]
+        if not tag.startswith("samples/")
     }
+
+
+def tensorboard_tables(run, name):
+    """Each table's rows, from the HTML that TensorBoard would show."""
+    from tensorboard.plugins.text.text_plugin import text_array_to_html
+    from tensorboard.util.tensor_util import make_ndarray
+
+    for event in tensorboard_events(run).Tensors(name):
+        page = text_array_to_html(make_ndarray(event.tensor_proto), enable_markdown=True)
+        rows = re.findall(r"(?s)<tr>(.*?)</tr>", page)[1:]
+        yield [list(map(html.unescape, re.findall(r"<td><pre>([^<]*)</pre>\s*</td>", row))) for row in rows]
 
 
 def wandb_records(run):
@@ -91,6 +121,19 @@ def in_swanlab(run):
     return series
 
 
+def mlflow_run(folder):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{folder}/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("sums").experiment_id])
+    return client, run
+
+
+def in_mlflow(client, run):
+    history = {key: client.get_metric_history(run.info.run_id, key) for key in run.data.metrics}
+    return {key: sorted((point.step, point.value) for point in points) for key, points in history.items()}
+
+
 def lines_of(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
@@ -104,9 +147,11 @@ def assert_holds(stored, lines):
 
 def test_a_resumed_run_goes_on_in_the_same_run_of_each_tracker(train, project, caplog, monkeypatch):
     settings = [f"data.eval={project.folder / 'test.jsonl'}", "run.save_every=2", "cluster.env.TOKEN=hunter2"]
-    monkeypatch.setenv("SUFFIX", "hunter2")
+    monkeypatch.setenv("SUFFIX", "hunter2!")
     settings.append("data.suffix=${oc.env:SUFFIX}")
-    tracked = ["tracking={trackers: [tensorboard, wandb, swanlab], offline: true, project: sums}", *settings]
+    settings += ["tracking={offline: true, project: sums, samples: 4, samples_every: 2}"]
+    tracked = ["tracking.trackers=[tensorboard, wandb, swanlab, mlflow]", *settings]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", os.environ["WANDB_BASE_URL"])  # which offline ignores
     run = train(*tracked, at="first").folder
     before = lines_of(run)
     for unsaved in ("checkpoints/step-3", "model"):
@@ -130,6 +175,89 @@ def test_a_resumed_run_goes_on_in_the_same_run_of_each_tracker(train, project, c
         stored = b"".join(p.read_bytes() for p in run.glob(f"tracking/{name}/*run-*/**/*") if p.is_file())
         assert b"trainer.max_grad_norm" in stored and b"hunter2" not in stored
 
+    client, tracked = mlflow_run(run.parent)
+    assert_holds(in_mlflow(client, tracked), [*before, after[4]])
+    assert (tracked.info.run_name, tracked.info.status) == ("first", "FINISHED")
+    assert tracked.data.params["trainer.max_grad_norm"] == "1.0"
+    assert tracked.data.tags["changed.trainer.max_grad_norm"] == "2.0"
+    assert b"hunter2" not in (run.parent / "mlflow.db").read_bytes()
+
+    # The first of each prompt's four samples, at steps 2 and 4.
+    samples = [
+        json.loads(line)
+        for step in (2, 4)
+        for line in (run / f"samples/step-00000{step}.jsonl").read_text().splitlines()[::4]
+    ]
+    expected = [
+        (s["step"], s["prompt"].replace("hunter2!", "${oc.env:SUFFIX}"), s["reward"]) for s in samples
+    ]
+    assert len(expected) == 8 and all("${oc.env:SUFFIX}" in prompt for _, prompt, _ in expected)
+    in_files = [
+        json.loads(path.read_text()) for path in run.glob("tracking/wandb/**/media/table/samples/train*")
+    ]
+    charts = [json.loads(path.read_text()) for path in run.glob("tracking/swanlab/**/media/echarts/*.json")]
+    file = Path(client.download_artifacts(tracked.info.run_id, "samples/train-from-0.json", str(run.parent)))
+    tables = {
+        "tensorboard": [row for table in tensorboard_tables(run, "samples/train") for row in table],
+        "wandb": [row for table in in_files for row in table["data"]],
+        "swanlab": [[row[key] for key in COLUMNS] for chart in charts for row in chart["rowData"]],
+        "mlflow": json.loads(file.read_text())["data"],
+    }
+    for name, rows in tables.items():
+        found = [(int(row[0]), row[1], float(row[4])) for row in rows]
+        # SwanLab's files do not say which table they are, so those of the evaluations are among them.
+        assert set(found) > set(expected) if name == "swanlab" else sorted(found) == sorted(expected), name
+    assert [table[0][0] for table in tensorboard_tables(run, "samples/eval")] == ["0", "4"]
+    assert {"path": "samples/eval-from-0.json", "type": "table"} in json.loads(
+        tracked.data.tags["mlflow.loggedArtifacts"]
+    )
+
+    # The same store, since making one takes seconds: odd names, a repeated step, and a failed run.
+    odd = ["source/share/(other)", "source/share/[other]", "a//b/", "../x", "/", "é:ü", "x" * 300]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{run.parent}/mlflow.db")
+    for _ in range(2):
+        spec = spec_of("mlflow", offline=False, project="odd", settings=dict.fromkeys(odd))
+        (adapter := MLflow(spec, run, "0123")).log(1, dict.fromkeys(odd, math.nan), {})
+        adapter.finish(failed=True)
+    (failed,) = client.search_runs([client.get_experiment_by_name("odd").experiment_id])
+    assert (failed.info.status, len(failed.data.params)) == ("FAILED", len(odd))
+    assert list(map(len, in_mlflow(client, failed).values())) == [1] * len(odd)
+    assert mlflow_name("eval/source/openai/gsm8k") == "eval/source/openai/gsm8k"
+
+
+def test_a_table_shows_an_episodes_calls_as_text_and_cuts_what_is_long(tmp_path):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    messages = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "\n\n# ![x](y) <img src=z> &amp;\x1b\ud800"},
+    ]
+    episode = {"step": 5, "prompt": "a" * 3000 + "z" * 3000, "response": "", "messages": messages}
+    (tmp_path / "samples").mkdir()
+    (tmp_path / "samples/step-000005.jsonl").write_text(json.dumps(episode | {"answer": [1], "reward": None}))
+    assert sample_tables(tmp_path, 5, 0, 5) == sample_tables(tmp_path, 5, 3, 2) == {}
+    adapter = TensorBoard(spec_of("tensorboard"), tmp_path / "tracking/tensorboard", "")
+    adapter.log(5, {}, sample_tables(tmp_path, 5, 3, 5))
+    adapter.finish(failed=False)
+    said = (
+        'assistant: {"name": "add", "arguments": {"a": 1}}\ntool: \n\n# ![x](y) <img src=z> &amp;\\x1b\\ud800'
+    )
+    prompt = f"{'a' * 2000}\n[2,000 characters left out]\n{'z' * 2000}"
+    assert list(tensorboard_tables(tmp_path, "samples/train")) == [[["5", prompt, said, "[1]", "", ""]]]
+
+
+def test_an_mlflow_server_that_is_down_is_told_of_without_its_password(
+    project, metrics_file, caplog, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", os.environ["WANDB_BASE_URL"].replace("//", "//me:hunter2@"))
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with tracking(
+        project.config(metrics_file.parent, "tracking.trackers=[mlflow]"), metrics_file, 0
+    ) as track:
+        track()
+    said = caplog.text + (metrics_file.parent / "tracking/mlflow/output.log").read_text()
+    assert "mlflow has stopped: MlflowException" in said and "127.0.0.1" in said and "hunter2" not in said
+
 
 def test_a_tracker_that_fails_changes_nothing_and_one_added_later_gets_every_step(train, caplog):
     failed = train("tracking.trackers=[swanlab]", at="run")  # online, without a key
@@ -141,7 +269,7 @@ def test_a_tracker_that_fails_changes_nothing_and_one_added_later_gets_every_ste
 
 
 def test_a_copied_run_folder_gets_a_tracker_run_of_its_own_and_a_moved_one_does_not(tmp_path):
-    task = TrackerSpec("wandb", "metrics.jsonl", 0, "sums", "first", None, True, 1, {})
+    task = spec_of("wandb")
     (tmp_path / "first").mkdir()
     (first := _SentSteps(tmp_path / "first", task)).save(3)
     copy = _SentSteps(shutil.copytree(tmp_path / "first", tmp_path / "copy"), task)
@@ -213,10 +341,15 @@ def test_a_tracker_that_is_not_installed_is_refused_before_the_run(project, tmp_
 @pytest.mark.parametrize(
     ("section", "message"),
     [
-        ("{trackers: [mlflow]}", "'tensorboard', 'wandb' or 'swanlab'"),
+        ("{trackers: [comet]}", "'tensorboard', 'wandb', 'swanlab' or 'mlflow'"),
+        ("{trackers: [mlflow], team: us}", "team takes effect only with wandb or swanlab"),
+        ("{trackers: [mlflow], samples_every: 2}", "only with samples above 0"),
         ("{trackers: [wandb, wandb]}", "twice"),
         ("{project: sums}", "project takes effect only with trackers"),
-        ("{trackers: [tensorboard], offline: true}", "offline takes effect only with wandb or swanlab"),
+        (
+            "{trackers: [tensorboard], offline: true}",
+            "offline takes effect only with wandb, swanlab or mlflow",
+        ),
         ("{trackers: [wandb], project: a/b}", "tracking.project"),
         ("{trackers: [swanlab], project: my sums}", "SwanLab takes only"),
     ],

@@ -10,16 +10,20 @@ from rl_core.config import Section
 class TrackingConfig(Section):
     """Where metrics go besides `metrics.jsonl`."""
 
-    trackers: list[Literal["tensorboard", "wandb", "swanlab"]] = Field(default_factory=list)
-    """Each needs rl-launch's extra of the same name."""
+    trackers: list[Literal["tensorboard", "wandb", "swanlab", "mlflow"]] = Field(default_factory=list)
+    """The trackers that get the metrics. Each needs rl-launch's extra of the same name."""
     project: str = Field("dockrl", pattern=r"^[^/\\#?%:]{1,100}$")
-    """The project in Weights & Biases or SwanLab."""
+    """The project in Weights & Biases or SwanLab, or the experiment in MLflow."""
     name: str | None = Field(None, min_length=1, max_length=128)
     """The run's name there; by default that of `run.dir`."""
     team: str | None = Field(None, min_length=1)
-    """The entity or workspace that owns the project; by default the account's own."""
+    """The entity or workspace that owns the project in Weights & Biases or SwanLab; by default your own."""
     offline: bool = False
-    """Only store in the run folder, for `wandb sync` or `swanlab sync`."""
+    """Contact no server. `wandb sync` or `swanlab sync` sends the run later. MLflow uses its local store."""
+    samples: int = Field(0, ge=0, le=256)
+    """The rows of each table of prompts, responses and rewards that trackers get. With 0, they get none."""
+    samples_every: int = Field(10, ge=1)
+    """Steps between the tables of training samples. Every evaluation gets a table of its own."""
     timeout_seconds: float = Field(120.0, gt=0, le=86_400)
     """After this long without an answer, a tracker is given up. A run's end waits no longer for it."""
 
@@ -32,8 +36,12 @@ class TrackingConfig(Section):
                 raise ValueError(
                     f"{key} takes effect only with trackers. To track nothing, set tracking=null"
                 )
-            if self.trackers == ["tensorboard"] and key != "timeout_seconds":
-                raise ValueError(f"{key} takes effect only with wandb or swanlab among trackers")
+            if key in ("project", "name", "offline") and self.trackers == ["tensorboard"]:
+                raise ValueError(f"{key} takes effect only with wandb, swanlab or mlflow among trackers")
+            if key == "team" and not {"wandb", "swanlab"}.intersection(self.trackers):
+                raise ValueError("team takes effect only with wandb or swanlab among trackers")
+            if key == "samples_every" and not self.samples:
+                raise ValueError("samples_every takes effect only with samples above 0")
         if "swanlab" in self.trackers and not all(
             c.isascii() and (c.isalnum() or c in "_-+.") for c in self.project
         ):

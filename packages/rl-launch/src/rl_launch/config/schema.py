@@ -164,7 +164,7 @@ class Config(Section):
     callbacks: list[CallbackConfig] = Field(default_factory=list)
     """Code that is called between steps. It can read and log metrics, save, and stop the run early."""
     tracking: TrackingConfig = TrackingConfig()
-    """TensorBoard, Weights & Biases and SwanLab."""
+    """TensorBoard, Weights & Biases, SwanLab and MLflow."""
     profile: ProfileConfig = ProfileConfig()
     """What a run records about where its time goes."""
     probe: ProbeConfig | None = None

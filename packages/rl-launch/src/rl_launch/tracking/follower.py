@@ -17,7 +17,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rl_launch import durable
+from rl_launch.safe_text import register_secret_variable
 from rl_launch.tracking.adapters import ADAPTERS, TrackerSpec
+from rl_launch.tracking.sample_tables import sample_tables
 
 SPEC_FILE, SENT_FILE = "assignment.json", "sent.json"
 GROWN, FINISHED, FAILED = b".", b"0", b"1"
@@ -50,6 +52,9 @@ class _SentSteps:
 
 def follow(folder: Path, driver_fd: int) -> None:
     spec = TrackerSpec(**json.loads((folder / SPEC_FILE).read_text()))
+    for name in spec.secret_variables:
+        register_secret_variable(name)
+    run = Path(spec.metrics_file).parent
     with Path(spec.metrics_file).open("rb") as file, (folder / ".lock").open("w") as lock:
         with _time_limit(spec.timeout_seconds):
             # The follower of a killed driver may still be finishing.
@@ -65,7 +70,7 @@ def follow(folder: Path, driver_fd: int) -> None:
             for step, metrics in _new_steps(file):
                 if step > sent.step:
                     with _time_limit(spec.timeout_seconds):
-                        adapter.log(step, metrics)
+                        adapter.log(step, metrics, sample_tables(run, step, spec.samples, spec.samples_every))
                     sent.save(step)
             if notice != GROWN:
                 break

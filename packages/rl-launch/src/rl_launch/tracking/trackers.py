@@ -18,6 +18,7 @@ from rl_core import InputError
 from rl_launch import durable
 from rl_launch.config import Config
 from rl_launch.config.references import as_stored, shareable
+from rl_launch.safe_text import secret_values
 from rl_launch.tracking import follower
 from rl_launch.tracking.adapters import TrackerSpec
 
@@ -26,12 +27,16 @@ _log = logging.getLogger(__name__)
 
 def check_trackers(config: Config) -> None:
     """Refuse a tracker that is not installed. An import would be fooled by a local `wandb/` folder."""
-    missing = [name for name in config.tracking.trackers if not any(metadata.distributions(name=name))]
-    if missing:
+    if missing := [name for name in config.tracking.trackers if not _is_installed(name)]:
         raise InputError(
             f"tracking.trackers: not installed: {', '.join(missing)}. From a DockRL checkout, run: "
             f"pip install ./packages/rl-core './packages/rl-launch[{','.join(missing)}]'"
         )
+
+
+def _is_installed(tracker: str) -> bool:
+    packages = ("mlflow-skinny", "mlflow") if tracker == "mlflow" else (tracker,)
+    return any(any(metadata.distributions(name=name)) for name in packages)
 
 
 @contextmanager
@@ -39,6 +44,7 @@ def tracking(config: Config, metrics_file: Path, first_step: int) -> Iterator[Ca
     """Start the trackers, and yield a function to call when the file grows. Missed steps are sent first."""
     given, run = config.tracking, metrics_file.parent
     common: dict[str, Any] = given.model_dump(exclude={"trackers"}) | {"name": given.name or run.name}
+    common["secret_variables"] = list(secret_values().values())
     settings = shareable(as_stored(config)) if given.trackers else {}
     started: list[_TrackerProcess] = []
 
