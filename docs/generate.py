@@ -59,9 +59,9 @@ class Reference:
             yield f"| `{name}` | {self._type(field)} | {default} | {_line(field['description'])} |"
         yield ""
         for name, path in inner:
-            lead = (
-                self._sections[name]["description"] if path not in BACKENDS else f"For every {_NOUNS[path]}."
-            )
+            lead = self._sections[name]["description"]
+            if path in BACKENDS:
+                lead = f"These keys apply to every {_NOUNS[path]}."
             yield from self._table(f"`{path}`", path, self._sections[name], lead)
             for own, backend in {own: name for name, own in self._backends.get(path, {}).items()}.items():
                 # A class that extends another of the manual's lists only what it adds to that one.

@@ -64,23 +64,26 @@ LORA_LR_FACTOR = 10
 
 
 class LoraConfig(Section):
-    """Train low-rank factors beside the model's matrices, and leave its own weights frozen."""
+    """Train a low-rank adapter beside the model's linear layers, and leave the model's own weights frozen."""
 
     rank: int | None = Field(None, ge=1, le=4096)
-    """The factors' inner size: by default 32, or that of `path`."""
+    """The adapter's rank. The default is 32, or the rank of the adapter in `path`."""
     alpha: float | None = Field(None, gt=0)
-    """The update is scaled by `alpha / rank`: by default 32, or that of `path`."""
+    """The adapter's output is scaled by `alpha / rank`. The default is 32, or the alpha of the adapter in
+    `path`."""
     rslora: bool | None = None
-    """Scale it by `alpha / sqrt(rank)` instead."""
+    """Scale the adapter's output by `alpha / sqrt(rank)` instead."""
     targets: Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1)] | None = None
-    """The layers to adapt: PEFT's module names, such as `[q_proj, v_proj]`, or one regular expression. By
-    default `all-linear`, which has all experts, and neither routers nor the output layer."""
+    """The layers to adapt: PEFT's module names, such as `[q_proj, v_proj]`, or one regular expression. The
+    default, `all-linear`, includes all experts, but not the routers or the output layer."""
     exclude: str | list[str] | None = None
     """Layers to leave out, written like `targets`."""
     dropout: Literal[0] | None = None
-    """It can only be 0, which lets an adapter that was trained with dropout go on without."""
+    """Dropout is not supported, so this can only be 0. Set it to continue training an adapter that was
+    trained with dropout."""
     path: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """A PEFT folder, its URL, or a Hub id. Its adapter is trained further, in place of a new one."""
+    """A PEFT folder, its URL, or a Hub id. The run continues training that adapter, instead of starting a new
+    one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -133,38 +136,41 @@ class ModelConfig(Section):
     path: Annotated[str, PATH] = Field(min_length=1)
     """A Hugging Face folder, its URL, or a Hub id."""
     revision: str | None = Field(None, min_length=1)
-    """A Hub model's branch, tag or commit; by default `main`. A run keeps the commit that it began with."""
+    """A Hub model's branch, tag or commit. The default is `main`. A run keeps the commit that it began
+    with."""
     megatron_hf_config: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """If `path` is a Megatron-LM checkpoint: the Hugging Face folder or Hub id with its config and tokenizer.
-    Any other `path` has its own."""
+    """If `path` is a Megatron-LM checkpoint, the Hugging Face folder or Hub id that has its config and
+    tokenizer. Any other kind of `path` uses its own config and tokenizer."""
     megatron_tp_extend_ep: bool | None = None
-    """If `path` is a Megatron-LM checkpoint with grouped experts: whether it was made with MindSpeed's
-    `moe_tp_extend_ep`. By default, as its arguments say."""
+    """If `path` is a Megatron-LM checkpoint with grouped experts, whether it was made with MindSpeed's
+    `moe_tp_extend_ep`. By default this is read from the checkpoint's saved arguments."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The compute dtype; `auto` is bfloat16 where the hardware has it. Master weights are float32."""
+    """The compute dtype. `auto` is bfloat16 if the hardware supports it. Master weights are always
+    float32."""
     lora: LoraConfig | None = None
-    """Train a LoRA adapter and not the whole model. `{}` turns it on."""
+    """Train a LoRA adapter instead of the whole model. `{}` turns it on."""
     quantization: Literal["nf4", "fp4"] | None = None
-    """Hold the frozen matrices in this 4-bit format of bitsandbytes: with `lora`, that is QLoRA. A folder
-    that is stored in it needs no setting."""
+    """Store the frozen weights in this 4-bit format of bitsandbytes. Together with `lora`, that is QLoRA. A
+    model that is already stored in 4 bits needs no setting."""
     overrides: dict[str, Any] = {}
     """Fields of the model's `config.json` to change."""
     imports: Annotated[list[str], PATH] = []
-    """Modules or `.py` files that every worker imports first, say to register a custom model."""
+    """Modules or `.py` files that every worker imports first, for example to register a custom model."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     media: bool | None = None
-    """Whether Gemma 3, Qwen3.5 or Qwen3-VL reads media, or is trained as a text model. By default it reads
-    them if the data has any, or if a setting is about them."""
+    """Whether Gemma 3, Qwen3.5 or Qwen3-VL is loaded as a multimodal model, or as a text model. By default it
+    is multimodal if the data has media, or if the config has any setting for media."""
     processor: dict[str, Any] = {}
     """Settings of a multimodal model's image processor or feature extractor. An export keeps them."""
     freeze: list[Literal["tower", "projector", "language"]] | None = None
-    """The parts of a multimodal model that are not trained; by default the tower, and with `lora` the
-    projector too."""
+    """The parts of a multimodal model that are not trained. The default is the tower, and with `lora` also
+    the projector."""
     description: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """A MindSpeed-MM model description, from which to build the tower and the projector."""
+    """A MindSpeed-MM model JSON, from which the tower and the projector are built."""
     reuse_embeddings: bool | None = None
-    """Run the tower once for each medium, rather than in every pass. By default, when it is frozen."""
+    """Run the tower once for each image, video or audio clip, rather than in every pass. This is on by
+    default if the tower is frozen."""
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
@@ -189,12 +195,12 @@ class ModelConfig(Section):
 
 
 class EncoderConfig(Section):
-    """The role that processes media, and runs a frozen tower on them."""
+    """The role that preprocesses images, video and audio, and runs a frozen vision or audio tower on them."""
 
     batch_media: int = Field(1, ge=1)
-    """Images, videos or sounds per pass through the tower."""
+    """The number of images, videos or audio clips in one pass through the tower."""
     cache_bytes: int = Field(2 * 2**30, ge=0)
-    """The host memory of each worker that keeps the tower's output for later epochs."""
+    """The host memory in which each worker caches the tower's output for later epochs."""
 
 
 class TrainerConfig(Section):
@@ -221,23 +227,25 @@ class TrainerConfig(Section):
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     """AdamW's decay rates for the mean of the gradient and of its square."""
     eps: float = Field(1e-8, gt=0)
-    """What AdamW adds to its denominator."""
+    """The epsilon that AdamW adds to its denominator."""
     weight_decay: float = Field(0.0, ge=0)
     """AdamW's weight decay. It applies to matrices, not to norms and biases."""
     max_grad_norm: float | None = Field(1.0, gt=0)
-    """The global norm that gradients are clipped to; null for no clipping."""
+    """The global norm that gradients are clipped to. With null, they are not clipped."""
     warmup_steps: int = Field(0, ge=0)
-    """Run steps over which the learning rate rises linearly."""
+    """The number of run steps over which the learning rate rises linearly."""
     decay: Literal["none", "linear", "cosine"] = "none"
     """How the learning rate falls after the warm-up."""
     decay_steps: int | None = Field(None, ge=1)
-    """The run step after which the decay is complete; by default the last."""
+    """The run step after which the decay is complete. The default is the run's last step."""
     min_lr: float = Field(0.0, ge=0)
     """The learning rate at which the decay ends."""
     micro_batch_tokens: int = Field(2048, ge=1)
-    """Packed tokens per micro-batch of an update, per replica. A longer sample runs alone."""
+    """The most tokens that one replica packs into one forward and backward pass. A longer sample runs alone.
+    This affects speed and memory, but not the gradient."""
     forward_batch_tokens: int | None = Field(None, ge=1)
-    """Packed tokens per pass without a gradient, per replica; by default twice `micro_batch_tokens`."""
+    """The most tokens that one replica packs into a pass without a gradient. The default is twice
+    `micro_batch_tokens`."""
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
@@ -331,18 +339,19 @@ class RolloutConfig(Section):
     backend: str
     """The engine: `transformers`, `vllm`, or one that another package adds."""
     max_new_tokens: int = Field(512, ge=1)
-    """The longest response, in tokens."""
+    """The maximum length of a response, in tokens. With an agent, it applies to the whole episode."""
     temperature: float = Field(1.0, gt=0)
-    """Divides the logits, in sampling and for every log-prob in training."""
+    """The sampling temperature. Training computes every log-prob at the same temperature."""
     top_k: int | None = Field(None, ge=1)
-    """Sample among this many of the likeliest tokens; null for all."""
+    """Sample among only this many of the likeliest tokens. With null, all tokens can be sampled."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample among the likeliest tokens that make up this much probability. It applies after `top_k`."""
     min_p: float = Field(0.0, ge=0, le=1)
-    """Leave out tokens that are less likely than this share of the likeliest. It applies after `top_p`."""
+    """Leave out tokens whose probability is below this fraction of the likeliest token's. It applies after
+    `top_p`."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
-    """Strings that end a response, or an agent's turn: one, or a list. The response keeps the token that
-    completes one."""
+    """A string, or a list of strings, that ends a response or an agent's turn. The response keeps the token
+    that completes the string."""
     stop_ids: list[Annotated[int, Field(ge=0)]] = []
     """Token ids that end a response, besides the model's own end-of-sequence ids."""
     draft_tokens: int = Field(0, ge=0, le=64)
@@ -352,24 +361,27 @@ class RolloutConfig(Section):
     """Generate with weights that are rounded to 8 bits anew at each sync: `int8` with the built-in sampler,
     or `fp8` with vLLM. The trainer keeps its exact weights, and the off-policy correction is turned on."""
     max_splits: int = Field(1, ge=1)
-    """Steps over which one response may be generated. That many steps' prompts are then in flight."""
+    """Partial rollout: the number of steps over which one response may be generated. The run then generates
+    for that many steps' prompts at once."""
     split: Literal["cap", "interrupt"] = "cap"
-    """How a pass ends: with `cap`, each response at its share of `max_new_tokens`; with `interrupt`, all once
-    enough groups are whole."""
+    """When partial rollout pauses. With `cap`, each response pauses after another
+    `max_new_tokens / max_splits` tokens. With `interrupt`, all responses pause once enough groups are
+    complete."""
     wait_for_oldest: bool = True
-    """Make a step wait for groups that would grow too old. Otherwise they are dropped, which favours short
-    responses."""
+    """With partial rollout, make a step wait for groups that would be too stale for the next step. If false,
+    those groups are dropped, which favours short responses."""
     asynchronous: bool = False
     """Generate for several steps at once, and train on whole groups as they finish."""
     max_staleness: int | None = Field(None, ge=0)
-    """Weight versions by which a trained token may be behind; by default `max_splits - 1`, or 4 with
-    `asynchronous`."""
+    """The most steps by which the weights that sampled a token may be older than the weights that train on
+    it. The default is `max_splits - 1`, or 4 with `asynchronous`."""
     run_ahead: bool | None = None
-    """Generate the next batch with the weights from before this step's update. By default, when the rollout
-    has workers of its own, so that the two overlap, and `max_staleness` allows it."""
+    """Generate the next batch with the weights from before this step's update, so that generation and
+    training can overlap. This is on by default if the rollout has workers of its own and `max_staleness` is
+    at least `max_splits`."""
     routing_replay: Literal["auto"] | bool = "auto"
-    """For a mixture of experts: the engine returns each token's experts, and the actor is trained with those.
-    `auto` is on where the model, the engine and the trainer allow it."""
+    """For a mixture of experts, train the actor with the same experts that the engine used for each token.
+    `auto` turns this on if the model, the engine and the trainer all support it."""
 
     _routes_by_default: bool = PrivateAttr(False)
 

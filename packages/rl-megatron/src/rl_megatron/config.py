@@ -21,20 +21,20 @@ if TYPE_CHECKING:
 
 
 class AscendTrainerOptions(Section):
-    """For NPUs alone. None of them changes what the model computes, beyond rounding."""
+    """Options for Ascend NPUs. None of them changes what the model computes, beyond rounding."""
 
     fused_rmsnorm: bool = False
-    """Each norm as one kernel."""
+    """Compute each norm with one fused kernel."""
     fused_swiglu: bool = False
-    """The gated activation of dense layers and experts as one kernel."""
+    """Compute the gated activation of dense layers and experts with one fused kernel."""
     fused_rotary: bool = False
-    """The rotary embedding as one kernel."""
+    """Compute the rotary embedding with one fused kernel."""
     swap_optimizer: bool = False
     """Keep master weights and Adam's moments on the host, and bring them over piece by piece to update."""
 
 
 class MegatronTrainerConfig(TrainerConfig):
-    """megatron-core. The workers left over by tensor, pipeline and context parallelism are data parallel."""
+    """The trainer on megatron-core. Workers left over by the other kinds of parallelism are data parallel."""
 
     takes_media = True
     takes_media_layers = True
@@ -45,25 +45,30 @@ class MegatronTrainerConfig(TrainerConfig):
     backend: Literal["megatron"] = "megatron"
     """Selects the trainer of rl-megatron."""
     tensor_parallel: int = Field(1, ge=1)
-    """Ranks that share each matrix. Between the matrices they share the tokens (sequence parallelism)."""
+    """The number of ranks over which each weight matrix is split. Between the matrices, these ranks split the
+    tokens (sequence parallelism)."""
     pipeline_parallel: int = Field(1, ge=1)
-    """Ranks that share the layers."""
+    """The number of ranks over which the layers are divided."""
     virtual_stages: int = Field(1, ge=1)
-    """Pipeline stages on each pipeline rank, interleaved to shorten the pipeline's idle time."""
+    """The number of pipeline stages on each pipeline rank. They are interleaved, to shorten the pipeline's
+    idle time."""
     stage_layers: tuple[NonNegativeInt, ...] | None = None
-    """Layers in each of the `pipeline_parallel * virtual_stages` stages, such as `[7, 8, 8, 7]`; by default
-    as even as can be. The first and the last may have none."""
+    """The number of layers in each of the `pipeline_parallel * virtual_stages` stages, such as
+    `[7, 8, 8, 7]`. The default is as even as possible. The first and the last stage may have no layers."""
     context_parallel: int = Field(1, ge=1)
-    """Ranks that share a micro-batch's tokens."""
+    """The number of ranks over which a micro-batch's tokens are split."""
     context_split: Literal["zigzag", "ulysses", "ring"] = "zigzag"
-    """`zigzag` gathers keys and values on every rank; `ulysses` trades tokens for attention heads; `ring`
-    passes keys and values from rank to rank, and computes a prompt once for each of its samples."""
+    """How attention works with `context_parallel`. `zigzag` gathers the keys and values on every rank.
+    `ulysses` exchanges tokens for attention heads. `ring` passes the keys and values from rank to rank, and
+    computes a prompt again for each of its samples."""
     expert_parallel: int = Field(1, ge=1)
-    """Ranks that share a layer's experts. They are among the ranks of one pipeline stage."""
+    """The number of ranks over which a layer's experts are divided. They are taken from the ranks of one
+    pipeline stage."""
     expert_tensor_parallel: int = Field(1, ge=1)
-    """Ranks that share each expert's matrices."""
+    """The number of ranks over which each expert's matrices are split."""
     rank_order: Literal["tp-cp-ep-dp-pp", "tp-cp-ep-pp-dp"] = "tp-cp-ep-dp-pp"
-    """The axes from neighbouring ranks to distant ones."""
+    """The order of the parallel axes, from the axis whose ranks are neighbours to the axis whose ranks are
+    furthest apart."""
     distributed_optimizer: bool = True
     """Shard master weights and Adam's moments over the ranks that hold the same weights."""
     overlap_grad_reduce: bool = True
@@ -74,12 +79,12 @@ class MegatronTrainerConfig(TrainerConfig):
     """Let Transformer Engine run tensor parallelism's collectives beside the matrix products of an update.
     Each micro-batch is then padded to `micro_batch_tokens`."""
     recompute: Literal["none", "selective", "full"] = "none"
-    """What the backward pass runs again in place of keeping it: attention (`selective`), or each whole layer
-    (`full`)."""
+    """Activation recomputation, which saves memory. `selective` recomputes attention in the backward pass,
+    and `full` recomputes each whole layer."""
     megatron: dict[str, Any] = Field(default_factory=dict)
     """Fields of megatron-core's `TransformerConfig` and `DistributedDataParallelConfig` that tune speed."""
     ascend: AscendTrainerOptions = AscendTrainerOptions()
-    """Fused kernels and the optimiser swap, for NPUs alone."""
+    """Fused kernels and the optimiser swap, which are only for Ascend NPUs."""
 
     @model_validator(mode="after")
     def _check_axes(self) -> Self:

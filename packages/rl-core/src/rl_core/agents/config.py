@@ -110,24 +110,26 @@ class ToolConfig(_UserCode):
     path: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A `.py` file, the dotted name of a module, or verl's tool `.yaml`."""
     function: str | _Callable | None = None
-    """The function in `path`. Its type hints and docstring describe it to the model. By default, those that
-    are marked with verl's `@function_tool`. From Python, also the callable itself, without a `path`."""
+    """The function in `path`. Its type hints and docstring describe it to the model. By default, all
+    functions that are marked with verl's `@function_tool` are used. From Python, this may be the callable
+    itself, without a `path`."""
     name: Literal["python"] | None = None
     """A built-in tool. `python` runs the model's code in the sandbox."""
     sandbox: SandboxLimits | None = None
     """The limits of the `python` tool."""
     command: Annotated[list[str] | None, PATH] = Field(None, min_length=1)
-    """The program and arguments of an MCP server that speaks on its standard input and output."""
+    """The command, with its arguments, that starts an MCP server on standard input and output."""
     env: dict[str, Any] = Field(default_factory=dict, repr=False)
-    """Environment variables for `command`. Of the run's own, it gets only a few such as `PATH` and `HOME`."""
+    """Environment variables for `command`. The server inherits only a few of the run's own, such as `PATH`
+    and `HOME`."""
     url: str | None = Field(None, repr=False)
     """The address of a running MCP server, on streamable HTTP."""
     headers: dict[str, Any] = Field(default_factory=dict, repr=False)
     """HTTP headers for `url`. Write a secret as `${oc.env:NAME}`."""
     only: list[str] | None = Field(None, min_length=1)
-    """The tools of this source that the model gets; by default all."""
+    """The names of this entry's tools that the model may use. By default it may use all of them."""
     timeout_seconds: float | None = Field(None, gt=0, le=7 * 86400)
-    """The limit for one call of these tools, in place of `agent.timeout_seconds`."""
+    """The time limit for one call of these tools. The default is `agent.timeout_seconds`."""
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
@@ -170,7 +172,7 @@ class EnvironmentsByName:
 
 
 class EnvironmentConfig(_UserCode):
-    """The class of which each episode gets an object."""
+    """The environment, of which each episode gets a new instance."""
 
     model_config = ConfigDict(serialize_by_alias=True)
     _field: ClassVar[str] = "class_name"
@@ -180,7 +182,7 @@ class EnvironmentConfig(_UserCode):
     """The class in `path`, a function that returns an environment, or a dict of these, from which a row's
     `environment` column chooses. From Python, also the class, function or dict itself, without a `path`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for it."""
+    """Keyword arguments for the class or function."""
 
     @staticmethod
     def _as_callable(given: Any) -> Any:
@@ -193,27 +195,27 @@ class ProgramConfig(_UserCode):
     """Your own agent, which reaches the model through an OpenAI-compatible endpoint."""
 
     function: str | _Callable
-    """The function in `path`: `(row, base_url, api_key)`, sync or async. It returns the reward. From Python,
-    also the callable itself, without a `path`."""
+    """The function in `path`, sync or async, which takes `(row, base_url, api_key)` and returns the reward.
+    From Python, this may be the callable itself, without a `path`."""
     timeout_seconds: float = Field(600.0, gt=0, le=7 * 86400)
-    """The longest that it may go on without asking the model or returning."""
+    """The longest time that the program may run without calling the model or returning."""
     unfinished_reward: float = 0.0
-    """The reward of a program that raises an error once it has run out of turns or tokens."""
+    """The reward if the program raises an error after it has run out of turns or tokens."""
 
 
 class AgentConfig(Section):
     """Episodes of several turns. It needs `tools`, an `environment` or a `program`."""
 
     tools: list[ToolConfig] = Field(default_factory=list)
-    """What the model may call."""
+    """The tools that the model may call."""
     environment: EnvironmentConfig | None = None
     """An object that answers the model, keeps an episode's state, and may give its reward."""
     program: ProgramConfig | None = None
-    """Your own agent, in place of `tools` and `environment`."""
+    """Your own agent code, as an alternative to `tools` and `environment`."""
     max_turns: int = Field(8, ge=1, le=2**16)
-    """The most turns of the model in an episode. The calls of the last one are not run."""
+    """The most turns that the model may take in an episode. Tool calls in the last turn are not run."""
     tool_format: ToolFormat = "auto"
-    """How the model writes its calls; by default as its chat template does."""
+    """The format in which the model writes tool calls. `auto` detects it from the chat template."""
     timeout_seconds: float = Field(30.0, gt=0, le=7 * 86400)
     """The longest that one call of a tool or of the environment may take."""
     startup_timeout_seconds: float = Field(300.0, gt=0, le=86400)
@@ -221,13 +223,15 @@ class AgentConfig(Section):
     max_concurrent_calls: int = Field(64, ge=1, le=4096)
     """The most calls of `tools` that a worker runs at once. Each call of a Python tool takes a process."""
     max_result_characters: int = Field(8000, ge=64, le=2**24)
-    """A longer result or observation loses its middle, and says so."""
+    """The maximum length of a tool's result or an observation. The middle of a longer one is replaced by a
+    note."""
     on_failure: float | None = None
-    """The reward of an episode whose environment or program fails. By default it has none, and is not
-    trained. The failure is counted either way."""
+    """The reward of an episode whose environment or program fails. By default such an episode has no reward,
+    and is not trained on. The failure is counted either way."""
     patience_seconds: float = Field(1.0, ge=0, le=86400)
-    """How long the engine may wait in one pass, in all, so that turns reach it in a repeatable order. After
-    that it takes them as they come. With `cluster.deterministic` it always waits."""
+    """The total time for which the engine may wait for slow tools in one pass of generation, so that turns
+    reach it in a repeatable order. After that it takes turns as they arrive. With `cluster.deterministic`, it
+    always waits."""
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class TransformersTrainerConfig(TrainerConfig):
-    """Any causal model of transformers; on several workers, sharded with FSDP2."""
+    """The built-in trainer, for any causal model of transformers. On several workers, it uses FSDP2."""
 
     takes_media = True
     takes_media_layers = True
@@ -32,7 +32,8 @@ class TransformersTrainerConfig(TrainerConfig):
     backend: Literal["transformers"] = "transformers"
     """Selects the built-in trainer."""
     recompute: Literal["none", "full"] = "none"
-    """`full` keeps only each layer's input, and runs the layer again in the backward pass."""
+    """`full` is gradient checkpointing: it keeps only each layer's input, and runs the layer again in the
+    backward pass."""
     optimizer_on_host: bool = False
     """Keep the master weights and Adam's moments in the host's memory, and update them a piece at a time.
     A bfloat16 model then needs 6 bytes a parameter on the device, and not 18."""

@@ -30,21 +30,24 @@ class MediaConfig(Section):
     """How a row's images, videos and audio are read."""
 
     min_pixels: int | None = Field(None, ge=1)
-    """A smaller image is enlarged to this, before the model's processor applies its own bounds."""
+    """A smaller image is enlarged to this many pixels, before the model's processor applies its own
+    limits."""
     max_pixels: int | None = Field(None, ge=1)
-    """A larger image is shrunk to this, before the model's processor applies its own bounds."""
+    """A larger image is shrunk to this many pixels, before the model's processor applies its own limits."""
     max_frame_pixels: int = Field(448 * 448, ge=1)
-    """A larger frame of a video is shrunk to this."""
+    """A larger frame of a video is shrunk to this many pixels."""
     limit_pixels: int = Field(80_000_000, ge=1)
     """An image or frame with more pixels than this in its file is refused before it is decoded."""
     limit_row_pixels: int = Field(500_000_000, ge=1)
-    """A row whose images and sampled frames have more pixels together is refused, and none is decoded."""
+    """A row whose images and sampled frames have more pixels than this in total is refused before any of them
+    is decoded."""
     limit_bytes: int = Field(2**30, ge=1)
-    """A larger file is refused, and not decoded. So is a row whose media take more together."""
+    """A media file with more bytes than this is refused before it is decoded, and so is a row whose media
+    have more in total."""
     frames_per_second: float = Field(2.0, gt=0)
-    """How densely a video is sampled. Frames are spaced evenly."""
+    """The rate at which frames are sampled from a video. They are evenly spaced."""
     max_frames: int = Field(32, ge=2)
-    """The most frames of one video. A longer one is sampled less densely."""
+    """The most frames to sample from one video. A longer video is sampled at a lower rate."""
     max_images: int | None = Field(None, ge=0)
     """A prompt with more images is dropped and counted."""
     max_videos: int | None = Field(None, ge=0)
@@ -52,7 +55,7 @@ class MediaConfig(Section):
     max_audios: int | None = Field(None, ge=0)
     """A prompt with more audio clips is dropped and counted."""
     allow_urls: bool = False
-    """Download the http and https URLs in rows, again in each epoch."""
+    """Download media that rows name by an http or https URL. They are downloaded again in each epoch."""
     thumbnails_per_step: int = Field(64, ge=0)
     """The most new thumbnails that a step or an evaluation saves for the run's report."""
 
@@ -124,22 +127,23 @@ class SourceConfig(Section):
     """An entry of `data.train` or `data.eval` with settings of its own."""
 
     path: Annotated[_PathOrRows, PATH]
-    """A file or folder, here or at a URL, or a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`."""
+    """A file or folder, local or at a URL, or a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`."""
     name: str | None = Field(None, min_length=1)
-    """The `data_source` of its rows, in place of their column of that name or the file's name."""
+    """The `data_source` of this entry's rows. By default it is the rows' own `data_source` column, or else
+    the file's name."""
     weight: float | None = Field(None, gt=0)
-    """Its share of the training prompts, relative to the other weights. If one source has a weight, the
-    others have 1. If none has, the rows of all sources are shuffled together."""
+    """This entry's share of the training prompts, relative to the other entries. If any entry has a weight,
+    the others default to 1. If none has, the rows of all entries are shuffled together."""
     prompt_key: str | None = Field(None, min_length=1)
-    """In place of `data.prompt_key` or `data.prompt_template`."""
+    """Replaces `data.prompt_key` or `data.prompt_template` for this entry."""
     prompt_template: str | None = Field(None, min_length=1)
-    """In place of `data.prompt_template` or `data.prompt_key`."""
+    """Replaces `data.prompt_template` or `data.prompt_key` for this entry."""
     answer_key: str | None = Field(None, min_length=1)
-    """In place of `data.answer_key`."""
+    """Replaces `data.answer_key` for this entry."""
     system_prompt: str | None = None
-    """In place of `data.system_prompt`; an empty text for none."""
+    """Replaces `data.system_prompt` for this entry. An empty string means no system prompt."""
     suffix: str | None = None
-    """In place of `data.suffix`; an empty text for none."""
+    """Replaces `data.suffix` for this entry. An empty string means no suffix."""
 
     @model_validator(mode="after")
     def _check_prompt(self) -> Self:
@@ -189,17 +193,17 @@ class SkipSolvedConfig(Section):
     """Later epochs skip a prompt once every sample of its group has solved it."""
 
     metric: Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1)] | None = None
-    """The reward that says whether a sample is right: its label, `LABEL/NAME` for a further number that it
-    returns, or a list of these. By default the verifiers that check the answer, or else the only reward
-    that is no format check."""
+    """The reward that says whether a sample is right: its label, `LABEL/NAME` for an extra value that it
+    returns, or a list of these. The default is the verifiers that check the answer, or else the only reward
+    that is not a format check."""
     threshold: float | None = None
-    """The least value of `metric`, before its weight, that is right. It is 1 for a built-in verifier, and
-    must be set for any other reward."""
+    """The lowest value of `metric`, before its weight, that counts as right. It defaults to 1 for a built-in
+    verifier, and must be set for any other reward."""
     times: int = Field(1, ge=1, le=255)
-    """How many of a prompt's groups in a row must be solved."""
+    """How many consecutive times a prompt must be solved before it is skipped."""
     retry_every: int | None = Field(None, ge=2)
-    """Every so many epochs, one draws the solved prompts too, and those that fail come back. By default
-    none does."""
+    """Try the solved prompts again once in this many epochs. Those that are then not solved return to
+    training. By default they are never tried again."""
 
 
 def _from_switch(given: Any) -> Any:
@@ -210,46 +214,54 @@ class DataConfig(Section):
     """Where the prompts are, and how a row becomes model input."""
 
     train: Annotated[Sources, PATH]
-    """A file or folder, here or at a URL; a Hub dataset as `hf://OWNER/NAME:CONFIG:SPLIT`; a source with
-    settings of its own such as `{path, name, weight}`; or a list of these."""
+    """The training data. It is a file or folder, local or at a URL; a Hub dataset, as
+    `hf://OWNER/NAME:CONFIG:SPLIT`; an entry with settings of its own, such as `{path, name, weight}`; or a
+    list of these."""
     eval: Annotated[Sources | None, PATH] = None
     """Held-out prompts, given in the same way as `train`, but without weights."""
     encoding: str | None = None
-    """The encoding of text files that are not UTF-8, such as `cp1252` or `gb18030`. It holds for every data
+    """The encoding of text files that are not UTF-8, such as `cp1252` or `gb18030`. It applies to every data
     file that has no byte-order mark."""
     prompt_key: str | None = Field(None, min_length=1)
-    """The prompt's column, or a dotted path such as `task.text`; detected by default. With an agent's
-    environment or program, `none` reads no prompt."""
+    """The prompt's column, or a dotted path such as `task.text`. By default it is detected. With an agent's
+    environment or program, `none` means that rows have no prompt."""
     prompt_template: str | None = Field(None, min_length=1)
-    """In place of `prompt_key`: text that makes the user's message from a row's columns, such as
-    `Make {target} from {nums}.`"""
+    """A template that builds the user's message from a row's columns, such as `Make {target} from {nums}.` It
+    replaces `prompt_key`."""
     answer_key: str | None = Field(None, min_length=1)
-    """The column, or dotted path, of the gold answer; detected by default; `none` to read no answers."""
+    """The column, or dotted path, of the gold answer. By default it is detected. With `none`, no answers are
+    read."""
     completion_key: str | None = Field(None, min_length=1)
-    """For `sft`: the column, or dotted path, of the reply to the prompt; detected by default."""
+    """For `sft`: the column, or dotted path, of the reply to the prompt. By default it is detected."""
     text_as_messages: bool = False
     """For `sft` and `offline_dpo`: put a `prompt` column's text and its completions through the chat
     template, as a user's and an assistant's message. By default they are joined as they are, as in TRL."""
     max_tokens: int = Field(2048, ge=2)
-    """For `sft` and `offline_dpo`: the most tokens of a row, with its prompt and media."""
+    """For `sft` and `offline_dpo`: the maximum length of a row in tokens, including its prompt and media."""
     too_long: Literal["drop", "cut"] = "drop"
-    """Whether a row over `max_tokens` is dropped and counted, or loses its end. No image is cut in two."""
+    """Whether a row that is longer than `max_tokens` is dropped and counted, or cut to that length. An image
+    is never cut in two."""
     max_prompt_tokens: int = Field(512, ge=1)
-    """Prompts that are longer after the template are dropped and counted. None is cut."""
+    """The maximum length of a prompt, after the chat template. A longer prompt is dropped and counted, never
+    cut."""
     system_prompt: str | None = Field(None, min_length=1)
     """A system message for every prompt. It goes in front of the text of a row's own system message."""
     suffix: str | None = Field(None, min_length=1)
-    """An instruction added to the last user message, after a space unless it starts with white space."""
+    """Text to append to the last user message. A space is put before it, unless it starts with white
+    space."""
     chat_template: str = "auto"
-    """`auto` for the model's own if it has one, `none` for raw text, or a Jinja template."""
+    """`auto` uses the model's own chat template if it has one, and `none` uses prompts as raw text. Any other
+    value is a Jinja template."""
     chat_template_file: Annotated[str | None, PATH] = None
     """A file that holds the Jinja template."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Variables for the template, such as `enable_thinking`. One that it never reads is refused."""
+    """Variables for the chat template, such as `enable_thinking`. A variable that the template never reads is
+    refused."""
     ignore_columns: list[Literal["system", "system_prompt", "chat_template_kwargs", "tools"]] = Field(
         default_factory=list
     )
-    """Columns that are not meant for the chat template, despite their names. Rewards still get them."""
+    """Columns that would go to the chat template because of their names, but mean something else in your
+    data. Rewards still get them."""
     template_date: date | None = None
     """The date, such as `2025-03-01`, that a chat template gets when it asks for today's. By default it is
     today, and a resumed run keeps the date on which it began."""
@@ -261,13 +273,13 @@ class DataConfig(Section):
     ] = None
     """Skip the prompts that the model always solves. `true` turns it on with the defaults."""
     bad_rows: Literal["stop", "drop"] = "stop"
-    """Whether a row that cannot be read stops the run, or is dropped and counted as `bad_row`. The first ten
-    are then named."""
+    """Whether a row that cannot be read stops the run, or is dropped and counted as `bad_row`. The log names
+    the first ten rows that are dropped."""
     doubtful_cells: Literal["stop", "keep"] = "stop"
-    """Whether a CSV or TSV file is refused for an answer such as `2,5` or `(7)`, or for a last row named
-    `Total`, or these are kept as typed."""
+    """What to do if a CSV or TSV file has an answer that may be a spreadsheet's number format, such as `2,5`
+    or `(7)`, or a last row named `Total`. `stop` refuses the file, and `keep` takes these cells as typed."""
     max_eval_prompts: int | None = Field(None, ge=1)
-    """Evaluate only on this many prompts, the first that fit."""
+    """Evaluate on only this many prompts: the first ones that fit the length limit."""
     media: MediaConfig = MediaConfig()
     """How a row's images, videos and audio are read."""
 

@@ -91,31 +91,35 @@ class RewardConfig(Section):
     path: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A `.py` file, or the dotted name of a module."""
     function: str | _Callable | None = None
-    """The function in `path`, with verl's or TRL's signature, or `(response, answer)`. From Python, also the
-    callable itself, without a `path`."""
+    """The function in `path`, with verl's or TRL's signature, or `(response, answer)`. From Python, this may
+    be the callable itself, without a `path`."""
     weight: float = 1.0
-    """Its weight in the total reward. At 0 it is only logged."""
+    """This reward's weight in the total. With 0, the reward is only logged."""
     on_failure: float | None = None
-    """Its value, before `weight`, for a sample on which it raises an error or times out. By default that
-    sample has no reward. The failure is counted either way."""
+    """The value to use, before `weight`, if this reward raises an error or times out on a sample. By default
+    that sample has no reward. The failure is counted either way."""
     sources: list[str] | None = Field(None, min_length=1)
-    """It applies only to the rows whose `data_source` is one of these. By default it applies to all."""
+    """Apply this reward only to rows whose `data_source` is in this list. By default it applies to all
+    rows."""
     max_concurrent_calls: int | None = Field(None, ge=1, le=4096)
-    """For `judge` or an `async` function: the most calls in flight in the whole run. By default 64."""
+    """For `judge` or an `async` function: the most calls in flight in the whole run. The default is 64."""
     timeout_seconds: float | None = Field(None, gt=0, le=86400)
-    """The limit for one call, without its time in the queue. By default it is `scoring.timeout_seconds` for
-    each sample of the call, or 600 for `judge`."""
+    """The time limit for one call, not counting its time in the queue. The default is
+    `scoring.timeout_seconds` for each sample of the call, or 600 for `judge`."""
     timeout_is_error: bool = False
-    """Count a time-out as an error, for which the response is not penalised. It suits a reward that waits
-    for a server, and is on by default for `judge`."""
+    """Count a time-out as an error, so that the response is not penalised for it. This suits a reward that
+    waits for a server, and is on by default for `judge`."""
     label: str = ""
-    """Its name in metrics and samples; by default `name` or `function`. Labels must differ."""
+    """This reward's name in metrics and samples. The default is `name` or `function`. No two rewards may have
+    the same label."""
     pattern: str | None = Field(None, min_length=1)
-    """For `regex`: what a response must contain. A group named `answer` must also equal the gold answer."""
+    """For `regex`: the regular expression that a response must match. If it has a group named `answer`, that
+    group must also equal the gold answer."""
     style: FormatStyle | None = None
-    """For `format`: the layout that a response must have; by default `think_answer`."""
+    """For `format`: the format that a response must have. The default is `think_answer`."""
     tests_key: str | None = Field(None, min_length=1)
-    """For `code`: the tests' column. By default a usual one, such as `test_list`, or else the answer."""
+    """For `code`: the column that holds the tests. By default a common name such as `test_list` is detected,
+    or else the gold answer is used."""
     partial_credit: bool = False
     """For `code`: give the share of the tests that pass, instead of 1 only if all do."""
     sandbox: SandboxLimits | None = None
@@ -125,18 +129,20 @@ class RewardConfig(Section):
     model: str | None = Field(None, min_length=1)
     """For `judge`: the model's name at `url`."""
     api_key_env: str | None = None
-    """For `judge`: the name of the environment variable that holds the key. By default no key is sent, but
-    for `OPENAI_API_KEY` to OpenAI's own API."""
+    """For `judge`: the name of the environment variable that holds the API key. By default no key is sent,
+    except that OpenAI's own API gets `OPENAI_API_KEY`."""
     rubric: str | None = None
-    """For `judge`: what it should look for. `{column}` stands for that column of the row."""
+    """For `judge`: what makes a response good. `{column}` is replaced by that column of the row."""
     rubric_file: Annotated[str | None, PATH] = Field(None, min_length=1)
     """For `judge`: a text file that is read into `rubric` when the config is loaded."""
     mode: Literal["sample", "group"] | None = None
-    """For `judge`: a request for each `sample`, which is the default, or one that ranks a whole `group`."""
+    """For `judge`: `sample`, the default, sends one request for each response. `group` sends one request that
+    ranks a whole group."""
     scale: list[float] | None = Field(None, min_length=2, max_length=2)
-    """For `judge`: its lowest and highest score, which become the rewards 0 and 1. By default `[0, 1]`."""
+    """For `judge`: the judge's lowest and highest score, which become the rewards 0 and 1. The default is
+    `[0, 1]`."""
     max_retries: int | None = Field(None, ge=0, le=1000)
-    """For `judge`: how often a request is repeated after a server's or the network's error. By default 8."""
+    """For `judge`: how many times a request is retried after a server or network error. The default is 8."""
     request: dict[str, Any] = Field(default_factory=dict)
     """For `judge`: further fields of each request, such as `temperature` or `reasoning_effort`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -263,14 +269,15 @@ class RewardConfig(Section):
 
 
 class ScoringConfig(Section):
-    """How rewards are run."""
+    """The processes that run the rewards, and their time limits."""
 
     processes: int = Field(1, ge=1)
-    """Scorer processes. Each runs one call at a time. An `async` reward has a process of its own instead."""
+    """The number of scorer processes on each node. Each runs one call at a time. An `async` reward has a
+    process of its own instead."""
     timeout_seconds: float = Field(10.0, gt=0, le=3600)
-    """The limit for one reward on one sample, unless the reward sets its own. A TRL function gets this for
-    each sample of its group. The tests of `code` have their own limit, `sandbox.timeout_seconds`."""
+    """The time limit for one reward on one sample, unless the reward sets its own. A TRL function gets this
+    much for each sample of its group. The tests of `code` have their own limit, `sandbox.timeout_seconds`."""
     startup_timeout_seconds: float = Field(300.0, gt=0, le=86400)
-    """The limit for a scorer to start and import the rewards."""
+    """The time limit for a scorer process to start and import the rewards."""
     max_failure_share: float = Field(0.25, ge=0, le=1)
-    """The share of a step's samples whose scoring may fail or time out; any more stop the run."""
+    """The run stops if scoring fails or times out on more than this share of a step's samples."""

@@ -27,7 +27,8 @@ class OfflineDpoConfig(DatasetAlgorithmConfig):
     samples_per_prompt: int = 2
     """Always 2: the row's chosen and rejected response."""
     beta: float = Field(0.1, gt=0)
-    """The factor on each response's log-ratio to the reference. A higher one keeps the model closer to it."""
+    """The factor on each response's log-ratio to the reference. A higher value keeps the model closer to the
+    reference."""
     loss: Literal["sigmoid", "ipo"] = "sigmoid"
     """DPO's logistic loss, or IPO's squared loss on the log-ratios per token."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)

@@ -34,15 +34,16 @@ class RejectionRule(Section):
     """Bounds on how far off-policy a token or a sample may be. What lies outside is not trained on."""
 
     level: Literal["token", "sequence", "mean", "worst"]
-    """`token` judges each token alone. The others judge a whole sample: by its total (`sequence`), its `mean`
-    or its `worst` token. The total of weights is their product, and their mean is the geometric one."""
+    """`token` tests each token separately. The others test a whole sample: by the total over its tokens
+    (`sequence`), by their `mean`, or by its `worst` token. For `weight`, the total is the product, and the
+    mean is the geometric mean."""
     measure: Literal["weight", "mse", "k3"] = "weight"
-    """With r = old log-prob - sampling log-prob: `weight` is exp(r), `mse` is r * r / 2, and `k3` is exp(r) -
-    1 - r."""
+    """What is tested. With r = old log-prob - sampling log-prob, `weight` is exp(r), `mse` is r * r / 2, and
+    `k3` is exp(r) - 1 - r."""
     max: float = Field(gt=0)
-    """The most that is kept."""
+    """The highest value that is kept."""
     min: float | None = Field(None, ge=0)
-    """For `weight`: the least that is kept; by default 1 / `max`."""
+    """For `weight`: the lowest value that is kept. The default is 1 / `max`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -65,28 +66,31 @@ class PolicyGradientConfig(AlgorithmConfig):
     """The policy-gradient algorithms. Each name is a set of defaults for these keys."""
 
     name: Literal["grpo", "dapo", "ppo", "rloo", "reinforce_pp", "dr_grpo", "gspo", "cispo", "dpo"] = "grpo"
-    """Selects the defaults."""
+    """The algorithm, which selects the defaults of the other keys."""
     advantage: (
         Literal["group", "group_mean", "leave_one_out", "best_worst", "return", "gae"] | UserFunction
     ) = "group"
-    """How rewards become advantages: a built-in way, or your own function of `(rewards, groups)`."""
+    """How rewards become advantages: a built-in estimator, or your own function of `(rewards, groups)`."""
     gamma: float = Field(1.0, ge=0, le=1)
     """The discount per token, for `return` and `gae`."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
-    """For `gae`: from 0, which trusts the critic's next value, to 1, which takes the whole return."""
+    """GAE's lambda, from 0, which relies on the critic's next value, to 1, which uses the whole return."""
     whiten: bool = False
-    """Give the advantages of a step's tokens mean 0 and deviation 1."""
+    """Normalise the advantages of a step's tokens to mean 0 and standard deviation 1."""
     loss: Literal["clipped", "gspo", "cispo", "dpo"] | UserFunction = "clipped"
     """The objective: a built-in one, or your own function of `(logprobs, old_logprobs, advantages)`."""
     average: Literal["token", "sequence", "sum", "budget"] = "token"
-    """The mean over tokens; or over samples, of each one's mean (`sequence`), `sum`, or sum over
-    `max_new_tokens` (`budget`). The denominator spans the whole mini-batch, on all ranks."""
+    """How the tokens' losses are averaged. `token` is the mean over all tokens. The others are means over
+    samples: of each sample's mean (`sequence`), of its sum (`sum`), or of its sum divided by
+    `rollout.max_new_tokens` (`budget`). The denominator covers the whole mini-batch, on all ranks."""
     clip_low: float = Field(0.2, ge=0, le=1)
-    """The probability ratio is clipped below at 1 - `clip_low`. With one update a step it is always 1."""
+    """The probability ratio is clipped below at 1 - `clip_low`. With one update in a step, the ratio is
+    always 1, so nothing is clipped."""
     clip_high: float = Field(0.2, ge=0)
     """The probability ratio is clipped above at 1 + `clip_high`."""
     dual_clip: float | None = Field(None, gt=1)
-    """Where the advantage is negative, the probability ratio is also clipped above at this. verl uses 3."""
+    """Where the advantage is negative, the probability ratio is also clipped above at this value. verl uses
+    3."""
     dpo_beta: float = Field(0.1, gt=0)
     """For `dpo`: the factor on each response's log-ratio to the reference."""
     entropy_coef: float = 0.0
@@ -94,20 +98,23 @@ class PolicyGradientConfig(AlgorithmConfig):
     kl_coef: float = Field(0.0, ge=0)
     """The weight of the KL divergence from the reference. At 0, no reference is loaded."""
     kl_estimator: Literal["k1", "abs", "mse", "k3"] = "k3"
-    """With d = log-prob - reference: `k1` is d, `abs` its size, `mse` is d * d / 2, and `k3` is exp(-d) + d -
-    1."""
+    """How the KL divergence is estimated. With d = log-prob - the reference's log-prob, `k1` is d, `abs` is
+    its absolute value, `mse` is d * d / 2, and `k3` is exp(-d) + d - 1."""
     kl_in: Literal["loss", "reward"] = "loss"
-    """Where the KL term goes. In a loss, the gradient of `k1` is zero in expectation."""
+    """Whether the KL term is added to the loss or subtracted from the reward. In the loss, the gradient of
+    `k1` is zero in expectation."""
     kl_target: float | None = Field(None, gt=0)
-    """Adapt `kl_coef` so that the KL per token nears this."""
+    """Adapt `kl_coef` during the run, so that the KL per token approaches this value."""
     kl_horizon_samples: int = Field(10_000, ge=1)
-    """How slowly `kl_coef` adapts to `kl_target`."""
+    """The number of samples over which `kl_coef` adapts to `kl_target`. A higher value adapts more slowly."""
     correction: Literal["auto", "none", "truncate", "mask"] = "auto"
-    """Importance weights against the sampling log-probs: `truncate` caps one at `max_weight`, and `mask`
-    zeroes it. `auto` truncates wherever tokens can be stale, and always with `rollout.quantization` or
-    `weight_level: sequence`."""
+    """The off-policy correction, which weights each token's loss by exp(old log-prob - sampling log-prob).
+    `truncate` caps a weight at `max_weight`, and `mask` sets a larger weight to 0. `auto` means `truncate` if
+    tokens can be stale, with `rollout.quantization` or with `weight_level: sequence`, and otherwise
+    `none`."""
     weight_level: Literal["token", "sequence"] = "token"
-    """Each token has its own importance weight, or all have the product over their sample."""
+    """With `token`, each token has its own importance weight. With `sequence`, every token of a sample gets
+    the product of the sample's weights."""
     max_weight: float = Field(2.0, gt=1)
     """Larger importance weights are truncated to this, or masked."""
     min_weight: float = Field(0.0, ge=0, lt=1)
@@ -190,7 +197,8 @@ class DistillConfig(PolicyGradientConfig):
     name: Literal["distill"] = "distill"  # type: ignore[assignment]
     """Selects on-policy distillation."""
     teacher_coef: float = Field(1.0, gt=0)
-    """Each token's advantage gains this times (the teacher's log-prob - the student's)."""
+    """The weight of the teacher's term in each token's advantage. That term is the teacher's log-prob minus
+    the student's."""
 
     @model_validator(mode="after")
     def _check_loss(self) -> Self:

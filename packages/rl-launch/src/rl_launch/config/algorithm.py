@@ -31,7 +31,7 @@ class UserFunction(Section):
     function: str = Field(min_length=1)
     """The function's name in `path`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Further keyword arguments for it."""
+    """Further keyword arguments for the function."""
 
     def load(self) -> partial[Any]:
         function = getattr(import_user_module(self.path), self.function, None)
@@ -41,25 +41,26 @@ class UserFunction(Section):
 
 
 class Filter(Section):
-    """Dynamic sampling: groups whose samples all agree are dropped, and others are generated instead."""
+    """Dynamic sampling: a group whose samples all have the same reward is replaced by a new one."""
 
     metric: str = "reward"
-    """What must vary in a group: `reward`, which is taken before the overlong penalty, or the label of a
-    part, such as `math` or `score/acc`."""
+    """The value that must vary within a group. `reward` is the total reward before the overlong penalty. You
+    can also name one reward or extra value, such as `math` or `score/acc`."""
     prompts_per_round: int | None = Field(None, ge=1)
-    """The fewest prompts that a round draws; by default `run.prompts_per_step`."""
+    """The fewest new prompts to draw in a round of generation. The default is `run.prompts_per_step`."""
     max_rounds: int = Field(10, ge=1)
-    """Rounds of new prompts for one step, after which the run saves a checkpoint and stops with the
-    numbers."""
+    """The most rounds of generation for one step. If they do not fill the batch, the run saves a checkpoint
+    and stops."""
 
 
 class Overlong(Section):
-    """A penalty that grows over the last tokens of the length budget."""
+    """A penalty for responses that come close to `rollout.max_new_tokens`."""
 
     buffer_tokens: int | None = Field(None, ge=1)
-    """Over these last tokens the reward falls linearly; by default a fifth of `rollout.max_new_tokens`."""
+    """The penalty grows linearly over this many tokens before the limit. The default is a fifth of
+    `rollout.max_new_tokens`."""
     penalty: float = Field(1.0, gt=0)
-    """What a response of full length loses. Evaluation leaves it out."""
+    """The penalty for a response that reaches the limit. It is not applied in evaluation."""
 
 
 class AlgorithmConfig(Section):
@@ -74,17 +75,20 @@ class AlgorithmConfig(Section):
     name: str
     """The algorithm: one of the built-in ones below, or one that another package adds."""
     samples_per_prompt: int = Field(8, ge=1)
-    """The responses to each prompt, which form its group. At least 2 where they are compared."""
+    """The number of responses to each prompt, which form its group. It must be at least 2 if the algorithm
+    compares the responses within a group."""
     prompts_per_update: int | None = Field(None, ge=1)
-    """The mini-batch; by default all of a step's prompts. The last one may be smaller."""
+    """The size of a mini-batch, in prompts. By default a step has one update, on all its prompts. A step's
+    last mini-batch may be smaller."""
     epochs: int = Field(1, ge=1)
-    """Passes over a step's samples."""
+    """How many times each step trains on its samples. For passes over the data, see `run.epochs`."""
     shuffle: bool = False
-    """Make new mini-batches in every epoch, rather than in draw order."""
+    """Shuffle a step's prompts into new mini-batches for each of its `epochs`. By default they stay in the
+    order in which they were drawn."""
     filter: Filter | None = None
-    """Dynamic sampling: groups whose samples all agree are replaced. `{}` turns it on."""
+    """Dynamic sampling, which replaces groups whose samples all have the same reward. `{}` turns it on."""
     overlong: Overlong | None = None
-    """A penalty that grows over the last tokens of the length budget. `{}` turns it on."""
+    """A penalty for responses that come close to `rollout.max_new_tokens`. `{}` turns it on."""
 
     @model_validator(mode="after")
     def _check_group_size(self) -> Self:

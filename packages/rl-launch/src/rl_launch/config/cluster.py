@@ -35,12 +35,13 @@ class Role(StrEnum):
 
 
 class Placement(Section):
-    """Processes of a role's own."""
+    """Where a role runs if it has processes of its own."""
 
     workers: int | None = Field(None, ge=1)
-    """Give the role this many further devices."""
+    """Give the role this many devices of its own, in addition to the actor's."""
     share: float | None = Field(None, ge=0.01, lt=1)
-    """Run it beside each of the actor's workers, with this fraction of the device."""
+    """Run the role in a process beside each of the actor's workers, and reserve this fraction of the device
+    for it."""
 
     @model_validator(mode="after")
     def _one_of_them(self) -> Self:
@@ -50,16 +51,17 @@ class Placement(Section):
 
 
 class Offload(Section):
-    """What leaves the device while another role uses it. By default all of it, on accelerators."""
+    """What is moved off the device while another role uses it. On accelerators, the default is everything."""
 
     parameters: bool | None = None
-    """Whether a trainer's weights leave."""
+    """Offload a trainer's weights."""
     gradients: bool | None = None
-    """Whether its gradients leave."""
+    """Free a trainer's gradients."""
     optimizer: bool | None = None
-    """Whether its optimiser's state leaves."""
+    """Offload a trainer's optimiser state."""
     rollout: bool | None = None
-    """Whether the engine's weights and cache leave. The built-in engine's do on a CPU too."""
+    """Offload the engine's weights and cache. For the built-in sampler, this is on by default on a CPU
+    too."""
 
     def parts(self, device: str, roles: int, sleeps_on_cpu: bool = False) -> frozenset[str]:
         """Those that leave a device of this kind, in a process that holds so many roles."""
@@ -69,12 +71,13 @@ class Offload(Section):
 
 
 class ClusterConfig(Section):
-    """Workers, devices, and the way between them."""
+    """The workers and devices, and how the roles are placed on them."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     workers: int = Field(1, ge=1)
-    """The actor's workers, one per device. They also hold every role that has no placement."""
+    """The number of the actor's workers, one for each device. They also hold every role that is not in
+    `placement`."""
     address: str | None = Field(None, min_length=1)
     """A running Ray cluster, as HOST:PORT or `auto`."""
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
@@ -82,31 +85,35 @@ class ClusterConfig(Section):
     deterministic: bool = False
     """Use only kernels and collectives that give the same bits in every run. They are slower."""
     device_memory_gib: float | None = Field(None, gt=0, le=2**20)
-    """One accelerator's memory, for `rl-launch plan` alone; by default as on this machine."""
+    """One accelerator's memory. Only `rl-launch plan` reads it, and the default is this machine's."""
     devices_per_node: int | None = Field(None, ge=1)
-    """One node's accelerators, for `rl-launch plan` alone; by default as on this machine."""
+    """The number of accelerators in a node. Only `rl-launch plan` reads it, and the default is this
+    machine's."""
     host_memory_gib: float | None = Field(None, gt=0, le=2**20)
-    """One node's memory, for `rl-launch plan` alone; by default as on this machine."""
+    """One node's memory. Only `rl-launch plan` reads it, and the default is this machine's."""
     placement: dict[Role, Placement] = Field(default_factory=dict)
-    """Roles that run in processes of their own."""
+    """The roles that run in processes of their own, instead of in the actor's workers."""
     offload: Offload = Offload()
-    """What leaves the device while another role uses it. By default all of it, on accelerators."""
+    """What is moved off the device while another role uses it. On accelerators, the default is everything."""
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables for every worker."""
     threads: int | None = Field(None, ge=1)
-    """CPU threads per worker; by default a node's are divided among its workers."""
+    """The number of CPU threads for each worker. By default a node's threads are divided among its
+    workers."""
     timeout_seconds: float = Field(3600.0, gt=0, le=7 * 86400)
-    """The longest wait: for a stage, for rows in the dock, or for the other ranks of a collective."""
+    """The longest time that the run waits for a stage, for samples from another stage, or for the other ranks
+    of a collective."""
     max_restarts: int = Field(3, ge=0)
-    """How often a run on Ray goes back to one checkpoint after losing a process."""
+    """How many times a run on Ray may restart from the same checkpoint after losing a process."""
     resource_wait_seconds: float = Field(0.0, ge=0)
-    """How long to wait for a cluster that is still growing to have the devices."""
+    """How long to wait for a cluster that is still growing, until it has enough devices."""
     claim_prompts: dict[str, Annotated[int, Field(ge=1)]] = Field(default_factory=dict)
-    """By stage, how many prompts' samples are claimed from the dock at a time."""
+    """For each stage that you name, the number of prompts whose samples it takes from the dock at a time."""
     broadcast_bytes: int = Field(10_000_000, ge=0)
-    """From this size, a batch reaches a model-parallel group in a collective rather than over ZeroMQ."""
+    """A batch of at least this size is sent to the ranks of a model-parallel group in a collective. A smaller
+    batch is sent over ZeroMQ."""
     bucket_bytes: int = Field(256 * 2**20, ge=1)
-    """How much of the weights a rank receives at a time."""
+    """How many bytes of weights a rank receives at a time in a weight sync."""
 
     @model_validator(mode="after")
     def _check_placement(self) -> Self:

@@ -56,7 +56,7 @@ class StepWindow(Section):
     """Some stages in a range of steps."""
 
     first_step: int = Field(1, ge=1)
-    """The first step that is recorded. Step 1 also pays for warming up."""
+    """The first step that is recorded. Step 1 also includes warm-up costs."""
     last_step: int | None = None
     """The last step that is recorded; by default `first_step`."""
     stages: Annotated[list[str], Field(min_length=1)] | None = None
@@ -74,7 +74,7 @@ class StepWindow(Section):
 
 
 class TraceConfig(StepWindow):
-    """Operators and kernels, through torch's profiler or torch_npu's."""
+    """A trace of operators and kernels, recorded by torch's profiler or torch_npu's."""
 
     ranks: _Numbers | None = Field([0])
     """The ranks that are traced, within each role's workers; null for all."""
@@ -89,16 +89,17 @@ class TraceConfig(StepWindow):
 
 
 class ProfileConfig(Section):
-    """Where the time goes."""
+    """What a run records about where its time goes."""
 
     timeline: bool = False
-    """Keep `profile/timeline.json`, with the stages of all processes."""
+    """Write `profile/timeline.json`, a timeline of the stages of all processes."""
     trace: TraceConfig | None = None
     """Record operators and kernels, through torch's profiler or torch_npu's. `{}` turns it on."""
     ranges: bool = False
-    """Mark every stage with NVTX or mstx, for a profiler outside the run. A trace has the marks anyway."""
+    """Mark every stage with NVTX or mstx, for an external profiler. A `trace` has these marks anyway."""
     peak_tflops: float | None = Field(None, gt=0)
-    """One device's peak in the compute dtype; by default it is looked up by the device's name."""
+    """One device's peak TFLOP/s in the compute dtype, for the `mfu` metrics. By default it is looked up by
+    the device's name."""
 
 
 class MsprobeConfig(Section):

@@ -69,7 +69,7 @@ AnyRollout = Annotated[SerializeAsAny[RolloutConfig], _as_plugin(RolloutConfig)]
 
 
 class RoleConfig(Section):
-    """A model and its backend. What is left out is as for the actor."""
+    """A model and its trainer backend. Keys that are left out are inherited from the actor."""
 
     model: ModelConfig
     """Keys of `model` that differ from the actor's."""
@@ -78,21 +78,23 @@ class RoleConfig(Section):
 
 
 class CriticConfig(RoleConfig):
-    """The value model of PPO. What is left out is as for the actor."""
+    """The value model of PPO. Keys that are left out are inherited from the actor."""
 
     warmup_steps: int = Field(0, ge=0)
-    """The first steps, in which only the critic learns. The actor's schedule starts after them."""
+    """The number of initial steps in which only the critic is trained. The actor's learning-rate schedule
+    starts after them."""
     value_clip: float | None = Field(0.2, gt=0)
-    """How far an update may move a value from the old one; null for any distance."""
+    """How far an update may move a value from its old value. With null, values are not clipped."""
 
 
 class RewardModelConfig(RoleConfig):
     """A sequence classifier whose output is added to the reward."""
 
     weight: float = 1.0
-    """Its factor in the sum with `rewards`, which may then be empty. At 0 it is only logged."""
+    """The reward model's weight in the total reward. With 0, its score is only logged. A run with a reward
+    model needs no other `rewards`."""
     label: str = Field("reward_model", min_length=1)
-    """Its name in metrics and samples."""
+    """The reward model's name in metrics and samples."""
 
 
 def inherit(

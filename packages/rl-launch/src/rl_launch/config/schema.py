@@ -67,37 +67,44 @@ class Reference(NamedTuple):
 
 
 class RunConfig(Section):
-    """How long a run is, and what it keeps."""
+    """The run's length, batch size, seed and folder, and when it saves and evaluates."""
 
     dir: Annotated[str, PATH] = Field("runs/default", min_length=1)
-    """The run folder; by default `runs/NAME` in the working directory, for a config file `NAME.yaml`."""
+    """The run folder. For a config file `NAME.yaml`, the default is `runs/NAME` in the working directory."""
     steps: int = Field(100, ge=1)
-    """Steps to train. Raising it continues a finished run. The data repeats when it runs out."""
+    """The number of steps to train. Raising it continues a finished run. The data repeats when it runs
+    out."""
     epochs: float | None = Field(None, gt=0, le=10**6)
-    """In place of `steps`: as many steps as it takes to train on this many times the rows that fit."""
+    """The number of passes over the data, as an alternative to `steps`. Rows that are too long do not
+    count."""
     prompts_per_step: int = Field(8, ge=1)
-    """The data's rows in one step, over all workers. A prompt gets `algorithm.samples_per_prompt` samples."""
+    """The number of data rows in one step, over all workers. Each prompt gets `algorithm.samples_per_prompt`
+    samples."""
     seed: int = 0
-    """Decides the order of the data, sampling and mini-batches."""
+    """The seed for the order of the data, for sampling and for the mini-batches."""
     save_every: int = Field(10, ge=0)
-    """Steps between checkpoints. A best evaluation and the last step are saved too; with 0, only the last."""
+    """Steps between checkpoints. The last step and any step with a new best evaluation are saved too. With 0,
+    only the last step is saved."""
     save_in_background: bool = True
-    """Write checkpoints while training goes on, from a copy in host memory: 12 bytes a trained parameter."""
+    """Write checkpoints while training continues. This needs a copy in host memory, of 12 bytes for each
+    trained parameter."""
     eval_every: int = Field(10, ge=0)
-    """Steps between evaluations on `data.eval`. There is always one at the start and at the end."""
+    """Steps between evaluations on `data.eval`. The run also evaluates at its start and at its end."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the latest checkpoints are kept, besides the one that evaluated best."""
     start_from: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """A checkpoint of another run, or that run's folder or URL for its last. This run branches from it."""
+    """Branch from another run. Give one of its checkpoints, or its folder or URL to use its last
+    checkpoint."""
     copy_to: str | None = Field(None, min_length=1)
     """A URL such as `s3://bucket/runs/a`, to which checkpoints, logs and the final model are copied. A
-    machine that lacks the run resumes from there."""
+    machine that does not have the run's folder resumes from that copy."""
     save_rollouts: bool = False
-    """Keep what was generated for training, as token ids and log-probs, for `replay`."""
+    """Save the token ids and log-probs of the training samples, so that another run can `replay` them."""
     replay: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """The folder of a run with saved rollouts. They are trained on, and no engine is built."""
+    """The folder of a run with saved rollouts. This run trains on those samples, and builds no engine."""
     schedule: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """The folder of an asynchronous run. This run follows its recorded schedule, and so repeats it."""
+    """The folder of an asynchronous run. This run follows that run's recorded schedule, and so repeats it
+    exactly."""
 
     @field_validator("copy_to")
     @classmethod
@@ -136,11 +143,12 @@ class Config(Section):
     data: DataConfig
     """Where the prompts are, and how a row becomes model input."""
     rewards: list[RewardConfig] = Field(default_factory=list)
-    """The terms of the reward, which RL needs: each a built-in verifier by `name`, or your own `function`."""
+    """The rewards, which RL needs. Each is a built-in verifier by `name`, or your own `function`. A sample's
+    total reward is their weighted sum."""
     scoring: ScoringConfig = ScoringConfig()
-    """How rewards are run."""
+    """The processes that run the rewards, and their time limits."""
     algorithm: AnyAlgorithm = Field(default_factory=dict, validate_default=True)
-    """From rewards to a gradient."""
+    """The training algorithm, and the settings of its advantages and loss."""
     rollout: AnyRollout = Field(default_factory=dict, validate_default=True)
     """How responses are generated."""
     agent: AgentConfig | None = None
@@ -148,19 +156,20 @@ class Config(Section):
     trainer: AnyTrainer = Field(default_factory=dict, validate_default=True)
     """How the model is updated."""
     reference: RoleConfig | None = None
-    """The model that the KL term and DPO compare with; by default the actor as it started."""
+    """The model that the KL term and DPO compare with. By default it is the actor as it was at the start."""
     critic: CriticConfig | None = None
-    """The value model of PPO; by default the actor's model with a new head, and without its adapter."""
+    """The value model of PPO. By default it is the actor's model with a new head, and without the actor's
+    adapter."""
     reward_model: RewardModelConfig | None = None
     """A sequence classifier whose output is added to the reward."""
     teacher: RoleConfig | None = None
     """The model that `distill` learns from. It needs its own `model.path`, and the actor's vocabulary."""
     encoder: EncoderConfig | None = None
-    """The role that processes media. A run on a multimodal model has one, even if it is not given."""
+    """The role that processes images, video and audio. A multimodal run has one even without this section."""
     cluster: ClusterConfig = ClusterConfig()
-    """Workers, devices, and the way between them."""
+    """The workers and devices, and how the roles are placed on them."""
     run: RunConfig = RunConfig()
-    """How long a run is, and what it keeps."""
+    """The run's length, batch size, seed and folder, and when it saves and evaluates."""
     callbacks: list[CallbackConfig] = Field(default_factory=list)
     """Code that is called between steps. It can read and log metrics, save, and stop the run early."""
     tracking: TrackingConfig = TrackingConfig()
@@ -168,7 +177,7 @@ class Config(Section):
     profile: ProfileConfig = ProfileConfig()
     """What a run records about where its time goes."""
     probe: ProbeConfig | None = None
-    """A dump of some steps' tensors, for `rl-launch compare`. `{}` turns it on."""
+    """Dump the tensors of some steps, for `rl-launch compare`. `{}` turns it on."""
 
     _references: dict[str, Reference] = PrivateAttr(default_factory=dict)  # by dotted key
 
