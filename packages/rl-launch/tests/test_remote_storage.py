@@ -34,12 +34,16 @@ from rl_launch.cluster import ray_pool
 from rl_launch.config import load_config
 from rl_launch.preflight import read_inputs
 from rl_launch.run.folder import RunFolder
-from rl_launch.run.record import read_record
+from rl_launch.run.record import RunRecord, read_record
 from rl_launch.run.remote_copy import CopyIndex
-from rl_launch.run.uploading import RunCopy
+from rl_launch.run.restoring import restore
+from rl_launch.run.run_copy import RunCopy
+from rl_launch.run.uploading import Uploader
 from rl_launch.signals import Stopped
 from rl_launch.testing import FinishedRun, assert_identical_runs
 from rl_launch.tools.sweep.grid import read_grid
+from rl_launch.tracking.adapters import ADAPTERS
+from rl_launch.tracking.follower import SENT_FILE
 
 KEY, SECRET = "test-key-of-dockrl", "test-secret-of-dockrl"
 BY_URL = ("model.path=s3://lab/model", "data.train=s3://lab/train.jsonl", "data.eval=s3://lab/test.jsonl")
@@ -283,12 +287,12 @@ def test_wherever_an_upload_is_cut_off_a_whole_checkpoint_is_restored(project, t
 
                 patch.setattr(Remote, real.__name__, cut_off)
             try:
-                RunCopy(config).complete(RunFolder(config))
+                Uploader(RunCopy(config)).complete(RunFolder(config))
                 break
             except RunError:
                 pass
         elsewhere = project.config(new := tmp_path / f"new-{cut}", *settings, to)
-        RunCopy(elsewhere).restore()
+        restore(RunCopy(elsewhere))
         (step,) = RunFolder(elsewhere).checkpoints.steps()
         assert RunFolder(elsewhere).checkpoints.latest().step == step
         assert (
@@ -298,7 +302,7 @@ def test_wherever_an_upload_is_cut_off_a_whole_checkpoint_is_restored(project, t
         if (store / "model/config.json").exists():  # a reader by URL never gets a mixture
             assert contents(store / "model") in (contents(run / "model"), contents(tmp_path / "before/model"))
         seen.add(step)
-        RunCopy(config).complete(RunFolder(config))
+        Uploader(RunCopy(config)).complete(RunFolder(config))
         assert contents(store).keys() == contents(run).keys() - {".lock"}
     assert seen == {1, 2} and [path.name for path in (store / "checkpoints").iterdir()] == ["step-2"]
 
@@ -376,13 +380,24 @@ def test_a_process_stops_writing_once_a_later_start_has_the_copy(project, train,
     def start_elsewhere():
         wait_until(lambda: steps_at(url) == [1])
         config = project.config(tmp_path / "other", f"run.copy_to={url}")
-        (copy := RunCopy(config)).restore()
-        with copy.updating(RunFolder(config)):
+        restore(copy := RunCopy(config))
+        with Uploader(copy).updating(RunFolder(config)):
             pass
 
     with pytest.raises(RunError, match=r"taken over by a later start, in .*/other"):
         train(*SCHEDULE, f"run.copy_to={url}", callbacks=[After(2, start_elsewhere)])
     assert steps_at(url) == [1]
+
+
+def test_the_copy_has_each_servers_run_id_so_that_another_machine_continues_that_run(project, tmp_path):
+    (tmp_path / "run").mkdir()
+    RunRecord({}).write(tmp_path / "run")
+    for name in ADAPTERS:
+        (tmp_path / "run/tracking" / name).mkdir(parents=True)
+        (tmp_path / "run/tracking" / name / SENT_FILE).write_text("{}")
+    files = RunCopy(project.config(tmp_path / "run", f"run.copy_to=file://{tmp_path}/store")).scan([])
+    copied = {name.split("/")[1] for name in files if name.startswith("tracking/")}
+    assert copied == ADAPTERS.keys() - {"tensorboard"}  # which has no server
 
 
 def test_the_copy_keeps_a_checkpoint_that_the_folder_has_lost(train, tmp_path):
@@ -409,7 +424,7 @@ def test_freeing_the_disk_deletes_nothing_in_the_copy(project, train, tmp_path):
     (run / "model/model.safetensors").unlink()
     (run / "model/README.md").write_text("edited")
     config = project.config(run, *same, "run.steps=2")
-    assert RunCopy(config).is_complete(RunFolder(config))
+    assert Uploader(RunCopy(config)).is_complete(RunFolder(config))
     train(*same, "run.steps=2", at="run")
     assert contents(store) == before
 

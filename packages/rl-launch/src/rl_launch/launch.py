@@ -23,8 +23,10 @@ from rl_launch.run.fingerprints import training_fingerprints
 from rl_launch.run.folder import RunFolder
 from rl_launch.run.parent import ParentCheckpoint
 from rl_launch.run.progress import showing_progress
+from rl_launch.run.restoring import check_copy, restore
+from rl_launch.run.run_copy import RunCopy
 from rl_launch.run.thumbnails import Thumbnails
-from rl_launch.run.uploading import RunCopy
+from rl_launch.run.uploading import Uploader
 from rl_launch.run.user_callbacks import load_callbacks
 from rl_launch.signals import StopRequest, catching_signals
 from rl_launch.sources import Source
@@ -58,28 +60,20 @@ def train(
     loaded = load_callbacks(config, user_callbacks)
     use_listings({})
     copy = RunCopy(config) if config.run.copy_to else None
-    if copy and copy.check(partial(_differences, config)):
-        copy.restore()
+    if copy and check_copy(copy, partial(_differences, config)):
+        restore(copy)
+    uploader = Uploader(copy) if copy else None
     inputs, fingerprints = _read(config)
     if branch := plan_branch(config, inputs, fingerprints):
         inputs, fingerprints = _begin_branch(config, branch, fingerprints)
     config = inputs.config
     folder = RunFolder(config, loaded)
     if folder.is_finished(fingerprints):
-        if config.tracking.trackers:
-            with folder.locked(), tracking(config, folder.metrics_file, config.run.steps + 1):
-                pass  # each is sent the steps that it lacks
-        if copy:
-            copy.complete(folder)
-        _log.info("The run has finished already. Its model is in %s", folder.path / "model")
-        if folder.stopped:
-            raised = "run.steps or its patience," if folder.stopped.patience else "run.steps"
-            _log.warning("%s. To go on, raise %s or take out that callback", folder.stopped, raised)
+        _revisit_finished(config, folder, uploader)
         return folder.path
     hooks = UserHooks(loaded)
-    data, tokenizer = inputs.data, inputs.models[Role.ACTOR].tokenizer
-    if isinstance(data.train, PromptSet):
-        folder.check_same_prompts(data.train)
+    if isinstance(inputs.data.train, PromptSet):
+        folder.check_same_prompts(inputs.data.train)
     with (
         worker_launcher(config, inputs) as start_workers,
         folder.owned(fingerprints, inputs.revisions, branch.record if branch else None),
@@ -90,43 +84,70 @@ def train(
         def attempt(checkpoint: Checkpoint | None, is_restart: bool) -> None:
             if checkpoint is None and branch and (checkpoint := branch.point(folder.checkpoints)):
                 folder.inherit_history(branch.parent)
-            done = _step_of(checkpoint)
             if not is_restart:
-                copy_inputs(config, inputs.models[Role.ACTOR], data.held_out, fingerprints, done)
-                if copy:
-                    uploads.enter_context(copy.updating(folder))
-            with (
-                tracking(config, folder.metrics_file, done + 1 if checkpoint else 0) as notify_trackers,
-                start_workers(is_restart) as workers,
-                showing_progress(config, done, workers.half_precision) as progress,
-                stop.deferred(),
-                workers.reporting_first_failure(),
-                recording_driver(config, workers.jobs),
-                closing(Thumbnails(folder.path, config.data.media.thumbnails_per_step)) as thumbnails,
-            ):
-                collector = SampleCollector(config, workers, thumbnails)
-                source: Source
-                if config.rollout.asynchronous:
-                    source = AsynchronousSource(config, data, workers, collector, folder)
-                elif config.algorithm.generates:
-                    source = RolloutSource(config, data, workers, collector)
-                else:
-                    source = DatasetSource(config, data.train, tokenizer, workers, thumbnails)
-                in_order = [
-                    Exporter(data.train.chat_template),
-                    hooks,  # before the evaluation, which a stop makes due
-                    *([Evaluator(data, collector)] if data.held_out else []),
-                    Logger(progress, hooks),
-                    TrackerNotifier(notify_trackers),
-                    *callbacks,
-                    Checkpointer(stop, hooks),
-                ]
-                algorithm = workers.stages.algorithm
-                Run(config, folder, workers, source, algorithm, in_order, hooks).train(checkpoint)
+                actor, held_out = inputs.models[Role.ACTOR], inputs.data.held_out
+                copy_inputs(config, actor, held_out, fingerprints, _step_of(checkpoint))
+                if uploader:
+                    uploads.enter_context(uploader.updating(folder))
+            _run_loop(inputs, folder, partial(start_workers, is_restart), checkpoint, hooks, callbacks, stop)
 
         with_restarts(attempt, folder, config.cluster.max_restarts, stop)
     _log.info("The trained model is in %s", folder.path / "model")
     return folder.path
+
+
+def _revisit_finished(config: Config, folder: RunFolder, uploader: Uploader | None) -> None:
+    """Nothing is trained, but the trackers and the copy are sent what they lack."""
+    if config.tracking.trackers:
+        with folder.locked(), tracking(config, folder.metrics_file, config.run.steps + 1):
+            pass
+    if uploader:
+        uploader.complete(folder)
+    _log.info("The run has finished already. Its model is in %s", folder.path / "model")
+    if folder.stopped:
+        raised = "run.steps or its patience," if folder.stopped.patience else "run.steps"
+        _log.warning("%s. To go on, raise %s or take out that callback", folder.stopped, raised)
+
+
+def _run_loop(
+    inputs: RunInputs,
+    folder: RunFolder,
+    start_workers: Callable[[], AbstractContextManager[WorkerPool]],
+    checkpoint: Checkpoint | None,
+    hooks: UserHooks,
+    callbacks: Sequence[LoopCallback],
+    stop: StopRequest,
+) -> None:
+    """Start the workers and all that watches them, and train from `checkpoint` to the end."""
+    config, data, done = inputs.config, inputs.data, _step_of(checkpoint)
+    with (
+        tracking(config, folder.metrics_file, done + 1 if checkpoint else 0) as notify_trackers,
+        start_workers() as workers,
+        showing_progress(config, done, workers.half_precision) as progress,
+        stop.deferred(),
+        workers.reporting_first_failure(),
+        recording_driver(config, workers.jobs),
+        closing(Thumbnails(folder.path, config.data.media.thumbnails_per_step)) as thumbnails,
+    ):
+        collector = SampleCollector(config, workers, thumbnails)
+        source: Source
+        if config.rollout.asynchronous:
+            source = AsynchronousSource(config, data, workers, collector, folder)
+        elif config.algorithm.generates:
+            source = RolloutSource(config, data, workers, collector)
+        else:
+            tokenizer = inputs.models[Role.ACTOR].tokenizer
+            source = DatasetSource(config, data.train, tokenizer, workers, thumbnails)
+        in_order = [
+            Exporter(data.train.chat_template),
+            hooks,  # before the evaluation, which a stop makes due
+            *([Evaluator(data, collector)] if data.held_out else []),
+            Logger(progress, hooks),
+            TrackerNotifier(notify_trackers),
+            *callbacks,
+            Checkpointer(stop, hooks),
+        ]
+        Run(config, folder, workers, source, workers.stages.algorithm, in_order, hooks).train(checkpoint)
 
 
 def is_finished(config: Config) -> bool:
@@ -134,7 +155,7 @@ def is_finished(config: Config) -> bool:
     use_listings({})
     inputs, fingerprints = _read(config)
     finished = RunFolder(inputs.config, load_callbacks(config)).is_finished(fingerprints)
-    return finished and (not config.run.copy_to or RunCopy(config).is_complete(RunFolder(config)))
+    return finished and (not config.run.copy_to or Uploader(RunCopy(config)).is_complete(RunFolder(config)))
 
 
 def _differences(config: Config, run: Path, in_training: bool) -> list[str]:

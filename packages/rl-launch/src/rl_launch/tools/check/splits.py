@@ -26,7 +26,8 @@ from rl_launch.preflight.branch import Branch, plan_branch
 from rl_launch.preflight.inputs import RunInputs
 from rl_launch.run.fingerprints import training_fingerprints
 from rl_launch.run.record import Parent
-from rl_launch.run.uploading import RunCopy
+from rl_launch.run.restoring import check_copy
+from rl_launch.run.run_copy import RunCopy
 from rl_launch.run.user_callbacks import load_callbacks
 from rl_launch.tools.check.agent import AgentReport, Reset, check_agent
 from rl_launch.tools.check.gold import NAMED_ROWS, GoldReport, GoldTally
@@ -126,7 +127,7 @@ def check_run(config: Config, *, every_row: bool, judge_calls: int | None = None
     load_callbacks(config)
     check_trackers(config)
     if config.run.copy_to:
-        RunCopy(config).check()
+        check_copy(RunCopy(config))
     # A branch is compared with its parent by the content of the model's files.
     inputs = open_inputs(config, quick=config.run.start_from is None)
     branch = _plan_branch(config, inputs) if config.run.start_from else None
