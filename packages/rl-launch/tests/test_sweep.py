@@ -204,6 +204,12 @@ def test_a_bad_grid_is_refused_before_anything_is_written(arguments, message, ro
     assert not root.exists()
 
 
+def test_a_later_versions_folder_is_not_called_damaged(tmp_path):
+    (tmp_path / "sweep-points.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="later version"), SweepFolder(tmp_path).locked():
+        pass
+
+
 def test_a_folder_that_is_in_use_is_refused(root, sweep):
     with SweepFolder(root).locked():
         assert "another sweep" in sweep(status=2).stderr

@@ -43,7 +43,7 @@ def test_a_layout_loads_with_no_settings(write, load, layout, name):
     row, text, answer = LAYOUTS[layout]
     prompts = load(write([row], name))
     assert [(p.text, p.answer, p.fields) for p in prompts] == [(text, answer, row)]
-    assert prompts.has_answers == (answer is not None)
+    assert (prompts.subsets[0].layout.answer_key is None) == (answer is None)
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])

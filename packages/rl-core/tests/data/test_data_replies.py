@@ -383,7 +383,7 @@ def test_a_stream_resumes_at_the_same_row(rows):
 )
 def test_prompts_for_generation_are_those_that_training_has(rows, kind, row, text, answer):
     prompts = rows([row], kind).prompts()
-    assert (prompts[0].text, prompts[0].answer, prompts.has_answers) == (text, answer, True)
+    assert (prompts[0].text, prompts[0].answer) == (text, answer)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
-"""Atomic writes, which leave the old or the new contents after a crash, and deletes that spare user files."""
+"""Changing a run's files safely: a lock, writes that survive a crash, and deletes that spare user files."""
 
+import fcntl
 import logging
 import os
 import re
@@ -12,6 +13,8 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from rl_core import InputError
+
 KEPT = "kept"
 """Where the user's files are moved when a run deletes the folder that holds them."""
 
@@ -20,6 +23,22 @@ _TEMPORARY_NAME = re.compile(
     r"|config\.yaml|run\.json|metrics\.jsonl)(\.[0-9a-f]{8})?\.(partial|removed)"
 )
 _log = logging.getLogger(__name__)
+
+
+@contextmanager
+def locked(folder: Path, lock_name: str, if_taken: str) -> Iterator[None]:
+    """Make the folder that `run.dir` names, and hold a lock in it. The lock ends with its process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / lock_name).open("a")
+    except OSError as error:
+        raise InputError(f"run.dir: cannot write to {folder}: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"run.dir: {if_taken} in {folder}") from None
+        yield
 
 
 def flush(path: Path) -> None:

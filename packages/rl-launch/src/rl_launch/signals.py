@@ -5,11 +5,11 @@ import select
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 0.5  # `timeout` and some schedulers send one signal to the process and again to its group
 
 
@@ -47,10 +47,10 @@ class StopRequest:
 
     def handle(self, number: int, frame: object) -> None:
         self._number = number
-        for each in _SIGNALS:
+        for each in SIGNALS:
             signal.signal(each, lambda *_: None)
         time.sleep(_ECHO_SECONDS)
-        for each in _SIGNALS:
+        for each in SIGNALS:
             # The default also ends a process that is stuck in native code, but not a container's first.
             signal.signal(each, signal.SIG_DFL if os.getpid() != 1 else lambda n, _: os._exit(128 + n))
         if self._embedded:  # a second interrupt must not end a notebook's kernel
@@ -73,15 +73,23 @@ def _replace_broken_pipes() -> None:
 
 
 @contextmanager
-def catching_signals(embedded: bool = False) -> Iterator[StopRequest]:
-    request = StopRequest(embedded)
-    ours = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, request.handle) for number in ours}
+def handling_signals(handle: Callable[[int, object], None]) -> Iterator[None]:
+    """Only the main thread can have handlers, so in any other this does nothing."""
+    ours = SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handle) for number in ours}
     try:
-        yield request
-    except KeyboardInterrupt:
-        request.exit_if_requested(None)
-        raise
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextmanager
+def catching_signals(embedded: bool = False) -> Iterator[StopRequest]:
+    request = StopRequest(embedded)
+    with handling_signals(request.handle):
+        try:
+            yield request
+        except KeyboardInterrupt:
+            request.exit_if_requested(None)
+            raise

@@ -103,7 +103,6 @@ class PromptSet(RowSet[Prompt]):
     ) -> None:
         self.agent = agent
         super().__init__(config, split, tokenizer, media)
-        self.has_answers = all(subset.layout.answer_key is not None for subset in self.subsets)
 
     def first_with_own_templating(self) -> str | None:
         """The origin of the first row that is rendered already, or has columns for the chat template."""

@@ -109,7 +109,7 @@ class WorkerHost:
             name, host = f"replica/{role}/{topology.data_rank}", ray.util.get_node_ip_address()
             return ReplicaChannel(rendezvous, name, ranks, rank, host, config.cluster.broadcast_bytes)
 
-        name, members = f"{spec.name} rank {rank}", _bridge_members(group_specs(config))
+        name, members = spec.name.worker_name(rank), _bridge_members(group_specs(config))
         self._bridge = Bridge(address, self._device, rendezvous.timeout, name, init.dock.lost)
         bridge = self._bridge.connect(members) if name in members else None
         self._worker = Worker(
@@ -130,7 +130,7 @@ class WorkerHost:
 def _bridge_members(specs: Sequence[WorkerGroupSpec]) -> list[str]:
     """The ranks that sync weights between the actor's and the rollout's worlds. Empty if they share one."""
     sides = [spec for spec in specs if spec.name in (Role.ACTOR, Role.ROLLOUT)]
-    names = [f"{spec.name} rank {rank}" for spec in sides for rank in range(len(spec.devices))]
+    names = [spec.name.worker_name(rank) for spec in sides for rank in range(len(spec.devices))]
     return names if len(sides) > 1 else []
 
 

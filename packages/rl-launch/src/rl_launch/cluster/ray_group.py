@@ -32,7 +32,7 @@ class RayGroup:
         self.spec, self._timeout = spec, config.cluster.timeout_seconds
         host: Any = ray.remote(WorkerHost)
         self.actors = {
-            f"{spec.name} rank {rank}": host.options(
+            spec.name.worker_name(rank): host.options(
                 **slots[device].options(spec.share),
                 runtime_env={"env_vars": environments[slots[device].node]},
             ).remote()

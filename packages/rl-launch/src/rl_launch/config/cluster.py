@@ -33,6 +33,10 @@ class Role(StrEnum):
         """Of the keys of its `model` and `trainer`."""
         return "" if self == Role.ACTOR else f"{self}."
 
+    def worker_name(self, rank: int) -> str:
+        """Of a worker in the group that this role leads. Messages, the timeline and the dock all use it."""
+        return f"{self} rank {rank}"
+
 
 class Placement(Section):
     """Where a role runs if it has processes of its own."""

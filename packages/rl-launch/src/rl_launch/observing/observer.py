@@ -50,7 +50,7 @@ class Observer:
         self._config, self._device, self._group, self._rank = config, device, group, rank
         self._folder, self._call = Path(config.run.dir), _Call()
         self._lane = (
-            timeline.TimelineTrack(config, f"{group} rank {rank}") if config.profile.timeline else None
+            timeline.TimelineTrack(config, group.worker_name(rank)) if config.profile.timeline else None
         )
         self._costs, self._peak = costs_of(actor.text_config()), self._peak_for(actor)
         self._half = any(model.model.dtype == "bfloat16" for model in config.models.values())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import logging
 import math
@@ -297,24 +296,14 @@ class RunFolder:
 
         return durable.writing_folder(self.path / name, commit=commit)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            names = {path.name for path in self.path.iterdir()}
-            if RECORD_FILE not in names and names - {_LOCK, f".{RECORD_FILE}.partial"}:
-                raise InputError(
-                    f"run.dir: {self.path} is not empty, and is not a run. Choose another folder"
-                )
-            lock = (self.path / _LOCK).open("a")
+            names = {path.name for path in self.path.iterdir()} if self.path.is_dir() else set()
         except OSError as error:
             raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"run.dir: another process is training in {self.path}") from None
-            yield
+        if RECORD_FILE not in names and names - {_LOCK, f".{RECORD_FILE}.partial"}:
+            raise InputError(f"run.dir: {self.path} is not empty, and is not a run. Choose another folder")
+        return durable.locked(self.path, _LOCK, "another process is training")
 
     def _read_record(self) -> RunRecord | None:
         if not os.access(self.path / RECORD_FILE, os.F_OK):

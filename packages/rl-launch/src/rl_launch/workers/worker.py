@@ -308,7 +308,7 @@ class Worker:
         claim_next = partial(
             self._dock.claim,
             stage.consumer(job.epoch).name,
-            f"{self._rank_info.group} rank {self._rank_info.rank}",
+            self._rank_info.group.worker_name(self._rank_info.rank),
             size=prompts if by_group else prompts * len(rows) // len(job.groups),
             groups=by_group,
             among=rows if only_rows is None else sorted({*rows} & {*only_rows}),

@@ -11,6 +11,7 @@ from rl_launch.config import Role
 from rl_launch.tools.plan.phases import GIB, PARTS, RESERVE
 from rl_launch.tools.plan.plan import DatasetStepSizes, RunPlan, StepSizes, backends
 from rl_launch.tools.plan.search import Suggestion
+from rl_launch.tools.table import aligned
 
 _ESTIMATED = ("activations", "buffers", "others")
 _DATASET_STEP = (
@@ -171,7 +172,4 @@ def _verdict(plan: dict[str, Any]) -> Iterator[str]:
 
 def _table(rows: list[list[str]], left: int) -> Iterator[str]:
     """The first `left` columns are words, and the others figures."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (f"{cell:{'<' if i < left else '>'}{widths[i]}}" for i, cell in enumerate(row))
-        yield f"  {'  '.join(cells)}".rstrip()
+    return (f"  {line}" for line in aligned(rows, left))

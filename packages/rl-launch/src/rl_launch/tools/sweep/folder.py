@@ -1,6 +1,5 @@
 """A sweep's folder: which subfolder holds which point of the grid, also after the grid has changed."""
 
-import fcntl
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -36,16 +35,7 @@ class SweepFolder:
     def locked(self) -> Iterator[None]:
         if (self.path / RECORD_FILE).exists():
             raise InputError(f"run.dir: {self.path} holds a single run. Give the sweep another run.dir")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / _LOCK).open("a")
-        except OSError as error:
-            raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"run.dir: another sweep is running in {self.path}") from None
+        with durable.locked(self.path, _LOCK, "another sweep is running"):
             self._read()
             yield
 
@@ -86,14 +76,15 @@ class SweepFolder:
             return
         try:
             stored = json.loads(file.read_bytes())
-            if stored["format"] > FORMAT:
-                raise InputError(f"{self.path} was written by a later version of DockRL: upgrade it")
-            self._varied = set(stored["varied"])
-            self._runs = {Path(name).name: dict(own) for name, own in dict(stored["runs"]).items()}
+            if stored["format"] <= FORMAT:
+                self._varied = set(stored["varied"])
+                self._runs = {Path(name).name: dict(own) for name, own in dict(stored["runs"]).items()}
+                return
         except (ValueError, KeyError, TypeError):
             raise InputError(
                 f"{file} is damaged. Delete it and {RESULT_FILE}, and runs are found by their folders' names"
             ) from None
+        raise InputError(f"{self.path} was written by a later version of DockRL: upgrade it")
 
 
 def _names(points: Sequence[Point]) -> list[str]:

@@ -10,8 +10,8 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -20,12 +20,11 @@ from rl_core import InputError
 from rl_launch.config import load_config
 from rl_launch.run.record import RECORD_FILE, read_record
 from rl_launch.run.refusal import ResumeRefused
-from rl_launch.signals import Stopped, catching_signals
+from rl_launch.signals import SIGNALS, Stopped, catching_signals, handling_signals
 from rl_launch.tools.sweep.folder import SweepFolder
 from rl_launch.tools.sweep.grid import read_grid
 from rl_launch.tools.sweep.results import Status, SweepRun, summarise, unknown_metric
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _KEPT_LINES, _ERROR_CHARACTERS = 50, 300
 _log = logging.getLogger(__name__)
 
@@ -58,7 +57,8 @@ def sweep(path: Path, arguments: Sequence[str], metric: str | None = None) -> Sw
         settled = (run for run in runs if run.status == Status.FINISHED or not folder.knows(run.folder))
         folder.remember({run.folder: run.point for run in settled})
         problem: InputError | Stopped | None = None
-        with _training() as trainer:
+        trainer = _Trainer()
+        with handling_signals(trainer.handle):
             try:
                 for number, run in enumerate(waiting, start=1):
                     folder.write_result(summarise(runs, metric))
@@ -138,7 +138,7 @@ class _Trainer:
         relay.join(timeout=2)  # a process that the run left behind may hold the pipe open
         if not status:
             return None
-        if status - 128 in _SIGNALS:  # only the run was sent it, and has saved
+        if status - 128 in SIGNALS:  # only the run was sent it, and has saved
             self._signal = status - 128
         self._exit_if_requested()
         return _cause(status, list(lines))[:_ERROR_CHARACTERS]
@@ -146,17 +146,6 @@ class _Trainer:
     def _exit_if_requested(self) -> None:
         if self._signal:
             raise Stopped(self._signal, None)
-
-
-@contextmanager
-def _training() -> Iterator[_Trainer]:
-    trainer = _Trainer()
-    before = {number: signal.signal(number, trainer.handle) for number in _SIGNALS}
-    try:
-        yield trainer
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def _relay(errors: IO[str], last: deque[str]) -> None:
