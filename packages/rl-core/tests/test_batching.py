@@ -4,7 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_core.attention import Segment
-from rl_core.batching import in_batch_order, pack, packed_micro_batches, padded_micro_batches
+from rl_core.batching import (
+    in_batch_order,
+    pack,
+    packed_micro_batches,
+    padded_micro_batches,
+    tight_micro_batches,
+)
 from rl_core.dock.ledger import balance
 from rl_core.records import Batch, Column, Ragged
 
@@ -144,6 +150,18 @@ def test_a_prompt_counts_once_and_a_group_over_the_budget_splits():
     batch, singles = batch_of([0] * 4, [[1] * 10], [[2] * 5] * 4), [[0], [1], [2], [3]]
     assert packed_micro_batches(batch, singles, 30) == [[0, 1, 2, 3]]
     assert packed_micro_batches(batch, singles, 20) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("shared", "budget", "count"),
+    [(5, 33, 1), (5, 32, 2), (0, 33, 2), (9, 30, 2)],
+    ids=["fits", "a token too many", "nothing shared", "too many copies of keys"],
+)
+def test_shared_beginnings_make_room_within_the_budget(shared, budget, count):
+    """Without sharing there are 48 tokens. With five shared, they pack into 8 + 5 + 4 x 5 = 33."""
+    batch = batch_of([0] * 4, [[1] * 8], [[2] * shared + [3 + i] * (10 - shared) for i in range(4)])
+    found = tight_micro_batches(batch, [[0], [1], [2], [3]], budget, "score")
+    assert len(found) == count
 
 
 def test_outputs_return_to_the_batchs_order():

@@ -17,6 +17,7 @@ from rl_core.config import Head
 from rl_core.records import Batch, Column, Ragged
 
 _ROOT = -1
+_STRETCH = 1.5  # no more, since each response still gets its own copy of the keys that it shares
 
 
 class PrefixTree:
@@ -268,6 +269,13 @@ def packed_micro_batches(batch: Batch, bundles: Bundles, budget: int) -> list[li
         micro_batches[index] += indices
         heapq.heapreplace(loads, (load + tokens, index))
     return micro_batches
+
+
+def tight_micro_batches(batch: Batch, bundles: Bundles, budget: int, head: Head) -> list[list[int]]:
+    """`packed_micro_batches`, or fewer if shared beginnings keep each of those within the budget."""
+    safe, hopeful = (packed_micro_batches(batch, bundles, int(budget * by)) for by in (1, _STRETCH))
+    sizes = (len(pack(batch.take(indices), head).tokens) for indices in hopeful)
+    return hopeful if len(hopeful) < len(safe) and all(size <= budget for size in sizes) else safe
 
 
 def _group_pieces(batch: Batch, bundles: Bundles, budget: int) -> Iterator[tuple[int, list[int]]]:

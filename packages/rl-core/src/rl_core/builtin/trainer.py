@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rl_core.adamw import MOMENTS, check_all_read, read_masters, read_steps
-from rl_core.batching import in_batch_order, pack, packed_micro_batches, padded_micro_batches
+from rl_core.batching import in_batch_order, pack, padded_micro_batches, tight_micro_batches
 from rl_core.builtin.config import TransformersTrainerConfig
 from rl_core.builtin.lean_step import fuse_projections
 from rl_core.builtin.network import Network
@@ -205,7 +205,8 @@ class TransformersTrainer:
 
     def _split(self, batch: Batch, bundles: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
         """Split into micro-batches, padded with empty ones to the count of the busiest rank."""
-        split = packed_micro_batches if self._network.shares_prefix else padded_micro_batches
+        tight = partial(tight_micro_batches, head=self._network.head)
+        split = tight if self._network.shares_prefix else padded_micro_batches
         micro_batches = split(batch, bundles, budget) if bundles else []
         count = int(self._over_ranks(len(micro_batches), dist.ReduceOp.MAX))
         return micro_batches + [[] for _ in range(count - len(micro_batches))]
