@@ -11,7 +11,8 @@ ROWS, REAL = 800, 700
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    """Three blocks of 256 rows, the last cut short by the vocabulary's end."""
+    """Three blocks of 256 rows, the last cut short by the vocabulary's end. The first is kept."""
+    monkeypatch.setattr(logprobs, "KEPT_LOGITS", 64 * 300)
     monkeypatch.setitem(logprobs._BLOCK_LOGITS, "cpu", 1)
 
 
@@ -29,6 +30,13 @@ def plainly(hidden, weight, bias, targets, temperature):
     logits = (hidden.double() @ weight.double().T + (0 if bias is None else bias.double()))[:, :REAL]
     distribution = torch.distributions.Categorical(logits=logits / temperature)
     return distribution.log_prob(targets), distribution.entropy()
+
+
+def counting():
+    def added_product(total, left, right, **_):
+        return 2 * left.numel() * right[1]
+
+    return FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: added_product})
 
 
 def with_gradients(outputs, leaves):
@@ -70,6 +78,29 @@ def test_a_soft_cap_applies_before_the_temperature(frozen):
     found, expected = (with_gradients(values[: len(leaves)], leaves) for values in (outputs, plain))
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
+
+
+@pytest.mark.parametrize(("kept", "again"), [(0, REAL), (300, REAL - 256), (REAL, 0)])
+def test_only_the_logits_past_the_limit_are_computed_again(monkeypatch, kept, again):
+    (hidden, weight, _), targets = inputs()
+    monkeypatch.setattr(logprobs, "KEPT_LOGITS", len(targets) * kept)
+    value = token_logprobs(hidden, weight, targets, Vocabulary(REAL))[0].sum()
+    found = []
+    for rows in (again, REAL):  # the first pass has used up what was kept
+        with counting() as counter:
+            found.append(torch.autograd.grad(value, [hidden, weight], retain_graph=True))
+        assert counter.get_total_flops() == 2 * hidden.numel() * (2 * REAL + rows)
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_the_weights_gradient_is_added_to_a_given_total(dtype, tolerance):
+    (hidden, weight, _), targets = inputs(0.2, dtype)
+    total = torch.ones(weight.shape)
+    token_logprobs(hidden, weight, targets, Vocabulary(REAL), weight_gradient=total)[0].sum().backward()
+    (expected,) = torch.autograd.grad(plainly(hidden, weight, None, targets, 1)[0].sum(), weight)
+    assert weight.grad is None
+    assert (total - 1 - expected).norm() <= tolerance * expected.norm()
 
 
 def test_padding_rows_enter_no_softmax():

@@ -1,8 +1,8 @@
-"""Log-probs and entropy from hidden states, without materialising the tokens x vocabulary logits.
+"""Log-probs and entropy from hidden states, in memory that does not grow with tokens x vocabulary.
 
-The vocabulary is processed in blocks, and the backward pass recomputes each block's logits. Each block's
-weight gradient is written once, and blocks on other tensor-parallel ranks combine like local ones. For a
-frozen head, as under LoRA, the forward pass already finds the gradient, which saves that recomputation.
+The vocabulary is processed in blocks. The first `KEPT_LOGITS` logits are kept for the backward pass, which
+recomputes the others. Each block's weight gradient is written once, and blocks on other tensor-parallel ranks
+combine like local ones. For a frozen head, as under LoRA, the forward pass already finds the gradient.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ from torch.nn.functional import linear
 
 _BLOCK_LOGITS = {"cpu": 1 << 21}  # stays in cache
 _ACCELERATOR_BLOCK_LOGITS = 1 << 26
+KEPT_LOGITS = 1 << 26  # 256 MiB
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,16 @@ def token_logprobs(
     soft_cap: float | None = None,
     temperature: float = 1.0,
     entropy: bool = False,
+    weight_gradient: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """hidden [tokens, dim], weight [rows, dim], targets [tokens] -> float32 log-probs and entropy [tokens].
 
     With a `soft_cap`, logits become cap * tanh(logits / cap) before the temperature applies.
     With a `group`, the gradient of `hidden` is this rank's part: the caller sums it over the group.
+    With a float32 `weight_gradient`, the backward pass adds the weight's gradient to that, and returns none.
     """
     apply: Callable[..., tuple[Tensor, Tensor | None]] = _LogProbs.apply
-    return apply(hidden, weight, bias, targets, vocabulary, soft_cap, temperature, entropy)
+    return apply(hidden, weight, bias, targets, vocabulary, soft_cap, temperature, entropy, weight_gradient)
 
 
 def score_from_logits(logits: Tensor) -> Tensor:
@@ -66,17 +69,22 @@ def _blocks(
     vocabulary: Vocabulary,
     soft_cap: float | None,
     temperature: float,
+    kept: dict[int, Tensor],
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Yield each block's weight rows, float32 logits, target columns [tokens, 1] and target-in-block mask."""
+    """Yield each block's weight rows, float32 logits, target columns [tokens, 1] and target-in-block mask.
+
+    Logits that are in `kept`, under their first row, are taken out of it instead of being computed.
+    """
     real = min(len(weight), vocabulary.size - vocabulary.start)
     width = max(256, block_logits(hidden.device.type) // max(1, len(hidden)) & -256)
     for first in range(0, real, width):
         rows = slice(first, min(first + width, real))
-        logits = linear(hidden, weight[rows], None if bias is None else bias[rows]).float()
-        if soft_cap:
-            logits.div_(soft_cap).tanh_().mul_(soft_cap)
-        if temperature != 1:
-            logits /= temperature
+        if (logits := kept.pop(first, None)) is None:
+            logits = linear(hidden, weight[rows], None if bias is None else bias[rows]).float()
+            if soft_cap:
+                logits.div_(soft_cap).tanh_().mul_(soft_cap)
+            if temperature != 1:
+                logits /= temperature
         wanted = targets[:, None] - (vocabulary.start + first)
         columns = wanted.clamp(0, logits.shape[1] - 1)
         yield rows, logits, columns, columns == wanted
@@ -127,6 +135,7 @@ class _LogProbs(torch.autograd.Function):
         soft_cap: float | None,
         temperature: float,
         with_entropy: bool,
+        weight_gradient: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         zeros = hidden.new_zeros(len(hidden), dtype=torch.float32)
         # A part with zero probability, for ranks that hold only vocabulary padding.
@@ -136,11 +145,15 @@ class _LogProbs(torch.autograd.Function):
             if ctx.needs_input_grad[:3] == (True, False, False) and not (with_entropy or soft_cap)
             else None
         )
-        ctx.settings = vocabulary, soft_cap, temperature
-        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, *ctx.settings):
+        ctx.settings, ctx.weight_gradient, ctx.kept = (vocabulary, soft_cap, temperature), weight_gradient, {}
+        keeps = ctx.needs_input_grad[0] and not early
+        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, *ctx.settings, {}):
             picked = logits.gather(1, columns).where(inside, 0).squeeze(1)
             top = logits.amax(1)
-            logits -= top[:, None]
+            if keeps and rows.stop * len(hidden) <= KEPT_LOGITS:
+                ctx.kept[rows.start], logits = logits, logits - top[:, None]
+            else:
+                logits -= top[:, None]
             odds = logits.exp() if with_entropy else logits.exp_()
             total = odds.sum(1)
             expected = top + odds.mul_(logits).sum(1) / total if with_entropy else zeros
@@ -166,17 +179,18 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.early:
             (slope,) = ctx.saved_tensors
-            return (d_logprobs[:, None] * slope).to(slope.dtype), None, None, None, None, None, None, None
+            return (d_logprobs[:, None] * slope).to(slope.dtype), *[None] * 8
         hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
         vocabulary, soft_cap, temperature = ctx.settings
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        total = ctx.weight_gradient
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and total is None else None
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         if d_weight is not None:
             # Zero the padding rows. With no tokens zero all: an empty matmul may leave its output unset.
             d_weight[max(0, vocabulary.size - vocabulary.start) if len(hidden) else 0 :] = 0
         d_picked = d_logprobs[:, None] / temperature
-        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, *ctx.settings):
+        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, *ctx.settings, ctx.kept):
             slope = 1 - (logits * (temperature / soft_cap)).square_() if soft_cap else None
             logits -= normaliser[:, None]
             factor = -d_picked
@@ -184,9 +198,18 @@ class _LogProbs(torch.autograd.Function):
                 factor = factor - d_entropy[:, None] / temperature * (logits + entropy[:, None])
             d_logits = logits.exp_().mul_(factor).scatter_add_(1, columns, d_picked * inside)
             d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(hidden.dtype)
-            d_hidden += d_logits @ weight[rows]
-            if d_weight is not None:
+            _add_product(d_hidden, d_logits, weight[rows])
+            if total is not None:
+                _add_product(total[rows], d_logits.T, hidden)
+            elif d_weight is not None:
                 torch.mm(d_logits.T, hidden, out=d_weight[rows])
             if d_bias is not None:
                 d_bias[rows] = d_logits.sum(0)
-        return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None, None, None
+        return d_hidden.to(hidden.dtype), d_weight, d_bias, *[None] * 6
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right

@@ -296,17 +296,19 @@ def _activations(
     counts, norm = stage_layers(config, model), model.norm.saved(model.hidden)
     saved = [sum([norm] * layer.norms, layer.attention.saved() + layer.mlp.saved()) for layer in model.layers]
 
-    def within(budget: int) -> tuple[list[_LayerActivations], int, int]:
+    def within(budget: int) -> tuple[list[_LayerActivations], int]:
         tokens, count = micro_batches(workload, replicas, budget)
         copies = prompt_key_copies(workload, tokens) if config.shares_prompts else 1
         copies *= context if config.context_split == "zigzag" else 1
         common = (widths, itemsize, -(-tokens // context), config.tensor_parallel, copies)
-        layers = [_LayerActivations(*common, saved=own) for own in saved]
-        rows = model.vocabulary // config.tensor_parallel if head == "lm" else 1
-        return layers, count, layers[0].logits(workload.device, rows) if pipeline_rank == pipeline - 1 else 0
+        return [_LayerActivations(*common, saved=own) for own in saved], count
 
-    forward, _, forward_logits = within(config.forward_budget)
-    train, count, logits = within(config.micro_batch_tokens)
+    (forward, _), (train, count) = within(config.forward_budget), within(config.micro_batch_tokens)
+    forward_logits = logits = 0
+    if pipeline_rank == pipeline - 1:
+        rows = model.vocabulary // config.tensor_parallel if head == "lm" else 1
+        forward_logits = forward[0].logits(workload.device, rows)
+        logits = train[0].logits(workload.device, rows) + train[0].kept_logits(rows)
     own = range(pipeline_rank, config.stages, pipeline)
     kept = sum(_kept(config, train[sum(counts[:stage]) : sum(counts[: stage + 1])]) for stage in own)
     # A stage keeps the activations of every micro-batch whose backward pass has not reached it.

@@ -13,6 +13,7 @@ import torch
 
 from rl_core.adamw import PIECE_ELEMENTS
 from rl_core.attention.plain import piece_length, scores_at_once
+from rl_core.builtin import norms
 from rl_core.builtin.architecture import declared_obstacle
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
 from rl_core.builtin.decoding import CACHED_PER_PREFILLED, PREFILL_TOKENS, SHORTEST_ROW
@@ -236,7 +237,8 @@ def _activations(
     def within(budget: int) -> Activations:
         tokens, _ = micro_batches(workload, workload.workers, budget)
         copies = sum(_key_copies(workload, tokens, window) for window in windows) / len(windows)
-        return Activations(widths, spec.dtype.itemsize, tokens, key_copies=copies)
+        fused = text.model_type in norms.FAMILIES
+        return Activations(widths, spec.dtype.itemsize, tokens, key_copies=copies, fused_norms=fused)
 
     forward, train = within(config.forward_budget), within(config.micro_batch_tokens)
     kept = widths.layers * (train.layer if config.recompute == "none" else train.boundary)
@@ -249,7 +251,7 @@ def _activations(
         max(forward.without_gradient + scores, forward.logits(workload.device, rows), media(kept=False)),
         kept
         + media(kept=config.recompute == "none")
-        + max(passing + scores, train.logits(workload.device, rows)),
+        + max(passing + scores, train.logits(workload.device, rows) + train.kept_logits(rows)),
     )
 
 

@@ -1,5 +1,6 @@
 """A transformers model as a function from a pack to one head's outputs."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,7 +14,9 @@ from transformers import PreTrainedModel
 from rl_core.batching import Pack
 from rl_core.builtin.architecture import adopt_attention, has_plain_head, head_input, over_segments
 from rl_core.builtin.delta_net import recurrence_over
+from rl_core.builtin.gradients import accumulate_gradients
 from rl_core.builtin.media_inputs import place_media
+from rl_core.builtin.norms import fuse_norms
 from rl_core.builtin.rotary import RotaryByRow
 from rl_core.config import Head
 from rl_core.errors import InputError
@@ -38,10 +41,17 @@ class Network(nn.Module):
         self.shares_prefix = not self._pools and adopt_attention(model)
         self._rotary = RotaryByRow(model)
         self._pad_id: int | None = getattr(model.config.get_text_config(), "pad_token_id", None)
+        self._totals: Mapping[Tensor, Tensor] = {}
+        fuse_norms(model)
 
     def entries(self) -> dict[str, nn.Parameter]:
         """All parameters, by their names in `Coordinates`."""
         return {**dict(self.model.named_parameters()), **self.embedder.stored()}
+
+    def accumulate_into(self, totals: Mapping[Tensor, Tensor]) -> None:
+        """From now on, add each parameter's gradient to its float32 entry in `totals`."""
+        self._totals = totals
+        accumulate_gradients(self, totals)
 
     def recompute_layers(self) -> None:
         self.embedder.recompute_layers()
@@ -139,6 +149,7 @@ class Network(nn.Module):
             soft_cap=self._softcap,
             temperature=temperature,
             entropy=entropy,
+            weight_gradient=self._totals.get(head.weight),
         )
 
     def _read_whole(

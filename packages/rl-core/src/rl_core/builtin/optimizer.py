@@ -29,23 +29,14 @@ class LocalParameter:
 
 def keep_unsharded(network: Network) -> dict[str, LocalParameter]:
     """Use an on-device network unsharded. Half-precision gradients are accumulated in float32."""
-    slots = {}
-    for name, parameter in network.entries().items():
-        gradient = None
-        if parameter.requires_grad:
-            gradient = torch.zeros_like(parameter, dtype=torch.float32)
-            _accumulate_into(gradient, parameter)
-        slots[name] = LocalParameter(parameter.detach(), gradient)
-    return slots
-
-
-def _accumulate_into(total: Tensor, parameter: Tensor) -> None:
-    def accumulate(parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        total.add_(parameter.grad)
-        parameter.grad = None
-
-    parameter.register_post_accumulate_grad_hook(accumulate)
+    entries = network.entries()
+    totals: dict[Tensor, Tensor] = {
+        parameter: torch.zeros_like(parameter, dtype=torch.float32)
+        for parameter in entries.values()
+        if parameter.requires_grad
+    }
+    network.accumulate_into(totals)
+    return {name: LocalParameter(p.detach(), totals.get(p)) for name, p in entries.items()}
 
 
 def shard(network: Network, device: Device, dtype: torch.dtype) -> dict[str, LocalParameter]:

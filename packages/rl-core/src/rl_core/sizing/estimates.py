@@ -15,7 +15,7 @@ from torch import nn
 
 from rl_core.config import Head
 from rl_core.errors import InputError
-from rl_core.logprobs import block_logits
+from rl_core.logprobs import KEPT_LOGITS, block_logits
 from rl_core.lora import adapter_of
 from rl_core.model import ModelSpec
 from rl_core.pretrained import empty_model
@@ -189,6 +189,7 @@ class Activations:
     split: int = 1
     key_copies: float = 1.0
     """Keys stored per token. Each response copies its prompt's keys, and gathered keys are not split."""
+    fused_norms: bool = False
 
     @property
     def boundary(self) -> int:
@@ -205,7 +206,8 @@ class Activations:
     def layer(self) -> int:
         """Saved by one layer for its backward pass, on average."""
         w = self.widths
-        norms = (2 * w.hidden + w.latents) * (2 + 4 / self.itemsize)  # each also keeps its input in float32
+        # An unfused norm also keeps its input in float32.
+        norms = (2 * w.hidden + w.latents) * (2 + (0 if self.fused_norms else 4 / self.itemsize))
         routing = (2 * w.routes + 4 / self.itemsize) * w.hidden if w.routes else 0  # so does the router
         # The convolution keeps its input and two outputs, and the gated norm four tensors in float32.
         recurrent = self._bytes(3 * w.convolved + (2 + 16 / self.itemsize) * w.recurrent_outputs)
@@ -221,6 +223,10 @@ class Activations:
         """The output layer's temporary memory, when this rank holds `rows` of the vocabulary."""
         block = min(self.tokens * rows, block_logits(device))
         return 4 * (_COPIES_OF_LOGITS * block + self.tokens * self.widths.hidden)
+
+    def kept_logits(self, rows: int) -> int:
+        """Saved by the output layer for its backward pass."""
+        return 4 * min(self.tokens * rows, KEPT_LOGITS)
 
     def _bytes(self, width: float) -> int:
         return int(self.tokens * width * self.itemsize / self.split)
