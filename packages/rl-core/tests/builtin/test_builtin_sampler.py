@@ -12,6 +12,7 @@ from rl_core import RunError
 from rl_core.builtin import TransformersRolloutConfig
 from rl_core.builtin.architecture import adopt_attention
 from rl_core.builtin.lean_step import LeanStep
+from rl_core.builtin.operators import Operators
 from rl_core.builtin.sampling import sample_next_tokens
 from rl_core.device import Device
 from rl_core.errors import warn_once
@@ -107,17 +108,17 @@ def test_the_lean_step_serves_the_models_that_it_knows(tmp_path, caplog, family,
 )
 def test_a_model_that_departs_from_its_family_gets_no_lean_step(tmp_path, caplog, dtype, part, factor, cause):
     model = load_pretrained(replace(tiny_model(tmp_path), dtype=dtype), "lm")
-    assert adopt_attention(model) and LeanStep.of(model)
+    assert adopt_attention(model) and LeanStep.of(model, Operators())
     model.get_submodule(part).register_forward_hook(lambda module, inputs, output: factor * output)
     warn_once.cache_clear()
-    assert LeanStep.of(model) is None and cause in caplog.text
+    assert LeanStep.of(model, Operators()) is None and cause in caplog.text
 
 
 def test_a_deep_bfloat16_model_gets_the_lean_step(tmp_path):
     """As in a published model, rounding grows from layer to layer."""
     spec = tiny_model(tmp_path, num_hidden_layers=30, initializer_range=1.0)
     model = load_pretrained(replace(spec, dtype=torch.bfloat16), "lm")
-    assert adopt_attention(model) and LeanStep.of(model)
+    assert adopt_attention(model) and LeanStep.of(model, Operators())
 
 
 @pytest.mark.parametrize("leak", [0, 0.02])

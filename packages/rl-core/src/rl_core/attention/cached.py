@@ -32,7 +32,7 @@ class CachedAttention:
 
     def __init__(self, lengths: Tensor, span: int, dtype: torch.dtype, *, full: bool = False) -> None:
         self.rows, self.span = len(lengths), span
-        self._lengths, self._dtype, self._full = lengths, dtype, full
+        self.lengths, self._dtype, self._full = lengths, dtype, full
         # By window, queries per row and key heads, in which a model's layers may differ.
         self._visible: dict[tuple[int | None, int], _Visible] = {}
         self._offsets: dict[tuple[int | None, int, int], tuple[Tensor, ...]] = {}
@@ -59,7 +59,7 @@ class CachedAttention:
         kernel = kernel_for(query[0], options.softcap)
         if hasattr(kernel, "attend_to_cache") and same_width:
             if layout not in self._offsets:
-                self._offsets[layout] = kernel.cache_offsets(query, keys, first, self._lengths)
+                self._offsets[layout] = kernel.cache_offsets(query, keys, first, self.lengths)
             span = min(self.span, window or self.span)
             output, log_sum = kernel.attend_to_cache(
                 query, keys, values, self._offsets[layout], span, options.scale
@@ -74,7 +74,7 @@ class CachedAttention:
         return output, log_sum if blind is None else log_sum.masked_fill(blind, -torch.inf)
 
     def _find_visible(self, window: int | None, queries: int, later: Tensor | None) -> _Visible:
-        lengths = self._lengths[:, None]
+        lengths = self.lengths[:, None]
         if window is None:
             return _Visible(torch.zeros_like(lengths), None)
         if later is None:
@@ -86,7 +86,7 @@ class CachedAttention:
     def _plan_read(self, window: int | None, queries: int, heads: int, first: Tensor) -> _Read:
         if window is None and self._full:
             return _Read(None, None)
-        device, lengths = first.device, self._lengths[:, None]
+        device, lengths = first.device, self.lengths[:, None]
         places, index = torch.arange(self.span, device=device)[None], None
         if window is not None and 2 * window < self.span:  # a copy then costs less than reading all keys
             places = (lengths - window).clamp_(min=0) + places[:, :window]

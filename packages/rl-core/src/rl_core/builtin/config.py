@@ -75,6 +75,7 @@ class TransformersRolloutConfig(RolloutConfig):
     takes_quantization = True
     takes_stop_strings = True
     sleeps_on_cpu = True
+    quantizations = ("int8",)
 
     backend: Literal["transformers"] = "transformers"
     """Selects the built-in sampler."""
@@ -95,6 +96,10 @@ class TransformersRolloutConfig(RolloutConfig):
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         if self.decoding == "graph" and device != "cuda":
             raise InputError(f"rollout.decoding: graph needs a cuda device, and this is {device}. Use static")
+        if self.quantization and device == "npu":
+            raise InputError("rollout.quantization: the built-in sampler has no 8-bit product on an NPU")
+        if self.quantization and model.quantization:
+            raise InputError("rollout.quantization: model.quantization already holds the weights in 4 bits")
 
     def routes_obstacle(self, model: ModelSpec) -> str | None:
         return None

@@ -24,9 +24,11 @@ from rl_core.attachments import AttachmentEmbedder
 from rl_core.attention.cached import CachedAttention
 from rl_core.attention.segments import indices_of
 from rl_core.builtin.architecture import Attention, head_input
+from rl_core.builtin.cpu_kernels import CpuOperators
 from rl_core.builtin.kv_cache import KVCache, Placement, power_of_two, query_table
 from rl_core.builtin.lean_step import LeanStep
 from rl_core.builtin.media_inputs import place_media
+from rl_core.builtin.operators import LinearLayers, Operators
 from rl_core.builtin.prefill import Prefill, keys_of
 from rl_core.builtin.prefix_cache import Keys, PrefixCache
 from rl_core.builtin.routers import RouteRecorder
@@ -88,11 +90,15 @@ class BatchedDecoder:
         vocab_size: int,
         cache_tokens: Callable[[], int],
         routers: RouteRecorder | None,
+        operators: Operators,
     ) -> None:
         self._model, self._embedder, self._routers = model, embedder, routers
         self._vocab_size, self._ask_cache_tokens = vocab_size, cache_tokens
         self._device, self._dtype = model.device, model.dtype
-        self._lean_step = LeanStep.of(model)
+        self._kernels = operators if isinstance(operators, CpuOperators) else None
+        self._lean_step = LeanStep.of(model, operators)
+        self._linear_layers = LinearLayers(model, operators)
+        self.batch_invariant = bool(self._lean_step and self._lean_step.batch_invariant)
         text = model.config.get_text_config()
         self._state_tokens = Widths.of(text).state_tokens(self._dtype.itemsize) if has_delta_nets(text) else 0
         self.clear()
@@ -133,10 +139,8 @@ class BatchedDecoder:
         return finished
 
     def clear(self) -> None:
-        self._cache, self._cache_tokens = KVCache(self._device), 0
+        self._cache, self._cache_tokens = KVCache(self._device, self._kernels), 0
         self._prefixes, self._multi_turn = PrefixCache(self._device), False
-        if self._lean_step:
-            self._lean_step.clear()
         # Both in the order of the cache's rows.
         self._decode_rows: list[DecodeRow] = []
         self._prompts: list[Keys] = []
@@ -346,9 +350,10 @@ class BatchedDecoder:
         if self._lean_step:
             return self._lean_step(tokens, positions, attention)[:, : self._vocab_size]
         recurrence = self._cache.states.decode(len(tokens))
-        return self._logits(
-            input_ids=tokens, position_ids=positions, attention=attention, recurrence=recurrence
-        )
+        with self._linear_layers.on_operators():
+            return self._logits(
+                input_ids=tokens, position_ids=positions, attention=attention, recurrence=recurrence
+            )
 
     def _max_rows_per_prompt(self) -> int:
         """The most rows that one prompt has."""

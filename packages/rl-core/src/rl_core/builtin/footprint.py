@@ -17,6 +17,7 @@ from rl_core.builtin import norms
 from rl_core.builtin.architecture import declared_obstacle
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
 from rl_core.builtin.decoding import CACHED_PER_PREFILLED, PREFILL_TOKENS, SHORTEST_ROW
+from rl_core.builtin.operators import PACKED_BYTES
 from rl_core.config import Head
 from rl_core.hf_config import declared_window
 from rl_core.model import ModelSpec
@@ -172,6 +173,10 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
     step += embedder_activations(embedder, spec, workload.prompt_tokens, kept=False)
     cache = tokens * widths.cached_bytes(itemsize) + rows * widths.state_bytes(itemsize)
     step += _expanded_bytes(spec, language) + 2 * adapter  # the lean step joins copies of the factors
+    if config.quantization:
+        step += _elements(language)
+    elif workload.device == "cpu" and not spec.quantization and _has_plain_cache(text):
+        step += min(PACKED_BYTES, _elements(language) * itemsize)
     asleep = weights - adapter if spec.frozen_base and workload.device != "cpu" else 0
     memory = RankMemory(
         weights, cache=cache, adapter=adapter, asleep=asleep, forward=step, loading=_loading_bytes(spec, own)

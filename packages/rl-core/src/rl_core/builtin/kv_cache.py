@@ -18,6 +18,7 @@ from rl_core.attention import Options, Segments
 from rl_core.attention.blocks import joint_log_sum
 from rl_core.attention.cached import CachedAttention, plain_attention
 from rl_core.builtin.architecture import Attention, over_segments
+from rl_core.builtin.cpu_kernels import CpuOperators
 from rl_core.builtin.delta_net import RecurrentStates
 
 
@@ -86,8 +87,8 @@ class DraftTrees(NamedTuple):
 
 
 class KVCache:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, kernels: CpuOperators | None = None) -> None:
+        self._device, self._kernels = device, kernels
         self.prompts, self.responses = Rows(), Rows()
         self.states = RecurrentStates()
 
@@ -170,8 +171,25 @@ class KVCache:
         to_prompts = _SharedKeys(prompts, query_slots, slot_rows, lambda: written + 1)
         to_own = own if trees is None else _Branches(own, trees)
 
+        @cache
+        def kernel_tables() -> tuple[Tensor, Tensor]:
+            prompt_rows = query_slots // (len(slot_rows) // prompts.rows)
+            depths, paths = (
+                (torch.zeros_like(rows), rows[:, None]) if trees is None else (trees.depths, trees.paths)
+            )
+            columns = prompt_rows, prompts.lengths[prompt_rows], rows, places, written, depths
+            return torch.stack(columns, 1), paths.contiguous()
+
         def store_and_attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             number = next(layer_numbers)
+            if self._kernels and self._kernels.can_attend(query, key, value, options):
+                of_prompts, of_responses = (
+                    self.prompts.layer(number, key, value),
+                    self.responses.layer(number, key, value),
+                )
+                return self._kernels.attend(
+                    (query, key, value), of_prompts, of_responses, *kernel_tables(), options
+                )
             if options.window is not None and options.window >= prompts.span + own.span + deepest:
                 options = replace(options, window=None)
             keys, values = self.responses.layer(number, key, value)

@@ -11,9 +11,11 @@ from transformers import PreTrainedModel
 from rl_core.attachments import AttachmentEmbedder
 from rl_core.builtin.architecture import adopt_attention
 from rl_core.builtin.config import TransformersRolloutConfig
+from rl_core.builtin.cpu_kernels import CpuOperators
 from rl_core.builtin.decoding import BatchedDecoder
 from rl_core.builtin.footprint import DEFAULT_CACHE_TOKENS, cache_tokens_within
 from rl_core.builtin.graphs import CudaRecorder
+from rl_core.builtin.operators import Operators
 from rl_core.builtin.plain_decoding import PlainDecoder
 from rl_core.builtin.routers import RouteRecorder
 from rl_core.builtin.sampling import SequenceState
@@ -53,7 +55,8 @@ class TransformersRollout:
         factors = adapt_language(model, adapter, spec.dtype).values() if adapter else ()
         model.requires_grad_(False).to(device.torch)
         self._embedder = AttachmentEmbedder(spec, device)
-        self._decoder = _decoder(config, spec, device, model, self._embedder)
+        self._operators = _operators(config, spec, device)
+        self._decoder = _decoder(config, spec, device, model, self._embedder, self._operators)
         shards = [shard for factor in factors for shard in factor.shards()]
         if not spec.frozen_base:
             coordinates, state = Coordinates(model, spec.media.naming), model.state_dict()
@@ -100,6 +103,7 @@ class TransformersRollout:
         self._require_idle("take new weights")
         self._version = None
         self._decoder.clear()
+        self._operators.forget_weights()
         for bucket in self._weights.taking_own(self._embedder.taking_own(buckets)):
             if bucket:
                 raise RunError(f"the sampler did not ask for {bucket[0].region}, or has it already")
@@ -109,6 +113,7 @@ class TransformersRollout:
         self._require_idle("sleep")
         self._version = None
         self._decoder.clear()
+        self._operators.forget_weights()
         self._weights.sleep()
         self._embedder.sleep()
         self._device.release_cache()
@@ -123,12 +128,19 @@ class TransformersRollout:
             raise RunError(f"the sampler cannot {action} while {self.pending} requests are pending")
 
 
+def _operators(config: TransformersRolloutConfig, spec: ModelSpec, device: Device) -> Operators:
+    int8 = config.quantization == "int8"
+    takes_kernels = device.kind == "cpu" and config.decoding_on(device.kind) == "dynamic"
+    return (takes_kernels and CpuOperators.of(spec.dtype, int8=int8)) or Operators(int8=int8)
+
+
 def _decoder(
     config: TransformersRolloutConfig,
     spec: ModelSpec,
     device: Device,
     model: PreTrainedModel,
     embedder: AttachmentEmbedder,
+    operators: Operators,
 ) -> BatchedDecoder | PlainDecoder:
     is_packed = adopt_attention(model)
     routers = RouteRecorder(model) if config.routing_replay is True else None
@@ -137,6 +149,11 @@ def _decoder(
             raise InputError(
                 f"rollout.decoding: {model.config.model_type} runs unpacked, through transformers' generate,"
                 f" and so cannot be {config.decoding}"
+            )
+        if operators.int8:
+            raise InputError(
+                f"rollout.quantization: {model.config.model_type} runs unpacked, through transformers'"
+                " generate, and so cannot use 8-bit weights"
             )
         return PlainDecoder(model, spec.vocab_size, config.cache_tokens or DEFAULT_CACHE_TOKENS, routers)
     widths = Widths.of(model.config.get_text_config())
@@ -147,6 +164,6 @@ def _decoder(
         return cache_tokens_within(config, widths, spec.dtype, None if fixed else device.free_bytes())
 
     if (decoding := config.decoding_on(device.kind)) == "dynamic":
-        return BatchedDecoder(model, embedder, spec.vocab_size, cache_tokens, routers)
+        return BatchedDecoder(model, embedder, spec.vocab_size, cache_tokens, routers, operators)
     recorder = CudaRecorder(device.torch) if decoding == "graph" else None
-    return StaticDecoder(model, embedder, spec.vocab_size, cache_tokens, routers, recorder)
+    return StaticDecoder(model, embedder, spec.vocab_size, cache_tokens, routers, operators, recorder)

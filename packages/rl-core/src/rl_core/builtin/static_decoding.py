@@ -19,6 +19,7 @@ from rl_core.attention.cached import CachedAttention
 from rl_core.builtin.decoding import BURST_TOKENS, BatchedDecoder, CacheSize, DecodeRow
 from rl_core.builtin.graphs import CheckedGraphs, Recorder, Step
 from rl_core.builtin.kv_cache import power_of_two, query_table
+from rl_core.builtin.operators import Operators
 from rl_core.builtin.routers import RouteRecorder
 from rl_core.builtin.sampling import SequenceState, sample_next_tokens
 from rl_core.records import Request, Sampling
@@ -76,11 +77,12 @@ class StaticDecoder(BatchedDecoder):
         vocab_size: int,
         cache_tokens: Callable[[], int],
         routers: RouteRecorder | None,
+        operators: Operators,
         recorder: Recorder | None,
     ) -> None:
         self._graphs = CheckedGraphs(recorder)
         self._steps: dict[_Shape, tuple[_Buffers, Step]] = {}
-        super().__init__(model, embedder, vocab_size, cache_tokens, routers)
+        super().__init__(model, embedder, vocab_size, cache_tokens, routers, operators)
         if recorder is not None:
             self._capture_at_start_up()
 

@@ -90,14 +90,14 @@ def _attach(modules: Mapping[str, Any], adapter: Adapter, dtype: torch.dtype) ->
             module.register_forward_pre_hook(_shadow_weight)
             module.register_forward_hook(_unshadow_weight, always_call=True)
         elif type(module) is nn.Linear:
-            module.__class__ = _AdaptedLinear
+            module.__class__ = AdaptedLinear
         else:
             module.register_forward_hook(_add_update)
         for side, factors in (("a", a), ("b", b)):
             yield from ((f"{path}.lora.{leaf}.{side}.{n}", one) for n, one in enumerate(factors))
 
 
-class _AdaptedLinear(nn.Linear):
+class AdaptedLinear(nn.Linear):
     lora: Any
 
     def forward(self, input: Tensor) -> Tensor:
