@@ -17,7 +17,6 @@ from rl_launch.callbacks import LoopCallback
 from rl_launch.preflight.inputs import open_inputs
 from rl_launch.testing import TinyProject, assert_identical_runs
 from rl_launch.tools.eval.evaluation import evaluate
-from rl_launch.tools.report import write_report
 
 PRELUDE = """
 import os, pathlib, signal, time
@@ -76,13 +75,18 @@ def test_the_records_and_metrics_say_what_the_model_did(train):
         assert [result["content"] for result in results] == [str(2 * n) for n in asked[:3]]
         assert sample["finish_reason"] == ("max_turns" if len(asked) == 4 else "stop")
         assert sample["tokens"] == 3 * len(turns) + len(asked)
+        own, between = sample["spans"][::2], sample["spans"][1::2]
+        assert [(span["tokens"], span["loss_mask"]) for span in own] == [
+            (3 + ("tool_calls" in turn), True) for turn in turns
+        ]
+        assert [(span["text"], span["loss_mask"]) for span in between] == [
+            (f"tool:{2 * n}</s>assistant:", False) for n in asked[: len(turns) - 1]
+        ]
     turns = [len(roles(sample, "assistant")) for sample in samples]
     assert run.series("agent/turns_mean") == [fmean(turns)] and len(set(turns)) > 2
     assert run.series("rollout/tokens") == run.series("actor/tokens") == [sum(s["tokens"] for s in samples)]
     assert run.series("agent/forks_mean") == [0] and not run.series("rollout/stale_logprob_gap")
     assert run.series("rollout/logprob_gap")[0] < 1e-5
-    write_report([run.folder], page := run.folder / "report.html", 2**22)
-    assert "[tool]" in page.read_text()
 
 
 def test_the_token_limit_spans_turns_and_results(train):

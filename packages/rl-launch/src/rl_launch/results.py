@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +26,18 @@ _QUANTIZED_GAP_LIMIT = 0.5
 def gap_limit(half_precision: bool, quantization: str | None) -> float:
     """The largest mean log-prob gap that is no sign of a fault, given `rollout.quantization`."""
     return _QUANTIZED_GAP_LIMIT if quantization else GAP_LIMITS[half_precision]
+
+
+def loss_mask_spans(
+    ids: Sequence[int], mask: Sequence[bool], decode: Callable[[list[int]], Any], forks: Collection[int] = ()
+) -> list[dict[str, Any]]:
+    """A response's text, cut wherever its loss mask changes, and before the tokens at which it `forks`."""
+    starts = [i for i in range(len(ids)) if not i or mask[i] != mask[i - 1] or i in forks]
+    return [
+        {"text": str(decode(list(ids[start:end]))), "tokens": end - start, "loss_mask": bool(mask[start])}
+        | ({"fork": True} if start in forks else {})
+        for start, end in pairwise([*starts, len(ids)])
+    ]
 
 
 @dataclass(kw_only=True)
@@ -60,10 +73,12 @@ class SampleResult:
     """An episode's conversation. Its `response` is the last turn, and its `tokens` are the model's own."""
     episode: Mapping[str, int] | None = None
     """An episode's turns, calls, failed calls by kind, forks and restarts. Counts of 0 are left out."""
+    spans: Sequence[Mapping[str, Any]] = ()
+    """An episode's tokens after the prompt, as `loss_mask_spans` gives them."""
 
     def as_json(self) -> dict[str, Any]:
         """Without the optional fields that do not apply."""
-        unused = [name for name in ("extras", "media", "dropped") if not getattr(self, name)]
+        unused = [name for name in ("extras", "media", "dropped", "spans") if not getattr(self, name)]
         unused += ["messages", "episode"] if self.episode is None else []
         unused += [] if self.failure else ["failure", "message", "failed"]
         return {name: value for name, value in vars(self).items() if name not in unused}
@@ -158,9 +173,12 @@ class DatasetSample:
     label: str | None
     """In a pair, `chosen` or `rejected`."""
     media: Sequence[str]
+    spans: Sequence[Mapping[str, Any]]
+    """If only a part of the response is trained, what `loss_mask_spans` gives."""
 
     def as_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value or name not in ("label", "media")}
+        optional = ("label", "media", "spans")
+        return {name: value for name, value in vars(self).items() if value or name not in optional}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from rl_core.data import PromptStream, RowSet, TokenGroup, TrainingRow
 from rl_core.records import Column, Ragged
 from rl_launch.config import Config
-from rl_launch.results import DatasetSample, PromptCounts, TrainingBatch
+from rl_launch.results import DatasetSample, PromptCounts, TrainingBatch, loss_mask_spans
 from rl_launch.run.thumbnails import Thumbnails
 from rl_launch.sources.groups import add_groups
 from rl_launch.workers.jobs import WorkerReport
@@ -91,16 +91,18 @@ class DatasetSource:
         is_pair = self._config.algorithm.row_kind == "preference"
         responses = ((group, response) for group in row.groups for response in group.responses)
         for place, (group, response) in enumerate(responses):
+            mask = response.loss_mask
             yield DatasetSample(
                 group=number,
                 sample=place,
                 prompt=str(self._tokenizer.decode(list(group.prompt))),
                 response=str(self._tokenizer.decode(list(response.ids))),
-                tokens=sum(response.loss_mask),
+                tokens=sum(mask),
                 data_source=row.data_source,
                 row=row.origin,
                 label=_PAIR[place] if is_pair else None,
                 media=[preview.name for preview in group.previews],
+                spans=() if all(mask) else loss_mask_spans(response.ids, mask, self._tokenizer.decode),
             )
 
 

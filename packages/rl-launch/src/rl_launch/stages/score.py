@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +19,7 @@ from rl_core.rewards.extraction import TagDecoder, with_opening_tag
 from rl_core.rewards.records import TrainerState
 from rl_launch.config import Config
 from rl_launch.config.schema import OVERLONG_LABEL
-from rl_launch.results import EpisodeResult, SampleResult
+from rl_launch.results import EpisodeResult, SampleResult, loss_mask_spans
 from rl_launch.safe_text import redact
 from rl_launch.stages.stage import Job, Stage, StageOutput
 from rl_launch.timeline import in_engine
@@ -44,7 +44,7 @@ class ScoringContext:
 def score_stage(config: Config) -> Stage[ScoringContext]:
     reads = [Column.SOURCE, Column.SEED, Column.RESPONSE, Column.FINISH, Column.VERSIONS]
     reads += [Column.SCORE] if config.reward_model else []
-    reads += [Column.EPISODE] if config.agent else []
+    reads += [Column.EPISODE, Column.ROWS] if config.agent else []
     return Stage("score", score, tuple(reads), writes=(Column.REWARD, Column.VERDICT), split="groups")
 
 
@@ -55,6 +55,8 @@ class _Sample:
     versions: list[int]
     """Of the model's own tokens. An episode that failed at its start has none."""
     episode: EpisodeResult | None
+    spans: list[dict[str, Any]]
+    """Of an episode, for its sample record."""
 
     @property
     def last_turn(self) -> list[int]:
@@ -86,7 +88,7 @@ def score(context: ScoringContext, batch: Batch, job: Job) -> Iterator[StageOutp
 
 def start_scoring(context: ScoringContext, batch: Batch) -> PendingScores:
     """Hand the batch to the scoring pool, without waiting for it."""
-    samples = _samples(batch)
+    samples = _samples(batch, context.tokenizer)
     # Users' functions get the text that verl and TRL would give them.
     texts = context.tokenizer.batch_decode([sample.last_turn for sample in samples], skip_special_tokens=True)
     tagged = [context.tags.decode(s.last_turn) or text for s, text in zip(samples, texts, strict=True)]
@@ -146,6 +148,7 @@ def finish_scoring(config: Config, pending: PendingScores) -> StageOutput:
                 failed=verdict.failed,
                 messages=episode.messages if episode else None,
                 episode=episode.counts if episode else None,
+                spans=sample.spans,
             )
         )
     rewards = torch.tensor([math.nan if r.reward is None else r.reward for r in results], dtype=torch.float64)
@@ -155,7 +158,7 @@ def finish_scoring(config: Config, pending: PendingScores) -> StageOutput:
     )
 
 
-def _samples(batch: Batch) -> list[_Sample]:
+def _samples(batch: Batch, tokenizer: PreTrainedTokenizerBase) -> list[_Sample]:
     episodes = batch[Column.EPISODE].to_json() if Column.EPISODE in batch else [None] * len(batch)
     columns = (
         batch[Column.SOURCE].to_json(),
@@ -164,9 +167,26 @@ def _samples(batch: Batch) -> list[_Sample]:
         episodes,
     )
     return [
-        _Sample(source, ids, versions[versions != NOT_SAMPLED].tolist(), episode and EpisodeResult(**episode))
-        for source, ids, versions, episode in zip(*columns, strict=True)
+        _Sample(
+            source,
+            ids,
+            versions[versions != NOT_SAMPLED].tolist(),
+            episode and EpisodeResult(**episode),
+            _episode_spans(batch, index, tokenizer) if episode else [],
+        )
+        for index, (source, ids, versions, episode) in enumerate(zip(*columns, strict=True))
     ]
+
+
+def _episode_spans(batch: Batch, index: int, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
+    # A row is a fork if it keeps less than all of the row before it.
+    forks = {
+        start
+        for (earlier_start, earlier_kept, _), (start, kept, _) in pairwise(batch[Column.ROWS][index].tolist())
+        if kept < earlier_kept + start - earlier_start
+    }
+    sampled = (batch[Column.VERSIONS][index] != NOT_SAMPLED).tolist()
+    return loss_mask_spans(batch[Column.RESPONSE][index].tolist(), sampled, tokenizer.decode, forks)
 
 
 def _attempt(
