@@ -11,7 +11,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -340,7 +340,9 @@ def export_command(
 
 @app.command("report")
 def report_command(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Live or finished runs.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN_DIR...", help="Live or finished runs, or a sweep's folder.")
+    ],
     to: Annotated[
         Path | None,
         typer.Option(
@@ -349,14 +351,31 @@ def report_command(
         ),
     ] = None,
     megabytes: Annotated[int, typer.Option(min=1, max=200, help="The page's maximum size.")] = 8,
+    serve: Annotated[
+        bool,
+        typer.Option("--serve", help="Serve the page on this machine, with every step, and keep it live."),
+    ] = False,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="For --serve. By default 8642, or else a free one.")
+    ] = None,
 ) -> None:
-    """Write one HTML page with the curves and samples of a run, or of several side by side."""
+    """Write one HTML page with the curves and samples of a run, a sweep, or several runs side by side."""
     with _exit_on_error():
-        from rl_launch.tools.report import write_report
+        from rl_launch.tools.report import open_server, write_report
 
-        path = to or (runs[0] if len(runs) == 1 else Path()) / "report.html"
-        write_report(runs, path, megabytes * 10**6)
-    print(escape_controls(str(path)))
+        if serve and to:
+            raise InputError("--to cannot be used with --serve, which writes no file")
+        if serve:
+            with open_server(runs, port, megabytes * 10**6) as server, suppress(KeyboardInterrupt):
+                print(server.url, flush=True)
+                print("Open that address in a browser. Ctrl-C stops the server.", file=sys.stderr)
+                server.serve_forever()
+        elif port is not None:
+            raise InputError("--port needs --serve")
+        else:
+            path = to or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+            write_report(runs, path, megabytes * 10**6)
+            print(escape_controls(str(path)))
 
 
 DumpFolder = Annotated[

@@ -61,6 +61,13 @@ def may_show_key(override: str) -> bool:
     return bool(_URL_WITH_CREDENTIALS.search(override)) or any(map(_may_be_key, private))
 
 
+def may_be_credential(key: str, value: object) -> bool:
+    """Whether a setting's value must be hidden, because of where it is or how it looks."""
+    if is_private(key) and _may_be_key(value):
+        return True
+    return bool(_URL_WITH_CREDENTIALS.search(str(value))) or holds_key(str(value))
+
+
 def _may_be_key(value: object) -> bool:
     if isinstance(value, str):
         return not _ONLY_A_REFERENCE.fullmatch(value)

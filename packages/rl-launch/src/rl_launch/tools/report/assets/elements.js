@@ -1,23 +1,23 @@
 "use strict";
 // Building blocks. A string only ever becomes a text node or an attribute's value, never markup.
 
-const report = JSON.parse(document.getElementById("data").textContent);
-const runs = report.runs.map((run, place) => ({
-  ...run,
-  colour: `var(--run${place})`,
-  curves: new Map(Object.entries(run.curves)),
-  pictures: new Map(Object.entries(run.pictures)),
-  settings: new Map(run.settings),
-}));
-const several = runs.length > 1;
 const byId = (id) => document.getElementById(id);
 const distinct = (items) => [...new Set(items)];
-const metricKeys = distinct(runs.flatMap((run) => [...run.curves.keys()]));
+const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+const mean = (numbers) => (numbers.length ? sum(numbers) / numbers.length : null);
+const lowest = (numbers) => numbers.reduce((a, b) => Math.min(a, b), Infinity);
+const highest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), -Infinity);
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
-function filled(node, { style = {}, ...attributes }, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+// A child may be a list, and one that is null or false is skipped.
+function filled(node, { style = {}, ...attributes }, children = []) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value != null) node.setAttribute(name, value);
+  }
   for (const [name, value] of Object.entries(style)) node.style.setProperty(name, value);
-  node.append(...children.flat().filter((child) => child != null && child !== false));
+  for (const child of children.flat(Infinity)) {
+    if (child != null && child !== false) node.append(child);
+  }
   return node;
 }
 
@@ -25,15 +25,66 @@ const html = (tag, attributes = {}, ...children) => filled(document.createElemen
 const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const quiet = (words, tag = "span") => html(tag, { class: "quiet" }, words);
-const dot = (run) => html("span", { class: "dot", style: { "--colour": run.colour }, title: run.name });
-const named = (run) => html("span", {}, dot(run), run.name);
-const options = (names) => names.map((name) => html("option", { value: name }, name));
+const dot = (colour) => html("span", { class: "dot", style: { "--colour": colour } });
+const named = ({ colour, name }) => html("span", { class: "name" }, dot(colour), name);
 
-function table(heads, rows) {
-  const row = ([first, ...rest]) =>
-    html("tr", {}, html("th", { scope: "row" }, first), rest.map((cell) => html("td", {}, cell)));
-  const head = heads && html("thead", {}, html("tr", {}, heads.map((h) => html("th", { scope: "col" }, h))));
-  return html("table", {}, head, html("tbody", {}, rows.map(row)));
+// `name` tells a control from its neighbours, so that it gets the focus back after a redraw.
+function button(name, action, ...children) {
+  return Object.assign(html("button", { type: "button", "data-name": name }, children), { onclick: action });
+}
+
+// Replace a node's children, unless nothing would change. The reader keeps focus, selection and scroll position.
+function redraw(node, ...children) {
+  const fresh = filled(node.cloneNode(), {}, children);
+  if (fresh.isEqualNode(node)) return;
+  const focused = node.contains(document.activeElement) && document.activeElement.dataset.name;
+  const { scrollTop, scrollLeft } = node;
+  node.replaceChildren(...fresh.childNodes);
+  Object.assign(node, { scrollTop, scrollLeft });
+  [...node.querySelectorAll("[data-name]")].find((own) => own.dataset.name === focused)?.focus({ preventScroll: true });
+}
+
+// Give a menu its choices, as values or as [value, label]. What is chosen stays so, if it is still there.
+function offer(menu, choices) {
+  const chosen = menu.value;
+  const pairs = choices.map((choice) => (Array.isArray(choice) ? choice : [choice, choice]));
+  redraw(
+    menu,
+    pairs.map(([value, label]) => html("option", { value }, label)),
+  );
+  const place = Math.max(
+    0,
+    pairs.findIndex(([value]) => value === chosen),
+  );
+  if (menu.selectedIndex !== place) menu.selectedIndex = place;
+}
+
+// In a narrow window, a table of the class "stacks" shows each cell with the name of its column.
+function table(heads, rows, attributes = {}) {
+  const label = (place) => heads?.[place].textContent ?? heads?.[place];
+  const cell = (content, place) =>
+    place ? html("td", { "data-label": label(place) }, content) : html("th", { scope: "row" }, content);
+  const head =
+    heads &&
+    html(
+      "thead",
+      {},
+      html(
+        "tr",
+        {},
+        heads.map((name) => html("th", { scope: "col" }, name)),
+      ),
+    );
+  return html(
+    "table",
+    attributes,
+    head,
+    html(
+      "tbody",
+      {},
+      rows.map((row) => html("tr", {}, row.map(cell))),
+    ),
+  );
 }
 
 function figure(value, digits = 3) {
@@ -44,10 +95,21 @@ function figure(value, digits = 3) {
   return String(Number(value.toPrecision(digits)));
 }
 
-// The index of the closest number in an ascending list.
+// In an ascending list, the index of the first number that is not below the wanted one, or else of the last.
+function placeOf(numbers, wanted) {
+  let [low, high] = [0, Math.max(0, numbers.length - 1)];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (numbers[middle] < wanted) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+// In an ascending list, the index of the closest number.
 function nearest(numbers, wanted) {
-  const gap = (place) => Math.abs(numbers[place] - wanted);
-  return numbers.reduce((best, _, place) => (gap(place) < gap(best) ? place : best), 0);
+  const place = placeOf(numbers, wanted);
+  return place && wanted - numbers[place - 1] <= numbers[place] - wanted ? place - 1 : place;
 }
 
 // The index that a navigation key selects among `count` items, or undefined for any other key.
