@@ -13,7 +13,8 @@ from omegaconf import OmegaConf
 from typer.testing import CliRunner
 
 from rl_launch.cli import app
-from rl_launch.tools.convert import keys
+from rl_launch.tools.convert.keys import Heading
+from rl_launch.tools.convert.mindspeed import keys
 
 FIXTURES = Path(__file__).parent / "mindspeed"
 DAPO = "megatron_training.stage=ray_dapo"
@@ -282,7 +283,7 @@ def test_every_key_in_the_tables_has_a_place(convert):
     converted = convert(*(f"{name}=null" for name in names))
     assert converted.status == 0
     assert names <= set(re.findall(r"[\w.]+", converted.text))
-    assert not converted.under(keys.Heading.UNKNOWN)
+    assert not converted.under(Heading.UNKNOWN)
 
 
 @pytest.mark.parametrize(
@@ -302,7 +303,7 @@ def test_every_key_in_the_tables_has_a_place(convert):
 def test_what_changes_the_run_is_said_in_the_file_and_on_standard_error(convert, change, words):
     converted = convert(change)
     assert words in converted.messages
-    assert words in " ".join(converted.under(keys.Heading.CHANGES).replace("#", "").split())
+    assert words in " ".join(converted.under(Heading.CHANGES).replace("#", "").split())
 
 
 TURNS = [
@@ -340,7 +341,7 @@ def test_harmless_values_raise_no_alarm_but_paths_do(convert):
     converted = convert(
         "actor_config={optimizer: adam, num_experts: 8, moe_aux_loss_coeff: 0, seq_aux: false}"
     )
-    assert not converted.under(keys.Heading.CHANGES)
+    assert not converted.under(Heading.CHANGES)
     assert re.search("repoint model.path: .*/checkpoints/toy-tp4", converted.messages)
     assert "repoint data.train" in converted.messages
 
@@ -349,7 +350,7 @@ def test_unknown_keys_are_listed_and_cannot_leave_their_comment(folder):
     with (folder / "grpo.yaml").open("a") as file:
         file.write('  speed: "1\\nrun: {steps: 7}"\n"x\\nscoring\\u2028": {y: "\\e[2J"}\nref_config:\n')
     converted = run(folder / "grpo.yaml")
-    assert converted.under(keys.Heading.UNKNOWN).count("#     ") == 2
+    assert converted.under(Heading.UNKNOWN).count("#     ") == 2
     assert "generate_config.speed: unknown key" in converted.messages
     assert (converted["run.steps"], converted["scoring"]) == (50, "absent")
     assert "\x1b" not in converted.text + converted.messages
@@ -365,7 +366,7 @@ def test_text_comes_back_as_it_was(folder, path):
 def test_options_for_npus_are_written_only_on_request(convert):
     portable, pinned = convert(), convert(options=["--npu"])
     assert (portable["trainer.ascend"], portable["cluster.device"]) == ("absent", "absent")
-    assert "use_fused_swiglu" in portable.under(keys.Heading.NPU)
+    assert "use_fused_swiglu" in portable.under(Heading.NPU)
     assert "--npu" in portable.messages
     assert (pinned["trainer.ascend"], pinned["cluster.device"]) == ({"fused_swiglu": True}, "npu")
     assert pinned["cluster.env"] == {"HCCL_BUFFSIZE": "256"}
@@ -393,7 +394,7 @@ def test_a_file_converts_without_its_model_file(convert, folder):
     converted = convert("actor_config={noop_layers: '0', hidden_size: '${model.toy.hidden_size}'}")
     assert "toy.yaml is missing" in converted.messages
     assert converted["trainer.stage_layers"] == "absent"
-    assert "noop_layers" in converted.under(keys.Heading.LACKING)
+    assert "noop_layers" in converted.under(Heading.LACKING)
     assert convert("actor_config={noop_layers: '0', num_layers: 12}")["trainer.stage_layers"] == [5, 6]
     assert "model file is missing" in convert("rl_config.epochs=${model.toy.num_layers}").messages
 

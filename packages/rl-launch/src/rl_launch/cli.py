@@ -491,14 +491,27 @@ def doctor_command(
 
 @app.command("convert-config")
 def convert_config_command(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A MindSpeed-RL or MindSpeed-MM YAML file.")],
+    file: Annotated[
+        Path,
+        typer.Argument(metavar="FILE", help="A launch script of verl, or a YAML file of verl or MindSpeed."),
+    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[ARGUMENT]...", help="The script's arguments, and further overrides for verl."
+        ),
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A variable that the script is started with."),
+    ] = None,
     npu: Annotated[bool, typer.Option("--npu", help="Also write the options that only NPUs take.")] = False,
 ) -> None:
-    """Print a MindSpeed-RL config in this format. Warnings go to standard error."""
+    """Print a config of verl or MindSpeed-RL in this format. A script is only read, and never run."""
     with _exit_on_error():
         from rl_launch.tools.convert import convert
 
-        converted = convert(file, npu=npu)
+        converted = convert(file, arguments or (), env or (), npu=npu)
         sys.stdout.buffer.write(converted.text(file.name).encode())  # configs are UTF-8 in any locale
         for warning in converted.warnings():
             print(escape_controls(f"warning: {warning}"), file=sys.stderr)

@@ -229,7 +229,7 @@ def _check_urls(raw: dict[str, Any]) -> None:
 
 
 def read_yaml(path: Path) -> DictConfig:
-    text = _read(path)
+    text = read_text(path)
     try:
         check_yaml(text)
         tree = OmegaConf.create(text)
@@ -258,7 +258,7 @@ def _describe_yaml_error(error: yaml.MarkedYAMLError, text: str) -> str:
     return f", line {number + 1}: {problem}" + (f", in {line!r:.80}" if line else "")
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

@@ -1,103 +1,52 @@
-"""`rl-launch convert-config`: converts a MindSpeed-RL config. It imports no torch and needs no backend."""
+"""`rl-launch convert-config`: converts the configs of verl and MindSpeed-RL. It needs no torch or backend.
 
+`verl/` and `mindspeed/` each hold what is particular to that framework, and `shell/` reads launch scripts.
+The other modules serve both frameworks.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from rl_launch.tools.convert import keys
-from rl_launch.tools.convert.agent import translate_agent
-from rl_launch.tools.convert.algorithm import translate_algorithm, translate_observing, translate_offline_dpo
-from rl_launch.tools.convert.keys import Heading, Ignored, Used
-from rl_launch.tools.convert.output import ConvertedConfig, as_yaml
-from rl_launch.tools.convert.roles import (
-    translate_dpo_trainer,
-    translate_rollout,
-    translate_trainers,
-    translate_vision,
-)
-from rl_launch.tools.convert.source import KeyScope, MindSpeedConfig, MindSpeedRun, read_source
+from rl_core import InputError
+from rl_launch.config.loading import read_text
+from rl_launch.tools.convert.mindspeed import convert_mindspeed
+from rl_launch.tools.convert.output import ConvertedConfig
+from rl_launch.tools.convert.verl import convert_verl
+from rl_launch.tools.convert.verl.source import read_config, read_script
+
+_YAML_START = re.compile(r"""---|%YAML|[{\s]*["']?[\w.-]+["']?\s*:(\s|$|["'{\[])""")
 
 
-def convert(path: Path, *, npu: bool = False) -> ConvertedConfig:
-    """With `npu`, NPU-only options are written as settings. Otherwise they are only listed."""
-    source, missing = read_source(path)
-    target, run = ConvertedConfig(npu), MindSpeedRun(source)
-    for file in missing:
-        target.note_difference(f"the model file {file} is missing, so its keys are neither used nor listed")
-    if run.is_offline:
-        translate_offline_dpo(run, target)
-        translate_dpo_trainer(run, target)
+def convert(
+    path: Path, arguments: Sequence[str] = (), env: Sequence[str] = (), *, npu: bool = False
+) -> ConvertedConfig:
+    """`arguments`, and the `NAME=VALUE` entries of `env`, are what a verl script would be started with.
+
+    With `npu`, NPU-only options are written as settings. Otherwise they are only listed.
+    """
+    text, variables, target = read_text(path), dict(map(_variable, env)), ConvertedConfig(npu)
+    if not _is_yaml(text):
+        convert_verl(read_script(path, text, arguments, variables, npu=npu), target)
+    elif source := read_config(path, arguments, variables):
+        convert_verl(source, target)
+    elif arguments or variables:
+        raise InputError(f"{path} is no file of verl's, and only those take further arguments or --env")
     else:
-        translate_algorithm(run, target)
-        translate_trainers(run, target)
-        translate_rollout(run, target)
-        translate_vision(run, target)
-        translate_agent(run, target)
-    translate_observing(run, target)
-    _list_unused_keys(source, target)
+        convert_mindspeed(path, target)
     target.validate()
     return target
 
 
-_ROLES = "megatron_training actor_config ref_config reward_config critic_config vit_config"
-_TABLES: dict[str, keys.KeyTable] = {
-    **dict.fromkeys(_ROLES.split(), keys.MEGATRON),
-    "rl_config": keys.RL,
-    "generate_config": keys.GENERATE,
-    "profiler_config.integrated": keys.PROFILER,
-    "msprobe_config": keys.MSPROBE,
-}
+def _variable(entry: str) -> tuple[str, str]:
+    name, has_value, value = entry.partition("=")
+    if not (has_value and name.isidentifier()):
+        raise InputError("--env takes NAME=VALUE, such as --env NNODES=2")
+    return name, value
 
 
-def _list_unused_keys(source: MindSpeedConfig, target: ConvertedConfig) -> None:
-    """Give a reason for each source key that no setting was derived from."""
-    used = {origin for setting in target.settings.values() for origin in setting.origins}
-    for key, value in source.values.items():
-        if key in used:
-            target.listed.pop(key, None)
-        elif key not in target.listed:
-            heading, reason = _reason(source, key, value)
-            target.listed[key] = (heading, reason, value)
-            if heading == Heading.CHANGES:
-                target.note_difference(f"{key}: {as_yaml(value)}: {reason}")
-
-
-def _reason(source: MindSpeedConfig, key: str, value: Any) -> tuple[Heading, str]:
-    if key.partition(".")[0] == "hydra":
-        return Heading.NEEDLESS, "it sets up Hydra itself"
-    table, name = _look_up(key)
-    if name not in table:
-        known = ["model", *(f"{section}.{n}" for section, names in _TABLES.items() for n in names)]
-        if value in (None, {}) and any(f"{other}.".startswith(f"{key}.") for other in known):
-            return Heading.NEEDLESS, "it is empty"
-        if key == "model":
-            return Heading.NEEDLESS, "it is read only with rl_config.is_multimodal"
-        return Heading.UNKNOWN, "MindSpeed-RL's config classes have no such key"
-    seen_by = [scope for scope in source.scopes if scope.key_of(name) == key]
-    if not seen_by:
-        return Heading.NEEDLESS, "a later section replaces it, or the run lacks its role"
-    entry = table[name]
-    reason = entry.unused_reason if isinstance(entry, Used) else entry.reason
-    if reason == keys.FROM_CONFIG and any(_overrides_model(scope, name) for scope in seen_by):
-        return Heading.CHANGES, "it replaces the model file's value; set that field in model.overrides"
-    if isinstance(entry, Ignored) and entry.heading != Heading.NEEDLESS:
-        matters = value and value not in entry.harmless
-        return (entry.heading, reason) if matters else (Heading.NEEDLESS, "it asks for nothing")
-    return Heading.NEEDLESS, reason
-
-
-def _look_up(key: str) -> tuple[keys.KeyTable, str]:
-    if key.startswith("model.") and key.count(".") > 1:
-        return keys.MEGATRON, key.rpartition(".")[2].replace("-", "_")
-    for section, table in _TABLES.items():
-        if key.startswith(f"{section}."):
-            return table, key.removeprefix(f"{section}.").replace("-", "_")
-    return {}, key
-
-
-def _overrides_model(scope: KeyScope, name: str) -> bool:
-    """Whether a role's sections override a dimension that its model file gives."""
-    first, last = scope.keys_of(name)[0], scope.keys_of(name)[-1]
-    value = scope[name] - len(set(scope["noop_layers"])) if name == "num_layers" and scope[name] else None
-    return (
-        last.startswith("model.") and last != first and (value or scope.values[first]) != scope.values[last]
-    )
+def _is_yaml(text: str) -> bool:
+    """Whether it begins with a YAML key, and not with a shell command."""
+    lines = (line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#"))
+    return bool(_YAML_START.match("\n".join(islice(lines, 2))))

@@ -1,17 +1,15 @@
-"""Converts the data, the algorithm, the rewards and the run's length, with its trackers and profiling."""
+"""Converts the data, the algorithm, the rewards and the run's length."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from rl_core import InputError
-from rl_launch.tools.convert import keys
+from rl_launch.tools.convert.equivalents import KL_ESTIMATORS, VISION_REWARDS, put_filter_rounds
 from rl_launch.tools.convert.keys import Heading
+from rl_launch.tools.convert.mindspeed.source import MindSpeedRun, has_experts
 from rl_launch.tools.convert.output import ConvertedConfig
-from rl_launch.tools.convert.source import KeyScope, MindSpeedRun, has_experts
 
-_ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "mse", "low_var_kl": "k3"}
-_MANY_ROUNDS = 1000
 _DPO_BETA = 0.1  # MindSpeed-LLM's default, for which MindSpeed-RL has no key
 
 
@@ -132,7 +130,7 @@ def _kl(run: MindSpeedRun, target: ConvertedConfig) -> None:
         target.put("algorithm.kl_coef", 0.0, *(switch or cause))
         return
     target.put("algorithm.kl_coef", rl["init_kl_coef"], *rl.origin("init_kl_coef"), *switch)
-    target.put("algorithm.kl_estimator", _ESTIMATORS[rl["kl_penalty"]], *rl.origin("kl_penalty"))
+    target.put("algorithm.kl_estimator", KL_ESTIMATORS[rl["kl_penalty"]], *rl.origin("kl_penalty"))
     if run.has_critic and rl["kl_ctrl_type"] == "adaptive":
         target.put("algorithm.kl_target", rl["kl_target"], *rl.origin("kl_ctrl_type", "kl_target"))
         target.copy(rl, kl_horizon="algorithm.kl_horizon_samples")
@@ -146,11 +144,8 @@ def _batches(run: MindSpeedRun, target: ConvertedConfig) -> None:
     if run.filters:
         target.copy(rl, filter_groups_train_batch_size="run.prompts_per_step")
         target.copy(actor, global_batch_size="algorithm.filter.prompts_per_round")
-        rounds = rl["filter_groups_max_batches"]
         origins = rl.origin("filter_groups_enable", "filter_groups_max_batches")
-        target.put("algorithm.filter.max_rounds", rounds if rounds > 0 else _MANY_ROUNDS, *origins)
-        if rounds <= 0:
-            target.note_difference(f"algorithm.filter.max_rounds: {_MANY_ROUNDS} stands for no limit")
+        put_filter_rounds(target, rl["filter_groups_max_batches"], origins)
     else:
         target.copy(actor, global_batch_size="run.prompts_per_step")
         if run.stage == "ray_dapo":
@@ -202,10 +197,6 @@ _VERIFIERS = {
     "format": _Verifier("format", 1, "ours also refuses empty or repeated parts"),
     "strict_format": _Verifier("format", 1.5, "it gave -0.5 or 1 and wanted a box; format gives 0 or 1"),
 }
-_VISION_REWARDS: list[dict[str, Any]] = [
-    {"name": "math", "weight": 0.9},
-    {"name": "regex", "pattern": r"(?s)\A<think>.*</think>.*\\boxed\{.*\}", "weight": 0.1, "label": "layout"},
-]
 
 
 def _rewards(run: MindSpeedRun, target: ConvertedConfig) -> None:
@@ -213,7 +204,7 @@ def _rewards(run: MindSpeedRun, target: ConvertedConfig) -> None:
     if not rl["rule_reward"]:
         target.put("rewards", [], *rl.origin("rule_reward"))
     elif rl["is_multimodal"]:
-        target.put("rewards", _VISION_REWARDS, *rl.origin("is_multimodal"))
+        target.put("rewards", VISION_REWARDS, *rl.origin("is_multimodal"))
         target.note_difference(
             "rewards: for a vision-language model MindSpeed-RL ignores verifier_function and the overlong"
             f" penalty, and scores 0.9 for the answer and 0.1 for the layout; {_BOXED}"
@@ -257,70 +248,3 @@ def _overlong(run: MindSpeedRun, target: ConvertedConfig) -> None:
         target.copy(rl, overlong_buffer_penalty_factor="algorithm.overlong.penalty")
     elif run.stage == "ray_dapo":
         target.put("algorithm.overlong", None, *rl.origin("overlong_buffer_enable"))
-
-
-def translate_observing(run: MindSpeedRun, target: ConvertedConfig) -> None:
-    _track(run.rl, target)
-    profiler = run.source.scope(keys.PROFILER, "profiler_config.integrated")
-    if profiler["profile"]:
-        _trace(run, profiler, target)
-    if (probe := run.source.scope(keys.MSPROBE, "msprobe_config"))["msprobe"]:
-        _dump(probe, target)
-
-
-def _track(rl: KeyScope, target: ConvertedConfig) -> None:
-    trackers = [name for name in ("tensorboard", "wandb", "swanlab") if rl[f"use_{name}"]]
-    if "swanlab" in trackers and rl["swanlab_mode"] == "disabled":
-        trackers.remove("swanlab")
-    if trackers:
-        target.put("tracking.trackers", trackers, *rl.origin(*(f"use_{name}" for name in trackers)))
-    for theirs, ours in (("project", "project"), ("exp_name", "name")):
-        if given := [key for name in trackers if (key := f"{name}_{theirs}") in rl.table and rl[key]]:
-            target.put(f"tracking.{ours}", rl[given[0]], *rl.origin(given[0]))
-            for key in given[1:]:
-                target.skip(rl, key, Heading.LACKING, f"all trackers share tracking.{ours}")
-    if "swanlab" in trackers and rl["swanlab_mode"] in ("local", "offline"):
-        target.put("tracking.offline", True, *rl.origin("swanlab_mode"))
-
-
-def _trace(run: MindSpeedRun, profiler: KeyScope, target: ConvertedConfig) -> None:
-    if profiler["mstx"]:
-        target.copy(profiler, mstx="profile.ranges")
-    if profiler["stage"] != "all":
-        stages = {
-            "actor_generate": not run.is_offline and "generate",
-            "actor_update": "update",
-            "actor_image_embeds": run.rl["is_multimodal"] and "encode",
-            "actor_compute_log_prob": run.has_old_logprobs and "old_logprobs",
-            "reference_compute_log_prob": run.has_reference and "reference",
-            "critic_compute_values": run.has_critic and "values",
-            "critic_update": run.has_critic and "critic_update",
-        }
-        named = [profiler["stage"]] if isinstance(profiler["stage"], str) else profiler["stage"]
-        if not (present := list(filter(None, map(stages.get, named)))):
-            target.skip(profiler, "stage", Heading.LACKING, "the converted run has no such stage to trace")
-            return
-        target.put("profile.trace.stages", present, *profiler.origin("stage"))
-    first, end = "profile_step_start", "profile_step_end"
-    target.put("profile.trace.first_step", profiler[first], *profiler.origin("profile", first))
-    target.put("profile.trace.last_step", profiler[end] - 1, *profiler.origin(end))
-    ranks = profiler["profile_ranks"]
-    target.put("profile.trace.ranks", None if ranks == "all" else ranks, *profiler.origin("profile_ranks"))
-    target.copy(
-        profiler,
-        profile_record_shapes="profile.trace.shapes",
-        profile_with_memory="profile.trace.memory",
-        profile_with_module="profile.trace.stacks",
-    )
-    level = {"level1": 1, "level2": 2}.get(profiler["profile_level"], 0)
-    target.put_for_npu("profile.trace.npu_level", level, profiler, "profile_level")
-
-
-def _dump(probe: KeyScope, target: ConvertedConfig) -> None:
-    target.put("probe.first_step", probe["step_start"] + 1, *probe.origin("msprobe", "step_start"))
-    target.put("probe.last_step", probe["step_end"] + 1, *probe.origin("step_end"))
-    roles = [name for name in ("actor_train_dump", "reference_dump", "critic_train_dump") if probe[name]]
-    if roles:
-        target.put("probe.layers", "all", *probe.origin(*roles))
-    if probe["actor_infer_dump"]:
-        target.skip(probe, "actor_infer_dump", Heading.LACKING, "the engine's layers are not dumped")
