@@ -1,7 +1,7 @@
 """Training steps beside TRL's GRPOTrainer.
 
 Both sides get the same model, prompts in the same order, reward function, dtype, threads and allocator
-settings. A round's number is its seed, and a run's figure is the mean of all its steps.
+settings. A round's number is its seed, and a run's figure is the mean of its steps after the cold first one.
 """
 
 import json
@@ -9,7 +9,7 @@ import runpy
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
@@ -36,14 +36,14 @@ TRL_PASS_SAMPLES = 16
 def quickstart(rounds: int) -> Iterator[Row]:
     with TemporaryDirectory() as scratch:
         ours, theirs = compare(QUICKSTART, ["run.steps=10"], Path(scratch), rounds)
-        yield step_row("Quick-start step, first 10 steps", ours, theirs, 5, 8)
-        yield products_row(ours[0], Path(scratch))
+        yield step_row("Quick-start step, first 10 steps", ours, theirs, 6, 10)
+        yield products_row(ours, Path(scratch))
 
 
 def with_kl(rounds: int) -> Iterator[Row]:
     with TemporaryDirectory() as scratch:
         sides = compare(QUICKSTART, ["run.steps=10", "algorithm.kl_coef=0.04"], Path(scratch), rounds)
-        yield step_row("The same with KL on", *sides, 4, 6)
+        yield step_row("The same with KL on", *sides, 5, 7)
 
 
 def with_lora(rounds: int) -> Iterator[Row]:
@@ -82,12 +82,12 @@ def gsm8k(rounds: int, file: Path) -> Iterator[Row]:
         data.write_text("".join(json.dumps(row) + "\n" for row in rows))
         settings = [
             f"data.train={data}",
-            "run.steps=2",
+            "run.steps=3",
             "run.prompts_per_step=4",
             "rollout.max_new_tokens=128",
         ]
         sides = compare(QUICKSTART, settings, Path(scratch), rounds)
-        yield step_row("GSM8K, 4 x 8 samples, 128 new tokens", *sides, 3, 5)
+        yield step_row("GSM8K, 4 x 8 samples, 128 new tokens", *sides, 6.5, 10)
 
 
 def counting(rounds: int) -> Iterator[Row]:
@@ -155,7 +155,7 @@ def compare(
 
 def step_row(workload: str, ours: list[Measured], theirs: list[Measured], reach: float, aim: float) -> Row:
     def means(runs: list[Measured], key: str) -> list[float]:
-        return [fmean(run.series(key)) for run in runs]
+        return [warm_mean(run, key) for run in runs]
 
     lengths = (median(means(side, "response/tokens_mean")) for side in (ours, theirs))
     note = "{:.1f} and {:.1f} tokens a response; {:.0%} of our step is generation".format(
@@ -168,29 +168,28 @@ def step_row(workload: str, ours: list[Measured], theirs: list[Measured], reach:
     return Row(workload, f"TRL, {DTYPE}", "s", *seconds, "speed-up", reach, aim, note)
 
 
-def products_row(timed: Measured, scratch: Path) -> Row:
-    """The first round again, with the same samples, counting the matrix products that really run."""
-    count = scratch / "flops"
-    through = [str(HERE / "watched.py"), f"counted={count}"]
-    again = train(
-        QUICKSTART, [*COMMON, "run.steps=10", "run.seed=0"], scratch / "counted", ALLOCATOR, through
-    )
-    if again.series("response/tokens_mean") != timed.series("response/tokens_mean"):
-        raise SystemExit("the counted run drew other samples than the timed one")
-    seconds, rate = timed.series("time/step"), product_rate(Device(), getattr(torch, DTYPE), 2048)
-    flops = int(count.read_text()) / len(seconds)
-    plain = 1e12 * fmean(map(float.__mul__, timed.series("perf/step/tflops_per_device"), seconds))
-    note = (
-        f"{flops / 1e9:.0f} GFLOP at {rate / 1e9:.0f} a second; sharing only whole prompts, {plain / 1e9:.0f}"
-    )
-    return Row(
-        "The same step, in the first round",
-        "its matrix products",
-        "s",
-        [fmean(seconds)],
-        [flops / rate],
-        "multiple",
-        2.5,
-        1.6,
-        note,
-    )
+def warm_mean(run: Measured, key: str) -> float:
+    """Without the first step, unless it is the only one."""
+    values = run.series(key)
+    return fmean(values[1:] or values)
+
+
+def products_row(timed: list[Measured], scratch: Path) -> Row:
+    """Each round again, with the same samples and no drafts, counting the matrix products that really run."""
+    flops, rates = [], []
+    for seed, run in enumerate(timed):
+        count, settings = (
+            scratch / "flops",
+            [*COMMON, "run.steps=10", f"run.seed={seed}", "rollout.draft_tokens=0"],
+        )
+        through = [str(HERE / "watched.py"), f"counted={count}"]
+        again = train(QUICKSTART, settings, scratch / f"counted-{seed}", ALLOCATOR, through)
+        if again.series("response/tokens_mean") != run.series("response/tokens_mean"):
+            raise SystemExit("the counted run drew other samples than the timed one")
+        by_step = json.loads(count.read_text())
+        flops.append(fmean(later - earlier for earlier, later in pairwise(by_step)))
+        rates.append(product_rate(Device(), getattr(torch, DTYPE), 2048))
+    seconds = [warm_mean(run, "time/step") for run in timed]
+    note = f"{median(flops) / 1e9:.0f} GFLOP at {max(rates) / 1e9:.0f} a second"
+    least = [count / max(rates) for count in flops]
+    return Row("The same step", "its matrix products", "s", seconds, least, "multiple", 1.7, 1.3, note)

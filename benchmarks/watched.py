@@ -1,11 +1,12 @@
 """Run a Python program while intercepting torch's matrix products. Such a run's time means nothing.
 
-    watched.py counted=FILE PROGRAM...   writes their FLOPs to the file
+    watched.py counted=FILE PROGRAM...   for `-m rl_launch train`: writes the FLOPs until each step's end
     watched.py widened PROGRAM...        computes those of bfloat16 in float32, for a CPU that lacks it
 
 PROGRAM is a script, or `-m` and a module, and then its arguments.
 """
 
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -15,8 +16,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rl_core.builtin.cpu_kernels import CpuOperators
+from rl_core.builtin.trainer import TransformersTrainer
+
 aten = torch.ops.aten
-PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
+PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_}
 WHOLE = {aten.linear, aten.matmul}  # inference mode shows these instead of their parts
 BLOCK = 2048  # of each dimension, so that the float32 copies add little to the peak
 
@@ -24,7 +28,23 @@ BLOCK = 2048  # of each dimension, so that the float32 copies add little to the 
 class Counted(TorchDispatchMode):
     """Attention's own products are left out, which only lowers the limit."""
 
-    flops = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops, self.by_step = 0, list[int]()
+        multiply, step = CpuOperators.multiply, TransformersTrainer.step
+
+        def counted_multiply(*arguments: Any) -> Tensor:
+            _, features, _, _, inputs, *_ = arguments
+            self.flops += 2 * features * inputs.numel()
+            return multiply(*arguments)
+
+        def counted_step(*arguments: Any, **keywords: Any) -> Any:
+            result = step(*arguments, **keywords)
+            self.by_step.append(self.flops)
+            return result
+
+        CpuOperators.multiply = counted_multiply  # type: ignore[method-assign]
+        TransformersTrainer.step = counted_step  # type: ignore[method-assign]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket in WHOLE:
@@ -32,9 +52,9 @@ class Counted(TorchDispatchMode):
                 return func.decompose(*args, **kwargs or {})
         if func.overloadpacket in PRODUCTS:
             left, right = args[-2:]
-            # Decoding on MKL pads its few rows with zeros, which are no work.
-            is_decoding = right.ndim == 2 and right.shape[1] <= 256
-            self.flops += 2 * left.numel() * (int(right.any(0).sum()) if is_decoding else right.shape[-1])
+            self.flops += 2 * left.numel() * right.shape[-1]
+        if func.overloadpacket == torch.ops.mkldnn._linear_pointwise:
+            self.flops += 2 * args[0].numel() * len(args[1])
         return func(*args, **kwargs or {})
 
 
@@ -68,7 +88,7 @@ def main() -> None:
             (runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")
     finally:
         if isinstance(mode, Counted):
-            Path(file).write_text(str(mode.flops))
+            Path(file).write_text(json.dumps(mode.by_step))
 
 
 if __name__ == "__main__":

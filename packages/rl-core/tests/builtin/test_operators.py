@@ -118,22 +118,29 @@ def test_the_operators_on_rows_follow_their_formulas(dtype, width):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("group", "dim", "window"), [(3, 64, None), (7, 12, None), (1, 16, 2), (2, 32, 100)])
 def test_attention_sees_the_prompt_the_response_and_its_own_branch(dtype, group, dim, window):
-    # The second and third tokens are a root and a draft on it, which is stored apart.
+    # Tokens 1 and 2 are a root and a draft on it, which is stored apart. There are enough to share blocks.
+    others = [[token, 1, 150, 2, 30 + token, 9, 1] for token in range(4, 40)]
     places = torch.tensor(
-        [[1, 150, 2, 0, 0, 0], [0, 1, 0, 70, 70, 0], [0, 1, 0, 75, 71, 1], [1, 64, 1, 9, 9, 0]]
+        [
+            [1, 0, 1, 0, 70, 70, 0],
+            [2, 0, 1, 0, 75, 71, 1],
+            [0, 1, 150, 2, 0, 0, 0],
+            [3, 1, 150, 1, 9, 9, 0],
+            *others,
+        ]
     )
-    paths = torch.tensor([[0], [0], [75], [0]])
-    query, key, value = (torch.randn(4, heads, 1, dim).to(dtype) for heads in (2 * group, 2, 2))
+    paths = places[places[:, 0].argsort(), 4:5].contiguous()
+    query, key, value = (torch.randn(40, heads, 1, dim).to(dtype) for heads in (2 * group, 2, 2))
     prompts, responses = torch.randn(2, 2, 2, 150, dim).to(dtype), torch.randn(2, 3, 2, 76, dim).to(dtype)
     stored = responses.clone()
-    for token, (_, _, row, slot, _, _) in enumerate(places):
+    for token, _, _, row, slot, _, _ in places.tolist():
         stored[:, row, :, slot] = torch.stack([key[token, :, 0], value[token, :, 0]])
 
     found = kernels(dtype).attend(
         (query, key, value), list(prompts), list(responses), places, paths, Options(0.7, window)
     )
     assert torch.equal(responses, stored)
-    for token, (prompt, length, row, slot, written, _) in enumerate(places.tolist()):
+    for token, prompt, length, row, slot, written, _ in places.tolist():
         seen = torch.cat([prompts[:, prompt, :, :length], stored[:, row][:, :, [*range(written), slot]]], 2)
         keys, values = seen[:, :, -(window or 0) :].double().repeat_interleave(group, 1)
         expected = (0.7 * query[token].double() @ keys.mT).softmax(-1) @ values

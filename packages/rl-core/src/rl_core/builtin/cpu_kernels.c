@@ -14,9 +14,10 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-#define PANEL 16     // columns of a product that are computed together, in two vectors
-#define TILE_ROWS 6  // and rows, whose sums then fill the registers
-#define CHUNK 64     // keys whose scores are held at once
+#define PANEL 16        // columns of a product that are computed together, in two vectors
+#define TILE_ROWS 6     // and rows, whose sums then fill the registers
+#define CHUNK 64        // keys whose scores are held at once
+#define BLOCK_HEADS 48  // and query heads, unless one token has more
 
 typedef union { float value; uint32_t bits; } Word;
 
@@ -203,7 +204,7 @@ void rotate(element *states, const element *cos, const element *sin, int64_t row
 
 // Attention
 
-// A running softmax, for the query heads that share one head of keys.
+// A running softmax, for query heads that share one head of keys.
 typedef struct {
   int64_t heads, dim;
   float *queries, *mixed;  // [heads, dim]
@@ -267,51 +268,74 @@ static void absorb(const Softmax *s, const element *keys, const element *values,
 }
 
 typedef struct {
+  int64_t token;
   int64_t prompt_row, prompt_length;
   int64_t row, slot;  // where the token's key and value are stored
   int64_t written;    // response tokens before it
   int64_t depth;      // how many of the last are drafts, itself included
 } Place;
 
+INLINE Span in_prompt(Place at, int64_t window) {
+  return (Span){MAX(0, at.prompt_length + at.written + 1 - window), at.prompt_length, at.prompt_length, NULL};
+}
+
 // Store each token's key and value, and attend to its prompt and its response so far.
 // query [tokens, heads, dim], key and value [tokens, kv_heads, dim], each with its own stride between tokens.
-// The caches are [rows, kv_heads, capacity, dim], and the paths [tokens, deepest].
+// The caches are [rows, kv_heads, capacity, dim], and the paths [tokens, deepest]. `places` are sorted by prompt.
 void attend(int64_t threads, const element *query, const element *key, const element *value, int64_t query_stride,
             int64_t key_stride, int64_t value_stride, const element *prompt_keys, const element *prompt_values,
             int64_t prompt_capacity, element *keys, element *values, int64_t capacity, const Place *places,
             const int64_t *paths, int64_t deepest, element *outputs, int64_t tokens, int64_t heads,
             int64_t kv_heads, int64_t dim, int64_t window, float scale) {
-  const int64_t group = heads / kv_heads, tasks = tokens * kv_heads;
+  // A block of tokens that see the same part of a prompt reads its keys once. Every thread needs a few blocks.
+  const int64_t group = heads / kv_heads, size = group * dim;
+  const int64_t most = MAX(1, MIN(BLOCK_HEADS / group, tokens * kv_heads / (4 * threads)));
+  int64_t starts[tokens + 1], blocks = 0;
+  for (int64_t n = 0; n < tokens; n++)
+    if (!n || n - starts[blocks - 1] == most || places[n].prompt_row != places[n - 1].prompt_row ||
+        in_prompt(places[n], window).first != in_prompt(places[n - 1], window).first)
+      starts[blocks++] = n;
+  starts[blocks] = tokens;
+
 #pragma omp parallel num_threads(threads)
   {
-#pragma omp for
-    for (int64_t task = 0; task < tasks; task++) {
-      const int64_t token = task / kv_heads, head = task % kv_heads;
-      const int64_t slot = ((places[token].row * kv_heads + head) * capacity + places[token].slot) * dim;
-      memcpy(keys + slot, key + token * key_stride + head * dim, dim * sizeof(element));
-      memcpy(values + slot, value + token * value_stride + head * dim, dim * sizeof(element));
-    }
-    _Alignas(64) float queries[group * dim], mixed[group * dim], highest[group], total[group];
-    _Alignas(64) float scores[group * CHUNK], panel[dim * PANEL], spare[CHUNK * dim + PANEL];
-    const Softmax s = {group, dim, queries, mixed, highest, total, scores, panel, spare};
-#pragma omp for schedule(guided) nowait
-    for (int64_t task = 0; task < tasks; task++) {
-      const int64_t token = task % tokens, head = task / tokens;  // neighbours often share a prompt's keys
-      const Place at = places[token];
+#pragma omp for collapse(2)
+    for (int64_t n = 0; n < tokens; n++)
+      for (int64_t head = 0; head < kv_heads; head++) {
+        const int64_t slot = ((places[n].row * kv_heads + head) * capacity + places[n].slot) * dim;
+        memcpy(keys + slot, key + places[n].token * key_stride + head * dim, dim * sizeof(element));
+        memcpy(values + slot, value + places[n].token * value_stride + head * dim, dim * sizeof(element));
+      }
+    _Alignas(64) float queries[most * size], mixed[most * size], highest[most * group], total[most * group];
+    _Alignas(64) float scores[most * group * CHUNK], panel[dim * PANEL], spare[CHUNK * dim + PANEL];
+#pragma omp for collapse(2) schedule(dynamic) nowait
+    for (int64_t head = 0; head < kv_heads; head++)
+      for (int64_t block = 0; block < blocks; block++) {
+        const Place *members = places + starts[block];
+        const int64_t count = starts[block + 1] - starts[block];
+        for (int64_t m = 0; m < count; m++) {
+          const element *source = query + members[m].token * query_stride + head * size;
 #pragma omp simd
-      for (int64_t k = 0; k < group * dim; k++)
-        queries[k] = scale * widen(query[token * query_stride + head * group * dim + k]), mixed[k] = 0;
-      for (int64_t h = 0; h < group; h++) highest[h] = -INFINITY, total[h] = 0;
-      const int64_t prompt = (at.prompt_row * kv_heads + head) * prompt_capacity * dim;
-      const int64_t own = (at.row * kv_heads + head) * capacity * dim, end = at.written + 1;
-      absorb(&s, prompt_keys + prompt, prompt_values + prompt,
-             (Span){MAX(0, at.prompt_length + end - window), at.prompt_length, at.prompt_length, NULL});
-      absorb(&s, keys + own, values + own,
-             (Span){MAX(0, end - window), end, end - at.depth, paths + token * deepest});
-      element *output = outputs + (token * heads + head * group) * dim;
-      for (int64_t h = 0; h < group; h++)
+          for (int64_t k = 0; k < size; k++) queries[m * size + k] = scale * widen(source[k]);
+        }
+        memset(mixed, 0, count * size * sizeof(float));
+        for (int64_t h = 0; h < count * group; h++) highest[h] = -INFINITY, total[h] = 0;
+        const int64_t prompt = (members->prompt_row * kv_heads + head) * prompt_capacity * dim;
+        const Softmax all = {count * group, dim, queries, mixed, highest, total, scores, panel, spare};
+        absorb(&all, prompt_keys + prompt, prompt_values + prompt, in_prompt(*members, window));
+
+        for (int64_t m = 0; m < count; m++) {
+          const Place at = members[m];
+          const int64_t row = (at.row * kv_heads + head) * capacity * dim, end = at.written + 1;
+          const Softmax own = {group, dim, queries + m * size, mixed + m * size, highest + m * group,
+                               total + m * group, scores, panel, spare};
+          absorb(&own, keys + row, values + row,
+                 (Span){MAX(0, end - window), end, end - at.depth, paths + at.token * deepest});
+          element *output = outputs + at.token * heads * dim + head * size;
+          for (int64_t h = 0; h < group; h++)
 #pragma omp simd
-        for (int64_t k = h * dim; k < (h + 1) * dim; k++) output[k] = narrow(mixed[k] / total[h]);
-    }
+            for (int64_t k = h * dim; k < (h + 1) * dim; k++) output[k] = narrow(own.mixed[k] / own.total[h]);
+        }
+      }
   }
 }

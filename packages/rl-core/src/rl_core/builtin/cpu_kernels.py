@@ -136,7 +136,7 @@ class CpuOperators(Operators):
         """Store each token's key and value in `responses`, and attend. Returns [tokens, 1, heads, dim].
 
         `states` are the query, key and value, each [tokens, heads, 1, dim]. `prompts` and `responses` are a
-        layer's cached keys and values. `places` is int64 [tokens, 6], as `Place` in the C file, and `paths`
+        layer's cached keys and values. `places` is int64 [tokens, 7], as `Place` in the C file, and `paths`
         is as in `DraftTrees`.
         """
         query, key, value = map(_heads_side_by_side, states)

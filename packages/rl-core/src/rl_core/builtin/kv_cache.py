@@ -177,8 +177,9 @@ class KVCache:
             depths, paths = (
                 (torch.zeros_like(rows), rows[:, None]) if trees is None else (trees.depths, trees.paths)
             )
-            columns = prompt_rows, prompts.lengths[prompt_rows], rows, places, written, depths
-            return torch.stack(columns, 1), paths.contiguous()
+            tokens = torch.arange(len(rows))
+            columns = tokens, prompt_rows, prompts.lengths[prompt_rows], rows, places, written, depths
+            return torch.stack(columns, 1)[prompt_rows.argsort(stable=True)], paths.contiguous()
 
         def store_and_attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             number = next(layer_numbers)
