@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -14,11 +14,13 @@ from torch import Tensor
 
 from rl_core.records import Region, Shard
 from rl_core.weights.collectives import Peers
-from rl_core.weights.geometry import batches, check_size, contains, slices
+from rl_core.weights.geometry import batches, check_size, contains, slices, view
+from rl_core.weights.inboxes import NO_INBOXES, Inboxes, open_inboxes
 from rl_core.weights.plan import Bucket, Piece, TransferPlan, plan_transfer
 
 BUCKET_BYTES = 256 * 2**20
 _ALIGNMENT = 8  # a byte buffer can be viewed as another dtype only at a multiple of its size
+_INBOX_ALIGNMENT = 64  # a cache line
 
 _Index = tuple[slice, ...] | None  # of a part within a region's values; None for all of them
 
@@ -54,6 +56,9 @@ class _Round:
     places: range
     local: list[_Move]
     exchanges: list[_AllToAll]
+    deliveries: list[tuple[_Move, Tensor]]  # what this rank writes to other ranks' inboxes, and where
+    delivered: dict[int, Tensor]  # by place, the regions that are assembled in its own
+    delivered_bytes: int
 
 
 class Transfer:
@@ -62,6 +67,9 @@ class Transfer:
     Construction and `run` are collective over `group`, by default all ranks. A rank may hold nothing or want
     nothing. All ranks make the same sequence of all-to-all calls, so they cannot deadlock. A rank stages at
     most three buckets: the one that it fills, one incoming and one outgoing.
+
+    With `reuse_memory`, which all ranks must set alike, a bucket is valid only until the next is requested.
+    CPU ranks of one host then write straight into each other's buckets, in shared memory.
     """
 
     plan: TransferPlan
@@ -79,28 +87,41 @@ class Transfer:
         *,
         bucket_bytes: int = BUCKET_BYTES,
         group: dist.ProcessGroup | None = None,
+        reuse_memory: bool = False,
     ) -> None:
         self._held, self._wanted = list(held), list(wanted)
         self._peers = peers = Peers(device, group)
         if len(sizes := {size for (size,) in peers.gather(bucket_bytes)}) > 1:
             raise ValueError(f"all ranks must use the same bucket_bytes, but they have {sorted(sizes)}")
-        self.plan = plan_transfer(
-            peers.gather_regions(held), peers.gather_regions(wanted), peers.rank, bucket_bytes
-        )
+        all_held, all_wanted = peers.gather_regions(held), peers.gather_regions(wanted)
+        self.plan = plan_transfer(all_held, all_wanted, peers.rank, bucket_bytes)
         self._places: dict[str, list[int]] = defaultdict(list)
         for place, region in enumerate(held):
             self._places[region.name].append(place)
-        exchanges = _schedule_exchanges(self.plan.buckets, peers, bucket_bytes)
-        self._rounds = list(map(self._round, self.plan.buckets, exchanges))
+        shares = reuse_memory and device.type == "cpu" and peers.size > 1
+        self._inboxes = inboxes = self._open_inboxes(bucket_bytes) if shares else NO_INBOXES
+        slots = {
+            rank: _inbox_slots(inbox, all_wanted[rank], bucket_bytes) for rank, inbox in inboxes.of.items()
+        }
+        by_group = [
+            Bucket(
+                bucket.places,
+                [piece for piece in bucket.receives if piece.peer not in inboxes.senders],
+                [piece for piece in bucket.sends if piece.peer not in inboxes.of],
+            )
+            for bucket in self.plan.buckets
+        ]
+        exchanges = _schedule_exchanges(by_group, peers, bucket_bytes)
+        self._rounds = [self._round(*work, slots) for work in zip(self.plan.buckets, exchanges, strict=True)]
         self.bytes_received = self.peak_staging_bytes = 0
 
     def run(self, shards: Sequence[Shard]) -> Iterator[list[Shard]]:
         """Yield buckets of the wanted regions, in order and on the device. `shards` are the held regions.
 
         Every rank must exhaust the iterator, even one that wants nothing. A bucket has at most
-        `bucket_bytes`, unless one region is larger, and its memory is never reused. A region that lies within
-        one of `shards`, with the right dtype and device, is a view of that shard. A region that arrives in
-        one piece is a view of the receive buffer.
+        `bucket_bytes`, unless one region is larger, and only `reuse_memory` lets its memory be reused. A
+        region that lies within one of `shards`, with the right dtype and device, is a view of that shard. A
+        region that arrives in one piece is a view of the receive buffer.
         """
         if [shard.region for shard in shards] != self._held:
             by_region = {shard.region: shard for shard in shards}
@@ -115,7 +136,14 @@ class Transfer:
         self.bytes_received = self.peak_staging_bytes = 0
         return self._buckets([s.tensor.detach() if s.tensor.requires_grad else s.tensor for s in shards])
 
-    def _round(self, bucket: Bucket, exchanges: Sequence[_Pieces]) -> _Round:
+    def _open_inboxes(self, bucket_bytes: int) -> Inboxes:
+        ends = (start + region.nbytes for region, start in _inbox_layout(self._wanted, bucket_bytes))
+        receivers = {piece.peer for bucket in self.plan.buckets for piece in bucket.sends}
+        return open_inboxes(self._peers, max(ends) if self.plan.bytes_received else 0, receivers)
+
+    def _round(
+        self, bucket: Bucket, exchanges: Sequence[_Pieces], slots: Mapping[int, Sequence[Shard]]
+    ) -> _Round:
         def leaving(piece: Piece) -> _Move:
             part = piece.region
             held = next(place for place in self._places[part.name] if contains(self._held[place], part))
@@ -130,8 +158,18 @@ class Transfer:
                 list(map(leaving, sends)), [arriving(_Move(p)) for p in receives], sent, received
             )
 
-        local = [arriving(leaving(piece)) for piece in bucket.receives if piece.peer == self._peers.rank]
-        return _Round(bucket.places, local, [exchange(*pieces) for pieces in exchanges])
+        rank = self._peers.rank
+        shared = [piece for piece in bucket.receives if piece.peer in self._inboxes.senders]
+        return _Round(
+            bucket.places,
+            local=[arriving(leaving(piece)) for piece in bucket.receives if piece.peer == rank],
+            exchanges=[exchange(*pieces) for pieces in exchanges],
+            deliveries=[
+                (leaving(p), view(slots[p.peer][p.place], p.region)) for p in bucket.sends if p.peer in slots
+            ],
+            delivered={piece.place: slots[rank][piece.place].tensor for piece in shared},
+            delivered_bytes=sum(piece.region.nbytes for piece in shared),
+        )
 
     def _buckets(self, sources: Sequence[Tensor]) -> Iterator[list[Shard]]:
         for work in self._rounds:
@@ -141,7 +179,9 @@ class Transfer:
                 self._fill(work, sources)
 
     def _fill(self, work: _Round, sources: Sequence[Tensor]) -> list[Shard]:
-        builder = _BucketBuilder(self._wanted, self._peers.device)
+        if self._inboxes.in_use:
+            self._deliver(work, sources)
+        builder = _BucketBuilder(self._wanted, self._peers.device, work.delivered)
         for move in work.local:
             builder.take(move, _part(sources[move.held], move.source))
         for exchange in work.exchanges:
@@ -149,6 +189,14 @@ class Transfer:
         shards = [builder.shard(place) for place in work.places]
         self.peak_staging_bytes = max(self.peak_staging_bytes, builder.nbytes)
         return shards
+
+    def _deliver(self, work: _Round, sources: Sequence[Tensor]) -> None:
+        """Both waits go through the group, so that a lost rank ends them as it ends any exchange."""
+        self._peers.gather(0)  # every rank is done with the bucket that its inbox held
+        for move, slot in work.deliveries:
+            slot.copy_(_part(sources[move.held], move.source))
+        self._peers.gather(0)  # every inbox is filled
+        self.bytes_received += work.delivered_bytes
 
     def _exchange(self, exchange: _AllToAll, sources: Sequence[Tensor], builder: _BucketBuilder) -> None:
         outgoing = torch.empty(sum(exchange.sent), dtype=torch.uint8, device=self._peers.device)
@@ -168,10 +216,10 @@ class Transfer:
 class _BucketBuilder:
     """Assembles one bucket. Values are copied only to join pieces, or to change dtype or device."""
 
-    def __init__(self, wanted: Sequence[Region], device: torch.device) -> None:
+    def __init__(self, wanted: Sequence[Region], device: torch.device, begun: Mapping[int, Tensor]) -> None:
         self._wanted, self._device = wanted, device
-        self._tensors: dict[int, Tensor] = {}
-        self.nbytes = 0
+        self._tensors = dict(begun)
+        self.nbytes = sum(tensor.nbytes for tensor in begun.values())
         """Bytes that it keeps allocated, besides the held shards."""
 
     def take(self, move: _Move, values: Tensor) -> None:
@@ -218,6 +266,23 @@ def _schedule_exchanges(buckets: Sequence[Bucket], peers: Peers, limit: int) -> 
     return rounds
 
 
+def _inbox_layout(wanted: Sequence[Region], bucket_bytes: int) -> Iterator[tuple[Region, int]]:
+    """Each region with its first byte in the inbox. Pages that no rank writes to take no memory."""
+    for places in batches((region.nbytes for region in wanted), bucket_bytes):
+        start = 0
+        for place in places:
+            yield wanted[place], start
+            start += -(-wanted[place].nbytes // _INBOX_ALIGNMENT) * _INBOX_ALIGNMENT
+
+
+def _inbox_slots(inbox: Tensor, wanted: Sequence[Region], bucket_bytes: int) -> list[Shard]:
+    return [Shard(region, _view_at(inbox, at, region)) for region, at in _inbox_layout(wanted, bucket_bytes)]
+
+
+def _view_at(buffer: Tensor, start: int, region: Region) -> Tensor:
+    return buffer[start : start + region.nbytes].view(region.dtype).view(region.size)
+
+
 def _padded_bytes(piece: Piece) -> int:
     return -(-piece.region.nbytes // _ALIGNMENT) * _ALIGNMENT
 
@@ -233,8 +298,7 @@ def _slots(buffer: Tensor, moves: Iterable[_Move]) -> Iterator[tuple[_Move, Tens
     """Each move with its slice of the byte buffer, viewed in the piece's dtype and shape."""
     start = 0
     for move in moves:
-        region = move.piece.region
-        yield move, buffer[start : start + region.nbytes].view(region.dtype).view(region.size)
+        yield move, _view_at(buffer, start, move.piece.region)
         start += _padded_bytes(move.piece)
 
 

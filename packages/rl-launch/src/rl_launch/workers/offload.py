@@ -171,6 +171,7 @@ class OffloadManager:
             self._device.torch,
             bucket_bytes=self._bucket_bytes,
             group=self._bridge,
+            reuse_memory=True,
         )
         buckets = self._transfer.run(shards)
         if rollout is not None and self._version is not None:
