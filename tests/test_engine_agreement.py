@@ -44,3 +44,15 @@ def test_an_engine_that_disagrees_is_refused_before_any_step(project, tmp_path, 
 def test_a_healthy_run_in_bfloat16_starts_at_any_temperature(project, tmp_path):
     run = train(project, tmp_path, "model.dtype=bfloat16", "rollout.temperature=0.01", ALL_OFFLOADED)
     assert run.series("step") == [1]
+
+
+def test_a_run_in_fp8_with_drafts_passes_the_probe_and_is_corrected(project, tmp_path):
+    options = [
+        "rollout.quantization=fp8",
+        "rollout.draft_tokens=3",
+        "rollout.max_new_tokens=16",
+        "run.steps=2",
+    ]
+    run = train(project, tmp_path, *options, "rollout.top_k=2", ALL_OFFLOADED)
+    assert [0.01 < gap < 0.25 for gap in run.series("rollout/logprob_gap")] == [True, True]
+    assert len(run.series("actor/truncated_weight_share")) == 2 and run.series("perf/drafted_tokens")

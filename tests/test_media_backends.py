@@ -253,6 +253,27 @@ def test_later_turns_keep_their_media_and_positions(tmp_path, backend, family):
     run_ranks(1, check)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_vllm_drafts_after_images(tmp_path, family):
+    case = MediaCase(tmp_path, family)
+
+    def check():
+        config = VllmRolloutConfig(max_new_tokens=32, draft_tokens=3)
+        engine, oracle = config.build(case.spec, Device(), max_prompt_tokens=128), case.oracle()
+        case.check_bans_placeholders(engine)
+        load_weights(engine, oracle.weights())
+        requests = case.requests(tokens=30)
+        engine.add([replace(request, id=1000 + request.id) for request in requests])  # twins, to draft from
+        engine.step(), engine.step(), engine.step(), engine.step()
+        engine.add(requests)
+        done = {completion.id: completion for _ in range(40) for completion in engine.step()}
+        assert all(done[request.id].accepted for request in requests)
+        case.check_completions([done[request.id] for request in requests], oracle)
+
+    run_ranks(1, check)
+
+
 def test_vllm_samples_no_placeholder_and_caches_no_wrong_positions(tmp_path):
     case = MediaCase(tmp_path)
 

@@ -1,6 +1,7 @@
 """vLLM on this machine's device, in its default mode: with graphs and scheduling ahead on an accelerator."""
 
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -96,6 +97,44 @@ def test_windows_sinks_and_recurrent_layers_agree_after_a_second_load(tmp_path, 
     assert gap(oracle, generate(engine, REQUESTS)) > 4 * LIMITS[spec.dtype]
     load_weights(engine, oracle.weights(), 1)
     assert gap(oracle, generate(engine, REQUESTS)) < LIMITS[spec.dtype]
+
+
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen3_moe", marks=pytest.mark.thorough)])
+def test_fp8_is_near_transformers_after_each_load_and_sleep(tmp_path, build, device, family):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
+    if family == "qwen3_moe":
+        sizes |= {"moe_intermediate_size": 128, "num_experts_per_tok": 4}
+    specs = [tiny_model(tmp_path / str(seed), family, seed=seed, **sizes) for seed in range(2)]
+    start = partial(build, replace(specs[0], dtype=torch.bfloat16), quantization="fp8")
+    if device.kind == "npu" or (device.kind == "cuda" and torch.cuda.get_device_capability() < (8, 9)):
+        with pytest.raises(InputError, match=r"rollout\.quantization: fp8 needs"):
+            start()
+        return
+    engine, oracles = start(), list(map(Oracle, specs))
+    for version, (oracle, other) in enumerate([oracles, oracles[::-1]]):
+        load_weights(engine, oracle.weights(), version)
+        completions = generate(engine, REQUESTS)
+        assert gap(oracle, completions) < 0.3 < 1 < gap(other, completions)
+        engine.sleep()
+
+
+def test_accepted_drafts_have_the_log_probs_of_transformers(spec, build, device):
+    if device.kind == "npu":
+        with pytest.raises(InputError, match="draft_tokens"):
+            build(spec, draft_tokens=3)
+        return
+    oracle, engine = Oracle(spec), build(spec, draft_tokens=3, max_sequences=48)
+    load_weights(engine, oracle.weights())
+    # Each sample is drafted from a twin with the same seed, which has a head start.
+    twins = [replace(request, id=100 + request.id, max_new_tokens=16) for request in REQUESTS]
+    engine.add(twins)
+    for _ in range(5):
+        engine.step()
+    engine.add(REQUESTS)
+    done = {completion.id: completion for _ in range(32) for completion in engine.step()}
+    completions = [done[request.id] for request in REQUESTS]
+    assert sum(completion.accepted for completion in completions) > 10
+    assert gap(oracle, completions) < LIMITS[torch.float32]
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])

@@ -67,7 +67,8 @@ def test_settings_that_contradict_each_other_are_refused(settings, message):
         ("dense", 1, {"engine_args": {"compilation_config": {"modes": 0}}}, "compilation_config.modes"),
         ("dense", 1, {"engine_args": {"data_parallel_size": 2}}, "use rollout.expert_parallel"),
         ("dense", 1, {"engine_args": {"logprobs_mode": "raw_logits"}}, "depends on its value"),
-        ("dense", 1, {"engine_args": {"quantization": "fp8"}}, "trainer's own weights"),
+        ("dense", 1, {"engine_args": {"quantization": "fp8"}}, "use rollout.quantization"),
+        ("dense", 1, {"engine_args": {"speculative_config": {}}}, "use rollout.draft_tokens"),
     ],
 )
 def test_what_cannot_run_is_refused_before_it_starts(models, model, workers, settings, message):

@@ -36,3 +36,9 @@ class TestSchedulingAhead(TestDefaults):
 
     def model(self, folder):
         return tiny_model(folder, vocab_size=112, max_position_embeddings=256)
+
+
+@pytest.mark.thorough
+class TestDrafts(TestDefaults):
+    def config(self, **settings):
+        return VllmRolloutConfig(draft_tokens=4, **settings)

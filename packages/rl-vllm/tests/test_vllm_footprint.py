@@ -36,6 +36,14 @@ CASES = {
     "split experts with biases": ("gpt_oss", {}, HALF, 2, TP),
     "a float32 router": ("glm4_moe", {}, HALF, 1, {}),
     "states larger than a page": ("qwen3_5_moe_text", {"linear_value_head_dim": 48}, HALF, 2, TP),
+    "fp8, split experts": ("deepseek_v3", {}, HALF, 2, {**TP, "quantization": "fp8"}),
+    "fp8, whole experts": (
+        "qwen3_5_moe_text",
+        {},
+        HALF,
+        2,
+        {**TP, "expert_parallel": 2, "quantization": "fp8"},
+    ),
     "states without a prefix cache": ("qwen3_5_text", {}, FULL, 1, {"prefix_caching": False}),
 }
 

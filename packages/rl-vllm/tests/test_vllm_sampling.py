@@ -88,3 +88,15 @@ def test_tensor_parallel_ranks_draw_alike_while_scheduling_ahead(spec):
     first, second = run_ranks(2, rank)
     assert first == second
     check_logprobs(oracle, STOPPING, first[1])
+
+
+def test_min_p_applies_after_top_p(spec, build):
+    """Before it, min-p would leave two tokens, of which the first alone makes up top-p."""
+    oracle = Oracle(spec)
+    load_weights(engine := build(spec), oracle.weights())
+    probs, tokens = oracle.next_logprobs((5,), [0])[0].detach().exp().topk(3)
+    first, second, third = probs.tolist()
+    sampling = Sampling(top_p=0.99 * first / (first + second), min_p=(second + third) / 2 / first)
+    assert first < sampling.top_p
+    found = generate(engine, [Request(i, (5,), 1, i, sampling) for i in range(40)])
+    assert {completion.tokens[0] for completion in found} == set(tokens[:2].tolist())

@@ -13,6 +13,7 @@ from rl_core.errors import InputError, warn_once
 from rl_core.model import ModelSpec, position_limit
 from rl_vllm import ascend
 from rl_vllm.config import MEMORY_FRACTION, VllmRolloutConfig
+from rl_vllm.fp8 import FP8_METHOD
 from rl_vllm.process import prepare_process
 from rl_vllm.same_model import check_config, config_changes
 
@@ -50,10 +51,10 @@ _RESERVED = {
     ("enable_return_routed_experts",): "use rollout.routing_replay or rollout.record_expert_loads",
     ("enable_eplb", "eplb_config", "enable_elastic_ep"): "use rollout.expert_map",
     ("*lora*",): "use model.lora",
-    ("quantization*", "cpu_offload_*"): "the engine must hold the trainer's own weights",
-    ("spec_*", "speculative_config", "logits_processors", "override_generation_config"): (
-        "tokens must follow the policy's own distribution"
-    ),
+    ("quantization*",): "use rollout.quantization",
+    ("cpu_offload_*",): "the engine must hold the trainer's own weights",
+    ("spec_*", "speculative_config"): "use rollout.draft_tokens",
+    ("logits_processors", "override_generation_config"): "tokens must follow the policy's own distribution",
     (
         "prefill_context_parallel_size",
         "nnodes",
@@ -100,7 +101,7 @@ def engine_arguments(
         **_FIXED,
         "model": str(spec.folder),
         "dtype": str(spec.dtype).removeprefix("torch."),
-        "hf_overrides": config_changes(spec),
+        "hf_overrides": config_changes(spec, FP8_METHOD if config.quantization else None),
         "trust_remote_code": spec.trust_remote_code,
         "tensor_parallel_size": config.tensor_parallel,
         "pipeline_parallel_size": config.pipeline_parallel,
@@ -121,10 +122,16 @@ def engine_arguments(
     if config.pipeline_parallel > 1:
         # Each stage runs its own scheduler, and all must count cache blocks alike.
         arguments["disable_hybrid_kv_cache_manager"] = True
-    if layout := config.lockstep_layout:
+    if config.draft_tokens:
+        arguments["speculative_config"] = {
+            "method": "custom_class",
+            "model": "rl_vllm.drafts.Drafter",
+            "num_speculative_tokens": config.draft_tokens,
+        }
+    if setting := config.lockstep_setting:
         arguments["async_scheduling"] = False
         if device != "cpu":
-            warn_once(f"vLLM waits for each step before it schedules the next, because of rollout.{layout}")
+            warn_once(f"vLLM waits for each step before it schedules the next, because of rollout.{setting}")
     if device == "cuda":
         arguments["compilation_config"] = _cuda_compilation()
     if device == "cpu":

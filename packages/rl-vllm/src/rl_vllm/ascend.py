@@ -123,6 +123,13 @@ def check_ascend(config: VllmRolloutConfig) -> None:
             "rollout.pipeline_parallel: vllm-ascend has no pipeline stages inside another program's workers. "
             "Raise rollout.tensor_parallel or rollout.expert_parallel instead"
         )
+    if config.quantization:
+        raise InputError("rollout.quantization: fp8 needs vLLM's kernels for a GPU, and the device is an npu")
+    if config.draft_tokens:
+        raise InputError(
+            "rollout.draft_tokens: vllm-ascend checks drafts with its own sampler, whose log-probs are not"
+            " the policy's. Set it to 0"
+        )
     for key in _set_in_both(engine_arguments(config), config.engine_args):
         raise InputError(
             f"rollout.engine_args.{key} cannot be set on an npu: rollout.ascend sets it, "

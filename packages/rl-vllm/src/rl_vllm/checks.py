@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from rl_core.device import Device
 from rl_core.errors import InputError
 from rl_core.model import ModelSpec, position_limit
 from rl_core.routing import expert_shape
@@ -12,6 +13,7 @@ from rl_vllm.arguments import check_engine_args, is_recurrent
 from rl_vllm.ascend import check_ascend, check_installation
 from rl_vllm.config import VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
+from rl_vllm.fp8 import FP8_CAPABILITY
 from rl_vllm.memory import can_free_pool, require_free_pool
 from rl_vllm.same_model import check_config
 
@@ -44,6 +46,8 @@ def check_rollout(config: VllmRolloutConfig, spec: ModelSpec, workers: int, devi
         _check_recurrent(config, model)
         if device == "cuda" and spec.dtype == torch.float32:
             raise InputError("model.dtype: on a GPU, vLLM runs recurrent layers only in bfloat16")
+    if config.quantization:
+        _check_fp8(spec, model, device)
     if spec.media.entry.two_way:
         _check_two_way(config, device)
     check_engine_args(config.engine_args, device)
@@ -64,10 +68,17 @@ def routes_obstacle(config: VllmRolloutConfig, spec: ModelSpec) -> str | None:
     return None
 
 
-def check_process(device: str) -> None:
+def check_process(config: VllmRolloutConfig, device: Device) -> None:
     """Check that this worker can start an engine. Called before it builds its trainers."""
-    if device == "npu":
+    if device.kind == "npu":
         check_installation()
+    if config.quantization and device.kind == "cuda":
+        capability = torch.cuda.get_device_capability(device.index)
+        if capability < FP8_CAPABILITY:
+            raise InputError(
+                "rollout.quantization: fp8 needs a GPU of compute capability {}.{} or more, such as an L40 or"
+                " an H100, and this one has {}.{}".format(*FP8_CAPABILITY, *capability)
+            )
     if not can_free_pool():
         require_free_pool()
 
@@ -77,6 +88,13 @@ def _check_device(config: VllmRolloutConfig, device: str) -> None:
         raise InputError(f"rollout.ascend.{name} takes effect only on an npu, and the device is {device}")
     if device == "npu":
         check_ascend(config)
+
+
+def _check_fp8(spec: ModelSpec, model: Any, device: str) -> None:
+    if device == "cuda" and spec.dtype == torch.float32:
+        raise InputError("rollout.quantization: on a GPU, vLLM's FP8 kernels need model.dtype: bfloat16")
+    if model.model_type == "gpt_oss":
+        raise InputError("rollout.quantization: gpt-oss's experts have biases, which those in FP8 lack")
 
 
 def _check_split(config: VllmRolloutConfig, model: Any) -> None:
@@ -104,6 +122,11 @@ def _check_recurrent(config: VllmRolloutConfig, model: Any) -> None:
         raise InputError(
             f"rollout.pipeline_parallel: {model.model_type} has recurrent layers, which need it at 1. "
             "Use tensor_parallel or expert_parallel"
+        )
+    if config.draft_tokens:
+        raise InputError(
+            f"rollout.draft_tokens: {model.model_type} has recurrent layers, for which DockRL cannot take"
+            " back a rejected draft in vLLM. Set it to 0"
         )
     if config.prefix_caching and not config.chunked_prefill:
         raise InputError(

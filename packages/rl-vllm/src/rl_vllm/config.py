@@ -48,6 +48,8 @@ class VllmRolloutConfig(RolloutConfig):
     takes_two_way_media = True
     takes_lora = True
     takes_stop_strings = True
+    takes_drafts = True
+    quantizations = ("fp8",)
     has_own_models = True
 
     backend: Literal["vllm"] = "vllm"
@@ -98,8 +100,14 @@ class VllmRolloutConfig(RolloutConfig):
             raise ValueError("expert_map takes effect only with expert_parallel above 1")
         if self.max_batch_tokens < self.max_sequences:
             raise ValueError(f"max_batch_tokens must be at least max_sequences ({self.max_sequences})")
-        if self.engine_args.get("async_scheduling") and self.lockstep_layout:
-            raise ValueError(f"engine_args.async_scheduling does not work with {self.lockstep_layout}")
+        if self.engine_args.get("async_scheduling") and self.lockstep_setting:
+            raise ValueError(f"engine_args.async_scheduling does not work with {self.lockstep_setting}")
+        if self.draft_tokens and self.pipeline_parallel > 1:  # only the last stage's scheduler would get them
+            raise ValueError("draft_tokens does not work with pipeline_parallel")
+        if self.draft_tokens and self.max_sequences == 1:
+            raise ValueError("draft_tokens needs max_sequences above 1: drafts take a batch's free places")
+        if self.quantization and self.expert_map:
+            raise ValueError("expert_map does not work with quantization")
         return self
 
     @model_validator(mode="after")
@@ -128,8 +136,10 @@ class VllmRolloutConfig(RolloutConfig):
         return self.tensor_parallel * self.pipeline_parallel * self.attention_groups
 
     @property
-    def lockstep_layout(self) -> str | None:
-        """The setting, if any, that keeps ranks in lockstep and so rules out async scheduling."""
+    def lockstep_setting(self) -> str | None:
+        """The setting, if any, that needs each step's result before the next, and so no async scheduling."""
+        if self.draft_tokens:
+            return "draft_tokens"
         if self.pipeline_parallel > 1:
             return "pipeline_parallel"
         return "expert_parallel above tensor_parallel" if self.attention_groups > 1 else None
@@ -152,7 +162,7 @@ class VllmRolloutConfig(RolloutConfig):
     def check_device(self, device: Device) -> None:
         from rl_vllm.checks import check_process
 
-        check_process(device.kind)
+        check_process(self, device)
 
     def check(self, model: ModelSpec, workers: int, device: str) -> None:
         from rl_vllm.checks import check_rollout

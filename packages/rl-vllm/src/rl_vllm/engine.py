@@ -31,7 +31,9 @@ from rl_vllm import ascend, memory, patches
 from rl_vllm.arguments import LOAD_FORMAT, engine_arguments, keeps_whole_samples
 from rl_vllm.attachments import PromptBuilder, add_layer_features
 from rl_vllm.config import VllmRolloutConfig
+from rl_vllm.drafts import Drafter
 from rl_vllm.experts.maps import ExpertMap
+from rl_vllm.fp8 import FP8
 from rl_vllm.process import engine_call, same_global_state, variables
 from rl_vllm.same_model import check_all_used, check_rotation
 from rl_vllm.sampling import adapt_sampler
@@ -69,6 +71,8 @@ class Engine:
                 for name in ("distributed_timeout_seconds", "cpu_distributed_timeout_seconds"):
                     arguments.setdefault(name, seconds)
                 _prepare_family(spec, device)
+                if config.quantization:
+                    import rl_vllm.fp8_layers  # noqa: F401  # it registers its method
                 if arguments["enable_return_routed_experts"] and not self._on_npu:  # which has its own way
                     capture_padded_shares()
                 with patches.keeping_transformers_configs():
@@ -79,7 +83,11 @@ class Engine:
                 raise InputError(f"rollout.routing_replay: {error} Set it to false") from error
             raise
         self._worker: Any = self.llm.model_executor.driver_worker
-        adapt_sampler(self._worker.model_runner, spec.vocab_size)
+        self.drafter: Drafter | None = self._worker.model_runner.drafter if config.draft_tokens else None
+        if self.drafter:
+            self.drafter.attach(self._worker.model_runner, spec.vocab_size)
+        else:
+            adapt_sampler(self._worker.model_runner, spec.vocab_size)
         if config.ascend.balance_scheduling:
             ascend.share_loads(self.llm)
         self.prompts = PromptBuilder(self._worker.model_runner, self._embedder.embed, spec.media.entry)
@@ -166,7 +174,7 @@ class Engine:
             self._wake(part)  # freeing a block unmaps it, which fails if it is asleep
         self._embedder.sleep()
         memory.keep_allocators()
-        del self.llm, self.weights, self.prompts
+        del self.llm, self.weights, self.prompts, self.drafter
         with engine_call(self._device.kind):
             self._worker.shutdown()
         del self._worker
@@ -205,6 +213,8 @@ class Engine:
                     place_experts(model, ExpertMap.read(Path(config.expert_map)))
                 gather_lone_tokens(model)
                 engine.weights = receiver = Receiver(model, shapes, spec.dtype, naming)
+                if config.quantization and not any(p.dtype == FP8 for p in model.parameters()):
+                    raise InputError("rollout.quantization: DockRL knows none of this model's layers by name")
                 held, world = {r.name for r in receiver.regions}, parallel_state.get_world_group()
                 adapted = [n for n, t in adapter.targets.items() if t.matrix.language] if adapter else []
                 check_all_used([*map(naming.stored, shapes), *adapted], held, world.cpu_group)

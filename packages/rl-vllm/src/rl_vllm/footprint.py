@@ -30,6 +30,7 @@ from rl_vllm.ascend import sleep_level
 from rl_vllm.checks import check_rollout
 from rl_vllm.config import CPU_BLOCK_TOKENS, CPU_CACHE_BYTES, MEMORY_FRACTION, VllmRolloutConfig
 from rl_vllm.experts.maps import ExpertMap
+from rl_vllm.fp8 import FP8_LAYERS
 
 _FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
@@ -40,6 +41,7 @@ _EMBEDDING_ON_EVERY_STAGE = ("qwen3_moe", "gemma3_text", "gpt_oss")
 _BLOCK_TOKENS = {"cpu": CPU_BLOCK_TOKENS, "cuda": 16, "npu": 128}
 _VOCABULARY_ALIGNMENT = 64
 _LAYER = re.compile(r".*?\.(\d+)\.(.*)")
+_BY_COLUMNS = ("o_proj", "out_proj", "down_proj", "w2")
 _WHOLE = re.compile(
     r"norm|(^|\.)(gate|router|shared_expert_gate|q_a_proj|kv_a_proj_with_mqa)\.|(o|down)_proj\.bias"
 )
@@ -127,8 +129,20 @@ def _layer_bytes(
             itemsize = tensor.itemsize(dtype) if tensor.buffer else dtype.itemsize
             if inner.endswith("A_log") or (text.model_type == "glm4_moe" and inner.startswith("mlp.gate.")):
                 itemsize = torch.float32.itemsize
-            found[layer] = found.get(layer, 0) + tensor.elements * held // of * itemsize
+            scales = _fp8_scales(config, inner, tensor.shape, held, of) if config.quantization else 0
+            nbytes = tensor.elements * held // of * (1 if scales else itemsize) + 4 * scales
+            found[layer] = found.get(layer, 0) + nbytes
     return found
+
+
+def _fp8_scales(config: VllmRolloutConfig, name: str, shape: tuple[int, ...], held: int, of: int) -> int:
+    """How many rows of a layer's tensor a rank holds in FP8, whole or in part. Each has a scale."""
+    matrix, is_expert = name.removesuffix(".weight").rpartition(".")[2], ".experts." in name
+    if len(shape) < 2 or not (is_expert or FP8_LAYERS.fullmatch(matrix)):
+        return 0
+    is_split_by_columns = matrix in _BY_COLUMNS and not (is_expert and config.expert_parallel > 1)
+    rows = math.prod(shape[:-1])
+    return rows if is_split_by_columns else rows * held // of
 
 
 def _share(config: VllmRolloutConfig, text: Any, name: str) -> tuple[int, int]:
@@ -186,7 +200,7 @@ class _Pages:
         block = int(config.engine_args.get("block_size") or _BLOCK_TOKENS[device])
         if is_recurrent(text):
             block *= -(-_state_bytes(config, text, itemsize) // (block * token))
-        ahead = config.engine_args.get("async_scheduling", device != "cpu" and not config.lockstep_layout)
+        ahead = config.engine_args.get("async_scheduling", device != "cpu" and not config.lockstep_setting)
         windows = hasattr(type(text), "sliding_window") and not keeps_whole_samples(
             text, config.pipeline_parallel
         )

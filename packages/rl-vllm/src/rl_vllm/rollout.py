@@ -100,7 +100,10 @@ class VllmRollout:
             for request in self._share([request for request in requests if request.max_new_tokens > 0]):
                 self._running[str(request.id)] = request
                 prompt: Any = self._engine.prompts.of(request)
-                own_id = self._engine.llm.add_request(str(request.id), prompt, sampling_params(request))
+                params = sampling_params(request, drafts=self._engine.drafter is not None)
+                own_id = self._engine.llm.add_request(str(request.id), prompt, params)
+                if self._engine.drafter:
+                    self._engine.drafter.add(own_id, request)
                 self._engine.prompts.added(request, own_id)
                 if watcher := self._stop_matcher.watch(request):
                     watch_stop_strings(self._engine.llm, own_id, watcher)
@@ -187,6 +190,9 @@ class VllmRollout:
         completion = _completion(
             request, sample.token_ids, logprobs, version, stopped=sample.finish_reason == "stop"
         )
+        if self._engine.drafter:
+            drafted, accepted = self._engine.drafter.remove(request)
+            completion = replace(completion, drafted=drafted, accepted=accepted)
         if self._routed is None or completion.finish == Finish.ABORTED:
             return completion
         tokens = len(request.prompt) + len(completion.tokens)

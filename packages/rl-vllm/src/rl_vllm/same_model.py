@@ -38,11 +38,11 @@ _AXES = ("mrope_section", "mrope_interleaved")
 _ADVICE = "Use rollout.backend: transformers for this model"
 
 
-def config_changes(spec: ModelSpec) -> Callable[[Any], Any]:
+def config_changes(spec: ModelSpec, quantization: str | None = None) -> Callable[[Any], Any]:
     """vLLM's `hf_overrides` function.
 
-    It applies `model.overrides` and the fields derived from them, drops the quantisation config (the weights
-    come from the trainer), and reduces a multimodal model to its language model.
+    It applies `model.overrides` and the fields derived from them, puts the method `quantization` in place of
+    the stored one (the weights come from the trainer), and reduces a multimodal model to its language model.
     """
     wanted, stored = spec.hf_config(), dataclasses.replace(spec, overrides={}).hf_config().to_dict()
     changed = {
@@ -64,6 +64,8 @@ def config_changes(spec: ModelSpec) -> Callable[[Any], Any]:
         for part in (config, config.get_text_config()):
             for name in ("quantization_config", *undeclared):
                 vars(part).pop(name, None)
+        if quantization:
+            config.quantization_config = {"quant_method": quantization}
         _spell_out_yarn(config.get_text_config())
         if config.model_type == text.model_type and text.model_type.startswith("qwen3_5"):
             # 0.23 would put the default of this field in place of the rotary settings' own value.

@@ -25,15 +25,15 @@ from rl_core.seeds import derive_seed
 from rl_core.stop_strings import StopWatcher
 
 
-def sampling_params(request: Request) -> SamplingParams:
+def sampling_params(request: Request, drafts: bool) -> SamplingParams:
+    """With `drafts`, vLLM's sampler is not used, and vLLM would refuse banned ids."""
     sampling = request.sampling
     return SamplingParams(
         temperature=sampling.temperature,
         top_k=sampling.top_k or 0,
         top_p=sampling.top_p,
-        min_p=sampling.min_p,
-        logit_bias=dict.fromkeys(sampling.banned_ids, -torch.inf) or None,
-        extra_args={"seed": derive_seed(request.seed)},
+        logit_bias=None if drafts else dict.fromkeys(sampling.banned_ids, -torch.inf) or None,
+        extra_args={"seed": derive_seed(request.seed), "min_p": sampling.min_p},
         max_tokens=request.max_new_tokens,
         stop_token_ids=sorted(sampling.stop_ids),
         ignore_eos=True,  # the request names every stop id
@@ -70,15 +70,24 @@ def adapt_sampler(runner: Any, vocab_size: int) -> None:
 
     def draw(logits: Tensor, generators: Any, top_k: Any, top_p: Any) -> tuple[Tensor, None]:
         """[requests, vocabulary] -> [requests]. Nothing here waits for the device."""
-        requests = (runner.requests[own_id] for own_id in runner.input_batch.req_ids)
-        seeds = np.array([request.sampling_params.extra_args["seed"] for request in requests], np.uint64)
+        own = [runner.requests[own_id].sampling_params.extra_args for own_id in runner.input_batch.req_ids]
+        seeds = np.array([settings["seed"] for settings in own], np.uint64)
         lengths = runner.optimistic_seq_lens_cpu[: len(seeds)].numpy()  # with the tokens still in flight
-        numbers = torch.from_numpy(uniforms(seeds, lengths.astype(np.uint64)))
-        if logits.device.type != "cpu":
-            numbers = numbers.pin_memory().to(logits.device, non_blocking=True)
-        return sample_next_tokens(truncate(logits, top_k, top_p), Sampling(), numbers)[0], None
+        numbers = on_device(uniforms(seeds, lengths.astype(np.uint64)), logits.device)
+        logits = truncate(logits, top_k, top_p)
+        # vLLM would apply min-p first, and top-p to what that leaves.
+        if any(min_p := [settings["min_p"] for settings in own]):
+            least = logits.amax(1) + on_device(np.array(min_p, np.float32), logits.device).log()
+            logits = logits.masked_fill_(logits < least[:, None], -torch.inf)
+        return sample_next_tokens(logits, Sampling(), numbers)[0], None
 
     drawing.forward = draw
+
+
+def on_device(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Upload without waiting for the device."""
+    tensor = torch.from_numpy(values)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np.float32]:

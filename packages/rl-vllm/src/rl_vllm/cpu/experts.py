@@ -21,6 +21,7 @@ from rl_vllm import versions
 from rl_vllm.config import GPT_OSS_CONSTANTS
 from rl_vllm.cpu.kernels import mix_experts
 from rl_vllm.experts.maps import ExpertMap
+from rl_vllm.fp8 import FP8, SCALE, quantize_rows
 
 
 def _gated(activation: Callable[[Tensor], Tensor], projected: Tensor) -> Tensor:
@@ -87,8 +88,26 @@ class PlainExperts(UnquantizedFusedMoEMethod):
             slots = slots.where(torch.arange(len(x))[:, None] % total[experts] == own[experts], -1)
 
         def expert(slot: int, hidden: Tensor) -> Tensor:
-            first, second = (layer.w13_bias[slot], layer.w2_bias[slot]) if self.moe.has_bias else (None, None)
-            inner = _ACTIVATIONS[layer.activation.value](F.linear(hidden, layer.w13_weight[slot], first))
-            return F.linear(inner, layer.w2_weight[slot], second)
+            inner = _ACTIVATIONS[layer.activation.value](self._project(layer, "w13", slot, hidden))
+            return self._project(layer, "w2", slot, inner)
 
         return mix_experts(x, slots, topk_weights, expert)
+
+    def _project(self, layer: Any, matrix: str, slot: int, x: Tensor) -> Tensor:
+        bias = getattr(layer, f"{matrix}_bias")[slot] if self.moe.has_bias else None
+        return F.linear(x, getattr(layer, f"{matrix}_weight")[slot], bias)
+
+
+class PlainFp8Experts(PlainExperts):
+    """The parameters and the arithmetic of vLLM's FP8 experts, whose kernels need a GPU."""
+
+    def create_weights(self, layer: Any, *sizes: Any, **settings: Any) -> None:
+        super().create_weights(layer, *sizes, **settings | {"params_dtype": FP8})
+        for name in ("w13_weight", "w2_weight"):
+            scales = torch.ones(*getattr(layer, name).shape[:2], 1, dtype=torch.float32)
+            layer.register_parameter(name + SCALE, nn.Parameter(scales, requires_grad=False))
+
+    def _project(self, layer: Any, matrix: str, slot: int, x: Tensor) -> Tensor:
+        weight, scales = (getattr(layer, f"{matrix}_weight{part}")[slot] for part in ("", SCALE))
+        rounded, token_scales = quantize_rows(x)
+        return (F.linear(rounded.float(), weight.float()) * token_scales * scales.T).to(x.dtype)

@@ -19,6 +19,7 @@ from rl_core.media import Naming
 from rl_core.model import ModelSpec
 from rl_core.records import Region, Shard
 from rl_core.weights.coordinates import Coordinates
+from rl_vllm.fp8 import FP8, SCALE, quantize_rows
 from rl_vllm.weights.tracing import Trace, Write, trace_loading
 
 
@@ -46,6 +47,9 @@ def checkpoint_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     return {shard.region.name: shard.region.shape for shard in shards}
 
 
+_Destination = tuple["_ModuleWeights", str, Write]  # with the name of the module's tensor
+
+
 class Receiver:
     """Loads shards into a vLLM model. Build it before vLLM repacks the parameters for its kernels."""
 
@@ -59,20 +63,27 @@ class Receiver:
         naming = naming or Naming()
         traces = trace_loading(model, shapes, dtype, naming)
         _check_coverage(model, traces)
-        self._model, self._dtype = model, dtype
+        self._dtype = dtype
         by_module: dict[str, dict[str, Trace]] = defaultdict(dict)
         for name, trace in traces.items():
             path, _, leaf = name.rpartition(".")
             by_module[path][leaf] = trace
-        self._layers = [_ModuleWeights(model.get_submodule(path), own) for path, own in by_module.items()]
+        self._layers = [_ModuleWeights(model.get_submodule(at), own, dtype) for at, own in by_module.items()]
+        written = {layer.module for layer in self._layers}
+        self._deriving = [  # walking the model at each sync would take longer than refreshing these
+            module
+            for module in model.modules()
+            if isinstance(module, AttentionLayerBase) or (module not in written and hasattr(module, "weight"))
+        ]
         kernels: list[Any] = [getattr(module, "impl", None) for module in model.modules()]
         self._sinks = [(own, own.sinks) for own in kernels if getattr(own, "sinks", None) is not None]
         # Layer by layer, so that few are open at once.
-        self._writes: dict[Region, list[tuple[_ModuleWeights, str, Write]]] = defaultdict(list)
+        self._writes: dict[Region, list[_Destination]] = defaultdict(list)
         for layer in self._layers:
             for leaf, trace in layer.traces.items():
                 for write in trace.writes:
-                    region = replace(write.region, name=naming.stored(write.region.name))
+                    sent = dtype if write.region.dtype == FP8 else write.region.dtype
+                    region = replace(write.region, name=naming.stored(write.region.name), dtype=sent)
                     self._writes[region].append((layer, leaf, write))
 
     @property
@@ -90,7 +101,7 @@ class Receiver:
     @torch.no_grad()
     def load(self, buckets: Iterable[Sequence[Shard]], regions: Iterable[Region] | None = None) -> None:
         """Load all regions, or the given ones, which must be all those of some modules."""
-        missing = set(self._writes if regions is None else regions)
+        missing = self._writes.copy() if regions is None else {r: self._writes[r] for r in regions}
         try:
             for bucket in buckets:
                 self._take(bucket, missing)
@@ -102,16 +113,15 @@ class Receiver:
             raise RunError(f"vLLM got no weights for {', '.join(sorted({r.name for r in missing})[:8])}")
         self._refresh_derived()
 
-    def _take(self, bucket: Sequence[Shard], missing: set[Region]) -> None:
+    def _take(self, bucket: Sequence[Shard], missing: dict[Region, list[_Destination]]) -> None:
         """Load one bucket. Copies run back to back, since each evicts the interpreter from the CPU cache."""
         copies, layers = [], {}
         for shard in bucket:
-            if shard.region not in missing:
+            if (destinations := missing.pop(shard.region, None)) is None:
                 raise RunError(f"vLLM did not ask for {shard.region}, or has it already")
             if shard.tensor.shape != shard.region.size:
                 raise RunError(f"{shard.region} came with a tensor of shape {tuple(shard.tensor.shape)}")
-            missing.remove(shard.region)
-            for layer, leaf, write in self._writes[shard.region]:
+            for layer, leaf, write in destinations:
                 copies.append((layer.target(leaf, write), write.arrange, shard.tensor))
                 layers[layer.module] = layer
         for target, arrange, values in copies:
@@ -124,13 +134,11 @@ class Receiver:
         for kernel, sinks in self._sinks:
             if kernel.sinks is not sinks:  # FlashInfer's float32 copy, which 0.23 makes only once
                 kernel.sinks.copy_(sinks)
-        written = {layer.module for layer in self._layers}
-        for module in self._model.modules():
-            if isinstance(module, AttentionLayerBase):
-                if refresh := getattr(module, "process_weights_after_loading", None):
-                    refresh(self._dtype)
-            elif module not in written and hasattr(module, "weight"):
+        for module in self._deriving:
+            if not isinstance(module, AttentionLayerBase):
                 _prepare_for_kernels(module)
+            elif refresh := getattr(module, "process_weights_after_loading", None):
+                refresh(self._dtype)
 
 
 class _ModuleWeights:
@@ -138,11 +146,15 @@ class _ModuleWeights:
 
     While it is *open*, the module's tensors have the loader's layout, in the kernels' memory where that fits.
     Once all are written, vLLM repacks them, and the result is copied to where captured graphs expect it.
+    An FP8 tensor is loaded in the model's `dtype`, and quantised before it is repacked.
     """
 
-    def __init__(self, module: nn.Module, traces: Mapping[str, Trace]) -> None:
+    def __init__(self, module: nn.Module, traces: Mapping[str, Trace], dtype: torch.dtype) -> None:
         self.module, self.traces = module, traces
         self._forms = {leaf: torch.empty_like(getattr(module, leaf), device="meta") for leaf in traces}
+        self._quantized = [leaf for leaf, form in self._forms.items() if form.dtype == FP8]
+        self._forms |= {leaf: self._forms[leaf].to(dtype) for leaf in self._quantized}
+        self._layouts = {leaf: _layout(form) for leaf, form in self._forms.items()}
         self._padded = {
             leaf
             for leaf, trace in traces.items()
@@ -162,6 +174,10 @@ class _ModuleWeights:
     def close_if_written(self) -> None:
         if self._writes_left:
             return
+        for leaf in self._quantized:
+            weight, scales = getattr(self.module, leaf), getattr(self.module, leaf + SCALE)
+            self._kernel[leaf + SCALE] = scales, scales.data
+            weight.data, scales.data = quantize_rows(self._loading[leaf])
         _prepare_for_kernels(self.module)
         for leaf, (_, memory) in self._kernel.items():
             if not (prepared := getattr(self.module, leaf)).is_set_to(memory):
@@ -177,17 +193,21 @@ class _ModuleWeights:
 
     def _open(self) -> None:
         for leaf, trace in self.traces.items():
-            form, kernel = self._forms[leaf], getattr(self.module, leaf)
+            kernel = getattr(self.module, leaf)
             tensor = kernel.data
             self._kernel[leaf] = kernel, tensor
-            if (tensor.shape, tensor.stride(), tensor.dtype) != (form.shape, form.stride(), form.dtype):
-                kernel.data = tensor = torch.empty_like(form, device=kernel.device)
+            if _layout(tensor) != self._layouts[leaf]:
+                kernel.data = tensor = torch.empty_like(self._forms[leaf], device=kernel.device)
             if leaf in self._padded:
                 tensor.zero_()  # sleep leaves padding undefined
             for view, value in trace.fills:
                 view.within(tensor).fill_(value)
             self._loading[leaf] = tensor
             self._writes_left += len(trace.writes)
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _prepare_for_kernels(module: nn.Module) -> None:
@@ -200,8 +220,9 @@ def _check_coverage(model: nn.Module, traces: Mapping[str, Trace]) -> None:
 
     It checks rows because vLLM fuses projections and stacks experts by rows.
     """
+    scales = {name + SCALE for name, parameter in model.named_parameters() if parameter.dtype == FP8}
     for name, parameter in model.named_parameters():
-        if not parameter.numel():
+        if not parameter.numel() or name in scales:
             continue
         trace, rows = traces.get(name, Trace()), len(parameter) if parameter.ndim else 1
         row, covered = parameter.numel() // rows, torch.zeros(rows, dtype=torch.bool, device="cpu")

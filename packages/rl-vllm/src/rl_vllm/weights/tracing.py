@@ -189,7 +189,10 @@ def _reading(source: _Source, view: View, dtype: torch.dtype) -> tuple[Region, C
         def arrange(values: Tensor) -> Tensor:
             return values.as_strided(view.size, [values.stride(axis) * step for axis, step in steps])
 
-        return Region(name, shape, offset, size, dtype), arrange
+        as_it_is = view.size == size and all(
+            n == 1 or steps[axis] == (axis, 1) for axis, n in enumerate(size)
+        )
+        return Region(name, shape, offset, size, dtype), (lambda values: values) if as_it_is else arrange
     prepare = compute or (lambda whole: whole)
     return Region.whole(name, shape, dtype), lambda values: view.within(prepare(values.contiguous()))
 
