@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import random
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 from rl_core import InputError, RunError
 from rl_core.rewards import RewardConfig
+from rl_core.seeds import save_global_generators
 from rl_core.user_code import forget_user_file
 from rl_launch.config import Config
 from rl_launch.config.loading import as_config, callback_objects
@@ -102,16 +102,14 @@ def preserve_process_state(variables: Mapping[str, str]) -> Iterator[None]:
             if isinstance(logger, logging.Logger):
                 restore.callback(_restore_logger, logger, vars(logger) | {"handlers": list(logger.handlers)})
 
-        import numpy
+        import numpy.random  # noqa: F401 - only the generators that have been imported are saved
         import torch
         from transformers.utils import logging as transformers_logging
 
         from rl_core.device import return_freed_memory
 
         # Otherwise a random search would draw the same settings after every run.
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(numpy.random.set_state, numpy.random.get_state())
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        restore.callback(save_global_generators())
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         if transformers_logging.is_progress_bar_enabled():  # loading a model turns them off
             restore.callback(transformers_logging.enable_progress_bar)

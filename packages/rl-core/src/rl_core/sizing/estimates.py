@@ -30,7 +30,6 @@ class TensorInfo(NamedTuple):
     buffer: bool = False
     float32: bool = False  # whatever the model's dtype
     packed: bool = False  # in 4 bits
-    factor: bool = False  # of an adapter
 
     @property
     def elements(self) -> int:
@@ -74,9 +73,7 @@ def adapter_tensors(spec: ModelSpec, head: Head = "lm") -> list[TensorInfo]:
     for parts in adapter.by_parameter.values() if adapter else ():
         experts = () if parts[0][0].matrix.expert is None else (len(parts[0]),)
         shapes = {name: shape for part in parts for name, shape in part[0].shapes.items()}
-        found += [
-            TensorInfo((*experts, *shape), True, float32=True, factor=True) for shape in shapes.values()
-        ]
+        found += [TensorInfo((*experts, *shape), True, float32=True) for shape in shapes.values()]
     return found
 
 

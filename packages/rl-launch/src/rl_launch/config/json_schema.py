@@ -15,14 +15,13 @@ from pydantic.json_schema import models_json_schema
 from rl_core import InputError
 from rl_core.config import Section
 from rl_launch.config.loading import PROVENANCE
-from rl_launch.config.roles import DEFAULT_BACKEND, PLUGINS, plugin_class
+from rl_launch.config.roles import DEFAULT_BACKEND, INHERITING, PLUGINS, plugin_class
 from rl_launch.config.schema import Config
 
 Node = dict[str, Any]
 Plugins = Mapping[str, Mapping[str, type[Section]]]
 """For `algorithm`, `trainer` and `rollout`, each registered config class by its name."""
 
-_ROLES = ("reference", "critic", "reward_model", "teacher")
 _INTERPOLATION = r"\$\{"
 _INTERPOLATED: Node = {"type": "string", "pattern": _INTERPOLATION}
 _NUMBER = r"^\s*[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?\s*$"  # YAML 1.1 reads 1e-6 as text
@@ -77,7 +76,7 @@ def schema_text(plugins: Plugins) -> str:
         root["properties"][section]["allOf"].append(unnamed)
     parts["ModelConfig"].pop("required")  # only the actor's needs a path
     root["properties"]["model"]["required"] = ["path"]
-    for role in _ROLES:
+    for role in INHERITING:
         parts[target(strict["Config"]["properties"][role]["anyOf"][0])].pop(
             "required", None
         )  # two share a class
@@ -177,7 +176,7 @@ def _inherited_backends(names: Mapping[str, str]) -> Iterator[Node]:
         return {"required": ["trainer"], "properties": {"trainer": _named(backend)}}
 
     def roles_have(keys: Node) -> Node:
-        return {"properties": {role: {"properties": {"trainer": _unless_named(keys)}} for role in _ROLES}}
+        return {"properties": {role: {"properties": {"trainer": _unless_named(keys)}} for role in INHERITING}}
 
     yield {"if": actor_has({}), "else": roles_have(_reference(names[DEFAULT_BACKEND]))}
     yield from ({"if": actor_has(backend), "then": roles_have(keys)} for backend, keys in _cases(names))

@@ -285,10 +285,7 @@ class Config(Section):
             unused = [f"algorithm.{key}" for key in ("filter", "overlong") if getattr(self.algorithm, key)]
             for key in (*unused, *(f"scoring.{k}" for k in self.scoring.model_dump(exclude_defaults=True))):
                 raise ValueError(f"{key} takes effect only with rewards")
-        labels = [reward.label for reward in self.rewards]
-        labels += [self.reward_model.label] if self.reward_model else []
-        labels += [self.agent.reward_label] if self.agent and self.agent.reward_label else []
-        labels += [OVERLONG_LABEL] if self.algorithm.overlong else []
+        labels = self.reward_labels + ([OVERLONG_LABEL] if self.algorithm.overlong else [])
         for label in labels:
             if labels.count(label) > 1 or label in ("mean", "reward", "uniform_group_share"):
                 raise ValueError(f"rewards: the label {label!r} is taken; give each reward its own")
@@ -364,8 +361,15 @@ class Config(Section):
         return [*self.models, *rollout, *([Role.ENCODER] if self.encoder else [])]
 
     @property
+    def reward_labels(self) -> list[str]:
+        """Of `rewards`, of the reward model, and of an environment's or a program's own reward."""
+        labels = [reward.label for reward in self.rewards]
+        labels += [self.reward_model.label] if self.reward_model else []
+        return labels + ([self.agent.reward_label] if self.agent and self.agent.reward_label else [])
+
+    @property
     def has_rewards(self) -> bool:
-        return bool(self.rewards or self.reward_model or (self.agent and self.agent.reward_label))
+        return bool(self.reward_labels)
 
     @property
     def has_engine(self) -> bool:

@@ -49,10 +49,7 @@ def solved_rule(config: Config) -> SolvedRule | None:
         raise ValueError(
             f"data.skip_solved takes no effect: {config.algorithm.name} trains on no generated responses"
         )
-    labels = [reward.label for reward in config.rewards]
-    labels += [config.reward_model.label] if config.reward_model else []
-    labels += [config.agent.reward_label] if config.agent and config.agent.reward_label else []
-    if not labels:
+    if not (labels := config.reward_labels):
         raise ValueError("data.skip_solved takes effect only with rewards")
     verifiers = [reward.label for reward in config.rewards if reward.checks_correctness]
     if settings.metric:

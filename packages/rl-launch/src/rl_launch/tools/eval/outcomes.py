@@ -49,12 +49,10 @@ class Grader:
         if threshold is not None and not math.isfinite(threshold):
             raise InputError(f"--correct-from must be a finite number, not {threshold}")
         self._rewards, self._threshold = config.rewards, threshold
-        model = [config.reward_model.label] if config.reward_model else []
-        model += [config.agent.reward_label] if config.agent and config.agent.reward_label else []
-        known = [*(reward.label for reward in config.rewards), *model, _SUM]
+        known = [*config.reward_labels, _SUM]
         if label is not None and label.partition("/")[0] not in known:
             raise InputError(f"--correct-by: {label!r} is none of {', '.join(known)}")
-        self._label, self._other_labels = label, model
+        self._label, self._other_labels = label, config.reward_labels[len(config.rewards) :]
 
     def _deciding(self, source: str) -> list[str]:
         """The labels that may say whether a response to a row of this source is correct."""
