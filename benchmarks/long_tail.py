@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from training_runs import EXAMPLES, Measured, train
 
+STEPS, MAX_NEW_TOKENS = 10, 256
 TOPICS = ("a lighthouse", "a lost dog", "a long journey", "an old map", "a storm", "two friends", "a robot")
 VARIANTS = {
     "cap": ["rollout={max_splits: 4, split: cap}"],
@@ -36,6 +37,19 @@ def write_prompts(path: Path) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def workload(scratch: Path, steps: int, max_new_tokens: int) -> list[str]:
+    """Overrides of the quick start's config."""
+    write_prompts(scratch / "prompts.jsonl")
+    return [
+        f"data={{train: {scratch}/prompts.jsonl, eval: null, shuffle: false}}",
+        f"rewards=[{{path: {__file__}, function: noise}}]",
+        f"rollout={{max_new_tokens: {max_new_tokens}, temperature: 0.7}}",
+        f"run={{steps: {steps}, prompts_per_step: 8, save_every: 0}}",
+        "algorithm.samples_per_prompt=2",
+        "trainer.lr=0",
+    ]
+
+
 def trained_lengths(run: Measured) -> list[int]:
     lines = (line for path in run.folder.glob("samples/*.jsonl") for line in path.read_text().splitlines())
     return sorted(sample["tokens"] for sample in map(json.loads, lines) if "dropped" not in sample)
@@ -49,25 +63,17 @@ def distance(one: list[int], other: list[int]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--max-new-tokens", type=int, default=MAX_NEW_TOKENS)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     options = parser.parse_args()
     variants: dict[str, list[str]] = {"synchronous": []}
     variants |= {name: VARIANTS[name] for name in options.only}
     with tempfile.TemporaryDirectory() as scratch:
-        write_prompts(Path(scratch, "prompts.jsonl"))
-        workload = [
-            f"data={{train: {scratch}/prompts.jsonl, eval: null, shuffle: false}}",
-            f"rewards=[{{path: {__file__}, function: noise}}]",
-            f"rollout={{max_new_tokens: {options.max_new_tokens}, temperature: 0.7}}",
-            f"run={{steps: {options.steps}, prompts_per_step: 8, save_every: 0}}",
-            "algorithm.samples_per_prompt=2",
-            "trainer.lr=0",
-        ]
+        settings = workload(Path(scratch), options.steps, options.max_new_tokens)
         first: tuple[float, list[int]] | None = None
         for name, overrides in variants.items():
-            run = train(EXAMPLES / "quickstart.yaml", [*workload, *overrides], Path(scratch, name), {})
+            run = train(EXAMPLES / "quickstart.yaml", [*settings, *overrides], Path(scratch, name), {})
             lengths, seconds = trained_lengths(run), sum(run.series("time/step"))
             speed = sum(lengths) / seconds
             first = first or (speed, lengths)

@@ -31,7 +31,7 @@ def test_the_page_has_every_key_of_a_run_and_no_other(tmp_path):
     runs = [
         [
             "algorithm={name: ppo, kl_coef: 0.1, kl_target: 0.01, entropy_coef: 0.01}",
-            "rollout={asynchronous: true}",
+            "rollout={asynchronous: true, draft_tokens: 4}",
             "algorithm={dual_clip: 3, weight_level: sequence, reject: [{level: mean, max: 2}]}",
             f"reward_model.model.path={judge}",
             f"data.eval={tmp_path / 'sources.jsonl'}",

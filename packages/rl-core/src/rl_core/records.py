@@ -274,7 +274,7 @@ class Completion:
     drafted: int = field(default=0, compare=False)
     """With `rollout.draft_tokens`: how many guessed tokens the model checked for this request."""
     accepted: int = field(default=0, compare=False)
-    """How many of those were right, and are among `tokens`."""
+    """How many of those were right."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -134,6 +134,17 @@ def test_graphs_record_routes(tmp_path, caplog):
     check_routes(Oracle(spec), requests, found)
 
 
+def test_graphs_check_drafts(tmp_path, caplog):
+    spec = tiny_model(tmp_path, "qwen3_moe")
+    requests = [Request(i, (5, 6 + i // 2), 60 - 9 * i, i, Sampling(0.2)) for i in range(5)]
+    found = generate(started(spec, decoding="graph", draft_tokens=4, routing_replay=True), requests)
+    assert "CUDA graphs" not in caplog.text and sum(tape.replays for tape in TapeRecorder.tapes) > 20
+    assert len(TapeRecorder.tapes) < 10 < sum(completion.accepted for completion in found)
+    assert [c.tokens for c in found] == [c.tokens for c in generate(started(spec), requests)]
+    check_logprobs(Oracle(spec), requests, found)
+    check_routes(Oracle(spec), requests, found)
+
+
 def test_few_shapes_serve_all_steps_and_the_host_hears_of_tokens_in_bursts(tmp_path, monkeypatch):
     engine, downloads, tolist = started(tiny_model(tmp_path), decoding="graph"), [], torch.Tensor.tolist
     TapeRecorder.tapes.clear()

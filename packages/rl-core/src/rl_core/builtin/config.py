@@ -74,6 +74,7 @@ class TransformersRolloutConfig(RolloutConfig):
     takes_lora = True
     takes_quantization = True
     takes_stop_strings = True
+    takes_drafts = True
     sleeps_on_cpu = True
     quantizations = ("int8",)
 
@@ -100,6 +101,16 @@ class TransformersRolloutConfig(RolloutConfig):
             raise InputError("rollout.quantization: the built-in sampler has no 8-bit product on an NPU")
         if self.quantization and model.quantization:
             raise InputError("rollout.quantization: model.quantization already holds the weights in 4 bits")
+        self.check_drafts(model)
+
+    def check_drafts(self, model: ModelSpec) -> None:
+        from rl_core.hf_config import has_delta_nets
+
+        if self.draft_tokens and has_delta_nets(text := model.text_config().get_text_config()):
+            raise InputError(
+                f"rollout.draft_tokens: {text.model_type} has recurrent layers, whose state cannot go back"
+                " after a wrong guess. Set it to 0"
+            )
 
     def routes_obstacle(self, model: ModelSpec) -> str | None:
         return None

@@ -25,6 +25,7 @@ from rl_core.attention.cached import CachedAttention
 from rl_core.attention.segments import indices_of
 from rl_core.builtin.architecture import Attention, head_input
 from rl_core.builtin.cpu_kernels import CpuOperators
+from rl_core.builtin.graphs import CheckedGraphs
 from rl_core.builtin.kv_cache import KVCache, Placement, power_of_two, query_table
 from rl_core.builtin.lean_step import LeanStep
 from rl_core.builtin.media_inputs import place_media
@@ -33,6 +34,7 @@ from rl_core.builtin.prefill import Prefill, keys_of
 from rl_core.builtin.prefix_cache import Keys, PrefixCache
 from rl_core.builtin.routers import RouteRecorder
 from rl_core.builtin.sampling import SequenceState, extend
+from rl_core.builtin.speculation import DecodeBatch, Row, Speculator
 from rl_core.errors import warn_once
 from rl_core.hf_config import has_delta_nets
 from rl_core.routing import in_order
@@ -91,6 +93,8 @@ class BatchedDecoder:
         cache_tokens: Callable[[], int],
         routers: RouteRecorder | None,
         operators: Operators,
+        draft_tokens: int,
+        graphs: CheckedGraphs | None = None,
     ) -> None:
         self._model, self._embedder, self._routers = model, embedder, routers
         self._vocab_size, self._ask_cache_tokens = vocab_size, cache_tokens
@@ -101,6 +105,11 @@ class BatchedDecoder:
         self.batch_invariant = bool(self._lean_step and self._lean_step.batch_invariant)
         text = model.config.get_text_config()
         self._state_tokens = Widths.of(text).state_tokens(self._dtype.itemsize) if has_delta_nets(text) else 0
+        self._speculator = (
+            Speculator(draft_tokens, self._device, self._dtype, routers, graphs, int8=operators.int8)
+            if draft_tokens
+            else None
+        )
         self.clear()
 
     @property
@@ -132,6 +141,8 @@ class BatchedDecoder:
         finished = [sequence for sequence in self.active if sequence.finish is not None]
         if finished and self._routers:
             self._hand_out_routes()
+        if self._speculator:
+            self._speculator.finish(finished)
         self._keep([sequence for sequence in finished if sequence.request.continues])
         self._regroup()
         if not self._decode_rows and not waiting and not self._multi_turn:
@@ -141,6 +152,8 @@ class BatchedDecoder:
     def clear(self) -> None:
         self._cache, self._cache_tokens = KVCache(self._device, self._kernels), 0
         self._prefixes, self._multi_turn = PrefixCache(self._device), False
+        if self._speculator:
+            self._speculator.clear(batch_invariant=self.batch_invariant)
         # Both in the order of the cache's rows.
         self._decode_rows: list[DecodeRow] = []
         self._prompts: list[Keys] = []
@@ -242,6 +255,8 @@ class BatchedDecoder:
                     prompts.add(decode_row.prompt)
         self._keep(leaving)
         gone = set(leaving)
+        for sequence in leaving:
+            sequence.ahead.clear()
         for decode_row in self._decode_rows:
             decode_row.sequences = [sequence for sequence in decode_row.sequences if sequence not in gone]
         self._regroup()
@@ -253,6 +268,9 @@ class BatchedDecoder:
         rounded = CacheSize(*map(power_of_two, needed)) if self._multi_turn else needed
         roomy = (CacheSize(*map(max, size, self._cache_size)) for size in (rounded, needed))
         size = next((size for size in roomy if self._tokens_in(size) <= self._row_limit), needed)
+        if size.response_tokens < self._cache_size.response_tokens:
+            for sequence in self.active:
+                sequence.ahead.clear()  # their keys may lie beyond the shorter rows
         self._prefixes.limit_to(self._cache_tokens - self._tokens_in(size))
         self._resize(size)
 
@@ -323,7 +341,17 @@ class BatchedDecoder:
         self._prefixes.keep(self._cache.prompts, [(r, 0, p) for r, p in prompts.items()], are_prompts=True)
         self._prefixes.keep(self._cache.responses, responses, are_prompts=False)
 
+    def _speculate(self, tokens: int) -> bool:
+        """Add so many tokens to each sequence with the help of drafts, if those are on and can pay."""
+        if self._speculator is None:
+            return False
+        rows = [Row(row.sequences, row.prompt, self._written(row)) for row in self._decode_rows]
+        batch = DecodeBatch(self._cache, rows, list(map(len, self._prompts)), self._next_logits)
+        return self._speculator.advance(batch, tokens)
+
     def _decode(self) -> None:
+        if self._speculate(1):
+            return
         leaders = [decode_row.sequences[0] for decode_row in self._decode_rows]
         written = list(map(self._written, self._decode_rows))
         tokens = self._tensor([sequence.tokens[-1] for sequence in leaders])
@@ -384,7 +412,8 @@ class BatchedDecoder:
                 sources.append(row)
         order, moved, targets = _compact(sources)
         self._decode_rows = [decode_rows[index] for index in order]
-        written = max((self._written(self._decode_rows[row]) for row in targets), default=0)
+        moving = (self._decode_rows[row] for row in targets)
+        written = max((self._written(row) + len(row.sequences[0].ahead) for row in moving), default=0)
         self._cache.responses.copy(moved, targets, written)
         self._cache.states.copy(moved, targets)
 

@@ -155,7 +155,13 @@ def _decoder(
                 f"rollout.quantization: {model.config.model_type} runs unpacked, through transformers'"
                 " generate, and so cannot use 8-bit weights"
             )
+        if config.draft_tokens:
+            raise InputError(
+                f"rollout.draft_tokens: {model.config.model_type} runs unpacked, through transformers'"
+                " generate, and so cannot check drafts. Set it to 0"
+            )
         return PlainDecoder(model, spec.vocab_size, config.cache_tokens or DEFAULT_CACHE_TOKENS, routers)
+    config.check_drafts(spec)
     widths = Widths.of(model.config.get_text_config())
 
     def cache_tokens() -> int:
@@ -164,6 +170,10 @@ def _decoder(
         return cache_tokens_within(config, widths, spec.dtype, None if fixed else device.free_bytes())
 
     if (decoding := config.decoding_on(device.kind)) == "dynamic":
-        return BatchedDecoder(model, embedder, spec.vocab_size, cache_tokens, routers, operators)
+        return BatchedDecoder(
+            model, embedder, spec.vocab_size, cache_tokens, routers, operators, config.draft_tokens
+        )
     recorder = CudaRecorder(device.torch) if decoding == "graph" else None
-    return StaticDecoder(model, embedder, spec.vocab_size, cache_tokens, routers, operators, recorder)
+    return StaticDecoder(
+        model, embedder, spec.vocab_size, cache_tokens, routers, operators, config.draft_tokens, recorder
+    )

@@ -13,6 +13,7 @@ from rl_core.records import Completion, Finish, Request, Sampling
 from rl_core.stop_strings import StopWatcher
 
 _BLOCK = 128  # divides most vocabularies
+_SPARE_UNIFORMS = 32
 
 
 class SequenceState:
@@ -24,7 +25,9 @@ class SequenceState:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.routes: Tensor | None = None  # with routing replay, once it has finished
-        self.random = np.random.default_rng(request.seed)
+        self.ahead: list[tuple[int, float]] = []  # next tokens and log-probs that drafts have given early
+        self.drafted = self.accepted = 0
+        self._random, self._uniforms = np.random.default_rng(request.seed), list[float]()
         self._first_position = len(request.prompt) + (request.attachment.shift if request.attachment else 0)
 
     @property
@@ -46,6 +49,13 @@ class SequenceState:
         if self._met_stop_string or (self.tokens and self.tokens[-1] in self.request.sampling.stop_ids):
             return Finish.STOP
         return Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else None
+
+    def uniforms(self, count: int) -> list[float]:
+        """The numbers that draw the next unknown tokens. Each depends only on the seed and its position."""
+        first = len(self.tokens) + len(self.ahead)
+        if (missing := first + count - len(self._uniforms)) > 0:
+            self._uniforms += self._random.random(missing + _SPARE_UNIFORMS).tolist()
+        return self._uniforms[first : first + count]
 
     def append(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
@@ -76,7 +86,8 @@ class SequenceState:
     def completion(self, version: int) -> Completion:
         finish = Finish.ABORTED if self.finish is None else self.finish
         tokens, logprobs = tuple(self.tokens), tuple(self.logprobs)
-        return Completion(self.request.id, tokens, logprobs, finish, version, self.routes)
+        drafts = self.drafted, self.accepted
+        return Completion(self.request.id, tokens, logprobs, finish, version, self.routes, *drafts)
 
 
 def extend(decode_rows: Sequence[Sequence[SequenceState]], logits: Tensor) -> None:
@@ -87,7 +98,7 @@ def extend(decode_rows: Sequence[Sequence[SequenceState]], logits: Tensor) -> No
             by_sampling[sequence.request.sampling][sequence] = row
     for sampling, members in by_sampling.items():
         rows = torch.tensor(list(members.values()), device=logits.device)
-        uniforms = torch.tensor([sequence.random.random() for sequence in members], device=logits.device)
+        uniforms = torch.tensor([sequence.uniforms(1)[0] for sequence in members], device=logits.device)
         if len(by_sampling) == 1:
             tokens, logprobs = sample_next_tokens(logits, sampling, uniforms, rows)
         else:
@@ -99,9 +110,9 @@ def extend(decode_rows: Sequence[Sequence[SequenceState]], logits: Tensor) -> No
 def sample_next_tokens(
     logits: Tensor, sampling: Sampling, uniforms: Tensor, rows: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Sample by inverse CDF, one token per uniform number. Returns tokens and log-probs, both [uniforms].
+    """Sample by inverse CDF, one token per uniform number. Returns tokens and log-probs, shaped alike.
 
-    `rows` gives each number's row of `logits`. By default number i uses row i.
+    `uniforms` is [draws] or [draws, numbers]. `rows` gives each draw's row of `logits`; by default its own.
     """
     rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
     tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
@@ -109,11 +120,16 @@ def sample_next_tokens(
     if sampling.banned_ids:
         allowed = tempered.index_fill(1, _on_device(sampling.banned_ids, logits.device), -torch.inf)
     probs = allowed.softmax(1, dtype=torch.float32)
-    greedy = sampling.temperature == 0
-    tokens = allowed.argmax(1)[rows] if greedy else _invert(_truncate(probs, sampling), rows, uniforms)
+    numbers = uniforms.view(len(rows), -1)
+    if sampling.temperature == 0:
+        tokens = allowed.argmax(1)[rows, None].expand_as(numbers)
+    else:
+        tokens = _invert(_truncate(probs, sampling), rows, numbers)
     if sampling.banned_ids:  # banned ids keep their probability, as in the trainer
-        return tokens, tempered.log_softmax(1, dtype=torch.float32)[rows, tokens]
-    return tokens, probs[rows, tokens].log()
+        logprobs = tempered.log_softmax(1, dtype=torch.float32)[rows[:, None], tokens]
+    else:
+        logprobs = probs[rows[:, None], tokens].log()
+    return tokens.view_as(uniforms), logprobs.view_as(uniforms)
 
 
 @cache  # a CUDA graph cannot upload, and keeps this tensor's address
@@ -127,10 +143,10 @@ def _invert(weights: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
     blocks = pad(weights, (0, -size % _BLOCK)) if size % _BLOCK else weights
     blocks = blocks.unflatten(1, (-1, _BLOCK))
     ends = _running_sum(blocks.sum(2))[rows]
-    block, drawn = _locate(ends, uniforms[:, None] * ends[:, -1:])
-    before = pad(ends, (1, 0)).gather(1, block)
-    within, _ = _locate(_running_sum(blocks[rows, block[:, 0]]), drawn - before)
-    return (block * _BLOCK + within).squeeze(1).clamp_(max=size - 1)
+    block, drawn = _locate(ends, uniforms * ends[:, -1:])
+    rest = drawn - pad(ends, (1, 0)).gather(1, block)
+    within, _ = _locate(_running_sum(blocks[rows[:, None], block].flatten(0, 1)), rest.view(-1, 1))
+    return (block * _BLOCK + within.view_as(block)).clamp_(max=size - 1)
 
 
 def _running_sum(weights: Tensor) -> Tensor:
@@ -139,7 +155,7 @@ def _running_sum(weights: Tensor) -> Tensor:
 
 
 def _locate(ends: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
-    """The interval of each row that holds `drawn` [rows, 1], and `drawn` clamped below the row's total."""
+    """The interval of each row that holds `drawn` [rows, n], and `drawn` clamped below the row's total."""
     # Stay strictly below the total, so that rounding cannot select an empty interval. This replaces
     # `nextafter`, which an NPU would run on the host.
     drawn = drawn.minimum(ends[:, -1:] * (1 - 2**-24))

@@ -78,11 +78,14 @@ class StaticDecoder(BatchedDecoder):
         cache_tokens: Callable[[], int],
         routers: RouteRecorder | None,
         operators: Operators,
+        draft_tokens: int,
         recorder: Recorder | None,
     ) -> None:
         self._graphs = CheckedGraphs(recorder)
         self._steps: dict[_Shape, tuple[_Buffers, Step]] = {}
-        super().__init__(model, embedder, vocab_size, cache_tokens, routers, operators)
+        super().__init__(
+            model, embedder, vocab_size, cache_tokens, routers, operators, draft_tokens, self._graphs
+        )
         if recorder is not None:
             self._capture_at_start_up()
 
@@ -104,6 +107,8 @@ class StaticDecoder(BatchedDecoder):
 
     def _drop_steps(self) -> None:
         self._steps.clear()
+        if self._speculator:
+            self._speculator.drop_steps()
         self._graphs.reset()
         self._width = 1
 
@@ -122,6 +127,8 @@ class StaticDecoder(BatchedDecoder):
         last = [done + more - 1 for done, more in zip(written, left, strict=True)]
         # Bursts grow with the responses, so that short ones waste few steps.
         burst_steps = min(BURST_TOKENS, max(len(sequence.tokens) for sequence in sequences), max(left))
+        if self._speculate(burst_steps):
+            return
         shape = self._shape(sequences, max(written) + burst_steps)
         buffers, step = self._steps.get(shape) or (_Buffers(shape, self._device), None)
         buffers.upload(
@@ -135,9 +142,7 @@ class StaticDecoder(BatchedDecoder):
             [*map(len, self._prompts), *[1] * (shape.prompts - len(self._prompts))],
         )
         drawn = np.zeros((burst_steps, shape.rows), dtype=np.float32)
-        drawn[:, : len(sequences)] = np.transpose(
-            [sequence.random.random(burst_steps) for sequence in sequences]
-        )
+        drawn[:, : len(sequences)] = np.transpose([sequence.uniforms(burst_steps) for sequence in sequences])
         tokens, logprobs = [], []
         for uniforms in torch.from_numpy(drawn).to(self._device):
             buffers.uniforms.copy_(uniforms)
