@@ -50,9 +50,12 @@ def main() -> None:
         sys.exit(escape_controls(redact(traceback.format_exc().rstrip())))
 
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The config, as a YAML file.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's.")
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Settings that override the file, such as trainer.lr=1e-5."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 
@@ -95,24 +98,31 @@ class _StarterChoice(StrEnum):
     VISION = "vision"
 
 
-InitFolder = Annotated[Path, typer.Argument(metavar="DIR", help="Where to write; created if missing.")]
+InitFolder = Annotated[
+    Path, typer.Argument(metavar="DIR", help="The project's folder. It is created if needed.")
+]
 
 
 @app.command("init")
 def init_command(
     folder: InitFolder = Path(),
-    starter: Annotated[_StarterChoice, typer.Option(help="Which kind of project.")] = _StarterChoice.MATH,
+    starter: Annotated[_StarterChoice, typer.Option(help="The kind of project.")] = _StarterChoice.MATH,
     model: Annotated[
-        str | None, typer.Option(metavar="ID_OR_FOLDER", help="By default a small one that trains on a CPU.")
+        str | None,
+        typer.Option(
+            metavar="ID_OR_FOLDER",
+            help="The model to train. The default is a small model that trains on a CPU.",
+        ),
     ] = None,
     device: Annotated[
-        _DeviceChoice, typer.Option(help="auto prefers an accelerator, if there is one.")
+        _DeviceChoice, typer.Option(help="The kind of device. auto prefers an accelerator.")
     ] = _DeviceChoice.AUTO,
     workers: Annotated[
-        int | None, typer.Option(min=1, max=32, help="By default one for each accelerator that is found.")
+        int | None,
+        typer.Option(min=1, max=32, help="The number of workers. The default is one per accelerator."),
     ] = None,
     memory_gib: Annotated[
-        float | None, typer.Option(help="One device's memory, to fit the project to another machine.")
+        float | None, typer.Option(help="One device's memory in GiB, to fit the project to another machine.")
     ] = None,
 ) -> None:
     """Write a project with sample data, fitted to the model and the devices. Nothing is overwritten."""
@@ -148,7 +158,9 @@ def train_command(config: ConfigFile, overrides: Overrides = None) -> None:
 EveryRow = Annotated[bool, typer.Option("--all", help="Read and score every row, however long that takes.")]
 JudgeCalls = Annotated[
     int | None,
-    typer.Option(min=0, help="Try each judge and each async reward on so many rows. By default 3."),
+    typer.Option(
+        min=0, help="The number of rows on which to test each judge and async reward. The default is 3."
+    ),
 ]
 
 
@@ -180,7 +192,7 @@ def check_command(
 
 @app.command("plan")
 def plan_command(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Show a run's sizes, placement and memory. It needs no device, weights or data."""
+    """Show a run's batch sizes, placement and memory. This needs no accelerator, weights or data."""
     with _exit_on_error():
         from rl_launch.config import load_config
 
@@ -201,7 +213,8 @@ EvalCheckpoint = Annotated[
     typer.Option(
         "--checkpoint",
         metavar="last|best|STEP|base",
-        help="By default the last in run.dir, if that run began with model.path; else base: model.path.",
+        help="The weights to evaluate. base is model.path itself. The default is the last checkpoint in"
+        " run.dir if that run began with model.path, and otherwise base.",
     ),
 ]
 Against = Annotated[
@@ -220,7 +233,7 @@ Samples = Annotated[
         metavar="K",
         min=0,
         max=2**16,
-        help="Samples per prompt, besides the greedy one; by default algorithm.samples_per_prompt.",
+        help="Samples per prompt, besides the greedy response. The default is algorithm.samples_per_prompt.",
     ),
 ]
 CorrectBy = Annotated[
@@ -229,10 +242,15 @@ CorrectBy = Annotated[
 ]
 CorrectFrom = Annotated[
     float | None,
-    typer.Option("--correct-from", metavar="X", help="The lowest correct score; 1 for a yes-or-no reward."),
+    typer.Option(
+        "--correct-from",
+        metavar="X",
+        help="The lowest reward that counts as correct. A yes-or-no reward needs none.",
+    ),
 ]
 Responses = Annotated[
-    Path | None, typer.Option("--responses", metavar="FILE", help="A new JSON Lines file for every response.")
+    Path | None,
+    typer.Option("--responses", metavar="FILE", help="Write every response to this new JSON Lines file."),
 ]
 
 
@@ -292,7 +310,10 @@ Grid = Annotated[
 ]
 Metric = Annotated[
     str | None,
-    typer.Option(metavar="KEY", help="A key of metrics.jsonl; by default the final evaluation's result."),
+    typer.Option(
+        metavar="KEY",
+        help="The key of metrics.jsonl to tabulate. The default is the final evaluation's result.",
+    ),
 ]
 
 
@@ -315,17 +336,23 @@ def sweep_command(
 
 @app.command("export")
 def export_command(
-    run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run's folder or URL. It may be live.")],
+    run_dir: Annotated[
+        str, typer.Argument(metavar="RUN_DIR", help="A run's folder or URL. It may still be training.")
+    ],
     to: Annotated[str, typer.Option("--to", metavar="DIR", help="A new or empty folder.")],
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KEY=VALUE]...", help="model.dtype, or model.path if the base model has moved."
+            metavar="[KEY=VALUE]...",
+            help="Overrides, such as model.dtype, or model.path if the base model has moved.",
         ),
     ] = None,
-    checkpoint: Annotated[str, typer.Option(metavar="last|best|STEP", help="Which checkpoint.")] = "last",
+    checkpoint: Annotated[
+        str, typer.Option(metavar="last|best|STEP", help="The checkpoint to export.")
+    ] = "last",
     adapter: Annotated[
-        bool, typer.Option("--adapter", help="Of a LoRA run, write the PEFT folder and not the merged model.")
+        bool,
+        typer.Option("--adapter", help="For a LoRA run, write the PEFT folder instead of the merged model."),
     ] = False,
 ) -> None:
     """Turn a checkpoint into a Hugging Face folder, on the CPU."""
@@ -347,7 +374,8 @@ def report_command(
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="By default report.html: in the run folder, or for several runs in the working directory.",
+            help="The file to write. The default is report.html in the run folder, or in the working"
+            " directory if you name several runs.",
         ),
     ] = None,
     megabytes: Annotated[int, typer.Option(min=1, max=200, help="The page's maximum size.")] = 8,
@@ -356,7 +384,12 @@ def report_command(
         typer.Option("--serve", help="Serve the page on this machine, with every step, and keep it live."),
     ] = False,
     port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="For --serve. By default 8642, or else a free one.")
+        int | None,
+        typer.Option(
+            min=0,
+            max=65535,
+            help="The port for --serve. The default is 8642, or any free port if that is taken.",
+        ),
     ] = None,
 ) -> None:
     """Write one HTML page with the curves and samples of a run, a sweep, or several runs side by side."""
@@ -389,13 +422,18 @@ def compare_command(
     a: DumpFolder,
     b: DumpFolder,
     rtol: Annotated[
-        float | None, typer.Option(min=0, help="By default 1e-4, or 0.25 if either run used bfloat16.")
+        float | None,
+        typer.Option(
+            min=0, help="The relative tolerance. The default is 1e-4, or 0.25 if either run used bfloat16."
+        ),
     ] = None,
-    atol: Annotated[float | None, typer.Option(min=0, help="By default 1e-7.")] = None,
-    every: Annotated[bool, typer.Option("--all", help="Go on after the first divergence.")] = False,
+    atol: Annotated[
+        float | None, typer.Option(min=0, help="The absolute tolerance. The default is 1e-7.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Continue after the first divergence.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Find where two runs' probe dumps first diverge. Exit status 1 if they do."""
+    """Find where two runs' probe dumps first diverge. The exit status is 1 if they do."""
     with _exit_on_error():
         if not all(math.isfinite(limit or 0) for limit in (rtol, atol)):
             raise InputError("--rtol and --atol must be finite")
@@ -423,25 +461,36 @@ class _DtypeChoice(StrEnum):
 
 @app.command("doctor")
 def doctor_command(
-    run: Annotated[bool, typer.Option("--run", help="Also check the invariants, with a tiny model.")] = False,
+    run: Annotated[
+        bool,
+        typer.Option("--run", help="Also check the backends' results on your devices, with a tiny model."),
+    ] = False,
     device: Annotated[
-        _DeviceChoice | None, typer.Option(help="By default an accelerator, if there is one.")
+        _DeviceChoice | None,
+        typer.Option(help="The kind of device to check. The default is an accelerator, if there is one."),
     ] = None,
     workers: Annotated[
-        int | None, typer.Option(min=1, help="By default one per accelerator, or 2 on a CPU.")
+        int | None,
+        typer.Option(min=1, help="The number of workers. The default is one per accelerator, or 2 on a CPU."),
     ] = None,
-    trainer: Annotated[list[str] | None, typer.Option(help="Only this trainer. May be repeated.")] = None,
-    rollout: Annotated[list[str] | None, typer.Option(help="Only this engine. May be repeated.")] = None,
-    check: Annotated[list[Invariant] | None, typer.Option(help="Only this check. May be repeated.")] = None,
+    trainer: Annotated[
+        list[str] | None, typer.Option(help="Check only this trainer. May be repeated.")
+    ] = None,
+    rollout: Annotated[
+        list[str] | None, typer.Option(help="Check only this rollout engine. May be repeated.")
+    ] = None,
+    check: Annotated[
+        list[Invariant] | None, typer.Option(help="Run only this check. May be repeated.")
+    ] = None,
     dtype: Annotated[
         list[_DtypeChoice] | None, typer.Option(help="Run in this dtype. May be repeated.")
     ] = None,
     timeout: Annotated[
-        float, typer.Option(help="Seconds for each check, and for each import.")
+        float, typer.Option(help="The time limit in seconds for each check, and for each import.")
     ] = DEFAULT_TIMEOUT_SECONDS,
     as_json: AsJson = False,
 ) -> None:
-    """Show versions, devices, backends and known-bad pairings. Status 1 means an error or a failed check."""
+    """Show versions, devices, backends and incompatible packages. The exit status is 1 on any error."""
     from rl_launch.tools.doctor.runner import DoctorOptions, run_checks, select_checks
     from rl_launch.tools.doctor.survey import outcome_line, survey, survey_lines, total_line
 

@@ -26,10 +26,11 @@ _MEMORY_FRACTION_ALONE = 0.85  # the rest is for the runtime, collectives and th
 
 
 class AscendRolloutOptions(Section):
-    """vllm-ascend's settings, for NPUs alone."""
+    """The settings of vllm-ascend, which are only for Ascend NPUs."""
 
     capture: Literal["piecewise", "decode"] = "piecewise"
-    """What a graph holds: the runs of kernels between attention calls, or a whole decoding step."""
+    """What one graph holds: the kernels between two attention calls (`piecewise`), or a whole decoding step
+    (`decode`)."""
     capture_sizes: tuple[PositiveInt, ...] | None = Field(None, min_length=1)
     """The batch sizes, in tokens, to capture graphs for; by default vllm-ascend's choice."""
     npugraph_ex: bool = False
@@ -37,11 +38,11 @@ class AscendRolloutOptions(Section):
     balance_scheduling: bool = False
     """Admit no sample while any tensor-parallel group that shares the experts is full."""
     cpu_binding: bool = False
-    """On an Arm host, pin the worker's threads, the trainer's among them, to the cores near its NPU."""
+    """On an Arm host, pin the worker's threads, including the trainer's, to the cores near its NPU."""
 
 
 class VllmRolloutConfig(RolloutConfig):
-    """vLLM in the workers' own processes. The workers are divided into replicas of one layout."""
+    """vLLM, run inside the workers' own processes. The workers are divided into identical replicas."""
 
     takes_media = True
     takes_media_layers = True
@@ -55,14 +56,15 @@ class VllmRolloutConfig(RolloutConfig):
     backend: Literal["vllm"] = "vllm"
     """Selects the engine of rl-vllm."""
     temperature: float = Field(1.0, ge=MIN_TEMPERATURE)
-    """As for every engine, but vLLM has a lower limit."""
+    """The sampling temperature, as for every engine, except that vLLM takes no value below 0.01."""
     tensor_parallel: int = Field(1, ge=1)
-    """Workers that split each layer."""
+    """The number of workers over which each layer is split."""
     pipeline_parallel: int = Field(1, ge=1)
-    """Stages that split the layers. They save memory, and do not overlap in time."""
+    """The number of pipeline stages over which the layers are divided. The stages save memory, but do not
+    work at the same time."""
     expert_parallel: int = Field(1, ge=1)
-    """Workers that share out a layer's experts whole: a multiple of `tensor_parallel`. At 1, each expert is
-    split like any other matrix."""
+    """The number of workers over which a layer's experts are divided, each expert whole. It must be a
+    multiple of `tensor_parallel`. With 1, each expert is split like any other matrix."""
     prefix_caching: bool = True
     """Compute a prompt once for all its samples."""
     chunked_prefill: bool = True
@@ -70,20 +72,21 @@ class VllmRolloutConfig(RolloutConfig):
     mode: Literal["auto", "eager", "graph"] = "auto"
     """`graph` compiles the model and replays captured graphs; `auto` does so on an accelerator."""
     memory_fraction: float | None = Field(None, gt=0, le=1)
-    """The most of a device's memory that the awake engine takes: by default 0.5, or 0.85 where no other
-    role uses the device. On a CPU it bounds each worker's key-value cache, by default to 1 GiB."""
+    """The share of a device's memory that the engine may take while it is awake. The default is 0.5, or 0.85
+    if no other role uses the device. On a CPU, it limits each worker's key-value cache, which by default gets
+    1 GiB."""
     max_sequences: int = Field(256, ge=1)
-    """Samples that one tensor-parallel group decodes together."""
+    """The most samples that one tensor-parallel group decodes together."""
     max_batch_tokens: int = Field(8192, ge=1)
-    """Tokens in one engine step of a tensor-parallel group."""
+    """The most tokens in one engine step of a tensor-parallel group."""
     record_expert_loads: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """A folder in which to count the tokens that each expert gets, for `rl-vllm-balance`."""
+    """A folder in which to record how many tokens each expert gets, for `rl-vllm-balance`."""
     expert_map: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A JSON file that says which experts each worker holds, as `rl-vllm-balance` writes it."""
     engine_args: dict[str, Any] = Field(default_factory=dict)
     """Further fields of vLLM's `EngineArgs`, such as `{block_size: 64}`."""
     ascend: AscendRolloutOptions = AscendRolloutOptions()
-    """vllm-ascend's settings, for NPUs alone."""
+    """The settings of vllm-ascend, which are only for Ascend NPUs."""
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
