@@ -541,6 +541,13 @@ def test_a_dip_in_a_long_run_is_one_click_away_and_a_missing_step_is_named(show,
     page.choose("#step-number", "2000")
     assert page.each("#count")[0].startswith("Step 2000 has no such samples in this page")
     assert page.each("#step-number", "value") == ["1333"]
+    folded = page.each("#detail tbody pre", "clientHeight")[0]
+    page.click("#unfold")
+    assert page.each("#detail tbody pre", "clientHeight")[0] > 2 * folded
+    page.choose("#search", "at1234")
+    assert page.each("#count")[0].startswith(
+        "Found in 1 group of 1 step, newest first. Only what the page holds"
+    )
 
 
 def test_a_sweep_has_a_sortable_table_and_bands_over_seeds(project, show, tmp_path, monkeypatch):
@@ -553,7 +560,10 @@ def test_a_sweep_has_a_sortable_table_and_bands_over_seeds(project, show, tmp_pa
     monkeypatch.setattr(runner._Trainer, "train", in_this_process)
     grid = [f"run.dir={tmp_path / 'grid'}", "run.steps=2", "trainer.lr=1e-5,0.03,0.5", "run.seed=0,1"]
     groups = runner.sweep(project.config_file, grid).result["groups"][:2]
+    for model in tmp_path.glob("grid/*/model"):  # as people do to save room
+        shutil.rmtree(model)
     page = show(tmp_path / "grid", width=375)
+    assert page.each("#runs .warn, #comparison .warn") == []
 
     def column(name):
         return [float(text) for text in page.each(f"#comparison td[data-label='{name}']")]

@@ -117,13 +117,15 @@ class Run:
 
     def describe(self, budget: int) -> dict[str, Any]:
         """All but its samples, in about `budget` bytes at most."""
-        curves, stop = self._curves, self._record.stopped
+        curves, stop, model = self._curves, self._record.stopped, self._record.model
         last = str(stop.step) if stop else self._setting("run.steps")
+        # The record still tells, if the model has been deleted or only the logs were copied.
+        is_exported = (self.folder / MODEL_FOLDER).is_dir() or (model is not None and str(model.step) == last)
         described: dict[str, Any] = {
             "name": self.name,
             **{fact: self._setting(key) for fact, key in _FACTS.items()},
             "step": max(0, curves.last_step),
-            "finished": str(curves.last_step) == last and (self.folder / MODEL_FOLDER).is_dir(),
+            "finished": str(curves.last_step) == last and is_exported,
             "restarts": len(self._restarts),
             "objective": curves.objective,
             "trend": curves.trend(),

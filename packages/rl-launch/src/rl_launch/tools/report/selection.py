@@ -137,6 +137,7 @@ def select_samples(
 
     sheets = [sheet.as_json() for own in logged.values() for sheet in own.values() if sheet.groups]
     notes = [note for kind, own in logged.items() for note in _omissions(kind, len(own), sheets)]
+    samples = {"sheets": sheets, "pictures": packer.pictures, "lacks_samples": bool(notes)}
     of_dips = {(dip.kind, dip.step) for dip in dips if dip.step in logged[dip.kind]}
     counts = {
         "Dips without samples, for lack of room": sum(
@@ -148,7 +149,7 @@ def select_samples(
         ),
     }
     notes += [f"{what}: {count:,}." for what, count in counts.items() if count]
-    return {"sheets": sheets, "pictures": packer.pictures}, notes
+    return samples, notes
 
 
 def _middles_first(sheets: Sequence[_Sheet]) -> Iterator[_Sheet]:

@@ -92,6 +92,9 @@ class Chart {
 
   // Show each line's value at the point nearest to a step, or with null its last value.
   read(step) {
+    // Values of other lengths may wrap otherwise, which must not move the chart from under the pointer.
+    if (step === null) this.readout.style.height = "";
+    else if (this.step === null) this.readout.style.height = `${this.readout.offsetHeight}px`;
     this.step = step;
     if (!this.lines.length) return;
     const at = step === null ? this.steps.at(-1) : this.steps[nearest(this.steps, step)];

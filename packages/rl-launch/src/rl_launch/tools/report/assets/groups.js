@@ -113,13 +113,12 @@ async function listMatches(wanted, isCurrent, isUpdate) {
   }
   if (!isCurrent()) return;
   const shown = found.slice(0, MAX_MATCHES);
-  const isPartial = !report.live && run.notes.some((note) => /samples\/|evaluations\//.test(note));
   redraw(
     byId("count"),
     found.length > MAX_MATCHES
       ? `${what} over ${MAX_MATCHES} groups. These are the newest.`
       : `${what} ${counted(shown.length, "group")} of ${counted(distinct(shown.map((group) => group.step)).length, "step")}, newest first.`,
-    isPartial && " Only what the page holds is searched; report --serve searches the whole run.",
+    run.lacks_samples && " Only what the page holds is searched; report --serve searches the whole run.",
   );
   await showList(shown, "No group matches.");
 }
