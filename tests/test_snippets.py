@@ -13,6 +13,7 @@ import typer
 import yaml
 from typer.testing import CliRunner
 
+from rl_core.errors import how_to_install
 from rl_core.testing.ranks import run_apart
 from rl_launch import load_config
 from rl_launch.cli import app
@@ -238,6 +239,7 @@ def messages():
             parts = {id(part) for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}
             texts = (node for node in nodes if isinstance(node, ast.JoinedStr | ast.Constant))
             yield from (ast.unparse(node) for node in texts if id(node) not in parts)
+            yield from map(how_to_install, re.findall(r"""how_to_install\(f?['"](.+?)['"]\)""", source))
 
 
 def test_no_install_command_or_hint_looks_for_our_packages_on_an_index():

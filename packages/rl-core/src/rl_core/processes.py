@@ -90,6 +90,13 @@ class KillableProcess:
             self._connection.close()
 
 
+def describe_exit(status: int) -> str:
+    """How a process with that `KillableProcess.status` ended, in words that follow its name."""
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"got signal {-status} ({signal.strsignal(-status)})"
+
+
 def connect_to_parent() -> Connection:
     """In a `KillableProcess`: its end of the pipe. Children do not inherit it, or they would hide a crash."""
     connection = Connection(int(sys.argv.pop()))

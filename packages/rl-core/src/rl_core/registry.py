@@ -6,7 +6,7 @@ from importlib.metadata import EntryPoints, entry_points
 from typing import Any, TypeVar
 
 from rl_core.config import RolloutConfig, Section, TrainerConfig
-from rl_core.errors import InputError
+from rl_core.errors import InputError, how_to_install
 
 _Config = TypeVar("_Config", bound=Section)
 
@@ -34,14 +34,9 @@ def media_family(model_type: str) -> Any:
         except (ImportError, AttributeError) as error:
             raise InputError(f"model.path: the adapter for {model_type} does not load: {error}") from error
     if model_type in _MULTIMODAL_TYPES:
-        raise InputError(
-            f"model.path: to read media, {model_type} models need rl-multimodal. {_install('rl-multimodal')}"
-        )
+        advice = how_to_install("rl-multimodal")
+        raise InputError(f"model.path: to read media, {model_type} models need rl-multimodal. {advice}")
     return None
-
-
-def _install(package: str) -> str:
-    return f"From a DockRL checkout, run: pip install ./packages/rl-core ./packages/{package}"
 
 
 @lru_cache(maxsize=16)
@@ -62,7 +57,7 @@ def look_up(group: str, name: str, base: type[_Config], noun: str = "backend") -
     installed = installed_in(group, name)
     if name not in installed.names:
         if package := _PACKAGES.get((group, name)):
-            raise InputError(f"the {name} {noun} is not installed. {_install(package)}")
+            raise InputError(f"the {name} {noun} is not installed. {how_to_install(package)}")
         raise InputError(f"there is no {noun} {name!r}. Installed: {', '.join(sorted(installed.names))}")
     try:
         config = installed[name].load()

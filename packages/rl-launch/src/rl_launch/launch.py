@@ -13,6 +13,7 @@ from pathlib import Path
 from rl_core import InputError
 from rl_core.data import PromptSet
 from rl_core.device import Device
+from rl_core.errors import how_to_install
 from rl_core.storage.cache import use_listings
 from rl_launch.callbacks import Checkpointer, Evaluator, Exporter, Logger, LoopCallback, TrackerNotifier
 from rl_launch.config import Config, Role
@@ -246,7 +247,4 @@ def worker_launcher(
 
 def require_ray() -> None:
     if not all(map(find_spec, ("ray", "psutil", "zmq"))):
-        raise InputError(
-            "cluster: several workers need Ray. From a DockRL checkout, run: "
-            "pip install ./packages/rl-core './packages/rl-launch[ray]'"
-        )
+        raise InputError(f"cluster: several workers need Ray. {how_to_install('rl-launch[ray]')}")

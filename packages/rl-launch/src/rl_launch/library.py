@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_core import InputError, RunError
+from rl_core.errors import errors_at
 from rl_core.rewards import RewardConfig
 from rl_core.seeds import save_global_generators
 from rl_core.user_code import forget_user_file
@@ -73,10 +74,8 @@ def _packed(config: Config) -> Config:
     """Callables are taken once, so that a scorer which replaces another gets the same ones."""
     rewards = []
     for index, reward in enumerate(config.rewards):
-        try:
+        with errors_at(f"rewards.{index}"):
             rewards.append(reward.pickled())
-        except InputError as error:
-            raise InputError(f"rewards.{index}: {error}") from None
     return config.model_copy(update={"rewards": rewards, "agent": config.agent and config.agent.pickled()})
 
 

@@ -21,9 +21,8 @@ from torch import Tensor
 
 from rl_core.data.config import MediaConfig
 from rl_core.data.media import ExpandedPrompt, Preview
-from rl_core.data.rows import errors_at
 from rl_core.data.table import DataRow
-from rl_core.errors import InputError
+from rl_core.errors import InputError, errors_at
 from rl_core.records import Column
 from rl_multimodal.family import Family, concatenate_positions, text_positions
 from rl_multimodal.images import as_tensor, bounded, bounded_pixels, open_image, stored_pixels

@@ -1,25 +1,27 @@
 """The `agent` section of a run's config."""
 
-import difflib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import ConfigDict, Field, PlainSerializer, model_validator
-from pydantic.json_schema import SkipJsonSchema
+from pydantic import ConfigDict, Field, model_validator
 
+from rl_core.callables import (
+    IN_PYTHON,
+    CallableField,
+    PickledCallable,
+    code_fingerprint,
+    import_name,
+    name_of,
+)
 from rl_core.config import PATH, Section
-from rl_core.errors import InputError
-from rl_core.rewards.config import IN_PYTHON, PickledCallable, name_of
+from rl_core.errors import InputError, errors_at
 from rl_core.sandbox.config import SandboxLimits
-from rl_core.user_code import callable_fingerprint, fingerprint, import_user_module
+from rl_core.user_code import fingerprint
 
 ToolFormat = Literal["auto", "hermes", "qwen3_coder", "llama3", "glm", "gpt_oss"]
-
-
-_Callable = Annotated[Callable[..., Any], PlainSerializer(name_of, when_used="json"), SkipJsonSchema()]
 
 
 class _UserCode(Section):
@@ -71,12 +73,7 @@ class _UserCode(Section):
         if callable(given):
             return given.unpickle() if isinstance(given, PickledCallable) else given
         self._check_saved()
-        module = import_user_module(str(self.path))
-        found: Callable[..., Any] | None = self._as_callable(getattr(module, given, None))
-        if found is None:
-            close = difflib.get_close_matches(given, [k for k, v in vars(module).items() if callable(v)], n=1)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
-            raise InputError(f"{self.path} has no {self._key} {given!r}{hint}")
+        found: Callable[..., Any] = self._as_callable(import_name(str(self.path), given, self._key))
         if not callable(found) or (self._key == "function" and inspect.isclass(found)):
             raise InputError(f"{self.title} is a {type(found).__name__}, not a {self._key}")
         return found
@@ -91,10 +88,7 @@ class _UserCode(Section):
 
     def fingerprint(self) -> str:
         """A hash of its code, without its settings. It is the same in every process."""
-        given = getattr(self, self._field)
-        if callable(given):
-            return given.fingerprint if isinstance(given, PickledCallable) else callable_fingerprint(given)
-        return "" if self.path in (None, IN_PYTHON) else fingerprint(str(self.path))
+        return code_fingerprint(getattr(self, self._field), self.path)
 
     def _check_saved(self) -> None:
         if self.path == IN_PYTHON and not callable(given := getattr(self, self._field)):
@@ -109,7 +103,7 @@ class ToolConfig(_UserCode):
 
     path: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A `.py` file, the dotted name of a module, or verl's tool `.yaml`."""
-    function: str | _Callable | None = None
+    function: str | CallableField | None = None
     """The function in `path`. Its type hints and docstring describe it to the model. By default, all
     functions that are marked with verl's `@function_tool` are used. From Python, this may be the callable
     itself, without a `path`."""
@@ -178,7 +172,7 @@ class EnvironmentConfig(_UserCode):
     _field: ClassVar[str] = "class_name"
     _key: ClassVar[str] = "class"
 
-    class_name: str | _Callable = Field(alias="class")
+    class_name: str | CallableField = Field(alias="class")
     """The class in `path`, a function that returns an environment, or a dict of these, from which a row's
     `environment` column chooses. From Python, also the class, function or dict itself, without a `path`."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -194,7 +188,7 @@ class EnvironmentConfig(_UserCode):
 class ProgramConfig(_UserCode):
     """Your own agent, which reaches the model through an OpenAI-compatible endpoint."""
 
-    function: str | _Callable
+    function: str | CallableField
     """The function in `path`, sync or async, which takes `(row, base_url, api_key)` and returns the reward.
     From Python, this may be the callable itself, without a `path`."""
     timeout_seconds: float = Field(600.0, gt=0, le=7 * 86400)
@@ -267,10 +261,8 @@ class AgentConfig(Section):
         """A copy that can be sent to workers, with a snapshot of each callable. Raises `InputError`."""
         parts = {}
         for key, part in self.user_code.items():
-            try:
+            with errors_at(key):
                 parts[key] = part.pickled()
-            except InputError as error:
-                raise InputError(f"{key}: {error}") from None
         environment, program = parts.pop("agent.environment", None), parts.pop("agent.program", None)
         return self.model_copy(
             update={"tools": [*parts.values()], "environment": environment, "program": program}

@@ -24,13 +24,13 @@ from typing import Any
 from rl_core.agents.chat_format import ChatFormat, Part
 from rl_core.agents.formats import ParsedTurn
 from rl_core.agents.records import Message, Reply, ToolSchema
+from rl_core.data.turns import REASONING_KEYS
 from rl_core.errors import InputError
 
 # Random, so that no message can imitate it. The model never sees it.
 _MARK = f"8{secrets.randbelow(10**24):024}8"
 _MARKS = re.compile(rf"{_MARK}(\d{{6}})(\d)")
 _REASONING, _CONTENT, _ARGUMENT = "123"
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ class Conversation:
         message: Message = {"role": "assistant"}
         content = "" if calls and self._format.has_channels else mark + _CONTENT
         if turn.parsed.reasoning and self._format.reads_reasoning:
-            message |= dict.fromkeys(_REASONING_KEYS, mark + _REASONING)
+            message |= dict.fromkeys(REASONING_KEYS, mark + _REASONING)
         elif turn.parsed.reasoning and (tags := self._format.reasoning_tags):
             content = f"{tags[0]}{mark}{_REASONING}{tags[1]}{content}"
         if calls:
@@ -264,7 +264,7 @@ def _parts(message: Message) -> list[Part]:
 
 
 def _reasoning(message: Message) -> str:
-    return next((text for key in _REASONING_KEYS if isinstance(text := message.get(key), str) and text), "")
+    return next((text for key in REASONING_KEYS if isinstance(text := message.get(key), str) and text), "")
 
 
 def _calls(message: Message) -> list[dict[str, Any]]:

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from rl_core.agents.records import CallFailure, Observation, ToolCall, ToolSchema
+from rl_core.callables import name_of
 from rl_core.errors import InputError
-from rl_core.rewards.config import name_of
 
 MAX_IMAGE_BYTES = 2**26
 """Of all the images in one result."""

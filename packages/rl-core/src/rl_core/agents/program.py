@@ -15,7 +15,7 @@ from typing import Any
 from rl_core.agents.config import ProgramConfig
 from rl_core.agents.records import Chat, EpisodeFailed
 from rl_core.agents.user_calls import UserThread, describe_error
-from rl_core.errors import InputError
+from rl_core.errors import InputError, how_to_install
 from rl_core.records import Sampling
 
 _PARAMETERS = ("row", "base_url", "api_key")
@@ -26,10 +26,7 @@ class Program:
 
     def __init__(self, config: ProgramConfig, sampling: Sampling) -> None:
         if importlib.util.find_spec("aiohttp") is None:
-            raise InputError(
-                "agent.program needs aiohttp. From a DockRL checkout, run:"
-                " pip install './packages/rl-core[endpoint]'"
-            )
+            raise InputError(f"agent.program needs aiohttp. {how_to_install('rl-core[endpoint]')}")
         from rl_core.agents.endpoint import Endpoint, bypass_proxies
 
         bypass_proxies()  # before the import, which may build an HTTP client

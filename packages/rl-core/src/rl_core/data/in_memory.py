@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from rl_core.data.rows import MEDIA_COLUMNS, canonical, errors_at, json_value
+from rl_core.data.rows import MEDIA_COLUMNS, canonical, json_value
 from rl_core.data.table import MAX_HASHED_BYTES, MAX_NESTING, TOO_DEEP, DataRow, DataTable
-from rl_core.errors import InputError
+from rl_core.errors import InputError, errors_at
 
 _SIZED_ROWS = 1000
 

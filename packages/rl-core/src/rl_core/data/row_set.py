@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 from rl_core.data.config import DataConfig, SourceConfig
 from rl_core.data.config import Split as Split
 from rl_core.data.media import MediaReader, RowMedia, TextOnly
-from rl_core.data.rows import ColumnLayout, Example, KnownColumns, errors_at, read_example
+from rl_core.data.rows import ColumnLayout, Example, KnownColumns, read_example
 from rl_core.data.sources import open_tables, source_names
 from rl_core.data.table import DataRow, DataTable, combine_digests, files_fingerprint
 from rl_core.data.template import Renderer
-from rl_core.errors import InputError
+from rl_core.errors import InputError, errors_at
 from rl_core.storage.cache import as_urls, fetch_beside, is_cached
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ import base64
 import json
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, time
 from decimal import Decimal
@@ -15,7 +15,7 @@ from typing import Any
 
 from rl_core.data.config import DataConfig
 from rl_core.data.table import MAX_NESTING, MAX_ROW_CHARACTERS, OVERSIZED, TOO_DEEP, DataRow
-from rl_core.errors import InputError
+from rl_core.errors import InputError, errors_at
 from rl_core.text_template import fill_template
 
 VERL_GOLD = "reward_model.ground_truth"
@@ -292,15 +292,6 @@ def read_example(row: DataRow, layout: ColumnLayout, replies: Replies | None) ->
 
 def how_to_ignore(column: str) -> str:
     return f"If the column is not meant for the chat template, add {column} to data.ignore_columns"
-
-
-@contextmanager
-def errors_at(origin: str) -> Iterator[None]:
-    """Prefix any `InputError` with `origin`, such as the file and row."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{origin}: {error}") from None
 
 
 def json_value(value: Any, depth: int = 0) -> Any:

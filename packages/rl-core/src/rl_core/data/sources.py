@@ -16,7 +16,7 @@ from rl_core.data.in_memory import ListTable
 from rl_core.data.json_csv import read_delimited, read_json
 from rl_core.data.rows import KnownColumns
 from rl_core.data.table import DataFile, DataTable
-from rl_core.errors import InputError
+from rl_core.errors import InputError, how_to_install
 from rl_core.storage.cache import Listing, as_urls, cached_path, fetch, listed
 from rl_core.storage.remote import NotFound, Remote, is_url
 
@@ -222,7 +222,4 @@ def _open_hub(source: str, split: str) -> DataTable:
 
 def _require(module: str, extra: str, source: object) -> None:
     if find_spec(module) is None:
-        raise InputError(
-            f"reading {source} needs {module}."
-            f" From a DockRL checkout, run: pip install './packages/rl-core[{extra}]'"
-        )
+        raise InputError(f"reading {source} needs {module}. {how_to_install(f'rl-core[{extra}]')}")

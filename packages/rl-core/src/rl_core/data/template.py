@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from rl_core.data.config import DataConfig
 from rl_core.data.media import MediaReader
-from rl_core.data.rows import Example, Message, errors_at, how_to_ignore, is_blank
-from rl_core.errors import InputError
+from rl_core.data.rows import Example, Message, how_to_ignore, is_blank
+from rl_core.errors import InputError, errors_at
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

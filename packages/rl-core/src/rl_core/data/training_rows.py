@@ -13,7 +13,7 @@ from rl_core.data.config import DataConfig
 from rl_core.data.media import MediaReader, Preview, RowMedia
 from rl_core.data.prompts import PromptSet
 from rl_core.data.row_set import TOO_LONG, RowSet, Split, Subset
-from rl_core.data.rows import Example, KnownColumns, Message, Replies, errors_at, known_columns
+from rl_core.data.rows import Example, KnownColumns, Message, Replies, known_columns
 from rl_core.data.shapes import (
     ReplyLayout,
     detect_reply_layout,
@@ -24,7 +24,7 @@ from rl_core.data.shapes import (
 )
 from rl_core.data.table import DataRow, DataTable
 from rl_core.data.turns import Turn, TurnFinder
-from rl_core.errors import InputError
+from rl_core.errors import InputError, errors_at
 
 if TYPE_CHECKING:
     from torch import Tensor

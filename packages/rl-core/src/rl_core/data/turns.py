@@ -20,7 +20,8 @@ from rl_core.data.shapes import shared_length
 from rl_core.data.template import OTHER_TEMPLATE, PLACEHOLDER, SAMPLE_CALL, Renderer, with_placeholders
 from rl_core.errors import InputError
 
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""The fields of a message in which chat templates look for its reasoning."""
 _THINK_TAG = re.compile("</?think>")
 _MARK = "7999999997"
 _log = logging.getLogger(__name__)
@@ -115,7 +116,7 @@ class TurnFinder:
                         f" even as the last one. {OTHER_TEMPLATE}"
                     )
                 self._warn("does not write the text beside a tool call, so that text is not trained on")
-        reasoning = [own for key in _REASONING_KEYS if isinstance(own := message.get(key), str)]
+        reasoning = [own for key in REASONING_KEYS if isinstance(own := message.get(key), str)]
         if any(own.strip() not in written for own in reasoning):
             self._warn("does not write a message's reasoning field, so that reasoning is not trained on")
 

@@ -1,86 +1,24 @@
-"""Which rewards a run uses and how they are run, including rewards given as Python callables."""
+"""Which rewards a run uses, and how they are run."""
 
 import difflib
 import inspect
-import pickle
 import re
-import sys
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, PlainSerializer, field_validator, model_validator
-from pydantic.json_schema import SkipJsonSchema
+from pydantic import Field, field_validator, model_validator
 
+from rl_core.callables import IN_PYTHON, CallableField, PickledCallable, code_fingerprint, name_of
 from rl_core.config import PATH, Section
 from rl_core.errors import InputError
 from rl_core.rewards.judge import settings as judge
 from rl_core.sandbox.config import SandboxLimits
-from rl_core.user_code import callable_fingerprint, fingerprint, source_of
 
-IN_PYTHON = "<python>"
-"""The `path` of a reward given as a callable. A saved config holds only this and the function's name."""
 CONCURRENT_CALLS = 64
 """The default of `max_concurrent_calls`."""
 
 
-def name_of(function: Callable[..., Any]) -> str:
-    inner = _unwrap_partial(function)
-    return str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
-
-
-class PickledCallable:
-    """A snapshot of a callable and everything that it refers to. Only a scorer process unpickles it."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        import cloudpickle  # type: ignore[import-untyped]
-
-        self.__name__ = name_of(function)
-        self._search_path = list(sys.path)  # a Ray worker's sys.path has fewer entries
-        try:
-            self._pickles = [cloudpickle.dumps(function)]
-        except Exception as error:  # pickling can raise any exception
-            raise InputError(
-                f"{self.__name__} cannot be sent to a scorer's process: {error}. Open locks, files and"
-                " connections inside the function, or put it in a file and name that as path"
-            ) from None
-        self.fingerprint = callable_fingerprint(function)
-        self.source = source_of(function)
-        # A module's functions are pickled by reference, but another node may lack the module, so also pickle
-        # them by value.
-        module = sys.modules.get(getattr(_unwrap_partial(function), "__module__", ""))
-        if module and module.__name__ not in ("__main__", *cloudpickle.list_registry_pickle_by_value()):
-            cloudpickle.register_pickle_by_value(module)
-            with suppress(Exception):  # the pickle by reference may still work
-                self._pickles.append(cloudpickle.dumps(function))
-            cloudpickle.unregister_pickle_by_value(module)
-
-    def unpickle(self) -> Callable[..., Any]:
-        sys.path += [folder for folder in self._search_path if folder not in sys.path]
-        for pickled in self._pickles:
-            try:
-                function: Callable[..., Any] = pickle.loads(pickled)
-            except Exception as error:
-                cause = f"{type(error).__name__}: {error}"
-            else:
-                return function
-        raise InputError(
-            f"a scorer cannot load {self.__name__}: {cause}. Install what it imports on every node,"
-            " or put it in a file and name that as path"
-        )
-
-    def __call__(self, **arguments: Any) -> Any:
-        return self.unpickle()(**arguments)
-
-
-def _unwrap_partial(function: Callable[..., Any]) -> Callable[..., Any]:
-    return _unwrap_partial(function.func) if isinstance(function, partial) else function
-
-
 VerifierName = Literal["math", "exact", "regex", "format", "code", "judge"]
 FormatStyle = Literal["think_answer", "think", "boxed"]
-_Callable = Annotated[Callable[..., Any], PlainSerializer(name_of, when_used="json"), SkipJsonSchema()]
 
 
 class RewardConfig(Section):
@@ -90,7 +28,7 @@ class RewardConfig(Section):
     """A built-in verifier, or `judge` for a model that grades by a rubric."""
     path: Annotated[str | None, PATH] = Field(None, min_length=1)
     """A `.py` file, or the dotted name of a module."""
-    function: str | _Callable | None = None
+    function: str | CallableField | None = None
     """The function in `path`, with verl's or TRL's signature, or `(response, answer)`. From Python, this may
     be the callable itself, without a `path`."""
     weight: float = 1.0
@@ -230,11 +168,7 @@ class RewardConfig(Section):
 
     def fingerprint(self) -> str:
         """A hash of the reward's code, without its settings. It is the same in every process."""
-        if isinstance(self.function, PickledCallable):
-            return self.function.fingerprint
-        if callable(self.function):
-            return callable_fingerprint(self.function)
-        return "" if self.path in (None, IN_PYTHON) else fingerprint(str(self.path))
+        return code_fingerprint(self.function, self.path)
 
     def applies_to(self, data_source: str) -> bool:
         return self.sources is None or data_source in self.sources

@@ -1,7 +1,6 @@
 """User-defined reward functions: detecting their signature, calling them, and validating their results."""
 
 import asyncio
-import difflib
 import inspect
 import json
 import math
@@ -16,11 +15,12 @@ from numbers import Real
 from statistics import fmean
 from typing import Any
 
+from rl_core.callables import PickledCallable, import_name
 from rl_core.errors import InputError
-from rl_core.rewards.config import PickledCallable, RewardConfig
+from rl_core.rewards.config import RewardConfig
 from rl_core.rewards.records import Attempt, Failure, RewardOutcome, Score, TrainerState, Unscored
 from rl_core.seeds import seed_globally
-from rl_core.user_code import import_user_module, isolated_imports
+from rl_core.user_code import isolated_imports
 
 # For a plain function that returns an awaitable. A client that it reuses is bound to one loop.
 _LOOP = asyncio.Runner()
@@ -281,14 +281,7 @@ def _is_async(function: Callable[..., Any]) -> bool:
 
 
 def _find_function(path: str, name: str) -> Callable[..., Any]:
-    module = import_user_module(path)
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if function is None:
-        defined = [key for key, value in vars(module).items() if callable(value)]
-        close = difflib.get_close_matches(name, defined, n=1)
-        raise InputError(
-            f"{path} has no function {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
-        )
+    function: Callable[..., Any] = import_name(path, name, "function")
     if inspect.isclass(function) or not callable(function):
         raise InputError(f"{name} in {path} is a {type(function).__name__}, not a function")
     return function

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl_core.errors import InputError
-from rl_core.processes import KillableProcess
+from rl_core.processes import KillableProcess, describe_exit
 from rl_core.rewards.config import RewardConfig
 from rl_core.rewards.records import Attempt, CallStyle, Failure, RewardOutcome
 from rl_core.user_code import path_for_child
@@ -62,7 +62,7 @@ class ScorerProcess(KillableProcess):
     @property
     def crash(self) -> Failure:
         """Once it is `closed`: the failure of the call that ended it."""
-        return Failure("error", f"crashed its process, which {self._describe_exit()}")
+        return Failure("error", f"crashed its process, which {describe_exit(self.status)}")
 
     @property
     def was_signalled(self) -> bool:
@@ -75,13 +75,8 @@ class ScorerProcess(KillableProcess):
         except TimeoutError:
             cause = f"took more than {self._startup_seconds:g} s (startup_timeout_seconds)"
         except EOFError:
-            cause = self._describe_exit()
+            cause = describe_exit(self.status)
         raise ScorerLost(cause)
-
-    def _describe_exit(self) -> str:
-        if self.status >= 0:
-            return f"exited with status {self.status}"
-        return f"got signal {-self.status} ({signal.strsignal(-self.status)})"
 
 
 def pickled_request(request: object) -> bytes | Failure:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from rl_core.errors import InputError
+from rl_core.errors import InputError, how_to_install
 from rl_core.rewards.config import RewardConfig
 from rl_core.rewards.extraction import (
     STATEMENT_CHARS,
@@ -43,10 +43,7 @@ class Verifier:
 
     def __post_init__(self) -> None:
         if self.config.name == "math" and importlib.util.find_spec("math_verify") is None:
-            raise InputError(
-                "the math verifier needs math-verify."
-                " From a DockRL checkout, run: pip install './packages/rl-core[math]'"
-            )
+            raise InputError(f"the math verifier needs math-verify. {how_to_install('rl-core[math]')}")
 
     def prepare(self, attempts: Sequence[Attempt]) -> float:
         if self.config.name == "math" and any(

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rl_core.errors import InputError, RunError
+from rl_core.errors import InputError, RunError, how_to_install
 
 
 class _Kind(NamedTuple):
@@ -18,16 +18,15 @@ class _Kind(NamedTuple):
     credentials: str = "Check the permissions"
 
 
-_PIP = "From a DockRL checkout, run: pip install './packages/rl-core[{}]'"
 _KINDS = {
     "s3": _Kind(
         True,
-        f"s3:// needs s3fs. {_PIP.format('s3')}",
+        f"s3:// needs s3fs. {how_to_install('rl-core[s3]')}",
         "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, for a user who has access",
     ),
     "gs": _Kind(
         True,
-        f"gs:// needs gcsfs. {_PIP.format('gs')}",
+        f"gs:// needs gcsfs. {how_to_install('rl-core[gs]')}",
         "Set GOOGLE_APPLICATION_CREDENTIALS, or run: gcloud auth application-default login",
     ),
     "hdfs": _Kind(

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from rl_core import InputError
 from rl_core.agents.config import EnvironmentConfig
 from rl_core.config import PATH, TrainerConfig
+from rl_core.errors import errors_at
 from rl_launch.config.roles import DEFAULT_BACKEND, PLUGINS, plugin_class
 from rl_launch.config.schema import Config
 
@@ -41,10 +42,8 @@ def _walk(
     if schema in PLUGINS:
         selector = PLUGINS[schema].selector
         name = raw.get(selector, actor_backend if schema is TrainerConfig else None)
-        try:
+        with errors_at(f"{prefix}{selector}"):
             schema = plugin_class(schema, name)
-        except InputError as error:
-            raise InputError(f"{prefix}{selector}: {error}") from None
     for key, value in raw.items():
         if (field := _fields(schema).get(key)) is None:
             raise InputError(f"{prefix}{key}: unknown key. {_hint(schema, str(key), prefix)}")

@@ -20,10 +20,10 @@ from pydantic import (
 )
 
 from rl_core.agents.config import AgentConfig
+from rl_core.callables import name_of
 from rl_core.config import LORA_LR_FACTOR, PATH, EncoderConfig, ModelConfig, Section
 from rl_core.data import DataConfig
 from rl_core.rewards import RewardConfig, ScoringConfig
-from rl_core.rewards.config import name_of
 from rl_core.storage.remote import is_url
 from rl_launch.config.algorithm import AlgorithmConfig
 from rl_launch.config.callbacks import CallbackConfig

@@ -20,7 +20,7 @@ from rl_core.data import (
 )
 from rl_core.data.config import NOT_READ
 from rl_core.data.row_set import Split
-from rl_core.data.rows import errors_at
+from rl_core.errors import errors_at
 from rl_core.model import position_limit
 from rl_core.rewards import Attempt, RewardConfig
 from rl_core.rewards.code.row_tests import read_tests

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_core import InputError
+from rl_core.errors import errors_at
 from rl_launch.config import Config, Role
 from rl_launch.run.identity import differences, identity
 from rl_launch.run.record import read_record
@@ -70,10 +71,8 @@ def _check_schedule(config: Config, saved: Path, now: Mapping[str, Any]) -> None
 
 
 def _check_same_draws(key: str, saved: Path, what: str, now: Mapping[str, Any]) -> None:
-    try:
+    with errors_at(key):
         before = read_record(saved).identity
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from None
     sides = ({k: v for k, v in side.items() if k.startswith(_DECIDE_ROLLOUTS)} for side in (before, now))
     if changes := differences(*sides):
         raise InputError(f"{key}: {saved} has another run's {what}:\n  " + "\n  ".join(changes))

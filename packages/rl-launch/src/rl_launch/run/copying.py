@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from rl_core.agents.tools.verl import class_modules
+from rl_core.callables import IN_PYTHON, PickledCallable
 from rl_core.config import IN_MEMORY, model_folder
 from rl_core.data import RowSet
 from rl_core.data.media import ABSOLUTE_MEDIA
@@ -24,7 +25,6 @@ from rl_core.data.sources import save_in_memory
 from rl_core.model import ModelSpec
 from rl_core.pretrained import empty_model
 from rl_core.records import Region
-from rl_core.rewards.config import IN_PYTHON, PickledCallable
 from rl_core.user_code import source_of
 from rl_core.user_sources import UserSources, file_of, is_installed
 from rl_core.weights.coordinates import Coordinates

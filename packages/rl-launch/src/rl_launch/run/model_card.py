@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
+from rl_core.callables import IN_PYTHON
 from rl_core.config import IN_MEMORY
-from rl_core.rewards.config import IN_PYTHON
 from rl_launch.config.loading import PROVENANCE
 from rl_launch.config.references import holds_key, is_private, leaves
 from rl_launch.run.identity import affects_scores, affects_training, is_from_environment

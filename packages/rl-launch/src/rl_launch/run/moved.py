@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from rl_core import InputError
+from rl_core.callables import IN_PYTHON
 from rl_core.config import IN_MEMORY
-from rl_core.rewards.config import IN_PYTHON
 from rl_core.user_sources import file_of
 from rl_launch.config import Config
 from rl_launch.config.loading import PROVENANCE

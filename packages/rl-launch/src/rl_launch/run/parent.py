@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from rl_core import InputError
 from rl_core.config import ModelConfig
+from rl_core.errors import errors_at
 from rl_core.model import local_folder
 from rl_core.storage.cache import as_urls, cached_path
 from rl_core.storage.remote import Remote, is_url
@@ -54,10 +55,8 @@ class ParentCheckpoint:
                 f"run.start_from: {start_from} {problem}. Name one such as runs/a/checkpoints/step-10, inside"
                 " its run folder. An exported model is given as model.path"
             )
-        try:
+        with errors_at("run.start_from"):
             record = read_record(run)
-        except InputError as error:
-            raise InputError(f"run.start_from: {error}") from None
         name = as_urls(str(run))
         if not (steps := _checkpoints(run).steps()):
             raise InputError(f"run.start_from: {name} has no checkpoint")

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_core import InputError
+from rl_core.errors import how_to_install
 from rl_launch import durable
 from rl_launch.config import Config
 from rl_launch.config.references import as_stored, shareable
@@ -28,10 +29,8 @@ _log = logging.getLogger(__name__)
 def check_trackers(config: Config) -> None:
     """Refuse a tracker that is not installed. An import would be fooled by a local `wandb/` folder."""
     if missing := [name for name in config.tracking.trackers if not _is_installed(name)]:
-        raise InputError(
-            f"tracking.trackers: not installed: {', '.join(missing)}. From a DockRL checkout, run: "
-            f"pip install ./packages/rl-core './packages/rl-launch[{','.join(missing)}]'"
-        )
+        advice = how_to_install(f"rl-launch[{','.join(missing)}]")
+        raise InputError(f"tracking.trackers: not installed: {', '.join(missing)}. {advice}")
 
 
 def _is_installed(tracker: str) -> bool:

@@ -22,7 +22,7 @@ from rl_core.agents.observations import failed
 from rl_core.agents.records import Observation, ToolSchema
 from rl_core.agents.tools.output import open_relay
 from rl_core.errors import InputError
-from rl_core.processes import KillableProcess
+from rl_core.processes import KillableProcess, describe_exit
 from rl_core.user_code import path_for_child
 
 LENGTH_BYTES = 8
@@ -53,14 +53,6 @@ def framed(message: Any) -> bytes:
     return len(pickled).to_bytes(LENGTH_BYTES) + pickled
 
 
-def _describe_exit(status: int) -> str:
-    return (
-        f"exited with status {status}"
-        if status >= 0
-        else f"got signal {-status} ({signal.strsignal(-status)})"
-    )
-
-
 class _Server(KillableProcess):
     """Its methods block, and are called from one thread."""
 
@@ -80,7 +72,7 @@ class _Server(KillableProcess):
         except TimeoutError:
             cause = f"took more than {self._seconds:g} s (agent.startup_timeout_seconds)"
         except EOFError:
-            cause = _describe_exit(self.status)
+            cause = describe_exit(self.status)
         else:
             if isinstance(reply, Exception):
                 raise reply
@@ -137,7 +129,7 @@ class ToolPool:
                 observation: Observation = await worker.receive()
         except (EOFError, ConnectionError):
             status = await asyncio.shield(asyncio.wrap_future(self._end(worker)))
-            return failed("error", f"The tool crashed: its process {_describe_exit(status)}.")
+            return failed("error", f"The tool crashed: its process {describe_exit(status)}.")
         except BaseException:
             self._end(worker)
             raise

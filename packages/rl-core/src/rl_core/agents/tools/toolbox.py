@@ -11,7 +11,7 @@ from rl_core.agents.records import Observation, ToolCall, ToolSchema
 from rl_core.agents.tools.pool import Request, ToolPool
 from rl_core.agents.tools.python_tool import SandboxTool
 from rl_core.agents.tools.verl import create_kwargs
-from rl_core.errors import InputError, warn_once
+from rl_core.errors import InputError, errors_at, how_to_install, warn_once
 
 if TYPE_CHECKING:
     from rl_core.agents.tools.mcp_servers import McpServer
@@ -76,14 +76,12 @@ class Toolbox:
 
     async def _start_other(self, place: int) -> dict[int, list[ToolSchema]]:
         source = self._config.tools[place]
-        try:
+        with errors_at(f"agent.tools.{place}"):
             if source.name:
                 self._servers[place] = SandboxTool(source)
             else:
                 self._servers[place] = (await asyncio.to_thread(_mcp_class))(source, self._config)
             return {place: await self._servers[place].start()}
-        except InputError as error:
-            raise InputError(f"agent.tools.{place}: {error}") from None
 
     def _add(self, place: int, schemas: Sequence[ToolSchema]) -> None:
         only, names = self._config.tools[place].only, list(map(tool_name, schemas))
@@ -114,8 +112,7 @@ def _mcp_class() -> "type[McpServer]":
         from rl_core.agents.tools.mcp_servers import McpServer
     except ImportError as error:
         raise InputError(
-            f"an MCP server needs the mcp package ({error})."
-            " From a DockRL checkout, run: pip install './packages/rl-core[mcp]'"
+            f"an MCP server needs the mcp package ({error}). {how_to_install('rl-core[mcp]')}"
         ) from None
     return McpServer
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
-from rl_core.errors import InputError
+from rl_core.errors import InputError, how_to_install
 from rl_core.rewards.config import CONCURRENT_CALLS, RewardConfig
 from rl_core.rewards.judge.request import Request, build_request
 from rl_core.rewards.judge.settings import CALL_SECONDS, RETRIES, SCALE, is_openai, key_variable
@@ -20,7 +20,7 @@ try:
     import openai
 except ImportError:
     raise InputError(
-        "the judge reward needs the openai package: pip install './packages/rl-core[judge]'"
+        f"the judge reward needs the openai package. {how_to_install('rl-core[judge]')}"
     ) from None
 
 _NO_KEY = "none"  # the client insists on one

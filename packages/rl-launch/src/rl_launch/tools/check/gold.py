@@ -111,6 +111,12 @@ class GoldTrials:
         return Trial(form, response, self._score(as_response(row, response, self._encode(response))))
 
 
+def unanswered(config: Config, prompt: Prompt, environment: Mapping[str, Any] | None = None) -> Attempt:
+    """The row as the run's rewards would get it, but with no response yet."""
+    row = Attempt(prompt.prompt, "", (), prompt.answer, prompt.fields, prompt.data_source)
+    return replace(row, messages=prompt.messages, environment=environment) if config.agent else row
+
+
 def as_response(row: Attempt, response: str, ids: list[int]) -> Attempt:
     """The row's attempt with that response."""
     attempt = replace(
@@ -219,15 +225,11 @@ class GoldTally:
     def add_reset(self, prompt: Prompt, attributes: Mapping[str, Any]) -> None:
         """Try a user's function on an environment that was reset with this row, to see that it runs."""
         if not self.reward.name and self.reward.applies_to(prompt.data_source):
-            row = self._attempt(prompt, attributes)
+            row = unanswered(self._config, prompt, attributes)
             self._count(0, prompt, row, self._trials.best(row))
 
-    def _attempt(self, prompt: Prompt, environment: Mapping[str, Any] | None = None) -> Attempt:
-        row = Attempt(prompt.prompt, "", (), prompt.answer, prompt.fields, prompt.data_source)
-        return replace(row, messages=prompt.messages, environment=environment) if self._config.agent else row
-
     def _try_waiting(self) -> None:
-        rows, start = [self._attempt(prompt) for _, prompt in self._waiting], time.monotonic()
+        rows, start = [unanswered(self._config, prompt) for _, prompt in self._waiting], time.monotonic()
         trials = self._trials.best_of_each(rows) if len(rows) > 1 else list(map(self._trials.best, rows))
         self._seconds -= time.monotonic() - start
         for (index, prompt), row, trial in zip(self._waiting, rows, trials, strict=True):

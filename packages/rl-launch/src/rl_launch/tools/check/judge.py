@@ -1,6 +1,6 @@
 """Trying a judge on a few rows, since its calls may cost money, and counting the calls of the whole run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rl_core import InputError
 from rl_core.data import Prompt
@@ -9,7 +9,7 @@ from rl_core.rewards.records import Failure, RewardOutcome, Score
 from rl_launch.config import Config
 from rl_launch.preflight.data import check_rubric
 from rl_launch.safe_text import redact
-from rl_launch.tools.check.gold import NO_ANSWER, as_response
+from rl_launch.tools.check.gold import NO_ANSWER, as_response, unanswered
 
 TRIAL_CALLS = 3
 _NO_ATTEMPT = "I do not know."
@@ -81,8 +81,7 @@ class JudgeTally:
 
     def _attempts(self, prompt: Prompt) -> list[Attempt]:
         """The gold answer; for a judge of groups, beside a response that should lose to it."""
-        row = Attempt(prompt.prompt, "", (), prompt.answer, prompt.fields, prompt.data_source)
-        row = replace(row, messages=prompt.messages) if self._config.agent else row
+        row = unanswered(self._config, prompt)
         responses = [prompt.answer or NO_ANSWER, *([_NO_ATTEMPT] if self.reward.mode == "group" else [])]
         return [as_response(row, response, []) for response in responses]
 
