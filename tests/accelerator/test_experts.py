@@ -32,6 +32,9 @@ def test_the_grouped_product_and_its_gradients(device, dtype, counts, width):
     found = run(lambda *both: grouped_linear(*both, ends), *(tensor.to(device.torch) for tensor in given))
     for actual, wanted in zip(found, expected, strict=True):
         assert (actual.cpu().double() - wanted).norm() <= TOLERANCES[dtype] * wanted.norm()
+    with torch.no_grad():  # as in decoding, where a CPU turns the product of few rows around
+        few = grouped_linear(given[0][:41].to(device.torch), given[1].to(device.torch), ends.clamp(max=41))
+    assert (few.cpu().double() - expected[0][:41]).norm() <= TOLERANCES[dtype] * expected[0][:41].norm()
     assert not found[2].cpu()[torch.tensor(counts) == 0].any()
 
 

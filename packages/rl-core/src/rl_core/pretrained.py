@@ -20,6 +20,7 @@ from transformers.utils import logging
 
 from rl_core.config import Head, is_four_bit, is_mxfp4
 from rl_core.errors import InputError
+from rl_core.experts import is_stacked_experts, use_grouped_forward
 from rl_core.hf_config import has_delta_nets
 from rl_core.media import Embedder
 from rl_core.model import ModelSpec, stored_quantization
@@ -74,6 +75,9 @@ def load_pretrained(spec: ModelSpec, head: Head, device: torch.device | None = N
     if len(sections := rope_sections(config)) > 1:
         interleaved = bool(config.rope_parameters.get("mrope_interleaved"))
         model.base_model.rotary_emb.register_forward_hook(partial(_by_axis, sections, interleaved))
+    if device is not None and device.type == "cpu":
+        for experts in filter(is_stacked_experts, model.modules()):
+            use_grouped_forward(experts)
     replace_weights(model, packed)
     if spec.quantization and state is None:
         for name in quantizable(model):  # one at a time, so that each frees its memory

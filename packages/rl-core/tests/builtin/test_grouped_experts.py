@@ -10,11 +10,11 @@ from rl_core.builtin.config import TransformersRolloutConfig, TransformersTraine
 from rl_core.config import ModelConfig
 from rl_core.device import Device
 from rl_core.model import load_model_spec
-from rl_core.records import Column, Request, Sampling
-from rl_core.testing import Oracle, tiny_model, tiny_tokenizer
+from rl_core.records import Batch, Column, Ragged, Request, Sampling
+from rl_core.testing import Oracle, run_ranks, tiny_model, tiny_tokenizer
 from rl_core.testing.lora import with_trained_adapter
-from rl_core.testing.oracle import assemble, generate, load_weights
-from rl_core.testing.training import random_batch
+from rl_core.testing.oracle import assemble, copied, generate, load_weights
+from rl_core.testing.training import ProbeLoss, random_batch
 from rl_core.weights import export_model
 
 
@@ -34,6 +34,29 @@ def test_each_projection_is_one_product(tmp_path, monkeypatch, family, adapted):
     calls.clear()
     generate(sampler, [Request(n, (1, 5, 9, 7), 3, n, Sampling()) for n in range(8)])
     assert len(calls) == 3 * per_pass
+
+
+@pytest.mark.thorough
+def test_the_gradient_has_the_same_bits_each_time_on_several_threads(tmp_path):
+    spec = tiny_model(tmp_path, "qwen3_moe", num_experts=8, num_experts_per_tok=8, num_hidden_layers=1)
+    responses = Ragged.from_rows(torch.randint(100, (8, 200), generator=torch.Generator().manual_seed(0)))
+    columns = {
+        Column.PROMPT: Ragged.from_rows([torch.arange(4)] * 8),
+        Column.RESPONSE: responses,
+        Column.ADVANTAGES: responses.like(torch.ones(1600)),
+    }
+
+    def gradients():
+        trainer = TransformersTrainerConfig().build(spec, Device())
+        torch.set_num_threads(2)
+        found = []
+        for _ in range(4):
+            trainer.step(Batch(range(8), [0] * 8, columns), ProbeLoss(), lr=0)
+            found.append(assemble([copied(trainer.gradients())]))
+        return found
+
+    first, *later = run_ranks(1, gradients)[0]
+    torch.testing.assert_close(later, [first] * 3, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("body", ["model.", "model.language_model."])
