@@ -272,6 +272,11 @@ def test_every_key_of_a_script_is_named_in_the_result(convert, folder, name):
             "trainer.logger=mlflow trainer.log_val_generations=5",
             {"tracking.trackers": ["mlflow"], "tracking.samples": 5},
         ),
+        ("+custom_reward_function.reward_kwargs={a:null,b:''}", {"rewards.0.kwargs": {"a": None, "b": ""}}),
+        (
+            f"+{MODEL}.override_config={{model_config:{{rope_theta:5}},resid_pdrop:0.}}",
+            {"model.overrides": {"rope_theta": 5}},
+        ),
         ("trainer.n_gpus_per_node=1", {"rollout.tensor_parallel": 1}),
         (
             f"{ACTOR}.fsdp_config.param_offload=False {ROLLOUT}.top_k=20",
@@ -369,6 +374,24 @@ def test_what_changes_the_run_is_a_warning(convert, override, words):
     converted = convert("grpo.sh", override)
     assert words in converted.messages
     assert override.partition("=")[0] in converted.under(Heading.CHANGES)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "model: {partial_pretrain: m}",
+            {"trainer.lr": 1e-5, "trainer.decay": "cosine", "data.completion_key": "answer"},
+        ),
+        (
+            "model: {path: m}\noptim: {lr: 2e-5}",
+            {"trainer.decay": "none", "trainer.micro_batch_tokens": 8192, "data.prompt_key": "absent"},
+        ),
+    ],
+)
+def test_each_of_verls_sft_trainers_has_its_own_defaults(convert, folder, text, expected):
+    (folder / "sft.yaml").write_text(f"{text}\ndata: {{train_files: /rows.parquet}}")
+    assert convert("sft.yaml").pick(expected) == expected
 
 
 def test_a_misspelt_key_is_unknown_in_every_section(convert):

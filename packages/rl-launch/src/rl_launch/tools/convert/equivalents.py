@@ -10,6 +10,7 @@ from rl_core.agents.tools.verl import read_entries
 from rl_launch.config.loading import read_yaml
 from rl_launch.tools.convert.keys import Heading, KeyScope
 from rl_launch.tools.convert.output import ONE_WORKER, ConvertedConfig
+from rl_launch.tools.convert.placeholders import PLACEHOLDER
 
 KL_ESTIMATORS = {
     "kl": "k1",
@@ -116,6 +117,8 @@ def _settings_under(target: ConvertedConfig, key: str) -> dict[str, Any]:
 
 def find_file(written: str, source: Path) -> Path | None:
     """Both frameworks run from a project's root: some folder above the source, or the working directory."""
+    if PLACEHOLDER.search(written):
+        return None
     path = os.path.expanduser(written)  # noqa: PTH111 - pathlib raises for a user or a name that cannot exist
     places = (folder / path for folder in (*source.absolute().parents, Path.cwd()))
     return next(filter(os.path.isfile, places), None)

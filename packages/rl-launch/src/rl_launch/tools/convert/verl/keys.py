@@ -487,7 +487,7 @@ DATA: KeyTable = {
     **_ANY_DATA,
     "prompt_key": Used(_Text, "prompt"),
     **each("max_prompt_length max_response_length", Used(Count, 512)),
-    "train_batch_size": Used(Whole, 1024),
+    "train_batch_size": Used(Count, 1024, "async_training says how many prompts a step has"),
     "gen_batch_size": Used(Count, None, "groups are not filtered"),
     "shuffle": Used(bool, True),
     "seed": Used(int),

@@ -83,7 +83,9 @@ def fit_workers(run: VerlRun, target: ConvertedConfig) -> None:
         )
         fewest = math.lcm(workers.value, ranks("trainer.pipeline") * math.lcm(dense, experts), engine)
         target.put("cluster.workers", math.lcm(fewest, ranks("rollout.expert")), *workers.origins)
-    elif workers.value % engine and not run.rollout.has("tensor_model_parallel_size"):
+    elif (
+        run.converted("cluster.placement.rollout.workers") or workers.value
+    ) % engine and not run.rollout.has("tensor_model_parallel_size"):
         target.put("rollout.tensor_parallel", 1, *workers.origins)
 
 

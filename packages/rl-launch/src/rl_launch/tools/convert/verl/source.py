@@ -28,6 +28,8 @@ _OWN_CONFIGS = re.compile(
 _HYDRA_OPTIONS = {"-cp": "--config-path", "-cn": "--config-name", "-cd": "--config-path"}
 _HYDRA_OPTIONS |= {"--config-dir": "--config-path"}
 _STRAY_OVERRIDE = re.compile(r"\+{0,2}[a-z_]+(\.\w+)+=")
+_KEY_OR_OPTION = re.compile(r"--?[a-z-]+|\+{0,2}[a-z_]+(\.[a-z_]+)+")
+_KEYWORDS = re.compile(r"(custom_reward_function\.reward|apply_chat_template)_kwargs\.")
 _INTERPOLATION = re.compile(r"(?<!\\)\$\{([^${}]{1,999})\}")
 
 
@@ -60,8 +62,8 @@ def read_config(path: Path, arguments: Sequence[str], variables: Mapping[str, st
     if not (bases or _is_verls(tree)):
         return None
     program = " ".join(bases)
-    if not bases and "optim" in tree:
-        program = "sft_trainer_engine" if "engine" in tree else "sft_trainer"
+    if not (bases or "actor_rollout_ref" in tree):
+        program = "sft_trainer" if _is_fsdp_sft(tree) else "sft_trainer_engine"
     program += " fully_async" * ("async_training" in tree)
     written = dict(_flattened(tree))
     for argument in arguments:
@@ -72,7 +74,11 @@ def read_config(path: Path, arguments: Sequence[str], variables: Mapping[str, st
 
 
 def _is_verls(tree: Mapping[Any, Any]) -> bool:
-    return "actor_rollout_ref" in tree or "optim" in tree
+    return "actor_rollout_ref" in tree or "optim" in tree or _is_fsdp_sft(tree)
+
+
+def _is_fsdp_sft(tree: Mapping[Any, Any]) -> bool:
+    return isinstance(model := tree.get("model"), Mapping) and "partial_pretrain" in model
 
 
 def _composed(path: Path) -> tuple[Tree, list[str]]:
@@ -181,8 +187,8 @@ def _split(words: Sequence[str], line: int, state: Expander) -> tuple[dict[str, 
                 f"{state.path}, line {line}: an override is unknown: {placeholders.advice(cause)}"
             )
         else:
-            hidden = name if name.startswith("-") else "a word" if len(word) > 16 else repr(word)
-            state.note(f"line {line}: {hidden:.40} is no override of the form key=value, and is left out")
+            shown = name if _KEY_OR_OPTION.fullmatch(name) else "a word"  # which may be an option's password
+            state.note(f"line {line}: {shown:.80} is no override of the form key=value, and is left out")
     return options, overrides
 
 
@@ -241,7 +247,8 @@ def _finished(source: VerlConfig, written: dict[str, Any], state: Expander) -> V
     resolver = _Resolver(written, source.table, state)
     for key in written:
         value = map_leaves(resolver.value(key), lambda name, leaf: _without_secret(name, leaf, state), key)
-        if value is None or value in ("???", "", {}):
+        # An empty keyword argument still differs from one that is left out.
+        if value in (None, "???", "", {}) and not _KEYWORDS.search(key):
             source.nulls[key] = value
         elif cause := placeholders.cause_in(value, variables=False):
             source.values[key] = Unresolved(

@@ -81,25 +81,29 @@ def _model(run: VerlRun, target: ConvertedConfig) -> None:
         else:
             fields[key] = value
     if fields:
-        overrides = as_mapping(fields, "override_config")
-        target.put("model.overrides", overrides.pop("model_config", {}) | overrides, *fields)
+        # On Megatron, older releases have the model's fields one level down.
+        lifted = {key.replace(".model_config.", "."): value for key, value in fields.items()}
+        target.put("model.overrides", as_mapping(lifted, "override_config"), *fields)
 
 
 def _vision(run: VerlRun, target: ConvertedConfig) -> None:
     """verl trains a model's vision tower by default, and DockRL does not. Only names tell that it has one."""
     own, model = run.actor.own, run.actor.model
     frozen = not run.is_sft and own["freeze_vision_tower"]
-    # A whole config names all three columns of media, and a script only those that its data has.
-    columns = [] if run.is_sft else list(filter(run.data.has, ("image_key", "video_key")))
+    # A script names a column of media only if its data has one. A copy of verl's whole config always does.
+    names_media = any(map(run.data.has, ("image_key", "video_key"))) and not run.data.has(
+        "return_raw_input_ids"
+    )
     is_vision = (
         _VISION_MODEL.search(run.converted("model.path"))
         or _VISION_DATA.search(" ".join(files_of(run, "data.train")))
         or frozen
-        or len(columns) == 1
+        or names_media
     )
     if not is_vision:
         return
-    origins = ["the names of the model and the data"] if run.is_sft else own.origin("freeze_vision_tower")
+    target.assumptions.append("by its name or its data, the model was taken to read images; see model.freeze")
+    origins = [] if run.is_sft else own.origin("freeze_vision_tower")
     parts = ["tower"] if frozen else []
     excluded = target.settings.get("model.lora.exclude")
     if excluded and re.fullmatch(r"\W*(visual|vision\w*)\W*", str(excluded.value)):
