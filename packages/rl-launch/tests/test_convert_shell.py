@@ -46,7 +46,7 @@ def words_of(text, **given):
         'for k in a b c d; do [ $k = b ] && continue; [ $k = d ] && break; L+=("$k=1"); done; show "${L[@]}"',
         'while [ $# -gt 0 ]; do case $1 in k=*) k=${1#k=};; *) n=$1;; esac; shift; done; show $k "$n"',
         'v=out; f() { local v=$1; g=$v; return 0; g=late; }\nfunction h { show $v $g "$@"; }; f in && h z',
-        "x=1; (x=2); x=3 true; x=4 | true; show $x",
+        "x=1; (x=2); x=3 true; x=4 | true; echo it\u2019s > /dev/null; show $x",
         "cat > /dev/null <<-'END'\n\tshow no\n\tit's\n\tEND\nV=1 show yes 2>&1 < /dev/null | cat",
         """c="show a='x y' b=\\$1"; eval "$c" """,
     ],

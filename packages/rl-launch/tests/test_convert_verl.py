@@ -528,8 +528,13 @@ def test_bad_input_is_refused_with_its_cause_and_no_output(convert, arguments, w
 
 
 def test_a_script_without_verl_or_with_unknown_overrides_is_refused(convert, edited, folder):
-    (folder / "other.sh").write_text('[ "$RANK" = 0 ] && python3 -m verl.trainer.main_ppo')
-    assert "may depend on RANK" in convert("other.sh").messages
+    for text, words in {
+        '[ "$RANK" = 0 ] && python3 -m verl.trainer.main_ppo': "may depend on RANK",
+        "# only a comment\n": "has no settings",
+        "```bash\npython3 -m verl.trainer.main_ppo\n```": "Markdown fence",
+    }.items():
+        (folder / "other.sh").write_text(text)
+        assert words in convert("other.sh").messages
     assert (
         "an override is unknown: it depends on the output of `cat`"
         in edited("", after="$(cat more)").messages

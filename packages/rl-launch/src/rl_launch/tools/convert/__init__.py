@@ -27,7 +27,7 @@ def convert(
     With `npu`, NPU-only options are written as settings. Otherwise they are only listed.
     """
     text, variables, target = read_text(path), dict(map(_variable, env)), ConvertedConfig(npu)
-    if not _is_yaml(text):
+    if not _is_yaml(path, text):
         convert_verl(read_script(path, text, arguments, variables, npu=npu), target)
     elif source := read_config(path, arguments, variables):
         convert_verl(source, target)
@@ -46,7 +46,10 @@ def _variable(entry: str) -> tuple[str, str]:
     return name, value
 
 
-def _is_yaml(text: str) -> bool:
+def _is_yaml(path: Path, text: str) -> bool:
     """Whether it begins with a YAML key, and not with a shell command."""
     lines = (line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#"))
-    return bool(_YAML_START.match("\n".join(islice(lines, 2))))
+    start = "\n".join(islice(lines, 2))
+    if not start or start.startswith("```"):
+        raise InputError(f"{path} {'begins with a Markdown fence; remove it' if start else 'has no settings'}")
+    return bool(_YAML_START.match(start))

@@ -163,6 +163,7 @@ class _Parser:
         self._line_ends = [found.start() for found in re.finditer("\n", text)]
         self._here_documents: list[str] = []  # the end marks of those that begin after this line
         self._depth = self._parts = 0
+        self._prints = False  # whether the words are only a message
 
     @property
     def line(self) -> int:
@@ -342,9 +343,11 @@ class _Parser:
                 command.assignments.append(Assignment(found[1], bool(found[3]), value))
             elif word := self._word():
                 command.words.append(word)
+                self._prints = plain(command.words[0]) in ("echo", "printf")
             elif self.at == start or self._sees("("):
                 self.refuse(f"unexpected {self.text[self.at : self.at + 1] or 'end'!r}")
             else:
+                self._prints = False
                 return command
 
     def _array(self) -> list[Word]:
@@ -401,7 +404,7 @@ class _Parser:
                 return (self._expansion(quoted),)
         found = self._match(_PLAIN)
         assert found
-        if not quoted and _PASTED.search(found[0]):
+        if not (quoted or self._prints) and _PASTED.search(found[0]):
             self.refuse("a curly quote or a non-breaking space is plain text to a shell; type it again")
         return (Literal(found[0], quoted),)
 
