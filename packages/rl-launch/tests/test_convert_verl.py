@@ -279,8 +279,8 @@ def test_every_key_of_a_script_is_named_in_the_result(convert, folder, name):
         ),
         ("trainer.n_gpus_per_node=1", {"rollout.tensor_parallel": 1}),
         (
-            f"{ACTOR}.fsdp_config.param_offload=False {ROLLOUT}.top_k=20",
-            {"cluster.offload": {"parameters": False}, "rollout.top_k": 20},
+            f"{ACTOR}.fsdp_config={{param_offload:false,optimizer_offload:false}} {ROLLOUT}.top_k=20",
+            {"cluster.offload": {"parameters": True, "optimizer": False}, "rollout.top_k": 20},
         ),
         (
             "trainer.max_actor_ckpt_to_keep=3 trainer.test_freq=-1",

@@ -51,5 +51,7 @@ def _is_yaml(path: Path, text: str) -> bool:
     lines = (line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#"))
     start = "\n".join(islice(lines, 2))
     if not start or start.startswith("```"):
-        raise InputError(f"{path} {'begins with a Markdown fence; remove it' if start else 'has no settings'}")
+        raise InputError(
+            f"{path} {'begins with a Markdown fence; remove it' if start else 'has no settings'}"
+        )
     return bool(_YAML_START.match(start))

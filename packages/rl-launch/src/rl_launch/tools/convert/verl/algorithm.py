@@ -235,7 +235,7 @@ def _distillation(run: VerlRun, target: ConvertedConfig) -> None:
         raise InputError(
             f"distillation can be converted only for GRPO with one teacher, in {scope.label(teacher)}"
         )
-    target.put("algorithm.name", "distill", *scope.origin("enabled"))
+    target.put("algorithm.name", "distill", *scope.origin("enabled"), *run.algorithm.origin("adv_estimator"))
     run.put_path("teacher.model.path", scope, teacher)
     target.note_difference(
         "distill's loss is the policy gradient of the reverse KL, whatever distillation_loss says"

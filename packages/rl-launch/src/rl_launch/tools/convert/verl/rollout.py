@@ -1,6 +1,7 @@
 """Converts the rollout engine's settings, and the multi-turn keys that become the `agent` section."""
 
 import math
+from typing import Any
 
 from rl_launch.tools.convert.equivalents import MIN_RESULT_CHARACTERS, tools_of
 from rl_launch.tools.convert.keys import Heading
@@ -117,7 +118,7 @@ def _agent(run: VerlRun, target: ConvertedConfig) -> None:
         name = rollout.given("multi_turn.enable", loop)
         target.skip(rollout, name, Heading.CHANGES, "no tools are named, so each sample has one turn")
         return
-    tools = []
+    tools: list[dict[str, Any]] = []
     for name in files:
         path = run.path(
             f"agent.tools.{len(tools)}.path", rollout, name, is_searched=name.endswith("config_path")

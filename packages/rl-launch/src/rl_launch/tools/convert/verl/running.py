@@ -103,7 +103,9 @@ def translate_offloading(run: VerlRun, target: ConvertedConfig) -> None:
     ):
         if given := [scope for scope in scopes if scope.has(name)]:
             origins = [scope.label(name) for scope in given]
-            target.put(f"cluster.offload.{key}", any(scope[name] for scope in given), *origins)
+            # On FSDP, verl offloads the reference whatever its switch says.
+            is_forced = key == "parameters" and bool(frozen) and not run.is_megatron
+            target.put(f"cluster.offload.{key}", is_forced or any(scope[name] for scope in given), *origins)
 
 
 def translate_saving(run: VerlRun, target: ConvertedConfig) -> None:
