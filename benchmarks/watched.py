@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_core.builtin.cpu_kernels import CpuOperators
+from rl_core.builtin.cpu_layers import CpuLayers
 from rl_core.builtin.trainer import TransformersTrainer
 
 aten = torch.ops.aten
@@ -44,6 +45,7 @@ class Counted(TorchDispatchMode):
             return result
 
         CpuOperators.multiply = counted_multiply  # type: ignore[method-assign]
+        CpuLayers.of = lambda *_: None  # type: ignore[method-assign]  # or their products would be hidden
         TransformersTrainer.step = counted_step  # type: ignore[method-assign]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

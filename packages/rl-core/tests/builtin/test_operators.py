@@ -172,6 +172,31 @@ def test_a_samples_logprobs_have_the_same_bits_whatever_is_decoded_beside_it(tmp
 
 
 @pytest.mark.parametrize(
+    ("family", "fields", "settings", "packed_bytes"),
+    [
+        ("qwen2", {}, {}, 20000),  # biases, and some weights that are not packed
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}, {}, 2**31),
+        ("llama", {}, {"quantization": "int8"}, 2**31),
+    ],
+)
+def test_all_layers_in_one_call_give_the_bits_of_one_by_one(
+    tmp_path, monkeypatch, family, fields, settings, packed_bytes
+):
+    kernels()
+    monkeypatch.setattr(operators, "PACKED_BYTES", packed_bytes)
+    spec, requests = tiny_model(tmp_path, family, **fields), some_requests(Sampling(0.7))
+    engine = started(spec, Oracle(spec).weights(), **settings)
+    assert engine._decoder._lean_step.in_one_call
+    found = generate(engine, requests)
+    engine._decoder._lean_step.in_one_call = None
+    expected = generate(engine, requests)
+    assert [each.tokens for each in found] == [each.tokens for each in expected]
+    # In 8 bits, the one call scales a product and adds it to the residual with a single rounding.
+    logprobs = ([each.logprobs for each in side] for side in (found, expected))
+    torch.testing.assert_close(*logprobs, rtol=0, atol=1e-5 if settings else 0)
+
+
+@pytest.mark.parametrize(
     ("compiler", "cause"), [("no-such-compiler", "need a C compiler"), ("false", "could not compile")]
 )
 def test_without_a_compiler_the_sampler_says_so_and_is_right(tmp_path, monkeypatch, caplog, compiler, cause):

@@ -2,6 +2,7 @@
 //
 // Sums are taken in float32. A sum's order depends only on its length, and never on the other rows or on the
 // number of threads, so a row gets the same bits in every batch.
+#include <float.h>
 #include <immintrin.h>
 #include <math.h>
 #include <omp.h>
@@ -137,6 +138,36 @@ void pack(int64_t threads, const float *weights, float *panels, int64_t features
   for (int64_t f = 0; f < features; f += PANEL) {
     Prefetch ahead = {(const char *)(weights + (f + PANEL) * width), PANEL * sizeof(float)};
     transpose(weights + f * width, features - f, width, panels + f * width, &ahead);
+  }
+}
+
+// The same in 8 bits, with `scales` [panels, PANEL] that put each feature's largest weight at 127.
+// `scratch` is [threads, width, PANEL].
+void pack_rounded(int64_t threads, const float *weights, int8_t *panels, float *scales, float *scratch,
+                  int64_t features, int64_t width) {
+#pragma omp parallel for num_threads(threads)
+  for (int64_t f = 0; f < features; f += PANEL) {
+    float *panel = scratch + omp_get_thread_num() * width * PANEL;
+    Prefetch ahead = {(const char *)(weights + (f + PANEL) * width), PANEL * sizeof(float)};
+    transpose(weights + f * width, features - f, width, panel, &ahead);
+    __m256 steps[2] = {0};
+    for (int64_t k = 0; k < width; k++)
+      UNROLLED for (int v = 0; v < 2; v++) {
+        const __m256 size = _mm256_andnot_ps(_mm256_set1_ps(-0.0f), load_weights(panel, k * PANEL + 8 * v, 0));
+        steps[v] = _mm256_or_ps(_mm256_max_ps(size, steps[v]), _mm256_cmp_ps(size, size, _CMP_UNORD_Q));  // NaN stays
+      }
+    UNROLLED for (int v = 0; v < 2; v++) {
+      steps[v] = _mm256_max_ps(_mm256_set1_ps(FLT_MIN), _mm256_div_ps(steps[v], _mm256_set1_ps(127)));
+      _mm256_storeu_ps(scales + f + 8 * v, steps[v]);
+    }
+    for (int64_t k = 0; k < width; k++) {
+      __m128i halves[2];
+      UNROLLED for (int v = 0; v < 2; v++) {
+        const __m256i whole = _mm256_cvtps_epi32(_mm256_div_ps(load_weights(panel, k * PANEL + 8 * v, 0), steps[v]));
+        halves[v] = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+      }
+      _mm_storeu_si128((void *)(panels + f * width + k * PANEL), _mm_packs_epi16(halves[0], halves[1]));
+    }
   }
 }
 
@@ -339,3 +370,53 @@ void attend(int64_t threads, const element *query, const element *key, const ele
       }
   }
 }
+
+// Whole layers
+
+#ifdef FLOAT32
+// The fields of these structs all have 8 bytes, as cpu_layers.py packs them.
+typedef struct { const void *weights; const float *scales, *bias; int64_t features, is_packed; } Matrix;
+typedef struct { const float *weight; double epsilon; } Norm;
+typedef struct {
+  Matrix qkv, out, gate_up, down;
+  Norm before_attention, before_mlp, query, key;  // the last two may have no weight
+  int64_t heads, kv_heads, window;
+  double scale;
+} Layer;
+typedef struct { const float *prompt_keys, *prompt_values; float *keys, *values; } Cache;
+
+static void project(int64_t threads, const float *inputs, Matrix m, float *scratch, float *outputs, int64_t rows,
+                    int64_t width, int64_t add) {
+  if (m.bias)  // only a product that is not added has one
+    for (int64_t r = 0; r < rows; r++) memcpy(outputs + r * m.features, m.bias, m.features * sizeof(float));
+  linear(threads, inputs, m.weights, m.scales, m.is_packed ? NULL : scratch, outputs, rows, width, m.features,
+         m.features, add || m.bias);
+}
+
+// Run hidden [rows, width] through Llama-like layers, in place. `outputs` and `inputs` each have room for any
+// product's outputs. `scratch` is as in `linear`, and the rest as in `rotate` and `attend`.
+void layers(int64_t threads, const Layer *layer, const Cache *cache, int64_t count, float *hidden, float *outputs,
+            float *inputs, float *scratch, const float *cos, const float *sin, const Place *places,
+            const int64_t *paths, int64_t deepest, int64_t prompt_capacity, int64_t capacity, int64_t rows,
+            int64_t width, int64_t dim) {
+  for (; count--; layer++, cache++) {
+    const int64_t heads = layer->heads, kv_heads = layer->kv_heads, stride = layer->qkv.features;
+    float *key = outputs + heads * dim, *value = key + kv_heads * dim;
+    rms_norm(hidden, layer->before_attention.weight, inputs, rows, width, layer->before_attention.epsilon);
+    project(threads, inputs, layer->qkv, scratch, outputs, rows, width, 0);
+    for (int64_t at = 0; layer->query.weight && at < rows * stride; at += stride) {
+      rms_norm(outputs + at, layer->query.weight, outputs + at, heads, dim, layer->query.epsilon);
+      rms_norm(key + at, layer->key.weight, key + at, kv_heads, dim, layer->key.epsilon);
+    }
+    rotate(outputs, cos, sin, rows, heads + kv_heads, dim, stride);
+    attend(threads, outputs, key, value, stride, stride, stride, cache->prompt_keys, cache->prompt_values,
+           prompt_capacity, cache->keys, cache->values, capacity, places, paths, deepest, inputs, rows, heads,
+           kv_heads, dim, layer->window, layer->scale);
+    project(threads, inputs, layer->out, scratch, hidden, rows, heads * dim, 1);
+    rms_norm(hidden, layer->before_mlp.weight, inputs, rows, width, layer->before_mlp.epsilon);
+    project(threads, inputs, layer->gate_up, scratch, outputs, rows, width, 0);
+    swiglu(threads, outputs, inputs, rows, layer->gate_up.features / 2);
+    project(threads, inputs, layer->down, scratch, hidden, rows, layer->gate_up.features / 2, 1);
+  }
+}
+#endif

@@ -9,16 +9,16 @@ import os
 import shlex
 import subprocess
 import sys
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rl_core.attention import Options
-from rl_core.builtin.operators import Operators, Product, in_eight_bits
+from rl_core.builtin.operators import Operators, Product
 from rl_core.cache_folder import cache_folder
 from rl_core.errors import warn_once
 
@@ -28,14 +28,28 @@ _ELEMENTS = {torch.float32: "-DFLOAT32", torch.bfloat16: "-DBFLOAT16"}
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 _PARAMETERS = {  # pointers, integers and floats, as the C file declares them
     "pack": "i pp ii",
+    "pack_rounded": "i pppp ii",
     "linear": "i ppppp iiii i",
     "rms_norm": "ppp ii f",
     "swiglu": "i pp ii",
     "rotate": "ppp iiii",
     "attend": "i ppp iii ppi ppi ppi p iiiii f",
+    "layers": "i ppi pppp pp ppi ii iii",  # only in float32
 }
-_PANEL = 16
-_NO_WINDOW = 2**62
+PANEL = 16
+NO_WINDOW = 2**62
+
+
+class Matrix(NamedTuple):
+    """A product with a float32 weight, laid out as `CpuOperators.multiply` takes it."""
+
+    operators: "CpuOperators"
+    features: int
+    weight: Tensor
+    scales: Tensor | None = None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self.operators.multiply(self.features, self.weight, self.scales, inputs)
 
 
 class CpuOperators(Operators):
@@ -58,18 +72,24 @@ class CpuOperators(Operators):
 
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype, int8: bool) -> None:
         super().__init__(int8=int8)
-        self._library, self._dtype = library, dtype
+        self.library, self.dtype = library, dtype
         self.batch_invariant = dtype == torch.float32
 
     def product(self, weight: Tensor) -> Product:
         if weight.dtype != torch.float32:
             return super().product(weight)
-        if not self.int8 and not self.may_pack(weight):
-            return partial(self.linear, weight=weight)
-        weight, (features, width) = weight.contiguous(), weight.shape
-        panels = weight.new_empty(-(-features // _PANEL), width, _PANEL)
-        self._library.pack(torch.get_num_threads(), *_addresses(weight, panels), features, width)
-        return partial(self.multiply, features, *(in_eight_bits(panels) if self.int8 else (panels, None)))
+        weight, (features, width), threads = weight.contiguous(), weight.shape, torch.get_num_threads()
+        shape = -(-features // PANEL), width, PANEL
+        if self.int8:
+            panels, scales = weight.new_empty(shape, dtype=torch.int8), weight.new_empty(shape[0], PANEL)
+            scratch = weight.new_empty(threads, width, PANEL)
+            self.library.pack_rounded(threads, *_addresses(weight, panels, scales, scratch), features, width)
+            return Matrix(self, features, panels, scales)
+        if not self.may_pack(weight):
+            return Matrix(self, features, weight)
+        panels = weight.new_empty(shape)
+        self.library.pack(threads, *_addresses(weight, panels), features, width)
+        return Matrix(self, features, panels)
 
     def linear(self, inputs: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor:
         if weight.dtype != torch.float32:
@@ -91,8 +111,8 @@ class CpuOperators(Operators):
                 f"a weight of width {weight.shape[1]} got {inputs.dtype} inputs of width {width}"
             )
         outputs = inputs.new_empty(rows, features) if add_to is None else add_to
-        scratch = inputs.new_empty(threads, width, _PANEL) if weight.ndim == 2 else None
-        self._library.linear(
+        scratch = inputs.new_empty(threads, width, PANEL) if weight.ndim == 2 else None
+        self.library.linear(
             threads,
             *_addresses(inputs, weight, scales, scratch, outputs),
             *(rows, width, features, outputs.stride(0)),
@@ -103,7 +123,7 @@ class CpuOperators(Operators):
     def normed(self, states: Tensor, norm: Any) -> Tensor:
         states, width = states.contiguous(), states.shape[-1]
         outputs = torch.empty_like(states)
-        self._library.rms_norm(
+        self.library.rms_norm(
             *_addresses(states, norm.weight, outputs), states.numel() // width, width, norm.variance_epsilon
         )
         return outputs
@@ -111,18 +131,18 @@ class CpuOperators(Operators):
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate_up, (rows, width) = gate_up.contiguous(), gate_up.shape
         outputs = gate_up.new_empty(rows, width // 2)
-        self._library.swiglu(torch.get_num_threads(), *_addresses(gate_up, outputs), rows, width // 2)
+        self.library.swiglu(torch.get_num_threads(), *_addresses(gate_up, outputs), rows, width // 2)
         return outputs
 
     def rotated(self, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         states, cos, sin = _heads_side_by_side(states), cos.contiguous(), sin.contiguous()
         rows, heads, _, dim = states.shape
-        self._library.rotate(*_addresses(states, cos, sin), rows, heads, dim, states.stride(0))
+        self.library.rotate(*_addresses(states, cos, sin), rows, heads, dim, states.stride(0))
         return states
 
     def can_attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> bool:
         plain = options.softcap is None and options.sinks is None and key.shape[-1] == value.shape[-1]
-        return plain and query.dtype == key.dtype == value.dtype == self._dtype
+        return plain and query.dtype == key.dtype == value.dtype == self.dtype
 
     def attend(
         self,
@@ -142,7 +162,7 @@ class CpuOperators(Operators):
         query, key, value = map(_heads_side_by_side, states)
         tokens, heads, _, dim = query.shape
         outputs = query.new_empty(tokens, 1, heads, dim)
-        self._library.attend(
+        self.library.attend(
             torch.get_num_threads(),
             *_addresses(query, key, value),
             *(query.stride(0), key.stride(0), value.stride(0)),
@@ -150,7 +170,7 @@ class CpuOperators(Operators):
             *(*_addresses(*responses), responses[0].shape[2]),
             *(*_addresses(places, paths), paths.shape[1]),
             outputs.data_ptr(),
-            *(tokens, heads, key.shape[1], dim, options.window or _NO_WINDOW),
+            *(tokens, heads, key.shape[1], dim, options.window or NO_WINDOW),
             options.scale_for(query),
         )
         return outputs
@@ -181,6 +201,6 @@ def _library(compiler: str, dtype: torch.dtype) -> ctypes.CDLL:
             built.replace(path)
     library = ctypes.CDLL(str(path))
     for name, parameters in _PARAMETERS.items():
-        function = getattr(library, name)
-        function.argtypes, function.restype = [_TYPES[kind] for kind in parameters.replace(" ", "")], None
+        if function := getattr(library, name, None):
+            function.argtypes, function.restype = [_TYPES[kind] for kind in parameters.replace(" ", "")], None
     return library

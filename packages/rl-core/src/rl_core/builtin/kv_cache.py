@@ -4,7 +4,7 @@ With routing replay, the tokens' routes are one more layer, the last. So they mo
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import count
 from math import prod
@@ -84,6 +84,19 @@ class DraftTrees(NamedTuple):
     paths: Tensor  # [queries, 1 or more]: the places of its branch at depths 1, 2 and so on; then any place
     query_slots: Tensor  # with `slot_rows`, the `query_table` of the queries by their rows
     slot_rows: Tensor
+
+
+@dataclass(frozen=True)
+class KernelAttention:
+    """An `Attention`, with what the CPU kernels need in order to run it for all layers themselves."""
+
+    attend: Attention
+    prompts: Rows
+    responses: Rows
+    tables: Callable[[], tuple[Tensor, Tensor]]  # the places and paths, as `CpuOperators.attend` takes them
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        return self.attend(query, key, value, options)
 
 
 class KVCache:
@@ -207,6 +220,8 @@ class KVCache:
                 output *= (joint_log_sum(later_sum, seen_sum) - sinks).sigmoid_()[..., None]
             return output.to(query.dtype).transpose(1, 2).reshape(len(rows), 1, query.shape[1], -1)
 
+        if self._kernels:
+            return KernelAttention(store_and_attend, self.prompts, self.responses, kernel_tables)
         return store_and_attend
 
 

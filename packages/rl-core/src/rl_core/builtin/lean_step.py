@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 
 from rl_core.attention import Options
 from rl_core.builtin.architecture import Attention, agree
+from rl_core.builtin.cpu_layers import CpuLayers, LayerParts
+from rl_core.builtin.kv_cache import KernelAttention
 from rl_core.builtin.operators import Operators, Product, Projection
 from rl_core.errors import warn_once
 
@@ -33,6 +35,7 @@ class LeanStep:
         self._base, self._operators = model.base_model, operators
         self._head = _projection([model.get_output_embeddings()], operators)
         self._layers = [_LeanLayer(layer, operators) for layer in self._base.layers]
+        self.in_one_call = CpuLayers.of([layer.parts for layer in self._layers], operators)
         in_four_bits = any(hasattr(module, "packed") for module in model.modules())
         self.batch_invariant = operators.batch_invariant and not in_four_bits
 
@@ -42,8 +45,11 @@ class LeanStep:
         hidden = self._base.embed_tokens(tokens)
         cos, sin = _rotation(*self._base.rotary_emb(hidden, positions))
         hidden = hidden[:, 0]
-        for layer in self._layers:
-            hidden = layer(hidden, cos, sin, attention)
+        if self.in_one_call and isinstance(attention, KernelAttention):
+            hidden = self.in_one_call(hidden, cos, sin, attention)
+        else:
+            for layer in self._layers:
+                hidden = layer(hidden, cos, sin, attention)
         return self._head(self._operators.normed(hidden, self._base.norm))
 
 
@@ -61,6 +67,11 @@ class _LeanLayer:
         self._options = Options(self_attn.scaling, getattr(source, "sliding_window", None))
         self._operators = operators
         self._projections = [_projection(linears, operators) for linears in _projections(layer)]
+
+    @property
+    def parts(self) -> LayerParts:
+        norms = [*self._norms, *self._head_norms]
+        return LayerParts(self._projections, norms, self._heads[0], self._heads[1], self._options)
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
         """hidden [rows, width]; cos, sin as `_rotation` gives them."""

@@ -124,16 +124,21 @@ class Projection:
     def __init__(
         self, linears: Sequence[Any], weight: Tensor, bias: Tensor | None, operators: Operators
     ) -> None:
-        self._linears, self._bias, self._operators = linears, bias, operators
-        self._adapted = any(hasattr(one, "lora") for one in linears)
-        self._prepare = lambda: (operators.product(weight), self._joined_factors() if self._adapted else None)
+        self._linears, self.bias, self._operators = linears, bias, operators
+        self.adapted = any(hasattr(one, "lora") for one in linears)
+        self._prepare = lambda: (operators.product(weight), self._joined_factors() if self.adapted else None)
+
+    @property
+    def product(self) -> Product:
+        """With the weight alone. It is valid until the weights change."""
+        return self._operators.derived(self, self._prepare)[0]
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """[rows, inputs] -> [rows, outputs]."""
         product, factors = self._operators.derived(self, self._prepare)
         outputs = product(inputs)
-        if self._bias is not None:
-            outputs.add_(self._bias)
+        if self.bias is not None:
+            outputs.add_(self.bias)
         if factors:
             a, blocks = factors
             low = self._operators.linear(inputs, a)
