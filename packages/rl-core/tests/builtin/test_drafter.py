@@ -3,9 +3,9 @@
 import numpy as np
 
 from rl_core.builtin import drafter
-from rl_core.builtin.drafter import QUANTILES, SKETCH_LOGITS, Drafter, Stem
+from rl_core.builtin.drafter import QUANTILES, SKETCH_LOGITS, Drafter, PassCost, Stem
 
-PROMPT = (1, 2, 3)
+PROMPT, ROOMY = (1, 2, 3), PassCost(12, 3)
 
 
 def tree_of(guesser, response, *, prompt=PROMPT, others=(), uniform=0.5, most=3, excluded=()):
@@ -24,7 +24,7 @@ def teach(guesser, response, quantiles):
 
 
 def test_it_continues_the_prompt_its_own_text_and_a_sibling():
-    guesser = Drafter(12)
+    guesser = Drafter(ROOMY)
     assert guessed(guesser, [20], prompt=(20, 21, 22, 23, 24)) == [21, 22, 23]
     assert guessed(guesser, [30, 31, 32, 33, 30]) == [31, 32, 33]
     assert guessed(guesser, [40], others=[guesser.follow(PROMPT, [40, 41, 42])]) == [41, 42]
@@ -33,13 +33,13 @@ def test_it_continues_the_prompt_its_own_text_and_a_sibling():
 
 def test_the_longest_suffix_wins_and_excluded_tokens_are_skipped():
     response = [5, 6, 10, 7, 6, 11, 8, 6, 11, 5, 6]
-    assert guessed(Drafter(12), response, most=1) == [10]
-    assert guessed(Drafter(12), response, most=2, excluded={10})[0] == 11
+    assert guessed(Drafter(ROOMY), response, most=1) == [10]
+    assert guessed(Drafter(ROOMY), response, most=2, excluded={10})[0] == 11
 
 
 def test_it_finds_the_responses_of_the_last_epoch_also_if_not_all_fit(monkeypatch):
     monkeypatch.setattr(drafter, "KEPT_TOKENS", 100)
-    guesser, prompts = Drafter(12), [(100 + number,) for number in range(20)]
+    guesser, prompts = Drafter(ROOMY), [(100 + number,) for number in range(20)]
     for _ in range(2):
         for prompt in prompts:
             guesser.keep_response(prompt, [50, 51, 52, prompt[0] + 100])
@@ -48,14 +48,14 @@ def test_it_finds_the_responses_of_the_last_epoch_also_if_not_all_fit(monkeypatc
 
 
 def test_the_position_s_number_picks_from_a_remembered_distribution():
-    guesser = Drafter(12)
+    guesser = Drafter(ROOMY)
     teach(guesser, [60], np.where(QUANTILES < 0.7, 61, 62))
     assert [guessed(guesser, [60], uniform=number, most=1) for number in (0.3, 0.9)] == [[61], [62]]
 
 
 def test_it_forgets_the_oldest_distributions(monkeypatch):
     monkeypatch.setattr(drafter, "KEPT_DISTRIBUTIONS", 8)
-    guesser = Drafter(12)
+    guesser = Drafter(ROOMY)
     for token in range(100, 130):
         teach(guesser, [token], np.full(len(QUANTILES), token + 100))
     assert guessed(guesser, [127], most=1) == [227]
@@ -64,7 +64,7 @@ def test_it_forgets_the_oldest_distributions(monkeypatch):
 
 def test_drafts_grow_past_the_free_width_while_they_are_right_and_vanish_while_they_are_wrong():
     def last_size(is_right):
-        guesser = Drafter(4)
+        guesser = Drafter(PassCost(4, 3))
         for start in range(1000, 20000, 100):
             tree = tree_of(guesser, [start], prompt=tuple(range(start, start + 40)), most=16)
             nodes = len(tree.nodes)

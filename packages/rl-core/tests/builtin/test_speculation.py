@@ -128,7 +128,7 @@ def test_fair_guesses_leave_the_odds_at_four_to_one(tmp_path, monkeypatch):
     tensors["lm_head.weight"][7:9, 0] = torch.tensor([0.8, 0.2]).log()
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     monkeypatch.setattr(
-        drafter.Drafter, "_guess", lambda *_: drafter._Guesses([coin.choice([7, 8])], [1.0], 1)
+        drafter.Drafter, "_guess", lambda *_: drafter.Guesses([coin.choice([7, 8])], [1.0], 1)
     )
     made = generate(started(spec, draft_tokens=1), [Request(i, (9 + i,), 400, i) for i in range(6)])
     tokens = [token for each in made for token in each.tokens]

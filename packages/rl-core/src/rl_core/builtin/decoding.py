@@ -25,6 +25,7 @@ from rl_core.attention.cached import CachedAttention
 from rl_core.attention.segments import indices_of
 from rl_core.builtin.architecture import Attention, head_input
 from rl_core.builtin.cpu_kernels import CpuOperators
+from rl_core.builtin.eight_bit_drafter import EightBitDrafter
 from rl_core.builtin.graphs import CheckedGraphs
 from rl_core.builtin.kv_cache import KVCache, Placement, power_of_two, query_table
 from rl_core.builtin.lean_step import LeanStep
@@ -34,7 +35,8 @@ from rl_core.builtin.prefill import Prefill, keys_of
 from rl_core.builtin.prefix_cache import Keys, PrefixCache
 from rl_core.builtin.routers import RouteRecorder
 from rl_core.builtin.sampling import SequenceState, extend
-from rl_core.builtin.speculation import DecodeBatch, Row, Speculator
+from rl_core.builtin.speculation import Hardware, Speculator
+from rl_core.builtin.tree_pass import DecodeBatch, Row, TreePasses
 from rl_core.errors import warn_once
 from rl_core.hf_config import has_delta_nets
 from rl_core.routing import in_order
@@ -105,11 +107,13 @@ class BatchedDecoder:
         self.batch_invariant = bool(self._lean_step and self._lean_step.batch_invariant)
         text = model.config.get_text_config()
         self._state_tokens = Widths.of(text).state_tokens(self._dtype.itemsize) if has_delta_nets(text) else 0
-        self._speculator = (
-            Speculator(draft_tokens, self._device, self._dtype, routers, graphs, int8=operators.int8)
-            if draft_tokens
-            else None
-        )
+        self._speculator: Speculator | None = None
+        if draft_tokens:
+            hardware = Hardware.of(self._device, int8=operators.int8)
+            takes_copy = self._lean_step and self._lean_step.in_one_call and not operators.int8
+            eight_bits = EightBitDrafter.of(model, vocab_size, hardware.cost) if takes_copy else None
+            passes = TreePasses(draft_tokens, self._device, self._dtype, routers, graphs)
+            self._speculator = Speculator(draft_tokens, passes, hardware, eight_bits)
         self.clear()
 
     @property
@@ -153,7 +157,10 @@ class BatchedDecoder:
         self._cache, self._cache_tokens = KVCache(self._device, self._kernels), 0
         self._prefixes, self._multi_turn = PrefixCache(self._device), False
         if self._speculator:
-            self._speculator.clear(batch_invariant=self.batch_invariant)
+            # The drafter's memory decides which queries share a pass, and a resumed run does not have it.
+            # So it stays only if that changes no bit of the results, or if they do not repeat anyway.
+            repeats = self._device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
+            self._speculator.clear(forget=repeats and not self.batch_invariant)
         # Both in the order of the cache's rows.
         self._decode_rows: list[DecodeRow] = []
         self._prompts: list[Keys] = []

@@ -11,7 +11,7 @@ The number that will draw the sample's token is known, so the quantiles near tha
 
 import heapq
 from array import array
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -41,8 +41,21 @@ _NEAR_DRAW, _FAR_DRAW = 0.1, 0.1  # how fast a quantile's weight falls with its 
 _RECENT, _MATCHES, _VOTERS = 256, 256, 32
 
 _LEAST_CHANCE = 0.015  # even a spare query costs its attention and sampling
-_PASS_OVERHEAD = 12  # in queries
 _USUAL_CHANCE = 0.3  # of a best guess, before it has been looked up
+
+
+class PassCost(NamedTuple):
+    """How long a pass takes, in units of what a query adds to a full one."""
+
+    free_queries: int  # with up to so many, a pass is bound by reading the weights
+    overhead: int
+
+    def of(self, queries: int) -> int:
+        return max(queries, self.free_queries) + self.overhead
+
+    def least_chance(self, queries: int, tokens_per_unit: float) -> float:
+        """At which one more query pays."""
+        return _LEAST_CHANCE if queries < self.free_queries else tokens_per_unit
 
 
 class Text:
@@ -65,10 +78,10 @@ class Stem(NamedTuple):
     excluded: Collection[int]
 
 
-class _Guesses(NamedTuple):
+class Guesses(NamedTuple):
     tokens: list[int]
     shares: list[float]  # of the votes
-    matched: int  # the longest suffix that a voter shares with the sample
+    matched: int | None  # the longest suffix that a voter shares with the sample; None for a model's guesses
 
 
 class Node(NamedTuple):
@@ -84,14 +97,32 @@ class Tree:
 
     stem: Stem
     nodes: list[Node]
+    worth: float  # the tokens that it is expected to give, times their urgency
     children: dict[tuple[int, int], int] = field(default_factory=dict)  # by parent and token
-    guesses: dict[int, _Guesses] = field(default_factory=dict)  # by parent; also those that found no room
+    guesses: dict[int, Guesses] = field(default_factory=dict)  # by parent; also those that found no room
 
-    def add(self, parent: int, token: int) -> int:
+    @classmethod
+    def root_of(cls, stem: Stem) -> "Tree":
+        context = tuple(stem.text.tokens[: -_SUFFIX - 1 : -1])
+        return cls(stem, [Node(context[0], 0, 0, context)], stem.urgency)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.nodes) > self.stem.most
+
+    def add(self, parent: int, token: int, worth: float) -> int:
         above = self.nodes[parent]
         self.children[parent, token] = len(self.nodes)
         self.nodes.append(Node(token, parent, above.depth + 1, (token, *above.context[:-1])))
+        self.worth += worth
         return len(self.nodes) - 1
+
+    def walk(self, drawn: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """Each of a pass's new tokens, after the node at which it was drawn."""
+        node = 0
+        for token in drawn:
+            yield node, token
+            node = self.children.get((node, token), 0)
 
     def branch(self, node: int) -> list[int]:
         """The nodes that lead to this one, without the root."""
@@ -99,11 +130,9 @@ class Tree:
 
 
 class Drafter:
-    """A pass with up to `free_queries` is taken to cost as much as one with a single query."""
-
-    def __init__(self, free_queries: int) -> None:
-        self._free_queries = free_queries
-        self._distributions, self._responses, self._odds = _Distributions(), _Responses(), _Odds()
+    def __init__(self, cost: PassCost) -> None:
+        self._cost = cost
+        self._distributions, self._responses, self._odds = _Distributions(), _Responses(), Odds(0.7)
         self._numbers = count()
 
     def follow(self, prompt: Sequence[int], resumed: Sequence[int] = ()) -> Text:
@@ -120,9 +149,8 @@ class Drafter:
 
         `texts` are those of all unfinished samples.
         """
-        contexts = (tuple(stem.text.tokens[: -_SUFFIX - 1 : -1]) for stem in stems)
-        trees = [Tree(stem, [Node(last[0], 0, 0, last)]) for stem, last in zip(stems, contexts, strict=True)]
-        if len(trees) >= 2 * self._free_queries:  # what could be gained is less than the look-ups cost
+        trees = list(map(Tree.root_of, stems))
+        if len(trees) >= 2 * self._cost.free_queries:  # look-ups would cost more than they gain
             return trees
         sources = {stem.text.key: stem.text for stem in stems}
         corpora = {key: self._corpus(text, texts) for key, text in sources.items()}
@@ -131,17 +159,16 @@ class Drafter:
         queries, expected = len(trees), sum(stem.urgency for stem in stems)
         while offers and queries < MOST_QUERIES:
             rank, number, parent, token, worth = heapq.heappop(offers)
-            tree, is_free = trees[number], queries < self._free_queries
-            if -rank < (_LEAST_CHANCE if is_free else expected / (queries + _PASS_OVERHEAD)):
+            if -rank < self._cost.least_chance(queries, expected / self._cost.of(queries)):
                 break
-            if len(tree.nodes) > tree.stem.most:
+            if (tree := trees[number]).is_full:
                 continue
             if token == _GAP:
                 found = tree.guesses[parent] = self._guess(tree, parent, corpora[tree.stem.text.key])
                 for guess, chance in zip(found.tokens, self._odds.chances(found), strict=True):
                     heapq.heappush(offers, (-worth * chance, number, parent, guess, worth * chance))
                 continue
-            node, queries, expected = tree.add(parent, token), queries + 1, expected + worth
+            node, queries, expected = tree.add(parent, token, worth), queries + 1, expected + worth
             if tree.nodes[node].depth < len(tree.stem.uniforms):
                 hope = max(_USUAL_CHANCE, worth / tree.stem.urgency)
                 heapq.heappush(offers, (-worth * hope, number, node, _GAP, worth))
@@ -157,13 +184,13 @@ class Drafter:
         sketches, first = self._distributions.sketch(logits), 0
         before = np.zeros_like(sketches)
         for tree, tokens in zip(trees, drawn, strict=True):
-            text, node = tree.stem.text, 0
+            text = tree.stem.text
             before[first : first + len(tree.nodes)] = sketches[[first + each.parent for each in tree.nodes]]
             before[first] = 0 if text.sketch is None else text.sketch
-            for token in tokens:
-                if guesses := tree.guesses.get(node):
+            for node, token in tree.walk(tokens):
+                if (guesses := tree.guesses.get(node)) and guesses.matched is not None:
                     self._odds.count(guesses, token)
-                text.sketch, node = sketches[first + node], tree.children.get((node, token), 0)
+                text.sketch = sketches[first + node]
             first += len(tree.nodes)
         contexts = [node.context for tree in trees for node in tree.nodes]
         samples = [tree.stem.text.number for tree in trees for _ in tree.nodes]
@@ -175,7 +202,7 @@ class Drafter:
         parts = [_opening(()), own.prompt, *self._responses.of(own.key), *unfinished, _opening(())]
         return np.frombuffer(b"".join(parts), np.intc)
 
-    def _guess(self, tree: Tree, parent: int, corpus: Integers) -> _Guesses:
+    def _guess(self, tree: Tree, parent: int, corpus: Integers) -> Guesses:
         node, text = tree.nodes[parent], tree.stem.text
         context = np.array(node.context, np.intc)
         sketch = (
@@ -193,7 +220,7 @@ class Drafter:
         best = np.argsort(-totals, kind="stable")[: tree.stem.most]
         best = best[[token not in tree.stem.excluded for token in tokens[best].tolist()]]
         shares = totals[best] / totals.sum()
-        return _Guesses(tokens[best].tolist(), shares.tolist(), int(lengths.max(initial=matched)))
+        return Guesses(tokens[best].tolist(), shares.tolist(), int(lengths.max(initial=matched)))
 
 
 class _Distributions:
@@ -271,29 +298,29 @@ class _Responses:
             self._by_prompt[prompt] = kept
 
 
-class _Odds:
+class Odds:
     """Turns a guess's share of the votes into its chance, by how often such guesses have been right."""
 
-    _PRIOR = 2.8, 4.0
     _MEMORY = 200  # the sum of shares at which older counts are halved
 
-    def __init__(self) -> None:
+    def __init__(self, right_at_first: float) -> None:
+        self._prior = 4 * right_at_first, 4.0
         self._counts: dict[tuple[int, int], tuple[float, float]] = {}  # right guesses, and the sum of shares
 
-    def chances(self, guesses: _Guesses) -> list[float]:
-        counts = (self._counts.get(kind, self._PRIOR) for kind in self._kinds(guesses))
+    def chances(self, guesses: Guesses) -> list[float]:
+        counts = (self._counts.get(kind, self._prior) for kind in self._kinds(guesses))
         return [
             min(0.98, s * right / total) for s, (right, total) in zip(guesses.shares, counts, strict=True)
         ]
 
-    def count(self, guesses: _Guesses, drawn: int) -> None:
+    def count(self, guesses: Guesses, drawn: int) -> None:
         for kind, token, share in zip(self._kinds(guesses), guesses.tokens, guesses.shares, strict=True):
-            right, total = self._counts.get(kind, self._PRIOR)
+            right, total = self._counts.get(kind, self._prior)
             kept = 0.5 if total > self._MEMORY else 1
             self._counts[kind] = kept * right + (token == drawn), kept * total + share
 
-    def _kinds(self, guesses: _Guesses) -> list[tuple[int, int]]:
-        return [(guesses.matched.bit_length(), int(3.99 * share**0.5)) for share in guesses.shares]
+    def _kinds(self, guesses: Guesses) -> list[tuple[int, int]]:
+        return [((guesses.matched or 0).bit_length(), int(4 * share**0.5)) for share in guesses.shares]
 
 
 def _opening(prompt: Sequence[int]) -> "array[int]":
