@@ -96,19 +96,21 @@ INLINE __m256 load_weights(const void *panel, int64_t index, int in_8_bits) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)((const int8_t *)panel + index))));
 }
 
-INLINE void tile(int rows, int in_8_bits, Product p, int64_t first, Prefetch *ahead) {
+// With 4 `vectors`, it takes two whole panels that follow one another.
+INLINE void tile(int rows, int vectors, int in_8_bits, Product p, int64_t first, Prefetch *ahead) {
   const float *inputs = p.inputs + first * p.input_stride;
-  __m256 sums[TILE_ROWS][2] = {0};
+  __m256 sums[TILE_ROWS][4] = {0};
   for (int64_t k = 0; k < p.depth; k++) {
     prefetch(ahead);
-    __m256 weights[2];
-    UNROLLED for (int v = 0; v < 2; v++) weights[v] = load_weights(p.panel, k * p.panel_stride + 8 * v, in_8_bits);
+    __m256 weights[4];
+    UNROLLED for (int v = 0; v < vectors; v++)
+      weights[v] = load_weights(p.panel, (v / 2 * p.depth + k) * p.panel_stride + v % 2 * 8, in_8_bits);
     UNROLLED for (int r = 0; r < rows; r++) {
       const __m256 input = _mm256_set1_ps(inputs[r * p.input_stride + k]);
-      UNROLLED for (int v = 0; v < 2; v++) sums[r][v] = _mm256_fmadd_ps(input, weights[v], sums[r][v]);
+      UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = _mm256_fmadd_ps(input, weights[v], sums[r][v]);
     }
   }
-  UNROLLED for (int v = 0; v < 2; v++) {
+  UNROLLED for (int v = 0; v < vectors; v++) {
     const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
     const __m256i real = _mm256_cmpgt_epi32(_mm256_set1_epi32(p.count - 8 * v), lanes);
     const __m256 scale = in_8_bits ? _mm256_loadu_ps(p.scales + 8 * v) : _mm256_set1_ps(1);
@@ -116,7 +118,7 @@ INLINE void tile(int rows, int in_8_bits, Product p, int64_t first, Prefetch *ah
       float *place = p.outputs + (first + r) * p.output_stride + 8 * v;
       const __m256 before = p.add ? _mm256_maskload_ps(place, real) : _mm256_setzero_ps();
       const __m256 result = _mm256_fmadd_ps(sums[r][v], scale, before);
-      if (p.count == PANEL) _mm256_storeu_ps(place, result);
+      if (p.count == 8 * vectors) _mm256_storeu_ps(place, result);
       else _mm256_maskstore_ps(place, real, result);
     }
   }
@@ -128,7 +130,7 @@ INLINE void multiply(int64_t rows, int in_8_bits, Product p, Prefetch *ahead) {
   for (int64_t number = 0, first = 0, height; number < tiles; number++, first += height) {
     height = rows / tiles + (number < rows % tiles);
     UNROLLED for (int fixed = 1; fixed <= TILE_ROWS; fixed++)  // each height is compiled apart
-      if (fixed == height) tile(fixed, in_8_bits, p, first, ahead);
+      if (fixed == height) tile(fixed, 2, in_8_bits, p, first, ahead);
   }
 }
 
@@ -178,6 +180,17 @@ void linear(int64_t threads, const float *inputs, const void *weights, const flo
             float *outputs, int64_t rows, int64_t width, int64_t features, int64_t stride, int64_t add) {
   if (!rows || !width) return;
   const int64_t bytes = PANEL * width * (scales ? 1 : sizeof(float));
+  if (scales && rows <= 2 && features % (2 * PANEL) == 0) {  // one panel's few sums would wait for each other
+#pragma omp parallel for num_threads(threads)
+    for (int64_t f = 0; f < features; f += 2 * PANEL) {
+      const char *panels = (const char *)weights + f * width;
+      const Product p = {inputs, panels, outputs + f, width, PANEL, stride, width, 2 * PANEL, add, scales + f};
+      Prefetch ahead = {panels + 2 * bytes, 2 * PANEL};
+      if (rows == 1) tile(1, 4, 1, p, 0, &ahead);
+      else tile(2, 4, 1, p, 0, &ahead);
+    }
+    return;
+  }
   const int64_t step = CEIL_DIV(bytes, width * (CEIL_DIV(rows, TILE_ROWS) + (scratch != NULL)));
 #pragma omp parallel for num_threads(threads)
   for (int64_t f = 0; f < features; f += PANEL) {

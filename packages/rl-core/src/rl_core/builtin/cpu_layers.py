@@ -60,10 +60,14 @@ class CpuLayers:
                 assert isinstance(projection, Projection)
                 matrix = projection.product
                 assert isinstance(matrix, Matrix)
-                stored = (0 if t is None else t.data_ptr() for t in (matrix.weight, matrix.scales, projection.bias))
+                stored = (
+                    0 if t is None else t.data_ptr() for t in (matrix.weight, matrix.scales, projection.bias)
+                )
                 fields.append(struct.pack("5Q", *stored, matrix.features, matrix.weight.ndim == 3))
                 widest = max(widest, matrix.features)
-            fields += [struct.pack("Qd", norm.weight.data_ptr(), norm.variance_epsilon) for norm in layer.norms]
+            fields += [
+                struct.pack("Qd", norm.weight.data_ptr(), norm.variance_epsilon) for norm in layer.norms
+            ]
             fields += [struct.pack("Qd", 0, 0)] * (4 - len(layer.norms))
             window = layer.options.window or NO_WINDOW
             fields.append(struct.pack("3Qd", layer.heads, layer.kv_heads, window, layer.options.scale))

@@ -53,6 +53,10 @@ class PassCost(NamedTuple):
     def of(self, queries: int) -> int:
         return max(queries, self.free_queries) + self.overhead
 
+    def rate(self, trees: Sequence["Tree"]) -> float:
+        """The tokens that a pass over them should give for each unit."""
+        return sum(tree.worth for tree in trees) / self.of(sum(len(tree.nodes) for tree in trees))
+
     def least_chance(self, queries: int, tokens_per_unit: float) -> float:
         """At which one more query pays."""
         return _LEAST_CHANCE if queries < self.free_queries else tokens_per_unit

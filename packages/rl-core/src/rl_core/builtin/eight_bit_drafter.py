@@ -1,4 +1,4 @@
-"""Guessing a few samples' next tokens with a copy of the model in 8 bits, which a CPU reads four times faster.
+"""Guessing a few samples' next tokens with a copy of the model in 8 bits, which a CPU reads much faster.
 
 The copy draws with each position's own uniform number, and so nearly always draws the model's token. It also
 draws with numbers close to that one. If they give other tokens, the number lies near a border that rounding
@@ -20,7 +20,7 @@ from rl_core.builtin.drafter import Floats, Guesses, Integers, Odds, PassCost, S
 from rl_core.builtin.lean_step import LeanStep
 
 LEAST_BYTES = 2**27  # of weights; a smaller model's pass is not bound by reading them
-_OVERHEAD = 5  # of a pass in 8 bits, in the units of `PassCost`; each query adds one
+_OVERHEAD = 4  # of a pass in 8 bits, in the units of `PassCost`; each query adds one
 _USUALLY_RIGHT = 0.9
 _ADAPTS, _RECOVERS = 0.01, 0.001  # how fast that estimate follows the guesses, and returns while it is unused
 _BORDER_SHIFTS = np.array([NormalDist(0, 0.025).inv_cdf((n + 0.5) / 11) for n in range(11)], np.float32)
@@ -35,7 +35,7 @@ def nearby(uniforms: Floats) -> Floats:
 class EightBitDrafter:
     @classmethod
     def of(cls, model: PreTrainedModel, vocab_size: int, cost: PassCost) -> "EightBitDrafter | None":
-        """For a model whose layers run in one call of the float32 kernels. None if it is too small to gain."""
+        """For a model whose layers run in one call of the float32 kernels. None if it is too small."""
         if sum(weight.nbytes for weight in model.parameters()) < LEAST_BYTES:
             return None
         operators = CpuOperators.of(torch.float32, int8=True)
@@ -52,17 +52,12 @@ class EightBitDrafter:
         """The copy is made when it is next needed."""
         self._operators.forget_weights()
 
-    def beats(self, trees: Sequence[Tree]) -> bool:
-        """Whether it should give more tokens for the time than these trees, which cost nothing to make."""
-        rate = sum(tree.worth for tree in trees) / self._cost.of(sum(len(tree.nodes) for tree in trees))
-        return self._rate([tree.stem for tree in trees]) > rate
-
     def propose(self, stems: Sequence[Stem], draw: Callable[[Mapping[int, Tree]], Integers]) -> list[Tree]:
         """A chain for each stem, which grows while a further pass pays, and some second choices.
 
         `draw` runs the newest node of these trees, and gives the tokens of the `nearby` numbers.
         """
-        trees, rate, queries = list(map(Tree.root_of, stems)), self._rate(stems), len(stems)
+        trees, rate, queries = list(map(Tree.root_of, stems)), self.rate(stems), len(stems)
         tips = {number: stem.urgency for number, stem in enumerate(stems) if stem.uniforms}  # and their worth
         second_choices: list[tuple[float, int, int, int]] = []
         while tips:
@@ -100,7 +95,7 @@ class EightBitDrafter:
                     self._odds.count(guesses, token)
                     self._right += _ADAPTS * ((token == guesses.tokens[0]) - self._right)
 
-    def _rate(self, stems: Sequence[Stem]) -> float:
+    def rate(self, stems: Sequence[Stem]) -> float:
         """The tokens for each unit of time that chains of the best length would give; 0 if none can grow."""
         worth, spent, queries, best = sum(stem.urgency for stem in stems), 0, len(stems), 0.0
         for depth in range(1, max(len(stem.uniforms) for stem in stems) + 1):

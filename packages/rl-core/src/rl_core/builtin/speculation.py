@@ -8,7 +8,7 @@ without drafts. Steps that find their tokens waiting need no pass. So samples en
 others at the same steps as without drafts, and nothing outside this file depends on what was guessed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from rl_core.records import Request
 
 _MOST_AHEAD = 64  # a sample that is so many tokens ahead waits for the others
 _HALF_URGENT = 16  # at this lead its tokens are worth half, since the slowest sample decides the passes
+_SKIPS_AFTER_LOSING = 3
 
 
 class Hardware(NamedTuple):
@@ -44,7 +45,7 @@ class Speculator:
     ) -> None:
         self._draft_tokens, self._hardware = draft_tokens, hardware
         self._passes, self._eight_bits = passes, eight_bits
-        self._drafter = Drafter(hardware.cost)
+        self._drafter, self._look_ups_to_skip = Drafter(hardware.cost), 0
         self._texts: dict[SequenceState, tuple[Text, int]] = {}  # with its length before the tokens ahead
 
     def clear(self, *, forget: bool) -> None:
@@ -88,9 +89,7 @@ class Speculator:
         }
         least = min(row.lead for row in running.values())
         stems = [self._stem(row, capacity - row.root - 1, row.lead - least) for row in running.values()]
-        trees = self._drafter.propose(stems, [text for text, _ in self._texts.values()])
-        if self._eight_bits and self._eight_bits.beats(trees):
-            trees = self._eight_bits.propose(stems, partial(self._draw_roughly, batch, list(running)))
+        trees = self._propose(stems, partial(self._draw_roughly, batch, list(running)))
         every = {number: (tree, range(len(tree.nodes))) for number, tree in zip(running, trees, strict=True)}
         results = self._passes.run(batch, every, lambda own: np.tile(QUANTILES, (len(own), 1)))
 
@@ -106,6 +105,23 @@ class Speculator:
         self._drafter.learn(trees, drawn, results.others, results.logits)
         if self._eight_bits:
             self._eight_bits.learn(trees, drawn)
+
+    def _propose(
+        self, stems: Sequence[Stem], draw_roughly: Callable[[Mapping[int, Tree]], Integers]
+    ) -> list[Tree]:
+        """By the drafter that promises more tokens for the time. Look-ups that keep losing are tried less."""
+        copy = self._eight_bits
+        rate = copy.rate(stems) if copy else 0.0
+        if self._look_ups_to_skip and rate > self._hardware.cost.rate(list(map(Tree.root_of, stems))):
+            self._look_ups_to_skip -= 1
+        else:
+            trees = self._drafter.propose(stems, [text for text, _ in self._texts.values()])
+            wins = self._hardware.cost.rate(trees) >= rate
+            self._look_ups_to_skip = 0 if wins else _SKIPS_AFTER_LOSING
+            if wins:
+                return trees
+        assert copy
+        return copy.propose(stems, draw_roughly)
 
     def _draw_roughly(self, batch: DecodeBatch, rows: Sequence[int], tips: Mapping[int, Tree]) -> Integers:
         """Run each tree's newest node in 8 bits. The pass that checks it overwrites its key and value."""

@@ -241,9 +241,13 @@ class TreePasses:
             cache.store_routes(buffers.places, self._routers.take(), buffers.rows)
         for number, sampling in enumerate(shape.samplings):
             drawn, logprobs = sample_next_tokens(logits, sampling, buffers.uniforms, buffers.draw_queries)
-            chosen = buffers.draw_samplings == number
-            buffers.drawn.copy_(drawn.where(chosen[:, None], buffers.drawn))
-            buffers.logprobs.copy_(logprobs[:, 0].where(chosen, buffers.logprobs))
+            logprobs = logprobs[:, 0]
+            if number:
+                chosen = buffers.draw_samplings == number
+                drawn = drawn.where(chosen[:, None], buffers.drawn)
+                logprobs = logprobs.where(chosen, buffers.logprobs)
+            buffers.drawn.copy_(drawn)
+            buffers.logprobs.copy_(logprobs)
         spread = logits[:, :: max(1, logits.shape[1] // SKETCH_LOGITS)][:, -SKETCH_LOGITS:]
         buffers.logits[:, : spread.shape[1]].copy_(spread)
 
