@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rl_core import InputError
-from rl_core.builtin import TransformersRolloutConfig, drafter, kv_cache, speculation
+from rl_core.builtin import TransformersRolloutConfig, drafter, eight_bit_drafter, kv_cache, speculation
+from rl_core.builtin.cpu_kernels import CpuOperators
 from rl_core.builtin.decoding import BatchedDecoder
 from rl_core.device import Device
 from rl_core.records import Attachment, Request, Sampling
@@ -65,6 +66,15 @@ def passes(monkeypatch):
     return sizes
 
 
+@pytest.fixture
+def large_trees(monkeypatch):
+    """As on an accelerator, so that side branches grow deep."""
+    monkeypatch.setattr(
+        speculation.Hardware, "of", lambda *_, **__: speculation.Hardware(drafter.PassCost(64, 0), 16)
+    )
+
+
+@pytest.mark.usefixtures("large_trees")
 @pytest.mark.parametrize(
     ("family", "fields", "decoding"),
     [
@@ -110,10 +120,11 @@ def _accepts_any_first_guess(monkeypatch):
     )
 
 
+@pytest.mark.usefixtures("large_trees")
 @pytest.mark.parametrize("plant", [_never_moves, _sees_its_siblings, _accepts_any_first_guess])
 def test_a_planted_fault_is_seen(spec, monkeypatch, plant):
     plant(monkeypatch)
-    requests = requests_of(2)
+    requests = requests_of(4)
     found = generate(started(spec, draft_tokens=8), requests)
     with pytest.raises(AssertionError, match="not close"):
         check_logprobs(Oracle(spec), requests, found)
@@ -209,6 +220,51 @@ def test_a_full_batch_gets_no_guesses_and_a_lone_sample_few_passes(spec, passes)
     passes.clear()
     generate(engine, [replace(request, max_new_tokens=20) for request in requests])
     assert passes == [12] * 19
+
+
+@pytest.fixture
+def rough_passes(monkeypatch):
+    """Lets a tiny model guess with its 8-bit copy, and counts the passes of that."""
+    if not CpuOperators.of(torch.float32):
+        pytest.skip("the CPU kernels need Linux, AVX2 and a C compiler")
+    monkeypatch.setattr(eight_bit_drafter, "LEAST_BYTES", 0)
+    sizes, run = [], eight_bit_drafter.EightBitDrafter.next_logits
+    monkeypatch.setattr(
+        eight_bit_drafter.EightBitDrafter,
+        "next_logits",
+        lambda self, *inputs: sizes.append(len(inputs[0])) or run(self, *inputs),
+    )
+    return sizes
+
+
+def test_the_eight_bit_copy_guesses_well_changes_no_bit_and_follows_new_weights(tmp_path, rough_passes):
+    specs = [tiny_model(tmp_path / str(seed), "qwen3", seed=seed, **WINDOW) for seed in range(2)]
+    engine, plain = started(specs[0], draft_tokens=8), started(specs[0])
+    requests = [
+        Request(i, PROMPTS[i], 70 - 9 * i, i, Sampling(stop_ids=frozenset({4 * i}))) for i in range(2)
+    ]
+    for spec in specs:
+        for each in (engine, plain):
+            load_weights(each, Oracle(spec).weights())
+        found = generate(engine, requests)
+        assert found == generate(plain, requests)
+        assert accepted_share(found) > 0.4  # a stale copy gets nearly none
+        check_logprobs(Oracle(spec), requests, found)
+    assert rough_passes
+
+
+def test_the_eight_bit_copy_changes_no_bit_of_episodes(spec, rough_passes):
+    episodes = {"budget": 100, "sampling": Sampling(stop_ids=frozenset(range(3, 100, 25)))}
+    found, expected = (
+        play_episodes(started(spec, draft_tokens=most, cache_tokens=600), **episodes) for most in (8, 0)
+    )
+    assert found == expected and len(rough_passes) > 50
+
+
+def test_a_copy_that_guesses_badly_is_seldom_used(spec, rough_passes, passes, monkeypatch):
+    monkeypatch.setattr(speculation, "nearby", lambda uniforms: (uniforms + 0.5) % 1)
+    generate(started(spec, draft_tokens=8), [Request(0, PROMPTS[0], 400, 0)])
+    assert 0 < len(rough_passes) < len(passes) / 2
 
 
 def test_what_cannot_check_drafts_is_refused(tmp_path):

@@ -17,6 +17,7 @@ from rl_core.builtin import norms
 from rl_core.builtin.architecture import declared_obstacle
 from rl_core.builtin.config import TransformersRolloutConfig, TransformersTrainerConfig
 from rl_core.builtin.decoding import CACHED_PER_PREFILLED, PREFILL_TOKENS, SHORTEST_ROW
+from rl_core.builtin.drafter import MOST_QUERIES
 from rl_core.builtin.operators import PACKED_BYTES
 from rl_core.config import Head
 from rl_core.hf_config import declared_window
@@ -167,9 +168,9 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
         copied = 2 * min(rows * workload.sample_tokens, CACHED_PER_PREFILLED * prefill)
     step = Activations(widths, itemsize, max(prefill, rows)).without_gradient
     step += copied * widths.keys_and_values * itemsize
-    step += (
-        (1 + (config.decoding_on(workload.device) == "graph")) * _SAMPLING_BYTES * rows * widths.vocabulary
-    )
+    queries = max(rows, MOST_QUERIES) if config.draft_tokens else rows
+    copies = 1 + (config.decoding_on(workload.device) == "graph")
+    step += copies * _SAMPLING_BYTES * queries * widths.vocabulary
     step += embedder_activations(embedder, spec, workload.prompt_tokens, kept=False)
     cache = tokens * widths.cached_bytes(itemsize) + rows * widths.state_bytes(itemsize)
     step += _expanded_bytes(spec, language) + 2 * adapter  # the lean step joins copies of the factors
@@ -177,6 +178,8 @@ def sampler_footprint(config: TransformersRolloutConfig, spec: ModelSpec, worklo
         step += _elements(language)
     elif workload.device == "cpu" and not spec.quantization and _has_plain_cache(text):
         step += min(PACKED_BYTES, _elements(language) * itemsize)
+        if config.draft_tokens and spec.dtype == torch.float32 and not adapter:
+            step += _elements(language)  # the copy in 8 bits that may guess
     asleep = weights - adapter if spec.frozen_base and workload.device != "cpu" else 0
     memory = RankMemory(
         weights, cache=cache, adapter=adapter, asleep=asleep, forward=step, loading=_loading_bytes(spec, own)
