@@ -66,7 +66,7 @@ class TransformersTrainerConfig(TrainerConfig):
 
 
 class TransformersRolloutConfig(RolloutConfig):
-    """Continuous batching on a transformers model; each worker holds a whole copy."""
+    """The built-in sampler: continuous batching on a transformers model. Each worker holds a whole model."""
 
     takes_media = True
     takes_media_layers = True
@@ -81,14 +81,15 @@ class TransformersRolloutConfig(RolloutConfig):
     backend: Literal["transformers"] = "transformers"
     """Selects the built-in sampler."""
     cache_tokens: int | None = Field(None, ge=1)
-    """The most that one worker's key-value cache holds: each prompt once, and `max_new_tokens` for each
-    sample. By default, what fits in an accelerator's free memory; 65,536 on a CPU, and with
-    `cluster.deterministic`. With `agent`, up to half is for the turns being generated, which take room as
-    they grow, and the rest keeps earlier turns. A sample's recurrent states count as tokens of their size."""
+    """The size of one worker's key-value cache, in tokens. Each prompt counts once, and each sample counts as
+    `max_new_tokens`. The default is what fits in an accelerator's free memory, or 65,536 on a CPU and with
+    `cluster.deterministic`. With an agent, the turns being generated use up to half of the cache, taking room
+    as they grow, and the rest holds earlier turns. A sample's recurrent states count as the number of tokens
+    that would take the same memory."""
     decoding: Literal["auto", "dynamic", "static", "graph"] = "auto"
-    """`dynamic` fits each decoding step to its samples. `static` runs steps of a few fixed shapes, and picks
-    tokens on the device. `graph` also captures those as CUDA graphs. `auto` is `dynamic` on a CPU, `graph`
-    on a GPU and `static` on an NPU."""
+    """How decoding steps run. `dynamic` sizes each step to its unfinished samples. `static` uses a few fixed
+    batch sizes, and samples tokens on the device. `graph` also captures those steps as CUDA graphs. `auto` is
+    `dynamic` on a CPU, `graph` on a GPU and `static` on an NPU."""
 
     def decoding_on(self, device: str) -> str:
         usual = {"cpu": "dynamic", "cuda": "graph"}.get(device, "static")
