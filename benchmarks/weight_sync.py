@@ -29,6 +29,7 @@ from rl_launch.config import Role, load_config
 from rl_launch.workers.offload import OffloadManager
 
 RUNS_PER_ROUND = 5  # they are short
+TARGETS = 3, 1.5  # to reach, and to aim at
 TIMEOUT_SECONDS = 600
 LAYOUTS = {1: "one worker", 2: "two pipeline stages to two replicas"}
 
@@ -44,9 +45,7 @@ def rows(rounds: int) -> Iterator[Row]:
         workload = f"Weight sync, 135M, Megatron to vLLM, {layout}"
         note = f"a copy takes torch {median(both[0]):.0f} ms and memcpy {median(both[1]):.0f} ms"
         copies = min(both, key=median)
-        yield Row(
-            workload, "one copy of the weights", "ms", syncs, copies, "multiple", reach=5, aim=2, note=note
-        )
+        yield Row(workload, "one copy of the weights", "ms", syncs, copies, "multiple", *TARGETS, note)
 
 
 def measure(store: Path, workers: int, runs: int, rank: int) -> list[list[float]]:
