@@ -8,7 +8,7 @@ runs only once, and in 0.30 has ranks wait for each other while they would be ex
 from typing import Any
 
 import torch
-from compressed_tensors.quantization import preset_name_to_scheme
+from compressed_tensors.quantization import preset_name_to_scheme  # type: ignore[import-untyped]
 from torch import nn
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
@@ -46,7 +46,7 @@ class Fp8Layers(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> QuantizationConfig:
-        return cls()  # type: ignore[no-untyped-call]
+        return cls()
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if hasattr(layer, "moe_config"):  # the class of the experts differs between versions

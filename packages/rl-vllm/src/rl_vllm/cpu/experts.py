@@ -102,7 +102,8 @@ class PlainFp8Experts(PlainExperts):
     """The parameters and the arithmetic of vLLM's FP8 experts, whose kernels need a GPU."""
 
     def create_weights(self, layer: Any, *sizes: Any, **settings: Any) -> None:
-        super().create_weights(layer, *sizes, **settings | {"params_dtype": FP8})
+        settings["params_dtype"] = FP8
+        super().create_weights(layer, *sizes, **settings)
         for name in ("w13_weight", "w2_weight"):
             scales = torch.ones(*getattr(layer, name).shape[:2], 1, dtype=torch.float32)
             layer.register_parameter(name + SCALE, nn.Parameter(scales, requires_grad=False))
@@ -110,4 +111,4 @@ class PlainFp8Experts(PlainExperts):
     def _project(self, layer: Any, matrix: str, slot: int, x: Tensor) -> Tensor:
         weight, scales = (getattr(layer, f"{matrix}_weight{part}")[slot] for part in ("", SCALE))
         rounded, token_scales = quantize_rows(x)
-        return (F.linear(rounded.float(), weight.float()) * token_scales * scales.T).to(x.dtype)
+        return F.linear(rounded.float(), weight.float()).mul_(token_scales).mul_(scales.T).to(x.dtype)
