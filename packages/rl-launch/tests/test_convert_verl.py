@@ -459,6 +459,9 @@ def test_what_a_script_leaves_open_is_named(edited, monkeypatch):
     assert "env.sh, whose variables are not known" in edited("source env.sh").messages
     cut = edited("", after="\\\n # a comment \\\n trainer.nnodes=2")
     assert (cut["cluster.workers"], "from trainer.nnodes on never reach verl" in cut.messages) == (4, True)
+    assert "strategy: it depends on the variable HOW" in edited("", after=f"{ACTOR}.strategy=$HOW").messages
+    no_model = edited("", f"{MODEL}.path=null", "algorithm.adv_estimator=gae", "critic.model.path=/value")
+    assert "repoint model.path: fill it in" in no_model.messages
     branch = "[ -f big ] && batch=128"
     assert (
         "data.train_batch_size: it depends on batch, which the branch on line 9 sets"

@@ -21,8 +21,12 @@ from rl_launch.tools.convert.keys import (
     needless,
 )
 
-_Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
-_Texts = Annotated[list[_Text], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+# A path may hold a placeholder for an environment variable. Other text makes a choice, and must be known.
+_Path = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+_Text = Annotated[_Path, Field(pattern=r"^[^\x00]*$")]
+_AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+_Texts = Annotated[list[_Text], _AS_LIST]
+_Paths = Annotated[list[_Path], _AS_LIST]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Frequency = int | Literal["after_each_epoch"]
 _Estimator = Literal[
@@ -255,18 +259,18 @@ _LORA: KeyTable = {
 }
 
 MODEL: KeyTable = {
-    **each("path partial_pretrain", Used(_Text)),
+    **each("path partial_pretrain", Used(_Path)),
     **each("tokenizer_path hf_config_path", Used(_Text, None, "it is the model's own")),
     "trust_remote_code": Used(bool, False, "the backend takes the architectures that come with transformers"),
-    "external_lib": Used(_Texts),
-    "custom_chat_template": Used(_Text),
+    "external_lib": Used(_Paths),
+    "custom_chat_template": Used(_Path),
     "override_config.*": Used(Any, None, "only the actor's model is changed, by model.overrides"),
     "enable_gradient_checkpointing": Used(bool, True, "recompute_granularity says it"),
     "lora_rank": Used(Whole, 0, _NO_LORA),
     "lora_alpha": Used(Amount, 16, _NO_LORA),
     "target_modules": Used(_Text | list[_Text], "all-linear", _NO_LORA),
     "exclude_modules": Used(_Text | list[_Text], None, _NO_LORA),
-    "lora_adapter_path": Used(_Text, None, _NO_LORA),
+    "lora_adapter_path": Used(_Path, None, _NO_LORA),
     **_under("lora", _LORA),
     **needless("use_remove_padding", _PACKED),
     **needless("torch_dtype", "model.dtype: auto is bfloat16 where the hardware has it"),
@@ -362,7 +366,7 @@ ACTOR: KeyTable = {
     **_under("qat", _QAT),
 }
 
-REFERENCE: KeyTable = _ANY_ROLE | _LOG_PROBS | {"model.path": Used(_Text, None, "it is the actor's")}
+REFERENCE: KeyTable = _ANY_ROLE | _LOG_PROBS | {"model.path": Used(_Path, None, "it is the actor's")}
 
 CRITIC: KeyTable = {
     **_TRAINED_ROLE,
@@ -452,7 +456,7 @@ ROLLOUT: KeyTable = {
     **needless("skip_dump_dir skip.action skip.dump_dir skip.max_dump_step", "it is for skipping rollouts"),
     **_under("profiler", _PROFILER),
     "multi_turn.enable": Used(bool, False, _NO_TOOLS),
-    **each("multi_turn.tool_config_path multi_turn.function_tool_path", Used(_Text, None, _NO_TOOLS)),
+    **each("multi_turn.tool_config_path multi_turn.function_tool_path", Used(_Path, None, _NO_TOOLS)),
     **each(
         "multi_turn.max_assistant_turns multi_turn.max_turns multi_turn.max_user_turns",
         Used(Whole, None, _NO_TOOLS),
@@ -474,7 +478,7 @@ ROLLOUT: KeyTable = {
 }
 
 _ANY_DATA: KeyTable = {
-    **each("train_files val_files", Used(_Texts)),
+    **each("train_files val_files", Used(_Paths)),
     "val_max_samples": Used(int, -1, "it asks for nothing"),
     "apply_chat_template_kwargs.*": Used(Any),
     **changes("train_max_samples", "all rows are trained on; give a smaller file, or set run.steps", -1),
@@ -522,7 +526,7 @@ SFT_DATA: KeyTable = {
     **each("prompt_dict_keys response_dict_keys", Used(_Texts, [], "the rows are conversations")),
     "multiturn.enable": Used(bool, False),
     **each("messages_key multiturn.messages_key", Used(_Text, "messages", "this column is detected")),
-    "chat_template": Used(_Text),
+    "chat_template": Used(_Path),
     **changes("tools_key multiturn.tools_key", "the tools are read from the column tools", "tools"),
     **needless(
         "enable_thinking_key multiturn.enable_thinking_key",
@@ -606,7 +610,7 @@ REWARD: KeyTable = {
 }
 
 CUSTOM_REWARD: KeyTable = {
-    "path": Used(_Text),
+    "path": Used(_Path),
     "name": Used(_Text, "compute_score", "no file is named"),
     "reward_kwargs.*": Used(Any, None, "no file is named"),
 }
@@ -616,7 +620,7 @@ _SCORER_ENGINE = "a reward model runs on the trainer's backend, and not on an en
 REWARD_MODEL: KeyTable = {
     **_ANY_ROLE,
     "enable": Used(bool, False, _NO_REWARD_MODEL),
-    **each("model_path model.path", Used(_Text, None, _NO_REWARD_MODEL)),
+    **each("model_path model.path", Used(_Path, None, _NO_REWARD_MODEL)),
     "model.trust_remote_code": Used(bool, False, _NO_REWARD_MODEL),
     "enable_resource_pool": Used(bool, False, _NO_REWARD_MODEL),
     "n_gpus_per_node": Used(Whole, 8, "the reward model has no devices of its own"),
@@ -725,7 +729,7 @@ DISTILLATION: KeyTable = {
     "enabled": Used(bool, False, _NO_TEACHER),
     "nnodes": Used(Whole, 0, _NO_TEACHER),
     "n_gpus_per_node": Used(Whole, 8, _NO_TEACHER),
-    "teacher_models.teacher_model.model_path": Used(_Text, None, _NO_TEACHER),
+    "teacher_models.teacher_model.model_path": Used(_Path, None, _NO_TEACHER),
     "distillation_loss.use_task_rewards": Used(bool, True, _NO_TEACHER),
     "distillation_loss.distillation_loss_coef": Used(Amount, 1.0, "it needs a teacher and use_task_rewards"),
     **needless(

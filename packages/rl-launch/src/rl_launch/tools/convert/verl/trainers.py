@@ -52,7 +52,7 @@ def _model(run: VerlRun, target: ConvertedConfig) -> None:
     path = model.given("partial_pretrain", "path")
     run.put_path("model.path", model, path)
     for name in ("tokenizer_path", "hf_config_path"):
-        if model.has(name) and model.values[model.label(name)] != model.values[model.label(path)]:
+        if model.has(name) and model.values[model.label(name)] != model.values.get(model.label(path)):
             target.skip(model, name, Heading.CHANGES, "the tokenizer and config.json come from model.path")
     if model["trust_remote_code"] and not run.is_megatron:
         target.copy(model, trust_remote_code="model.trust_remote_code")
@@ -330,7 +330,7 @@ def _critic(run: VerlRun, target: ConvertedConfig) -> None:
     add_role(target, "critic", own, critic.own.values)
     if not critic.model.has("path"):
         target.assumptions.append("critic.model.path is not set, so the critic starts from the actor's model")
-    elif critic.model.values["critic.model.path"] == actor.model.values[actor.model.label("path")]:
+    elif critic.model.values["critic.model.path"] == actor.model.values.get(actor.model.label("path")):
         target.skip(critic.model, "path", Heading.NEEDLESS, "the critic inherits it from the actor")
     else:
         run.put_path("critic.model.path", critic.model, "path")
