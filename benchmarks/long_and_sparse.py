@@ -28,7 +28,7 @@ from rl_core.records import Batch, Column, Ragged, Request
 from rl_core.testing import tiny_model
 
 PROMPT_TOKENS = 128
-_COMMON = {
+_COMMON: dict[str, Any] = {
     "num_hidden_layers": 2,
     "head_dim": 128,
     "num_key_value_heads": 1,

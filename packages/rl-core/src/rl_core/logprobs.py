@@ -69,6 +69,7 @@ def _blocks(
     vocabulary: Vocabulary,
     soft_cap: float | None,
     temperature: float,
+    *,
     kept: dict[int, Tensor],
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Yield each block's weight rows, float32 logits, target columns [tokens, 1] and target-in-block mask.
@@ -147,7 +148,7 @@ class _LogProbs(torch.autograd.Function):
         )
         ctx.settings, ctx.weight_gradient, ctx.kept = (vocabulary, soft_cap, temperature), weight_gradient, {}
         keeps = ctx.needs_input_grad[0] and not early
-        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, *ctx.settings, {}):
+        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, *ctx.settings, kept={}):
             picked = logits.gather(1, columns).where(inside, 0).squeeze(1)
             top = logits.amax(1)
             if keeps and rows.stop * len(hidden) <= KEPT_LOGITS:
@@ -190,7 +191,8 @@ class _LogProbs(torch.autograd.Function):
             # Zero the padding rows. With no tokens zero all: an empty matmul may leave its output unset.
             d_weight[max(0, vocabulary.size - vocabulary.start) if len(hidden) else 0 :] = 0
         d_picked = d_logprobs[:, None] / temperature
-        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, *ctx.settings, ctx.kept):
+        blocks = _blocks(hidden, weight, bias, targets, *ctx.settings, kept=ctx.kept)
+        for rows, logits, columns, inside in blocks:
             slope = 1 - (logits * (temperature / soft_cap)).square_() if soft_cap else None
             logits -= normaliser[:, None]
             factor = -d_picked
