@@ -115,10 +115,7 @@ def sample_next_tokens(
     `uniforms` is [draws] or [draws, numbers]. `rows` gives each draw's row of `logits`; by default its own.
     """
     rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
-    tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
-    allowed = tempered
-    if sampling.banned_ids:
-        allowed = tempered.index_fill(1, _on_device(sampling.banned_ids, logits.device), -torch.inf)
+    tempered, allowed = _tempered(logits, sampling)
     probs = allowed.softmax(1, dtype=torch.float32)
     numbers = uniforms.view(len(rows), -1)
     if sampling.temperature == 0:
@@ -130,6 +127,23 @@ def sample_next_tokens(
     else:
         logprobs = probs[rows[:, None], tokens].log()
     return tokens.view_as(uniforms), logprobs.view_as(uniforms)
+
+
+def guess_next_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor, rows: Tensor) -> Tensor:
+    """Those of `sample_next_tokens` for [draws, numbers], up to rounding, with far fewer operators."""
+    _, allowed = _tempered(logits, sampling)
+    if sampling.temperature == 0:
+        return allowed.argmax(1)[rows, None].expand_as(uniforms)
+    ends = _truncate(allowed.softmax(1), sampling).cumsum_(1).index_select(0, rows)
+    return torch.searchsorted(ends, uniforms * ends[:, -1:]).clamp_(max=ends.shape[1] - 1)
+
+
+def _tempered(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """With and without the banned ids."""
+    tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
+    if not sampling.banned_ids:
+        return tempered, tempered
+    return tempered, tempered.index_fill(1, _on_device(sampling.banned_ids, logits.device), -torch.inf)
 
 
 @cache  # a CUDA graph cannot upload, and keeps this tensor's address

@@ -128,7 +128,7 @@ class Speculator:
         assert self._eight_bits
         newest = {rows[number]: (tree, [len(tree.nodes) - 1]) for number, tree in tips.items()}
         return self._passes.run(
-            batch._replace(next_logits=self._eight_bits.next_logits), newest, nearby
+            batch._replace(next_logits=self._eight_bits.next_logits, only_guesses=True), newest, nearby
         ).others
 
     def _text_of(self, sequence: SequenceState) -> tuple[Text, int]:

@@ -16,7 +16,7 @@ from rl_core.builtin.drafter import MOST_QUERIES, SKETCH_LOGITS, Floats, Integer
 from rl_core.builtin.graphs import CheckedGraphs, Step
 from rl_core.builtin.kv_cache import DraftTrees, KVCache, power_of_two, query_table
 from rl_core.builtin.routers import RouteRecorder
-from rl_core.builtin.sampling import SequenceState, sample_next_tokens
+from rl_core.builtin.sampling import SequenceState, guess_next_tokens, sample_next_tokens
 from rl_core.records import Sampling
 
 _FEWEST_ROWS, _SHORTEST_SPAN = 4, 256  # of a captured pass
@@ -58,6 +58,7 @@ class DecodeBatch(NamedTuple):
     rows: Sequence[Row]
     prompt_lengths: Sequence[int]
     next_logits: NextLogits
+    only_guesses: bool = False  # then log-probs and sketches may be left out; never captured
 
 
 class _Query(NamedTuple):
@@ -169,7 +170,7 @@ class TreePasses:
         buffers, step = self._steps.get(shape) or (_Buffers(shape, self.device), None)
         buffers.integers.copy_(torch.from_numpy(_integers(batch, queries, draws, shape)))
         buffers.uniforms[: len(draws)].copy_(torch.from_numpy(every))
-        run = partial(self._run, batch.cache, batch.next_logits, shape, buffers)
+        run = partial(self._run, batch, shape, buffers)
         if self._graphs and step is None:
             outputs = [buffers.drawn, buffers.logprobs, buffers.logits]
             self._steps[shape] = buffers, self._graphs.run_and_capture(run, outputs)
@@ -217,13 +218,8 @@ class TreePasses:
             samplings=samplings,
         )
 
-    def _run(
-        self,
-        cache: KVCache,
-        next_logits: NextLogits,
-        shape: _Shape,
-        buffers: _Buffers,
-    ) -> None:
+    def _run(self, batch: DecodeBatch, shape: _Shape, buffers: _Buffers) -> None:
+        cache = batch.cache
         paths = buffers.paths.view(shape.queries, shape.depth)
         trees = DraftTrees(
             buffers.rows, buffers.places, buffers.depths, paths, buffers.row_slots, buffers.by_row
@@ -236,7 +232,12 @@ class TreePasses:
             CachedAttention(buffers.row_lengths, shape.span, self._dtype),
             trees if shape.depth else None,
         )
-        logits = next_logits(buffers.tokens[:, None], buffers.positions[:, None], attention)
+        logits = batch.next_logits(buffers.tokens[:, None], buffers.positions[:, None], attention)
+        if batch.only_guesses and len(shape.samplings) == 1:
+            buffers.drawn = guess_next_tokens(
+                logits, shape.samplings[0], buffers.uniforms, buffers.draw_queries
+            )
+            return
         if self._routers:
             cache.store_routes(buffers.places, self._routers.take(), buffers.rows)
         for number, sampling in enumerate(shape.samplings):
