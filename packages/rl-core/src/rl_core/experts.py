@@ -29,6 +29,12 @@ def use_grouped_forward(experts: nn.Module) -> None:
     experts.forward = MethodType(_forward, experts)
 
 
+def clamped_swiglu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:
+    """gpt-oss's activation: [rows, 2 * width] -> [rows, width]. Gate and up columns alternate."""
+    gate, up = gate_up[:, 0::2].clamp(max=limit), gate_up[:, 1::2].clamp(-limit, limit)
+    return gate * (alpha * gate).sigmoid() * (up + 1)
+
+
 def has_grouped_product(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda")
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
 from rl_core.errors import warn_once
-from rl_core.experts import ALIGNMENT, grouped_linear, has_grouped_product, looped_linear
+from rl_core.experts import ALIGNMENT, clamped_swiglu, grouped_linear, has_grouped_product, looped_linear
 from rl_megatron.blocks import Experts
 from rl_megatron.modules.classes import LayerClasses
 
@@ -96,8 +96,7 @@ class GroupedExperts(nn.Module):
         """[rows, 2 * width] -> [rows, width], times the router's `weights`."""
         inner: Tensor
         if clamped := self._block.clamped:
-            gate, up = both[:, 0::2].clamp(max=clamped.limit), both[:, 1::2]
-            inner = gate * (clamped.alpha * gate).sigmoid() * (up.clamp(-clamped.limit, clamped.limit) + 1)
+            inner = clamped_swiglu(both, clamped.alpha, clamped.limit)
         elif self.fused_activation:
             inner = self.fused_activation(both)
         elif self._config.bias_activation_fusion and self._config.activation_func is silu:

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
 from rl_core.errors import InputError
+from rl_core.experts import clamped_swiglu
 from rl_vllm import versions
 from rl_vllm.config import GPT_OSS_CONSTANTS
 from rl_vllm.cpu.kernels import mix_experts
@@ -29,18 +30,13 @@ def _gated(activation: Callable[[Tensor], Tensor], projected: Tensor) -> Tensor:
     return activation(gate) * up
 
 
-def _clamped_swiglu(projected: Tensor) -> Tensor:
-    """gpt-oss's, whose gate and up columns alternate."""
-    limit, alpha = GPT_OSS_CONSTANTS["swiglu_limit"], GPT_OSS_CONSTANTS["swiglu_alpha"]
-    gate, up = projected[:, ::2].clamp(max=limit), projected[:, 1::2].clamp(-limit, limit)
-    return gate * torch.sigmoid(alpha * gate) * (up + 1)
-
-
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": partial(_gated, F.silu),
     "gelu": partial(_gated, F.gelu),
     "gelu_tanh": partial(_gated, partial(F.gelu, approximate="tanh")),
-    "swigluoai": _clamped_swiglu,
+    "swigluoai": partial(
+        clamped_swiglu, alpha=GPT_OSS_CONSTANTS["swiglu_alpha"], limit=GPT_OSS_CONSTANTS["swiglu_limit"]
+    ),
 }
 
 
