@@ -1,206 +1,24 @@
-"""The base of all configs, and the settings that every backend shares. Nothing here imports torch."""
+"""The settings that all trainers and all engines share, and what a backend's config class must provide."""
 
 from __future__ import annotations
 
 import math
-import re
 from abc import abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PrivateAttr,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from rl_core.errors import InputError
+from rl_core.config.model import Head
+from rl_core.config.section import Section
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Iterable
 
     from rl_core.device import Device
     from rl_core.interfaces import Rollout, StoredTensors, Trainer
     from rl_core.model import ModelSpec
     from rl_core.sizing import Footprint, Workload
-
-
-Head = Literal["lm", "value", "score"]
-
-
-def _path_to_text(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_path_to_text(item) for item in value]
-    return str(value) if isinstance(value, Path) else value
-
-
-PATH = BeforeValidator(_path_to_text)
-"""Marks a field whose strings may be paths, as in `Annotated[str, PATH]`. The config loader resolves them
-relative to the config file."""
-
-
-class Section(BaseModel):
-    """A frozen config that refuses unknown keys. A field's docstring is its description."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-
-MEDIA_KEYS = frozenset({"media", "processor", "freeze", "description", "reuse_embeddings"})
-"""Keys of the `model` section that apply only to multimodal models."""
-
-
-MEGATRON_KEYS = frozenset({"megatron_hf_config", "megatron_tp_extend_ep"})
-"""Those that apply only to a Megatron-LM checkpoint."""
-MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
-
-ALL_LINEAR = "all-linear"
-ADAPTER_CONFIG = "adapter_config.json"
-LORA_LR_FACTOR = 10
-"""How much higher than in full training a learning rate should be under LoRA."""
-
-
-class LoraConfig(Section):
-    """Train a low-rank adapter beside the model's linear layers, and leave the model's own weights frozen."""
-
-    rank: int | None = Field(None, ge=1, le=4096)
-    """The adapter's rank. The default is 32, or the rank of the adapter in `path`."""
-    alpha: float | None = Field(None, gt=0)
-    """The adapter's output is scaled by `alpha / rank`. The default is 32, or the alpha of the adapter in
-    `path`."""
-    rslora: bool | None = None
-    """Scale the adapter's output by `alpha / sqrt(rank)` instead."""
-    targets: Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1)] | None = None
-    """The layers to adapt: PEFT's module names, such as `[q_proj, v_proj]`, or one regular expression. The
-    default, `all-linear`, includes all experts, but not the routers or the output layer."""
-    exclude: str | list[str] | None = None
-    """Layers to leave out, written like `targets`."""
-    dropout: Literal[0] | None = None
-    """Dropout is not supported, so this can only be 0. Set it to continue training an adapter that was
-    trained with dropout."""
-    path: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """A PEFT folder, its URL, or a Hub id. The run continues training that adapter, instead of starting a new
-    one."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_in(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        if isinstance(dropout := given.get("dropout"), int | float) and dropout:
-            raise ValueError(f"dropout: {NO_DROPOUT}")
-        usual = {} if given.get("path") else {"rank": 32, "alpha": 32, "rslora": False, "targets": ALL_LINEAR}
-        return {**given, **{key: value for key, value in usual.items() if given.get(key) is None}}
-
-    @model_validator(mode="after")
-    def _check_patterns(self) -> Self:
-        for key in ("targets", "exclude"):
-            try:
-                re.compile(pattern if isinstance(pattern := getattr(self, key), str) else "")
-            except re.error as error:
-                raise ValueError(f"{key} is no regular expression: {error}") from None
-        return self
-
-
-CANNOT_TRAIN_FOUR_BITS = "model: 4-bit weights cannot be trained. Set model.lora to train an adapter on them"
-NO_DROPOUT = "dropout would make the trainer score another policy than the engine sampled from"
-
-# The options of PEFT's config that are honoured, or that change nothing in what an adapter computes.
-_PEFT_OPTIONS = frozenset(
-    """r lora_alpha use_rslora rank_pattern alpha_pattern target_modules target_parameters exclude_modules
-    layers_to_transform layers_pattern fan_in_fan_out lora_dropout task_type auto_mapping peft_version
-    base_model_name_or_path revision inference_mode megatron_core qalora_group_size eva_config
-    ensure_weight_tying runtime_config""".split()  # noqa: SIM905
-)
-# The other ways to initialise an adapter also change the base model's weights.
-_PEFT_VALUES = {
-    "peft_type": ("LORA",),
-    "bias": ("none",),
-    "init_lora_weights": (True, "gaussian", "orthogonal", "eva"),
-}
-
-
-def refuse_peft_options(settings: Mapping[str, Any], source: str) -> None:
-    """Refuse whatever is turned on and is not known to be harmless, so also the options of a later PEFT."""
-    for key, value in settings.items():
-        if value and key not in _PEFT_OPTIONS and value not in _PEFT_VALUES.get(key, ()):
-            raise InputError(f"{source} has {key}={value!r:.80}, which DockRL cannot honour")
-
-
-class ModelConfig(Section):
-    """Which model to load, and how."""
-
-    path: Annotated[str, PATH] = Field(min_length=1)
-    """A Hugging Face folder, its URL, or a Hub id."""
-    revision: str | None = Field(None, min_length=1)
-    """A Hub model's branch, tag or commit. The default is `main`. A run keeps the commit that it began
-    with."""
-    megatron_hf_config: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """If `path` is a Megatron-LM checkpoint, the Hugging Face folder or Hub id that has its config and
-    tokenizer. Any other kind of `path` uses its own config and tokenizer."""
-    megatron_tp_extend_ep: bool | None = None
-    """If `path` is a Megatron-LM checkpoint with grouped experts, whether it was made with MindSpeed's
-    `moe_tp_extend_ep`. By default this is read from the checkpoint's saved arguments."""
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The compute dtype. `auto` is bfloat16 if the hardware supports it. Master weights are always
-    float32."""
-    lora: LoraConfig | None = None
-    """Train a LoRA adapter instead of the whole model. `{}` turns it on."""
-    quantization: Literal["nf4", "fp4"] | None = None
-    """Store the frozen weights in this 4-bit format of bitsandbytes. Together with `lora`, that is QLoRA. A
-    model that is already stored in 4 bits needs no setting."""
-    overrides: dict[str, Any] = {}
-    """Fields of the model's `config.json` to change."""
-    imports: Annotated[list[str], PATH] = []
-    """Modules or `.py` files that every worker imports first, for example to register a custom model."""
-    trust_remote_code: bool = False
-    """Run Python code that comes with the model."""
-    media: bool | None = None
-    """Whether Gemma 3, Qwen3.5 or Qwen3-VL is loaded as a multimodal model, or as a text model. By default it
-    is multimodal if the data has media, or if the config has any setting for media."""
-    processor: dict[str, Any] = {}
-    """Settings of a multimodal model's image processor or feature extractor. An export keeps them."""
-    freeze: list[Literal["tower", "projector", "language"]] | None = None
-    """The parts of a multimodal model that are not trained. The default is the tower, and with `lora` also
-    the projector."""
-    description: Annotated[str | None, PATH] = Field(None, min_length=1)
-    """A MindSpeed-MM model JSON, from which the tower and the projector are built."""
-    reuse_embeddings: bool | None = None
-    """Run the tower once for each image, video or audio clip, rather than in every pass. This is on by
-    default if the tower is frozen."""
-
-    @model_validator(mode="after")
-    def _check_parts(self) -> Self:
-        if self.media is False and self.media_settings:
-            raise ValueError(f"{self.media_settings[0]} takes no effect, since media is false")
-        if len(self.frozen) == 3:
-            raise ValueError("freeze leaves nothing to train")
-        if self.reuse_embeddings and "tower" not in self.frozen:
-            raise ValueError("reuse_embeddings needs the tower in freeze: a trained one's output changes")
-        return self
-
-    @property
-    def media_settings(self) -> list[str]:
-        """The keys that are set and that only a model which reads media can obey."""
-        given = self.model_dump(include=set(MEDIA_KEYS), exclude_defaults=True)
-        return [key for key in given if key != "media" or self.media]
-
-    @property
-    def frozen(self) -> frozenset[str]:
-        usual = ["tower", "projector"] if self.lora else ["tower"]
-        return frozenset(usual if self.freeze is None else self.freeze)
-
-
-class EncoderConfig(Section):
-    """The role that preprocesses images, video and audio, and runs a frozen vision or audio tower on them."""
-
-    batch_media: int = Field(1, ge=1)
-    """The number of images, videos or audio clips in one pass through the tower."""
-    cache_bytes: int = Field(2 * 2**30, ge=0)
-    """The host memory in which each worker caches the tower's output for later epochs."""
 
 
 class TrainerConfig(Section):
@@ -349,10 +167,10 @@ class RolloutConfig(Section):
     min_p: float = Field(0.0, ge=0, le=1)
     """Leave out tokens whose probability is below this fraction of the likeliest token's. It applies after
     `top_p`."""
-    stop: list[Annotated[str, Field(min_length=1)]] = []
+    stop: list[Annotated[str, Field(min_length=1)]] = Field([])
     """A string, or a list of strings, that ends a response or an agent's turn. The response keeps the token
     that completes the string."""
-    stop_ids: list[Annotated[int, Field(ge=0)]] = []
+    stop_ids: list[Annotated[int, Field(ge=0)]] = Field([])
     """Token ids that end a response, besides the model's own end-of-sequence ids."""
     draft_tokens: int = Field(0, ge=0, le=64)
     """Speculative decoding: the most tokens that are guessed ahead for one sample and checked in one pass.
@@ -486,48 +304,3 @@ class RolloutConfig(Section):
     @abstractmethod
     def build(self, model: ModelSpec, device: Device, *, max_prompt_tokens: int | None = None) -> Rollout:
         """`max_prompt_tokens` is the longest prompt, for engines that reserve memory up front."""
-
-
-def is_mxfp4(quantization: Mapping[str, Any]) -> bool:
-    """Whether a model's `quantization_config` is that of gpt-oss, whose experts are stored in MXFP4."""
-    return quantization.get("quant_method") == "mxfp4"
-
-
-def is_four_bit(quantization: Mapping[str, Any]) -> bool:
-    """Whether a model's `quantization_config` is that of bitsandbytes in 4 bits."""
-    return bool(quantization.get("load_in_4bit"))
-
-
-def model_folder(path: str) -> Path | None:
-    """The local folder that `path` names, or None if it can only be a Hub model id."""
-    if (folder := Path(path).expanduser()).is_dir():
-        return folder
-    if folder.is_absolute() or path.startswith("."):
-        raise InputError(f"model.path: there is no folder {path}")
-    return None
-
-
-def is_megatron_checkpoint(folder: Path) -> bool:
-    """Whether it is what Megatron-LM's `--load` names, or one iteration within that."""
-    marks = (MEGATRON_TRACKER, "mp_rank_*", "*.distcp", "common.pt")
-    is_hugging_face = (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
-    return not is_hugging_face and any(any(folder.glob(mark)) for mark in marks)
-
-
-IN_MEMORY = "<in memory>"
-"""What a saved config holds in place of a dataset that was given in Python."""
-
-
-def data_path(source: str, split: str) -> Path | None:
-    """The local file or folder that `source` names, or None if it is a URL such as `hf://...`."""
-    if source == IN_MEMORY:
-        raise InputError(
-            f"data.{split} was a dataset in the memory of the program that began this run, and is not in its"
-            f" config. Give it again, as in rl_launch.train(config, {split}_dataset=...), or name a file"
-        )
-    if "://" in source:
-        return None
-    if not (path := Path(source).expanduser()).exists():
-        hint = "" if path.suffix else "; a Hub dataset is written hf://OWNER/NAME:CONFIG:SPLIT"
-        raise InputError(f"data.{split}: there is no file or folder {path}{hint}")
-    return path
