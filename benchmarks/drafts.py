@@ -2,9 +2,10 @@
 
     python benchmarks/drafts.py [PART ...] [--rounds N] [--gsm8k FILE]
 
-long_tail is the synchronous run of long_tail.py. quickstart is the first steps of the quick start, and gsm8k
-the same on 4 x 8 samples of up to 256 tokens; both train as usual. All steps count, since the drafter starts
-with an empty memory. The two sides take turns, and each figure is the median of its runs.
+long_tail is the synchronous run of long_tail.py. quickstart is the quick start without its evaluations, and
+gsm8k the same on 4 x 8 samples of up to 256 tokens; both train as usual. All steps count, since the drafter
+starts with an empty memory. The two sides take turns, and each figure is the median of its runs. A part also
+fails if no draft was accepted, as in the quick start's first steps, whose batches stay full to their end.
 """
 
 import argparse
@@ -28,7 +29,7 @@ def workload(part: str, scratch: Path, options: argparse.Namespace) -> list[str]
         return long_tail.workload(scratch, options.steps or long_tail.STEPS, long_tail.MAX_NEW_TOKENS)
     settings = ["data.eval=null", "run.save_every=0"]
     if part == "quickstart":
-        return [*settings, f"run.steps={options.steps or 5}"]
+        return [*settings, f"run.steps={options.steps or 20}"]
     with options.gsm8k.open(encoding="utf-8") as lines:
         problems = [json.loads(line) for line in islice(lines, 64)]
     rows = ({"prompt": p["question"], "answer": p["answer"].rpartition("#### ")[2]} for p in problems)
@@ -73,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default, all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, help="of each run; by default 5, 2 and 10 for the three parts")
+    parser.add_argument("--steps", type=int, help="of each run; by default 20, 2 and 10 for the three parts")
     parser.add_argument("--draft-tokens", type=int, default=12)
     parser.add_argument("--gsm8k", type=Path, help="train.jsonl of openai/grade-school-math")
     options = parser.parse_args()
