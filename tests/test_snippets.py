@@ -12,6 +12,7 @@ import pytest
 import typer
 import yaml
 from typer.testing import CliRunner
+from walkthrough import Commands, read_steps
 
 from rl_core.errors import how_to_install
 from rl_core.testing.ranks import run_apart
@@ -140,14 +141,18 @@ def parse(words, config):
     name, *rest = words
     flags = {flag for one in COMMANDS[name].params for flag in (*one.opts, *one.secondary_opts)}
     assert set(re.findall(r"(?<![\w-])--[\w-]+", " ".join(rest))) <= {*flags, "--help"}, words
+    if name == "convert-config":  # its overrides are verl's
+        return
     overrides = [word for word in rest if re.fullmatch(r"[a-z_]+(\.\w+)*=.*", word)]
     (read_grid if name == "sweep" else load_config)(config, overrides)
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_mention_of_rl_launch_has_a_real_command_flags_and_keys(page, tiny):
+    steps = read_steps(PAGES[page]) if page.startswith(FOLLOWED) else []
+    really_run = list(launches(line for step in steps if isinstance(step, Commands) for line in step.lines))
     for words in launches([*shell_lines(page), *spans(page)]):
-        if words != ["--help"]:
+        if words not in [["--help"], *really_run]:
             parse(words, tiny.config_file)
 
 
