@@ -19,7 +19,6 @@ from rl_core.data.rows import (
     canonical,
     detect_layout,
     environment_name,
-    errors_at,
     has_user_text,
     is_blank,
     known_columns,
@@ -29,7 +28,7 @@ from rl_core.data.rows import (
 from rl_core.data.shapes import any_prompt_columns, detect_any_prompt_layout
 from rl_core.data.table import DataRow, DataTable
 from rl_core.data.template import TEMPLATE_WITH_TOOLS, Renderer
-from rl_core.errors import InputError
+from rl_core.errors import InputError, errors_at
 
 if TYPE_CHECKING:
     from torch import Tensor

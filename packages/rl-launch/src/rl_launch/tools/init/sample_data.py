@@ -90,7 +90,7 @@ def _word_problem(a: int, sign: str, b: int, chance: random.Random) -> str:
 
 
 def calculator_schema() -> dict[str, Any]:
-    from transformers.utils import get_json_schema
+    from transformers.utils.chat_template_utils import get_json_schema
 
     return get_json_schema(calculate)
 
