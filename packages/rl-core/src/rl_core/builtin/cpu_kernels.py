@@ -9,10 +9,11 @@ import os
 import shlex
 import subprocess
 import sys
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,8 @@ PANEL = 16
 NO_WINDOW = 2**62
 
 
-class Matrix(NamedTuple):
+@dataclass(frozen=True)
+class Matrix:
     """A product with a float32 weight, laid out as `CpuOperators.multiply` takes it."""
 
     operators: "CpuOperators"

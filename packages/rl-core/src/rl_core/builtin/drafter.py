@@ -250,14 +250,19 @@ class _Distributions:
         return logits
 
     def add(self, contexts: Integers, sketches: Floats, samples: Integers, quantiles: Integers) -> None:
-        columns: Sequence[NDArray[Any]]
-        columns = self._last_tokens, self._contexts, self._sketches, self._samples, self._quantiles
+        columns: list[Any] = [
+            self._last_tokens,
+            self._contexts,
+            self._sketches,
+            self._samples,
+            self._quantiles,
+        ]
         if self._size + len(contexts) > KEPT_DISTRIBUTIONS:
             kept = self._size // 2
             for column in columns:
                 column[:kept] = column[self._size - kept : self._size]
             self._size = kept
-        added: Sequence[NDArray[Any]] = contexts[:, 0], contexts, sketches, samples, quantiles
+        added = contexts[:, 0], contexts, sketches, samples, quantiles
         for column, new in zip(columns, added, strict=True):
             column[self._size : self._size + len(new)] = new
         self._size += len(contexts)

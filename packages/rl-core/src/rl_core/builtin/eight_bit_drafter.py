@@ -39,7 +39,7 @@ class EightBitDrafter:
         if sum(weight.nbytes for weight in model.parameters()) < LEAST_BYTES:
             return None
         operators = CpuOperators.of(torch.float32, int8=True)
-        return operators and cls(LeanStep(model, operators), operators, vocab_size, cost)
+        return cls(LeanStep(model, operators), operators, vocab_size, cost) if operators else None
 
     def __init__(self, step: LeanStep, operators: CpuOperators, vocab_size: int, cost: PassCost) -> None:
         self._step, self._operators, self._vocab_size, self._cost = step, operators, vocab_size, cost

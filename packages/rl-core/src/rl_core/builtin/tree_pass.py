@@ -148,7 +148,7 @@ class TreePasses:
 
         `further` gives more numbers to draw with: [draws, 1] -> [draws, any].
         """
-        queries, uniforms, draws, first_draws = [], [], [], []
+        queries, draws, uniforms, first_draws = list[_Query](), list[tuple[int, int]](), [], []
         samplings = tuple({s.request.sampling: None for row in batch.rows for s in row.sequences})
         for number, (tree, nodes) in wanted.items():
             row = batch.rows[number]
