@@ -45,7 +45,7 @@ def find_machine(cluster: ClusterConfig) -> Machine:
     kind = cluster.device if cluster.device != "auto" else here.kind if here else "cpu"
     if cluster.device == "auto" and kind == "cpu" and cluster.device_memory_gib:
         kind, here = "cuda", None
-        notes.append("The devices are taken to be cuda; cluster.device says otherwise.")
+        notes.append("The devices are taken to be cuda. Set cluster.device if they are not.")
 
     given = (cluster.device_memory_gib, cluster.host_memory_gib)
     device_bytes, host_bytes = (int(size * GIB) if size else None for size in given)
@@ -65,7 +65,7 @@ def find_machine(cluster: ClusterConfig) -> Machine:
         notes.append(f"Taken from this machine: {', '.join(found)}.")
     if kind != "cpu" and per_node is None:
         per_node = _USUAL_NODE
-        notes.append(f"A node is taken to have {per_node} devices; cluster.devices_per_node says otherwise.")
+        notes.append(f"A node is taken to have {per_node} devices. If not, set cluster.devices_per_node.")
     if kind != "cpu" and device_bytes is None:
         notes.append(f"This machine has no {kind} device: give its size as cluster.device_memory_gib.")
     return Machine(
