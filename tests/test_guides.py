@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
-from walkthrough import Commands, follow, in_shell, missing_lines, read_steps
+from walkthrough import Commands, File, follow, in_shell, missing_lines, read_steps
 
 from rl_core.testing import tiny_model
 from rl_launch import cli
@@ -77,6 +77,18 @@ def test_a_page_works_as_written(name, models, in_process, tmp_path):
     for owner in models.iterdir():
         (tmp_path / owner.name).symlink_to(owner)
     follow(PAGES[name], tmp_path, in_process, real_model=False)
+
+
+@pytest.mark.thorough
+def test_the_script_that_is_ported_runs_on_trl_with_the_stated_batch(models, in_process, tmp_path):
+    (tmp_path / "HuggingFaceTB").symlink_to(models / "HuggingFaceTB")
+    for step in read_steps(PAGES["from-trl"]):
+        if isinstance(step, File):
+            (tmp_path / step.name).write_text(step.text)
+    config = runpy.run_path("with_trl.py")["config"]
+    assert config.generation_batch_size / config.num_generations == 4
+    assert config.lr_scheduler_type == "linear"
+    assert (tmp_path / "runs/trl/checkpoint-2").is_dir()
 
 
 @pytest.mark.parametrize("name", sorted(PAGES))
