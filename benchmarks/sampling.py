@@ -7,7 +7,7 @@ time includes packing or rounding them.
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -58,7 +58,7 @@ def rows(rounds: int) -> Iterator[Row]:
         made = model.generate(**padded, max_new_tokens=tokens)[:, padded["input_ids"].shape[1] :]
         return seconds_since(start, made.numel(), PROMPTS * SAMPLES * tokens)
 
-    sides = [partial(ours, exact), theirs, partial(ours, in_eight_bits)]
+    sides: list[Callable[..., float]] = [partial(ours, exact), theirs, partial(ours, in_eight_bits)]
     in_turns([partial(side, tokens=2) for side in sides], 1)
     wide = in_turns(sides, rounds)
     yield Row("Built-in sampler, 64 x 64 tokens", "`generate`", "s", wide[0], wide[1], reach=3, aim=5)

@@ -30,14 +30,14 @@ class Counted(TorchDispatchMode):
     """Attention's own products are left out, which only lowers the limit."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.flops, self.by_step = 0, list[int]()
         multiply, step = CpuOperators.multiply, TransformersTrainer.step
 
-        def counted_multiply(*arguments: Any) -> Tensor:
+        def counted_multiply(*arguments: Any, **keywords: Any) -> Tensor:
             _, features, _, _, inputs, *_ = arguments
             self.flops += 2 * features * inputs.numel()
-            return multiply(*arguments)
+            return multiply(*arguments, **keywords)
 
         def counted_step(*arguments: Any, **keywords: Any) -> Any:
             result = step(*arguments, **keywords)

@@ -60,6 +60,14 @@ def test_secrets_are_neither_stored_nor_shared(folder):
         assert SECRET not in json.dumps(shown)
 
 
+def test_a_tracker_gets_no_credential_from_any_key():
+    settings = {
+        "data": {"train": "https://me:hunter2@host/a", "eval": "https://host/b?sig=1", "suffix": "Why?"}
+    }
+    hidden = {"data.train": "(not shown)", "data.eval": "(not shown)"}
+    assert shareable(settings) == {**hidden, "data.suffix": "Why?"}
+
+
 def test_a_resume_may_move_the_project_and_change_limits_but_not_the_tools(folder, tmp_path):
     before = identity(load_config(folder / "run.yaml", []), {})
     moved = shutil.move(folder, tmp_path / "moved") / "run.yaml"

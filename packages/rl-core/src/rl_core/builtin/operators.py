@@ -184,4 +184,5 @@ class LinearLayers:
 
 
 def _of_any_shape(projection: Projection, inputs: Tensor) -> Tensor:
-    return projection(inputs.reshape(-1, inputs.shape[-1])).unflatten(0, inputs.shape[:-1])
+    outputs = projection(inputs.reshape(-1, inputs.shape[-1]))
+    return outputs.view(*inputs.shape[:-1], outputs.shape[1])

@@ -208,7 +208,7 @@ def _shareable_leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, 
                 yield from _shareable_leaves(item, (*path, str(key)))
     elif value is None or isinstance(value, int | float):
         yield name, value
-    elif is_private(name):
+    elif is_private(name) or may_be_credential(name, value):
         yield name, "(not shown)"
     else:
         yield name, str(value)[:_MAX_SHARED_CHARACTERS] + "…" * (len(str(value)) > _MAX_SHARED_CHARACTERS)
