@@ -215,7 +215,7 @@ class AgentConfig(Section):
     startup_timeout_seconds: float = Field(300.0, gt=0, le=86400)
     """The longest that importing the tools, or starting an MCP server, may take."""
     max_concurrent_calls: int = Field(64, ge=1, le=4096)
-    """The most calls of `tools` that a worker runs at once. Each call of a Python tool takes a process."""
+    """The most calls of `tools` at once, for each engine replica. A Python tool's call takes a process."""
     max_result_characters: int = Field(8000, ge=64, le=2**24)
     """The maximum length of a tool's result or an observation. The middle of a longer one is replaced by a
     note."""
