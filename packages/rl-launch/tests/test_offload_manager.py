@@ -9,6 +9,7 @@ from rl_core.builtin.trainer import TransformersTrainer
 from rl_core.device import Device
 from rl_core.records import Request, Sampling
 from rl_core.testing import tiny_model
+from rl_core.testing.lora import with_lora
 from rl_launch.config import Role
 from rl_launch.config.cluster import ClusterConfig
 from rl_launch.stages.stage import Phase
@@ -22,8 +23,9 @@ TRAINING = {"actor parameters", "actor gradients", "actor optimizer"}
 class Rig:
     """`history` is what was on the device after each call that moves memory."""
 
-    def __init__(self, folder, offload):
-        spec, device = tiny_model(folder), Device()
+    def __init__(self, folder, offload, shared=False):
+        spec, device, trainers = tiny_model(folder), Device(), {}
+        spec = with_lora(spec, rank=2) if shared else spec
         self.history = [set()]
         self.manager = OffloadManager(ClusterConfig(offload=offload), device, roles=3, bridge=None)
         for role in (Role.ACTOR, Role.REFERENCE):
@@ -35,8 +37,12 @@ class Rig:
             self.history.append(self.history[-1] | names(ALL.keys() - {"rollout"}))
             self.watch(trainer, "onload", set.union, names)
             self.watch(trainer, "offload", set.difference, names)
-            self.manager.add_trainer(role, trainer)
-        self.rollout = TransformersRolloutConfig().build(spec, device)
+            self.manager.add_trainer(role, trainer, shared_with_engine=shared and role == Role.ACTOR)
+            trainers[role] = trainer
+        engine = TransformersRolloutConfig()
+        self.rollout = (
+            engine.build_on(trainers[Role.ACTOR], spec, device) if shared else engine.build(spec, device)
+        )
         self.watch(self.rollout, "load", set.union, lambda *_: {"engine"})
         self.watch(self.rollout, "sleep", set.difference, lambda: {"engine"})
         self.manager.add_rollout(self.rollout)
@@ -74,6 +80,14 @@ def test_each_offload_has_its_own_switch(kept, tmp_path):
     rig.enter(Phase.TRAIN, Role.ACTOR)
     rig.manager.sync(1)
     assert rig.history[-1] - {"reference parameters"} == {"engine", f"actor {kept}"}
+
+
+def test_an_engine_sleeps_while_the_weights_that_it_shares_are_offloaded(tmp_path):
+    rig = Rig(tmp_path, {**ALL, "rollout": False}, shared=True)
+    rig.manager.sync(0)
+    assert rig.enter(Phase.FORWARD, Role.ACTOR) == {"actor parameters", "engine"}
+    assert rig.enter(Phase.FORWARD, Role.REFERENCE) == {"reference parameters"}
+    assert rig.enter(Phase.GENERATE, Role.ROLLOUT) == {"actor parameters", "engine"}
 
 
 def test_illegal_transitions_raise(tmp_path):

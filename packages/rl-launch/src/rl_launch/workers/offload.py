@@ -128,7 +128,9 @@ class OffloadManager:
         self._state = (phase, role)
 
     def _wake_trainer(self, role: Role, parts: set[Memory]) -> None:
-        if self._rollout is not None and self._sleeps and self._engine_loaded:
+        # The engine's kernels and graphs hold the addresses of weights, which an offload changes.
+        loses_weights = self._engine_shares and role != Role.ACTOR and Memory.PARAMETERS in self._movable
+        if self._rollout is not None and (self._sleeps or loses_weights) and self._engine_loaded:
             self._rollout.sleep()
             self._engine_loaded = False
         self._evict(but=role)
