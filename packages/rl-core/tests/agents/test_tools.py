@@ -16,6 +16,7 @@ from PIL import Image
 from transformers.utils import get_json_schema
 
 from rl_core.agents.config import AgentConfig
+from rl_core.agents.observations import observe
 from rl_core.agents.records import Observation, ToolCall
 from rl_core.agents.tools import Toolbox, tool_schemas
 from rl_core.errors import InputError
@@ -338,3 +339,8 @@ def test_a_tool_that_cannot_be_loaded_is_named(file, sources, message):
 def test_a_source_is_of_one_kind(source, message):
     with pytest.raises(ValueError, match=message):
         AgentConfig(tools=[source])
+
+
+def test_an_image_of_16_bits_keeps_its_values():
+    (file,) = observe(Image.new("I;16", (4, 4), 90 * 257)).images
+    assert Image.open(io.BytesIO(file)).getpixel((0, 0)) == 90 * 257

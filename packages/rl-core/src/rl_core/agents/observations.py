@@ -136,11 +136,10 @@ def _is_block(value: Any) -> bool:
 def _image_file(image: Any) -> bytes:
     from PIL import Image
 
+    from rl_core.data.media import png_bytes  # late, so that a tool's process starts quickly
+
     if isinstance(image, Image.Image):
-        file = io.BytesIO()
-        plain = image if image.mode in ("RGB", "RGBA", "L", "LA", "P", "1") else image.convert("RGB")
-        plain.save(file, "PNG", compress_level=1)
-        return file.getvalue()
+        return png_bytes(image)
     if not isinstance(image, bytes | str | Path):
         raise TypeError(f"an image should be a PIL image, bytes or a path, not {type(image).__name__}")
     content = image if isinstance(image, bytes) else Path(image).read_bytes()

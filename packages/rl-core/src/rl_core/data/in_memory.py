@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import io
 import json
 import os
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_core.data.media import png_bytes
 from rl_core.data.rows import MEDIA_COLUMNS, canonical, json_value
 from rl_core.data.table import MAX_HASHED_BYTES, MAX_NESTING, TOO_DEEP, DataRow, DataTable
 from rl_core.errors import InputError, errors_at
@@ -102,13 +102,10 @@ def _plain(value: Any, column: str, depth: int = 0) -> Any:
 
 
 def _as_png(image: Any, column: str) -> bytes:
-    file = io.BytesIO()
     try:
-        is_storable = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-        (image if is_storable else image.convert("RGB")).save(file, "PNG", compress_level=1)
+        return png_bytes(image)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the image in {column!r}: {error}") from error
-    return file.getvalue()
 
 
 def _size(value: Any) -> int:

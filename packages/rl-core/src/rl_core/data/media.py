@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -123,3 +124,11 @@ class TextOnly:
 
     def expand(self, ids: tuple[int, ...], *, whole: bool = True) -> ExpandedPrompt:
         return ExpandedPrompt(ids)
+
+
+def png_bytes(image: Any) -> bytes:
+    """A PIL image as a PNG file. One in a mode that PNG lacks is converted to RGB."""
+    file = io.BytesIO()
+    is_storable = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+    (image if is_storable else image.convert("RGB")).save(file, "PNG", compress_level=1)
+    return file.getvalue()
