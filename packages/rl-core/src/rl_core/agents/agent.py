@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rl_core.agents.config import AgentConfig
 from rl_core.agents.environment import Environment, Environments
 from rl_core.agents.episode import Episode
-from rl_core.agents.media import with_images
+from rl_core.agents.media import message_content
 from rl_core.agents.observations import failed, tool_name
 from rl_core.agents.records import EpisodeEnded, EpisodeFailed, Message, Observation, OutOfBudget, ToolCall
 from rl_core.agents.tools import Toolbox
@@ -114,7 +114,7 @@ class Agent:
                 seen = await _shown(episode, await environment.step(reply.message["content"]))
                 episode.rewards.append(seen.reward or 0.0)
                 episode.counts["cut"] += seen.cut
-                messages.append({"role": "user", "content": with_images(seen.text, seen.images)})
+                messages.append({"role": "user", "content": message_content(seen.text, seen.images)})
             else:
                 return
             outcome.call_seconds += time.perf_counter() - start
@@ -180,8 +180,8 @@ def _opened(messages: list[Message], opening: Observation) -> list[Message]:
     if not messages or messages[-1]["role"] == "system":
         if not (opening.text or opening.images):
             raise EpisodeFailed("agent.environment: reset returned nothing, and the row has no prompt")
-        return [*messages, {"role": "user", "content": with_images(opening.text, opening.images)}]
-    parts: tuple[Any, Any] = (messages[-1]["content"], with_images(opening.text, opening.images))
+        return [*messages, {"role": "user", "content": message_content(opening.text, opening.images)}]
+    parts: tuple[Any, Any] = (messages[-1]["content"], message_content(opening.text, opening.images))
     if all(isinstance(part, str) for part in parts):
         content: Any = "".join(parts)
     else:
@@ -192,5 +192,5 @@ def _opened(messages: list[Message], opening: Observation) -> list[Message]:
 
 
 def _tool_message(call: ToolCall, result: Observation) -> Message:
-    content = with_images(result.text, result.images)
+    content = message_content(result.text, result.images)
     return {"role": "tool", "name": call.name, "tool_call_id": call.id, "content": content}

@@ -69,8 +69,7 @@ class GroupMedia:
         return ContextMedia(expanded.ids, expanded.cells, self.embed, False)
 
 
-def with_images(text: str, images: Sequence[bytes]) -> str | list[Message]:
-    """A message's content."""
+def message_content(text: str, images: Sequence[bytes]) -> str | list[Message]:
     if not images:
         return text
     return [{"type": "text", "text": text}, *({"type": "image", "image": image} for image in images)]
