@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,11 @@ class Stat:
     kind: Literal["mean", "sum", "max"]
     total: float
     count: float = 1.0
+
+    @staticmethod
+    def mean_of(values: Tensor) -> Stat:
+        """Of a vector, which is summed in float64."""
+        return Stat("mean", values.double().sum().item(), len(values))
 
     @property
     def value(self) -> float:

@@ -75,7 +75,7 @@ class DistillationLoss:
         advantages = student.like(batch[Column.ADVANTAGES].values.cpu() - self.coef * log_ratios)
         value, stats = self.policy(batch.with_columns({Column.ADVANTAGES: advantages}))
         trained = batch[Column.LOSS_MASK].values.bool().cpu()
-        return value, {**stats, "reverse_kl": _mean(log_ratios[trained])}
+        return value, {**stats, "reverse_kl": Stat.mean_of(log_ratios[trained])}
 
 
 def _teacher(context: StageContext, batch: Batch, job: Job) -> Iterator[StageOutput]:
@@ -88,11 +88,7 @@ def _held_out_kl(context: StageContext, batch: Batch, job: Job) -> Iterator[Stag
     outputs = context.trainers[Role.TEACHER].forward(batch, temperature=context.config.rollout.temperature)
     log_ratios = batch[Column.SAMPLING_LOGPROBS].values - outputs[Column.LOGPROBS].values
     masks = batch[Column.LOSS_MASK]
-    stats = {HELD_OUT_KL: _mean(log_ratios[masks.values.bool()])}
+    stats = {HELD_OUT_KL: Stat.mean_of(log_ratios[masks.values.bool()])}
     for group, own, mask in zip(batch.groups, masks.like(log_ratios), masks, strict=True):
-        stats[GROUP_LOSS.format(group)] = _mean(own[mask.bool()])  # a held-out group has one sample
+        stats[GROUP_LOSS.format(group)] = Stat.mean_of(own[mask.bool()])  # a held-out group has one sample
     yield StageOutput.of(batch, {}, stats)
-
-
-def _mean(values: Tensor) -> Stat:
-    return Stat("mean", values.double().sum().item(), len(values))

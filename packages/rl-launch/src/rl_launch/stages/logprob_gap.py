@@ -21,9 +21,7 @@ def logprob_gaps(batch: Batch, step: int) -> dict[str, Stat]:
     versions = batch[Column.VERSIONS].values
     fresh = versions == step - 1
     parts = {FRESH_GAP: gaps[fresh], STALE_GAP: gaps[~fresh & (versions != NOT_SAMPLED)]}
-    return {
-        name: Stat("mean", part.double().sum().item(), len(part)) for name, part in parts.items() if len(part)
-    }
+    return {name: Stat.mean_of(part) for name, part in parts.items() if len(part)}
 
 
 @dataclass(frozen=True)
