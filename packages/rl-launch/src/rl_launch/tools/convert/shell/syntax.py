@@ -35,13 +35,11 @@ class Output:
     """`$(source)`, or the same in backticks."""
 
     source: str
-    quoted: bool
 
 
 @dataclass(frozen=True)
 class Arithmetic:
     expression: Word
-    quoted: bool
 
 
 Part = Literal | Parameter | Output | Arithmetic
@@ -320,7 +318,7 @@ class _Parser:
         self._match(_BLANKS)
         items: list[Word]
         if (expression := self._arithmetic("((")) is not None:  # its counter is as unknown as an output
-            name, items = "".join(_NAME.findall(plain(expression[:1]))[:1]), [(Output("for", True),)]
+            name, items = "".join(_NAME.findall(plain(expression[:1]))[:1]), [(Output("for"),)]
         else:
             name, words = plain(self._word()), self._words()
             items = words[1:] if words else [(Parameter("@", True),)]
@@ -339,7 +337,7 @@ class _Parser:
             if assigns and (found := self._match(_ASSIGNMENT)):
                 value = self._array() if self._take("(") else self._word()
                 # Setting one element leaves the array unknown.
-                value = (Output(found[0], True),) if found[2] else value
+                value = (Output(found[0]),) if found[2] else value
                 command.assignments.append(Assignment(found[1], bool(found[3]), value))
             elif word := self._word():
                 command.words.append(word)
@@ -371,7 +369,7 @@ class _Parser:
     def _word(self, ends: str = _WORD_ENDS, *, quoted: bool = False) -> Word:
         parts: list[Part] = []
         if ends == _WORD_ENDS and self._take("<(", ">("):
-            parts.append(self._output(quoted))
+            parts.append(self._output())
         while self.at < len(self.text) and self.text[self.at] not in ends:
             self._parts += 1
             if self._parts > _MAX_PARTS:
@@ -398,7 +396,7 @@ class _Parser:
             self._close('"', "quote", line)
             return inner or (Literal("", True),)
         if self._take("`"):
-            return (Output(self._enclosed("`", line, escapes=True), quoted),)
+            return (Output(self._enclosed("`", line, escapes=True)),)
         if self._sees("$"):
             with self._nested():
                 return (self._expansion(quoted),)
@@ -417,9 +415,9 @@ class _Parser:
     def _expansion(self, quoted: bool) -> Part:
         line = self.line
         if (expression := self._arithmetic("$((")) is not None:
-            return Arithmetic(expression, quoted)
+            return Arithmetic(expression)
         if self._take("$("):
-            return self._output(quoted)
+            return self._output()
         if self._take("${"):
             if not (found := self._match(_BRACED)):
                 self.refuse("this ${ is not followed by a variable's name")
@@ -431,10 +429,10 @@ class _Parser:
         self._take("$")
         return Parameter(name[0], quoted) if (name := self._match(_NAME)) else Literal("$", quoted)
 
-    def _output(self, quoted: bool) -> Output:
+    def _output(self) -> Output:
         start = self.at
         self._until(")", "$(", self.line)
-        return Output(self.text[start : self.at - 1], quoted)
+        return Output(self.text[start : self.at - 1])
 
     def _arithmetic(self, opening: str) -> Word | None:
         """`None` if the two parentheses turn out to open a subshell."""
