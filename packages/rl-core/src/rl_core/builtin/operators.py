@@ -82,12 +82,9 @@ class Operators:
 
 
 def in_eight_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight in int8, and for each output a float32 scale that puts its largest weight at 127.
-
-    The inputs are the weight's second dimension, which the scales keep with a size of 1.
-    """
+    """The weight in int8, and float32 scales [outputs, 1] that put each output's largest weight at 127."""
     rounded, scales = torch.empty_like(weight, dtype=torch.int8), []
-    rows = max(1, _ROUNDED_TOGETHER // weight[0].numel())
+    rows = max(1, _ROUNDED_TOGETHER // weight.shape[1])
     for part, target in zip(weight.split(rows), rounded.split(rows), strict=True):
         scales.append(
             part.abs().amax(1, keepdim=True).float().div_(127).clamp_(min=torch.finfo(torch.float32).tiny)
