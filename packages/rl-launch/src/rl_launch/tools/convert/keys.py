@@ -59,6 +59,13 @@ Whole = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
 
+# Reasons that hold for every framework's keys.
+BUILT_IN = "the backend chooses its own implementation"
+FROM_CONFIG = "the model's config.json says this"
+NO_FILTER = "groups are not filtered"
+PACKED = "samples are always packed, and balanced by tokens"
+RESUMING = "a run saves its whole state in run.dir, and the same command resumes it"
+
 
 def each(names: str, entry: Used | Ignored) -> KeyTable:
     return dict.fromkeys(names.split(), entry)

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rl_launch.tools.convert.keys import Heading, KeyScope, KeyTable
+from rl_launch.tools.convert.keys import FROM_CONFIG, Heading, KeyScope, KeyTable
 from rl_launch.tools.convert.mindspeed import keys
 from rl_launch.tools.convert.mindspeed.agent import translate_agent
 from rl_launch.tools.convert.mindspeed.algorithm import translate_algorithm, translate_offline_dpo
@@ -59,7 +59,7 @@ def _reason(source: MindSpeedConfig, key: str, value: Any) -> tuple[Heading, str
     if not seen_by:
         return Heading.NEEDLESS, "a later section replaces it, or the run lacks its role"
     entry = table[name]
-    if entry.reason == keys.FROM_CONFIG and any(_overrides_model(scope, name) for scope in seen_by):
+    if entry.reason == FROM_CONFIG and any(_overrides_model(scope, name) for scope in seen_by):
         return Heading.CHANGES, "it replaces the model file's value; set that field in model.overrides"
     return entry.listing(value)
 

@@ -5,6 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from rl_launch.tools.convert.keys import (
+    BUILT_IN,
+    FROM_CONFIG,
+    NO_FILTER,
+    PACKED,
+    RESUMING,
     Amount,
     Count,
     KeyTable,
@@ -26,10 +31,6 @@ def _split(value: Any) -> Any:
 _Numbers = Annotated[list[Whole], BeforeValidator(_split)]
 
 
-FROM_CONFIG = "the model's config.json says this"
-_PACKED = "samples are always packed, and balanced by tokens"
-_RESUMING = "a run saves its whole state in run.dir, and the same command resumes it"
-_BUILT_IN = "the backend chooses its own implementation"
 _UNREAD = "MindSpeed-RL accepts it and makes no use of it"
 _PARTS = "no part of the run is laid out this way"
 
@@ -96,17 +97,17 @@ MEGATRON: KeyTable = {
         """use_mcore_models transformer_impl use_flash_attn shape_order no_bias_dropout_fusion
         no_masked_softmax_fusion attention_softmax_in_fp32 no_gradient_accumulation_fusion
         moe_token_dispatcher_type make_vocab_size_divisible_by accumulate_allreduce_grads_in_fp32""",
-        _BUILT_IN,
+        BUILT_IN,
     ),
     **needless(
         """variable_seq_lengths no_pad_to_seq_lengths pad_to_multiple_of reset_position_ids
         reset_attention_mask attention_mask_type tokenizer_padding_side""",
-        _PACKED,
+        PACKED,
     ),
     **needless(
         """save finetune pretrained_checkpoint no_load_optim no_load_rng no_save_optim no_save_rng
         load_checkpoint_loosely""",
-        _RESUMING,
+        RESUMING,
     ),
     **needless(
         """dataset_additional_keys is_instruction_dataset is_pairwise_dataset dataloader_type num_workers
@@ -156,13 +157,12 @@ MEGATRON: KeyTable = {
         qk_nope_head_dim qk_rope_head_dim rope_scaling_beta_fast rope_scaling_beta_slow""",
         FROM_CONFIG,
     ),
-    **needless("cp_attention_mask_type variable_seq_length", _PACKED),
+    **needless("cp_attention_mask_type variable_seq_length", PACKED),
     **changes("use_deter_comp", "set cluster.deterministic"),
 }
 
 _NO_KL = "this run has no KL term"
 _NO_TOOLS = "this run has no tools"
-_NO_FILTER = "groups are not filtered"
 _DOCK = "the dock and the driver settle how samples reach each stage"
 
 RL: KeyTable = {
@@ -202,12 +202,12 @@ RL: KeyTable = {
     "overlong_buffer": Used(Whole, 0, "there is no overlong penalty"),
     "overlong_buffer_penalty_factor": Used(Amount, 1.0, "there is no overlong penalty"),
     "filter_groups_enable": Used(bool, False, "only DAPO reads it"),
-    "filter_groups_metric": Used(Text, "acc", _NO_FILTER),
-    "filter_groups_max_batches": Used(int, 1, _NO_FILTER),
-    "filter_groups_train_batch_size": Used(Count, 1, _NO_FILTER),
+    "filter_groups_metric": Used(Text, "acc", NO_FILTER),
+    "filter_groups_max_batches": Used(int, 1, NO_FILTER),
+    "filter_groups_train_batch_size": Used(Count, 1, NO_FILTER),
     "partial_rollout_max_split": Used(Count, 1, "responses are generated in one piece"),
     "require_max_age_all_finished": Used(bool, True, "responses are generated in one piece"),
-    "use_dynamic_bsz": Used(bool, False, _PACKED),
+    "use_dynamic_bsz": Used(bool, False, PACKED),
     **each(
         """max_packing_token_size ref_max_packing_token_size actor_max_packing_token_size
         update_max_packing_token_size""",
@@ -231,7 +231,7 @@ RL: KeyTable = {
     **needless(
         """use_remove_padding use_dp_batch_balance dynamic_max_batch_size ref_dynamic_max_batch_size
         actor_dynamic_max_batch_size update_dynamic_max_batch_size""",
-        _PACKED,
+        PACKED,
     ),
     **needless("blocking async_engine", "each stage starts as soon as its samples are ready"),
     **needless("guarantee_order", "the result never depends on the order of arrival"),

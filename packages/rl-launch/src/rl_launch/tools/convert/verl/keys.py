@@ -8,6 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from rl_launch.tools.convert.keys import (
+    BUILT_IN,
+    FROM_CONFIG,
+    NO_FILTER,
+    PACKED,
+    RESUMING,
     Amount,
     Count,
     Ignored,
@@ -38,10 +43,6 @@ def _under(prefix: str, table: KeyTable) -> KeyTable:
     return {f"{prefix}.{name}": entry for name, entry in table.items()}
 
 
-_BUILT_IN = "the backend chooses its own implementation"
-_PACKED = "samples are always packed, and balanced by tokens"
-_RESUMING = "a run saves its whole state in run.dir, and the same command resumes it"
-_FROM_CONFIG = "the model's config.json says this"
 _LOADING = "the driver reads the data files as they are"
 _SIZES_NO_PASS = "it sizes no pass of this run"
 _NO_KL = "this run has no such KL term"
@@ -58,7 +59,7 @@ _PROFILER = needless(
     finish_hook_ranks use_profile profile_ranks step_start step_end tool_config.*""",
     _TRACING,
 )
-_CHECKPOINT = needless("contents save_contents load_contents async_save strict mbridge_config.*", _RESUMING)
+_CHECKPOINT = needless("contents save_contents load_contents async_save strict mbridge_config.*", RESUMING)
 _QAT = changes("enable", "quantisation-aware training is not supported") | needless(
     "mode group_size ignore_patterns activation_observer quantization_config_path", "it is for qat.enable"
 )
@@ -75,8 +76,8 @@ _ANY_ENGINE: KeyTable = {
     "dtype": Used(_Text, "bfloat16", "model.dtype holds for all roles"),
     "full_determinism": Used(bool, False, "cluster.deterministic holds for all roles"),
     **needless("seed", "all seeds follow from run.seed"),
-    **needless("strategy forward_only use_torch_compile", _BUILT_IN),
-    **needless("use_remove_padding pad_to_length pad_to_length_bucket", _PACKED),
+    **needless("strategy forward_only use_torch_compile", BUILT_IN),
+    **needless("use_remove_padding pad_to_length pad_to_length_bucket", PACKED),
     **_ENTROPY,
     **_under("qat", _QAT),
     **_under("router_replay", _REPLAY),
@@ -88,7 +89,7 @@ FSDP: KeyTable = {
     **needless(
         """wrap_policy.min_num_params wrap_policy.transformer_layer_cls_to_wrap min_num_params offload_params
         reshard_after_forward forward_prefetch use_orig_params""",
-        _BUILT_IN,
+        BUILT_IN,
     ),
     **needless(
         "model_dtype mixed_precision.param_dtype mixed_precision.reduce_dtype mixed_precision.buffer_dtype",
@@ -118,7 +119,7 @@ OTHER_ENGINES: KeyTable = {  # VeOmni, TorchTitan and Automodel, which all shard
         spmd_backend distributed_strategy dp_replicate_size sequence_parallel defer_fsdp_grad_sync
         activation_checkpointing enable_compile mp_param_dtype mp_reduce_dtype mp_output_dtype
         backend_config.* moe_config.*""",
-        _BUILT_IN,
+        BUILT_IN,
     ),
     **changes("enable_fp8", "training is in bfloat16"),
 }
@@ -127,7 +128,7 @@ _TRANSFORMER: KeyTable = {
     "recompute_granularity": Used(Literal["full", "selective"]),
     "recompute_method": Used(Literal["uniform", "block"], None, "it needs recompute_granularity: full"),
     "recompute_num_layers": Used(Count, None, "it needs recompute_granularity: full"),
-    **needless("swiglu normalization multi_head_latent_attention", _FROM_CONFIG),
+    **needless("swiglu normalization multi_head_latent_attention", FROM_CONFIG),
     **needless("context_parallel_size sequence_parallel use_distributed_optimizer", "the layout says this"),
     **needless(
         """recompute_modules attention_backend apply_rope_fusion bias_activation_fusion bias_dropout_fusion
@@ -150,7 +151,7 @@ _TRANSFORMER: KeyTable = {
         "none",
     ),
     **changes("moe_router_bias_update_rate", "the routing bias is read from the weights and stays fixed"),
-    **needless("moe_router_enable_expert_bias", _FROM_CONFIG),
+    **needless("moe_router_enable_expert_bias", FROM_CONFIG),
     **changes("fp8 fp8_recipe", "training is in bfloat16"),
 }
 
@@ -175,8 +176,8 @@ MEGATRON: KeyTable = {
         distrib_optim_fully_reshardable_mem_efficient""",
         "the trainer reads the Hugging Face weights in model.path as they are",
     ),
-    **needless("pad_bshd_to_minibatch_max max_seqlen_per_dp_cp_rank", _PACKED),
-    **needless("attention_backend_override impl_cfg.*", _BUILT_IN),
+    **needless("pad_bshd_to_minibatch_max max_seqlen_per_dp_cp_rank", PACKED),
+    **needless("attention_backend_override impl_cfg.*", BUILT_IN),
     **lacking(
         """use_megatron_fsdp dynamic_context_parallel num_layers_per_virtual_pipeline_stage
         override_ddp_config.* override_mcore_model_config.*""",
@@ -196,7 +197,7 @@ OPTIM: KeyTable = {
     **each("min_lr_ratio min_lr lr_min", Used(Amount, 0.0, "the learning rate does not decay")),
     "lr_decay_steps": Used(Count, None, "the learning rate does not decay"),
     **needless("total_training_steps", "verl replaces it with the run's length"),
-    **needless("optimizer_impl zero_indexed_step use_checkpoint_opt_param_scheduler", _BUILT_IN),
+    **needless("optimizer_impl zero_indexed_step use_checkpoint_opt_param_scheduler", BUILT_IN),
     **changes("optimizer name", "the optimiser is AdamW", "AdamW", "adam", "adamw", "FusedAdam"),
     **changes("num_cycles", "a cosine decay falls once", 0.5),
     **changes("lr_warmup_init lr_start init_lr_ratio", "the warm-up starts at zero"),
@@ -221,7 +222,7 @@ OPTIM: KeyTable = {
             "eps": Used(Amount),
             "adam_eps": Used(Amount),
             **each("adam_beta1 adam_beta2", Used(Amount)),
-            **needless("decoupled_weight_decay fused foreach fp8_recipe", _BUILT_IN),
+            **needless("decoupled_weight_decay fused foreach fp8_recipe", BUILT_IN),
             **lacking(
                 """optimizer_cpu_offload optimizer_offload_fraction offload_fraction
                 overlap_cpu_optimizer_d2h_h2d use_precision_aware_optimizer main_grads_dtype exp_avg_dtype
@@ -251,7 +252,7 @@ _LORA: KeyTable = {
     **changes("dropout", "an adapter has no dropout"),
     **needless("merge", "the engine always samples from the policy that is trained"),
     **needless("lora_A_init_method lora_B_init_method", "A and B start as in PEFT"),
-    **needless("dropout_position a2a_experimental dtype", _BUILT_IN),
+    **needless("dropout_position a2a_experimental dtype", BUILT_IN),
     **needless(
         "freeze_vision_model freeze_vision_projection freeze_language_model",
         "model.freeze says which parts get no adapter",
@@ -272,14 +273,14 @@ MODEL: KeyTable = {
     "exclude_modules": Used(_Text | list[_Text], None, _NO_LORA),
     "lora_adapter_path": Used(_Path, None, _NO_LORA),
     **_under("lora", _LORA),
-    **needless("use_remove_padding", _PACKED),
+    **needless("use_remove_padding", PACKED),
     **needless("torch_dtype", "model.dtype: auto is bfloat16 where the hardware has it"),
     **needless(
         """use_shm use_liger use_fused_kernels fused_kernel_options.impl_backend tiled_mlp.num_shards strategy
         gradient_checkpointing_kwargs.activations_checkpoint_method input_tokenizer
         gradient_checkpointing_kwargs.activations_checkpoint_granularity
         gradient_checkpointing_kwargs.activations_checkpoint_num_layers""",
-        _BUILT_IN,
+        BUILT_IN,
     ),
     **lacking(
         "enable_activation_offload tiled_mlp.enabled",
@@ -300,8 +301,8 @@ MODEL: KeyTable = {
 
 _ANY_ROLE: KeyTable = {
     "strategy": Used(_Text, None, "all roles use the actor's backend"),
-    **needless("model_engine load_weight use_torch_compile use_fused_kernels nccl_timeout", _BUILT_IN),
-    **needless("use_remove_padding pad_to_length", _PACKED),
+    **needless("model_engine load_weight use_torch_compile use_fused_kernels nccl_timeout", BUILT_IN),
+    **needless("use_remove_padding pad_to_length", PACKED),
     **needless("rollout_n", "it repeats rollout.n"),
     **needless("param_offload", _OFFLOAD),
     **lacking("ulysses_sequence_parallel_size", _FSDP_ONLY, 1),
@@ -316,7 +317,7 @@ _TRAINED_ROLE: KeyTable = {
     "ppo_epochs": Used(Count, 1),
     "shuffle": Used(bool, False),
     "grad_clip": Used(Amount, 1.0, "optim.clip_grad says it"),
-    "use_dynamic_bsz": Used(bool, False, _PACKED),
+    "use_dynamic_bsz": Used(bool, False, PACKED),
     **each("ppo_micro_batch_size ppo_micro_batch_size_per_gpu", Used(Count, None, _SIZES_NO_PASS)),
     "ppo_max_token_len_per_gpu": Used(Count, 16384, _SIZES_NO_PASS),
     "loss_agg_mode": Used(
@@ -330,7 +331,7 @@ _TRAINED_ROLE: KeyTable = {
     **_under("checkpoint", _CHECKPOINT),
 }
 _LOG_PROBS: KeyTable = {
-    "log_prob_use_dynamic_bsz": Used(bool, None, _PACKED),
+    "log_prob_use_dynamic_bsz": Used(bool, None, PACKED),
     **each(
         "log_prob_micro_batch_size log_prob_micro_batch_size_per_gpu log_prob_max_token_len_per_gpu",
         Used(Count, None, _SIZES_NO_PASS),
@@ -492,7 +493,7 @@ DATA: KeyTable = {
     "prompt_key": Used(_Text, "prompt"),
     **each("max_prompt_length max_response_length", Used(Count, 512)),
     "train_batch_size": Used(Count, 1024, "async_training says how many prompts a step has"),
-    "gen_batch_size": Used(Count, None, "groups are not filtered"),
+    "gen_batch_size": Used(Count, None, NO_FILTER),
     "shuffle": Used(bool, True),
     "seed": Used(int),
     "filter_overlong_prompts": Used(bool, False, "a prompt that is too long is dropped and counted"),
@@ -520,7 +521,7 @@ SFT_DATA: KeyTable = {
     "micro_batch_size": Used(Count, None, _SIZES_NO_PASS),
     "micro_batch_size_per_gpu": Used(Count, 4, _SIZES_NO_PASS),
     "max_token_len_per_gpu": Used(Count, 8192, _SIZES_NO_PASS),
-    "use_dynamic_bsz": Used(bool, True, _PACKED),
+    "use_dynamic_bsz": Used(bool, True, PACKED),
     "prompt_key": Used(_Texts, ["question"], "the rows are conversations"),
     "response_key": Used(_Texts, ["answer"], "the rows are conversations"),
     **each("prompt_dict_keys response_dict_keys", Used(_Texts, [], "the rows are conversations")),
@@ -533,11 +534,10 @@ SFT_DATA: KeyTable = {
         "a row's own template variables go in its column chat_template_kwargs",
     ),
     **changes("enable_thinking_default", "set data.chat_template_kwargs.enable_thinking", "none"),
-    **needless("pad_mode balance_dp_token", _PACKED),
+    **needless("pad_mode balance_dp_token", PACKED),
     **needless("num_workers ignore_input_ids_mismatch", _LOADING),
 }
 
-_NO_FILTER = "groups are not filtered"
 
 ALGORITHM: KeyTable = {
     "adv_estimator": Used(_Text, "gae"),
@@ -549,9 +549,9 @@ ALGORITHM: KeyTable = {
     "kl_ctrl.type": Used(Literal["fixed", "adaptive"], "fixed", "the KL coefficient is fixed"),
     "kl_ctrl.horizon": Used(Count, 10000, "the KL coefficient is fixed"),
     "kl_ctrl.target_kl": Used(Amount, 0.1, "the KL coefficient is fixed"),
-    "filter_groups.enable": Used(bool, False, _NO_FILTER),
-    "filter_groups.metric": Used(_Text, "score", _NO_FILTER),
-    "filter_groups.max_num_gen_batches": Used(int, 0, _NO_FILTER),
+    "filter_groups.enable": Used(bool, False, NO_FILTER),
+    "filter_groups.metric": Used(_Text, "score", NO_FILTER),
+    "filter_groups.max_num_gen_batches": Used(int, 0, NO_FILTER),
     **needless("filter_groups.max_inflight_gen_batches", "each round draws as many prompts as are needed"),
     **changes("use_pf_ppo", "samples are not drawn again by their reward"),
     **needless("pf_ppo.reweight_method pf_ppo.weight_pow", "it is for use_pf_ppo"),
@@ -625,7 +625,7 @@ REWARD_MODEL: KeyTable = {
     "enable_resource_pool": Used(bool, False, _NO_REWARD_MODEL),
     "n_gpus_per_node": Used(Whole, 8, "the reward model has no devices of its own"),
     "nnodes": Used(Whole, 0, "the reward model has no devices of its own"),
-    "use_dynamic_bsz": Used(bool, None, _PACKED),
+    "use_dynamic_bsz": Used(bool, None, PACKED),
     **each(
         "micro_batch_size micro_batch_size_per_gpu forward_max_token_len_per_gpu",
         Used(Count, None, _SIZES_NO_PASS),
@@ -634,7 +634,7 @@ REWARD_MODEL: KeyTable = {
     **needless(
         """model.input_tokenizer model.external_lib model.use_shm model.use_remove_padding
         model.use_fused_kernels model.override_config.*""",
-        _BUILT_IN,
+        BUILT_IN,
     ),
     **_under("rollout", dict.fromkeys([*ROLLOUT, "engine_kwargs.*"], Ignored(_SCORER_ENGINE))),
 }
@@ -651,13 +651,13 @@ _ANY_TRAINER: KeyTable = {
     "nnodes": Used(Count, 1),
     "n_gpus_per_node": Used(Count, 8),
     "device": Used(_Text, "cuda", "the device is detected"),
-    "resume_mode": Used(_Text, "auto", _RESUMING),
-    **each("resume_from_path resume_path", Used(_Text, None, _RESUMING)),
+    "resume_mode": Used(_Text, "auto", RESUMING),
+    **each("resume_from_path resume_path", Used(_Text, None, RESUMING)),
     **each("max_actor_ckpt_to_keep max_ckpt_to_keep", Used(Count)),
     "remove_previous_ckpt_in_save": Used(bool, False),
     **needless("default_local_dir", "run.dir takes its place, and holds another format"),
     **lacking("default_hdfs_dir", "run.copy_to copies a run to a URL"),
-    **needless("balance_batch", _PACKED),
+    **needless("balance_batch", PACKED),
     **needless("profile_interval", _TRACING),
 }
 
@@ -674,7 +674,7 @@ TRAINER: KeyTable = {
         "rollout_data_dir validation_data_dir dump_high_diff_dir dump_high_diff_tokens",
         "every sample is written to the run folder, and rl-launch report shows them",
     ),
-    **needless("max_critic_ckpt_to_keep del_local_ckpt_after_load esi_redundant_time", _RESUMING),
+    **needless("max_critic_ckpt_to_keep del_local_ckpt_after_load esi_redundant_time", RESUMING),
     **needless("ray_wait_register_center_timeout", _RAY),
     **needless("use_legacy_worker_impl use_v1", "it chooses between verl's own implementations"),
     **needless(
@@ -780,7 +780,7 @@ SFT_TOP: KeyTable = {
     **_HYDRA,
     "engine": Used(_Text),
     **needless("optim model", "it chooses one of verl's groups of keys, as engine does"),
-    **needless("use_remove_padding", _PACKED),
+    **needless("use_remove_padding", PACKED),
     **lacking("ulysses_sequence_parallel_size", _FSDP_ONLY, 1),
     **_under("checkpoint", _CHECKPOINT),
     **_under("profiler", _PROFILER),
