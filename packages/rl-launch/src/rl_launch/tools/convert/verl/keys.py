@@ -185,6 +185,7 @@ MEGATRON: KeyTable = {
     ),
 }
 
+_SCHEDULES = "lr_scheduler_type warmup_style lr_scheduler lr_decay_style"
 OPTIM: KeyTable = {
     "lr": Used(Amount, 1e-6),
     "weight_decay": Used(Amount, 0.01),
@@ -193,7 +194,7 @@ OPTIM: KeyTable = {
     **each("clip_grad grad_clip", Used(Amount, 1.0)),
     "lr_warmup_steps": Used(int, -1, "it asks for no warm-up"),
     **each("lr_warmup_steps_ratio warmup_steps_ratio", Used(_Share, 0.0, "it asks for no further warm-up")),
-    **each("lr_scheduler_type warmup_style lr_scheduler lr_decay_style", Used(_Text, "constant")),
+    **each(_SCHEDULES, Used(_Text, "constant")),
     **each("min_lr_ratio min_lr lr_min", Used(Amount, 0.0, "the learning rate does not decay")),
     "lr_decay_steps": Used(Count, None, "the learning rate does not decay"),
     **needless("total_training_steps", "verl replaces it with the run's length"),
@@ -232,7 +233,6 @@ OPTIM: KeyTable = {
         },
     ),
 }
-_SCHEDULES = "lr_scheduler_type warmup_style lr_scheduler lr_decay_style"
 COSINE_OPTIM = OPTIM | each(_SCHEDULES, Used(_Text, "cosine"))
 """VeOmni's and Automodel's."""
 FSDP_SFT_OPTIM = {
