@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from vllm.multimodal.inputs import PlaceholderRange
 
+from rl_core.attention.segments import runs_of
 from rl_core.errors import InputError
 from rl_core.media import Entry
 from rl_core.records import Attachment, Request
@@ -114,14 +115,14 @@ class PromptBuilder:
         return self._latest
 
     def _spans(self, slots: Tensor) -> list[_Span]:
-        runs = slots.tensor_split((slots.diff() > 1).nonzero()[:, 0] + 1)
+        runs = runs_of(slots)
         window, longest = self._runner.model_config.get_sliding_window(), max(map(len, runs))
         if window and longest > window:
             raise InputError(
                 f"rollout: an image has {longest} tokens, and vLLM lets them attend to one another only if "
                 f"they fit in the model's window of {window}. Use rollout.backend: transformers"
             )
-        return [_Span(PlaceholderRange(int(run[0]), len(run))) for run in runs]
+        return [_Span(PlaceholderRange(run.start, len(run))) for run in runs]
 
     def _fill_features(self, counts: dict[str, int]) -> None:
         places, features, start = [], [], 0
