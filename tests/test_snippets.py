@@ -160,6 +160,7 @@ def test_every_mention_of_rl_launch_has_a_real_command_flags_and_keys(page, tiny
 RUN = ["check", "evaluating", "migrating", "planning", "profiling", "watching"]
 # For what a reader would have, or for a real model.
 STAND_INS = {
+    "FILE": str(ROOT / "packages/rl-launch/tests/mindspeed/grpo.yaml"),
     "cluster.device=npu": "cluster.device=cpu",
     "configs/grpo_qwen25_7b_A3.yaml": str(ROOT / "packages/rl-launch/tests/mindspeed/grpo.yaml"),
     "data.train=deepscaler.json": "data.train=train.jsonl",
@@ -171,6 +172,8 @@ STAND_INS = {
     "model.path=/ckpt/qwen25-7b-tp4": "model.path=model",
     "model.path=dimensions/DeepSeek-V3": f"model.path={ROOT}/examples/recipes/dimensions/Qwen2.5-7B-Instruct",
     "run.yaml": "config.yaml",
+    "run_grpo.sh": str(ROOT / "packages/rl-launch/tests/verl/dapo.sh"),
+    "run_sft.sh": str(ROOT / "packages/rl-launch/tests/verl/sft.sh"),
 }
 
 

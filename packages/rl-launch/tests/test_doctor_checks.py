@@ -44,11 +44,13 @@ class Trainer(TransformersTrainerConfig):
         if self.backend == "wrong-shard" and second:
             (shard,) = (s for s in trainer.weights() if "layers.1.mlp.down_proj" in s.region.name)
             shard.tensor.data.copy_(shard.tensor.roll(1, 0))
+        if self.backend in ("wrong-gradient", "jittering"):
+            projection = trainer._network.model.model.layers[0].self_attn.k_proj
+            vars(projection).pop("forward", None)  # so that its gradient passes through autograd's hooks
         if self.backend == "wrong-gradient":  # outputs and loss stay right
-            trainer._network.model.model.layers[0].self_attn.k_proj.weight.register_hook(lambda g: 0.75 * g)
+            projection.weight.register_hook(lambda g: 0.75 * g)
         if self.backend == "jittering":  # as when sums come in any order
-            weight = trainer._network.model.model.layers[0].self_attn.k_proj.weight
-            weight.register_hook(lambda g: g * (1 + 1e-6 * noise(g.shape)))
+            projection.weight.register_hook(lambda g: g * (1 + 1e-6 * noise(g.shape)))
         if self.backend == "unrepeatable":
             torch.zeros(1).put_(torch.tensor([0, 0]), torch.ones(2))
         if self.backend == "wrong-step":

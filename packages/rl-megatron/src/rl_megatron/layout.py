@@ -143,6 +143,8 @@ def _dependants(
     ):
         most = 1 if pipeline == 1 else max(1, _most_stages(model) // pipeline)
         wanted |= {"stage_layers": None, "virtual_stages": min(config.virtual_stages, most)}
+    if sizes["tensor_parallel"] == 1:
+        wanted["tp_comm_overlap"] = False
     if sizes["context_parallel"] == 1:
         wanted["context_split"] = "zigzag"
     return wanted

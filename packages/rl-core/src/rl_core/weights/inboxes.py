@@ -9,6 +9,7 @@ from __future__ import annotations
 import mmap
 import os
 import secrets
+import socket
 from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,8 +20,6 @@ from torch import Tensor
 
 from rl_core.errors import warn_once
 from rl_core.weights.collectives import Peers
-
-_NAME = "dockrl-weights-{}"
 
 
 class Inboxes(NamedTuple):
@@ -51,11 +50,16 @@ def open_inboxes(peers: Peers, nbytes: int, receivers: Collection[int]) -> Inbox
     return Inboxes(mapped, senders, in_use=any(count for _, count in answers))
 
 
+def _name(token: int) -> str:
+    """With the host's name, so that nodes which merely see each other's processes stay apart."""
+    return f"dockrl-weights-{socket.gethostname()}-{token}"
+
+
 def _create(token: int, nbytes: int, descriptors: ExitStack) -> tuple[int, Tensor | None]:
     if not nbytes or not hasattr(os, "memfd_create"):
         return -1, None
     try:
-        descriptor = os.memfd_create(_NAME.format(token))
+        descriptor = os.memfd_create(_name(token))
         descriptors.callback(os.close, descriptor)
         os.ftruncate(descriptor, nbytes)
         return descriptor, _map(descriptor)
@@ -69,7 +73,7 @@ def _attach(process: int, descriptor: int, token: int) -> Tensor | None:
     path = Path(f"/proc/{process}/fd/{descriptor}")
     try:
         # Elsewhere the same numbers may name an unrelated file, which must not be opened.
-        if path.readlink() != Path(f"/memfd:{_NAME.format(token)} (deleted)"):
+        if path.readlink() != Path(f"/memfd:{_name(token)} (deleted)"):
             return None
         with path.open("r+b") as file:
             return _map(file.fileno())

@@ -74,7 +74,7 @@ def _is_fetched(hub_id: str, is_default: bool) -> bool:
     def fetch() -> None:
         try:
             fetched.set_result(local_folder(ModelConfig(path=hub_id), weights=False))
-        except InputError as error:
+        except Exception as error:  # it is raised again in the waiting thread
             fetched.set_exception(error)
 
     # The Hub's client has no time limit, so behind a firewall that drops packets it waits for minutes.

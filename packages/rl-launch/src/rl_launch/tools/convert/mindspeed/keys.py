@@ -135,7 +135,7 @@ MEGATRON: KeyTable = {
     **lacking(
         """use_ascend_coc coc_mode coc_parallel_num coc_fused_kernel use_cp_send_recv_overlap
         use_fused_ring_attention_update lora_fusion""",
-        "this overlap of communication and computation is not used",
+        "this fused or overlapped kernel of MindSpeed's is not used",
     ),
     **lacking(
         "reuse_fp32_param recompute_activation_function swap_attention",
