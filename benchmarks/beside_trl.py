@@ -36,7 +36,7 @@ TRL_PASS_SAMPLES = 16
 def quickstart(rounds: int) -> Iterator[Row]:
     with TemporaryDirectory() as scratch:
         ours, theirs = compare(QUICKSTART, ["run.steps=10"], Path(scratch), rounds)
-        yield step_row("Quick-start step, first 10 steps", ours, theirs, 6, 10)
+        yield step_row("Quick-start step, steps 2 to 10", ours, theirs, 6, 10)
         yield products_row(ours, Path(scratch))
 
 
@@ -49,7 +49,7 @@ def with_kl(rounds: int) -> Iterator[Row]:
 def with_lora(rounds: int) -> Iterator[Row]:
     with TemporaryDirectory() as scratch:
         ours, theirs = compare(LORA, ["run.steps=10"], Path(scratch), rounds)
-        row = step_row("Quick-start step with LoRA, first 10 steps", ours, theirs, 4, 6)
+        row = step_row("Quick-start step with LoRA, steps 2 to 10", ours, theirs, 4, 6)
         yield replace(row, peer=f"TRL with PEFT, {DTYPE}")
         peaks = [[run.peak_bytes / 1e9 for run in side] for side in (ours, theirs)]
         yield Row(
