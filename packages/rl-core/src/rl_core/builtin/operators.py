@@ -15,9 +15,7 @@ from rl_core.lora.layers import AdaptedLinear
 Product = Callable[[Tensor], Tensor]
 """Multiplies by one weight: [rows, inputs] -> [rows, outputs]."""
 _Derived = TypeVar("_Derived")
-PACKED_BYTES = (
-    2**31
-)  # the most that a CPU spends on copies of the weights in the layout that its products read
+PACKED_BYTES = 2**31  # the most that a CPU spends on packed copies of the weights
 _ROUNDED_TOGETHER = 2**20  # weights, so that the temporary copies are small
 
 
