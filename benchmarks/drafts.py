@@ -3,9 +3,9 @@
     python benchmarks/drafts.py [PART ...] [--rounds N] [--gsm8k FILE]
 
 long_tail is the synchronous run of long_tail.py. quickstart is the quick start without its evaluations, and
-gsm8k the same on 4 x 8 samples of up to 256 tokens; both train as usual. All steps count, since the drafter
-starts with an empty memory. The two sides take turns, and each figure is the median of its runs. A part also
-fails if no draft was accepted, as in the quick start's first steps, whose batches stay full to their end.
+gsm8k the same on one prompt with four samples of up to 256 tokens, since a fuller batch leaves a CPU no room
+for guesses; both train as usual. All steps count, since the drafter starts with an empty memory. The two
+sides take turns, and each figure is the median of its runs. A part also fails if no draft was accepted.
 """
 
 import argparse
@@ -34,8 +34,14 @@ def workload(part: str, scratch: Path, options: argparse.Namespace) -> list[str]
         problems = [json.loads(line) for line in islice(lines, 64)]
     rows = ({"prompt": p["question"], "answer": p["answer"].rpartition("#### ")[2]} for p in problems)
     (data := scratch / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    run = f"run={{steps: {options.steps or 2}, prompts_per_step: 4}}"
-    return [*settings, f"data.train={data}", run, "rollout.max_new_tokens=256"]
+    run = f"run={{steps: {options.steps or 8}, prompts_per_step: 1}}"
+    return [
+        *settings,
+        f"data.train={data}",
+        run,
+        "algorithm.samples_per_prompt=4",
+        "rollout.max_new_tokens=256",
+    ]
 
 
 def responses(run: Measured) -> list[tuple[str, int, str]]:
@@ -74,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default, all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, help="of each run; by default 20, 2 and 10 for the three parts")
+    parser.add_argument("--steps", type=int, help="of each run; by default 20, 8 and 10 for the three parts")
     parser.add_argument("--draft-tokens", type=int, default=12)
     parser.add_argument("--gsm8k", type=Path, help="train.jsonl of openai/grade-school-math")
     options = parser.parse_args()
