@@ -1,7 +1,8 @@
 """How the tests in accelerator/ run: each file in a process of its own, which a failure ends.
 
 After an illegal access a GPU fails every later call of its process, and a hung kernel ignores signals. So a
-new process takes over the file's remaining tests, and one failure does not hide the rest.
+new process takes over the file's remaining tests, and one failure does not hide the rest. A file's
+`ENVIRONMENT` gives the variables that its process needs from the start.
 """
 
 import json
@@ -95,7 +96,7 @@ class Child:
         self.process = subprocess.Popen(
             [sys.executable, "-m", "pytest", *options, *(item.nodeid for item in items)],
             cwd=config.rootpath,
-            env={**os.environ, "PYTEST_ADDOPTS": ""},
+            env={**os.environ, "PYTEST_ADDOPTS": "", **getattr(items[0].module, "ENVIRONMENT", {})},
             stdout=self.output,
             stderr=subprocess.STDOUT,
             pass_fds=[writing],

@@ -48,7 +48,8 @@ def warm_start(arguments: list[str]) -> tuple[str, tuple[str, ...]] | None:
         case ["-m", "rl_launch", "train", *_]:
             return _LAUNCHER
         case ["-m", "pytest", *options] if any(option.startswith("--report-fd=") for option in options):
-            return _LAUNCHER  # a process of the accelerator suite
+            # A process of the accelerator suite. The server may have imported Triton, which reads this then.
+            return None if "TRITON_INTERPRET" in os.environ else _LAUNCHER
         case ["-m", module, *_]:
             return _MODULES.get(module)
         case [script, *_]:

@@ -3,6 +3,8 @@
 The vocabulary is processed in blocks. The first `KEPT_LOGITS` logits are kept for the backward pass, which
 recomputes the others. Each block's weight gradient is written once, and blocks on other tensor-parallel ranks
 combine like local ones. For a frozen head, as under LoRA, the forward pass already finds the gradient.
+
+On a GPU, one kernel does a block's work in each pass. Recomputing then costs less than those two savings.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,6 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import linear
+
+from rl_core import gpu
 
 _BLOCK_LOGITS = {"cpu": 1 << 21}  # stays in cache
 _ACCELERATOR_BLOCK_LOGITS = 1 << 26
@@ -61,6 +65,16 @@ def block_logits(device: str) -> int:
     return _BLOCK_LOGITS.get(device, _ACCELERATOR_BLOCK_LOGITS)
 
 
+def _block_rows(hidden: Tensor, weight: Tensor, vocabulary: Vocabulary) -> list[slice]:
+    real = min(len(weight), vocabulary.size - vocabulary.start)
+    width = max(256, block_logits(hidden.device.type) // max(1, len(hidden)) & -256)
+    return [slice(first, min(first + width, real)) for first in range(0, real, width)]
+
+
+def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:
+    return linear(hidden, weight[rows], None if bias is None else bias[rows])
+
+
 def _blocks(
     hidden: Tensor,
     weight: Tensor,
@@ -76,17 +90,14 @@ def _blocks(
 
     Logits that are in `kept`, under their first row, are taken out of it instead of being computed.
     """
-    real = min(len(weight), vocabulary.size - vocabulary.start)
-    width = max(256, block_logits(hidden.device.type) // max(1, len(hidden)) & -256)
-    for first in range(0, real, width):
-        rows = slice(first, min(first + width, real))
-        if (logits := kept.pop(first, None)) is None:
-            logits = linear(hidden, weight[rows], None if bias is None else bias[rows]).float()
+    for rows in _block_rows(hidden, weight, vocabulary):
+        if (logits := kept.pop(rows.start, None)) is None:
+            logits = _product(hidden, weight, bias, rows).float()
             if soft_cap:
                 logits.div_(soft_cap).tanh_().mul_(soft_cap)
             if temperature != 1:
                 logits /= temperature
-        wanted = targets[:, None] - (vocabulary.start + first)
+        wanted = targets[:, None] - (vocabulary.start + rows.start)
         columns = wanted.clamp(0, logits.shape[1] - 1)
         yield rows, logits, columns, columns == wanted
 
@@ -141,26 +152,22 @@ class _LogProbs(torch.autograd.Function):
         zeros = hidden.new_zeros(len(hidden), dtype=torch.float32)
         # A part with zero probability, for ranks that hold only vocabulary padding.
         parts = [torch.stack([zeros + torch.finfo(torch.float32).min, zeros, zeros])]
+        ctx.fused, frozen_head = (
+            gpu.has_kernels(hidden.device),
+            ctx.needs_input_grad[:3] == (True, False, False),
+        )
         early = (
-            _EarlyGradient(hidden)
-            if ctx.needs_input_grad[:3] == (True, False, False) and not (with_entropy or soft_cap)
-            else None
+            _EarlyGradient(hidden) if frozen_head and not (with_entropy or soft_cap or ctx.fused) else None
         )
         ctx.settings, ctx.weight_gradient, ctx.kept = (vocabulary, soft_cap, temperature), weight_gradient, {}
-        keeps = ctx.needs_input_grad[0] and not early
-        for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, *ctx.settings, kept={}):
-            picked = logits.gather(1, columns).where(inside, 0).squeeze(1)
-            top = logits.amax(1)
-            if keeps and rows.stop * len(hidden) <= KEPT_LOGITS:
-                ctx.kept[rows.start], logits = logits, logits - top[:, None]
-            else:
-                logits -= top[:, None]
-            odds = logits.exp() if with_entropy else logits.exp_()
-            total = odds.sum(1)
-            expected = top + odds.mul_(logits).sum(1) / total if with_entropy else zeros
-            parts.append(torch.stack([top + total.log(), expected, picked]))
-            if early:
-                early.add(odds.scatter_(1, columns, odds.gather(1, columns) * ~inside), top, weight[rows])
+        if ctx.fused:
+            from rl_core.gpu.logits import statistics
+
+            for rows in _block_rows(hidden, weight, vocabulary):
+                block = _product(hidden, weight, bias, rows), targets, vocabulary.start + rows.start
+                parts.append(statistics(*block, soft_cap, temperature))
+        else:
+            parts += _statistics(ctx, (hidden, weight, bias, targets), with_entropy, early)
         whole = _combine(torch.stack(parts))
         if vocabulary.group is not None and len(hidden):
             parts = [torch.empty_like(whole) for _ in range(vocabulary.group.size())]
@@ -181,8 +188,8 @@ class _LogProbs(torch.autograd.Function):
         if ctx.early:
             (slope,) = ctx.saved_tensors
             return (d_logprobs[:, None] * slope).to(slope.dtype), *[None] * 8
-        hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
-        vocabulary, soft_cap, temperature = ctx.settings
+        saved, vocabulary = ctx.saved_tensors, ctx.settings[0]  # recomputation lets them be read only once
+        hidden, weight, bias = saved[:3]
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         total = ctx.weight_gradient
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and total is None else None
@@ -190,16 +197,8 @@ class _LogProbs(torch.autograd.Function):
         if d_weight is not None:
             # Zero the padding rows. With no tokens zero all: an empty matmul may leave its output unset.
             d_weight[max(0, vocabulary.size - vocabulary.start) if len(hidden) else 0 :] = 0
-        d_picked = d_logprobs[:, None] / temperature
-        blocks = _blocks(hidden, weight, bias, targets, *ctx.settings, kept=ctx.kept)
-        for rows, logits, columns, inside in blocks:
-            slope = 1 - (logits * (temperature / soft_cap)).square_() if soft_cap else None
-            logits -= normaliser[:, None]
-            factor = -d_picked
-            if d_entropy is not None:
-                factor = factor - d_entropy[:, None] / temperature * (logits + entropy[:, None])
-            d_logits = logits.exp_().mul_(factor).scatter_add_(1, columns, d_picked * inside)
-            d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(hidden.dtype)
+        gradients = _fused_gradients if ctx.fused else _gradients
+        for rows, d_logits in gradients(ctx, saved, d_logprobs, d_entropy):
             _add_product(d_hidden, d_logits, weight[rows])
             if total is not None:
                 _add_product(total[rows], d_logits.T, hidden)
@@ -208,6 +207,56 @@ class _LogProbs(torch.autograd.Function):
             if d_bias is not None:
                 d_bias[rows] = d_logits.sum(0)
         return d_hidden.to(hidden.dtype), d_weight, d_bias, *[None] * 6
+
+
+def _statistics(
+    ctx: Any, inputs: tuple[Any, ...], with_entropy: bool, early: _EarlyGradient | None
+) -> Iterator[Tensor]:
+    """Each block's part for `_combine`. It also fills `ctx.kept`, or else `early`."""
+    (hidden, weight, _, _), keeps = inputs, ctx.needs_input_grad[0] and not early
+    for rows, logits, columns, inside in _blocks(*inputs, *ctx.settings, kept={}):
+        picked = logits.gather(1, columns).where(inside, 0).squeeze(1)
+        top = logits.amax(1)
+        if keeps and rows.stop * len(hidden) <= KEPT_LOGITS:
+            ctx.kept[rows.start], logits = logits, logits - top[:, None]
+        else:
+            logits -= top[:, None]
+        odds = logits.exp() if with_entropy else logits.exp_()
+        total = odds.sum(1)
+        expected = top + odds.mul_(logits).sum(1) / total if with_entropy else torch.zeros_like(top)
+        yield torch.stack([top + total.log(), expected, picked])
+        if early:
+            early.add(odds.scatter_(1, columns, odds.gather(1, columns) * ~inside), top, weight[rows])
+
+
+def _gradients(
+    ctx: Any, saved: tuple[Any, ...], d_logprobs: Tensor, d_entropy: Tensor | None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each block's weight rows, and the gradient of its logits."""
+    (hidden, weight, bias, targets, normaliser, entropy), (_, soft_cap, temperature) = saved, ctx.settings
+    d_picked = d_logprobs[:, None] / temperature
+    for rows, logits, columns, inside in _blocks(hidden, weight, bias, targets, *ctx.settings, kept=ctx.kept):
+        slope = 1 - (logits * (temperature / soft_cap)).square_() if soft_cap else None
+        logits -= normaliser[:, None]
+        factor = -d_picked
+        if d_entropy is not None:
+            factor = factor - d_entropy[:, None] / temperature * (logits + entropy[:, None])
+        d_logits = logits.exp_().mul_(factor).scatter_add_(1, columns, d_picked * inside)
+        yield rows, (d_logits if slope is None else d_logits.mul_(slope)).to(hidden.dtype)
+
+
+def _fused_gradients(
+    ctx: Any, saved: tuple[Any, ...], d_logprobs: Tensor, d_entropy: Tensor | None
+) -> Iterator[tuple[slice, Tensor]]:
+    from rl_core.gpu.logits import into_gradient
+
+    (hidden, weight, bias, targets, normaliser, entropy), (vocabulary, soft_cap, temperature) = (
+        saved,
+        ctx.settings,
+    )
+    for rows in _block_rows(hidden, weight, vocabulary):
+        block = _product(hidden, weight, bias, rows), targets, vocabulary.start + rows.start
+        yield rows, into_gradient(*block, soft_cap, temperature, normaliser, d_logprobs, entropy, d_entropy)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

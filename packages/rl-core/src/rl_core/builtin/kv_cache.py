@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from rl_core import gpu
 from rl_core.attention import Options, Segments
 from rl_core.attention.blocks import joint_log_sum
 from rl_core.attention.cached import CachedAttention, plain_attention
@@ -179,9 +180,12 @@ class KVCache:
         before each query in its branch, and `own` covers each row up to and including its root.
         """
         rows = torch.arange(len(written), device=self._device) if trees is None else trees.rows
+        if gpu.has_kernels(self._device):
+            to_prompts = prompts.lengths, slot_rows, query_slots, written + 1
+            return self._on_gpu(to_prompts, own.lengths, rows, written, trees)
         places, deepest = (written, 0) if trees is None else (trees.places, trees.paths.shape[1])
         heads, layer_numbers = cache(partial(torch.arange, device=self._device)), count()
-        to_prompts = _SharedKeys(prompts, query_slots, slot_rows, lambda: written + 1)
+        shared = _SharedKeys(prompts, query_slots, slot_rows, lambda: written + 1)
         to_own = own if trees is None else _Branches(own, trees)
 
         @cache
@@ -213,7 +217,7 @@ class KVCache:
             grouped = query.reshape(len(rows), keys.shape[1], -1, query.shape[-1]).transpose(1, 2)
             later, later_sum = to_own(grouped, keys, values, options)
             keys, values = self.prompts.layer(number, key, value)
-            seen, seen_sum = to_prompts(grouped, keys, values, options)
+            seen, seen_sum = shared(grouped, keys, values, options)
             output = _joined(later, later_sum, seen, seen_sum)
             if options.sinks is not None:
                 sinks = options.sinks.view(keys.shape[1], -1).T
@@ -222,6 +226,30 @@ class KVCache:
 
         if self._kernels:
             return KernelAttention(store_and_attend, self.prompts, self.responses, kernel_tables)
+        return store_and_attend
+
+    def _on_gpu(
+        self,
+        to_prompts: tuple[Tensor, ...],
+        lengths: Tensor,
+        rows: Tensor,
+        written: Tensor,
+        trees: DraftTrees | None,
+    ) -> Attention:
+        from rl_core.gpu.cached_attention import Readers, Step, attend
+
+        if trees is None:
+            to_own, places, paths = Readers(lengths, rows, rows, torch.zeros_like(rows)), written, None
+        else:
+            to_own = Readers(lengths, trees.slot_rows, trees.query_slots, trees.depths)
+            places, paths = trees.places, trees.paths
+        step, layer_numbers = Step(Readers(*to_prompts), to_own, rows, places, paths), count()
+
+        def store_and_attend(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+            number = next(layer_numbers)
+            prompts, responses = (part.layer(number, key, value) for part in (self.prompts, self.responses))
+            return attend((query, key, value), prompts, responses, step, options)
+
         return store_and_attend
 
 

@@ -1,6 +1,6 @@
 """A decoding step for Llama-like models with few operators, since their overhead dominates small batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 from rl_core.attention import Options
 from rl_core.builtin.architecture import Attention, agree
 from rl_core.builtin.cpu_layers import CpuLayers, LayerParts
+from rl_core.builtin.gpu_layers import attention_options
 from rl_core.builtin.kv_cache import KernelAttention
-from rl_core.builtin.operators import Operators, Product, Projection
+from rl_core.builtin.operators import Operators, Projection
 from rl_core.errors import warn_once
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -62,10 +63,7 @@ class _LeanLayer:
             getattr(self_attn, name) for name in ("q_norm", "k_norm") if hasattr(self_attn, name)
         ]
         self._heads = [p.out_features // self_attn.head_dim for p in inputs]
-        # Qwen's layers each have a window or None. Mistral's read it from the config, and Llama's never do.
-        source = self_attn.config if self_attn.config.model_type == "mistral" else self_attn
-        self._options = Options(self_attn.scaling, getattr(source, "sliding_window", None))
-        self._operators = operators
+        self._options, self._operators = attention_options(self_attn), operators
         self._projections = [_projection(linears, operators) for linears in _projections(layer)]
 
     @property
@@ -74,24 +72,24 @@ class _LeanLayer:
         return LayerParts(self._projections, norms, self._heads[0], self._heads[1], self._options)
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> Tensor:
-        """hidden [rows, width]; cos, sin as `_rotation` gives them."""
+        """hidden [rows, width], which it may overwrite; cos, sin as `_rotation` gives them."""
         rows, dim, (queries, keys, _) = cos.shape[0], cos.shape[-1], self._heads
         (qkv, out, gate_up, down), operators = self._projections, self._operators
         states = qkv(operators.normed(hidden, self._norms[0])).view(rows, -1, 1, dim)
         query_key, value = states.split_with_sizes([queries + keys, keys], 1)
-        if self._head_norms:
-            parts = query_key.split(queries, 1)
-            query_key = torch.cat(list(map(operators.normed, parts, self._head_norms)), 1)
-        query, key = operators.rotated(query_key, cos, sin).split_with_sizes([queries, keys], 1)
-        hidden = out(attention(query, key, value, self._options).reshape(rows, -1)).add_(hidden)
-        return down(operators.swiglu(gate_up(operators.normed(hidden, self._norms[1])))).add_(hidden)
+        query_key = operators.positioned(query_key, queries, self._head_norms, cos, sin)
+        query, key = query_key.split_with_sizes([queries, keys], 1)
+        hidden = out(attention(query, key, value, self._options).reshape(rows, -1), hidden)
+        return down(operators.swiglu(gate_up(operators.normed(hidden, self._norms[1]))), hidden)
 
 
-def _projection(linears: Sequence[Any], operators: Operators) -> Product:
+def _projection(linears: Sequence[Any], operators: Operators) -> Callable[..., Tensor]:
+    def one_by_one(inputs: Tensor, residual: Tensor | None = None) -> Tensor:
+        outputs = torch.cat([one(inputs) for one in linears], 1)
+        return outputs if residual is None else outputs.add_(residual)
+
     weight, bias = _fuse_linears(linears)
-    if weight is None:
-        return lambda inputs: torch.cat([one(inputs) for one in linears], 1)
-    return Projection(linears, weight, bias, operators)
+    return one_by_one if weight is None else Projection(linears, weight, bias, operators)
 
 
 def fuse_projections(model: Any) -> None:

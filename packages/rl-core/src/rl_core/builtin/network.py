@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from rl_core.batching import Pack
 from rl_core.builtin.architecture import adopt_attention, has_plain_head, head_input, over_segments
 from rl_core.builtin.delta_net import recurrence_over
+from rl_core.builtin.gpu_layers import fuse_layers
 from rl_core.builtin.gradients import accumulate_gradients
 from rl_core.builtin.media_inputs import place_media
 from rl_core.builtin.norms import fuse_norms
@@ -43,6 +44,7 @@ class Network(nn.Module):
         self._pad_id: int | None = getattr(model.config.get_text_config(), "pad_token_id", None)
         self._totals: Mapping[Tensor, Tensor] = {}
         fuse_norms(model)
+        fuse_layers(model)
 
     def entries(self) -> dict[str, nn.Parameter]:
         """All parameters, by their names in `Coordinates`."""

@@ -63,6 +63,10 @@ class Operators:
             return packed_product(weight)
         return partial(linear, weight=weight)
 
+    def added(self, product: Product, inputs: Tensor, addend: Tensor) -> Tensor:
+        """The product plus a bias [outputs], or plus a residual [rows, outputs], which it may overwrite."""
+        return product(inputs).add_(addend)
+
     def linear(self, inputs: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor:
         """With a small weight, which is never rounded or packed."""
         return linear(inputs, weight) if add_to is None else add_to.addmm_(inputs, weight.T)
@@ -73,6 +77,15 @@ class Operators:
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, 1)
         return silu(gate, inplace=True).mul_(up)
+
+    def positioned(
+        self, query_key: Tensor, queries: int, norms: Sequence[Any], cos: Tensor, sin: Tensor
+    ) -> Tensor:
+        """So many heads of `queries` and then the keys, after the two `norms`, if any, and `rotated`."""
+        if norms:
+            parts = query_key.tensor_split([queries], 1)
+            query_key = torch.cat(list(map(self.normed, parts, norms)), 1)
+        return self.rotated(query_key, cos, sin)
 
     def rotated(self, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """May overwrite states [rows, heads, 1, dim]. cos, sin [rows, 1, 1, dim], the signs in sin."""
@@ -128,12 +141,11 @@ class Projection:
         """With the weight alone. It is valid until the weights change."""
         return self._operators.derived(self, self._prepare)[0]
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        """[rows, inputs] -> [rows, outputs]."""
+    def __call__(self, inputs: Tensor, residual: Tensor | None = None) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]. Without a bias it may add a `residual`, and overwrite that."""
         product, factors = self._operators.derived(self, self._prepare)
-        outputs = product(inputs)
-        if self.bias is not None:
-            outputs.add_(self.bias)
+        addend = self.bias if residual is None else residual
+        outputs = product(inputs) if addend is None else self._operators.added(product, inputs, addend)
         if factors:
             a, blocks = factors
             low = self._operators.linear(inputs, a)

@@ -8,13 +8,16 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
+from rl_core import gpu
 from rl_core.attachments import AttachmentEmbedder
 from rl_core.builtin.architecture import adopt_attention
 from rl_core.builtin.config import TransformersRolloutConfig
 from rl_core.builtin.cpu_kernels import CpuOperators
 from rl_core.builtin.decoding import BatchedDecoder
 from rl_core.builtin.footprint import DEFAULT_CACHE_TOKENS, cache_tokens_within
+from rl_core.builtin.gpu_layers import fuse_layers
 from rl_core.builtin.graphs import CudaRecorder
+from rl_core.builtin.norms import fuse_norms
 from rl_core.builtin.operators import Operators
 from rl_core.builtin.plain_decoding import PlainDecoder
 from rl_core.builtin.routers import RouteRecorder
@@ -57,6 +60,9 @@ class TransformersRollout:
         self._embedder = AttachmentEmbedder(spec, device)
         self._operators = _operators(config, spec, device)
         self._decoder = _decoder(config, spec, device, model, self._embedder, self._operators)
+        if gpu.has_kernels(device.torch):  # only now, so that the decoder's trials ran transformers' code
+            fuse_norms(model)
+            fuse_layers(model)
         shards = [shard for factor in factors for shard in factor.shards()]
         if not spec.frozen_base:
             coordinates, state = Coordinates(model, spec.media.naming), model.state_dict()
@@ -130,6 +136,10 @@ class TransformersRollout:
 
 def _operators(config: TransformersRolloutConfig, spec: ModelSpec, device: Device) -> Operators:
     int8 = config.quantization == "int8"
+    if gpu.has_kernels(device.torch):
+        from rl_core.builtin.gpu_operators import GpuOperators
+
+        return GpuOperators(int8=int8)
     takes_kernels = device.kind == "cpu" and config.decoding_on(device.kind) == "dynamic"
     return (takes_kernels and CpuOperators.of(spec.dtype, int8=int8)) or Operators(int8=int8)
 

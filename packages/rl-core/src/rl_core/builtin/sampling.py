@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rl_core import gpu
 from rl_core.records import Completion, Finish, Request, Sampling
 from rl_core.stop_strings import StopWatcher
 
@@ -115,9 +116,14 @@ def sample_next_tokens(
     `uniforms` is [draws] or [draws, numbers]. `rows` gives each draw's row of `logits`; by default its own.
     """
     rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
+    numbers = uniforms.view(len(rows), -1)
+    if _is_plain(sampling) and gpu.has_kernels(logits.device):
+        from rl_core.gpu.logits import draw
+
+        tokens, logprobs = draw(logits, sampling.temperature, numbers, rows)
+        return tokens.view_as(uniforms), logprobs.view_as(uniforms)
     tempered, allowed = _tempered(logits, sampling)
     probs = allowed.softmax(1, dtype=torch.float32)
-    numbers = uniforms.view(len(rows), -1)
     if sampling.temperature == 0:
         tokens = allowed.argmax(1)[rows, None].expand_as(numbers)
     else:
@@ -136,6 +142,12 @@ def guess_next_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor, rows
         return allowed.argmax(1)[rows, None].expand_as(uniforms)
     ends = _truncate(allowed.softmax(1), sampling).cumsum_(1).index_select(0, rows)
     return torch.searchsorted(ends, uniforms * ends[:, -1:]).clamp_(max=ends.shape[1] - 1)
+
+
+def _is_plain(sampling: Sampling) -> bool:
+    """Whether it draws from the whole tempered distribution."""
+    truncates = sampling.top_k is not None or sampling.top_p < 1 or sampling.min_p > 0
+    return sampling.temperature > 0 and not truncates and not sampling.banned_ids
 
 
 def _tempered(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

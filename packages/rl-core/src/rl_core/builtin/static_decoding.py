@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from rl_core import gpu
 from rl_core.attachments import AttachmentEmbedder
 from rl_core.attention.cached import CachedAttention
 from rl_core.builtin.decoding import BURST_TOKENS, BatchedDecoder, CacheSize, DecodeRow
@@ -166,6 +167,8 @@ class StaticDecoder(BatchedDecoder):
         self._width = max(self._width, self._max_rows_per_prompt())  # it only grows, which saves captures
         samplings = {sequence.request.sampling for sequence in sequences}
         span = min(size.response_tokens, power_of_two(max(longest, SHORTEST_SPAN)))
+        if gpu.has_kernels(self._device):  # they read only each row's own length, so one capture serves all
+            span = size.response_tokens
         return _Shape(rows, min(size.prompts, rows), self._width, span, tuple(samplings))
 
     def _advance(self, shape: _Shape, buffers: _Buffers) -> None:
