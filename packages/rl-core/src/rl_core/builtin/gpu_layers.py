@@ -1,5 +1,6 @@
 """The attention and MLP modules of Llama-like models, with Triton kernels between their linear layers."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ FAMILIES = {
 
 def fuse_layers(model: nn.Module) -> None:
     """The modules keep transformers' code on other devices, and for any attention but the packed one."""
-    forwards = {f"{name}Attention": _attention for name in FAMILIES.values()}
+    forwards: dict[str, Callable[..., Any]] = {f"{name}Attention": _attention for name in FAMILIES.values()}
     forwards |= {f"{name}MLP": _mlp for name in FAMILIES.values()}
     for module in model.modules():
         if type(module).__name__ in forwards and type(module).__module__.startswith("transformers."):

@@ -34,7 +34,7 @@ def rotated_together(
     states, (tokens, heads, dim) = dense_rows(states), states.shape
     outputs, sizes = states.new_empty(states.shape), _rotation_sizes(heads, dim)
     _rotate[(triton.cdiv(tokens * heads, sizes["ROWS"]),)](
-        *(states, states.stride(0), cos.contiguous(), sin.contiguous(), *(weights or [None, None])),
+        *(states, states.stride(0), cos.contiguous(), sin.contiguous(), *(weights or (None, None))),
         *(outputs, tokens, epsilon),
         QUERIES=queries,
         **sizes,
