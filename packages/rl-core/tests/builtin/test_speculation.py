@@ -213,13 +213,13 @@ def test_earlier_steps_change_no_bit(spec, dtype):
 def test_a_full_batch_gets_no_guesses_and_a_lone_sample_few_passes(spec, passes):
     engine, requests = (
         started(spec, draft_tokens=32),
-        [Request(i, (9 + i,), 100, i, Sampling(0)) for i in range(12)],
+        [Request(i, (9 + i,), 100, i, Sampling(0)) for i in range(20)],
     )
     generate(engine, requests[:1])
     assert len(passes) < 50
     passes.clear()
     generate(engine, [replace(request, max_new_tokens=20) for request in requests])
-    assert passes == [12] * 19
+    assert passes == [20] * 19
 
 
 @pytest.fixture

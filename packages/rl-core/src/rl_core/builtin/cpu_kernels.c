@@ -323,6 +323,17 @@ INLINE Span in_prompt(Place at, int64_t window) {
   return (Span){MAX(0, at.prompt_length + at.written + 1 - window), at.prompt_length, at.prompt_length, NULL};
 }
 
+INLINE Span in_response(Place at, int64_t window, const int64_t *paths, int64_t deepest) {
+  const int64_t end = at.written + 1;
+  return (Span){MAX(0, end - window), end, end - at.depth, paths + at.token * deepest};
+}
+
+// `count` of its heads, from `first` on.
+INLINE Softmax part_of(Softmax s, int64_t first, int64_t count) {
+  s.heads = count, s.queries += first * s.dim, s.mixed += first * s.dim, s.highest += first, s.total += first;
+  return s;
+}
+
 // Store each token's key and value, and attend to its prompt and its response so far.
 // query [tokens, heads, dim], key and value [tokens, kv_heads, dim], each with its own stride between tokens.
 // The caches are [rows, kv_heads, capacity, dim], and the paths [tokens, deepest]. `places` are sorted by prompt.
@@ -368,13 +379,20 @@ void attend(int64_t threads, const element *query, const element *key, const ele
         const Softmax all = {count * group, dim, queries, mixed, highest, total, scores, panel, spare};
         absorb(&all, prompt_keys + prompt, prompt_values + prompt, in_prompt(*members, window));
 
-        for (int64_t m = 0; m < count; m++) {
+        for (int64_t m = 0, sharing_end = 0, shared = 0; m < count; m++) {
           const Place at = members[m];
-          const int64_t row = (at.row * kv_heads + head) * capacity * dim, end = at.written + 1;
-          const Softmax own = {group, dim, queries + m * size, mixed + m * size, highest + m * group,
-                               total + m * group, scores, panel, spare};
-          absorb(&own, keys + row, values + row,
-                 (Span){MAX(0, end - window), end, end - at.depth, paths + at.token * deepest});
+          const int64_t row = (at.row * kv_heads + head) * capacity * dim;
+          Span span = in_response(at, window, paths, deepest);
+          if (m == sharing_end) {  // a row's drafts read its whole chunks together, which changes no bit
+            while (++sharing_end < count && members[sharing_end].row == at.row &&
+                   in_response(members[sharing_end], window, paths, deepest).first == span.first) {}
+            shared = MAX(0, span.branch - span.first) / CHUNK * CHUNK;
+            const Softmax together = part_of(all, m * group, (sharing_end - m) * group);
+            absorb(&together, keys + row, values + row, (Span){span.first, span.first + shared, span.branch, NULL});
+          }
+          const Softmax own = part_of(all, m * group, group);
+          span.first += shared;
+          absorb(&own, keys + row, values + row, span);
           element *output = outputs + at.token * heads * dim + head * size;
           for (int64_t h = 0; h < group; h++)
 #pragma omp simd

@@ -20,7 +20,7 @@ from rl_core.builtin.drafter import Floats, Guesses, Integers, Odds, PassCost, S
 from rl_core.builtin.lean_step import LeanStep
 
 LEAST_BYTES = 2**27  # of weights; a smaller model's pass is not bound by reading them
-_OVERHEAD = 4  # of a pass in 8 bits, in the units of `PassCost`; each query adds one
+_OVERHEAD = 3  # of a pass in 8 bits, in the units of `PassCost`; each query adds one
 _USUALLY_RIGHT = 0.9
 _ADAPTS, _RECOVERS = 0.01, 0.001  # how fast that estimate follows the guesses, and returns while it is unused
 _BORDER_SHIFTS = np.array([NormalDist(0, 0.025).inv_cdf((n + 0.5) / 11) for n in range(11)], np.float32)

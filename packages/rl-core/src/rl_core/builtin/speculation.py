@@ -36,7 +36,7 @@ class Hardware(NamedTuple):
         if device.type != "cpu":  # it has room for more, but would wait for the host to look them up
             return cls(PassCost(MOST_QUERIES, 0), 16)
         # Passes that are too full for guesses still teach the drafter.
-        return cls(PassCost(2, 4), 8) if int8 else cls(PassCost(6, 10), 24)
+        return cls(PassCost(2, 4), 8) if int8 else cls(PassCost(10, 8), 24)
 
 
 class Speculator:
