@@ -253,6 +253,14 @@ def test_the_eight_bit_copy_guesses_well_changes_no_bit_and_follows_new_weights(
     assert rough_passes
 
 
+@pytest.mark.parametrize("window", [2**20, 100])
+def test_long_responses_keep_their_bits_though_drafts_share_their_keys(tmp_path, rough_passes, window):
+    spec = tiny_model(tmp_path, "qwen3", **{**WINDOW, "sliding_window": window})
+    requests = [Request(i, PROMPTS[0], 200, i, Sampling()) for i in range(2)]
+    found = generate(started(spec, draft_tokens=8), requests)
+    assert found == generate(started(spec), requests) and accepted_share(found) > 0.4
+
+
 def test_the_eight_bit_copy_changes_no_bit_of_episodes(spec, rough_passes):
     episodes = {"budget": 100, "sampling": Sampling(stop_ids=frozenset(range(3, 100, 25)))}
     found, expected = (
