@@ -1,6 +1,11 @@
 """The Triton kernels, against formulas in float64. Without a GPU they run in Triton's interpreter."""
 
+import json
+import os
+import subprocess
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,6 +130,15 @@ def test_a_draw_is_the_token_whose_interval_holds_its_number(device, dtype):
     torch.testing.assert_close(logprobs.double(), table[rows[:, None], drawn], rtol=0, atol=1e-5)
 
 
+def test_a_number_at_a_border_draws_no_negligible_token(device):
+    likely = torch.tensor([100, 2100, 4200])
+    logits = torch.zeros(1, 6000).index_copy_(1, likely, torch.tensor([[60.3, 61.1, 59.7]]))
+    borders = logits[0, likely].double().softmax(0).cumsum(0)
+    numbers = (borders[:, None] + 4e-7 * torch.arange(-6, 7)).clamp(max=1).float().view(1, -1)
+    drawn, _ = sample_next_tokens(logits.to(device.torch), Sampling(), numbers.to(device.torch))
+    assert drawn.unique().tolist() == likely.tolist()
+
+
 @pytest.mark.parametrize("broken", [torch.nan, torch.inf])
 def test_a_broken_logit_shows_in_the_logprob(device, broken):
     logits = torch.zeros(1, 3000, device=device.torch)
@@ -221,6 +235,18 @@ def test_the_sampler_on_the_kernels_agrees_with_transformers(tmp_path, device, f
     check_logprobs(oracle, requests, generate(engine, requests))
 
 
+@pytest.mark.parametrize(
+    ("capability", "shared_bytes"),
+    [pytest.param(86, 99 * 1024, marks=pytest.mark.thorough), (90, 227 * 1024)],
+)
+def test_the_kernels_compile_and_fit_a_gpus_shared_memory(tmp_path, capability, shared_bytes):
+    """It needs no GPU, and covers what the interpreter does not: Triton's compiler, and bfloat16."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
+    found = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+    assert len(found) == 12 and max(found.values()) <= shared_bytes, found
+
+
 def test_a_gpu_without_a_compiler_says_so_and_goes_on(monkeypatch, caplog):
     def refuse(*_, **__):
         raise RuntimeError("Failed to find C compiler.\nPlease specify")
@@ -231,3 +257,5 @@ def test_a_gpu_without_a_compiler_says_so_and_goes_on(monkeypatch, caplog):
     monkeypatch.setattr(gpu, "_obstacle", gpu._obstacle.__wrapped__)
     assert not gpu.has_kernels(torch.device("cuda"))
     assert "without DockRL's Triton kernels" in caplog.text and "Failed to find C compiler.)" in caplog.text
+    monkeypatch.setenv("DOCKRL_GPU_KERNELS", "0")
+    assert not gpu.has_kernels(torch.device("cuda")) and "DOCKRL_GPU_KERNELS is 0" in caplog.text

@@ -9,6 +9,7 @@ On a GPU, one kernel does a block's work in each pass. Recomputing then costs le
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -68,7 +69,10 @@ def block_logits(device: str) -> int:
 def _block_rows(hidden: Tensor, weight: Tensor, vocabulary: Vocabulary) -> list[slice]:
     real = min(len(weight), vocabulary.size - vocabulary.start)
     width = max(256, block_logits(hidden.device.type) // max(1, len(hidden)) & -256)
-    return [slice(first, min(first + width, real)) for first in range(0, real, width)]
+    edges = {*range(0, real, width), real}
+    if hidden.device.type == "cuda":  # its fast products need aligned widths, and vocabularies are often odd
+        edges.add(real & -64)
+    return [slice(*pair) for pair in pairwise(sorted(edges))] if real > 0 else []
 
 
 def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:

@@ -12,7 +12,7 @@ from rl_core import InputError
 from rl_core.attention import Options
 from rl_core.builtin import TransformersRolloutConfig, operators
 from rl_core.builtin.cpu_kernels import CpuOperators
-from rl_core.builtin.operators import Operators, packed_product
+from rl_core.builtin.operators import Operators, Projection, packed_product
 from rl_core.device import Device
 from rl_core.errors import warn_once
 from rl_core.records import Request, Sampling
@@ -215,3 +215,11 @@ def test_eight_bits_are_refused_where_they_cannot_take_effect(tmp_path):
         config.check(spec, 1, "npu")
     with pytest.raises(InputError, match="in 4 bits"):
         config.check(replace(spec, quantization="nf4"), 1, "cpu")
+
+
+def test_a_small_adapter_is_not_rounded_away_beside_a_large_residual():
+    """In bfloat16, 256 + 0.75 + 0.75 is 256, but 256 + 1.5 is 258."""
+    weight = torch.full((1, 1), 0.75, dtype=torch.bfloat16)
+    factors = SimpleNamespace(a=torch.ones_like(weight)[None], b=weight[None], scale=1)
+    projection = Projection([SimpleNamespace(lora={"weight": factors})], weight, None, Operators())
+    assert projection(torch.ones_like(weight), torch.full_like(weight, 256)).item() == 258

@@ -30,16 +30,17 @@ def fuse_layers(model: nn.Module) -> None:
 
 def attention_options(attention: Any) -> Options:
     # Qwen's layers each have a window or None. Mistral's read it from the config, and Llama's never do.
-    source = attention.config if attention.config.model_type == "mistral" else attention
+    source = attention.config if type(attention).__name__ == "MistralAttention" else attention
     return Options(attention.scaling, getattr(source, "sliding_window", None) or None)
 
 
-def _attention(module: Any, plain: Any, hidden_states: Tensor, **arguments: Any) -> Any:
-    """[batch, length, width], with the names that transformers' layers use."""
-    if "attention" not in arguments or not gpu.has_kernels(hidden_states.device):
-        return plain(hidden_states, **arguments)
+def _attention(module: Any, plain: Any, *unnamed: Any, **arguments: Any) -> Any:
+    """transformers' layers name every argument. `hidden_states` is [batch, length, width]."""
+    if unnamed or "attention" not in arguments or not gpu.has_kernels(arguments["hidden_states"].device):
+        return plain(*unnamed, **arguments)
     from rl_core.gpu.layers import rotated
 
+    hidden_states = arguments["hidden_states"]
     shape, dim = hidden_states.shape[:2], module.head_dim
     cos, sin = (table.expand(*shape, dim).flatten(0, 1) for table in arguments["position_embeddings"])
 

@@ -144,14 +144,16 @@ class Projection:
     def __call__(self, inputs: Tensor, residual: Tensor | None = None) -> Tensor:
         """[rows, inputs] -> [rows, outputs]. Without a bias it may add a `residual`, and overwrite that."""
         product, factors = self._operators.derived(self, self._prepare)
-        addend = self.bias if residual is None else residual
+        addend = self.bias if residual is None or factors else residual
         outputs = product(inputs) if addend is None else self._operators.added(product, inputs, addend)
-        if factors:
-            a, blocks = factors
-            low = self._operators.linear(inputs, a)
-            for b, ranks, columns in blocks:
-                self._operators.linear(low[:, ranks], b, add_to=outputs[:, columns])
-        return outputs
+        if not factors:
+            return outputs
+        a, blocks = factors
+        low = self._operators.linear(inputs, a)
+        for b, ranks, columns in blocks:
+            self._operators.linear(low[:, ranks], b, add_to=outputs[:, columns])
+        # The residual comes last, since bfloat16 would round a small update away beside it.
+        return outputs if residual is None else outputs.add_(residual)
 
     def _joined_factors(self) -> tuple[Tensor, list[_Block]]:
         """All A stacked, and a block for each B. On a GPU one launch costs more than a diagonal's zeros."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_core import gpu
 from rl_core.attention.cached import CachedAttention
 from rl_core.builtin.architecture import Attention
 from rl_core.builtin.drafter import MOST_QUERIES, SKETCH_LOGITS, Floats, Integers, Tree
@@ -189,6 +190,8 @@ class TreePasses:
         by_row = Counter(query.row for query in queries)
         span = max(batch.rows[number].root + 1 for number in by_row)
         if self._graphs:
+            if gpu.has_kernels(self.device):  # they read only each row's own length
+                span = batch.cache.responses.shape[1]
             rows = min(batch.cache.responses.shape[0], power_of_two(max(len(batch.rows), _FEWEST_ROWS)))
             most = min(MOST_QUERIES, rows * (self._draft_tokens + 1))
             return _Shape(

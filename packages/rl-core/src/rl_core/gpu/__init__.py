@@ -3,6 +3,7 @@
 The modules of this package import Triton, so import one only after `has_kernels` has said yes.
 """
 
+import os
 from functools import cache
 
 import torch
@@ -21,6 +22,8 @@ def has_kernels(device: torch.device) -> bool:
 
 @cache
 def _obstacle(device: torch.device) -> str | None:
+    if os.environ.get("DOCKRL_GPU_KERNELS") == "0":
+        return "DOCKRL_GPU_KERNELS is 0"
     if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
         return "they need an NVIDIA GPU of the Ampere generation or a later one"
     try:

@@ -14,7 +14,7 @@ def product(inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     outputs, tile = inputs.new_empty(rows, features), 16 if rows <= 16 else 64
     _product[triton.cdiv(rows, tile), triton.cdiv(features, _COLUMNS)](
         *(inputs.contiguous(), weight, scales, outputs, rows, width, features),
-        *(tile, _COLUMNS, min(256, _TILE_BYTES // (tile * inputs.itemsize))),
+        *(tile, _COLUMNS, min(512, _TILE_BYTES // tile) // inputs.itemsize),
         num_warps=_WARPS,
         num_stages=_STAGES,
     )

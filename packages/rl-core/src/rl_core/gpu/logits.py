@@ -8,6 +8,7 @@ from torch import Tensor
 from rl_core.gpu.layers import dense_rows
 
 _BLOCK = 2048
+_MARGIN = tl.constexpr(2**-22)  # more than the rounding of a parallel sum
 _LOWEST = tl.constexpr(-1e30)  # a running maximum starts here, since -inf less -inf would be NaN
 
 
@@ -141,7 +142,11 @@ def _gradient(
 @triton.jit
 def _tempered(row: tl.tensor, block: int, width: int, temperature: float, BLOCK: tl.constexpr) -> tl.tensor:
     columns = block * BLOCK + tl.arange(0, BLOCK)
-    return tl.load(row + columns, columns < width, -float("inf")).to(tl.float32) / temperature
+    if (block + 1) * BLOCK <= width:  # a mask of an odd width would prevent vector loads
+        logits = tl.load(row + columns).to(tl.float32)
+    else:
+        logits = tl.load(row + columns, columns < width, -float("inf")).to(tl.float32)
+    return logits / temperature
 
 
 @triton.jit
@@ -155,12 +160,16 @@ def _block_log_sums(
 
 
 @triton.jit
-def _locate(weights: tl.tensor, drawn: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The interval that holds `drawn`, and how far into it that lies. Rounding never selects an empty one."""
-    numbers, ends = tl.arange(0, SIZE), tl.cumsum(weights, 0)
-    last = tl.max(tl.where(weights > 0, numbers, 0), 0)
-    found = tl.min(tl.where((ends > drawn) & (weights > 0), numbers, last), 0)
-    return found, drawn - tl.sum(tl.where(numbers == found - 1, ends, 0.0), 0)
+def _locate(weights: tl.tensor, share: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The interval that lies at this share of the weights' total, and the share of it that comes before.
+
+    The draw stays away from both ends, so that rounding cannot select a weight too small to count.
+    """
+    numbers, ends = tl.arange(0, SIZE), tl.where(weights > 0, tl.cumsum(weights, 0), 0.0)
+    drawn = tl.minimum(tl.maximum(share, _MARGIN), 1 - _MARGIN) * tl.max(ends, 0)
+    found = tl.min(tl.where(ends > drawn, numbers, SIZE), 0) % SIZE  # none is found among NaNs
+    start = tl.max(tl.where(numbers < found, ends, 0.0), 0)
+    return found, (drawn - start) / (tl.max(tl.where(numbers == found, ends, 0.0), 0) - start)
 
 
 @triton.jit(do_not_specialize_on_alignment=["rows", "uniforms"])
@@ -184,7 +193,7 @@ def _draw(
     top, own = tl.max(sums, 0), logits + row * stride
     weights = tl.exp(sums - top)
     total = tl.sum(weights, 0)
-    block, rest = _locate(weights, tl.load(uniforms + place) * total, BLOCKS)
+    block, rest = _locate(weights, tl.load(uniforms + place), BLOCKS)
     within, _ = _locate(tl.exp(_tempered(own, block, width, temperature, BLOCK) - top), rest, BLOCK)
     token = block * BLOCK + within
     tl.store(tokens + place, token)
