@@ -156,10 +156,8 @@ class _LogProbs(torch.autograd.Function):
         zeros = hidden.new_zeros(len(hidden), dtype=torch.float32)
         # A part with zero probability, for ranks that hold only vocabulary padding.
         parts = [torch.stack([zeros + torch.finfo(torch.float32).min, zeros, zeros])]
-        ctx.fused, frozen_head = (
-            gpu.has_kernels(hidden.device),
-            ctx.needs_input_grad[:3] == (True, False, False),
-        )
+        ctx.fused = gpu.has_kernels(hidden.device)
+        frozen_head = ctx.needs_input_grad[:3] == (True, False, False)
         early = (
             _EarlyGradient(hidden) if frozen_head and not (with_entropy or soft_cap or ctx.fused) else None
         )
@@ -254,10 +252,8 @@ def _fused_gradients(
 ) -> Iterator[tuple[slice, Tensor]]:
     from rl_core.gpu.logits import into_gradient
 
-    (hidden, weight, bias, targets, normaliser, entropy), (vocabulary, soft_cap, temperature) = (
-        saved,
-        ctx.settings,
-    )
+    hidden, weight, bias, targets, normaliser, entropy = saved
+    vocabulary, soft_cap, temperature = ctx.settings
     for rows in _block_rows(hidden, weight, vocabulary):
         block = _product(hidden, weight, bias, rows), targets, vocabulary.start + rows.start
         yield rows, into_gradient(*block, soft_cap, temperature, normaliser, d_logprobs, entropy, d_entropy)

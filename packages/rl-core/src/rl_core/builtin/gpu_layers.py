@@ -9,20 +9,13 @@ from torch import Tensor, nn
 from rl_core import gpu
 from rl_core.attention import Options
 
-FAMILIES = {
-    "llama": "Llama",
-    "mistral": "Mistral",
-    "qwen2": "Qwen2",
-    "qwen3": "Qwen3",
-    "qwen3_moe": "Qwen3Moe",
-}
-"""These model types, with how the names of their classes begin in transformers."""
+_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")  # as the names of transformers' classes begin
 
 
 def fuse_layers(model: nn.Module) -> None:
     """The modules keep transformers' code on other devices, and for any attention but the packed one."""
-    forwards: dict[str, Callable[..., Any]] = {f"{name}Attention": _attention for name in FAMILIES.values()}
-    forwards |= {f"{name}MLP": _mlp for name in FAMILIES.values()}
+    forwards: dict[str, Callable[..., Any]] = {f"{name}Attention": _attention for name in _FAMILIES}
+    forwards |= {f"{name}MLP": _mlp for name in _FAMILIES}
     for module in model.modules():
         if type(module).__name__ in forwards and type(module).__module__.startswith("transformers."):
             module.forward = partial(forwards[type(module).__name__], module, module.forward)

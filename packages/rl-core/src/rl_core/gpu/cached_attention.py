@@ -15,13 +15,12 @@ from torch import Tensor
 
 from rl_core.attention import Options
 from rl_core.gpu.layers import dense_rows
-from rl_core.gpu.logits import capped
+from rl_core.gpu.logits import LOWEST, capped
 
 _TILE_BYTES = 2**14  # of queries, keys or values; with two stages, they fit any GPU's shared memory
 _SHORTEST_SPLIT, _MOST_SPLITS = 128, 32
 _PROGRAMS_PER_PROCESSOR = 2
 _NO_WINDOW = 2**30
-_LOWEST = tl.constexpr(-1e30)  # a running maximum starts here, since -inf less -inf would be NaN
 _WARPS, _STAGES = 4, 2
 
 
@@ -41,9 +40,7 @@ class Step(NamedTuple):
     responses: Readers
     rows: Tensor  # [queries]: where the new key and value are stored
     places: Tensor
-    paths: (
-        Tensor | None
-    )  # [queries, any]: with drafts, a query also sees `responses.distances` of these places
+    paths: Tensor | None  # [queries, any]: a draft also sees the first `responses.distances` of these places
 
 
 def attend(
@@ -188,11 +185,8 @@ def _attend_to_rows(
     tiles, split, splits = tl.cdiv(width * GROUP, QUERIES), tl.program_id(2), tl.num_programs(2)
     row, kv_head = tl.program_id(0) // tiles, tl.program_id(1)
     members = tl.program_id(0) % tiles * QUERIES + tl.arange(0, QUERIES)
-    real, slot, head = (
-        members < width * GROUP,
-        row * width + members // GROUP,
-        kv_head * GROUP + members % GROUP,
-    )
+    real = members < width * GROUP
+    slot, head = row * width + members // GROUP, kv_head * GROUP + members % GROUP
     token = tl.load(slot_queries + slot, real, 0)
     query = _vectors(queries, token * query_stride + head * DIM, real, DIM, DIM_BLOCK)
 
@@ -204,7 +198,7 @@ def _attend_to_rows(
     end, before = tl.minimum(start + share, length), (row.to(tl.int64) * KV_HEADS + kv_head) * capacity
     own_keys, own_values = keys + before * DIM, values + before * VALUE_DIM
 
-    top, total = tl.full([QUERIES], _LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
+    top, total = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
     output = tl.zeros([QUERIES, VALUE_BLOCK], tl.float32)
     for block in range(start, end, KEYS):
         places = block + tl.arange(0, KEYS)
@@ -219,10 +213,8 @@ def _attend_to_rows(
         output = tl.dot(odds.to(value.dtype), value, output * shrink[:, None], input_precision="ieee")
 
     # A query that sees no key gets zeros, and a log-sum of -inf.
-    part, dims = (
-        (slot.to(tl.int64) * KV_HEADS * GROUP + head) * splits + split,
-        tl.arange(0, VALUE_BLOCK)[None, :],
-    )
+    part = (slot.to(tl.int64) * KV_HEADS * GROUP + head) * splits + split
+    dims = tl.arange(0, VALUE_BLOCK)[None, :]
     output /= tl.maximum(total, 1.0)[:, None]
     tl.store(outputs + part[:, None] * VALUE_DIM + dims, output, real[:, None] & (dims < VALUE_DIM))
     tl.store(log_sums + part, top + tl.log(total), real)
@@ -293,7 +285,7 @@ def _join(
     VALUE_BLOCK: tl.constexpr,
 ) -> None:
     token, head, heads = tl.program_id(0), tl.program_id(1), KV_HEADS * GROUP
-    top, total = tl.full([], _LOWEST, tl.float32), tl.zeros([], tl.float32)
+    top, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
     if sinks is not None:  # a key whose value is zero
         top, total = tl.load(sinks + head).to(tl.float32), total + 1
     output = tl.zeros([VALUE_BLOCK], tl.float32)

@@ -9,7 +9,7 @@ from rl_core.gpu.layers import dense_rows
 
 _BLOCK = 2048
 _MARGIN = tl.constexpr(2**-22)  # more than the rounding of a parallel sum
-_LOWEST = tl.constexpr(-1e30)  # a running maximum starts here, since -inf less -inf would be NaN
+LOWEST = tl.constexpr(-1e30)  # a running maximum starts here, since -inf less -inf would be NaN
 
 
 def statistics(
@@ -90,11 +90,8 @@ def _statistics(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     own = logits + token * width
-    top, total, weighted = (
-        tl.full([], _LOWEST, tl.float32),
-        tl.zeros([], tl.float32),
-        tl.zeros([], tl.float32),
-    )
+    top = tl.full([], LOWEST, tl.float32)
+    total, weighted = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         scores = capped(tl.load(own + columns, columns < width, 0.0).to(tl.float32), soft_cap) / temperature
@@ -155,7 +152,7 @@ def _block_log_sums(
 ) -> None:
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     scores = _tempered(logits + row * stride, block, width, temperature, BLOCK)
-    top = tl.maximum(tl.max(scores, 0), _LOWEST)
+    top = tl.maximum(tl.max(scores, 0), LOWEST)
     tl.store(log_sums + row * tl.num_programs(1) + block, top + tl.log(tl.sum(tl.exp(scores - top), 0)))
 
 
